@@ -1,0 +1,3 @@
+from onnxd.cli import app
+
+app(prog_name="onnxd")

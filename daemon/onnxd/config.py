@@ -1,0 +1,242 @@
+"""config.toml and a drop's options file: their keys, defaults and error messages."""
+
+from __future__ import annotations
+
+import difflib
+import math
+import tomllib
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self, TypeVar, get_args
+
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    ValidationError,
+    model_validator,
+)
+
+from onnxd import messages
+
+EXECUTION_PROVIDERS = {"cpu": "CPUExecutionProvider", "cuda": "CUDAExecutionProvider"}
+
+Count = Annotated[int, Field(gt=0, strict=True)]
+Share = Annotated[float, Field(gt=0, le=1)]
+Effort = Literal["quick", "standard", "thorough"]
+_listed = BeforeValidator(lambda value: value if isinstance(value, list | tuple) else [value])
+
+
+class ConfigError(Exception):
+    pass
+
+
+class Table(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+
+class Shape(Table):
+    min: tuple[NonNegativeInt, ...]
+    opt: tuple[NonNegativeInt, ...]
+    max: tuple[NonNegativeInt, ...]
+
+    @model_validator(mode="before")
+    @classmethod
+    def _complete(cls, value: Any) -> Any:
+        if isinstance(value, list):
+            value = {"opt": value}
+        if isinstance(value, dict) and "opt" in value:
+            return {"min": value["opt"], "max": value["opt"], **value}
+        return value
+
+    @model_validator(mode="after")
+    def _ordered(self) -> Self:
+        if not len(self.min) == len(self.opt) == len(self.max):
+            raise ValueError("min, opt and max need the same number of dimensions")
+        if not all(a <= b <= c for a, b, c in zip(self.min, self.opt, self.max, strict=True)):
+            raise ValueError("every dimension needs min <= opt <= max")
+        return self
+
+
+class Accuracy(Table):
+    min_agreement: Share = 0.99
+    min_cosine: Share = 0.995
+    max_relative_error: PositiveFloat | None = None
+    min_samples: Count = 100
+    measure: Literal["auto", "agreement", "cosine"] = "auto"
+
+    def message(self) -> messages.Accuracy:
+        # Half as much again as the error that the cosine bound allows at equal scale.
+        bound = self.max_relative_error or max(1.5 * math.sqrt(2 * (1 - self.min_cosine)), 0.01)
+        return messages.Accuracy(**self.model_dump() | {"max_relative_error": bound})
+
+
+class Tolerance(Table):
+    float32: PositiveFloat = 1e-4
+    approximate: PositiveFloat = 2e-3
+    float16: PositiveFloat = 1e-2
+
+
+class Preprocess(Table):
+    resize: Annotated[tuple[Count, ...], _listed, Field(min_length=1, max_length=2)] | None = None
+    crop: Annotated[tuple[Count, ...], _listed, Field(min_length=1, max_length=2)] | None = None
+    mean: Annotated[tuple[float, ...], _listed] | None = None
+    std: Annotated[tuple[PositiveFloat, ...], _listed] | None = None
+
+
+class Options(Table):
+    """What a drop may set for itself; `[model]` in config.toml gives the defaults."""
+
+    effort: Effort = "standard"
+    providers: Annotated[tuple[str, ...], _listed, Field(min_length=1)] | None = None
+    architecture: str | None = None
+    weights: str | None = None
+    opset: Count | None = None
+    threads: Annotated[Count, Field(le=1024)] | None = None
+    int8: bool = True
+    keep: Literal["winner", "passed"] = "winner"
+    custom_ops: str | None = None
+    shapes: dict[str, Shape] = {}
+    accuracy: Accuracy = Accuracy()
+    tolerance: Tolerance = Tolerance()
+    preprocess: Preprocess = Preprocess()
+
+
+class Paths(Table):
+    inbox: Path = Path("inbox")
+    outbox: Path = Path("outbox")
+    state: Path = Path("state")
+
+
+class Inbox(Table):
+    settle_seconds: NonNegativeFloat = 2
+    grace_seconds: NonNegativeFloat = 30
+    scan_seconds: PositiveFloat = 60
+    ignore: Annotated[tuple[str, ...], _listed] = ("old_*",)
+
+
+class Security(Table):
+    code: messages.CodePolicy = "sandbox"
+
+
+class Limits(Table):
+    stage_seconds: PositiveFloat = 1800
+    train_seconds: PositiveFloat = 6 * 3600
+
+
+class Provider(Table):
+    required: bool = False
+    options: dict[str, str | int] = {}
+
+
+class Config(Table):
+    paths: Paths = Paths()
+    inbox: Inbox = Inbox()
+    security: Security = Security()
+    limits: Limits = Limits()
+    providers: dict[str, Provider] = {name: Provider() for name in EXECUTION_PROVIDERS}
+    model: Options = Options()
+
+    @model_validator(mode="after")
+    def _known_providers(self) -> Self:
+        _check_names("providers", list(self.providers), list(EXECUTION_PROVIDERS))
+        _check_names("model.providers", self.model.providers or (), list(self.providers))
+        if not self.providers:
+            raise ValueError("providers: the table is empty; add [providers.cpu] or remove it")
+        return self
+
+    def session(self, provider: str) -> messages.Session:
+        options = {
+            key: str(int(value) if isinstance(value, bool) else value)
+            for key, value in self.providers[provider].options.items()
+        }
+        return messages.Session(EXECUTION_PROVIDERS[provider], options)
+
+
+T = TypeVar("T", bound=Table)
+
+
+def load_config(path: Path | None) -> Config:
+    """Read `path`, else ./config.toml, else use the defaults. Paths come back absolute."""
+    if path is None and Path("config.toml").exists():
+        path = Path("config.toml")
+    config = _validate(Config, _read(path, str(path)), str(path)) if path else Config()
+    base = path.absolute().parent if path else Path.cwd()
+    paths = {key: (base / value.expanduser()).resolve() for key, value in config.paths}
+    for key in ("outbox", "state"):
+        if paths[key].is_relative_to(paths["inbox"]):
+            raise ConfigError(f"{path}: paths.{key} is inside paths.inbox; give it its own folder")
+    return config.model_copy(update={"paths": Paths(**paths)})
+
+
+def load_options(config: Config, path: Path, name: str) -> Options:
+    """Lay the options file at `path`, which the user knows as `name`, over `[model]`."""
+    merged = config.model.model_dump(exclude_unset=True)
+    for key, value in _read(path, name).items():
+        both_tables = isinstance(value, dict) and isinstance(merged.get(key), dict)
+        merged[key] = merged[key] | value if both_tables else value
+    options = _validate(Options, merged, name)
+    try:
+        _check_names("providers", options.providers or (), list(config.providers))
+    except ValueError as error:
+        raise ConfigError(f"{name}: {error}") from error
+    return options
+
+
+def _check_names(key: str, names: Any, known: list[str]) -> None:
+    for name in names:
+        if name not in known:
+            raise ValueError(f'{key}: unknown provider "{name}"; choose from {", ".join(known)}')
+
+
+def _read(path: Path, name: str) -> dict[str, Any]:
+    try:
+        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except OSError as error:
+        raise ConfigError(f"{name}: {error.strerror}") from error
+    except UnicodeDecodeError as error:
+        raise ConfigError(f"{name}: is not UTF-8 text; save it as UTF-8") from error
+    except tomllib.TOMLDecodeError as error:
+        raise ConfigError(f"{name}: is not valid TOML: {error}") from error
+
+
+def _validate(table: type[T], data: dict[str, Any], name: str) -> T:
+    try:
+        return table.model_validate(data)
+    except ValidationError as error:
+        problems = []
+        for problem in error.errors():
+            key = ".".join(map(str, problem["loc"]))
+            text = problem["msg"].removeprefix("Value error, ")
+            if problem["type"] == "extra_forbidden":
+                problems.append(f'unknown key "{key}"{_suggestion(table, key)}')
+            elif problem["type"] in ("value_error", "missing"):
+                problems.append(f"{key}: {text}" if key else text)
+            else:
+                problems.append(f"{key}: {text[0].lower()}{text[1:]}, not {problem['input']!r}")
+        raise ConfigError(f"{name}: {'; '.join(problems)}") from error
+
+
+def _keys(table: type[Table], path: list[str]) -> list[str]:
+    """Every dotted key of `table`, taking the names of open tables from `path`."""
+    keys = []
+    for name, field in table.model_fields.items():
+        keys.append(name)
+        inner = (get_args(field.annotation) or [field.annotation])[-1]
+        if isinstance(inner, type) and issubclass(inner, Table):
+            steps = 1 if inner is field.annotation else 2
+            prefix = ".".join([name, *path[1:steps]])
+            keys += [f"{prefix}.{key}" for key in _keys(inner, path[steps:])]
+    return keys
+
+
+def _suggestion(table: type[Table], key: str) -> str:
+    path = key.split(".")
+    keys = _keys(table, path)
+    # A key under the wrong heading is as common as a misspelled one.
+    moved = [known for known in keys if known.split(".")[-1] == path[-1].lower()]
+    nearest = moved or difflib.get_close_matches(key.lower(), keys, n=1, cutoff=0.5)
+    return f' (did you mean "{nearest[0]}"?)' if nearest else ""

@@ -1,0 +1,218 @@
+"""Decide which files belong to which model. docs/drops.md states these rules for users."""
+
+from __future__ import annotations
+
+import posixpath
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+
+from onnxd.inbox import references
+from onnxd.inbox.listing import Listing
+from onnxd.messages import Drop
+
+# The last line is formats that we cannot read: their jobs fail with a way to convert them.
+_MODEL = re.compile(
+    r"(?i)(.+?)\.(onnx|pt|pth|ckpt|bin|safetensors|pt2|torchscript|jit|pth\.tar"
+    r"|(?:safetensors|bin)\.index\.json"
+    r"|h5|keras|pb|tflite|gguf|joblib|ort|engine|mlmodel|zip|tar|tar\.gz|tgz)$"
+)
+_SHARD = re.compile(r"(.+)-\d{5}-of-\d{5}\.(safetensors|bin)$")
+_WEIGHTS = re.compile(
+    r"(pytorch_)?model(-\d{5}-of-\d{5})?(\.\w+)?\.(safetensors|bin)(\.index\.json)?$"
+)
+_ASSET = re.compile(
+    r"((\w+_)?config\.json|tokenizer\.\w+|vocab\.\w+|merges\.txt|special_tokens_map\.json"
+    r"|added_tokens\.json|normalizer\.json|[\w.]+\.(model|spm|tiktoken)|chat_template\.jinja)$"
+)
+_TRAINING_STATE = re.compile(r"(optimizer|scheduler|scaler|rng_state(_\d+)?|training_args)\.\w+$")
+_NUMBERED = re.compile(r"(?i)(epoch|step|checkpoint|ckpt|iter)[-_=]?\d+")
+_SETTINGS = re.compile(r"(?i)(?!.*(log|metric|history|result)).*\.(json|ya?ml|txt|toml|npy)$")
+
+
+@dataclass(frozen=True)
+class Group:
+    """A drop, its files, the parts that it lacks, and transfers that may yet join it."""
+
+    drop: Drop
+    files: frozenset[str]
+    missing: tuple[str, ...] = ()
+    arriving: tuple[str, ...] = ()
+
+
+def find_drops(listing: Listing) -> list[Group]:
+    """Every drop in the inbox. Versions of one model come in the order of their numbers."""
+    tops: dict[str, list[str]] = defaultdict(list)
+    for path in listing.files:
+        tops[path.partition("/")[0]].append(path)
+    loose = [path for path in listing.files if "/" not in path]
+    groups = list(_loose(listing, loose, tops))
+    claimed = {path for group in groups for path in group.files}
+    for name, paths in tops.items():
+        if name not in listing.files and not name.endswith(".samples"):
+            groups += _Folder(listing, name, [p for p in paths if p not in claimed]).drops()
+    return sorted(groups, key=_order)
+
+
+def _order(group: Group) -> tuple[object, ...]:
+    name = group.drop.source.removeprefix(group.drop.model)
+    parts = re.split(r"([0-9]+)", name)
+    numbered = [int(part) if index % 2 else part for index, part in enumerate(parts)]
+    return group.drop.model, len(parts) == 1, numbered
+
+
+def _stem(path: str) -> str | None:
+    match = _MODEL.match(posixpath.basename(path))
+    return match[1] if match else None
+
+
+def _beside(path: str, name: str) -> str:
+    return posixpath.normpath(posixpath.join(posixpath.dirname(path), name))
+
+
+def _models(listing: Listing, paths: Iterable[str]) -> dict[str, set[str]]:
+    """Each model file among `paths` with the files it refers to, which are no models themselves."""
+    models: dict[str, set[str]] = {}
+    for path in paths:
+        if shard := _SHARD.match(path):  # The index is written last, so it may not be there yet.
+            index = f"{shard[1]}.{shard[2]}.index.json"
+            models.setdefault(index, {index}).add(path)
+        elif _stem(path):
+            parts = {_beside(path, name) for name in references.referred_files(listing, path)}
+            models.setdefault(path, {path}).update(parts)
+    referred = {part for path, parts in models.items() for part in parts - {path}}
+    return {path: parts for path, parts in models.items() if path not in referred}
+
+
+def _group(listing: Listing, drop: Drop, parts: Iterable[str], arriving: Iterable[str]) -> Group:
+    options = references.options(listing, drop.options or "")
+    wanted = {*parts, *drop.assets, *filter(None, (drop.definition, drop.options))}
+    if drop.options and isinstance(library := options.get("custom_ops"), str):
+        wanted.add(_beside(drop.options, library))
+    missing = sorted(wanted - listing.files.keys()) if len(wanted) > 1 else []
+    defined = drop.definition or "architecture" in options
+    if drop.kind == "file" and not defined and references.needs_definition(listing, drop.source):
+        missing.append("a definition")
+    files = frozenset(path for path in wanted if path in listing.files)
+    return Group(drop, files, tuple(missing), tuple(arriving))
+
+
+def _loose(listing: Listing, loose: list[str], tops: dict[str, list[str]]) -> Iterator[Group]:
+    def first(*names: str) -> str | None:
+        return next((name for name in names if name in tops), None)
+
+    models = _models(listing, loose)
+    drops = [(Drop(_stem(path) or path, path, "file"), parts) for path, parts in models.items()]
+    named = {drop.model for drop, _ in drops}
+    for path in loose:
+        if path.endswith(".py") and path[:-3] not in named and references.trains(listing, path):
+            drops.append((Drop(path[:-3], path, "script"), {path}))
+    for drop, parts in drops:
+        name = drop.model
+        samples = first(f"{name}.npz", f"{name}.samples")
+        defined = drop.kind == "file" and not drop.source.lower().endswith(".onnx")
+        definition = first(f"{name}.py") if defined else None
+        drop = replace(drop, definition=definition, options=first(f"{name}.toml"), samples=samples)
+        arriving = [path for path in listing.partial if path.lstrip(".").startswith(f"{name}.")]
+        yield _group(listing, drop, [*parts, *tops.get(samples or "", ())], arriving)
+
+
+class _Folder:
+    def __init__(self, listing: Listing, name: str, paths: list[str]) -> None:
+        self.listing, self.name = listing, name
+        self.samples = [p for p in paths if p.startswith(f"{name}/samples/")]
+        self.paths = [p for p in paths if not p.startswith(f"{name}/samples/")]
+        samples = f"{name}/samples" if self.samples else None
+        if archive := self._has("samples.npz"):
+            samples, self.samples = archive, [archive]
+        self.base = Drop(name, name, "file", options=self._has("onnxd.toml"), samples=samples)
+        self.scripts = [path for path in self.paths if path.endswith(".py")]
+
+    def _has(self, name: str) -> str | None:
+        path = f"{self.name}/{name}"
+        return path if path in self.listing.files else None
+
+    def _inside(self, folder: str, pattern: re.Pattern[str]) -> list[str]:
+        split = (posixpath.split(path) for path in self.paths)
+        return [f"{head}/{tail}" for head, tail in split if head == folder and pattern.match(tail)]
+
+    def _assets(self, folder: str) -> tuple[str, ...]:
+        """Tokenizer and preprocessor files: the folder's own win over those of the whole drop."""
+        found = self._inside(self.name, _ASSET) + self._inside(folder, _ASSET)
+        return tuple(sorted({posixpath.basename(path): path for path in found}.values()))
+
+    def _group(self, drop: Drop, parts: Iterable[str], watched: str) -> Group:
+        watch = (watched, f"{self.name}/samples", f"{self.name}/.samples")
+        arriving = [path for path in self.listing.partial if path.startswith(watch)]
+        return _group(self.listing, drop, [*parts, *self.samples], arriving)
+
+    def drops(self) -> list[Group]:
+        script = self._has("train.py")
+        if script and references.trains(self.listing, script):
+            drop = replace(self.base, source=script, kind="script", assets=self._assets(self.name))
+            return [self._group(drop, self.paths, f"{self.name}/")]
+        configs = [path for path in self.paths if path.endswith("/config.json")]
+        folders = [
+            posixpath.dirname(p) for p in configs if references.describes_model(self.listing, p)
+        ]
+        if self.name in folders and self._inside(self.name, _WEIGHTS) and not self._has("model.py"):
+            return [self._pretrained(self.name)]
+        # A subfolder without weights may be a checkpoint that is still being written.
+        pretrained = [
+            folder
+            for folder in folders
+            if folder != self.name and (self._inside(folder, _WEIGHTS) or _NUMBERED.search(folder))
+            if not self._has("model.py")
+        ]
+        owned = tuple(f"{folder}/" for folder in pretrained)
+        rest = [
+            path
+            for path in self.paths
+            if not path.startswith(owned) and not _TRAINING_STATE.match(posixpath.basename(path))
+        ]
+        groups = [self._pretrained(folder) for folder in pretrained]
+        groups += [self._file(path, parts) for path, parts in _models(self.listing, rest).items()]
+        return groups or [self._pretrained(self.name)] * (self.name in folders)
+
+    def _pretrained(self, folder: str) -> Group:
+        weights = _models(self.listing, self._inside(folder, _WEIGHTS))
+        parts = {part for parts in weights.values() for part in parts}
+        parts |= {path for path in self.scripts if posixpath.dirname(path) == folder}
+        inner = folder.removeprefix(self.name)
+        is_version = not inner or _NUMBERED.search(inner) or "/snapshots/" in inner
+        model = self.name if is_version else self.name + inner.replace("/", "-")
+        drop = replace(
+            self.base, model=model, source=folder, kind="pretrained", assets=self._assets(folder)
+        )
+        expected = [] if weights else [f"{folder}/model.safetensors"]
+        return self._group(drop, [*parts, *expected], f"{folder}/")
+
+    def _file(self, path: str, parts: set[str]) -> Group:
+        stem = _stem(path)
+        is_onnx = path.lower().endswith(".onnx")
+        definition = None if is_onnx else self._has(f"{stem}.py") or self._has("model.py")
+        options = self._has(f"{stem}.toml") or self.base.options
+        shared = definition == f"{self.name}/model.py" or (
+            not is_onnx
+            and "architecture" in references.options(self.listing, self.base.options or "")
+        )
+        numbered = _NUMBERED.search(path.removeprefix(self.name))
+        model = self.name if shared or numbered or stem == "model" else f"{self.name}-{stem}"
+        if definition:
+            quoted = {n for p in self.scripts for n in references.quoted_names(self.listing, p)}
+            settings = [p for p in self.paths if posixpath.basename(p) in quoted]
+            parts = parts | {*self.scripts, *filter(_SETTINGS.match, settings)}
+        assets = self._assets(posixpath.dirname(path))
+        drop = replace(
+            self.base,
+            model=model,
+            source=path,
+            definition=definition,
+            options=options,
+            assets=assets,
+        )
+        if samples := self._has(f"{stem}.npz"):
+            drop, parts = replace(drop, samples=samples), parts | {samples}
+        # A training run is never quiet, so its checkpoints do not wait for the whole folder.
+        return self._group(drop, parts, path if numbered else f"{self.name}/")

@@ -1,0 +1,99 @@
+"""Tell when a drop is whole: its files hold still, nobody writes them, and no part is missing."""
+
+from __future__ import annotations
+
+import fcntl
+import hashlib
+import os
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+import structlog
+
+from onnxd.inbox.group import Group
+from onnxd.inbox.listing import Listing
+
+log = structlog.get_logger()
+
+
+def fingerprint(listing: Listing, group: Group) -> str:
+    stamps = sorted((path, tuple(listing.files[path])) for path in group.files)
+    return hashlib.sha256(repr(stamps).encode()).hexdigest()
+
+
+def has_writer(path: Path) -> bool:
+    """Linux refuses a read lease while any process has the file open for writing.
+
+    A lease needs the file's owner or CAP_LEASE; without one, only stillness tells. The caller
+    must ignore SIGIO, which a writer that opens the file during the lease would send.
+    """
+    if sys.platform != "linux":
+        return False
+    try:
+        descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+    except OSError:
+        return False
+    try:
+        fcntl.fcntl(descriptor, fcntl.F_SETLEASE, fcntl.F_RDLCK)
+    except OSError as error:
+        # Network file systems refuse leases in the same words when they hold no delegation.
+        return isinstance(error, BlockingIOError) and not _on_network(path)
+    finally:
+        os.close(descriptor)
+    return False
+
+
+def _on_network(path: Path) -> bool:
+    mounts = [m for m in psutil.disk_partitions(all=True) if path.is_relative_to(m.mountpoint)]
+    nearest = max(mounts, key=lambda mount: len(mount.mountpoint), default=None)
+    return nearest is not None and nearest.fstype.startswith(("nfs", "cifs", "smb"))
+
+
+@dataclass
+class _Wait:
+    state: object
+    since: float
+    reason: str | None = None
+
+
+class Settler:
+    def __init__(self, settle_seconds: float, grace_seconds: float) -> None:
+        self.settle, self.grace = settle_seconds, max(grace_seconds, settle_seconds)
+        self.waiting: dict[str, _Wait] = {}
+        self.settling = False
+
+    def ready(self, listing: Listing, changed: list[Group], now: float) -> Iterator[Group]:
+        """Yield those of the changed drops that are whole; the others stay in `waiting`."""
+        before, self.waiting, self.settling = self.waiting, {}, False
+        held: set[str] = set()
+        for group in changed:
+            source = group.drop.source
+            state = fingerprint(listing, group), [listing.partial[p] for p in group.arriving]
+            wait = before.get(source)
+            if wait is None or wait.state != state:
+                wait = _Wait(state, now, wait.reason if wait else None)
+            settling = now - wait.since < self.settle
+            self.settling |= settling
+            reason = None if settling else self._obstacle(listing, group, now - wait.since)
+            if reason and reason != wait.reason:
+                log.info("waiting", source=source, reason=reason)
+                wait.reason = reason
+            # Versions are numbered in order, so a checkpoint waits for the ones before it.
+            if settling or reason or group.drop.model in held:
+                held.add(group.drop.model)
+                self.waiting[source] = wait
+            else:
+                yield group
+
+    def _obstacle(self, listing: Listing, group: Group, still: float) -> str | None:
+        if still < self.grace and group.missing:
+            return f"it lacks {', '.join(group.missing)}"
+        if still < self.grace and group.arriving:
+            return f"{group.arriving[0]} is still arriving"
+        for path in (*group.files, *group.arriving):
+            if has_writer(listing.root / path):
+                return f"{path} is open for writing"
+        return None

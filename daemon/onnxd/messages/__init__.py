@@ -1,0 +1,316 @@
+"""Frozen requests and outcomes that cross the process boundary.
+
+Paths are relative to the job's folder, where the worker runs. Only the standard library is used,
+because a provider's own environment holds nothing else of ours.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+SNAPSHOT = "snapshot"
+WORK = "work"
+VERSION = f"{WORK}/version"
+PORTABLE = f"{VERSION}/portable/model.onnx"
+
+Evidence = Literal["real", "synthetic", "none"]
+Level = Literal["disabled", "basic", "extended", "all"]
+CodePolicy = Literal["sandbox", "trust", "refuse"]
+
+
+@dataclass(frozen=True)
+class Failure:
+    """What went wrong (`message`) and what to do next (`hint`), in the user's terms."""
+
+    kind: str
+    message: str
+    hint: str
+
+
+class StageError(Exception):
+    def __init__(self, kind: str, message: str, hint: str) -> None:
+        super().__init__(message)
+        self.failure = Failure(kind, message, hint)
+
+
+@dataclass(frozen=True)
+class Drop:
+    """The files of one model by role, relative to the inbox and to the snapshot alike."""
+
+    model: str
+    source: str
+    kind: Literal["file", "pretrained", "script"]
+    definition: str | None = None
+    options: str | None = None
+    samples: str | None = None
+    assets: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class ShapeRange:
+    min: tuple[int, ...]
+    opt: tuple[int, ...]
+    max: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Preprocess:
+    resize: tuple[int, ...] | None = None
+    crop: tuple[int, ...] | None = None
+    mean: tuple[float, ...] | None = None
+    std: tuple[float, ...] | None = None
+
+
+@dataclass(frozen=True)
+class Accuracy:
+    min_agreement: float
+    min_cosine: float
+    max_relative_error: float
+    min_samples: int
+    measure: Literal["auto", "agreement", "cosine"] = "auto"
+
+
+@dataclass(frozen=True)
+class Port:
+    """An input or output. A dimension is a size or a name; `shape` is None if unknown."""
+
+    name: str
+    type: str
+    shape: tuple[int | str, ...] | None
+
+
+@dataclass(frozen=True)
+class Session:
+    """How to run a graph: what run.py applies, and the manifest records."""
+
+    provider: str = "CPUExecutionProvider"
+    provider_options: dict[str, str] = field(default_factory=dict)
+    config: dict[str, str] = field(default_factory=dict)
+    threads: int = 0
+    optimization: Level = "all"
+    bind_buffers: bool = False
+    requires: dict[str, Any] = field(default_factory=dict)
+    libraries: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class CheckProvider:
+    session: Session
+
+
+@dataclass(frozen=True)
+class ProviderFacts:
+    hardware: dict[str, Any]
+    versions: dict[str, str]
+
+
+@dataclass(frozen=True)
+class Train:
+    drop: Drop
+    code: CodePolicy
+
+
+@dataclass(frozen=True)
+class Trained:
+    path: str
+
+
+@dataclass(frozen=True)
+class Export:
+    drop: Drop
+    code: CodePolicy
+    trained: str | None
+    architecture: str | None
+    weights: str | None
+    opset: int | None
+    custom_ops: str | None
+    shapes: dict[str, ShapeRange]
+    preprocess: Preprocess
+    accuracy: Accuracy
+    tolerance: float
+    half_tolerance: float
+    seconds: float
+
+
+@dataclass(frozen=True)
+class Exported:
+    format: str
+    strategy: str
+    opset: int
+    checker: str
+    inputs: tuple[Port, ...]
+    outputs: tuple[Port, ...]
+    precision: Literal["float32", "half", "quantized"]
+    operators: dict[str, int]
+    attention_blocks: int
+    size_bytes: int
+    evidence: Evidence
+    error: float
+    shapes: tuple[str, ...]
+    random_outputs: tuple[str, ...]
+    tune_samples: int
+    judge_samples: int
+    kv_cache: bool | None
+    libraries: tuple[str, ...]
+    notes: tuple[str, ...]
+    versions: dict[str, str]
+
+
+@dataclass(frozen=True)
+class Build:
+    """Apply one recipe to `graph`, writing `folder`/model.onnx."""
+
+    graph: str
+    folder: str
+    recipe: str
+    settings: dict[str, Any]
+    libraries: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Built:
+    """`skipped` says why the recipe changed nothing; no graph is written then."""
+
+    skipped: str | None = None
+    facts: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Weigh:
+    """Measure what quantizing each layer of `graph` alone does to the outputs."""
+
+    graph: str
+    settings: dict[str, Any]
+    libraries: tuple[str, ...]
+    seconds: float
+
+
+@dataclass(frozen=True)
+class Weighed:
+    """By layer: the squared relative error that it causes, and its share of the arithmetic."""
+
+    harms: tuple[float, ...]
+    gains: tuple[float, ...]
+
+
+@dataclass(frozen=True)
+class Timing:
+    shape: str
+    p50_ms: float
+    p95_ms: float
+    throughput: float
+    baseline_p50_ms: float | None
+    speedup: float | None
+    speedup_low: float | None
+    speedup_high: float | None
+
+
+@dataclass(frozen=True)
+class Startup:
+    load_ms: float
+    first_run_ms: float
+
+
+@dataclass(frozen=True)
+class Quality:
+    """A candidate against float32 on real samples. `refusal` says which bound it misses.
+
+    `strain` is a smooth estimate of its error as a multiple of what the gate allows.
+    """
+
+    samples: int
+    error: float
+    agreement: float | None
+    agreement_low: float | None
+    cosine: float | None
+    cosine_low: float | None
+    accuracy: float | None
+    source_accuracy: float | None
+    strain: float
+    refusal: str | None
+
+
+@dataclass(frozen=True)
+class Trial:
+    """Save `graph` optimized into `folder`, verify it, and time it for up to `seconds`."""
+
+    graph: str
+    folder: str
+    session: Session
+    baseline: Session
+    tolerance: float
+    seconds: float
+
+
+@dataclass(frozen=True)
+class Tried:
+    session: Session
+    error: float | None
+    refusal: str | None
+    size_bytes: int
+    placement: dict[str, int]
+    attention_fused: int
+    startup: Startup
+    baseline_startup: Startup | None = None
+    ort_startup: Startup | None = None
+    no_ort: str | None = None
+    timing: Timing | None = None
+
+
+@dataclass(frozen=True)
+class Judge:
+    """Score `graph` on one share of the samples; past `seconds`, stop at `fewest` samples."""
+
+    graph: str
+    session: Session
+    share: Literal["tune", "judge"]
+    accuracy: Accuracy
+    seconds: float
+    fewest: int
+
+
+@dataclass(frozen=True)
+class Race:
+    """Time compiled candidates against each other and the baseline."""
+
+    graphs: tuple[str, ...]
+    sessions: tuple[Session, ...]
+    baseline: Session
+    seconds: float
+
+
+@dataclass(frozen=True)
+class Raced:
+    timings: tuple[Timing, ...]
+
+
+@dataclass(frozen=True)
+class Prove:
+    """Load an artifact through the version's own run.py, verify it, then time and profile it."""
+
+    artifact: str
+    session: Session
+    baseline: Session
+    tolerance: float
+    seconds: float
+
+
+@dataclass(frozen=True)
+class OperatorTime:
+    operator: str
+    provider: str
+    nodes: int
+    ms: float
+    share: float
+
+
+@dataclass(frozen=True)
+class Proof:
+    errors: dict[str, float]
+    timings: tuple[Timing, ...]
+    operators: tuple[OperatorTime, ...]
+
+
+Request = CheckProvider | Train | Export | Build | Weigh | Trial | Judge | Race | Prove
+TIMED = (Trial, Race, Prove)

@@ -1,0 +1,54 @@
+"""Messages as JSON files. Decoding checks every type, since a worker may have run users' code."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import types
+from pathlib import Path
+from typing import Any, Literal, TypeVar, Union, cast, get_args, get_origin, get_type_hints
+
+T = TypeVar("T")
+
+
+def write(path: Path, message: Any) -> None:
+    body = {"type": type(message).__name__, "body": dataclasses.asdict(message)}
+    path.write_text(json.dumps(body, indent=1), encoding="utf-8")
+
+
+def read(path: Path, *expected: type[T]) -> T:
+    """Read a message that has one of the expected types, or raise ValueError."""
+    data = json.loads(path.read_bytes())
+    for kind in expected:
+        if isinstance(data, dict) and data.get("type") == kind.__name__:
+            return decode(kind, data.get("body"))
+    raise ValueError(f"{path.name} holds an unexpected message")
+
+
+def decode(kind: type[T], value: Any) -> T:
+    return cast(T, _decode(kind, value))
+
+
+def _decode(kind: Any, value: Any) -> Any:
+    origin, arguments = get_origin(kind), get_args(kind)
+    if kind is Any or (origin is Literal and value in arguments):
+        return value
+    if origin in (Union, types.UnionType):
+        for option in arguments:
+            try:
+                return _decode(option, value)
+            except ValueError:
+                continue
+    elif origin is tuple and isinstance(value, list | tuple):
+        return tuple(_decode(arguments[0], item) for item in value)
+    elif origin is dict and isinstance(value, dict):
+        return {key: _decode(arguments[1], item) for key, item in value.items()}
+    elif isinstance(kind, type) and dataclasses.is_dataclass(kind) and isinstance(value, dict):
+        hints = get_type_hints(kind)
+        try:
+            return kind(**{key: _decode(hints[key], item) for key, item in value.items()})
+        except (KeyError, TypeError) as error:
+            raise ValueError(f"not a {kind.__name__}: {error}") from error
+    elif type(value) is kind or (kind is float and type(value) is int):
+        return value
+    raise ValueError(f"expected {kind}, got {value!r:.80}")

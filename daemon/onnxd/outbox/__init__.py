@@ -1,0 +1,1 @@
+"""Assemble a version, publish it by one rename, and explain failures."""

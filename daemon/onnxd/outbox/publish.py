@@ -1,0 +1,83 @@
+"""One model's folder in the outbox."""
+
+from __future__ import annotations
+
+import os
+import shutil
+from pathlib import Path
+
+from onnxd.messages import Failure
+from onnxd.outbox.manifest import read_manifest
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+class ModelFolder:
+    def __init__(self, outbox: Path, model: str) -> None:
+        self.path = outbox / model
+
+    def versions(self) -> list[int]:
+        return sorted(int(p.name) for p in self.path.glob("[0-9]*") if p.name.isdecimal())
+
+    def publish(self, assembled: Path, version: int) -> Path:
+        # Staged here, because a rename cannot cross from the state's mount to the outbox's.
+        staging, target = self.path / ".staging", self.path / str(version)
+        self.path.mkdir(parents=True, exist_ok=True)
+        shutil.rmtree(staging, ignore_errors=True)
+        try:
+            shutil.move(assembled, staging)
+            for path in [*staging.rglob("*"), staging]:
+                path.chmod(0o755 if path.is_dir() else 0o644)
+                _sync(path)
+            staging.rename(target)
+        finally:
+            shutil.rmtree(staging, ignore_errors=True)
+        _sync(self.path)
+        return target
+
+    def point_latest(self, version: Path) -> None:
+        link = self.path / ".latest"
+        link.unlink(missing_ok=True)
+        link.symlink_to(version.name)
+        link.replace(self.path / "latest")
+        _sync(self.path)
+
+    def published_by(self, job_id: int, created_at: str) -> Path | None:
+        """The version that this job renamed into place before it could record that, if any."""
+        for version in self.versions()[-1:]:
+            folder = self.path / str(version)
+            try:
+                job = read_manifest(folder)["job"]
+            except (OSError, ValueError, KeyError):
+                return None
+            if job == {"id": job_id, "created_at": created_at}:
+                return folder
+        return None
+
+    def failure_note(self, job_id: int) -> Path:
+        return self.path / f"failed-{job_id}.txt"
+
+    def explain(
+        self, job_id: int, source: str, stage: str, failure: Failure, log: Path | None
+    ) -> None:
+        lines = [
+            f"Job {job_id} failed: {source}",
+            "",
+            f"Stage:     {stage}",
+            f"Cause:     {failure.message}",
+            f"Next step: {failure.hint}",
+            *([f"Log:       {log}"] if log else []),
+            "",
+            "A change to the dropped files starts a new job. To run the same files again, say after",
+            f"a change to config.toml: onnxd retry {job_id}",
+        ]
+        self.path.mkdir(parents=True, exist_ok=True)
+        draft = self.path / ".failed"
+        draft.write_text("\n".join(lines) + "\n", encoding="utf-8")
+        draft.replace(self.failure_note(job_id))

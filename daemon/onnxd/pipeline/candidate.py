@@ -1,0 +1,120 @@
+"""A candidate: a chain of recipes with session settings, and what became of it."""
+
+from __future__ import annotations
+
+import platform
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any, Literal
+
+from onnxd.messages import Exported, Proof, Quality, Session, Timing, Tried
+from onnxd.store.tables import Result
+
+BASELINE = "baseline"
+# Two sessions of one model differ by this much, through where their memory happens to lie.
+NOISE = 1.03
+
+Status = Literal["published", "passed", "rejected", "skipped", "failed"]
+
+
+@dataclass(frozen=True)
+class Step:
+    recipe: str
+    settings: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Plan:
+    """How to make a candidate. `session` holds what differs from the baseline's settings."""
+
+    name: str = BASELINE
+    steps: tuple[Step, ...] = ()
+    session: dict[str, Any] = field(default_factory=dict)
+
+    def then(self, name: str, step: Step | None = None, **session: Any) -> Plan:
+        merged = {
+            k: self.session.get(k, {}) | v if isinstance(v, dict) else v for k, v in session.items()
+        }
+        return Plan(
+            name if self.name == BASELINE else f"{self.name}+{name}",
+            (*self.steps, step) if step else self.steps,
+            self.session | merged,
+        )
+
+    def uses(self, recipe: str) -> bool:
+        return any(step.recipe == recipe for step in self.steps)
+
+    def settings(self, baseline: Session) -> Session:
+        changes = {
+            k: getattr(baseline, k) | v if isinstance(v, dict) else v
+            for k, v in self.session.items()
+        }
+        return replace(baseline, **changes)
+
+
+def is_gain(timing: Timing | None) -> bool:
+    return timing is not None and (timing.speedup_low or 0) > NOISE
+
+
+@dataclass
+class Candidate:
+    plan: Plan
+    folder: str
+    status: Status = "skipped"
+    reason: str = ""
+    tolerance: float = 0
+    facts: dict[str, Any] = field(default_factory=dict)
+    tried: Tried | None = None
+    timing: Timing | None = None
+    quality: Quality | None = None
+    proof: Proof | None = None
+
+    @property
+    def passed(self) -> bool:
+        return self.status in ("passed", "published")
+
+    @property
+    def speedup(self) -> float:
+        if self.timing is None:
+            return 0
+        return self.timing.speedup or 1 / self.timing.p50_ms  # The latter if no baseline runs.
+
+    def end(self, status: Status, reason: str) -> Candidate:
+        self.status, self.reason = status, reason
+        return self
+
+    def results(self, provider: str, exported: Exported) -> list[Result]:
+        """One row for each shape that was timed, `opt` first."""
+        row: dict[str, Any] = {"recipe": asdict(self.plan) | {"facts": self.facts}}
+        if tried := self.tried:
+            row |= {
+                "error": tried.error,
+                "size_bytes": tried.size_bytes,
+                "shape": exported.shapes[0],
+            }
+            row |= {"placement": tried.placement, "evidence": exported.evidence}
+            starts = {
+                "": tried.startup,
+                "ort_": tried.ort_startup,
+                "baseline_": tried.baseline_startup,
+            }
+            for prefix, startup in starts.items():
+                row |= {prefix + k: v for k, v in asdict(startup).items()} if startup else {}
+            row["attention_blocks"] = exported.attention_blocks
+            row["attention_fused"] = tried.attention_fused
+        if self.quality:
+            row |= {k: v for k, v in asdict(self.quality).items() if k not in ("strain", "refusal")}
+            row["evidence"] = exported.evidence
+        reason = self.reason
+        if self.status == "published" and self.tried and self.tried.no_ort:
+            reason += f"; no .ort: {self.tried.no_ort}"
+        first = Result(provider, self.plan.name, self.status, reason, platform.node(), **row)
+        if not self.proof or not self.proof.timings:
+            return [replace(first, **asdict(self.timing)) if self.timing else first]
+        opt, *others = self.proof.timings
+        return [
+            replace(first, **asdict(opt), operators=[asdict(o) for o in self.proof.operators[:10]]),
+            *(
+                replace(first, **asdict(timing), is_opt=0, error=self.proof.errors[timing.shape])
+                for timing in others
+            ),
+        ]

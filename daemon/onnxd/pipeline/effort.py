@@ -1,0 +1,26 @@
+"""How much time each effort spends, in seconds."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Effort:
+    search: float  # For one provider; no new candidate starts after it.
+    samples: float  # Comparing an exact model on the real samples.
+    judge: float  # The gate, for one lossy finalist.
+    weigh: float  # Finding the layers that int8 harms.
+    screen: float  # Timing one candidate.
+    race: float  # Timing the close calls.
+    prove: float  # Timing the winner afresh.
+    finalists: int  # How many int8 candidates may be judged.
+
+
+EFFORTS = {
+    "quick": Effort(0, samples=1, judge=0, weigh=0, screen=0, race=0, prove=0.2, finalists=0),
+    "standard": Effort(170, samples=6, judge=70, weigh=20, screen=2, race=5, prove=5, finalists=3),
+    "thorough": Effort(
+        900, samples=60, judge=300, weigh=90, screen=5, race=15, prove=15, finalists=5
+    ),
+}

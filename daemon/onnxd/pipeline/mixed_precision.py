@@ -1,0 +1,160 @@
+"""Find the fastest int8 candidate that the gate lets through.
+
+Settings are chosen on the tuning samples, by a smooth measure. Only a few finalists meet the
+judging samples, each with more layers in float32 than the last, so that none passes by luck.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from onnxd import messages as m
+from onnxd.messages import StageError
+from onnxd.pipeline.candidate import Candidate, Plan, Step, is_gain
+from onnxd.pipeline.search import Search
+
+_FEWEST_TUNING = 4
+# How much of its error a rejected finalist's successor keeps.
+_NEXT_ERROR = 0.7
+# The estimate of strain rests on a few close calls, so a candidate a little past 1 gets its chance.
+_HOPEFUL = 1.25
+
+
+def obstacle(search: Search) -> str | None:
+    exported, needed = search.exported, search.options.accuracy.min_samples
+    drop = search.steps.job.drop
+    if not search.options.int8:
+        return "int8 = false in the options"
+    if exported.precision != "float32":
+        return f"the model is already {'in half precision' if exported.precision == 'half' else 'quantized'}"
+    if not exported.judge_samples:
+        folder = "/" in drop.source or drop.kind == "pretrained"
+        where = (
+            "samples.npz or samples/" if folder else f"{drop.model}.npz or {drop.model}.samples/"
+        )
+        return f"int8 needs real samples: drop {needed + needed // 4} or more as {where}"
+    if exported.judge_samples < needed or exported.tune_samples < _FEWEST_TUNING:
+        total = exported.judge_samples + exported.tune_samples
+        return (
+            f"{total} distinct samples are too few: int8 is judged on {needed} "
+            f"(accuracy.min_samples) and tuned on others, so drop {needed + needed // 4} or more"
+        )
+    return None
+
+
+def _settings(search: Search) -> dict[str, dict[str, Any]]:
+    options = {"int8": (0.5, "mse")}
+    if "Conv" in search.exported.operators and not search.exported.attention_blocks:
+        options["int8-minmax"] = (0.5, "minmax")
+    options["int8-smooth25"] = (0.25, "mse")
+    if search.options.effort == "thorough":
+        options |= {"int8-unsmoothed": (0, "mse"), "int8-smooth75": (0.75, "mse")}
+    return {name: {"smoothing": s, "calibration": c} for name, (s, c) in options.items()}
+
+
+def explore_int8(search: Search, base: Plan, config: dict[str, str]) -> None:
+    def plan(name: str, settings: dict[str, Any]) -> Plan:
+        return base.then(name, Step("int8", settings), config=config)
+
+    if reason := obstacle(search):
+        search.skip(Plan("int8"), reason)
+        return
+    tuned: list[Candidate] = []
+    for name, settings in _settings(search).items():
+        # Other settings are worth their time only while the gate is in doubt.
+        if tuned and (_strain(tuned[0]) < 0.5 or search.seconds_left < search.effort.search / 2):
+            break
+        candidate = _tune(search, plan(name, settings))
+        if candidate.quality is None:
+            break
+        tuned = sorted([*tuned, candidate], key=lambda c: c.quality.error if c.quality else 0)
+    if not tuned:
+        return
+    best, *worse = tuned
+    for candidate in worse:
+        candidate.end("rejected", f"more error on the tuning samples than {best.plan.name}")
+
+    strain, finalists = _strain(best), search.effort.finalists
+    if strain <= _HOPEFUL:
+        finalists -= 1
+        if not _worth_more_float(search.attempt(best.plan, always=True)):
+            return
+    else:
+        best.end(
+            "rejected", f"{strain:.1f} times the error that the gate allows, on the tuning samples"
+        )
+    settings = best.plan.steps[-1].settings
+    if (weighed := _weigh(search, base, best.plan)) is None:
+        return
+    share, kept = min(_NEXT_ERROR, 1 / strain) if strain <= _HOPEFUL else 1 / strain, []
+    for _ in range(finalists):
+        kept = float_layers(weighed, share, at_least=len(kept) + 1)
+        mixed = plan(f"int8-mixed{len(kept)}", settings | {"float_layers": kept})
+        if not _worth_more_float(search.attempt(mixed)):
+            return
+        share *= _NEXT_ERROR
+
+
+def _strain(candidate: Candidate) -> float:
+    assert candidate.quality
+    return max(candidate.quality.strain, 1e-9)
+
+
+def _worth_more_float(candidate: Candidate) -> bool:
+    """Whether accuracy is what it lacks. More float32 cannot make it faster."""
+    return candidate.status == "rejected" and (
+        candidate.timing is None or is_gain(candidate.timing)
+    )
+
+
+def _tune(search: Search, plan: Plan) -> Candidate:
+    if search.seconds_left <= 0:
+        return search.attempt(plan)
+    candidate = search.add(plan)
+    try:
+        if graph := search.build(candidate):
+            session = plan.settings(search.baseline)
+            # Every setting sees the same samples, so that their errors compare.
+            seen = [
+                c.quality.samples for c in search.candidates if c.quality and c.plan.uses("int8")
+            ]
+            seconds, fewest = (0, seen[0]) if seen else (2 * search.effort.samples, _FEWEST_TUNING)
+            candidate.quality = search.score(plan, graph, session, "tune", seconds, fewest)
+    except StageError as error:
+        candidate.end("failed", search.steps.survive(error).message)
+    return candidate
+
+
+def _weigh(search: Search, base: Plan, plan: Plan) -> m.Weighed | None:
+    if search.seconds_left < 2 * search.effort.weigh:
+        search.skip(
+            base.then("int8-mixed"), 'too little time was left; effort = "thorough" has more'
+        )
+        return None
+    try:
+        graph = search.build(Candidate(base, ""))
+        assert graph
+        request = m.Weigh(
+            graph, plan.steps[-1].settings, search.baseline.libraries, search.effort.weigh
+        )
+        return search.steps.ask(search.place("weigh", plan), request, m.Weighed)
+    except StageError as error:
+        search.add(base.then("int8-mixed")).end("failed", search.steps.survive(error).message)
+        return None
+
+
+def float_layers(weighed: m.Weighed, error_share: float, at_least: int) -> list[int]:
+    """The layers to keep in float32 so that this share of the error is left, worst first.
+
+    Layers' rounding errors are close to independent, so their squares add.
+    """
+    layers = [index for index, gain in enumerate(weighed.gains) if gain]
+    layers.sort(key=lambda index: -weighed.harms[index] / weighed.gains[index])
+    left = total = sum(weighed.harms)
+    kept: list[int] = []
+    for index in layers:
+        if left <= total * error_share**2 and len(kept) >= at_least:
+            break
+        kept.append(index)
+        left -= weighed.harms[index]
+    return sorted(kept)

@@ -1,0 +1,189 @@
+"""Build, gate and time candidates on one provider, within a time budget."""
+
+from __future__ import annotations
+
+import json
+import shutil
+import time
+from dataclasses import asdict
+from typing import Any, Literal
+
+import structlog
+
+from onnxd import messages as m
+from onnxd.config import Options
+from onnxd.messages import PORTABLE, WORK, StageError
+from onnxd.pipeline.candidate import BASELINE, Candidate, Plan, Step, is_gain
+from onnxd.pipeline.effort import EFFORTS
+from onnxd.pipeline.steps import Steps
+from onnxd.store.queue import Place
+
+log = structlog.get_logger()
+
+# int8 is judged on real samples. On made-up inputs it need only show that every shape works.
+_INT8_ON_MADE_UP = 0.75
+
+
+class Search:
+    def __init__(
+        self,
+        steps: Steps,
+        provider: str,
+        baseline: m.Session,
+        options: Options,
+        exported: m.Exported,
+    ) -> None:
+        self.steps, self.provider, self.baseline = steps, provider, baseline
+        self.options, self.exported, self.effort = options, exported, EFFORTS[options.effort]
+        self.candidates: list[Candidate] = []
+        self._end = time.monotonic() + self.effort.search
+        self._graphs: dict[str, tuple[str, m.Built]] = {}
+
+    @property
+    def seconds_left(self) -> float:
+        return self._end - time.monotonic()
+
+    def place(self, stage: str, plan: Plan | None = None) -> Place:
+        return Place(stage, self.provider, plan.name if plan else None)
+
+    def add(self, plan: Plan) -> Candidate:
+        """Start a candidate's record, which replaces any earlier one of the same name."""
+        folder = f"{WORK}/{self.provider}/{plan.name}"
+        shutil.rmtree(self.steps.folder / folder, ignore_errors=True)
+        self.candidates = [c for c in self.candidates if c.plan.name != plan.name]
+        self.candidates.append(Candidate(plan, folder))
+        return self.candidates[-1]
+
+    def skip(self, plan: Plan, reason: str) -> Candidate:
+        return self.add(plan).end("skipped", reason)
+
+    def attempt(self, plan: Plan, always: bool = False) -> Candidate:
+        """Build, verify and time a float candidate; a lossy one must meet the gate as well."""
+        if self.seconds_left <= 0 and not always:
+            return self.skip(plan, f'the time for effort = "{self.options.effort}" was spent')
+        candidate = self.add(plan)
+        lossy = plan.uses("fp16") or plan.uses("int8") or self.exported.precision == "quantized"
+        try:
+            if graph := self.build(candidate):
+                self.trial(candidate, graph)
+                worth_it = plan.name == BASELINE or is_gain(candidate.timing)
+                if candidate.passed and lossy and self.exported.judge_samples:
+                    if worth_it or not plan.steps:
+                        self.judge(candidate)
+                    else:
+                        candidate.end(
+                            "rejected", f"no gain ({candidate.speedup:.2f}×), so it was not judged"
+                        )
+        except StageError as error:
+            candidate.end("failed", self.steps.survive(error).message)
+        if not candidate.passed:
+            shutil.rmtree(self.steps.folder / candidate.folder, ignore_errors=True)
+        outcome = (
+            f"{candidate.speedup:.2f}×"
+            if candidate.passed and candidate.timing
+            else candidate.reason
+        )
+        log.info(candidate.status, variant=plan.name, **{"result": outcome} if outcome else {})
+        return candidate
+
+    def build(self, candidate: Candidate) -> str | None:
+        """The candidate's graph, or None if its last recipe had nothing to do."""
+        graph, plan = PORTABLE, candidate.plan
+        for count, step in enumerate(plan.steps, 1):
+            key = json.dumps([asdict(step) for step in plan.steps[:count]])
+            if key not in self._graphs:
+                folder = f"{WORK}/graphs/{self.provider}-{len(self._graphs)}"
+                request = m.Build(
+                    graph, folder, step.recipe, step.settings, self.baseline.libraries
+                )
+                built = self.steps.ask(self.place("optimize", plan), request, m.Built)
+                self._graphs[key] = f"{folder}/model.onnx", built
+            graph, built = self._graphs[key]
+            if built.skipped:
+                candidate.end("skipped", built.skipped)
+                return None
+            candidate.facts |= built.facts
+        return graph
+
+    def _tolerance(self, plan: Plan) -> float:
+        tolerance = self.options.tolerance
+        if plan.uses("int8"):
+            return _INT8_ON_MADE_UP
+        if plan.uses("fp16") or self.exported.precision != "float32":
+            return tolerance.float16
+        # CUDA multiplies float32 as TF32 unless it is told not to.
+        tf32 = self.provider == "cuda" and self.baseline.provider_options.get("use_tf32") != "0"
+        return tolerance.approximate if tf32 else tolerance.float32
+
+    def trial(self, candidate: Candidate, graph: str) -> None:
+        plan = candidate.plan
+        candidate.tolerance = self._tolerance(plan)
+        session = plan.settings(self.baseline)
+        request = m.Trial(
+            graph, candidate.folder, session, self.baseline, candidate.tolerance, self.effort.screen
+        )
+        candidate.tried = tried = self.steps.ask(self.place("verify", plan), request, m.Tried)
+        candidate.timing = tried.timing
+        candidate.end("rejected" if tried.refusal else "passed", tried.refusal or "")
+
+    def score(
+        self,
+        plan: Plan,
+        graph: str,
+        session: m.Session,
+        share: Literal["tune", "judge"],
+        seconds: float,
+        fewest: int,
+    ) -> m.Quality:
+        request = m.Judge(graph, session, share, self.options.accuracy.message(), seconds, fewest)
+        return self.steps.ask(self.place(share, plan), request, m.Quality)
+
+    def judge(self, candidate: Candidate, gate: bool = True) -> None:
+        """Score it on the judging samples. Without `gate`, that is only for the record."""
+        assert candidate.tried
+        seconds = min(self.effort.judge, self.seconds_left) if gate else self.effort.samples
+        fewest = self.options.accuracy.min_samples if gate else 1
+        graph = f"{candidate.folder}/model.onnx"
+        candidate.quality = self.score(
+            candidate.plan, graph, candidate.tried.session, "judge", seconds, fewest
+        )
+        if gate and candidate.quality.refusal:
+            candidate.end("rejected", candidate.quality.refusal)
+
+    def ranking(self) -> list[Candidate]:
+        """Those that passed, best first: clear gains by speed, then the plainest of the rest."""
+        passed = [candidate for candidate in self.candidates if candidate.passed]
+        gains = sorted((c for c in passed if is_gain(c.timing)), key=lambda c: -c.speedup)
+        close = [c for c in gains[:3] if _overlap(c, gains[0])]
+        if len(close) > 1:
+            self._race(close)
+            gains.sort(key=lambda c: (c not in close, -c.speedup))
+        rest = sorted(
+            (c for c in passed if c not in gains),
+            key=lambda c: (c.plan.name != BASELINE, -c.speedup),
+        )
+        return gains + rest
+
+    def _race(self, close: list[Candidate]) -> None:
+        # Every runner is in memory at once, beside the baseline.
+        if self.exported.size_bytes * len(close) > 2e9:
+            return
+        graphs = tuple(f"{candidate.folder}/model.onnx" for candidate in close)
+        sessions = tuple(candidate.tried.session for candidate in close if candidate.tried)
+        request = m.Race(graphs, sessions, self.baseline, self.effort.race)
+        try:
+            raced = self.steps.ask(self.place("benchmark"), request, m.Raced)
+        except StageError as error:
+            self.steps.survive(error)
+            return
+        for candidate, timing in zip(close, raced.timings, strict=True):
+            candidate.timing = timing
+
+
+def _overlap(candidate: Candidate, leader: Candidate) -> bool:
+    assert candidate.timing and leader.timing
+    return (candidate.timing.speedup_high or 0) >= (leader.timing.speedup_low or 0)
+
+
+def plan_from(recipe: dict[str, Any]) -> Plan:
+    return Plan(recipe["name"], tuple(Step(**step) for step in recipe["steps"]), recipe["session"])

@@ -1,0 +1,117 @@
+"""Assemble a version from the searches' winners, and prove each through the version's run.py."""
+
+from __future__ import annotations
+
+import shutil
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from onnxd import messages as m
+from onnxd.messages import SNAPSHOT, VERSION, StageError
+from onnxd.outbox import manifest
+from onnxd.pipeline.candidate import BASELINE, Candidate, Plan, is_gain
+from onnxd.pipeline.search import Search
+from onnxd.pipeline.steps import Steps
+from onnxd.store.queue import Place
+
+
+class Version:
+    def __init__(self, steps: Steps, exported: m.Exported) -> None:
+        self.steps, self.exported = steps, exported
+        self.folder = steps.folder / VERSION
+        self.artifacts: dict[str, dict[str, Any]] = {}
+        self.latencies: dict[str, float] = {}
+        assets = [steps.folder / SNAPSHOT / asset for asset in steps.job.drop.assets]
+        manifest.add_support_files(self.folder, assets)
+        for library in map(Path, exported.libraries):
+            (self.folder / "lib").mkdir(exist_ok=True)
+            shutil.copyfile(steps.folder / library, self.folder / "lib" / library.name)
+
+    def _prove(self, place: Place, name: str, request: m.Prove) -> m.Proof:
+        entry = manifest.artifact_entry(self.folder, name, place.variant or "", request.session)
+        manifest.write_manifest(self.folder, {"artifacts": {name: entry}})
+        proof = self.steps.ask(place, request, m.Proof)
+        self.artifacts[name] = entry | {"errors": proof.errors}
+        return proof
+
+    def add_portable(self, tolerance: float) -> None:
+        """With the runtime's own optimizations, unless they change its answers."""
+        for level in ("all", "disabled"):
+            session = m.Session(optimization=level, libraries=self.exported.libraries)
+            request = m.Prove("portable", session, session, tolerance, 0)
+            try:
+                self._prove(Place("verify", "portable", "plain"), "portable", request)
+                return
+            except StageError:
+                if level == "disabled":
+                    raise
+
+    def add_winner(self, search: Search) -> Candidate | None:
+        ranking = search.ranking()
+        for candidate in ranking:
+            if not self._add(search, candidate, search.provider, search.effort.prove):
+                continue
+            # Its own first timing chose it, so only this fresh one counts.
+            if candidate.plan.name != BASELINE and not is_gain(candidate.timing):
+                plain = next((c for c in search.candidates if c.plan.name == BASELINE), None)
+                plain = plain or search.attempt(Plan(), always=True)
+                if plain.passed:
+                    self._withdraw(candidate, search.provider)
+                    ranking += [plain] * (plain not in ranking)
+                    continue
+            self._explain(search, candidate)
+            for other in ranking if search.options.keep == "passed" else ():
+                if other is not candidate and other.passed:
+                    self._add(search, other, f"variants/{search.provider}/{other.plan.name}", 0)
+            return candidate
+        return None
+
+    def _add(self, search: Search, candidate: Candidate, name: str, seconds: float) -> bool:
+        assert candidate.tried
+        request = m.Prove(
+            name, candidate.tried.session, search.baseline, candidate.tolerance, seconds
+        )
+        try:
+            if search.exported.judge_samples and candidate.quality is None:
+                search.judge(candidate, gate=False)
+            (self.folder / name).parent.mkdir(parents=True, exist_ok=True)
+            (self.steps.folder / candidate.folder).rename(self.folder / name)
+            proof = self._prove(search.place("prove", candidate.plan), name, request)
+        except StageError as error:
+            candidate.end("failed", self.steps.survive(error).message)
+            shutil.rmtree(self.folder / name, ignore_errors=True)
+            return False
+        self.artifacts[name]["recipe"] = [asdict(step) for step in candidate.plan.steps]
+        if seconds:
+            candidate.proof, candidate.timing = proof, proof.timings[0]
+        return True
+
+    def _withdraw(self, candidate: Candidate, name: str) -> None:
+        (self.folder / name / "profile.json").unlink()
+        (self.folder / name).rename(self.steps.folder / candidate.folder)
+        del self.artifacts[name]
+        candidate.proof = None
+
+    def _explain(self, search: Search, winner: Candidate) -> None:
+        assert winner.timing
+        self.latencies[search.provider] = winner.timing.p50_ms
+        gain = is_gain(winner.timing)
+        if winner.timing.speedup is None:
+            winner.end("published", "the baseline does not run, so there is no speedup to give")
+        elif gain or winner.plan.name == BASELINE:
+            winner.end(
+                "published", f"{winner.speedup:.2f}× as fast as the baseline" if gain else "no gain"
+            )
+        else:
+            winner.end("published", "no gain; the baseline itself did not pass")
+        for candidate in search.candidates:
+            if candidate.status == "passed":
+                slower = f"not faster than {winner.plan.name}"
+                candidate.reason = slower if gain and is_gain(candidate.timing) else "no gain"
+
+    def seal(self, description: dict[str, Any]) -> None:
+        preference = [*sorted(self.latencies, key=self.latencies.__getitem__), "portable"]
+        files = manifest.file_digests(self.folder)
+        tail = {"preference": preference, "artifacts": self.artifacts, "files": files}
+        manifest.write_manifest(self.folder, description | tail)

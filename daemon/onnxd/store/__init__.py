@@ -1,0 +1,1 @@
+"""The queue and the record, in SQLite."""

@@ -1,0 +1,58 @@
+"""Open the database: for the daemon, which migrates it, or for a reader, which cannot write."""
+
+from __future__ import annotations
+
+import sqlite3
+from pathlib import Path
+
+from sqlalchemy import Connection, Engine, NullPool, QueuePool, create_engine, event
+
+FILE = "onnxd.db"
+
+
+class DatabaseError(Exception):
+    pass
+
+
+def open_for_writing(state: Path) -> Engine:
+    from alembic import command
+    from alembic.config import Config
+    from alembic.util import CommandError
+
+    def connect() -> sqlite3.Connection:
+        connection = sqlite3.connect(
+            state / FILE, timeout=60, isolation_level=None, check_same_thread=False
+        )
+        connection.executescript("PRAGMA journal_mode = WAL; PRAGMA foreign_keys = ON")
+        return connection
+
+    state.mkdir(parents=True, exist_ok=True)
+    engine = create_engine("sqlite://", creator=connect, poolclass=QueuePool)
+
+    @event.listens_for(engine, "begin")
+    def _begin(connection: Connection) -> None:
+        # Take the write lock at once: a reader that upgrades fails instead of waiting.
+        connection.exec_driver_sql("BEGIN IMMEDIATE")
+
+    config = Config()
+    config.set_main_option("script_location", "onnxd.store:migrations")
+    with engine.begin() as connection:
+        config.attributes["connection"] = connection
+        try:
+            command.upgrade(config, "head")
+        except CommandError as error:
+            raise DatabaseError(
+                f"{state / FILE} was written by a newer onnxd ({error}). Upgrade onnxd."
+            ) from error
+    return engine
+
+
+def open_for_reading(state: Path) -> Engine:
+    path = state / FILE
+    if not path.exists():
+        raise DatabaseError(f"There is no {path} yet. Start `onnxd run`, or give --config FILE.")
+    return create_engine(
+        "sqlite://",
+        creator=lambda: sqlite3.connect(f"{path.as_uri()}?mode=ro", uri=True, timeout=10),
+        poolclass=NullPool,
+    )

@@ -1,0 +1,126 @@
+"""The private tables. Users query the views, which the migrations define."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from sqlalchemy import JSON, Column, Float, ForeignKey, Index, Integer, MetaData, Table, Text, text
+
+metadata = MetaData()
+
+
+def _job_id(**more: Any) -> Column[int]:
+    return Column("job_id", Integer, ForeignKey("job.id"), nullable=False, **more)
+
+
+job = Table(
+    "job",
+    metadata,
+    Column("id", Integer, primary_key=True),
+    Column("model", Text, nullable=False),
+    Column("source", Text, nullable=False),
+    Column("digest", Text),
+    Column("parts", JSON, nullable=False),
+    Column("files", JSON, nullable=False),
+    Column("state", Text, nullable=False),
+    Column("stage", Text),
+    Column("attempts", Integer, nullable=False),
+    Column("version", Integer),
+    Column("path", Text),
+    Column("export", JSON),
+    Column("architecture", Text, index=True),
+    Column("created_at", Text, nullable=False),
+    Column("started_at", Text),
+    Column("finished_at", Text),
+    Index("job_state", "state", "id"),
+    Index("job_model", "model", "id"),
+    Index("job_version", "model", "version", unique=True, sqlite_where=text("version IS NOT NULL")),
+    sqlite_autoincrement=True,
+)
+
+# What each inbox path last held: by stamps, to skip hashing, and by content, to skip a job.
+seen = Table(
+    "seen",
+    metadata,
+    Column("source", Text, primary_key=True),
+    Column("fingerprint", Text, nullable=False),
+    Column("digest", Text),
+)
+
+latest = Table("latest", metadata, Column("model", Text, primary_key=True), _job_id())
+
+stage = Table(
+    "stage",
+    metadata,
+    Column("id", Integer, primary_key=True),
+    _job_id(index=True),
+    Column("stage", Text, nullable=False),
+    Column("provider", Text),
+    Column("variant", Text),
+    Column("seconds", Float, nullable=False),
+)
+
+failure = Table(
+    "failure",
+    metadata,
+    Column("id", Integer, primary_key=True),
+    _job_id(index=True),
+    *(Column(name, Text, nullable=False) for name in ("stage", "kind", "message", "hint")),
+    *(Column(name, Text) for name in ("provider", "variant", "log")),
+)
+
+
+@dataclass(frozen=True)
+class Result:
+    """A row of `result`, and an entry of a manifest's "results". docs/sql.md has the meanings."""
+
+    provider: str
+    variant: str | None
+    status: Literal["published", "passed", "rejected", "skipped", "failed"]
+    reason: str
+    host: str
+    shape: str | None = None
+    is_opt: int = 1
+    evidence: str | None = None
+    p50_ms: float | None = None
+    p95_ms: float | None = None
+    throughput: float | None = None
+    baseline_p50_ms: float | None = None
+    speedup: float | None = None
+    speedup_low: float | None = None
+    speedup_high: float | None = None
+    load_ms: float | None = None
+    first_run_ms: float | None = None
+    ort_load_ms: float | None = None
+    ort_first_run_ms: float | None = None
+    baseline_load_ms: float | None = None
+    baseline_first_run_ms: float | None = None
+    size_bytes: int | None = None
+    error: float | None = None
+    samples: int | None = None
+    agreement: float | None = None
+    agreement_low: float | None = None
+    cosine: float | None = None
+    cosine_low: float | None = None
+    accuracy: float | None = None
+    source_accuracy: float | None = None
+    attention_fused: int | None = None
+    attention_blocks: int | None = None
+    recipe: Any = None
+    placement: Any = None
+    operators: Any = None
+
+
+_TYPES: dict[str, Any] = {"float": Float, "int": Integer, "Any": JSON(none_as_null=True)}
+
+result = Table(
+    "result",
+    metadata,
+    Column("id", Integer, primary_key=True),
+    _job_id(index=True),
+    *(
+        Column(name, _TYPES.get(annotation.split()[0], Text))
+        for name, annotation in Result.__annotations__.items()
+    ),
+)

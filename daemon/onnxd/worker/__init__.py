@@ -1,0 +1,1 @@
+"""Everything that loads a model. Each request runs in a process of its own."""

@@ -1,0 +1,12 @@
+"""`python -m onnxd.worker REQUEST.json` runs one request; `--serve` forks one per order."""
+
+import sys
+from pathlib import Path
+
+from onnxd.worker.dispatch import handle
+from onnxd.worker.forkserver import serve
+
+if sys.argv[1:] == ["--serve"]:
+    serve()
+else:
+    sys.exit(0 if handle(Path(sys.argv[1])) else 1)

@@ -1,0 +1,38 @@
+"""Answer one request file with one outcome file."""
+
+from __future__ import annotations
+
+import pkgutil
+import traceback
+from pathlib import Path
+
+from onnxd import messages
+from onnxd.messages import Failure, StageError, wire
+from onnxd.worker.errors import brief
+
+# Named, not imported: a provider's own environment cannot import the graph tools.
+HANDLERS: dict[type, str] = {
+    messages.CheckProvider: "onnxd.worker.providers:check_provider",
+    messages.Train: "onnxd.worker.formats.script:train",
+    messages.Export: "onnxd.worker.export:export",
+    messages.Build: "onnxd.worker.recipes:build",
+    messages.Weigh: "onnxd.worker.recipes.sensitivity:weigh",
+    messages.Trial: "onnxd.worker.trial:trial",
+    messages.Judge: "onnxd.worker.quality:judge",
+    messages.Race: "onnxd.worker.trial:race",
+    messages.Prove: "onnxd.worker.prove:prove",
+}
+
+
+def handle(path: Path) -> bool:
+    request: object = wire.read(path, *HANDLERS)
+    try:
+        outcome = pkgutil.resolve_name(HANDLERS[type(request)])(request)
+    except StageError as error:
+        traceback.print_exc()
+        outcome = error.failure
+    except Exception as error:
+        traceback.print_exc()
+        outcome = Failure("unexpected", brief(error), "The log has the details.")
+    wire.write(path.with_suffix(".outcome.json"), outcome)
+    return not isinstance(outcome, Failure)

@@ -1,0 +1,128 @@
+"""Search for inputs on which the source runs and says something, then vary their shapes."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import time
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from onnxd.messages import StageError
+from onnxd.worker.errors import brief
+from onnxd.worker.inputs.dimensions import Dimensions, Sizes
+from onnxd.worker.inputs.fill import FLOAT_STYLES, Filler
+from onnxd.worker.reference import Probe, Run
+from onnxd.worker.values import Values, is_float, leaves
+
+MOST_ELEMENTS = 2**29
+_MOST_VALUE_TRIES = 400
+_SECONDS = 30
+# How useful a run was.
+FAILED, HAS_NAN, EMPTY, INFINITE, UNDECLARED, GOOD = range(6)
+
+
+@dataclass(frozen=True)
+class Choice:
+    sizes: Sizes
+    ways: Mapping[str, int] = field(default_factory=dict)
+    style: int = 0
+
+
+class InputSearch:
+    def __init__(self, dimensions: Dimensions, filler: Filler, run: Run) -> None:
+        self.dimensions, self.filler, self.run = dimensions, filler, run
+        self.problem: str | None = None
+
+    def _try(self, choice: Choice, turn: int) -> tuple[int, Probe | None]:
+        shapes = self.dimensions.shapes(choice.sizes)
+        if (count := sum(map(math.prod, shapes.values()))) > MOST_ELEMENTS:
+            self.problem = (
+                self.problem or f"{count:,} input elements pass the limit of {MOST_ELEMENTS:,}"
+            )
+            return FAILED, None
+        feeds = self.filler.fill(shapes, choice.sizes, choice.ways, choice.style, turn)
+        try:
+            outputs = self.run(feeds)
+        except StageError:
+            raise
+        except Exception as error:
+            self.problem = self.problem or brief(error, 250)
+            return FAILED, None
+        arrays = leaves(list(outputs.values()))
+        floats = [array for array in arrays if is_float(array)]
+        if any(np.isnan(array).any() for array in floats):
+            self.problem = "its outputs hold NaN"
+            return HAS_NAN, None
+        probe = Probe(feeds, outputs)
+        if not all(array.size for array in arrays):
+            return EMPTY, probe
+        if not all(np.isfinite(array).all() for array in floats):
+            return INFINITE, probe
+        for port in self.dimensions.facts.outputs:
+            got = getattr(outputs.get(port.name), "shape", None)
+            if got is not None and port.shape is not None:
+                pairs = zip(port.shape, got, strict=False)
+                if len(got) != len(port.shape) or any(
+                    a != b for a, b in pairs if isinstance(a, int)
+                ):
+                    return UNDECLARED, probe
+        return GOOD, probe
+
+    def _variations(self, sizes: Sizes) -> Iterator[Choice]:
+        """Other values at the same sizes: fewest changes from the first guess first."""
+        counts = {name: n for name, n in self.filler.way_counts.items() if n > 1}
+        yield from (Choice(sizes, {}, style) for style in range(1, len(FLOAT_STYLES)))
+        for changed in range(1, len(counts) + 1):
+            for names in itertools.combinations(counts, changed):
+                for ways in itertools.product(*(range(1, counts[name]) for name in names)):
+                    for style in (0, 1):
+                        yield Choice(sizes, dict(zip(names, ways, strict=True)), style)
+
+    def _opt(self, seen: Sizes) -> Choice | None:
+        end = time.monotonic() + _SECONDS
+        unique = {tuple(sorted(s.items())): s for s in self.dimensions.guesses(seen)}
+        guesses = list(unique.values())
+        best, best_rank = None, HAS_NAN
+
+        def improves(choice: Choice) -> int:
+            nonlocal best, best_rank
+            rank, _ = self._try(choice, 0)
+            if rank > best_rank:
+                best, best_rank = choice, rank
+            return rank
+
+        def in_time(_: object) -> bool:
+            return best_rank < GOOD and time.monotonic() < end
+
+        running = (s for s in itertools.takewhile(in_time, guesses) if improves(Choice(s)))
+        for sizes in list(itertools.islice(running, 1)) or guesses[:4]:
+            variations = itertools.islice(self._variations(sizes), _MOST_VALUE_TRIES)
+            for choice in itertools.takewhile(in_time, variations):
+                improves(choice)
+        return best
+
+    def probes(self, seen: Sizes, edges: list[Sizes]) -> list[Probe]:
+        """Probes at `opt` first, then at the other shapes that the source takes."""
+        if (opt := self._opt(seen)) is None:
+            return []
+        turns = itertools.count()
+        found = [self._try(opt, next(turns))[1] for _ in range(4 if self.filler.flags else 2)]
+        taken = [opt.sizes]
+        edge_options = ([opt.sizes | sizes] for sizes in edges)
+        for options in (*self.dimensions.others(opt.sizes), *edge_options):
+            for sizes in options:
+                if sizes in taken:
+                    break
+                if probe := self._try(replace(opt, sizes=sizes), next(turns))[1]:
+                    found.append(probe)
+                    taken.append(sizes)
+                    break
+        found += [self._try(opt, next(turns))[1] for _ in range(4 - len(found))]
+        return [probe for probe in found if probe]
+
+
+def feed_shapes(feeds: Values) -> dict[str, tuple[int, ...]]:
+    return {name: value.shape for name, value in feeds.items() if hasattr(value, "shape")}

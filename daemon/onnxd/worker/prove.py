@@ -1,0 +1,79 @@
+"""The last word on an artifact: loaded as its user will, verified, timed afresh and profiled."""
+
+from __future__ import annotations
+
+import json
+import runpy
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+import onnxruntime as ort
+
+from onnxd.messages import VERSION, OperatorTime, Proof, Prove, StageError
+from onnxd.worker import timing
+from onnxd.worker.compare import MismatchError
+from onnxd.worker.reference import Reference
+from onnxd.worker.trial import rounds, start_baseline
+from onnxd.worker.values import Values
+
+_PROFILED_RUNS = 3
+
+
+def prove(request: Prove) -> Proof:
+    published = runpy.run_path(f"{VERSION}/run.py")
+    reference = Reference.load()
+
+    def verified(format: str) -> tuple[Any, dict[str, float]]:
+        model = published["load"](request.artifact, format=format)
+        try:
+            return model, reference.verify(model.run, request.tolerance, rounds(request.session))
+        except MismatchError as error:
+            message = f"{request.artifact}/model.{format} differs from the source: {error}"
+            raise StageError("mismatch", message, "It was not published.") from error
+
+    if Path(VERSION, request.artifact, "model.ort").exists():
+        verified("ort")
+    model, errors = verified("onnx")
+    if not request.seconds:
+        return Proof(errors, (), ())
+    opt, *others = reference.timed()
+    baseline, _ = start_baseline(request.baseline, opt.feeds)
+    timings = timing.measure(baseline, [model.run], opt.feeds, request.seconds)
+    for probe in others:
+        timings += timing.measure(baseline, [model.run], probe.feeds, request.seconds / 10)
+    path, settings = model.path, model.settings
+    del model, baseline
+    return Proof(errors, tuple(timings), _profile(published["Model"], path, settings, opt.feeds))
+
+
+def _profile(
+    model_class: Any, path: Path, settings: Any, feeds: Values
+) -> tuple[OperatorTime, ...]:
+    """Write profile.json beside the model, and sum its time by operator, slowest first."""
+    options = ort.SessionOptions()
+    options.enable_profiling = True
+    options.profile_file_prefix = str(path.parent / "profile")
+    # A replayed CUDA graph runs no node of its own, so there would be nothing to see.
+    plain = {k: v for k, v in settings["provider_options"].items() if k != "enable_cuda_graph"}
+    settings = {**settings, "provider_options": plain, "bind_buffers": False}
+    model = model_class(path, settings, options=options)
+    for _ in range(1 + _PROFILED_RUNS):
+        model.run(feeds)
+    profile = Path(model.session.end_profiling()).replace(path.parent / "profile.json")
+    # Names of nodes are written unescaped.
+    events = json.loads(profile.read_bytes(), strict=False)
+
+    first = next(event for event in events if event["name"] == "model_run")
+    nodes: dict[tuple[str, str], set[str]] = defaultdict(set)
+    micros: dict[tuple[str, str], float] = defaultdict(float)
+    for event in events:
+        if event["name"].endswith("_kernel_time") and event["ts"] >= first["ts"] + first["dur"]:
+            key = event["args"]["op_name"], event["args"]["provider"]
+            nodes[key].add(event["name"])
+            micros[key] += event["dur"]
+    total = sum(micros.values()) or 1
+    return tuple(
+        OperatorTime(*key, len(nodes[key]), spent / _PROFILED_RUNS / 1000, spent / total)
+        for key, spent in sorted(micros.items(), key=lambda item: -item[1])
+    )

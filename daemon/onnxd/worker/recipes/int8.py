@@ -1,0 +1,93 @@
+"""The int8 recipe: which layers there are, and quantizing all but those kept in float32."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxd.messages import Build
+from onnxd.worker.recipes import NothingToDoError, Rewritten, int8_conv, int8_matmul, modernize
+from onnxd.worker.recipes.calibration import Channels, calibrate
+
+# Below this share of the arithmetic, a layer can only add error.
+_LEAST_SHARE = 0.002
+
+
+class Layers:
+    """A graph's layers, numbered in order: groups of products, then convolutions."""
+
+    def __init__(self, model: ir.Model) -> None:
+        self.model = model
+        self.products = int8_matmul.find_products(model.graph)
+        self.convolutions = int8_conv.find_convolutions(model.graph)
+        self.axes = dict.fromkeys(int8_conv.watched_values(model.graph), 1)
+        self.axes = {layer.activation: -1 for layer in self.products} | self.axes
+        if not self.products and not self.convolutions:
+            raise NothingToDoError("it has no large product or convolution outside control flow")
+        self.seen: dict[ir.Value, Channels] = {}
+
+    def calibrate(self, graph: str, libraries: tuple[str, ...]) -> dict[str, Channels]:
+        named = calibrate(
+            Path(graph), {v.name or "": axis for v, axis in self.axes.items()}, libraries
+        )
+        self.use(named)
+        return named
+
+    def use(self, named: dict[str, Channels]) -> None:
+        self.seen = {value: named[value.name] for value in self.axes if value.name in named}
+
+    def shares(self) -> list[float]:
+        """Each layer's share of the multiplications; zero for one that is never worth it."""
+        usable = {v for v, seen in self.seen.items() if np.isfinite(seen.peak).all()}
+        work = [
+            layer.work(self.seen[layer.activation])
+            if layer.activation in usable and self.axes[layer.activation] == -1
+            else 0
+            for layer in self.products
+        ]
+        work += [
+            int8_conv.work(node, self.seen)
+            if {node.inputs[0], int8_conv.result_of(node)} <= usable
+            else 0
+            for node in self.convolutions
+        ]
+        shares = [own / (sum(work) or 1) for own in work]
+        least = min(_LEAST_SHARE, 0.1 / len(shares))
+        return [share if share >= least else 0 for share in shares]
+
+    def equalize(self, settings: dict[str, Any]) -> None:
+        if settings["smoothing"]:
+            int8_conv.equalize(self.model.graph, self.seen, settings["smoothing"])
+
+    def quantize(self, chosen: Collection[int], settings: dict[str, Any]) -> None:
+        first = len(self.products)
+        convolutions = [node for i, node in enumerate(self.convolutions, first) if i in chosen]
+        int8_conv.quantize_convolutions(
+            self.model.graph, convolutions, self.seen, settings["calibration"]
+        )
+        # Last to first, since a layer's smoothing may fold into the weights of the one before.
+        for index, layer in reversed(list(enumerate(self.products))):
+            if index in chosen:
+                int8_matmul.quantize_products(
+                    layer, self.seen[layer.activation], settings["smoothing"]
+                )
+
+
+def quantize(model: ir.Model, request: Build) -> Rewritten:
+    layers = Layers(modernize(model))
+    layers.calibrate(request.graph, request.libraries)
+    shares, kept = layers.shares(), request.settings.get("float_layers", ())
+    chosen = {index for index, share in enumerate(shares) if share and index not in kept}
+    if not chosen:
+        raise NothingToDoError("no layer is left to quantize")
+    layers.equalize(request.settings)
+    layers.quantize(chosen, request.settings)
+    return model, {
+        "layers": len(shares),
+        "int8_layers": len(chosen),
+        "int8_share": round(sum(shares[index] for index in chosen), 3),
+    }

@@ -1,0 +1,133 @@
+"""int8 matrix products with one activation scale per row, found at run time.
+
+A row's result then does not depend on the rest of its batch, as it does with one scale per tensor.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxd.worker import graphs
+from onnxd.worker.graphs import MICROSOFT, Builder, integers
+from onnxd.worker.recipes.calibration import Channels
+from onnxd.worker.recipes.int8_weights import balance, round_weights
+from onnxd.worker.values import Array
+
+_FEWEST_WEIGHTS = 1024
+
+
+def _weight(node: ir.Node) -> Array | None:
+    """The node's weights as [inputs, outputs], if it is a product that int8 can take."""
+    if node.domain or node.op_type not in ("MatMul", "Gemm"):
+        return None
+    value, transposed = node.inputs[1], bool(node.attributes.get_int("transB", 0))
+    # Tied weights are read through a transpose of the embedding table.
+    producer = value.producer() if value else None
+    if (
+        producer
+        and producer.op_type == "Transpose"
+        and list(producer.attributes.get_ints("perm", [1, 0])) == [1, 0]
+    ):
+        value, transposed = producer.inputs[0], not transposed
+    weight = graphs.constant(value)
+    if weight is None or weight.ndim != 2 or weight.dtype != np.float32:
+        return None
+    scaled = any(node.attributes.get_float(name, 1.0) != 1 for name in ("alpha", "beta"))
+    if scaled or node.attributes.get_int("transA", 0) or weight.size < _FEWEST_WEIGHTS:
+        return None
+    return weight.T if transposed else weight
+
+
+@dataclass
+class Products:
+    """The products that read one activation, and so share its quantization."""
+
+    activation: ir.Value
+    nodes: list[ir.Node]
+
+    def weights(self) -> list[Array]:
+        return [weight for weight in map(_weight, self.nodes) if weight is not None]
+
+    def work(self, seen: Channels) -> float:
+        return seen.rows_per_sample * sum(weight.size for weight in self.weights())
+
+
+def find_products(graph: ir.Graph) -> list[Products]:
+    found: dict[ir.Value, Products] = {}
+    for node in graph:
+        if _weight(node) is not None and (value := node.inputs[0]) and not value.is_initializer():
+            found.setdefault(value, Products(value, [])).nodes.append(node)
+    return list(found.values())
+
+
+def _scale_input(node: ir.Node, index: int, factor: Array) -> None:
+    weight = graphs.constant(node.inputs[index]) if index < len(node.inputs) else None
+    if weight is not None:
+        node.replace_input_with(index, Builder(node).weight(weight * factor))
+
+
+def _constant_inputs(node: ir.Node, *indices: int) -> bool:
+    given = [node.inputs[i] for i in indices if i < len(node.inputs) and node.inputs[i]]
+    return all(graphs.constant(value) is not None for value in given)
+
+
+def _fold(layer: Products, factor: Array) -> bool:
+    """Multiply the activation's channels by changing the weights that produce it, if possible."""
+    value, producer = layer.activation, layer.activation.producer()
+    readers = {node for node in value.consumers() if node.op_type != "Shape"}
+    if producer is None or value.is_graph_output() or readers != set(layer.nodes):
+        return False
+    if producer.op_type == "LayerNormalization" and _constant_inputs(producer, 1, 2):
+        _scale_input(producer, 1, factor)
+        _scale_input(producer, 2, factor)
+        return True
+    # An attention's output is a mixture of its values, channel by channel.
+    if producer.op_type == "MultiHeadAttention" and 3 <= len(producer.inputs) <= 6:
+        values = producer.inputs[2]
+        source = values.producer() if values and graphs.sole_reader(values) else None
+        others_read = any(v.uses() or v.is_graph_output() for v in producer.outputs[1:])
+        plain = source and source.op_type == "MatMul" and _constant_inputs(source, 1)
+        if source and plain and _constant_inputs(producer, 3) and not others_read:
+            _scale_input(source, 1, factor)
+            if (bias := graphs.constant([*producer.inputs, None][3])) is not None:
+                _scale_input(
+                    producer, 3, np.r_[np.ones(len(bias) - len(factor), np.float32), factor]
+                )
+            return True
+    return False
+
+
+def _zero_point(rows: Array) -> int:
+    """The one that gives rows the finest steps: far below 128 after a GELU or a ReLU."""
+    points = np.arange(1, 255)[:, None]
+    steps = np.maximum(rows.max(axis=1) / (255 - points), -rows.min(axis=1) / points)
+    return int(points[np.square(steps).mean(axis=1).argmin(), 0])
+
+
+def quantize_products(layer: Products, seen: Channels, smoothing: float) -> None:
+    add, value, weights = Builder(layer.nodes[0]), layer.activation, layer.weights()
+    if smoothing:
+        peak = np.max([np.abs(weight).max(axis=1) for weight in weights], axis=0)
+        divisor = balance(seen.peak, peak, smoothing)
+        weights, seen = [weight * divisor[:, None] for weight in weights], seen.divided(divisor)
+        if not _fold(layer, 1 / divisor):
+            value = add("Mul", value, 1 / divisor)
+    zero, last, one = _zero_point(seen.rows), integers([-1]), np.float32(1)
+    above = add("Mul", add("ReduceMax", value, last), np.float32(1 / (255 - zero)))
+    below = add("Mul", add("ReduceMin", value, last), np.float32(-1 / zero))
+    step = add("Max", above, below, np.float32(1e-30))
+    rounded = add("QuantizeLinear", add("Div", value, step), one, np.uint8(zero))
+    for node, weight in zip(layer.nodes, weights, strict=True):
+        whole, scales = round_weights(weight)
+        add = Builder(node)
+        product = add(
+            f"{MICROSOFT}.MatMulIntegerToFloat", rounded, whole, one, scales, np.uint8(zero)
+        )
+        result = add("Mul", product, step)
+        if len(node.inputs) > 2 and node.inputs[2]:
+            result = add("Add", result, node.inputs[2])
+        graphs.substitute(node.outputs[0], result)
+        add.graph.remove(node, safe=True)

@@ -1,0 +1,42 @@
+"""Samples as batches on disk, ready to feed."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from onnxd.messages import WORK
+from onnxd.worker import values
+from onnxd.worker.values import Array, Values
+
+FOLDER = Path(WORK, "samples")
+
+
+@dataclass(frozen=True)
+class Samples:
+    """What a reader gives: `feeds(rows)` makes the model's inputs for those samples."""
+
+    identities: Sequence[Hashable]
+    feeds: Callable[[list[int]], Values]
+    labels: Array | None = None
+    # Samples of similar length go together, so that little is spent on padding.
+    lengths: Sequence[int] | None = None
+    one_at_a_time: bool = False
+
+
+@dataclass(frozen=True)
+class Batch:
+    feeds: Values
+    labels: Array | None
+    rows: int
+
+
+def write_batch(share: str, index: int, batch: Batch) -> None:
+    values.save(FOLDER / f"{share}-{index}.npz", vars(batch))
+
+
+def read_batches(share: str) -> Iterator[Batch]:
+    paths = (FOLDER / f"{share}-{index}.npz" for index in itertools.count())
+    return (Batch(**values.load(path)) for path in itertools.takewhile(Path.exists, paths))

@@ -1,0 +1,47 @@
+"""Open graphs through the same code that is published as run.py."""
+
+from __future__ import annotations
+
+import platform
+from collections import Counter
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnxruntime as ort
+
+from onnxd import runtime
+from onnxd.messages import Session
+
+
+def open_model(path: Path | str, session: Session, options: Any = None) -> runtime.Model:
+    return runtime.Model(Path(path), asdict(session), options=options)
+
+
+def open_plain(path: Path | str, libraries: tuple[str, ...] = ()) -> runtime.Model:
+    """The graph exactly as written, on the CPU, with its weights left on disk where it can."""
+    config = {"session.disable_prepacking": "1", "session.force_spinning_stop": "1"}
+    return open_model(path, Session(optimization="disabled", config=config, libraries=libraries))
+
+
+def recording_placement() -> Any:
+    options = ort.SessionOptions()
+    options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
+    return options
+
+
+def placement(model: runtime.Model) -> dict[str, int]:
+    """How many nodes each provider took, in a model opened with `recording_placement()`."""
+    nodes: Counter[str] = Counter()
+    for part in model.session.get_provider_graph_assignment_info():
+        nodes[part.ep_name] += len(part.get_nodes())
+    return dict(nodes)
+
+
+def versions() -> dict[str, str]:
+    return {
+        "python": platform.python_version(),
+        "numpy": np.__version__,
+        "onnxruntime": ort.__version__,
+    }
