@@ -71,7 +71,9 @@ class Accuracy(Table):
     def message(self) -> messages.Accuracy:
         # Half as much again as the error that the cosine bound allows at equal scale.
         bound = self.max_relative_error or max(1.5 * math.sqrt(2 * (1 - self.min_cosine)), 0.01)
-        return messages.Accuracy(**self.model_dump() | {"max_relative_error": bound})
+        return messages.Accuracy(
+            self.min_agreement, self.min_cosine, bound, self.min_samples, self.measure
+        )
 
 
 class Tolerance(Table):

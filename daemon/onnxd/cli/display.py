@@ -85,7 +85,10 @@ def _winner(rows: list[Row], path: str) -> Iterator[tuple[str, str]]:
     best = rows[0]
     yield "published", f"{best['variant']}, {_size(best['size_bytes'])}"
     for index, row in enumerate(rows):
-        text = f"{row['shape']}: p50 {_ms(row['p50_ms'])} ms, p95 {_ms(row['p95_ms'])} ms, {row['throughput']:,.0f}/s"
+        text = (
+            f"{row['shape']}: p50 {_ms(row['p50_ms'])} ms, p95 {_ms(row['p95_ms'])} ms, "
+            f"{row['throughput']:,.0f}/s"
+        )
         if row["speedup"]:
             text += f", {row['speedup']:.2f}× ({row['speedup_low']:.2f}–{row['speedup_high']:.2f})"
         yield "speed" * (not index), text

@@ -50,7 +50,8 @@ def _surroundings(config: Config) -> Iterator[Finding]:
         yield (
             "runtime",
             "FAILS",
-            "onnxruntime and onnxruntime-gpu overwrite each other; uninstall both, then install one",
+            "onnxruntime and onnxruntime-gpu overwrite each other; uninstall both, "
+            "then install one",
         )
     for package, extra in _EXTRAS.items():
         version = _version(package)
@@ -66,7 +67,8 @@ def _surroundings(config: Config) -> Iterator[Finding]:
             "code",
             "refused",
             (
-                f'security.code is "{config.security.code}", so definitions, scripts, TorchScript and '
+                f'security.code is "{config.security.code}", so definitions, scripts, '
+                "TorchScript and "
                 '.pt2 files fail; "trust" runs them'
             ),
         )

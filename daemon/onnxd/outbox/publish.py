@@ -74,7 +74,8 @@ class ModelFolder:
             f"Next step: {failure.hint}",
             *([f"Log:       {log}"] if log else []),
             "",
-            "A change to the dropped files starts a new job. To run the same files again, say after",
+            "A change to the dropped files starts a new job. To run the same files "
+            "again, say after",
             f"a change to config.toml: onnxd retry {job_id}",
         ]
         self.path.mkdir(parents=True, exist_ok=True)

@@ -55,7 +55,7 @@ def is_gain(timing: Timing | None) -> bool:
     return timing is not None and (timing.speedup_low or 0) > NOISE
 
 
-@dataclass
+@dataclass(eq=False)
 class Candidate:
     plan: Plan
     folder: str

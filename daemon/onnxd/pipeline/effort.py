@@ -11,7 +11,7 @@ class Effort:
     samples: float  # Comparing an exact model on the real samples.
     judge: float  # The gate, for one lossy finalist.
     weigh: float  # Finding the layers that int8 harms.
-    screen: float  # Timing one candidate.
+    screen: float  # Timing one candidate. Each timing ends early once it is precise.
     race: float  # Timing the close calls.
     prove: float  # Timing the winner afresh.
     finalists: int  # How many int8 candidates may be judged.
@@ -19,8 +19,10 @@ class Effort:
 
 EFFORTS = {
     "quick": Effort(0, samples=1, judge=0, weigh=0, screen=0, race=0, prove=0.2, finalists=0),
-    "standard": Effort(170, samples=6, judge=70, weigh=20, screen=2, race=5, prove=5, finalists=3),
+    "standard": Effort(
+        170, samples=6, judge=70, weigh=20, screen=2.5, race=8, prove=12, finalists=3
+    ),
     "thorough": Effort(
-        900, samples=60, judge=300, weigh=90, screen=5, race=15, prove=15, finalists=5
+        900, samples=60, judge=300, weigh=90, screen=6, race=25, prove=30, finalists=5
     ),
 }

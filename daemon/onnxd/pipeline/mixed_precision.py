@@ -10,7 +10,7 @@ from typing import Any
 
 from onnxd import messages as m
 from onnxd.messages import StageError
-from onnxd.pipeline.candidate import Candidate, Plan, Step, is_gain
+from onnxd.pipeline.candidate import Candidate, Plan, Step
 from onnxd.pipeline.search import Search
 
 _FEWEST_TUNING = 4
@@ -26,7 +26,8 @@ def obstacle(search: Search) -> str | None:
     if not search.options.int8:
         return "int8 = false in the options"
     if exported.precision != "float32":
-        return f"the model is already {'in half precision' if exported.precision == 'half' else 'quantized'}"
+        state = "in half precision" if exported.precision == "half" else "quantized"
+        return f"the model is already {state}"
     if not exported.judge_samples:
         folder = "/" in drop.source or drop.kind == "pretrained"
         where = (
@@ -46,7 +47,8 @@ def _settings(search: Search) -> dict[str, dict[str, Any]]:
     options = {"int8": (0.5, "mse")}
     if "Conv" in search.exported.operators and not search.exported.attention_blocks:
         options["int8-minmax"] = (0.5, "minmax")
-    options["int8-smooth25"] = (0.25, "mse")
+    if len(options) == 1 or search.options.effort == "thorough":
+        options["int8-smooth25"] = (0.25, "mse")
     if search.options.effort == "thorough":
         options |= {"int8-unsmoothed": (0, "mse"), "int8-smooth75": (0.75, "mse")}
     return {name: {"smoothing": s, "calibration": c} for name, (s, c) in options.items()}
@@ -77,20 +79,21 @@ def explore_int8(search: Search, base: Plan, config: dict[str, str]) -> None:
     strain, finalists = _strain(best), search.effort.finalists
     if strain <= _HOPEFUL:
         finalists -= 1
-        if not _worth_more_float(search.attempt(best.plan, always=True)):
+        if not _worth_more_float(search, search.attempt(best.plan, always=True)):
             return
     else:
-        best.end(
-            "rejected", f"{strain:.1f} times the error that the gate allows, on the tuning samples"
-        )
+        assert best.quality
+        why = best.quality.refusal or f"{strain:.1f} times the error that the gate allows"
+        best.end("rejected", f"{why}, on the tuning samples")
     settings = best.plan.steps[-1].settings
     if (weighed := _weigh(search, base, best.plan)) is None:
         return
-    share, kept = min(_NEXT_ERROR, 1 / strain) if strain <= _HOPEFUL else 1 / strain, []
+    share = _NEXT_ERROR if strain <= _HOPEFUL else _HOPEFUL / strain
+    kept: list[int] = []
     for _ in range(finalists):
         kept = float_layers(weighed, share, at_least=len(kept) + 1)
         mixed = plan(f"int8-mixed{len(kept)}", settings | {"float_layers": kept})
-        if not _worth_more_float(search.attempt(mixed)):
+        if not _worth_more_float(search, search.attempt(mixed)):
             return
         share *= _NEXT_ERROR
 
@@ -100,11 +103,9 @@ def _strain(candidate: Candidate) -> float:
     return max(candidate.quality.strain, 1e-9)
 
 
-def _worth_more_float(candidate: Candidate) -> bool:
+def _worth_more_float(search: Search, candidate: Candidate) -> bool:
     """Whether accuracy is what it lacks. More float32 cannot make it faster."""
-    return candidate.status == "rejected" and (
-        candidate.timing is None or is_gain(candidate.timing)
-    )
+    return candidate.status == "rejected" and search.may_win(candidate)
 
 
 def _tune(search: Search, plan: Plan) -> Candidate:

@@ -8,7 +8,7 @@ from onnxd.pipeline import mixed_precision
 from onnxd.pipeline.candidate import BASELINE, Candidate, Plan, Step, is_gain
 from onnxd.pipeline.search import Search
 
-_NORMS = {"LayerNormalization", "ReduceMean", "SkipLayerNormalization", "Erf", "Softmax"}
+_FUSABLE = {"LayerNormalization", "Sqrt", "Erf"}
 # A replayed CUDA graph repeats the same kernels, on the same shapes, with the same random numbers.
 _NOT_REPLAYABLE = {"If", "Loop", "Scan", "NonZero", "NonMaxSuppression", "Unique", "Compress"}
 # The first would fuse again what was unpacked; the second would quantize layers kept in float32.
@@ -48,7 +48,7 @@ def _still_wins(search: Search, plan: Plan) -> bool:
 def _fused(search: Search) -> Plan:
     """The plan whose fusion reaches the most attention blocks, or the plain one."""
     exported = search.exported
-    if not exported.operators.keys() & _NORMS:
+    if not exported.attention_blocks and not exported.operators.keys() & _FUSABLE:
         search.skip(Plan("fused"), "it has no attention or layer normalization")
         return Plan()
 
@@ -76,7 +76,7 @@ def _cpu(search: Search) -> None:
         )
     if operators.keys() & {"Gather", "Slice"} and "MatMul" in operators:
         plan = _extend(search, plan, plan.then("sliced", Step("sliced")))
-    if plan.steps and "LayerNormalization" in operators and not plan.uses("unpacked"):
+    if "LayerNormalization" in operators and not plan.uses("unpacked"):
         search.attempt(Plan().then("plain-norm", config=_KEEP_AS_WRITTEN))
     if search.exported.precision == "quantized":
         # Without VNNI, int8 weights from elsewhere may saturate; this makes them unsigned.

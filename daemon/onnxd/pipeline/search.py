@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 import shutil
 import time
 from dataclasses import asdict
@@ -13,7 +14,7 @@ import structlog
 from onnxd import messages as m
 from onnxd.config import Options
 from onnxd.messages import PORTABLE, WORK, StageError
-from onnxd.pipeline.candidate import BASELINE, Candidate, Plan, Step, is_gain
+from onnxd.pipeline.candidate import BASELINE, NOISE, Candidate, Plan, Step
 from onnxd.pipeline.effort import EFFORTS
 from onnxd.pipeline.steps import Steps
 from onnxd.store.queue import Place
@@ -66,14 +67,11 @@ class Search:
         try:
             if graph := self.build(candidate):
                 self.trial(candidate, graph)
-                worth_it = plan.name == BASELINE or is_gain(candidate.timing)
                 if candidate.passed and lossy and self.exported.judge_samples:
-                    if worth_it or not plan.steps:
+                    if self._worth_judging(candidate):
                         self.judge(candidate)
                     else:
-                        candidate.end(
-                            "rejected", f"no gain ({candidate.speedup:.2f}×), so it was not judged"
-                        )
+                        candidate.end("rejected", "too slow to win, so it was not judged")
         except StageError as error:
             candidate.end("failed", self.steps.survive(error).message)
         if not candidate.passed:
@@ -85,6 +83,18 @@ class Search:
         )
         log.info(candidate.status, variant=plan.name, **{"result": outcome} if outcome else {})
         return candidate
+
+    def may_win(self, candidate: Candidate) -> bool:
+        """Whether its timing leaves room for it to be the fastest."""
+        others = [c.timing for c in self.candidates if c.passed and c is not candidate]
+        to_beat = max([NOISE, *(timing.speedup_low or 0 for timing in others if timing)])
+        return candidate.timing is None or (candidate.timing.speedup_high or math.inf) > to_beat
+
+    def _worth_judging(self, candidate: Candidate) -> bool:
+        milliseconds = candidate.timing.p50_ms if candidate.timing else 0
+        cheap = milliseconds * self.exported.judge_samples < 2000
+        kept = self.options.keep == "passed" or not candidate.plan.steps
+        return cheap or kept or self.may_win(candidate)
 
     def build(self, candidate: Candidate) -> str | None:
         """The candidate's graph, or None if its last recipe had nothing to do."""
@@ -151,18 +161,22 @@ class Search:
             candidate.end("rejected", candidate.quality.refusal)
 
     def ranking(self) -> list[Candidate]:
-        """Those that passed, best first: clear gains by speed, then the plainest of the rest."""
-        passed = [candidate for candidate in self.candidates if candidate.passed]
-        gains = sorted((c for c in passed if is_gain(c.timing)), key=lambda c: -c.speedup)
-        close = [c for c in gains[:3] if _overlap(c, gains[0])]
+        """Those that passed, best first. The baseline comes before any that shows no gain."""
+        passed = sorted((c for c in self.candidates if c.passed), key=lambda c: -c.speedup)
+        close = [
+            c for c in passed if c.plan.name != BASELINE and c.speedup > NOISE and self.may_win(c)
+        ][:3]
         if len(close) > 1:
             self._race(close)
-            gains.sort(key=lambda c: (c not in close, -c.speedup))
-        rest = sorted(
-            (c for c in passed if c not in gains),
-            key=lambda c: (c.plan.name != BASELINE, -c.speedup),
-        )
-        return gains + rest
+
+        def order(candidate: Candidate) -> tuple[int, float]:
+            if candidate.plan.name == BASELINE:
+                return 2, 0
+            return 3 if candidate.speedup <= NOISE else int(
+                candidate not in close
+            ), -candidate.speedup
+
+        return sorted(passed, key=order)
 
     def _race(self, close: list[Candidate]) -> None:
         # Every runner is in memory at once, beside the baseline.
@@ -178,11 +192,6 @@ class Search:
             return
         for candidate, timing in zip(close, raced.timings, strict=True):
             candidate.timing = timing
-
-
-def _overlap(candidate: Candidate, leader: Candidate) -> bool:
-    assert candidate.timing and leader.timing
-    return (candidate.timing.speedup_high or 0) >= (leader.timing.speedup_low or 0)
 
 
 def plan_from(recipe: dict[str, Any]) -> Plan:

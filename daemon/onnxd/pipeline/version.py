@@ -49,7 +49,10 @@ class Version:
 
     def add_winner(self, search: Search) -> Candidate | None:
         ranking = search.ranking()
+        doubted = False
         for candidate in ranking:
+            if doubted and candidate.plan.name != BASELINE and not is_gain(candidate.timing):
+                continue
             if not self._add(search, candidate, search.provider, search.effort.prove):
                 continue
             # Its own first timing chose it, so only this fresh one counts.
@@ -59,6 +62,7 @@ class Version:
                 if plain.passed:
                     self._withdraw(candidate, search.provider)
                     ranking += [plain] * (plain not in ranking)
+                    doubted = True
                     continue
             self._explain(search, candidate)
             for other in ranking if search.options.keep == "passed" else ():

@@ -134,7 +134,10 @@ class Queue:
         query = select(result.c.recipe).join(job).order_by(job.c.id.desc()).limit(1)
         won = (result.c.provider == provider, result.c.status == "published")
         with self.engine.begin() as db:
-            return db.scalar(query.where(job.c.architecture == architecture, *won))
+            recipe: dict[str, Any] | None = db.scalar(
+                query.where(job.c.architecture == architecture, *won)
+            )
+        return recipe
 
     def record_failure(self, job_id: int, place: Place, failure: Failure, log: Path | None) -> None:
         """A candidate or a provider failed; the job goes on."""

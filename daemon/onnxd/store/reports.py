@@ -48,7 +48,7 @@ def status(engine: Engine, limit: int) -> Row:
 
 def find_job(engine: Engine, name: str) -> Row | None:
     """The job with this number, else the newest job of the model or file with this name."""
-    forms = {form: unicodedata.normalize(form, name) for form in ("NFC", "NFD")}  # type: ignore[arg-type]
+    forms = {form: unicodedata.normalize(form, name) for form in ("NFC", "NFD")}
     with engine.connect() as db:
         jobs = _rows(db, "SELECT * FROM jobs WHERE id = :name", name=name) or _rows(
             db,

@@ -1,4 +1,4 @@
-"""Write a small classifier and samples for it into a folder: `python -m onnxd.worker.example DIR`."""
+"""`python -m onnxd.worker.example DIR` writes a small classifier, with samples for it."""
 
 from __future__ import annotations
 

@@ -126,7 +126,7 @@ class _Verification:
         tolerance = request.tolerance if self.precision == "float32" else request.half_tolerance
         errors = reference.verify(run, tolerance)
 
-        # The rest of the samples too, as far as time allows: the gate takes this model for the source.
+        # The other samples too, as far as time allows: the gate takes this model for the source.
         end = time.monotonic() + request.seconds
         for batch in itertools.chain(
             itertools.islice(read_batches("judge"), _REAL_PROBES, None), read_batches("tune")

@@ -53,7 +53,10 @@ class Builder:
         name = next(n for i in range(len(taken), 2**31) if (n := f"onnxd_weight_{i}") not in taken)
         tensor = ir.tensor(np.array(array, order="C"), name=name)
         value = ir.Value(
-            name=name, const_value=tensor, shape=tensor.shape, type=ir.TensorType(tensor.dtype)
+            name=name,
+            const_value=tensor,
+            shape=ir.Shape(np.shape(array)),
+            type=ir.TensorType(tensor.dtype),
         )
         self.graph.register_initializer(value)
         return value

@@ -95,9 +95,9 @@ def measures(facts: GraphFacts, accuracy: Accuracy, classifier: bool) -> dict[st
 def class_count(facts: GraphFacts) -> int | None:
     """How many classes labels could name, if any output could be a classifier's."""
     for port in facts.outputs:
-        if port.shape and len(port.shape) == 2 and isinstance(port.shape[1], int):
-            if "float" in port.type and not _EMBEDDING.search(port.name):
-                return max(port.shape[1], 2)
+        scores = "float" in port.type and not _EMBEDDING.search(port.name)
+        if scores and port.shape and len(port.shape) == 2 and isinstance(port.shape[1], int):
+            return max(port.shape[1], 2)
     return None
 
 
@@ -144,7 +144,8 @@ def evidence(probes: list[Probe], rules: Rules) -> tuple[Evidence, str | None]:
     if empty := [name for name in names if not any(array.size for array in arrays(name))]:
         return (
             "none",
-            f'Output "{empty[0]}" was empty on every input, and empty outputs prove nothing. {more}',
+            f'Output "{empty[0]}" was empty on every input, and empty outputs prove '
+            f"nothing. {more}",
         )
     if not any(
         a.dtype.kind in "OU" or a.astype(bool).any() for name in names for a in arrays(name)

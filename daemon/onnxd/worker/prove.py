@@ -6,6 +6,7 @@ import json
 import runpy
 from collections import defaultdict
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 import onnxruntime as ort
@@ -17,7 +18,7 @@ from onnxd.worker.reference import Reference
 from onnxd.worker.trial import rounds, start_baseline
 from onnxd.worker.values import Values
 
-_PROFILED_RUNS = 3
+_PROFILED_RUNS = 5
 
 
 def prove(request: Prove) -> Proof:
@@ -39,9 +40,9 @@ def prove(request: Prove) -> Proof:
         return Proof(errors, (), ())
     opt, *others = reference.timed()
     baseline, _ = start_baseline(request.baseline, opt.feeds)
-    timings = timing.measure(baseline, [model.run], opt.feeds, request.seconds)
+    timings = timing.measure(baseline, [model.run], opt.feeds, request.seconds, fewest_runs=2)
     for probe in others:
-        timings += timing.measure(baseline, [model.run], probe.feeds, request.seconds / 10)
+        timings += timing.measure(baseline, [model.run], probe.feeds, request.seconds / 20)
     path, settings = model.path, model.settings
     del model, baseline
     return Proof(errors, tuple(timings), _profile(published["Model"], path, settings, opt.feeds))
@@ -58,22 +59,23 @@ def _profile(
     plain = {k: v for k, v in settings["provider_options"].items() if k != "enable_cuda_graph"}
     settings = {**settings, "provider_options": plain, "bind_buffers": False}
     model = model_class(path, settings, options=options)
-    for _ in range(1 + _PROFILED_RUNS):
+    for _ in range(_PROFILED_RUNS):
         model.run(feeds)
     profile = Path(model.session.end_profiling()).replace(path.parent / "profile.json")
     # Names of nodes are written unescaped.
     events = json.loads(profile.read_bytes(), strict=False)
 
-    first = next(event for event in events if event["name"] == "model_run")
-    nodes: dict[tuple[str, str], set[str]] = defaultdict(set)
-    micros: dict[tuple[str, str], float] = defaultdict(float)
+    durations: dict[tuple[str, str, str], list[int]] = defaultdict(list)
     for event in events:
-        if event["name"].endswith("_kernel_time") and event["ts"] >= first["ts"] + first["dur"]:
-            key = event["args"]["op_name"], event["args"]["provider"]
-            nodes[key].add(event["name"])
-            micros[key] += event["dur"]
-    total = sum(micros.values()) or 1
+        if event["name"].endswith("_kernel_time"):
+            details = event["args"]
+            durations[details["op_name"], details["provider"], event["name"]].append(event["dur"])
+    spent: dict[tuple[str, str], list[float]] = defaultdict(list)
+    for (operator, provider, _name), micros in durations.items():
+        # The median leaves out the first run; a node in a loop runs more than once in each.
+        spent[operator, provider].append(median(micros) * len(micros) / _PROFILED_RUNS / 1000)
+    total = sum(map(sum, spent.values())) or 1
     return tuple(
-        OperatorTime(*key, len(nodes[key]), spent / _PROFILED_RUNS / 1000, spent / total)
-        for key, spent in sorted(micros.items(), key=lambda item: -item[1])
+        OperatorTime(*key, len(nodes), sum(nodes), sum(nodes) / total)
+        for key, nodes in sorted(spent.items(), key=lambda item: -sum(item[1]))
     )

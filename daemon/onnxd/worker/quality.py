@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from onnxd.messages import PORTABLE, WORK, Accuracy, Judge, Quality, Session
+from onnxd.messages import PORTABLE, WORK, Accuracy, Judge, Level, Quality, Session
 from onnxd.worker import sessions, values
 from onnxd.worker.compare import Rules
 from onnxd.worker.reference import load_rules
@@ -29,11 +29,11 @@ def answered(share: str, libraries: tuple[str, ...]) -> Iterator[tuple[Batch, Va
         if cache.exists():
             yield batch, values.load(cache)
             continue
-        # Up to "extended" the runtime's fusions change how a quantized graph rounds.
-        level = "disabled" if load_rules().quantized else "all"
-        config = {"session.force_spinning_stop": "1"}
-        session = Session(optimization=level, config=config, libraries=libraries)  # type: ignore[arg-type]
-        model = model or sessions.open_model(PORTABLE, session)
+        # The runtime's fusions change how a quantized graph rounds.
+        if model is None:
+            level: Level = "disabled" if load_rules().quantized else "all"
+            session = Session(optimization=level, libraries=libraries)
+            model = sessions.open_model(PORTABLE, sessions.resting(session))
         outputs = model.run(batch.feeds)
         if sum(leaf.nbytes for leaf in leaves(list(outputs.values()))) < _MOST_CACHED:
             values.save(draft := cache.with_name("draft.npz"), outputs)
@@ -42,10 +42,7 @@ def answered(share: str, libraries: tuple[str, ...]) -> Iterator[tuple[Batch, Va
 
 
 def judge(request: Judge) -> Quality:
-    config = request.session.config | {"session.force_spinning_stop": "1"}
-    model = sessions.open_model(
-        request.graph, Session(**vars(request.session) | {"config": config})
-    )
+    model = sessions.open_model(request.graph, sessions.resting(request.session))
     score, end = Score(load_rules()), time.monotonic() + request.seconds
     for batch, expected in answered(request.share, request.session.libraries):
         score.add(batch, expected, model.run(batch.feeds))
@@ -178,7 +175,7 @@ def _by_row(value: object) -> Array:
 def _margins(wanted: Array, got: Array, mask: Array | None) -> Array:
     """For each answer, its lead over the runner-up in the source and in the candidate."""
     if wanted.ndim == 1 or wanted.shape[-1] == 1:
-        return np.stack([wanted.ravel(), got.ravel()]) * np.sign(wanted.ravel())
+        return np.stack([np.abs(wanted.ravel()), got.ravel() * np.sign(wanted.ravel())])
     if wanted.ndim > 3:
         wanted, got = np.moveaxis(wanted, 1, -1), np.moveaxis(got, 1, -1)
     if mask is not None:
@@ -186,7 +183,7 @@ def _margins(wanted: Array, got: Array, mask: Array | None) -> Array:
     wanted, got = (scores.reshape(-1, scores.shape[-1])[:4096] for scores in (wanted, got))
     best = np.argpartition(wanted, -2, axis=-1)[:, -2:]
     leads = [np.diff(np.take_along_axis(scores, best, -1))[:, 0] for scores in (wanted, got)]
-    return np.nan_to_num(np.stack(leads))
+    return np.stack([np.nan_to_num(lead) for lead in leads])
 
 
 def _likely_flips(margins: list[Array]) -> float:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import platform
 from collections import Counter
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -19,10 +19,17 @@ def open_model(path: Path | str, session: Session, options: Any = None) -> runti
     return runtime.Model(Path(path), asdict(session), options=options)
 
 
+def resting(session: Session) -> Session:
+    """The same, with threads that stop spinning when a run ends: for taking turns with others."""
+    return replace(session, config=session.config | {"session.force_spinning_stop": "1"})
+
+
 def open_plain(path: Path | str, libraries: tuple[str, ...] = ()) -> runtime.Model:
     """The graph exactly as written, on the CPU, with its weights left on disk where it can."""
-    config = {"session.disable_prepacking": "1", "session.force_spinning_stop": "1"}
-    return open_model(path, Session(optimization="disabled", config=config, libraries=libraries))
+    config = {"session.disable_prepacking": "1"}
+    return open_model(
+        path, resting(Session(optimization="disabled", config=config, libraries=libraries))
+    )
 
 
 def recording_placement() -> Any:

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import gc
+import itertools
 import math
+import statistics
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -15,17 +17,19 @@ from onnxd.messages import Timing
 from onnxd.worker.values import Values, shape_label
 
 Call = Callable[[Values], object]
+Interval = tuple[float, float, float]
 _FEWEST_ROUNDS = 5
-_AIMED_ROUNDS = 20
-_ENOUGH_RUNS = 2000
+_ROUNDS_PER_LOOK = 10
+# Short, because a shared machine changes its pace several times a second.
+_BLOCK_SECONDS = 0.008
 # Student's t at 97.5%, by degrees of freedom.
 _T = {1: 12.71, 2: 4.30, 3: 3.18, 4: 2.78, 5: 2.57, 7: 2.36, 10: 2.23, 15: 2.13, 30: 2.04}
 
 
-def _block(call: Call, feeds: Values, seconds: float) -> list[float]:
+def _block(call: Call, feeds: Values, seconds: float, fewest: int) -> list[float]:
     times: list[float] = []
     end = (start := time.perf_counter()) + seconds
-    while not times or start < end:
+    while len(times) < fewest or start < end:
         call(feeds)
         times.append((stop := time.perf_counter()) - start)
         start = stop
@@ -45,12 +49,26 @@ def _let_threads_rest() -> None:
         time.sleep(0.002)
 
 
-def _interval(ratios: Sequence[float]) -> tuple[float, float, float]:
-    """The geometric mean of paired ratios, and its 95% interval."""
-    logs = np.log(ratios)
-    t = _T[max(freedom for freedom in _T if freedom < len(logs))]
-    mean, margin = logs.mean(), t * logs.std(ddof=1) / math.sqrt(len(logs))
+def _interval(ratios: Sequence[float]) -> Interval:
+    """The trimmed geometric mean of paired ratios, and its 95% interval (Yuen's).
+
+    Trimming drops the pairs in which something else took the machine for a moment.
+    """
+    logs, cut = np.sort(np.log(ratios)), len(ratios) // 5
+    kept = logs[cut : len(logs) - cut]
+    spread = logs.clip(kept[0], kept[-1]).var() * len(logs) / (len(kept) * (len(kept) - 1))
+    t = _T[max(freedom for freedom in _T if freedom < len(kept))]
+    mean, margin = kept.mean(), t * math.sqrt(spread)
     return math.exp(mean), math.exp(mean - margin), math.exp(mean + margin)
+
+
+def is_precise(speedup: Interval) -> bool:
+    return speedup[2] / speedup[1] < 1.03
+
+
+def is_decided(speedup: Interval) -> bool:
+    """Enough for a first look: it is plainly no gain, or its gain is roughly known."""
+    return speedup[2] < 1.03 or speedup[2] / speedup[1] < 1.08
 
 
 def measure(
@@ -58,34 +76,32 @@ def measure(
     candidates: Sequence[Call],
     feeds: Values,
     seconds: float,
-    stop_when_clear: bool = False,
+    enough: Callable[[Interval], bool] = is_precise,
+    fewest_runs: int = 1,
 ) -> list[Timing]:
-    """With `stop_when_clear`, end early once each candidate is plainly slower or faster."""
+    """Time until every speedup is known well `enough`, or for `seconds`."""
     calls = [*candidates, *([baseline] if baseline else [])]
-    for call in calls:
-        call(feeds)
-    # A few thousand runs of a fast model tell as much as more would.
-    slowest = max(min(_block(call, feeds, seconds / 100)) for call in calls)
-    seconds = min(seconds, max(slowest * _ENOUGH_RUNS * len(calls), seconds / 10))
-    block = seconds / _AIMED_ROUNDS / len(calls)
     blocks: list[list[list[float]]] = [[] for _ in calls]
 
-    def speedups() -> list[tuple[float, float, float]]:
-        medians = np.array([[np.median(times) for times in own] for own in blocks])
-        return [_interval(medians[-1] / own) for own in medians[:-1]] if baseline else []
+    def speedups() -> list[Interval]:
+        typical = np.array([[statistics.median_low(times) for times in own] for own in blocks])
+        return [_interval(typical[-1] / own) for own in typical[:-1]] if baseline else []
 
+    for call in calls:
+        _block(call, feeds, _BLOCK_SECONDS, 2)
     gc.disable()
     try:
         end, order = time.perf_counter() + seconds, list(range(len(calls)))
-        while len(blocks[0]) < _FEWEST_ROUNDS or time.perf_counter() < end:
+        for rounds in itertools.count(1):
             for index in order:
                 _let_threads_rest()
-                times = _block(calls[index], feeds, block)
+                times = _block(calls[index], feeds, _BLOCK_SECONDS, fewest_runs)
                 # The first run of a block wakes the threads and refills the caches.
                 blocks[index].append(times[1:] or times)
             order.reverse()
-            may_stop = stop_when_clear and baseline and len(blocks[0]) >= _FEWEST_ROUNDS
-            if may_stop and all(high < 1 or low > 1.15 for _, low, high in speedups()):
+            if rounds >= _FEWEST_ROUNDS and time.perf_counter() > end:
+                break
+            if rounds % _ROUNDS_PER_LOOK == 0 and all(map(enough, speedups())):
                 break
     finally:
         gc.enable()

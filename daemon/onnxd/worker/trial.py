@@ -43,7 +43,7 @@ def trial(request: Trial) -> Tried:
     feeds, path = reference.probes[0].feeds, folder / "model.onnx"
     with explained("compile", "The runtime cannot run this candidate", _HINT):
         session, fused = save_optimized(Path(request.graph), folder, request.session)
-        model, startup = _start(path, session, feeds)
+        model, startup = _start(path, sessions.resting(session), feeds)
     tried = Tried(
         session, None, None, size_on_disk(path), sessions.placement(model), fused, startup
     )
@@ -53,10 +53,10 @@ def trial(request: Trial) -> Tried:
         errors = reference.verify(model.run, request.tolerance, rounds(session))
     except MismatchError as error:
         return replace(tried, refusal=str(error))
-    baseline, baseline_startup = start_baseline(request.baseline, feeds)
+    baseline, baseline_startup = start_baseline(sessions.resting(request.baseline), feeds)
     tried = replace(tried, error=max(errors.values()), baseline_startup=baseline_startup)
     if request.seconds:
-        timings = timing.measure(baseline, [model.run], feeds, request.seconds, True)
+        timings = timing.measure(baseline, [model.run], feeds, request.seconds, timing.is_decided)
         tried = replace(tried, timing=timings[0])
     del model, baseline
     return _with_ort(tried, folder, reference, request.tolerance)
@@ -83,6 +83,6 @@ def _with_ort(tried: Tried, folder: Path, reference: Reference, tolerance: float
 def race(request: Race) -> Raced:
     feeds = Reference.load().probes[0].feeds
     pairs = zip(request.graphs, request.sessions, strict=True)
-    calls = [sessions.open_model(graph, session).run for graph, session in pairs]
-    baseline, _ = start_baseline(request.baseline, feeds)
+    calls = [sessions.open_model(graph, sessions.resting(session)).run for graph, session in pairs]
+    baseline, _ = start_baseline(sessions.resting(request.baseline), feeds)
     return Raced(tuple(timing.measure(baseline, calls, feeds, request.seconds)))

@@ -60,7 +60,7 @@ def _names(library: str) -> list[str]:
 
 
 def _arguments(state: State, expected: State, library: str) -> dict[str, Any]:
-    """The class count, and for timm the input channels, where the weights differ from the default."""
+    """The class count, and timm's input channels, where the weights differ from the default."""
     state, _ = weights.unwrap(state, expected)
     arguments: dict[str, Any] = {}
     shared = [key for key in expected if key in state and state[key].ndim == expected[key].ndim > 0]
@@ -152,7 +152,8 @@ def matching(state: State) -> list[str]:
     """Architectures whose keys and shapes are exactly these, as far as a time limit allows."""
     if sum(tensor.numel() for tensor in state.values()) < 300_000:
         return []  # Below the smallest that either library has.
-    end, found = time.monotonic() + _SEARCH_SECONDS, []
+    end = time.monotonic() + _SEARCH_SECONDS
+    found: list[str] = []
     words = {word for key in state for word in re.split(r"[.\d]+", key)}
     for library in filter(importlib.util.find_spec, _LIBRARIES):
         ranked = []

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import importlib.util
 import sys
-from collections.abc import Callable
+from collections.abc import Iterator
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -32,9 +32,8 @@ class Script:
         assert spec and spec.loader
         self.module: ModuleType = importlib.util.module_from_spec(spec)
         sys.modules["dropped"] = self.module
-        self._guarded(
-            "does not import", lambda: spec.loader and spec.loader.exec_module(self.module)
-        )
+        with self._running("does not import"):
+            spec.loader.exec_module(self.module)
 
     def has(self, function: str) -> bool:
         return callable(getattr(self.module, function, None))
@@ -44,12 +43,12 @@ class Script:
             raise StageError(
                 "definition", f"{self.name} has no {function}().", f"Define {TEMPLATE}."
             )
-        return self._guarded(
-            f"failed in {function}()", lambda: getattr(self.module, function)(*arguments)
-        )
+        with self._running(f"failed in {function}()"):
+            return getattr(self.module, function)(*arguments)
 
-    def _guarded(self, what: str, action: Callable[[], Any]) -> Any:
+    @contextlib.contextmanager
+    def _running(self, what: str) -> Iterator[None]:
         hint = "Correct the script; the log has its output and the traceback."
         # Scripts open the files beside them by relative paths.
         with explained("script", f"{self.name} {what}", hint), contextlib.chdir(self.folder):
-            return action()
+            yield

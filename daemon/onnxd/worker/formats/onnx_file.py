@@ -27,7 +27,10 @@ _KNOWN_DOMAINS = ("", "ai.onnx", "ai.onnx.ml", "com.microsoft")
 
 
 def _loads(opset: int, ir_version: int) -> bool:
-    text = f'<ir_version: {ir_version}, opset_import: ["": {opset}]> g (float x) => (float y) {{y = Abs(x)}}'
+    text = (
+        f'<ir_version: {ir_version}, opset_import: ["": {opset}]> g (float x) => (float '
+        f"y) {{y = Abs(x)}}"
+    )
     try:
         model = onnx.parser.parse_model(text).SerializeToString()
         ort.InferenceSession(model, providers=["CPUExecutionProvider"])
@@ -180,7 +183,8 @@ class OnnxFile(Source):
         if self.foreign and not self.hints.libraries:
             return StageError(
                 "custom-operator",
-                f"{self.name} uses operators that the runtime does not have: {listed(self.foreign)}.",
+                f"{self.name} uses operators that the runtime does not have: "
+                f"{listed(self.foreign)}.",
                 'Drop their library with it and set custom_ops = "libNAME.so" in the options file, '
                 "or export the model with standard operators.",
             )

@@ -112,7 +112,8 @@ def _load(transformers: Any, request: Export, folder: Path, config: dict[str, An
         raise StageError(
             "weights-mismatch",
             f"The weights in {name} do not fit {type(model).__name__}: {'; '.join(problems)}.",
-            "Correct `architectures` in config.json, or save the folder from the model that you mean.",
+            "Correct `architectures` in config.json, or save the folder from the "
+            "model that you mean.",
         )
     return model
 

@@ -35,8 +35,8 @@ class _ValueReads(TorchFunctionMode):
     """Notes the lines at which Python reads a tensor's values, which a trace would freeze."""
 
     READS = frozenset(
-        ("__bool__", "__int__", "__float__", "__index__", "__array__", "__contains__")
-        + ("item", "tolist", "numpy", "equal", "allclose", "is_nonzero")
+        {"__bool__", "__int__", "__float__", "__index__", "__array__", "__contains__"}
+        | {"item", "tolist", "numpy", "equal", "allclose", "is_nonzero"}
     )
 
     def __init__(self) -> None:
@@ -60,7 +60,10 @@ class TorchSource(Source):
         super().__init__(format, name)
         self.request, self.opset = request, request.opset or DEFAULT_OPSET
         if self.opset > runtime_limits()[0]:
-            message = f"opset = {self.opset} is past {runtime_limits()[0]}, the newest that the runtime loads."
+            message = (
+                f"opset = {self.opset} is past {runtime_limits()[0]}, the newest that "
+                "the runtime loads."
+            )
             raise StageError("options", message, "Lower `opset` in the options file, or remove it.")
         self.flat = Flat(self.prepared(module), example)
         self.flat.inputs = {
@@ -83,7 +86,7 @@ class TorchSource(Source):
     def prepared(self, module: torch.nn.Module) -> torch.nn.Module:
         # The fast path of PyTorch's transformer layers zeroes padding, and cannot be exported.
         torch.backends.mha.set_fastpath_enabled(False)
-        return module.float().eval().requires_grad_(False)
+        return module.float().eval()
 
     def run(self, feeds: Values) -> Values:
         tensors = [torch.from_numpy(np.array(feeds[name])) for name in self.flat.inputs]
@@ -162,13 +165,14 @@ class TorchSource(Source):
                 opset_version=self.opset,
                 dynamo=False,
             )
-        frozen = {(w.filename, w.lineno) for w in caught if w.category is torch.jit.TracerWarning}
+        frozen = {(w.filename, w.lineno) for w in caught if w.category.__name__ == "TracerWarning"}
         for file, line in sorted(frozen & reads.lines):
             raise StageError(
                 "data-dependent",
                 f"The model has a branch on tensor values, or reads them into Python "
                 f"({Path(file).name}, line {line}). An export would freeze the example's side.",
-                "Use torch.where or torch.cond there, or drop the model as torch.jit.script(model).",
+                "Use torch.where or torch.cond there, or drop the model as "
+                "torch.jit.script(model).",
             )
         return ir.load(scratch)
 

@@ -68,7 +68,7 @@ def _preference(place: str) -> tuple[bool, int]:
 
 
 def unwrap(state: State, expected: Mapping[str, Any]) -> tuple[State, list[str]]:
-    """Remove the wrapper prefix under which most expected keys lie. Also return the keys outside."""
+    """Remove the prefix under which most expected keys lie. Also return the keys outside it."""
     prefixes = {
         "".join(key.split(".", depth)[i] + "." for i in range(depth))
         for key in state
@@ -126,9 +126,10 @@ def load_strictly(module: torch.nn.Module, options: dict[str, State], name: str)
         else:
             fitting[place] = state
     if not fitting:
+        _, nearest = max(problems.values(), key=lambda problem: problem[0])
         raise StageError(
             "weights-mismatch",
-            f"The weights in {name} do not fit the model: {'; '.join(max(problems.values(), key=lambda p: p[0])[1])}.",
+            f"The weights in {name} do not fit the model: {'; '.join(nearest)}.",
             "Build the model as it was trained. If it is one part of the checkpoint, name that "
             'part in the options file, such as weights = "state_dict.model".',
         )

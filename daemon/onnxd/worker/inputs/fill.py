@@ -35,7 +35,7 @@ class Filler:
     ) -> Values:
         """`turn` seeds the values, and makes flags and masks take each of their forms."""
         rng = np.random.default_rng([20261, turn])
-        feeds = {}
+        feeds: Values = {}
         for name, kind in self.facts.input_types.items():
             dtype = onnx.helper.tensor_dtype_to_np_dtype(protos.element(kind).elem_type)
 
@@ -146,5 +146,5 @@ def _floats(
             return np.asarray(rng.normal(example.mean(), example.std(), shape))
     mean, spread = FLOAT_STYLES[style]
     if isinstance(spread, tuple):
-        return np.asarray(rng.uniform(*spread, shape))
+        return np.asarray(rng.uniform(spread[0], spread[1], shape))
     return np.asarray(rng.normal(mean or 0, spread, shape))

@@ -41,7 +41,9 @@ class GraphFacts:
                 self.producers |= dict.fromkeys(node.output, node)
                 for index, name in enumerate(node.input):
                     self.consumers[name].append(Use(node, index))
-        self.weights = {name: tuple(t.dims) for name, t in protos.all_tensors(graph)}
+        self.weights: dict[str, tuple[int, ...]] = {
+            name: tuple(t.dims) for name, t in protos.all_tensors(graph)
+        }
         self.shapes |= self.weights
 
     def uses(self, name: str) -> Iterator[Use]:

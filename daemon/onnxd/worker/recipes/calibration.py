@@ -61,10 +61,8 @@ def _watch(graph: Path, axes: Mapping[str, int], libraries: tuple[str, ...]) -> 
     try:
         onnx.save(model, scratch)
         del model
-        config = {"session.force_spinning_stop": "1"}
-        watched = sessions.open_model(
-            scratch, Session(optimization="basic", config=config, libraries=libraries)
-        )
+        session = Session(optimization="basic", libraries=libraries)
+        watched = sessions.open_model(scratch, sessions.resting(session))
     finally:
         scratch.unlink()
     rng, end = np.random.default_rng(0), time.monotonic() + _SECONDS

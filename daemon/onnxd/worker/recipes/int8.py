@@ -77,8 +77,13 @@ class Layers:
                 )
 
 
+def prepared(model: ir.Model) -> ir.Model:
+    """Convolutions need a scale for each channel, which came with opset 13."""
+    return modernize(model, 13 if any(node.op_type == "Conv" for node in model.graph) else 11)
+
+
 def quantize(model: ir.Model, request: Build) -> Rewritten:
-    layers = Layers(modernize(model))
+    layers = Layers(prepared(model))
     layers.calibrate(request.graph, request.libraries)
     shares, kept = layers.shares(), request.settings.get("float_layers", ())
     chosen = {index for index, share in enumerate(shares) if share and index not in kept}

@@ -127,7 +127,7 @@ def _grid(seen: Channels, method: str) -> tuple[np.float32, np.uint8]:
 
         def loss(share: float) -> float:
             def clipped(found: Array) -> Array:
-                return np.square(found - found.clip(low * share, high * share))
+                return np.asarray(found - found.clip(low * share, high * share)) ** 2
 
             rounding = ((high - low) * share / 255) ** 2 / 12 * np.mean(seen.rows != 0)
             return float(rounding + clipped(seen.rows).mean() + rarity * clipped(rare).sum())

@@ -23,7 +23,7 @@ def _weight(node: ir.Node) -> Array | None:
     """The node's weights as [inputs, outputs], if it is a product that int8 can take."""
     if node.domain or node.op_type not in ("MatMul", "Gemm"):
         return None
-    value, transposed = node.inputs[1], bool(node.attributes.get_int("transB", 0))
+    value, transposed = node.inputs[1], node.attributes.get_int("transB", 0) != 0
     # Tied weights are read through a transpose of the embedding table.
     producer = value.producer() if value else None
     if (
@@ -115,9 +115,15 @@ def quantize_products(layer: Products, seen: Channels, smoothing: float) -> None
         weights, seen = [weight * divisor[:, None] for weight in weights], seen.divided(divisor)
         if not _fold(layer, 1 / divisor):
             value = add("Mul", value, 1 / divisor)
-    zero, last, one = _zero_point(seen.rows), integers([-1]), np.float32(1)
-    above = add("Mul", add("ReduceMax", value, last), np.float32(1 / (255 - zero)))
-    below = add("Mul", add("ReduceMin", value, last), np.float32(-1 / zero))
+    zero, one = _zero_point(seen.rows), np.float32(1)
+
+    def extreme(kind: str) -> ir.Value:
+        if add.graph.opset_imports[""] < 18:
+            return add(kind, value, axes=[-1])
+        return add(kind, value, integers([-1]))
+
+    above = add("Mul", extreme("ReduceMax"), np.float32(1 / (255 - zero)))
+    below = add("Mul", extreme("ReduceMin"), np.float32(-1 / zero))
     step = add("Max", above, below, np.float32(1e-30))
     rounded = add("QuantizeLinear", add("Div", value, step), one, np.uint8(zero))
     for node, weight in zip(layer.nodes, weights, strict=True):

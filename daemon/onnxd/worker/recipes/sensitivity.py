@@ -8,32 +8,29 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from onnxd.messages import WORK, Session, Weigh, Weighed
+from onnxd.messages import WORK, Weigh, Weighed
 from onnxd.worker import sessions
 from onnxd.worker.quality import Score
-from onnxd.worker.recipes import modernize, tidy
-from onnxd.worker.recipes.int8 import Layers
+from onnxd.worker.recipes import tidy
+from onnxd.worker.recipes.int8 import Layers, prepared
 from onnxd.worker.reference import load_rules
 from onnxd.worker.samples.batches import Batch, read_batches
 from onnxd.worker.values import Values
-
-# Weights stay on disk, so that opening one variant of the graph costs next to nothing.
-_CONFIG = {"session.disable_prepacking": "1", "session.force_spinning_stop": "1"}
 
 
 def weigh(request: Weigh) -> Weighed:
     folder = Path(WORK, "weigh")
     folder.mkdir(exist_ok=True)
     base, variant = folder / "base.onnx", folder / "variant.onnx"
-    layers = Layers(modernize(ir.load(request.graph)))
+    layers = Layers(prepared(ir.load(request.graph)))
     layers.calibrate(request.graph, request.libraries)
     gains = layers.shares()
     layers.equalize(request.settings)
     named = {value.name or "": seen for value, seen in layers.seen.items()}
+    # Weights stay in this file, so that opening each variant of the graph costs next to nothing.
     ir.save(tidy(layers.model), base, external_data="weights")
 
-    session = Session(optimization="disabled", config=_CONFIG, libraries=request.libraries)
-    run = sessions.open_model(base, session).run
+    run = sessions.open_plain(base, request.libraries).run
     answers: list[tuple[Batch, Values]] = []
     allowance = request.seconds / sum(map(bool, gains))
     # Smallest first, so that a slow model is held to a single sample for each layer.
@@ -50,7 +47,7 @@ def weigh(request: Weigh) -> Weighed:
         layers.use(named)
         layers.quantize({index}, request.settings)
         ir.save(tidy(layers.model), variant)
-        run, score = sessions.open_model(variant, session).run, Score(rules)
+        run, score = sessions.open_plain(variant, request.libraries).run, Score(rules)
         for batch, expected in answers:
             score.add(batch, expected, run(batch.feeds))
         harms[index] = 1e6 if score.broken else score.error() ** 2

@@ -69,8 +69,11 @@ def _row_inputs(node: ir.Node, rows: Rows) -> list[int] | None:
     everything = [index for index, value in enumerate(node.inputs) if value is not None]
     if kind in _ELEMENTWISE or (kind in _NORMS and rows.axis < axis(-1)):
         return everything
-    if kind in ("Softmax", "LogSoftmax") and rows.axis != axis(-1):
-        return [0]
+    if kind in ("Softmax", "LogSoftmax"):
+        assert node.graph is not None
+        # Before opset 13 it takes every axis from its own on as one.
+        old = node.graph.opset_imports[""] < 13
+        return [0] if (rows.axis < axis(1) if old else rows.axis != axis(-1)) else None
     if kind == "MatMul" and rows.axis < -1 and all((graphs.rank(v) or 0) > 1 for v in node.inputs):
         return [0] if rows.axis == -2 else [0, 1]
     if kind == "MultiHeadAttention" and rows.axis == -2 and graphs.rank(node.inputs[0]) == 3:
@@ -110,9 +113,9 @@ def _push(graph: ir.Graph, rows: Rows, takers: set[ir.Node]) -> int:
         result = node.outputs[0]
         readers = result.uses()
         only_rows = readers and all(index in cuts.get(reader, ()) for reader, index in readers)
-        if node not in cuts and only_rows and not result.is_graph_output():
-            if indices := _to_slice(node, rows):
-                cuts[node] = indices
+        free = node not in cuts and only_rows and not result.is_graph_output()
+        if free and (indices := _to_slice(node, rows)):
+            cuts[node] = indices
     narrowed = cuts.keys() - takers
     if not (products := sum(node.op_type == "MatMul" for node in narrowed)):
         return 0
@@ -142,7 +145,7 @@ def _push(graph: ir.Graph, rows: Rows, takers: set[ir.Node]) -> int:
 
 
 def push_slices(model: ir.Model, _: Build) -> Rewritten:
-    model = passes.ShapeInferencePass(strict_mode=False)(modernize(model, opset=13)).model
+    model = passes.ShapeInferencePass(strict_mode=False)(modernize(model, opset=10)).model
     takers: dict[Rows, set[ir.Node]] = {}
     for node in model.graph:
         if rows := _taken(node):

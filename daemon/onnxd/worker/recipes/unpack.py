@@ -75,7 +75,7 @@ def _attention(node: ir.Node) -> bool:
 
 
 def unpack(model: ir.Model, _: Build) -> Rewritten:
-    model = modernize(model, opset=17)
+    model = modernize(model, opset=7)
     rewrites = {"SkipLayerNormalization": _skip_norm, "Attention": _attention}
     fused = [node for node in model.graph if node.domain == MICROSOFT and node.op_type in rewrites]
     if not (count := sum(rewrites[node.op_type](node) for node in fused)):

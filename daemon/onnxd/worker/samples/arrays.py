@@ -18,7 +18,8 @@ def load_arrays(path: Path, name: str) -> Values:
     hint = "Write it with numpy.savez(path, input_name=array), from plain arrays, not objects."
     with (
         explained("samples", f"{name} is not an .npz of plain arrays", hint),
-        np.lib.npyio.NpzFile(path) as archive,
+        path.open("rb") as file,
+        np.lib.npyio.NpzFile(file) as archive,
     ):
         return dict(archive)
 

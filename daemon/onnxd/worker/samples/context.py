@@ -72,7 +72,8 @@ class Context:
         indices |= {_plain(name): int(index) for index, name in known.items()}
         if unknown := sorted({str(label) for label in given if _plain(label) not in indices}):
             self.notes.append(
-                f"The labels were ignored, as the model has no class {listed([repr(u) for u in unknown], 3)}: "
+                "The labels were ignored, as the model has no class "
+                f"{listed([repr(u) for u in unknown], 3)}: "
                 f"use its label names, or indices below {self.classes}."
             )
             return None

@@ -67,7 +67,8 @@ def write_shares(
     if not counts[1]:
         raise StageError(
             "samples",
-            f"{context.name} holds {len(rows)} samples, less than one batch of {rows_per_batch or 1}.",
+            f"{context.name} holds {len(rows)} samples, less than one batch of "
+            f"{rows_per_batch or 1}.",
             "Add samples, or remove the file.",
         )
     return counts[0], counts[1]

@@ -1,0 +1,27 @@
+PYTHON ?= python3
+BIN := .venv/bin
+export ORT_DISABLE_TELEMETRY := 1
+
+.PHONY: install run test lock
+
+install: .venv/installed
+
+.venv/installed: requirements.lock pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --requirement requirements.lock
+	$(BIN)/pip install --no-deps --no-build-isolation --editable .
+	touch $@
+
+run: install
+	$(BIN)/onnxd run --example
+
+test: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/pytest --numprocesses 2 --dist loadfile
+
+# Pin what .venv holds. Run it on Linux x86-64, where the most packages apply.
+lock:
+	$(BIN)/python scripts/lock.py > requirements.lock

@@ -1,0 +1,77 @@
+"""What the benchmarks share: a scratch site, the daemon on it, and its memory."""
+
+import json
+import os
+import sqlite3
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import closing, contextmanager, suppress
+from pathlib import Path
+
+import psutil
+
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+
+
+class Site:
+    def __init__(self, root, config):
+        self.root, self.inbox, self.outbox = root, root / "inbox", root / "outbox"
+        self.inbox.mkdir(parents=True, exist_ok=True)
+        (root / "config.toml").write_text(config)
+
+    def start(self, *flags):
+        with (self.root / "log").open("a") as log:
+            command = [sys.executable, "-m", "onnxd", "run", *flags]
+            return psutil.Popen(command, cwd=self.root, stderr=log)
+
+    def run_once(self):
+        """Handle the inbox, and return the peak resident bytes of the daemon with its workers."""
+        daemon, peak = self.start("--once"), 0
+        while True:
+            with suppress(psutil.Error):
+                family = [daemon, *daemon.children(recursive=True)]
+                peak = max(peak, sum(process.memory_info().rss for process in family))
+            with suppress(psutil.TimeoutExpired):
+                daemon.wait(0.25)
+                return peak
+
+    def rows(self, sql, *parameters):
+        with closing(sqlite3.connect(self.root / "state/onnxd.db", timeout=30)) as db:
+            db.row_factory = sqlite3.Row
+            return [dict(row) for row in db.execute(sql, parameters)]
+
+    def job(self, model):
+        seconds = "(julianday(finished_at) - julianday(started_at)) * 86400 AS seconds"
+        return self.rows(f"SELECT *, {seconds} FROM jobs WHERE model = ? ORDER BY id", model)[-1]
+
+    def failure(self, model):
+        return self.rows("SELECT message FROM failures WHERE model = ?", model)[-1]["message"]
+
+    def manifest(self, model):
+        return json.loads((self.outbox / model / "latest/manifest.json").read_bytes())
+
+
+@contextmanager
+def scratch_site(config=""):
+    with tempfile.TemporaryDirectory(prefix="onnxd-benchmark-") as root:
+        yield Site(Path(root), config)
+
+
+def wait_for(condition, seconds=900):
+    end = time.monotonic() + seconds
+    while not condition():
+        if time.monotonic() > end:
+            sys.exit("Timed out.")
+        time.sleep(0.02)
+
+
+def fetch(model, folder):
+    """Put a Hugging Face model into `folder`, as a saved folder of plain files."""
+    from huggingface_hub import snapshot_download
+
+    patterns = ["*.json", "*.txt", "*.model", "model.safetensors"]
+    cached = snapshot_download(model, allow_patterns=patterns, ignore_patterns=["*/*"])
+    subprocess.run(["cp", "-rL", cached, folder], check=True)

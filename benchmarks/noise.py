@@ -1,0 +1,28 @@
+"""Time a model against itself 20 times, as a winner is timed, and count the false gains."""
+
+import sys
+import tempfile
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from onnxd.messages import Session
+from onnxd.pipeline.candidate import is_gain
+from onnxd.pipeline.effort import EFFORTS
+from onnxd.worker import sessions, timing
+from onnxd.worker.example import write_example
+
+effort = EFFORTS[sys.argv[1] if len(sys.argv) > 1 else "standard"]
+with tempfile.TemporaryDirectory() as folder:
+    write_example(Path(folder))
+    feeds = {"frames": np.load(Path(folder, "example.npz"))["frames"][:16]}
+    timings = []
+    for _ in range(20):
+        one, other = (
+            sessions.open_model(Path(folder, "example.onnx"), Session()) for _ in range(2)
+        )
+        baseline = partial(one.session.run, None)
+        timings += timing.measure(baseline, [other.run], feeds, effort.prove, fewest_runs=2)
+print(" ".join(f"{found.speedup:.2f}" for found in timings))
+print(f'"No gain" {sum(not is_gain(found) for found in timings)} times in 20 (target: 19)')

@@ -1,0 +1,19 @@
+import os
+
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+os.environ["HF_HUB_OFFLINE"] = "1"
+
+import pytest
+
+from sites import Site
+
+
+@pytest.fixture
+def site(tmp_path):
+    return Site(tmp_path)
+
+
+@pytest.fixture(scope="module")
+def shared_site(tmp_path_factory):
+    """One site for a whole file, so that many drops share one start of the daemon."""
+    return Site(tmp_path_factory.mktemp("site"))

@@ -1,0 +1,110 @@
+"""An inbox, an outbox and a database, driven through the real command."""
+
+import json
+import runpy
+import sqlite3
+import subprocess
+import sys
+import time
+from contextlib import closing, contextmanager
+from pathlib import Path
+
+import numpy as np
+
+ROOT = Path(__file__).parent.parent
+
+
+class Site:
+    def __init__(self, root):
+        self.root = root
+        self.inbox, self.outbox, self.state = root / "inbox", root / "outbox", root / "state"
+        self.inbox.mkdir(parents=True)
+        self.configure()
+
+    def configure(self, code="trust", effort="quick", settle=0.2, grace=30, more=""):
+        (self.root / "config.toml").write_text(
+            f"[inbox]\nsettle_seconds = {settle}\ngrace_seconds = {grace}\n"
+            f'[security]\ncode = "{code}"\n[model]\neffort = "{effort}"\n{more}'
+        )
+
+    def _arguments(self, *words):
+        return [sys.executable, "-m", "onnxd", *words, "--config", str(self.root / "config.toml")]
+
+    def command(self, *words):
+        return subprocess.run(self._arguments(*words), capture_output=True, text=True, timeout=800)
+
+    def run_once(self):
+        return self.command("run", "--once")
+
+    @contextmanager
+    def daemon(self):
+        with (self.root / "log").open("w") as log:
+            process = subprocess.Popen(self._arguments("run"), stderr=log)
+        try:
+            wait_for(lambda: self.logged("watching"))
+            yield process
+        finally:
+            process.terminate()
+            process.wait(30)
+
+    def logged(self, event):
+        lines = (self.root / "log").read_text().split("\n")[:-1]
+        return [entry for entry in map(json.loads, lines) if entry["event"] == event]
+
+    def rows(self, sql, *parameters):
+        with closing(sqlite3.connect(self.state / "onnxd.db", timeout=30)) as db:
+            db.row_factory = sqlite3.Row
+            return [dict(row) for row in db.execute(sql, parameters)]
+
+    def jobs(self):
+        return [(row["model"], row["state"]) for row in self.rows("SELECT * FROM jobs ORDER BY id")]
+
+    def wait_until_done(self, count):
+        wait_for(lambda: sum(state in ("succeeded", "failed") for _, state in self.jobs()) >= count)
+
+    def results(self, model):
+        rows = self.rows("SELECT * FROM results WHERE model = ? AND is_opt", model)
+        return {row["variant"]: row for row in rows if row["variant"]}
+
+    def version(self, model):
+        problems = self.rows("SELECT message FROM failures WHERE model = ?", model)
+        assert (self.outbox / model / "latest").exists(), problems
+        return self.outbox / model / "latest"
+
+    def manifest(self, model):
+        return json.loads((self.version(model) / "manifest.json").read_text())
+
+    def notes(self, model):
+        return " ".join(self.manifest(model)["notes"])
+
+    def load(self, model, *arguments, **keywords):
+        return runpy.run_path(str(self.version(model) / "run.py"))["load"](*arguments, **keywords)
+
+    def answer(self, model, **inputs):
+        return self.load(model, "cpu").run(inputs)
+
+    def failure(self, model):
+        """The cause and the next step, once the row and the note are seen to agree."""
+        (row,) = self.rows("SELECT * FROM failures WHERE model = ?", model)
+        note = (self.outbox / model / f"failed-{row['job_id']}.txt").read_text()
+        assert row["message"] in note and row["hint"] and row["hint"] in note
+        assert "Traceback" not in note and row["kind"] != "unexpected"
+        assert not (self.outbox / model / "latest").exists()
+        return f"{row['message']} {row['hint']}"
+
+
+def wait_for(condition, seconds=120):
+    end = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < end, "the condition never held"
+        time.sleep(0.05)
+
+
+def normal(*shape, seed=0):
+    return np.random.default_rng(seed).normal(size=shape).astype(np.float32)
+
+
+def assert_close(actual, expected, tolerance=1e-4):
+    expected = np.asarray(expected)
+    assert actual.shape == expected.shape
+    assert np.linalg.norm(actual - expected) <= tolerance * np.linalg.norm(expected)
