@@ -86,6 +86,11 @@ def done(shared_site):
     )
     example = "{'x': torch.randn(2, 16), 'scale': 2.0}"
     models["nested"] = drop(inbox / "nested.pt", definition(TWO, nested, example, "x, scale"))
+    kept = "kept = x[x > -9]\nreturn self.a(x) if len(kept) > 0 else self.b(x)"
+    drop(inbox / "counted.pt", definition(TWO, kept))
+    box = "import dataclasses\nBox = dataclasses.make_dataclass('Box', ['rows'])\n"
+    boxed = definition(forward="return self.layers(x.rows)", example="(Box(torch.randn(2, 16)),)")
+    models["boxed"] = drop(inbox / "boxed.pt", box + boxed)
     drop(inbox / "branch.pt", definition(TWO, "return self.a(x) if x.mean() > -9 else self.b(x)"))
     drop(
         inbox / "by-size.pt", definition(TWO, "return self.a(x) if x.shape[0] < 50 else self.b(x)")
@@ -109,6 +114,11 @@ def test_it_gives_the_saved_models_answers_at_any_batch(done, name):
     assert done.manifest(name)["inputs"] == [
         {"name": "x", "type": "float32", "shape": ["batch", 16]}
     ]
+
+
+def test_tensors_inside_a_dataclass_are_real_inputs(done):
+    expected = done.models["boxed"].layers(torch.from_numpy(normal(3, 16))).detach()
+    assert_close(done.answer("boxed", x_rows=normal(3, 16))["output"], expected)
 
 
 def test_averaged_weights_beside_the_model_are_mentioned(done):
@@ -139,6 +149,7 @@ def test_nested_outputs_are_named_in_order_and_tied_indices_pass(done):
         ("traced-training", ["training mode", "eval()"]),
         ("classless", ["class Net", "classless.py"]),
         ("branch", ["branch on tensor values", "branch.py, line 8"]),
+        ("counted", ["branch on tensor values"]),
         ("by-size", ["(1) torch.export", "(2) tracing", "at shape 50x16"]),
         ("mismatch", ["missing: layers.2.bias", "unexpected: extra.weight"]),
         ("broken", ["broken.py, line 3", "oops"]),

@@ -41,6 +41,8 @@ def verify(expected, actual, rules=None, scores=None):
         (Y, Y[:1], "shape"),
         (Y, Y.astype(np.float64), "float64"),
         (Y * 0, Y, "off by"),
+        (changed(0, -1e9), changed(0, -1e9) + 1, "off by"),
+        (np.arange(2000) < 10, np.zeros(2000, bool), "off by 0.1"),
         (np.arange(50), np.arange(50).clip(1), "off by"),
         (np.array(["a"], object), np.array(["b"], object), "off by"),
         ([{"a": 0.4, "b": 0.6}], [{"a": 0.6, "b": 0.4}], "off by"),
@@ -81,6 +83,12 @@ def test_agreement(flips, refusal):
     found = quality("agreement", logits, flipped, labels=np.ones(200, int))
     assert found.refusal == refusal and found.agreement_low < found.agreement
     assert (found.accuracy, found.source_accuracy) == (1 - flips / 200, 1)
+
+
+@pytest.mark.parametrize("shape", [(9,), (9, 1), (9, 5, 1), (9, 1, 6, 6)])
+def test_a_lone_score_agrees_by_its_sign(shape):
+    assert quality("agreement", normal(*shape), normal(*shape) * 1.01).agreement == 1
+    assert quality("agreement", normal(*shape), -normal(*shape)).agreement == 0
 
 
 def test_cosine_pools_unpadded_positions_and_has_a_bound_on_scale():

@@ -65,6 +65,18 @@ def test_save_pretrained_makes_one_job_and_the_source_is_not_changed(site):
     assert_close(answer["logits"], model(**feeds).logits.detach())
 
 
+def test_a_folder_waits_for_a_slow_file_that_is_no_part_of_it(site):
+    (folder := site.inbox / "net").mkdir()
+    (folder / "model.onnx").write_bytes(BYTES)
+    with (folder / "rust_model.ot").open("wb") as writer, site.daemon():
+        wait_for(lambda: site.logged("waiting"))
+        (folder / "tokenizer.json").write_text("{}")
+        writer.close()
+        site.wait_until_done(1)
+    assert site.jobs() == [("net", "succeeded")]
+    assert (site.version("net") / "tokenizer.json").exists()
+
+
 def test_a_late_part_is_waited_for_and_a_missing_one_fails_until_it_arrives(site):
     site.configure(grace=4)
     data = save_with_data(perceptron(), site.root / "net.onnx", "net.data")
@@ -154,6 +166,14 @@ INDEX = (
             {"m/checkpoint-3": ("m", 3), "m/checkpoint-20": ("m", 3)},
         ),
         ("m/config.json m/tokenizer.json m/onnx/model.onnx", {"m/onnx/model.onnx": ("m", 3)}),
+        (
+            "m/encoder_epoch5.onnx m/decoder_epoch5.onnx m/checkpoints/epoch=1-loss=0.3.ckpt",
+            {
+                "m/checkpoints/epoch=1-loss=0.3.ckpt": ("m", 1),
+                "m/decoder_epoch5.onnx": ("m-decoder", 1),
+                "m/encoder_epoch5.onnx": ("m-encoder", 1),
+            },
+        ),
         ("m/train.py m/data/rows.csv m/start.pt", {"m/train.py": ("m", 3)}),
         ("train.py helper.py", {"train.py": ("train", 1)}),
     ],

@@ -26,7 +26,7 @@ static void compute(void *kernel, void *context) {
 static const struct {
     uint32_t version;
     void *methods[32];
-} twice = {1, {create, name, nothing, one, one, one, one, compute, nothing}};
+} twice = {8, {create, name, nothing, one, one, one, one, compute, nothing, nothing, nothing}};
 
 void *RegisterCustomOps(void *options, const Function *base) {
     void *domain;

@@ -237,8 +237,10 @@ def _keys(table: type[Table], path: list[str]) -> list[str]:
 
 def _suggestion(table: type[Table], key: str) -> str:
     path = key.split(".")
+    if table is Options and key in Config.model_fields:
+        return " (that table belongs in config.toml)"
     keys = _keys(table, path)
     # A key under the wrong heading is as common as a misspelled one.
     moved = [known for known in keys if known.split(".")[-1] == path[-1].lower()]
-    nearest = moved or difflib.get_close_matches(key.lower(), keys, n=1, cutoff=0.5)
+    nearest = moved or difflib.get_close_matches(key.lower(), keys, n=1, cutoff=0.6)
     return f' (did you mean "{nearest[0]}"?)' if nearest else ""

@@ -28,6 +28,12 @@ _ASSET = re.compile(
 )
 _TRAINING_STATE = re.compile(r"(optimizer|scheduler|scaler|rng_state(_\d+)?|training_args)\.\w+$")
 _NUMBERED = re.compile(r"(?i)(epoch|step|checkpoint|ckpt|iter)[-_=]?\d+")
+_GENERIC = re.compile(
+    r"(?i)|(best.)?(model|checkpoint|ckpt|weight|output)s?(\.\w+)?|lightning_logs|version_\d+"
+)
+_LOGS = re.compile(
+    r"(?i)\.(log|out|csv|jsonl|txt)$|tfevents|(^|/)(runs|logs|wandb|checkpoint-\d+)/"
+)
 _SETTINGS = re.compile(r"(?i)(?!.*(log|metric|history|result)).*\.(json|ya?ml|txt|toml|npy)$")
 
 
@@ -39,6 +45,8 @@ class Group:
     files: frozenset[str]
     missing: tuple[str, ...] = ()
     arriving: tuple[str, ...] = ()
+    # No part of it, but while these change, its folder is still being copied.
+    nearby: tuple[str, ...] = ()
 
 
 def find_drops(listing: Listing) -> list[Group]:
@@ -145,7 +153,18 @@ class _Folder:
     def _group(self, drop: Drop, parts: Iterable[str], watched: str) -> Group:
         watch = (watched, f"{self.name}/samples", f"{self.name}/.samples")
         arriving = [path for path in self.listing.partial if path.startswith(watch)]
-        return _group(self.listing, drop, [*parts, *self.samples], arriving)
+        nearby = [
+            p
+            for p in self.paths
+            if p.startswith(watched) and not _LOGS.search(p.removeprefix(watched))
+        ]
+        group = _group(self.listing, drop, [*parts, *self.samples], arriving)
+        return replace(group, nearby=tuple(nearby))
+
+    def _version_of(self, path: str) -> str:
+        """The model of a numbered path: "run/bert/checkpoint-5" is a version of "run-bert"."""
+        words = (_NUMBERED.split(part)[0].strip("-_. ") for part in path.split("/")[1:])
+        return "-".join([self.name, *(word for word in words if not _GENERIC.fullmatch(word))])
 
     def drops(self) -> list[Group]:
         script = self._has("train.py")
@@ -180,8 +199,7 @@ class _Folder:
         parts = {part for parts in weights.values() for part in parts}
         parts |= {path for path in self.scripts if posixpath.dirname(path) == folder}
         inner = folder.removeprefix(self.name)
-        is_version = not inner or _NUMBERED.search(inner) or "/snapshots/" in inner
-        model = self.name if is_version else self.name + inner.replace("/", "-")
+        model = self.name if "/snapshots/" in inner else self._version_of(folder)
         drop = replace(
             self.base, model=model, source=folder, kind="pretrained", assets=self._assets(folder)
         )
@@ -198,7 +216,14 @@ class _Folder:
             and "architecture" in references.options(self.listing, self.base.options or "")
         )
         numbered = _NUMBERED.search(path.removeprefix(self.name))
-        model = self.name if shared or numbered or stem == "model" else f"{self.name}-{stem}"
+        if shared or (stem == "model" and not numbered):
+            model = self.name
+        else:
+            model = (
+                self._version_of(f"{posixpath.dirname(path)}/{stem}")
+                if numbered
+                else f"{self.name}-{stem}"
+            )
         if definition:
             quoted = {n for p in self.scripts for n in references.quoted_names(self.listing, p)}
             settings = [p for p in self.paths if posixpath.basename(p) in quoted]
@@ -215,4 +240,4 @@ class _Folder:
         if samples := self._has(f"{stem}.npz"):
             drop, parts = replace(drop, samples=samples), parts | {samples}
         # A training run is never quiet, so its checkpoints do not wait for the whole folder.
-        return self._group(drop, parts, path if numbered else f"{self.name}/")
+        return self._group(drop, parts, path if numbered or shared else f"{self.name}/")

@@ -71,7 +71,10 @@ class Settler:
         held: set[str] = set()
         for group in changed:
             source = group.drop.source
-            state = fingerprint(listing, group), [listing.partial[p] for p in group.arriving]
+            around = [
+                listing.partial.get(p) or listing.files[p] for p in (*group.arriving, *group.nearby)
+            ]
+            state = fingerprint(listing, group), around
             wait = before.get(source)
             if wait is None or wait.state != state:
                 wait = _Wait(state, now, wait.reason if wait else None)
@@ -93,7 +96,7 @@ class Settler:
             return f"it lacks {', '.join(group.missing)}"
         if still < self.grace and group.arriving:
             return f"{group.arriving[0]} is still arriving"
-        for path in (*group.files, *group.arriving):
+        for path in {*group.files, *group.arriving, *(group.nearby if still < self.grace else ())}:
             if has_writer(listing.root / path):
                 return f"{path} is open for writing"
         return None

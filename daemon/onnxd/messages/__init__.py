@@ -260,10 +260,14 @@ class Tried:
 
 @dataclass(frozen=True)
 class Judge:
-    """Score `graph` on one share of the samples; past `seconds`, stop at `fewest` samples."""
+    """Score `graph` against the portable model, run as `reference`, on a share of the samples.
+
+    Past `seconds` it stops, once it has seen `fewest`.
+    """
 
     graph: str
     session: Session
+    reference: Session
     share: Literal["tune", "judge"]
     accuracy: Accuracy
     seconds: float

@@ -44,7 +44,7 @@ class Intake:
         ]
         self.waiting = len(changed) > sum(taken)
         self.settling = self._settler.settling
-        self._quiet_at = None if self.waiting else state
+        self._quiet_at = None if changed else state
         self._mention_leftovers(listing, groups)
 
     def _mention_leftovers(self, listing: Listing, groups: list[Group]) -> None:
@@ -60,6 +60,7 @@ class Intake:
         self._mentioned = unused | set(listing.unreadable)
 
     def _take(self, listing: Listing, group: Group) -> bool:
+        """Snapshot and queue a drop. False means that it changed meanwhile."""
         staging, stamp = self.config.paths.state / "incoming", fingerprint(listing, group)
         files: dict[str, str] = {}
         failure = None
@@ -82,7 +83,8 @@ class Intake:
             return False
         except OSError as error:
             log.error("cannot take a snapshot", source=group.drop.source, error=str(error))
-            return False
+            self.pipeline.failed += 1
+            return True  # It is still unseen, so the next timed scan starts over with it.
         finally:
             shutil.rmtree(staging, ignore_errors=True)
         self._seen[group.drop.source] = stamp

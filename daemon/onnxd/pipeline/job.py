@@ -122,14 +122,18 @@ class Pipeline:
 
         version = Version(steps, exported)
         exact = exported.precision == "float32"
-        version.add_portable(options.tolerance.float32 if exact else options.tolerance.float16)
+        reference = version.add_portable(
+            options.tolerance.float32 if exact else options.tolerance.float16
+        )
+        if exported.precision == "quantized":  # The runtime's fusions change how it rounds.
+            reference = replace(reference, optimization="disabled")
         for name in working:
             session = replace(
                 self.config.session(name),
                 threads=options.threads or 0,
                 libraries=exported.libraries,
             )
-            search = Search(steps, name, session, options, exported)
+            search = Search(steps, name, session, reference, options, exported)
             recipe = (
                 self.queue.last_winner(architecture, name) if options.keep == "winner" else None
             )
@@ -161,7 +165,7 @@ class Pipeline:
             return load_options(self.config, steps.folder / SNAPSHOT / name, name)
         except ConfigError as error:
             raise StageError(
-                "options", str(error), f"Correct {name}; that starts a new job."
+                "options", f"{error}.", f"Correct {name}; that starts a new job."
             ) from error
 
     def _working_providers(

@@ -31,10 +31,12 @@ class Search:
         steps: Steps,
         provider: str,
         baseline: m.Session,
+        reference: m.Session,
         options: Options,
         exported: m.Exported,
     ) -> None:
         self.steps, self.provider, self.baseline = steps, provider, baseline
+        self.reference = reference
         self.options, self.exported, self.effort = options, exported, EFFORTS[options.effort]
         self.candidates: list[Candidate] = []
         self._end = time.monotonic() + self.effort.search
@@ -145,19 +147,21 @@ class Search:
         seconds: float,
         fewest: int,
     ) -> m.Quality:
-        request = m.Judge(graph, session, share, self.options.accuracy.message(), seconds, fewest)
+        request = m.Judge(
+            graph, session, self.reference, share, self.options.accuracy.message(), seconds, fewest
+        )
         return self.steps.ask(self.place(share, plan), request, m.Quality)
 
-    def judge(self, candidate: Candidate, gate: bool = True) -> None:
-        """Score it on the judging samples. Without `gate`, that is only for the record."""
+    def judge(self, candidate: Candidate, lossy: bool = True) -> None:
+        """Hold it to the gate on the judging samples: a `lossy` one on many, others on a few."""
         assert candidate.tried
-        seconds = min(self.effort.judge, self.seconds_left) if gate else self.effort.samples
-        fewest = self.options.accuracy.min_samples if gate else 1
+        seconds = min(self.effort.judge, self.seconds_left) if lossy else self.effort.samples
+        fewest = self.options.accuracy.min_samples if lossy else 1
         graph = f"{candidate.folder}/model.onnx"
         candidate.quality = self.score(
             candidate.plan, graph, candidate.tried.session, "judge", seconds, fewest
         )
-        if gate and candidate.quality.refusal:
+        if candidate.quality.refusal:
             candidate.end("rejected", candidate.quality.refusal)
 
     def ranking(self) -> list[Candidate]:

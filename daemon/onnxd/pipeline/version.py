@@ -35,17 +35,19 @@ class Version:
         self.artifacts[name] = entry | {"errors": proof.errors}
         return proof
 
-    def add_portable(self, tolerance: float) -> None:
-        """With the runtime's own optimizations, unless they change its answers."""
-        for level in ("all", "disabled"):
+    def add_portable(self, tolerance: float) -> m.Session:
+        """Return its settings: the runtime's own optimizations, unless they change its answers."""
+
+        def proven(level: m.Level) -> m.Session:
             session = m.Session(optimization=level, libraries=self.exported.libraries)
             request = m.Prove("portable", session, session, tolerance, 0)
-            try:
-                self._prove(Place("verify", "portable", "plain"), "portable", request)
-                return
-            except StageError:
-                if level == "disabled":
-                    raise
+            self._prove(Place("verify", "portable", "plain"), "portable", request)
+            return session
+
+        try:
+            return proven("all")
+        except StageError:
+            return proven("disabled")
 
     def add_winner(self, search: Search) -> Candidate | None:
         ranking = search.ranking()
@@ -78,7 +80,9 @@ class Version:
         )
         try:
             if search.exported.judge_samples and candidate.quality is None:
-                search.judge(candidate, gate=False)
+                search.judge(candidate, lossy=False)
+            if not candidate.passed:
+                return False
             (self.folder / name).parent.mkdir(parents=True, exist_ok=True)
             (self.steps.folder / candidate.folder).rename(self.folder / name)
             proof = self._prove(search.place("prove", candidate.plan), name, request)

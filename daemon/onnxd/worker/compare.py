@@ -9,9 +9,10 @@ import numpy as np
 
 from onnxd.worker.values import Array, Values, is_float, leaves
 
-# Rounding can flip a close call anywhere in a large map of labels, so the share of differing
-# labels may be this many times the tolerance: one in a thousand at float32.
-_LABELS_PER_ERROR = 10
+# Rounding can flip a close call anywhere in a large map of labels.
+_ROUNDED_LABELS = 1e-3
+# Models mark what is masked with values such as -1e9, beside which any error would look small.
+SENTINEL = 1e4
 
 
 class MismatchError(Exception):
@@ -33,7 +34,6 @@ class Rules:
     measures: dict[str, str] = field(default_factory=dict)
     # Outputs that stay within 0 to 1, so that a lone score decides at one half.
     probabilities: list[str] = field(default_factory=list)
-    quantized: bool = False
 
     def mask(self, name: str, feeds: Values, output: Array) -> Array | None:
         mask = feeds.get(self.masks.get(name, ""))
@@ -52,6 +52,8 @@ def relative_error(expected: Array, actual: Array, scale: float = 0) -> float:
         if not np.array_equal(expected[~finite], actual[~finite]):
             raise MismatchError("is infinite where the source is not, or the reverse")
         expected, actual = expected[finite], actual[finite]
+    counted = (np.abs(expected) < SENTINEL) | (expected != actual)
+    expected, actual = expected[counted], actual[counted]
     difference = float(np.linalg.norm(actual - expected))
     size = max(float(np.linalg.norm(expected)), scale * math.sqrt(expected.size))
     # Against all zeros there is only the absolute error.
@@ -102,8 +104,8 @@ def _leaf_error(
     if is_float(expected):
         return relative_error(expected, actual, rules.scales.get(name, 0))
     differing = float(np.mean(expected != actual)) if expected.size else 0.0
-    # Among fewer labels, even one that differs is not rounding.
-    return differing / _LABELS_PER_ERROR if expected.size >= 1000 else float(differing > 0)
+    # Scaled so that rounding passes the float32 tolerance, and anything more passes no float one.
+    return differing / 10 if differing <= _ROUNDED_LABELS else max(differing, 0.1)
 
 
 def _pick_error(scores: Array, axis: int, expected: Array, actual: Array) -> float:

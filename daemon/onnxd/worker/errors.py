@@ -15,10 +15,13 @@ _NOISE = re.compile(
     r"|\S+\.(?:cc|h|cpp):\d+ (?:\S+ )?[\w:<>]+::~?\w+(?:\(.*?\)(?: const)?)?(?: \[with.*?\])? "
 )
 
+_FAILED_NODE = re.compile(r"Non-zero status code .*? running (\w+) node\. .*? Status Message: ")
+
 
 def brief(error: BaseException, most: int = 400) -> str:
     """One line, with no traceback and none of the runtime's source locations."""
     text = _NOISE.sub("", str(error)).partition("Traceback (most")[0].strip().split("\n\n")[0]
+    text = _FAILED_NODE.sub(r"\1: ", text)
     text = " ".join(text.replace(f"{Path.cwd() / SNAPSHOT}/", "").split())
     if not type(error).__module__.startswith(("onnxruntime", "onnxd")):
         text = f"{type(error).__name__}: {text}".rstrip(": ")

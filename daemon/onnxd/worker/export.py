@@ -117,7 +117,6 @@ class _Verification:
         run = sessions.open_plain(self.path, source.hints.libraries).run
         probes = self._probes()
         rules = outputs.learn_rules(facts, probes, source.run)
-        rules.quantized = self.precision == "quantized"
         rules.measures = outputs.measures(
             facts, request.accuracy, source.hints.classifier or self.labelled
         )
@@ -134,8 +133,9 @@ class _Verification:
             if time.monotonic() > end:
                 break
             probe = self._real_probe(batch)
-            if not rules.picks:
-                reference.check(probe, run, tolerance)
+            # Ties cannot be told without the scores, so indices are left to the probes.
+            probe.expected = {k: v for k, v in probe.expected.items() if k not in rules.picks}
+            reference.check(probe, run, tolerance)
         reference.save()
 
         evidence, why = outputs.evidence(probes, rules)
@@ -175,15 +175,17 @@ class _Verification:
         filler = Filler(self.facts, first or hints.examples)
         search = InputSearch(dimensions, filler, self.source.try_inputs)
         made = search.probes(dimensions.sizes_of(feed_shapes(first)), hints.edges)
-        if not made and (not samples or self.request.shapes):
-            where = " at the shape given in [shapes]" if self.request.shapes else ""
-            if not samples or search.problem != "its outputs hold NaN":
+        if not made:
+            name, hint = self.source.name, npz_hint(self.facts.inputs)
+            if search.gave_nan and not samples:
+                message = f"{name} gives NaN on every made-up input, and NaN never passes."
+                raise StageError("nan", message, f"Check its weights for NaN. {hint}")
+            if self.request.shapes and not search.gave_nan:
+                message = f"{name} does not run at the shape in [shapes]: {search.problem}."
+                raise StageError("options", message, "Correct [shapes] in the options file.")
+            if not samples:
                 raise StageError(
-                    "no-inputs",
-                    f"No made-up inputs suit {self.source.name}{where}: {search.problem}",
-                    "Check the weights for NaN, and [shapes] if it is set. "
-                    * ("NaN" in str(search.problem) or bool(where))
-                    + npz_hint(self.facts.inputs),
+                    "no-inputs", f"No made-up inputs suit {name}: {search.problem}.", hint
                 )
         sizes = [dimensions.sizes_of(feed_shapes(probe.feeds)) for probe in made]
         rows = {own[symbol] for own in sizes for symbol in dimensions.batches if symbol in own}

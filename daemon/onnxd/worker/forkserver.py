@@ -17,9 +17,11 @@ import traceback
 from pathlib import Path
 from typing import NoReturn
 
+import onnx
+
 from onnxd.worker.dispatch import handle
 
-_PRELOAD = ("onnxd.worker.trial", "onnxd.worker.prove", "onnxd.worker.export", "onnx.reference")
+_PRELOAD = ("prove", "quality", "providers", "export", "formats.onnx_file")
 
 
 def serve() -> None:
@@ -27,7 +29,8 @@ def serve() -> None:
     os.dup2(2, 1)  # Libraries print, and that must not reach the daemon as an answer.
     for module in _PRELOAD:
         with contextlib.suppress(ImportError):  # The request that needs it will report it.
-            importlib.import_module(module)
+            importlib.import_module(f"onnxd.worker.{module}")
+    onnx.defs.has("Abs")  # The first question builds every schema, which takes half a second.
     exits, wakeup = os.pipe()
     os.set_blocking(wakeup, False)
     signal.set_wakeup_fd(wakeup)

@@ -10,7 +10,7 @@ import onnx
 
 from onnxd.messages import Accuracy, Evidence, Port
 from onnxd.worker import protos, sessions
-from onnxd.worker.compare import Rules
+from onnxd.worker.compare import SENTINEL, Rules
 from onnxd.worker.inputs.graph import GraphFacts
 from onnxd.worker.reference import Probe, Run
 from onnxd.worker.values import is_float, leaves
@@ -55,7 +55,7 @@ def learn_rules(facts: GraphFacts, probes: list[Probe], run: Run) -> Rules:
         if mask := next((mask for mask in masks if _runs_along(port, mask, probes)), None):
             rules.masks[port.name] = mask.name
         arrays = [a for probe in probes for a in leaves(probe.expected[port.name]) if is_float(a)]
-        finite = [np.abs(a[np.isfinite(a)]).astype(np.float64) for a in arrays]
+        finite = [size[size < SENTINEL].astype(np.float64) for size in map(np.abs, arrays)]
         if sizes := [float(np.sqrt(np.mean(np.square(a)))) for a in finite if a.size]:
             rules.scales[port.name] = float(np.median(sizes))
         if sizes and all(a.dtype.kind != "c" and ((a >= 0) & (a <= 1)).all() for a in arrays):
@@ -151,4 +151,10 @@ def evidence(probes: list[Probe], rules: Rules) -> tuple[Evidence, str | None]:
         a.dtype.kind in "OU" or a.astype(bool).any() for name in names for a in arrays(name)
     ):
         return "none", f"The outputs were zero on every input, which proves nothing. {more}"
+    first = probes[0]
+    others = [probe for probe in probes if not _same(probe.feeds, first.feeds)]
+    if others and all(
+        _same(p.expected[name], first.expected[name]) for p in others for name in names
+    ):
+        return "none", f"The outputs were the same on every input, which proves nothing. {more}"
     return ("real" if any(probe.real for probe in probes) else "synthetic"), None

@@ -10,9 +10,9 @@ from pathlib import Path
 
 import numpy as np
 
-from onnxd.messages import PORTABLE, WORK, Accuracy, Judge, Level, Quality, Session
+from onnxd.messages import PORTABLE, WORK, Accuracy, Judge, Quality, Session
 from onnxd.worker import sessions, values
-from onnxd.worker.compare import Rules
+from onnxd.worker.compare import SENTINEL, Rules
 from onnxd.worker.reference import load_rules
 from onnxd.worker.samples.batches import Batch, read_batches
 from onnxd.worker.values import Array, Values, is_float, leaves
@@ -21,7 +21,7 @@ _Z = 1.645  # One-sided 95%.
 _MOST_CACHED = 8 << 20
 
 
-def answered(share: str, libraries: tuple[str, ...]) -> Iterator[tuple[Batch, Values]]:
+def answered(share: str, session: Session) -> Iterator[tuple[Batch, Values]]:
     """Each batch with the outputs of the portable model, which export has verified."""
     model = None
     for index, batch in enumerate(read_batches(share)):
@@ -29,11 +29,7 @@ def answered(share: str, libraries: tuple[str, ...]) -> Iterator[tuple[Batch, Va
         if cache.exists():
             yield batch, values.load(cache)
             continue
-        # The runtime's fusions change how a quantized graph rounds.
-        if model is None:
-            level: Level = "disabled" if load_rules().quantized else "all"
-            session = Session(optimization=level, libraries=libraries)
-            model = sessions.open_model(PORTABLE, sessions.resting(session))
+        model = model or sessions.open_model(PORTABLE, sessions.resting(session))
         outputs = model.run(batch.feeds)
         if sum(leaf.nbytes for leaf in leaves(list(outputs.values()))) < _MOST_CACHED:
             values.save(draft := cache.with_name("draft.npz"), outputs)
@@ -44,18 +40,21 @@ def answered(share: str, libraries: tuple[str, ...]) -> Iterator[tuple[Batch, Va
 def judge(request: Judge) -> Quality:
     model = sessions.open_model(request.graph, sessions.resting(request.session))
     score, end = Score(load_rules()), time.monotonic() + request.seconds
-    for batch, expected in answered(request.share, request.session.libraries):
+    for batch, expected in answered(request.share, request.reference):
         score.add(batch, expected, model.run(batch.feeds))
         if time.monotonic() > end and score.samples >= request.fewest:
             break
     return score.quality(request.accuracy)
 
 
-def top_answers(scores: Array) -> Array:
-    if scores.ndim == 1 or scores.shape[-1] == 1 == scores.ndim - 1:
-        # A binary classifier's lone logit; `Score` centres a probability first.
-        return np.asarray(scores.reshape(len(scores)) > 0, dtype=np.int64)
-    return np.asarray(scores.argmax(axis=1 if scores.ndim > 3 else -1))
+def _classes_last(scores: Array, probability: bool) -> Array:
+    """Scores with two or more classes on the last axis. Maps of pixels have them second."""
+    scores = scores[:, None] if scores.ndim == 1 else scores
+    if scores.ndim > 3 and (scores.shape[-1] > 4 or scores.shape[1] <= scores.shape[-1]):
+        scores = np.moveaxis(scores, 1, -1)
+    if scores.shape[-1] == 1:  # A binary classifier's lone score, against its threshold.
+        return np.concatenate([np.full_like(scores, 0.5 * probability), scores], axis=-1)
+    return scores
 
 
 class Score:
@@ -97,7 +96,8 @@ class Score:
         if is_float(wanted):
             for row, pair in enumerate(zip(wanted, got, strict=True)):
                 a, b = (np.array(v if mask is None else v[mask[row]], np.float64) for v in pair)
-                a[np.isinf(a)] = b[np.isinf(b)] = 0  # `add` has checked that these match.
+                marks = (np.abs(a) >= SENTINEL) & (a == b)
+                a[marks] = b[marks] = 0
                 self.squares[name] += np.square(b - a).sum(), np.square(a).sum()
                 if measure != "agreement" and a.size:
                     pooled = mask is not None and a.ndim > 1
@@ -106,8 +106,8 @@ class Score:
                     )
             if measure == "cosine" or not wanted.size:
                 return None
-            if name in self.rules.probabilities:
-                wanted, got = wanted - 0.5, got - 0.5
+            probability = name in self.rules.probabilities
+            wanted, got = (_classes_last(scores, probability) for scores in (wanted, got))
             if mask is not None and wanted.ndim == 2:  # Scores of positions, as for a span.
                 wanted, got, mask = (
                     np.where(mask, wanted, -np.inf),
@@ -115,7 +115,7 @@ class Score:
                     None,
                 )
             self.margins[name].append(_margins(wanted, got, mask))
-            wanted, got = top_answers(wanted), top_answers(got)
+            wanted, got = wanted.argmax(-1), got.argmax(-1)
         for row, same in enumerate(wanted == got):
             kept = np.asarray(same if mask is None else same[mask[row]])
             self.same[name].append(float(kept.mean()) if kept.size else 1.0)
@@ -174,10 +174,6 @@ def _by_row(value: object) -> Array:
 
 def _margins(wanted: Array, got: Array, mask: Array | None) -> Array:
     """For each answer, its lead over the runner-up in the source and in the candidate."""
-    if wanted.ndim == 1 or wanted.shape[-1] == 1:
-        return np.stack([np.abs(wanted.ravel()), got.ravel() * np.sign(wanted.ravel())])
-    if wanted.ndim > 3:
-        wanted, got = np.moveaxis(wanted, 1, -1), np.moveaxis(got, 1, -1)
     if mask is not None:
         wanted, got = wanted[mask], got[mask]
     wanted, got = (scores.reshape(-1, scores.shape[-1])[:4096] for scores in (wanted, got))

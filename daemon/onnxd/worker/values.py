@@ -57,7 +57,9 @@ def leaves(value: Any) -> list[Array]:
     """The arrays in one output. A map gives its keys and its values."""
     if isinstance(value, dict):
         keys = sorted(value)
-        return [np.array(keys), np.array([value[key] for key in keys])]
+        if all(isinstance(item, int | float | str) for item in value.values()):
+            return [np.array(keys), np.array([value[key] for key in keys])]
+        return leaves([value[key] for key in keys])
     if isinstance(value, list | tuple):
         return [leaf for item in value for leaf in leaves(item)]
     return [] if value is None else [np.asarray(value)]

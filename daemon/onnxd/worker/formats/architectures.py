@@ -30,6 +30,7 @@ class Architecture:
     image_size: tuple[int, ...] | None = None
     image_defaults: dict[str, Any] = field(default_factory=dict)
     label_names: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
 
 
 def _torchvision(name: str, **arguments: Any) -> torch.nn.Module:
@@ -39,7 +40,8 @@ def _torchvision(name: str, **arguments: Any) -> torch.nn.Module:
     if "weights_backbone" in inspect.signature(builder).parameters:
         arguments["weights_backbone"] = None  # Its default would download.
     if name in ("googlenet", "inception_v3"):
-        arguments["init_weights"] = False
+        # The published weights, and all that is tuned from them, expect the inputs rescaled.
+        arguments = {"init_weights": False, "transform_input": True} | arguments
     module: torch.nn.Module = builder(weights=None, **arguments)
     return module
 
@@ -72,8 +74,13 @@ def _arguments(state: State, expected: State, library: str) -> dict[str, Any]:
         stem = next((key for key in shared if expected[key].ndim == 4), None)
         if stem and expected[stem].shape[1] == 3 != state[stem].shape[1]:
             arguments["in_chans"] = state[stem].shape[1]
-    elif library == "torchvision" and any(key.startswith("aux_classifier.") for key in state):
-        arguments["aux_loss"] = True
+    elif library == "torchvision":
+        extra, absent = (
+            " ".join(keys).lower()
+            for keys in (state.keys() - expected.keys(), expected.keys() - state.keys())
+        )
+        arguments |= {"aux_loss": True} if "aux_classifier." in extra else {}
+        arguments |= {"aux_logits": False} if re.search(r"aux(1|logits)\.", absent) else {}
     return arguments
 
 
@@ -132,7 +139,13 @@ def _describe_torchvision(module: torch.nn.Module, name: str) -> Architecture:
     }
     names = trained.meta.get("categories", [])
     same_head = len(list(module.parameters())[-1]) == len(names)
-    return Architecture(module, (3, side, side), defaults, names if same_head else [])
+    built = Architecture(module, (3, side, side), defaults, names if same_head else [])
+    if getattr(module, "transform_input", False):
+        built.notes.append(
+            "It was built with transform_input=True, as torchvision's own weights expect. "
+            "If yours were trained from scratch without that, drop a definition instead."
+        )
+    return built
 
 
 def _families(library: str) -> Iterator[list[str]]:

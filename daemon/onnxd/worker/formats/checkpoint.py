@@ -39,7 +39,8 @@ def read_checkpoint(path: Path) -> Any:
 def open_checkpoint(request: Export, path: Path) -> TorchSource:
     checkpoint = read_checkpoint(path)
     modules = dict(_modules(checkpoint))
-    if modules and (request.weights in modules or not any(weights.state_dicts(checkpoint))):
+    has_weights = any("." in key for _, state in weights.state_dicts(checkpoint) for key in state)
+    if modules and ("" in modules or request.weights in modules or not has_weights):
         place = request.weights if request.weights in modules else next(iter(modules))
         return _whole_module(request, path, place or "", modules[place or ""])
     return from_weights(request, shown(path), checkpoint, request.architecture)
@@ -71,7 +72,7 @@ def from_weights(
     notes = weights.load_strictly(built.module, options, name)
     example = example_inputs(request, built.module, script, built.image_size)
     source = TorchSource("state dict", name, request, built.module, example)
-    source.notes += notes
+    source.notes += notes + built.notes
     source.hints.classifier = (
         built.image_size is not None and getattr(built.module, "num_classes", 1) != 0
     )

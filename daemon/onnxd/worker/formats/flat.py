@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import itertools
 from collections.abc import Iterator, Mapping
@@ -34,6 +35,9 @@ def _refill(value: Any, tensors: Iterator[torch.Tensor]) -> Any:
         return next(tensors)
     if isinstance(value, Mapping):
         return {key: _refill(item, tensors) for key, item in value.items()}
+    if dataclasses.is_dataclass(value):
+        value = copy.copy(value)
+        vars(value).update(_refill(vars(value), tensors))
     if isinstance(value, tuple | list):
         items = [_refill(item, tensors) for item in value]
         return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 import json
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ from onnxd.messages import Export, StageError
 from onnxd.worker.errors import explained, listed, require_trust
 from onnxd.worker.formats import checkpoint, shown, sniff
 from onnxd.worker.formats.examples import Example
+from onnxd.worker.formats.source import Strategy
 from onnxd.worker.formats.torch_source import TorchSource
 from onnxd.worker.inputs.dimensions import BATCH
 from onnxd.worker.samples import images
@@ -27,6 +29,19 @@ _IDLE = re.compile(
     r"|attn\.(masked_)?bias$|inv_freq$)"
 )
 _RESAVE = "Save the folder again with save_pretrained(), with a transformers no newer than onnxd's."
+
+
+class _Transformer(TorchSource):
+    def strategies(self) -> Iterator[Strategy]:
+        (name, first), *rest = super().strategies()
+        yield name, first
+        # Some models' default attention defeats torch.export, and tracing is the weaker proof.
+        model: Any = self.flat.model
+        for part in model.modules():
+            if hasattr(part, "set_attn_implementation"):
+                part.set_attn_implementation("eager")
+        yield f"{name}, with eager attention", first
+        yield from rest
 
 
 def open_pretrained(request: Export, folder: Path) -> TorchSource:
@@ -63,7 +78,7 @@ def open_pretrained(request: Export, folder: Path) -> TorchSource:
 
         model = _load(transformers, request, folder, config)
         example, sizes = _example(model)
-    source = TorchSource("huggingface", name, request, model, example)
+    source = _Transformer("huggingface", name, request, model, example)
     source.hints.sizes |= sizes
     source.hints.classifier = "Classification" in type(model).__name__
     source.hints.versions["transformers"] = transformers.__version__

@@ -12,8 +12,8 @@ from onnxd.worker.formats.definition import Script
 def train(request: Train) -> Trained:
     script = Script(request.drop.source, request.code)
     output, scratch = Path(WORK, "trained").absolute(), Path(WORK, "scratch").absolute()
-    output.mkdir(parents=True)
-    scratch.mkdir(parents=True)
+    output.mkdir(parents=True, exist_ok=True)
+    scratch.mkdir(parents=True, exist_ok=True)
     returned = script.call("train_and_export", str(output), str(scratch))
     places = (output, script.folder) if isinstance(returned, str | os.PathLike) else ()
     for path in ((place / returned).resolve() for place in places):

@@ -71,6 +71,7 @@ class TorchSource(Source):
             for name, tensor in self.flat.inputs.items()
         }
         self.hints.examples = {name: t.numpy() for name, t in self.flat.inputs.items()}
+        self._guards_on_data = False
         self.hints.versions["torch"] = str(torch.__version__)
         hint = "Check that the example inputs or samples have the shapes and types that it takes."
         shapes = ", ".join(f"{name} {list(t.shape)}" for name, t in self.flat.inputs.items())
@@ -111,7 +112,11 @@ class TorchSource(Source):
         return tuple(resized(self.flat.inputs, axes, {BATCH: 2, **sizes}))
 
     def _write(self, exporter: Any, axes: Axes, target: Path) -> None:
-        self.finish(exporter(axes, target), axes, target)
+        try:
+            self.finish(exporter(axes, target), axes, target)
+        except torch.onnx.OnnxExporterError as error:
+            self._guards_on_data |= "GuardOnDataDependentSymNode" in str(error)
+            raise
 
     def finish(self, model: ir.Model, axes: Axes, target: Path) -> None:
         self._name_dimensions(model, axes)
@@ -166,7 +171,9 @@ class TorchSource(Source):
                 dynamo=False,
             )
         frozen = {(w.filename, w.lineno) for w in caught if w.category.__name__ == "TracerWarning"}
-        for file, line in sorted(frozen & reads.lines):
+        # A size can depend on values too, as after a mask; torch.export tells when one does.
+        own = {place for place in frozen if "site-packages" not in place[0]}
+        for file, line in sorted(frozen & reads.lines or (own if self._guards_on_data else ())):
             raise StageError(
                 "data-dependent",
                 f"The model has a branch on tensor values, or reads them into Python "
@@ -174,6 +181,13 @@ class TorchSource(Source):
                 "Use torch.where or torch.cond there, or drop the model as "
                 "torch.jit.script(model).",
             )
+        if frozen:  # It branches on sizes somewhere, so verify far from the example as well.
+            far = (
+                (symbol, size * times)
+                for symbol, size in self.hints.sizes.items()
+                for times in (4, 16)
+            )
+            self.hints.edges += [{BATCH: 17}, *({s: n} for s, n in far if n <= _LONGEST_EDGE // 4)]
         return ir.load(scratch)
 
     def _name_dimensions(self, model: ir.Model, axes: Axes) -> None:

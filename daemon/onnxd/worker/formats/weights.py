@@ -20,7 +20,7 @@ _AVERAGE = re.compile(r"(?i)(^|[._])(ema|swa|averaged?)([._]|$)")
 
 def state_dicts(checkpoint: Any, place: str = "", depth: int = 0) -> Iterator[tuple[str, State]]:
     """Each dictionary of tensors, with the dotted place where it lies."""
-    if not isinstance(checkpoint, Mapping) or depth > 3:
+    if not isinstance(checkpoint, Mapping) or "_modules" in checkpoint or depth > 3:
         return
     tensors = {
         str(key).replace("_orig_mod.", ""): value
@@ -139,7 +139,16 @@ def load_strictly(module: torch.nn.Module, options: dict[str, State], name: str)
         raise StageError(
             "ambiguous", message, f'Choose one in the options file: weights = "{place}"'
         )
-    module.load_state_dict(fitting[place], strict=False)
+    # The module's own dictionary carries the versions by which some layers read their weights.
+    complete = module.state_dict()
+    if extra := [key for key in complete if key not in expected]:
+        message = f"The model keeps state that is no tensor, which is not loaded: {listed(extra)}."
+        raise StageError(
+            "weights-mismatch", message, "Set it in build_model(), or export to ONNX yourself."
+        )
+    complete.clear()
+    complete.update(fitting[place])
+    module.load_state_dict(complete, strict=False)
     averaged = [p for p in options if p != place and _AVERAGE.search(p)]
     averaged += [key.split(".")[0] for key in options[place] if _AVERAGE.search(key.split(".")[0])]
     if averaged and not _AVERAGE.search(place):

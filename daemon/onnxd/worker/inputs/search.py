@@ -35,6 +35,7 @@ class InputSearch:
     def __init__(self, dimensions: Dimensions, filler: Filler, run: Run) -> None:
         self.dimensions, self.filler, self.run = dimensions, filler, run
         self.problem: str | None = None
+        self.gave_nan = False
 
     def _try(self, choice: Choice, turn: int) -> tuple[int, Probe | None]:
         shapes = self.dimensions.shapes(choice.sizes)
@@ -49,12 +50,12 @@ class InputSearch:
         except StageError:
             raise
         except Exception as error:
-            self.problem = self.problem or brief(error, 250)
+            self.problem = self.problem or brief(error, 250).rstrip(".")
             return FAILED, None
         arrays = leaves(list(outputs.values()))
         floats = [array for array in arrays if is_float(array)]
         if any(np.isnan(array).any() for array in floats):
-            self.problem = "its outputs hold NaN"
+            self.gave_nan = True
             return HAS_NAN, None
         probe = Probe(feeds, outputs)
         if not all(array.size for array in arrays):
