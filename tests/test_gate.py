@@ -41,6 +41,8 @@ def verify(expected, actual, rules=None, scores=None):
         (Y, Y[:1], "shape"),
         (Y, Y.astype(np.float64), "float64"),
         (Y * 0, Y, "off by"),
+        (normal(200_000), normal(200_000) * 1.001, "off by 0.001"),
+        (normal(200_000), np.r_[normal(199_999), np.float32("nan")], "NaN"),
         (changed(0, -1e9), changed(0, -1e9) + 1, "off by"),
         (np.arange(2000) < 10, np.zeros(2000, bool), "off by 0.1"),
         (np.arange(50), np.arange(50).clip(1), "off by"),

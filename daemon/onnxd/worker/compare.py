@@ -43,6 +43,13 @@ class Rules:
 
 def relative_error(expected: Array, actual: Array, scale: float = 0) -> float:
     """Relative L2 error. An infinity must be matched exactly."""
+    if expected.dtype == np.float32 and expected.size > 100_000:
+        # A language model's logits run to tens of millions; spare them the copies below.
+        peak = max(max(array.max(), -array.min()) for array in (actual, expected))
+        size = max(float(np.linalg.norm(expected)), scale * math.sqrt(expected.size))
+        off = float(np.linalg.norm(actual - expected))
+        if 1e-6 < peak < SENTINEL and size and math.isfinite(off):
+            return off / size
     kind = np.complex128 if expected.dtype.kind == "c" else np.float64
     expected, actual = expected.astype(kind).ravel(), actual.astype(kind).ravel()
     finite = np.isfinite(expected) & np.isfinite(actual)

@@ -55,7 +55,8 @@ def learn_rules(facts: GraphFacts, probes: list[Probe], run: Run) -> Rules:
         if mask := next((mask for mask in masks if _runs_along(port, mask, probes)), None):
             rules.masks[port.name] = mask.name
         arrays = [a for probe in probes for a in leaves(probe.expected[port.name]) if is_float(a)]
-        finite = [size[size < SENTINEL].astype(np.float64) for size in map(np.abs, arrays)]
+        thinned = (np.abs(array.ravel()[:: 1 + array.size // 100_000]) for array in arrays)
+        finite = [size[size < SENTINEL].astype(np.float64) for size in thinned]
         if sizes := [float(np.sqrt(np.mean(np.square(a)))) for a in finite if a.size]:
             rules.scales[port.name] = float(np.median(sizes))
         if sizes and all(a.dtype.kind != "c" and ((a >= 0) & (a <= 1)).all() for a in arrays):

@@ -99,3 +99,24 @@ def _watch(graph: Path, axes: Mapping[str, int], libraries: tuple[str, ...]) -> 
                 counts[name] / samples,
             )
     return result
+
+
+def grid(seen: Channels, method: str) -> tuple[np.float32, np.uint8]:
+    """The step and zero point of an activation, by "minmax" or by least squared error, "mse"."""
+    low, high = min(float(seen.low.min()), 0), max(float(seen.high.max()), 1e-12)
+    if method == "mse":
+        # The sampled rows may hold no extreme, so each channel's own are counted in as rare values.
+        rare = np.r_[seen.low, seen.high]
+        rarity = 1 / (32 * seen.rows_per_sample * len(seen.low))
+
+        def loss(share: float) -> float:
+            def clipped(found: Array) -> Array:
+                return np.asarray((found - found.clip(low * share, high * share)) ** 2)
+
+            rounding = ((high - low) * share / 255) ** 2 / 12 * np.mean(seen.rows != 0)
+            return float(rounding + clipped(seen.rows).mean() + rarity * clipped(rare).sum())
+
+        share = min(np.geomspace(0.15, 1, 16), key=loss)
+        low, high = low * share, high * share
+    step = (high - low) / 255
+    return np.float32(step), np.uint8(round(-low / step))

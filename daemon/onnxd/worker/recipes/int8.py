@@ -72,9 +72,8 @@ class Layers:
         # Last to first, since a layer's smoothing may fold into the weights of the one before.
         for index, layer in reversed(list(enumerate(self.products))):
             if index in chosen:
-                int8_matmul.quantize_products(
-                    layer, self.seen[layer.activation], settings["smoothing"]
-                )
+                seen, steady = self.seen[layer.activation], settings.get("steady", False)
+                int8_matmul.quantize_products(layer, seen, settings["smoothing"], steady)
 
 
 def prepared(model: ir.Model) -> ir.Model:

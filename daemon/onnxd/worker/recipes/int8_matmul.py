@@ -12,7 +12,7 @@ import onnx_ir as ir
 
 from onnxd.worker import graphs
 from onnxd.worker.graphs import MICROSOFT, Builder, integers
-from onnxd.worker.recipes.calibration import Channels
+from onnxd.worker.recipes.calibration import Channels, grid
 from onnxd.worker.recipes.int8_weights import balance, round_weights
 from onnxd.worker.values import Array
 
@@ -23,7 +23,8 @@ def _weight(node: ir.Node) -> Array | None:
     """The node's weights as [inputs, outputs], if it is a product that int8 can take."""
     if node.domain or node.op_type not in ("MatMul", "Gemm"):
         return None
-    value, transposed = node.inputs[1], node.attributes.get_int("transB", 0) != 0
+    value, flag = node.inputs[1], node.attributes.get_int("transB", 0)
+    transposed = bool(flag)
     # Tied weights are read through a transpose of the embedding table.
     producer = value.producer() if value else None
     if (
@@ -107,32 +108,44 @@ def _zero_point(rows: Array) -> int:
     return int(points[np.square(steps).mean(axis=1).argmin(), 0])
 
 
-def quantize_products(layer: Products, seen: Channels, smoothing: float) -> None:
-    add, value, weights = Builder(layer.nodes[0]), layer.activation, layer.weights()
-    if smoothing:
-        peak = np.max([np.abs(weight).max(axis=1) for weight in weights], axis=0)
-        divisor = balance(seen.peak, peak, smoothing)
-        weights, seen = [weight * divisor[:, None] for weight in weights], seen.divided(divisor)
-        if not _fold(layer, 1 / divisor):
-            value = add("Mul", value, 1 / divisor)
-    zero, one = _zero_point(seen.rows), np.float32(1)
+def _by_row(add: Builder, value: ir.Value, seen: Channels) -> tuple[ir.Value, np.uint8, ir.Value]:
+    """The activation in steps of each row's own size, its zero point, and those steps."""
 
     def extreme(kind: str) -> ir.Value:
         if add.graph.opset_imports[""] < 18:
             return add(kind, value, axes=[-1])
         return add(kind, value, integers([-1]))
 
+    zero = _zero_point(seen.rows)
     above = add("Mul", extreme("ReduceMax"), np.float32(1 / (255 - zero)))
     below = add("Mul", extreme("ReduceMin"), np.float32(-1 / zero))
     step = add("Max", above, below, np.float32(1e-30))
-    rounded = add("QuantizeLinear", add("Div", value, step), one, np.uint8(zero))
+    return add("Div", value, step), np.uint8(zero), step
+
+
+def quantize_products(layer: Products, seen: Channels, smoothing: float, steady: bool) -> None:
+    """With `steady`, a layer norm's rows, which are all of a size, share one calibrated step."""
+    add, value, weights = Builder(layer.nodes[0]), layer.activation, layer.weights()
+    producer = value.producer()
+    steady = steady and producer is not None and producer.op_type.endswith("Normalization")
+    if smoothing:
+        peak = np.max([np.abs(weight).max(axis=1) for weight in weights], axis=0)
+        divisor = balance(seen.peak, peak, smoothing)
+        weights, seen = [weight * divisor[:, None] for weight in weights], seen.divided(divisor)
+        if not _fold(layer, 1 / divisor):
+            value = add("Mul", value, 1 / divisor)
+    step, row_steps = np.float32(1), None
+    if steady:
+        step, zero = grid(seen, "minmax")
+    else:
+        value, zero, row_steps = _by_row(add, value, seen)
+    rounded = add("QuantizeLinear", value, step, zero)
     for node, weight in zip(layer.nodes, weights, strict=True):
-        whole, scales = round_weights(weight)
         add = Builder(node)
-        product = add(
-            f"{MICROSOFT}.MatMulIntegerToFloat", rounded, whole, one, scales, np.uint8(zero)
-        )
-        result = add("Mul", product, step)
+        whole, scales = round_weights(weight)
+        result = add(f"{MICROSOFT}.MatMulIntegerToFloat", rounded, whole, step, scales, zero)
+        if row_steps:
+            result = add("Mul", result, row_steps)
         if len(node.inputs) > 2 and node.inputs[2]:
             result = add("Add", result, node.inputs[2])
         graphs.substitute(node.outputs[0], result)
