@@ -188,6 +188,9 @@ class _Verification:
                     "no-inputs", f"No made-up inputs suit {name}: {search.problem}.", hint
                 )
         sizes = [dimensions.sizes_of(feed_shapes(probe.feeds)) for probe in made]
+        for limit in ("min", "max") if made else ():
+            if not any(dimensions.pinned[limit].items() <= own.items() for own in sizes):
+                self.notes.append(f"The source does not run at the {limit} shape in [shapes].")
         rows = {own[symbol] for own in sizes for symbol in dimensions.batches if symbol in own}
         if len(rows) == 1:
             self.fixed_rows = min(rows)

@@ -185,6 +185,8 @@ def _example(model: Any) -> tuple[Example, dict[str, int]]:
     config.use_cache = text.use_cache = False
     arguments = {name: tensor for name, (tensor, _) in inputs.items()}
     dynamic = {name: {0: BATCH, **axes} for name, (_, axes) in inputs.items()}
+    if both:  # One image may be scored against many texts.
+        dynamic["pixel_values"][0], sizes["image_batch"] = "image_batch", 1
     constants = {"use_cache": False} if "use_cache" in takes else {}
     return Example(arguments, 0, dynamic, constants), sizes
 

@@ -86,19 +86,17 @@ def _table(content: str, name: str, suffix: str) -> Iterator[tuple[int, Mapping[
         raise StageError("samples", f"{name} has no text column; it starts with {first!r}.", _HINT)
     start, delimiter, header = found
     body = lines[start + 1 :]
-    if delimiter == "\t":  # Most .tsv files have no quoting, so a quote there may be plain text.
-        table = [[_unquoted(cell) for cell in line.split("\t")] for line in body]
-        numbered = list(enumerate(table, start + 2))
-    else:
-        stream = io.StringIO("\n".join(body))
-        reader = csv.reader(stream, delimiter=delimiter, skipinitialspace=True, strict=True)
-        try:
-            numbered = [(start + 1 + reader.line_num, cells) for cells in reader]
-        except csv.Error as error:
+    stream = io.StringIO("\n".join(body))
+    reader = csv.reader(stream, delimiter=delimiter, skipinitialspace=True, strict=True)
+    try:
+        numbered = [(start + 1 + reader.line_num, cells) for cells in reader]
+    except csv.Error as error:
+        if delimiter != "\t":
             message = f"{name}, line {start + 1 + reader.line_num}: {error}."
-            raise StageError(
-                "samples", message, 'Close every quote, and write a quote in a cell as "".'
-            ) from error
+            hint = 'Close every quote, and write a quote in a cell as "".'
+            raise StageError("samples", message, hint) from error
+        # Most .tsv files have no quoting, so a quote there is plain text.
+        numbered = list(enumerate((line.split("\t") for line in body), start + 2))
     for line, cells in numbered:
         if len(header) == 1:
             cells = [delimiter.join(cells)]
@@ -109,9 +107,3 @@ def _table(content: str, name: str, suffix: str) -> Iterator[tuple[int, Mapping[
             )
         if [cell.strip().lower() for cell in cells] != header:
             yield line, dict.fromkeys(header, "") | dict(zip(header, cells, strict=False))
-
-
-def _unquoted(cell: str) -> str:
-    inner = cell[1:-1]
-    quoted = len(cell) > 1 and cell[0] == cell[-1] == '"' and '"' not in inner.replace('""', "")
-    return inner.replace('""', '"') if quoted else cell
