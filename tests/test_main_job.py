@@ -148,3 +148,19 @@ def test_status_and_show(done):
     assert report["model"] == "close" and report["stages"][0]["stage"] == "export"
     unknown = done.command("show", "nett")
     assert unknown.returncode == 1 and 'Did you mean "net"' in unknown.stderr
+
+
+def test_new_weights_start_from_the_last_winner_and_are_verified(site):
+    site.configure(effort="standard", more="int8 = false\n[providers.cpu]")
+    assert site.command("run", "--once", "--example").returncode == 0
+    # Slicing leaves out nine tenths of the example's arithmetic.
+    assert site.manifest("example")["artifacts"]["cpu"]["variant"] == "sliced"
+    model = onnx.load(site.inbox / "example.onnx")
+    head = model.graph.initializer[-1]
+    head.CopyFrom(onnx.numpy_helper.from_array(-onnx.numpy_helper.to_array(head), head.name))
+    onnx.save(model, site.inbox / "example.onnx")
+    assert site.run_once().returncode == 0
+    rows = site.rows("SELECT variant, status FROM results WHERE version = 2 AND is_opt")
+    assert [tuple(row.values()) for row in rows] == [("sliced", "published"), ("search", "skipped")]
+    frames = normal(2, 64, 128)
+    assert_close(site.answer("example", frames=frames)["logits"], run(model, frames=frames)[0])

@@ -41,8 +41,10 @@ def prove(request: Prove) -> Proof:
     opt, *others = reference.timed()
     baseline, _ = start_baseline(request.baseline, opt.feeds)
     timings = timing.measure(baseline, [model.run], opt.feeds, request.seconds, fewest_runs=2)
-    for probe in others:
-        timings += timing.measure(baseline, [model.run], probe.feeds, request.seconds / 20)
+    for probe in others:  # Only reported, so a slow model gets a wide interval, not a long wait.
+        timings += timing.measure(
+            baseline, [model.run], probe.feeds, request.seconds / 20, fewest_rounds=2
+        )
     path, settings = model.path, model.settings
     del model, baseline
     return Proof(errors, tuple(timings), _profile(published["Model"], path, settings, opt.feeds))

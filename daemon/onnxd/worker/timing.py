@@ -18,7 +18,6 @@ from onnxd.worker.values import Values, shape_label
 
 Call = Callable[[Values], object]
 Interval = tuple[float, float, float]
-_FEWEST_ROUNDS = 5
 _ROUNDS_PER_LOOK = 10
 # Short, because a shared machine changes its pace several times a second.
 _BLOCK_SECONDS = 0.008
@@ -78,6 +77,7 @@ def measure(
     seconds: float,
     enough: Callable[[Interval], bool] = is_precise,
     fewest_runs: int = 1,
+    fewest_rounds: int = 5,
 ) -> list[Timing]:
     """Time until every speedup is known well `enough`, or for `seconds`."""
     calls = [*candidates, *([baseline] if baseline else [])]
@@ -88,7 +88,7 @@ def measure(
         return [_interval(typical[-1] / own) for own in typical[:-1]] if baseline else []
 
     for call in calls:
-        _block(call, feeds, _BLOCK_SECONDS, 2)
+        _block(call, feeds, _BLOCK_SECONDS, fewest_runs)
     gc.disable()
     try:
         end, order = time.perf_counter() + seconds, list(range(len(calls)))
@@ -99,7 +99,7 @@ def measure(
                 # The first run of a block wakes the threads and refills the caches.
                 blocks[index].append(times[1:] or times)
             order.reverse()
-            if rounds >= _FEWEST_ROUNDS and time.perf_counter() > end:
+            if rounds >= fewest_rounds and time.perf_counter() > end:
                 break
             if rounds % _ROUNDS_PER_LOOK == 0 and all(map(enough, speedups())):
                 break
