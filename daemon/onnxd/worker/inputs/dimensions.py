@@ -161,7 +161,11 @@ class Dimensions:
         yield [batch(1)]
         yield [*scaled(batch(3), (0.25, 1), (0.5, 0), (1, -32)), batch(3)]
         if self.free():
-            yield scaled(batch(2), (1, 2), (1, 32), (0.5, 0), (2, 0))
+            # Each by its own amount at first: a square hides a height taken for the width.
+            longer = [symbol for symbol in self.free() if opt[symbol] > 4]
+            uneven = [{s: opt[s] + step * n for n, s in enumerate(longer, 1)} for step in (2, 32)]
+            even = scaled(batch(2), (1, 2), (1, 32), (0.5, 0), (2, 0))
+            yield [*(batch(2) | sizes for sizes in uneven), *even]
             yield [batch(1) | dict.fromkeys(self.free(), 1)]
         for key in ("min", "max"):
             yield [opt | self.pinned[key]]
