@@ -37,7 +37,7 @@ def _weight(node: ir.Node) -> Array | None:
     if weight is None or weight.ndim != 2 or weight.dtype != np.float32:
         return None
     scaled = any(node.attributes.get_float(name, 1.0) != 1 for name in ("alpha", "beta"))
-    if scaled or node.attributes.get_int("transA", 0) or weight.size < _FEWEST_WEIGHTS:
+    if scaled or node.attributes.get_int("transA") or weight.size < _FEWEST_WEIGHTS:
         return None
     return weight.T if transposed else weight
 
