@@ -133,14 +133,13 @@ def test_unpacking_then_slicing_reaches_the_query_and_is_exact(seed):
     assert_close(run(sliced, x=x)[0], run(model, x=x)[0])
 
 
-@pytest.mark.parametrize("steady", [False, True])
 @pytest.mark.parametrize("seed", range(4))
-def test_int8_products_are_close_and_do_not_depend_on_the_batch(seed, steady):
+def test_int8_products_are_close_and_do_not_depend_on_the_batch(seed):
     model, x = attention_block(seed), normal(4, 9, 32, seed=9)
     tune_on(normal(32, 9, 32))
-    quantized, facts = rewritten(rewritten(model, "unpacked")[0], "int8", steady=steady, **INT8)
+    quantized, facts = rewritten(rewritten(model, "unpacked")[0], "int8", **INT8)
     assert facts["int8_layers"] == 3
-    assert sum(node.op_type == "ReduceMax" for node in quantized.graph.node) == (1 if steady else 3)
+    assert sum(node.op_type == "ReduceMax" for node in quantized.graph.node) == 3
     # Smoothing folds into the norm and the values; only the last product needs its own Mul.
     weights = {tensor.name for tensor in quantized.graph.initializer if list(tensor.dims) == [32]}
     assert (

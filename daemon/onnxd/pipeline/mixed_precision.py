@@ -18,8 +18,6 @@ _FEWEST_TUNING = 4
 _NEXT_ERROR = 0.7
 # The estimate of strain rests on a few close calls, so a candidate a little past 1 gets its chance.
 _HOPEFUL = 1.25
-# Below this, there is accuracy to spare for more speed.
-_ROOMY = 0.85
 
 
 def obstacle(search: Search) -> str | None:
@@ -80,18 +78,6 @@ def explore_int8(search: Search, base: Plan, config: dict[str, str]) -> None:
 
     strain, finalists = _strain(best), search.effort.finalists
     settings = best.plan.steps[-1].settings
-    if strain < _ROOMY and search.exported.attention_blocks:
-        # Faster, as it looks for no row's size, and a little less accurate.
-        steady = _tune(
-            search, plan(f"{best.plan.name.rpartition('+')[2]}-steady", settings | {"steady": True})
-        )
-        if steady.quality and _strain(steady) > _ROOMY:
-            steady.end("rejected", "too close to the gate on the tuning samples")
-        elif steady.quality:
-            finalists -= 1
-            if search.attempt(steady.plan).passed:
-                best.end("skipped", f"{steady.plan.name} does less work, and passed")
-                return
     if strain <= _HOPEFUL:
         finalists -= 1
         if not _worth_more_float(search, search.attempt(best.plan, always=True)):

@@ -72,8 +72,8 @@ class Layers:
         # Last to first, since a layer's smoothing may fold into the weights of the one before.
         for index, layer in reversed(list(enumerate(self.products))):
             if index in chosen:
-                seen, steady = self.seen[layer.activation], settings.get("steady", False)
-                int8_matmul.quantize_products(layer, seen, settings["smoothing"], steady)
+                seen = self.seen[layer.activation]
+                int8_matmul.quantize_products(layer, seen, settings["smoothing"])
 
 
 def prepared(model: ir.Model) -> ir.Model:

@@ -1,6 +1,7 @@
 """int8 matrix products with one activation scale per row, found at run time.
 
 A row's result then does not depend on the rest of its batch, as it does with one scale per tensor.
+A calibrated scale would be faster, but clips on inputs longer than the samples.
 """
 
 from __future__ import annotations
@@ -12,7 +13,7 @@ import onnx_ir as ir
 
 from onnxd.worker import graphs
 from onnxd.worker.graphs import MICROSOFT, Builder, integers
-from onnxd.worker.recipes.calibration import Channels, grid
+from onnxd.worker.recipes.calibration import Channels
 from onnxd.worker.recipes.int8_weights import balance, round_weights
 from onnxd.worker.values import Array
 
@@ -123,29 +124,22 @@ def _by_row(add: Builder, value: ir.Value, seen: Channels) -> tuple[ir.Value, np
     return add("Div", value, step), np.uint8(zero), step
 
 
-def quantize_products(layer: Products, seen: Channels, smoothing: float, steady: bool) -> None:
-    """With `steady`, a layer norm's rows, which are all of a size, share one calibrated step."""
+def quantize_products(layer: Products, seen: Channels, smoothing: float) -> None:
     add, value, weights = Builder(layer.nodes[0]), layer.activation, layer.weights()
-    producer = value.producer()
-    steady = steady and producer is not None and producer.op_type.endswith("Normalization")
     if smoothing:
         peak = np.max([np.abs(weight).max(axis=1) for weight in weights], axis=0)
         divisor = balance(seen.peak, peak, smoothing)
         weights, seen = [weight * divisor[:, None] for weight in weights], seen.divided(divisor)
         if not _fold(layer, 1 / divisor):
             value = add("Mul", value, 1 / divisor)
-    step, row_steps = np.float32(1), None
-    if steady:
-        step, zero = grid(seen, "minmax")
-    else:
-        value, zero, row_steps = _by_row(add, value, seen)
+    value, zero, row_steps = _by_row(add, value, seen)
+    step = np.float32(1)
     rounded = add("QuantizeLinear", value, step, zero)
     for node, weight in zip(layer.nodes, weights, strict=True):
         add = Builder(node)
         whole, scales = round_weights(weight)
         result = add(f"{MICROSOFT}.MatMulIntegerToFloat", rounded, whole, step, scales, zero)
-        if row_steps:
-            result = add("Mul", result, row_steps)
+        result = add("Mul", result, row_steps)
         if len(node.inputs) > 2 and node.inputs[2]:
             result = add("Add", result, node.inputs[2])
         graphs.substitute(node.outputs[0], result)
