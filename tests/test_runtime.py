@@ -1,21 +1,23 @@
 """run.py by itself."""
 
+import ctypes
 import json
 import platform
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
 
+import numpy as np
 import onnx
 import pytest
 
-from models import perceptron, run
+from models import parse, perceptron, run
 from onnxd import runtime
 from onnxd.messages import Session
 from sites import assert_close, normal
 
 
-def publish(folder, **sessions):
-    onnx.save(perceptron(), folder / "model.onnx")
+def publish(folder, model=None, **sessions):
+    onnx.save(model or perceptron(), folder / "model.onnx")
     artifacts = {
         n: {"files": {"onnx": "model.onnx"}, "session": asdict(s)} for n, s in sessions.items()
     }
@@ -40,12 +42,91 @@ def test_missing_hardware_raises_or_warns_and_is_never_silent(tmp_path, foreign)
         assert runtime.load(folder=tmp_path).provider == "portable"
 
 
-def test_bound_buffers_take_any_shape_from_any_thread_and_keep_earlier_answers(tmp_path):
-    publish(tmp_path, bound=Session(bind_buffers=True))
-    model = runtime.load(folder=tmp_path)
-    inputs = [normal(32, 1 + seed % 12, seed=seed).T for seed in range(100)]
+class HostAsGpu(runtime.Gpu):
+    """Host memory in a GPU's place, so that lending and binding are tested without one."""
+
+    kind, index, stream = "cpu", 0, ctypes.c_void_p(0)
+
+    def __init__(self, index):
+        self.blocks = {}
+
+    def allocate(self, size, pinned):
+        block = np.empty(size, np.uint8)
+        self.blocks[block.ctypes.data] = block, pinned
+        return block.ctypes.data
+
+    def is_pinned(self, address):
+        return self.blocks.get(address, (None, False))[1]
+
+    def copy(self, target, source, size):
+        ctypes.memmove(target, source, size)
+
+    def enter(self, *_, **__):
+        pass
+
+    wait = free = enter
+
+
+@pytest.fixture
+def pinned(tmp_path, monkeypatch):
+    monkeypatch.setattr(runtime, "Gpu", HostAsGpu)
+
+    def load(model=None, replay="1"):
+        options = {"enable_cuda_graph": replay}
+        publish(tmp_path, model, pinned=Session(provider_options=options, pinned=True))
+        return runtime.load(folder=tmp_path)
+
+    return load
+
+
+def test_transfers_take_any_shape_from_any_thread_and_keep_earlier_answers(pinned):
+    model = pinned()
+    rows = [0, *range(1, 11), 600, 40_000]
+    inputs = [normal(32, rows[seed % len(rows)], seed=seed).T for seed in range(78)]
     with ThreadPoolExecutor(4) as pool:
         answers = list(pool.map(lambda x: model.run({"features": x})["logits"], inputs))
     for x, answer in zip(inputs, answers, strict=True):
         assert_close(answer, run(perceptron(), features=x)[0])
-    assert len(model._bound) == runtime.MOST_BOUND_SHAPES
+    assert len(model._transfers.graphs) == runtime.MOST_GRAPHS
+
+
+def test_a_view_keeps_its_pinned_block_and_hoarding_is_bounded(pinned, monkeypatch):
+    monkeypatch.setattr(runtime, "MOST_PINNED_BYTES", 2048)
+    model, inputs = pinned(), [normal(2, 32, seed=seed) for seed in range(20)]
+    for x in inputs:
+        model.run({"features": x})
+    assert model._transfers.host.total == 256
+    views = [model.run({"features": x})["logits"][1] for x in inputs]
+    assert model._transfers.host.total == 2048
+    for x, view in zip(inputs, views, strict=True):
+        assert_close(view, run(perceptron(), features=x)[0][1])
+
+
+def test_pinned_and_device_arrays_go_in_and_come_out(pinned):
+    graph = parse("(float[n, 32] x) => (float[n, 32] y) { y = Neg(x) }")
+    model = pinned(graph)
+    x = model.pinned((1000, 32))
+    x[:] = normal(1000, 32)
+    once = model.run({"x": x}, device_outputs=True)["y"]
+    assert_close(model.run({"x": once})["y"], x)
+    assert_close(once.numpy(), -x)
+
+
+def test_without_replay_outputs_may_change_their_shape(pinned):
+    model = pinned(parse("(float[3] x) => (int64[1, n] y) { y = NonZero(x) }"), replay="0")
+    answers = [model.run({"x": np.float32(x)})["y"] for x in ([1, 0, 1], [0, 0, 0], [0, 2, 0])]
+    assert [answer.tolist() for answer in answers] == [[[0, 2]], [[]], [[1]]]
+
+
+def test_a_wrong_input_is_refused_and_spoils_nothing(pinned):
+    model, x = pinned(), normal(2, 32)
+    for wrong in ({"features": x.astype(np.float64)}, {"other": x}, {"features": x[:, :5]}):
+        with pytest.raises(Exception, match=r"(?i)invalid|failed to find|data type"):
+            model.run(wrong)
+    assert_close(model.run({"features": x})["logits"], run(perceptron(), features=x)[0])
+
+
+def test_device_outputs_need_a_gpu(tmp_path):
+    publish(tmp_path, cpu=Session())
+    with pytest.raises(runtime.UnavailableError, match="GPU"):
+        runtime.load(folder=tmp_path).run({"features": normal(1, 32)}, device_outputs=True)

@@ -89,7 +89,9 @@ class Session:
     config: dict[str, str] = field(default_factory=dict)
     threads: int = 0
     optimization: Level = "all"
-    bind_buffers: bool = False
+    pinned: bool = False
+    # The provider option that names its folder of compiled code, which lies beside the model.
+    cache_option: str = ""
     requires: dict[str, Any] = field(default_factory=dict)
     libraries: tuple[str, ...] = ()
 

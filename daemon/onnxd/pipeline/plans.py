@@ -110,7 +110,7 @@ def _cuda(search: Search) -> None:
         return
     for plan in plans:
         search.attempt(
-            plan.then("cuda-graph", provider_options={"enable_cuda_graph": "1"}, bind_buffers=True)
+            plan.then("cuda-graph", provider_options={"enable_cuda_graph": "1"}, pinned=True)
         )
 
 

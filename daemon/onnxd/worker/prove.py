@@ -59,7 +59,7 @@ def _profile(
     options.profile_file_prefix = str(path.parent / "profile")
     # A replayed CUDA graph runs no node of its own, so there would be nothing to see.
     plain = {k: v for k, v in settings["provider_options"].items() if k != "enable_cuda_graph"}
-    settings = {**settings, "provider_options": plain, "bind_buffers": False}
+    settings = {**settings, "provider_options": plain, "pinned": False}
     model = model_class(path, settings, options=options)
     for _ in range(_PROFILED_RUNS):
         model.run(feeds)

@@ -64,7 +64,7 @@ def trial(request: Trial) -> Tried:
 
 def rounds(session: Session) -> int:
     """A bound shape runs normally, then is captured, then replayed: verify all three."""
-    return 3 if session.bind_buffers else 1
+    return 3 if session.pinned else 1
 
 
 def _with_ort(tried: Tried, folder: Path, reference: Reference, tolerance: float) -> Tried:

@@ -9,12 +9,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-import onnx
 
-from onnxd.messages import WORK, Session
-from onnxd.worker import sessions, values
+from onnxd.messages import WORK
+from onnxd.worker import values
 from onnxd.worker.samples.batches import read_batches
 from onnxd.worker.values import Array
+from onnxd.worker.watch import open_watching
 
 _SECONDS = 8
 _KEPT_VALUES = 300_000
@@ -54,17 +54,7 @@ def calibrate(
 
 
 def _watch(graph: Path, axes: Mapping[str, int], libraries: tuple[str, ...]) -> dict[str, Channels]:
-    model = onnx.load(graph, load_external_data=False)
-    known = {value.name for value in model.graph.output}
-    model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in axes if name not in known)
-    scratch = graph.with_name("watched.onnx")  # Beside it, to find its external data.
-    try:
-        onnx.save(model, scratch)
-        del model
-        session = Session(optimization="basic", libraries=libraries)
-        watched = sessions.open_model(scratch, sessions.resting(session))
-    finally:
-        scratch.unlink()
+    watched = open_watching(graph, axes, libraries, "basic")
     rng, end = np.random.default_rng(0), time.monotonic() + _SECONDS
     seen: dict[str, list[tuple[Array, ...]]] = {name: [] for name in axes}
     counts, samples = dict.fromkeys(axes, 0), 0
@@ -99,24 +89,3 @@ def _watch(graph: Path, axes: Mapping[str, int], libraries: tuple[str, ...]) -> 
                 counts[name] / samples,
             )
     return result
-
-
-def grid(seen: Channels, method: str) -> tuple[np.float32, np.uint8]:
-    """The step and zero point of an activation, by "minmax" or by least squared error, "mse"."""
-    low, high = min(float(seen.low.min()), 0), max(float(seen.high.max()), 1e-12)
-    if method == "mse":
-        # The sampled rows may hold no extreme, so each channel's own are counted in as rare values.
-        rare = np.r_[seen.low, seen.high]
-        rarity = 1 / (32 * seen.rows_per_sample * len(seen.low))
-
-        def loss(share: float) -> float:
-            def clipped(found: Array) -> Array:
-                return np.asarray((found - found.clip(low * share, high * share)) ** 2)
-
-            rounding = ((high - low) * share / 255) ** 2 / 12 * np.mean(seen.rows != 0)
-            return float(rounding + clipped(seen.rows).mean() + rarity * clipped(rare).sum())
-
-        share = min(np.geomspace(0.15, 1, 16), key=loss)
-        low, high = low * share, high * share
-    step = (high - low) / 255
-    return np.float32(step), np.uint8(round(-low / step))

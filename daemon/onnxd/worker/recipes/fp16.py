@@ -1,24 +1,138 @@
-"""Compute in float16, behind inputs and outputs that keep their types."""
+"""Compute in float16 wherever its range allows, behind inputs and outputs that keep their types."""
 
 from __future__ import annotations
 
+from pathlib import Path
+
+import numpy as np
+import onnx
 import onnx_ir as ir
+from onnx_ir.passes import common as passes
 
 from onnxd.messages import Build
+from onnxd.worker import graphs
+from onnxd.worker.graphs import MICROSOFT, Builder
 from onnxd.worker.recipes import NothingToDoError, Rewritten, modernize
+from onnxd.worker.recipes.peaks import activation_peaks, finite_peak
+
+FLOAT, HALF = ir.DataType.FLOAT, ir.DataType.FLOAT16
+# Other inputs will reach further than those that were watched.
+LARGEST, SMALLEST = 65504 / 4, 2.0**-14
+_MASKED = np.float32(-30_000)
+_FUSED = {
+    *("Attention", "MultiHeadAttention", "GroupQueryAttention", "RotaryEmbedding"),
+    *("SkipLayerNormalization", "SkipSimplifiedLayerNormalization", "FusedMatMul"),
+    *("Gelu", "BiasGelu", "FastGelu", "QuickGelu", "BiasSoftmax"),
+}
+# These count, rank or place things, or have no float16 kernel on CUDA.
+_EXACT = {
+    *("Cast", "CastLike", "CumSum", "Range", "TopK", "NonMaxSuppression", "RoiAlign"),
+    *("Upsample", "GridSample", "Einsum", "DFT", "STFT", "Det", "Floor", "Ceil", "Round", "Mod"),
+}
+_BIAS_INPUT = {
+    (MICROSOFT, "Attention"): 5,
+    (MICROSOFT, "MultiHeadAttention"): 5,
+    (MICROSOFT, "GroupQueryAttention"): 10,
+    ("", "Attention"): 3,
+}
+_PASSES_EPSILON = {"Add", "Clip", "Max", "Sqrt", "Pow", "Reciprocal", "Expand"}
 
 
-def convert(model: ir.Model, _: Build) -> Rewritten:
-    from onnxruntime.transformers.float16 import convert_float_to_float16
+def _is_bias(node: ir.Node, index: int) -> bool:
+    return _BIAS_INPUT.get((node.domain, node.op_type)) == index
 
-    if not any(value.dtype == ir.DataType.FLOAT for value in model.graph.initializers.values()):
-        raise NothingToDoError("it has no float32 weights")
-    proto = ir.to_proto(ir.external_data.load_to_model(modernize(model, opset=1)))
-    converted = convert_float_to_float16(
-        proto,
-        # Masks of -3e38 are clamped to this; twice as much must still fit when two are added.
-        max_finite_val=30_000,
-        keep_io_types=True,
-        disable_shape_infer=True,
-    )
-    return ir.from_proto(converted), {}
+
+def _takes_half(node: ir.Node, opset: int) -> bool:
+    if node.domain or node.op_type == "SimplifiedLayerNormalization":
+        return node.domain in ("", MICROSOFT) and (not node.domain or node.op_type in _FUSED)
+    nested = any(a.type == ir.AttributeType.GRAPH for a in node.attributes.values())
+    if nested or node.op_type in _EXACT or "dtype" in node.attributes:
+        return False
+    if not onnx.defs.has(node.op_type, opset) or "Sequence" in node.op_type:
+        return False
+    schema = onnx.defs.get_schema(node.op_type, opset)
+    return bool(schema.inputs) and any("tensor(float16)" in i.types for i in schema.inputs)
+
+
+def _out_of_range(peaks: dict[ir.Value, float]) -> set[ir.Value]:
+    outside = [value for value, peak in peaks.items() if peak > LARGEST or 0 < peak < SMALLEST]
+    # An epsilon is there for inputs that were not seen, so it must reach its division.
+    guarded = [v for v in outside if peaks[v] < 1 and np.size(graphs.constant(v)) == 1]
+    for value in guarded:
+        following = (n.outputs[0] for n in value.consumers() if n.op_type in _PASSES_EPSILON)
+        guarded += [output for output in following if output not in guarded]
+    return {*outside, *guarded}
+
+
+def _choose(graph: ir.Graph, peaks: dict[ir.Value, float]) -> tuple[set[ir.Node], int]:
+    """The nodes to compute in float16, and how many the range keeps out of it."""
+    outside = _out_of_range(peaks)
+    # Masks, positions and sizes come from shapes and integers alone, and stay exact.
+    data = {value for value in graph.inputs if value in peaks}
+    for value in graph.initializers.values():
+        if value in peaks and sum(size > 1 for size in np.shape(graphs.constant(value))) > 1:
+            data.add(value)
+    chosen, kept = set(), 0
+    for node in graph:
+        if node.op_type not in ("If", "Loop", "Scan") and not data.intersection(node.inputs):
+            continue
+        data.update(value for value in node.outputs if value in peaks)
+        if _takes_half(node, graph.opset_imports[""]) and node.op_type not in ("Shape", "Size"):
+            read = (v for index, v in enumerate(node.inputs) if not _is_bias(node, index))
+            if outside.intersection([*read, *node.outputs]):
+                kept += 1
+            else:
+                chosen.add(node)
+    return chosen, kept
+
+
+def _halve(value: ir.Value, chosen: set[ir.Node]) -> None:
+    """Give each reader of a float32 value the precision that it computes in."""
+    producer, uses = value.producer(), list(value.uses())
+    half = [u for u in uses if u.node in chosen and not (u.node.op_type == "Resize" and u.idx)]
+    if producer in chosen:
+        assert producer
+        others = [u for u in uses if u not in half and u.node.op_type not in ("Shape", "Size")]
+        if others or value.is_graph_output():
+            restored = Builder(producer)("Cast", value, to=FLOAT)
+            value.type = ir.TensorType(FLOAT)
+            graphs.substitute(value, restored)
+            for use in uses:
+                use.node.replace_input_with(use.idx, restored if use in others else value)
+            restored.producer().replace_input_with(0, value)  # type: ignore[union-attr]
+        value.type = ir.TensorType(HALF)
+    elif half:
+        add, weight = Builder(half[0].node), graphs.constant(value)
+        if any(_is_bias(*use) for use in half):
+            # As minus infinity, a mask would turn a row with nothing left in it into NaN.
+            converted = add("Cast", add("Max", value, _MASKED), to=HALF)
+        elif weight is not None:
+            converted = add.weight(weight.astype(np.float16))
+        else:
+            converted = add("Cast", value, to=HALF)
+        for use in half:
+            use.node.replace_input_with(use.idx, converted)
+
+
+def convert(model: ir.Model, request: Build) -> Rewritten:
+    model = modernize(model, opset=11)
+    passes.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(model)
+    graph = model.graph
+    watched = Path(request.folder, "float32.onnx")
+    graphs.save(passes.NameFixPass()(model).model, watched)
+    named = activation_peaks(watched, request.libraries)
+    for path in watched.parent.glob(f"{watched.name}*"):
+        path.unlink()
+    computed = [*graph.inputs, *(value for node in graph for value in node.outputs)]
+    peaks = {value: named[value.name] for value in computed if value.name in named}
+    for value in graph.initializers.values():
+        if (weight := graphs.constant(value)) is not None and weight.dtype == np.float32:
+            peaks[value] = finite_peak(weight)
+    chosen, kept = _choose(graph, peaks)
+    if not chosen:
+        raise NothingToDoError(
+            "its values leave the range of float16" if kept else "nothing in it can use float16"
+        )
+    for value in peaks:
+        _halve(value, chosen)
+    return model, {"fp16_nodes": len(chosen), "out_of_range_nodes": kept}

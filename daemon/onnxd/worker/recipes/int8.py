@@ -69,11 +69,13 @@ class Layers:
         int8_conv.quantize_convolutions(
             self.model.graph, convolutions, self.seen, settings["calibration"]
         )
+        normalized = int8_matmul.normalized(self.model.graph)
         # Last to first, since a layer's smoothing may fold into the weights of the one before.
         for index, layer in reversed(list(enumerate(self.products))):
             if index in chosen:
                 seen = self.seen[layer.activation]
-                int8_matmul.quantize_products(layer, seen, settings["smoothing"])
+                sharing = settings.get("sharing", 0) if layer.activation in normalized else 0
+                int8_matmul.quantize_products(layer, seen, settings["smoothing"], sharing)
 
 
 def prepared(model: ir.Model) -> ir.Model:

@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from onnxd.worker import graphs
 from onnxd.worker.graphs import Builder
-from onnxd.worker.recipes.calibration import Channels, grid
+from onnxd.worker.recipes.calibration import Channels
 from onnxd.worker.recipes.int8_weights import balance, round_weights
 from onnxd.worker.values import Array
 
@@ -117,6 +117,27 @@ def equalize(graph: ir.Graph, seen: Seen, strength: float) -> None:
         seen |= {value: seen[value].divided(divisor) for value in region if value in seen}
 
 
+def _grid(seen: Channels, method: str) -> tuple[np.float32, np.uint8]:
+    """The step and zero point of an activation, by "minmax" or by least squared error, "mse"."""
+    low, high = min(float(seen.low.min()), 0), max(float(seen.high.max()), 1e-12)
+    if method == "mse":
+        # The sampled rows may hold no extreme, so each channel's own are counted in as rare values.
+        rare = np.r_[seen.low, seen.high]
+        rarity = 1 / (32 * seen.rows_per_sample * len(seen.low))
+
+        def loss(share: float) -> float:
+            def clipped(found: Array) -> Array:
+                return np.asarray((found - found.clip(low * share, high * share)) ** 2)
+
+            rounding = ((high - low) * share / 255) ** 2 / 12 * np.mean(seen.rows != 0)
+            return float(rounding + clipped(seen.rows).mean() + rarity * clipped(rare).sum())
+
+        share = min(np.geomspace(0.15, 1, 16), key=loss)
+        low, high = low * share, high * share
+    step = (high - low) / 255
+    return np.float32(step), np.uint8(round(-low / step))
+
+
 def quantize_convolutions(
     graph: ir.Graph, chosen: Sequence[ir.Node], seen: Seen, method: str
 ) -> None:
@@ -124,7 +145,7 @@ def quantize_convolutions(
     rounded = written | {_source(node) for node in chosen}
     joins = _joins(graph, rounded)
     written |= {result_of(node) for node in joins}
-    grids = {value: grid(seen[value], method) for value in rounded}
+    grids = {value: _grid(seen[value], method) for value in rounded}
     for node in joins:
         if node.op_type == "MaxPool":
             grids[result_of(node)] = grids[_source(node)]

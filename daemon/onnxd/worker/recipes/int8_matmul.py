@@ -1,7 +1,8 @@
-"""int8 matrix products with one activation scale per row, found at run time.
+"""int8 matrix products, with activation scales that are found at run time.
 
-A row's result then does not depend on the rest of its batch, as it does with one scale per tensor.
-A calibrated scale would be faster, but clips on inputs longer than the samples.
+With a scale for each row, a row's result does not depend on the rest of its batch. Behind a layer
+norm no row can dwarf the others, so there the rows may share one, which is faster. A calibrated
+scale would clip on inputs longer than the samples.
 """
 
 from __future__ import annotations
@@ -18,6 +19,10 @@ from onnxd.worker.recipes.int8_weights import balance, round_weights
 from onnxd.worker.values import Array
 
 _FEWEST_WEIGHTS = 1024
+_BOUNDED_STEPS = {
+    *("MatMul", "Gemm", "Add", "Reshape", "Transpose", "Gather", "MultiHeadAttention"),
+    *("Relu", "Gelu", "BiasGelu", "FastGelu", "QuickGelu", "Tanh"),
+}
 
 
 def _weight(node: ir.Node) -> Array | None:
@@ -124,7 +129,28 @@ def _by_row(add: Builder, value: ir.Value, seen: Channels) -> tuple[ir.Value, np
     return add("Div", value, step), np.uint8(zero), step
 
 
-def quantize_products(layer: Products, seen: Channels, smoothing: float) -> None:
+def normalized(graph: ir.Graph) -> set[ir.Value]:
+    """The outputs of layer norms, and what only weights and bounded steps make of those."""
+    found: set[ir.Value] = set()
+    for node in graph:
+        # An attention's output is a mixture of its values; a reshape's second input is a shape.
+        places = {"MultiHeadAttention": slice(2, 3), "Reshape": slice(1), "Gather": slice(1)}
+        read = [v for v in node.inputs[places.get(node.op_type, slice(None))] if v]
+        varying = [value for value in read if graphs.constant(value) is None]
+        follows = node.op_type in _BOUNDED_STEPS and varying and found.issuperset(varying)
+        if follows or node.op_type.endswith(("LayerNormalization", "RMSNormalization")):
+            found.add(node.outputs[0])
+    return found
+
+
+def _coarsening(seen: Channels) -> float:
+    """How much coarser one scale for all rows is than the typical row's own."""
+    own = np.sqrt(np.square(np.ptp(seen.rows, axis=1)).mean())
+    return float((seen.high.max() - seen.low.min()) / max(own, 1e-30))
+
+
+def quantize_products(layer: Products, seen: Channels, smoothing: float, sharing: float) -> None:
+    """Rows share a scale if that makes their steps at most `sharing` times as coarse."""
     add, value, weights = Builder(layer.nodes[0]), layer.activation, layer.weights()
     if smoothing:
         peak = np.max([np.abs(weight).max(axis=1) for weight in weights], axis=0)
@@ -132,14 +158,22 @@ def quantize_products(layer: Products, seen: Channels, smoothing: float) -> None
         weights, seen = [weight * divisor[:, None] for weight in weights], seen.divided(divisor)
         if not _fold(layer, 1 / divisor):
             value = add("Mul", value, 1 / divisor)
-    value, zero, row_steps = _by_row(add, value, seen)
-    step = np.float32(1)
-    rounded = add("QuantizeLinear", value, step, zero)
+    step: ir.Value | np.float32
+    zero: ir.Value | np.uint8
+    if by_row := _coarsening(seen) >= sharing:
+        value, zero, row_steps = _by_row(add, value, seen)
+        step = np.float32(1)
+        rounded = add("QuantizeLinear", value, step, zero)
+    else:
+        rounding = ir.node("DynamicQuantizeLinear", [value], num_outputs=3)
+        add.graph.insert_before(add.anchor, rounding)
+        rounded, step, zero = rounding.outputs
     for node, weight in zip(layer.nodes, weights, strict=True):
         add = Builder(node)
         whole, scales = round_weights(weight)
         result = add(f"{MICROSOFT}.MatMulIntegerToFloat", rounded, whole, step, scales, zero)
-        result = add("Mul", result, row_steps)
+        if by_row:
+            result = add("Mul", result, row_steps)
         if len(node.inputs) > 2 and node.inputs[2]:
             result = add("Add", result, node.inputs[2])
         graphs.substitute(node.outputs[0], result)

@@ -1,0 +1,65 @@
+"""The largest finite magnitude of every float32 value, in the float32 run."""
+
+from __future__ import annotations
+
+import itertools
+import time
+from pathlib import Path
+
+import numpy as np
+import onnx
+from onnx.helper import make_node
+
+from onnxd.worker.reference import Reference
+from onnxd.worker.samples.batches import read_batches
+from onnxd.worker.values import Array
+from onnxd.worker.watch import open_watching
+
+_SECONDS = 6
+_PREFIX = "onnxd_peak/"
+
+
+def finite_peak(array: Array) -> float:
+    return float(np.abs(array).max(where=np.isfinite(array), initial=0))
+
+
+def _peak_of(name: str) -> list[onnx.NodeProto]:
+    infinite, finite, size = (f"{_PREFIX}{part}/{name}" for part in ("infinite", "finite", "size"))
+    return [
+        make_node("IsInf", [name], [infinite]),
+        make_node("Where", [infinite, f"{_PREFIX}zero", name], [finite]),
+        make_node("Abs", [finite], [size]),
+        make_node("ReduceMax", [size], [f"{_PREFIX}max/{name}"], keepdims=0),
+    ]
+
+
+def activation_peaks(graph: Path, libraries: tuple[str, ...]) -> dict[str, float]:
+    model = onnx.load(graph, load_external_data=False)
+    names = [name for node in model.graph.node for name in node.output if name]
+    # Only the runtime knows the types that its own operators give.
+    typed = open_watching(graph, names, libraries).session
+    ports = [*typed.get_inputs(), *typed.get_outputs()]
+    floats = {port.name for port in ports if port.type == "tensor(float)"}
+    nodes = [node for port in model.graph.input if port.name in floats for node in _peak_of(port.name)]
+    for node in model.graph.node:
+        nodes += [node, *(added for n in node.output if n in floats for added in _peak_of(n))]
+    del typed, ports, model.graph.node[:]
+    model.graph.node.extend(nodes)
+    model.graph.initializer.append(onnx.numpy_helper.from_array(np.float32(0), f"{_PREFIX}zero"))
+    watched = open_watching(graph, (f"{_PREFIX}max/{n}" for n in floats), libraries, model=model)
+
+    # Real samples alternate with made-up probes, so that the time limit starves neither.
+    made_up = sorted(
+        (probe.feeds for probe in Reference.load().probes),
+        key=lambda feeds: sum(map(np.size, feeds.values())),
+    )
+    real = (batch.feeds for batch in read_batches("tune"))
+    peaks, end = dict.fromkeys(floats, 0.0), time.monotonic() + _SECONDS
+    for pair in itertools.zip_longest(made_up, real):
+        for feeds in pair:
+            outputs = watched.run(feeds) if feeds is not None else {}
+            for name in floats if outputs else ():
+                peaks[name] = max(peaks[name], float(outputs[f"{_PREFIX}max/{name}"]))
+        if time.monotonic() > end:
+            break
+    return peaks
