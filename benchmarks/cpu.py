@@ -101,6 +101,12 @@ def describe_job(site, label):
         f"{best['samples']} unseen",
         flush=True,
     )
+    stages = (
+        "SELECT stage, sum(seconds) AS s FROM stage WHERE job_id = ? GROUP BY 1 ORDER BY s DESC"
+    )
+    print(
+        "      " + ", ".join(f"{r['stage']} {r['s']:.0f} s" for r in site.rows(stages, job["id"]))
+    )
     if label == "job":
         for row in site.rows("SELECT * FROM results WHERE is_opt"):
             speed = f"{row['speedup']:.2f}×" if row["speedup"] else ""

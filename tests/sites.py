@@ -21,7 +21,7 @@ class Site:
         self.inbox.mkdir(parents=True)
         self.configure()
 
-    def configure(self, code="trust", effort="quick", settle=0.2, grace=30, more=""):
+    def configure(self, code="sandbox", effort="quick", settle=0.2, grace=30, more=""):
         (self.root / "config.toml").write_text(
             f"[inbox]\nsettle_seconds = {settle}\ngrace_seconds = {grace}\n"
             f'[security]\ncode = "{code}"\n[model]\neffort = "{effort}"\n{more}'

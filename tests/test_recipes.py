@@ -260,7 +260,8 @@ STRETCHES = [
     "{y}_a = Div({x}, large)  {y}_b = Div({y}_a, large)  {y}_c = Mul({y}_b, large)  "
     "{y} = Mul({y}_c, large)",
     "{y}_a = Add({x}, mask)  {y} = Softmax({y}_a)",
-    "{y}_a = Mul({x}, some)  {y}_b = Mul({y}_a, {y}_a)  {y}_c = Sqrt({y}_b)  {y} = Div({y}_c, some)",
+    "{y}_a = Mul({x}, some)  {y}_b = Mul({y}_a, {y}_a)  {y}_c = Sqrt({y}_b)  "
+    "{y} = Div({y}_c, some)",
 ]
 
 
@@ -308,5 +309,6 @@ def test_fp16_feeds_control_flow_and_survives_a_fully_masked_row():
     )
     half, facts = halved(model, x := normal(1, 2, 8))
     assert facts["fp16_nodes"] == 2
-    assert np.isfinite(answer := run(half, x=x)[0]).all()
+    (answer,) = run(half, x=x)
+    assert np.isfinite(answer).all()
     assert_close(answer[:, 0], run(model, x=x)[0][:, 0], 1e-2)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import difflib
 import math
+import re
 import tomllib
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, TypeVar, get_args
@@ -22,12 +23,22 @@ from pydantic import (
 
 from onnxd import messages
 
-EXECUTION_PROVIDERS = {"cpu": "CPUExecutionProvider", "cuda": "CUDAExecutionProvider"}
+EXECUTION_PROVIDERS = {
+    "cpu": messages.CPU,
+    "cuda": messages.CUDA,
+    "tensorrt": messages.TENSORRT,
+    "openvino": messages.OPENVINO,
+}
+_CACHE_OPTIONS = {messages.TENSORRT: "trt_engine_cache_path", messages.OPENVINO: "cache_dir"}
+# A provider's artifact is a folder of its name, beside these.
+_TAKEN_NAMES = ("portable", "variants", "lib")
 
 Count = Annotated[int, Field(gt=0, strict=True)]
 Share = Annotated[float, Field(gt=0, le=1)]
 Effort = Literal["quick", "standard", "thorough"]
 _listed = BeforeValidator(lambda value: value if isinstance(value, list | tuple) else [value])
+Folders = Annotated[tuple[Path, ...], _listed]
+MOST_OPTIONS_BYTES = 16_384
 
 
 class ConfigError(Exception):
@@ -106,11 +117,21 @@ class Options(Table):
     tolerance: Tolerance = Tolerance()
     preprocess: Preprocess = Preprocess()
 
+    def ranges(self) -> dict[str, messages.ShapeRange]:
+        return {name: messages.ShapeRange(**dict(shape)) for name, shape in self.shapes.items()}
+
 
 class Paths(Table):
     inbox: Path = Path("inbox")
     outbox: Path = Path("outbox")
     state: Path = Path("state")
+
+    @property
+    def timing_cache(self) -> Path:
+        return self.state / "timing-cache"
+
+    def job(self, job_id: int) -> Path:
+        return self.state / "jobs" / str(job_id)
 
 
 class Inbox(Table):
@@ -118,20 +139,37 @@ class Inbox(Table):
     grace_seconds: NonNegativeFloat = 30
     scan_seconds: PositiveFloat = 60
     ignore: Annotated[tuple[str, ...], _listed] = ("old_*",)
+    consume: bool = False
+    link_targets: Folders = ()
 
 
 class Security(Table):
     code: messages.CodePolicy = "sandbox"
+    readable: Folders = ()
+
+
+class Retention(Table):
+    versions: Count | None = None
+    days: PositiveFloat = 30
 
 
 class Limits(Table):
     stage_seconds: PositiveFloat = 1800
     train_seconds: PositiveFloat = 6 * 3600
+    build_seconds: PositiveFloat = 3600
+    memory_gb: PositiveFloat | None = None
+    drop_gb: PositiveFloat = 200
+    drop_files: Count = 200_000
+    unpacked_gb: PositiveFloat = 200
 
 
 class Provider(Table):
     required: bool = False
-    options: dict[str, str | int] = {}
+    name: str | None = None
+    python: Path | None = None
+    device_id: NonNegativeInt | None = None
+    options: dict[str, str | bool | int] = {}
+    cache_option: str | None = None
 
 
 class Config(Table):
@@ -139,23 +177,45 @@ class Config(Table):
     inbox: Inbox = Inbox()
     security: Security = Security()
     limits: Limits = Limits()
-    providers: dict[str, Provider] = {name: Provider() for name in EXECUTION_PROVIDERS}
+    retention: Retention = Retention()
+    providers: dict[str, Provider] = {name: Provider() for name in ("cpu", "cuda", "tensorrt")}
     model: Options = Options()
+    _file: Path | None = None
+
+    @property
+    def file(self) -> Path | None:
+        return self._file
 
     @model_validator(mode="after")
     def _known_providers(self) -> Self:
-        _check_names("providers", list(self.providers), list(EXECUTION_PROVIDERS))
+        for key, provider in self.providers.items():
+            if not re.fullmatch(r"\w[\w-]*", key, re.ASCII) or key in _TAKEN_NAMES:
+                raise ValueError(f'providers: "{key}" cannot name a folder in a version')
+            if not provider.name and key not in EXECUTION_PROVIDERS:
+                raise ValueError(
+                    f'providers: unknown provider "{key}"; choose from '
+                    f"{', '.join(EXECUTION_PROVIDERS)}, or give its table ONNX Runtime's name "
+                    'for it, such as name = "DnnlExecutionProvider"'
+                )
         _check_names("model.providers", self.model.providers or (), list(self.providers))
         if not self.providers:
             raise ValueError("providers: the table is empty; add [providers.cpu] or remove it")
         return self
 
     def session(self, provider: str) -> messages.Session:
+        table = self.providers[provider]
+        name = table.name or EXECUTION_PROVIDERS[provider]
+        # CUDA reads a switch as 0 or 1, TensorRT and OpenVINO as True or False.
         options = {
-            key: str(int(value) if isinstance(value, bool) else value)
-            for key, value in self.providers[provider].options.items()
+            key: str(int(value) if isinstance(value, bool) and name == messages.CUDA else value)
+            for key, value in table.options.items()
         }
-        return messages.Session(EXECUTION_PROVIDERS[provider], options)
+        if table.device_id is not None:
+            options["device_id"] = str(table.device_id)
+        if name == messages.OPENVINO:
+            options.setdefault("device_type", "CPU")
+        cache_option = table.cache_option or _CACHE_OPTIONS.get(name, "")
+        return messages.Session(name, options, cache_option=cache_option)
 
 
 T = TypeVar("T", bound=Table)
@@ -171,13 +231,32 @@ def load_config(path: Path | None) -> Config:
     for key in ("outbox", "state"):
         if paths[key].is_relative_to(paths["inbox"]):
             raise ConfigError(f"{path}: paths.{key} is inside paths.inbox; give it its own folder")
-    return config.model_copy(update={"paths": Paths(**paths)})
+    # Not resolved: an environment's python is a link to the one that it was made from.
+    providers = {
+        key: p.model_copy(update={"python": p.python and base / p.python.expanduser()})
+        for key, p in config.providers.items()
+    }
+    update: dict[str, Any] = {"paths": Paths(**paths), "providers": providers}
+    for table, key in (("inbox", "link_targets"), ("security", "readable")):
+        given = getattr(config, table)
+        folders = tuple((base / folder.expanduser()).resolve() for folder in getattr(given, key))
+        update[table] = given.model_copy(update={key: folders})
+    config = config.model_copy(update=update)
+    config._file = path and path.absolute()
+    return config
 
 
 def load_options(config: Config, path: Path, name: str) -> Options:
     """Lay the options file at `path`, which the user knows as `name`, over `[model]`."""
+    if path.stat().st_size > MOST_OPTIONS_BYTES:
+        raise ConfigError(f"{name}: is over the limit of {MOST_OPTIONS_BYTES:,} bytes")
     merged = config.model.model_dump(exclude_unset=True)
     for key, value in _read(path, name).items():
+        if key == "providers" and isinstance(value, dict):
+            raise ConfigError(
+                f"{name}: only the administrator can set [providers.*], in config.toml; "
+                'here, choose among them, as in providers = ["cpu"]'
+            )
         both_tables = isinstance(value, dict) and isinstance(merged.get(key), dict)
         merged[key] = merged[key] | value if both_tables else value
     options = _validate(Options, merged, name)
@@ -201,7 +280,7 @@ def _read(path: Path, name: str) -> dict[str, Any]:
         raise ConfigError(f"{name}: {error.strerror}") from error
     except UnicodeDecodeError as error:
         raise ConfigError(f"{name}: is not UTF-8 text; save it as UTF-8") from error
-    except tomllib.TOMLDecodeError as error:
+    except (ValueError, RecursionError) as error:
         raise ConfigError(f"{name}: is not valid TOML: {error}") from error
 
 
@@ -237,8 +316,9 @@ def _keys(table: type[Table], path: list[str]) -> list[str]:
 
 def _suggestion(table: type[Table], key: str) -> str:
     path = key.split(".")
-    if table is Options and key in Config.model_fields:
-        return " (that table belongs in config.toml)"
+    owned = (Config, Security, Limits, Paths, Provider)
+    if table is Options and any(path[0] in own.model_fields for own in owned):
+        return " (only the administrator can set that, in config.toml)"
     keys = _keys(table, path)
     # A key under the wrong heading is as common as a misspelled one.
     moved = [known for known in keys if known.split(".")[-1] == path[-1].lower()]

@@ -127,7 +127,7 @@ class Gpu:
         try:
             self._driver = ctypes.CDLL("libcuda.so.1")
         except OSError:
-            raise UnavailableError("no NVIDIA driver is installed (libcuda.so.1)") from None
+            raise UnavailableError("no NVIDIA driver is installed (no libcuda.so.1)") from None
         self.index, self._device, self._context = index, ctypes.c_int(), ctypes.c_void_p()
         find = self._driver.cuDeviceGet
         if status := self._driver.cuInit(0) or find(ctypes.byref(self._device), index):
@@ -255,6 +255,8 @@ class _Source:
         if found is None:
             self.array = np.asarray(value, order="C")  # Kept, so that its address stays good.
             found = self.array.__array_interface__
+            if self.array.dtype.kind not in "biuf":
+                raise TypeError(f'The input "{name}" must be an array of numbers.')
         elif found.get("strides") is not None:
             raise ValueError(f'The device array "{name}" must be contiguous.')
         self.address: int = found["data"][0]
@@ -378,6 +380,7 @@ class Model:
         self.path, self.settings, self.provider = path, settings, provider
         self._transfers: _Transfers | None = None
         self._beyond: Model | None = None
+        self.cache: Path | None = None
         more = {}
         if settings["pinned"]:
             replay = settings["provider_options"].get("enable_cuda_graph") == "1"
@@ -409,6 +412,15 @@ class Model:
         transfers.gpu.enter()
         return np.asarray(_Pinned(transfers.host, shape, dtype))
 
+    def to_device(self, array: Any) -> DeviceArray:
+        """A copy of a host array on the model's GPU."""
+        transfers, source = self._gpu_side(), _Source("", array)
+        transfers.gpu.enter()
+        target = DeviceArray(transfers.device, *source.layout)
+        transfers.gpu.copy(target.address, source.address, target.nbytes)
+        transfers.gpu.wait()
+        return target
+
     def _gpu_side(self) -> _Transfers:
         if self._transfers is None:
             if not self._on_gpu:
@@ -420,7 +432,7 @@ class Model:
         return all(
             least <= size <= most
             for name, (low, high) in self._ranges.items()
-            for least, size, most in zip(low, np.shape(inputs.get(name)), high, strict=False)
+            for least, size, most in zip(low, np.shape(inputs.get(name, ())), high, strict=False)
         )
 
     def _without_engine(self) -> Model:
@@ -428,8 +440,8 @@ class Model:
             text = f"Shapes outside the TensorRT engine's {self._ranges} run on CUDA instead."
             warnings.warn(text, RuntimeWarning, stacklevel=3)
             options = {"device_id": str(device_id(self.settings))}
-            plain = {"provider": CUDA, "provider_options": options, "optimization": "all"}
-            plain |= {"requires": {}, "cache_option": "", "pinned": False}
+            plain: dict[str, Any] = {"provider": CUDA, "provider_options": options, "requires": {}}
+            plain |= {"optimization": "all", "cache_option": "", "pinned": False}
             self._beyond = Model(self.path, {**self.settings, **plain})
         return self._beyond
 

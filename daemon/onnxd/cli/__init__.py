@@ -12,6 +12,7 @@ import typer
 
 if TYPE_CHECKING:
     from onnxd.config import Config
+    from onnxd.store.queue import Queue
 
 app = typer.Typer(
     help="Drop a model into a folder; get back the fastest artifact that gives the same answers.",
@@ -28,6 +29,9 @@ ConfigFile = Annotated[
     ),
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+JobName = Annotated[
+    str, typer.Argument(metavar="MODEL|JOB", help="A job's number, or a model for its newest job.")
+]
 
 
 def _stop(message: object, code: int = 2) -> NoReturn:
@@ -65,16 +69,16 @@ def run(
     ] = False,
 ) -> None:
     """Watch the inbox, and publish each model that arrives."""
-    from onnxd import service
     from onnxd.cli.setup import drop_example
+    from onnxd.service import daemon, logs, presence
 
     with _configured(config) as settings:
-        service.configure_logs()
+        logs.configure_logs()
         if example:
             drop_example(settings.paths.inbox)
         try:
-            raise typer.Exit(0 if service.run(settings, once) else 1)
-        except service.AlreadyRunningError as error:
+            raise typer.Exit(0 if daemon.run(settings, once) else 1)
+        except presence.AlreadyRunningError as error:
             _stop(error)
 
 
@@ -86,6 +90,7 @@ def status(
 ) -> None:
     """List the queue and the recent jobs."""
     from onnxd.cli import display
+    from onnxd.service.presence import running_daemon
     from onnxd.store import database, reports
 
     with _configured(config) as settings:
@@ -94,7 +99,7 @@ def status(
             reports.status(database.open_for_reading(settings.paths.state), limit)
             if started
             else reports.NO_JOBS
-        )
+        ) | {"daemon": running_daemon(settings.paths.state)}
         if as_json:
             typer.echo(json.dumps(report, indent=2))
         else:
@@ -103,12 +108,7 @@ def status(
 
 @app.command()
 def show(
-    name: Annotated[
-        str,
-        typer.Argument(
-            metavar="MODEL|JOB", help="A job's number, or a model's name for its newest job."
-        ),
-    ],
+    name: JobName,
     config: ConfigFile = None,
     as_json: AsJson = False,
 ) -> None:
@@ -131,24 +131,90 @@ def show(
             display.print_job(report)
 
 
-@app.command()
-def retry(
-    name: Annotated[str, typer.Argument(metavar="MODEL|JOB", help="A failed job, or its model.")],
-    config: ConfigFile = None,
-) -> None:
-    """Queue a failed job again, on the same files."""
-    from onnxd.store import database, reports
+@contextmanager
+def _writing(settings: Config) -> Iterator[Queue]:
+    from onnxd.store import database
     from onnxd.store.queue import Queue
 
+    database.open_for_reading(settings.paths.state)  # Which refuses if there is none yet.
+    engine = database.open_for_writing(settings.paths.state)
+    try:
+        yield Queue(engine)
+    except LookupError as error:
+        _stop(f"{error}.", 1)
+    finally:
+        database.close(engine, settings.paths.state)
+
+
+def _job_number(queue: Queue, name: str) -> int:
+    from onnxd.store import reports
+
+    if (job := reports.find_job(queue.engine, name)) is None:
+        raise LookupError(f'there is no job or model "{name}"')
+    return int(job["id"])
+
+
+@app.command()
+def retry(name: JobName, config: ConfigFile = None) -> None:
+    """Queue a failed or cancelled job again, on the same files."""
+    with _configured(config) as settings, _writing(settings) as queue:
+        queue.retry(number := _job_number(queue, name))
+    typer.echo(f"Job {number} is queued again.")
+
+
+@app.command()
+def cancel(name: JobName, config: ConfigFile = None) -> None:
+    """End a queued or running job. Nothing of it is published."""
+    with _configured(config) as settings, _writing(settings) as queue:
+        queue.cancel(number := _job_number(queue, name))
+    typer.echo(f"Job {number} is cancelled.")
+
+
+@app.command()
+def prune(
+    config: ConfigFile = None,
+    versions: Annotated[
+        int | None, typer.Option(min=1, help="Keep this many of each model, not [retention]'s.")
+    ] = None,
+    days: Annotated[
+        float | None, typer.Option(min=0, help="Keep snapshots and logs this long.")
+    ] = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only list what would go.")] = False,
+) -> None:
+    """Remove old versions, snapshots, logs and caches; never `latest`."""
+    from onnxd.pipeline import retention
+
+    with _configured(config) as settings, _writing(settings) as queue:
+        given = {k: v for k, v in (("versions", versions), ("days", days)) if v is not None}
+        kept = settings.retention.model_copy(update=given)
+        removed = retention.prune(
+            settings.model_copy(update={"retention": kept}), queue.engine, dry_run=dry_run
+        )
+    for path in removed:
+        typer.echo(f"{'Would remove' if dry_run else 'Removed'} {path}")
+    if not removed:
+        typer.echo(
+            f"Nothing to remove: {kept.versions or 'all'} versions of each model stay, and "
+            f"snapshots and logs for {kept.days:g} days."
+        )
+
+
+@app.command()
+def reproduce(
+    request: Annotated[Path, typer.Argument(help="A .json file in a job's logs folder.")],
+    provider: Annotated[str | None, typer.Option(help="Use this provider's environment.")] = None,
+    config: ConfigFile = None,
+) -> None:
+    """Run one stage of a failed job again, confined as it was, and print its output."""
+    from onnxd.cli.reproduce import run_again
+
     with _configured(config) as settings:
-        job = reports.find_job(database.open_for_reading(settings.paths.state), name)
-        if job is None:
-            _stop(f'there is no job or model "{name}".', 1)
+        if provider and provider not in settings.providers:
+            _stop(f'there is no provider "{provider}" in the configuration.')
         try:
-            Queue(database.open_for_writing(settings.paths.state)).retry(job["id"])
-        except LookupError:
-            _stop(f"job {job['id']} has not failed; its state is {job['state']}.", 1)
-        typer.echo(f"Job {job['id']} is queued again.")
+            raise typer.Exit(0 if run_again(settings, request.absolute(), provider) else 1)
+        except ValueError as error:
+            _stop(error)
 
 
 @app.command()

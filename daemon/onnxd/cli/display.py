@@ -41,6 +41,10 @@ def _size(size: int) -> str:
 
 def print_status(report: Row, inbox: Path) -> None:
     out = console()
+    if report["daemon"] and (reason := report["daemon"]["paused"]):
+        out.print(f"Paused: {reason}. It resumes by itself.", style="bold", soft_wrap=True)
+    elif not report["daemon"] and report["counts"]["queued"] + report["counts"]["running"]:
+        out.print("No daemon is running, so the queue waits for `onnxd run`.", style="bold")
     if not report["jobs"]:
         out.print(f"No jobs yet. Start `onnxd run`, and drop a model into {inbox}.", soft_wrap=True)
         return
@@ -91,7 +95,12 @@ def _winner(rows: list[Row], path: str) -> Iterator[tuple[str, str]]:
         )
         if row["speedup"]:
             text += f", {row['speedup']:.2f}× ({row['speedup_low']:.2f}–{row['speedup_high']:.2f})"
+        if row["device_p50_ms"]:
+            text += f"; {_ms(row['device_p50_ms'])} ms on device arrays"
         yield "speed" * (not index), text
+    if best["gpu_bytes"] is not None:
+        copies = "" if best["copies"] is None else f", {best['copies']} copies to or from the CPU"
+        yield "GPU", f"{_size(best['gpu_bytes'])} at its peak{copies}"
     quality = [f"relative error {best['error']:.1e}"]
     if best["agreement"] is not None:
         quality.append(f"{best['agreement']:.1%} agree (at least {best['agreement_low']:.1%})")

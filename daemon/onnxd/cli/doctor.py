@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import os
-import threading
+import tempfile
 from collections.abc import Iterator
 from importlib import metadata
+from pathlib import Path
 
 from onnxd.cli.display import console, grid
 from onnxd.config import Config
+from onnxd.executors import sandbox
 from onnxd.executors.local import LocalExecutor
 from onnxd.messages import Failure
 from onnxd.pipeline.providers import Providers
@@ -22,11 +24,13 @@ def _version(package: str) -> str | None:
 
 
 def _providers(config: Config) -> list[Finding]:
-    executor, findings = LocalExecutor(threading.Event()), []
-    try:
-        checks = {name: Providers(config, executor).check(name) for name in config.providers}
-    finally:
-        executor.close()
+    findings = []
+    with tempfile.TemporaryDirectory() as slots:
+        executor = LocalExecutor(config, Path(slots))
+        try:
+            checks = {name: Providers(config, executor).check(name) for name in config.providers}
+        finally:
+            executor.close()
     none_works = all(isinstance(facts, Failure) for facts in checks.values())
     for name, facts in checks.items():
         if isinstance(facts, Failure):
@@ -60,22 +64,23 @@ def _surroundings(config: Config) -> Iterator[Finding]:
             "ok" if version else "absent",
             version or f'install the "{extra}" extra to use it',
         )
-    if config.security.code == "trust":
-        yield "code", "trusted", "anyone who can write to the inbox can run code as this user"
-    else:
-        yield (
-            "code",
-            "refused",
-            (
-                f'security.code is "{config.security.code}", so definitions, scripts, '
-                "TorchScript and "
-                '.pt2 files fail; "trust" runs them'
-            ),
+
+
+def _code(policy: str) -> Finding:
+    if policy == "trust":
+        return "code", "trusted", "anyone who can write to the inbox can run code as this user"
+    if obstacle := sandbox.obstacle():
+        text = (
+            f"{obstacle}, so drops that hold code fail, and the others are read unconfined. "
+            "Install bubblewrap, and allow it user namespaces."
         )
+        return "sandbox", "WARNING", text
+    what = "code in drops is refused" if policy == "refuse" else "code in drops runs confined"
+    return "sandbox", "works", what
 
 
 def examine(config: Config) -> bool:
     """Print the findings, and tell whether jobs can succeed."""
-    findings = [*_providers(config), *_surroundings(config)]
+    findings = [*_providers(config), *_surroundings(config), _code(config.security.code)]
     console().print(grid(findings))
     return all(verdict != "FAILS" for _, verdict, _ in findings)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol, TypeVar
 
@@ -10,10 +12,21 @@ from onnxd.messages import Request
 T = TypeVar("T")
 
 
-class StoppedError(Exception):
-    """The daemon is stopping; the job is not to blame."""
+@dataclass(frozen=True)
+class Task:
+    """Where and how long a request runs. With no `folder`, it needs none of a job's files.
+
+    `provider` picks that provider's environment and devices. `tick` is called a few times a
+    second with the worker's last line of output, and may raise to have the worker killed.
+    """
+
+    folder: Path | None
+    log: Path
+    seconds: float
+    provider: str | None = None
+    tick: Callable[[str], object] = len
 
 
 class Executor(Protocol):
-    def run(self, request: Request, outcome: type[T], folder: Path, log: Path, seconds: float) -> T:
-        """Run `request` in `folder`. Raise StageError if it fails, crashes or takes too long."""
+    def run(self, request: Request, outcome: type[T], task: Task) -> T:
+        """Raise StageError if it fails, crashes, or passes a limit."""

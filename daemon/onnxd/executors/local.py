@@ -7,101 +7,160 @@ process: a crash costs one request, and all of its memory comes back.
 from __future__ import annotations
 
 import contextlib
-import json
 import os
-import select
 import shlex
+import shutil
 import signal
 import subprocess
 import sys
-import threading
-import time
 from pathlib import Path
 from typing import Any, TypeVar
 
-from onnxd.executors import StoppedError
-from onnxd.messages import Failure, Request, StageError, wire
+import psutil
+
+import onnxd
+from onnxd.config import Config
+from onnxd.executors import Task, sandbox
+from onnxd.executors.server import Log, Server
+from onnxd.executors.slot import Slot, disarm
+from onnxd.messages import CPU, IN_SANDBOX, OPENVINO, WORK, Failure, Request, StageError, wire
 
 T = TypeVar("T")
 
-_COMMAND = (sys.executable, "-P", "-m", "onnxd.worker")
+SLOTS = "sandboxes"
+_OUTCOME = "outcome.json"
+_MOST_OUTCOME_BYTES = 16 << 20
 _ENVIRONMENT = {
     "ORT_DISABLE_TELEMETRY": "1",
     "HF_HUB_OFFLINE": "1",
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "HF_HUB_DISABLE_PROGRESS_BARS": "1",
     "NO_COLOR": "1",
+    "PYTHONUNBUFFERED": "1",
     # Idle BLAS threads spin, and would take a core from the model being timed.
     "OPENBLAS_THREAD_TIMEOUT": "4",
 }
 
 
 class LocalExecutor:
-    def __init__(self, stop: threading.Event) -> None:
-        self._stop = stop
-        self._server: subprocess.Popen[bytes] | None = None
+    def __init__(self, config: Config, slots: Path | None = None) -> None:
+        """`slots` must be on the file system of the jobs' folders."""
+        self._config, self._slots = config, slots or config.paths.state / SLOTS
+        self._servers: dict[tuple[Path, tuple[Path, ...]], Server] = {}
+        self._slot: Slot | None = None
+        self._sandboxed = False
+        gigabytes = config.limits.memory_gb
+        self._memory = int(gigabytes * 1e9 if gigabytes else psutil.virtual_memory().total * 0.9)
 
-    def warm(self) -> subprocess.Popen[bytes]:
-        """Start the fork server, so that its imports overlap with the wait for a drop."""
-        if self._server is None or self._server.poll() is not None:
-            self.close()
-            self._server = subprocess.Popen(
-                [*_COMMAND, "--serve"],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                env=os.environ | _ENVIRONMENT,
-                start_new_session=True,
-                bufsize=0,
-            )
-        return self._server
+    def warm(self, provider: str | None = None) -> Server:
+        """Start a fork server, so that its imports overlap with the wait for a drop."""
+        if self._slot is None:
+            self._sandboxed = self._config.security.code != "trust" and not sandbox.obstacle()
+            self._slot = Slot.make(self._slots)
+        own = provider and self._config.providers[provider].python
+        key = own or Path(sys.executable), self._devices(provider)
+        if key in self._servers and not self._servers[key].alive:
+            self._servers.pop(key).close()
+        if key not in self._servers:
+            self._servers[key] = self._start(*key)
+        return self._servers[key]
+
+    def _devices(self, provider: str | None) -> tuple[Path, ...]:
+        if not provider or not self._sandboxed:
+            return ()
+        session = self._config.session(provider)
+        on_cpu = session.provider == OPENVINO and session.provider_options["device_type"] == "CPU"
+        return () if on_cpu or session.provider == CPU else sandbox.accelerators()
+
+    def _start(self, python: Path, devices: tuple[Path, ...]) -> Server:
+        assert self._slot
+        entry = [str(Path(onnxd.__path__[0], "worker", "standalone.py")), "--serve"]
+        hidden = ("NOTIFY_SOCKET", IN_SANDBOX)
+        environment = {name: value for name, value in os.environ.items() if name not in hidden}
+        try:
+            around = []
+            if self._sandboxed:
+                around = sandbox.command(self._config, self._slot, python, devices)
+                environment = sandbox.environment()
+            command = [*around, str(python), "-P", *entry]
+            return Server(command, environment | _ENVIRONMENT, self._sandboxed)
+        except (OSError, subprocess.CalledProcessError) as error:
+            why = error.strerror if isinstance(error, OSError) else "it is not Python 3.11 or later"
+            hint = "Check `python` in the provider's table of config.toml."
+            raise StageError("no-python", f"{python} does not start: {why}", hint) from error
+
+    def _kill(self) -> None:
+        while self._servers:
+            self._servers.popitem()[1].close()
 
     def close(self) -> None:
-        """Kill the server, the running worker and whatever that has started."""
-        if self._server:
-            with self._server, contextlib.suppress(ProcessLookupError):
-                os.killpg(self._server.pid, signal.SIGKILL)
-            self._server = None
+        self._kill()
+        if self._slot:
+            self._slot.remove()
+            self._slot = None
 
-    def run(self, request: Request, outcome: type[T], folder: Path, log: Path, seconds: float) -> T:
-        path, answer = log.with_suffix(".json"), log.with_suffix(".outcome.json")
+    def run(self, request: Request, outcome: type[T], task: Task) -> T:
+        path, answer = task.log.with_suffix(".json"), task.log.with_suffix(".outcome.json")
         wire.write(path, request)
         answer.unlink(missing_ok=True)
-        command = shlex.join([*_COMMAND, str(path.relative_to(folder))])
-        again = f"To reproduce it: cd {shlex.quote(str(folder))} && {command}"
+        again = self._again(path, task)
         try:
-            status = self._exchange([str(folder), str(path), str(log)], seconds)
+            status = self._exchange(path, answer, task)
         except TimeoutError:
             raise StageError(
                 "timeout",
-                f"The worker did not finish within {seconds:g} s.",
-                f"Raise the deadline under [limits] in config.toml if it needs longer. {again}",
+                f"The worker did not finish within {task.seconds:g} s.",
+                f"Raise the deadline under [limits] in config.toml if it needs longer.{again}",
+            ) from None
+        except MemoryError:
+            raise StageError(
+                "memory",
+                f"The worker passed its memory limit of {self._memory / 1e9:.3g} GB.",
+                f"Raise limits.memory_gb in config.toml if it needs more.{again}",
             ) from None
         try:
             kinds: tuple[type[Any], ...] = (outcome, Failure)
             result: T | Failure = wire.read(answer, *kinds)
-        except (OSError, ValueError):
-            raise StageError("crash", _death(status), f"Read its log. {again}") from None
+        except (OSError, ValueError, RecursionError):
+            raise StageError("crash", _death(status), f"Read its log.{again}") from None
         if isinstance(result, Failure):
-            hint = f"{result.hint} {again}" if result.kind == "unexpected" else result.hint
+            hint = result.hint + again * (result.kind == "unexpected")
             raise StageError(result.kind, result.message, hint)
         return result
 
-    def _exchange(self, order: list[str], seconds: float) -> int:
-        server = self.warm()
-        assert server.stdin and server.stdout
-        deadline = time.monotonic() + seconds
-        with contextlib.suppress(BrokenPipeError):
-            server.stdin.write(json.dumps(order).encode() + b"\n")
-        while not select.select([server.stdout], [], [], 0.2)[0]:
-            if self._stop.is_set() or time.monotonic() > deadline:
-                self.close()
-                raise StoppedError if self._stop.is_set() else TimeoutError
-        line = server.stdout.readline()
-        status = int(line) if line else server.wait()
-        if status or not line:
-            self.close()
-            if self._stop.is_set():
-                raise StoppedError
+    def _again(self, request: Path, task: Task) -> str:
+        words = [sys.executable, "-m", "onnxd", "reproduce", str(request)]
+        words += ["--provider", task.provider] if task.provider else []
+        words += ["--config", str(self._config.file)] if self._config.file else []
+        return f" To reproduce it: {shlex.join(words)}" if task.folder else ""
+
+    def _exchange(self, request: Path, answer: Path, task: Task) -> int:
+        server, slot = self.warm(task.provider), self._slot
+        assert slot
+        own = None if self._sandboxed else task.folder
+        work = own / WORK if own else slot.writable
+        with slot.lent(None if own else task.folder), task.log.open("wb", 0) as file:
+            work.mkdir(exist_ok=True)
+            order = [str(own or slot.path), str(request), f"{WORK}/{_OUTCOME}"]
+            if self._sandboxed:
+                shutil.copyfile(request, slot.readable / "request.json")
+                order[:2] = sandbox.JOB, "request.json"
+            log = Log(file)
+            try:
+                status = server.work(order, log, task.seconds, self._memory, task.tick)
+            except BaseException:
+                self._kill()
+                raise
+            if status:
+                self._kill()
+            log.finish()
+            disarm(work)
+            with contextlib.suppress(FileNotFoundError):
+                written = work / _OUTCOME
+                if written.is_dir():
+                    shutil.rmtree(written)
+                fits = written.stat().st_size < _MOST_OUTCOME_BYTES
+                shutil.move(written, answer) if fits else written.unlink()
         return status
 
 
@@ -109,4 +168,5 @@ def _death(status: int) -> str:
     if status >= 0:
         return f"The worker exited with status {status} and gave no result."
     why = ", which usually means that memory ran out" if -status == signal.SIGKILL else ""
-    return f"The worker was killed by {signal.Signals(-status).name}{why}."
+    name = signal.Signals(-status).name if -status in list(signal.Signals) else f"signal {-status}"
+    return f"The worker was killed by {name}{why}."

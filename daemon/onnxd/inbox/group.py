@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
 from onnxd.inbox import references
-from onnxd.inbox.listing import Listing
+from onnxd.inbox.listing import CLOSED_FOLDER, OUTSIDE_FOLDER, TOO_MANY, Listing
 from onnxd.messages import Drop
 
 # The last line is formats that we cannot read: their jobs fail with a way to convert them.
@@ -47,6 +47,8 @@ class Group:
     arriving: tuple[str, ...] = ()
     # No part of it, but while these change, its folder is still being copied.
     nearby: tuple[str, ...] = ()
+    # Its files that a training run's next checkpoint will need too.
+    lasting: frozenset[str] = frozenset()
 
 
 def find_drops(listing: Listing) -> list[Group]:
@@ -58,7 +60,10 @@ def find_drops(listing: Listing) -> list[Group]:
     groups = list(_loose(listing, loose, tops))
     claimed = {path for group in groups for path in group.files}
     for name, paths in tops.items():
-        if name not in listing.files and not name.endswith(".samples"):
+        closed = listing.files.get(name) in (CLOSED_FOLDER, OUTSIDE_FOLDER, TOO_MANY)
+        if closed and name not in claimed:
+            groups.append(Group(Drop(name, name, "file"), frozenset([name])))
+        elif name not in listing.files and not name.endswith(".samples"):
             groups += _Folder(listing, name, [p for p in paths if p not in claimed]).drops()
     return sorted(groups, key=_order)
 
@@ -129,7 +134,7 @@ def _loose(listing: Listing, loose: list[str], tops: dict[str, list[str]]) -> It
 class _Folder:
     def __init__(self, listing: Listing, name: str, paths: list[str]) -> None:
         self.listing, self.name = listing, name
-        self.samples = [p for p in paths if p.startswith(f"{name}/samples/")]
+        self.samples = [p for p in paths if f"{p}/".startswith(f"{name}/samples/")]
         self.paths = [p for p in paths if not p.startswith(f"{name}/samples/")]
         samples = f"{name}/samples" if self.samples else None
         if archive := self._has("samples.npz"):
@@ -159,7 +164,8 @@ class _Folder:
             if p.startswith(watched) and not _LOGS.search(p.removeprefix(watched))
         ]
         group = _group(self.listing, drop, [*parts, *self.samples], arriving)
-        return replace(group, nearby=tuple(nearby))
+        lasting = frozenset(path for path in group.files if not path.startswith(watched))
+        return replace(group, nearby=tuple(nearby), lasting=lasting)
 
     def _version_of(self, path: str) -> str:
         """The model of a numbered path: "run/bert/checkpoint-5" is a version of "run-bert"."""

@@ -1,4 +1,4 @@
-"""List the inbox's files with what tells whether each has changed."""
+"""List the inbox's files with what tells whether each has changed, and open them safely."""
 
 from __future__ import annotations
 
@@ -6,11 +6,13 @@ import fnmatch
 import os
 import re
 import stat
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
+from typing import BinaryIO, NamedTuple
 
+MOST_DEPTH = 32
 _PARTIAL = re.compile(r".*\.(part|partial|tmp|crdownload|download|incomplete|filepart|aria2)$")
 _RSYNC = re.compile(r"\..+\.[A-Za-z0-9]{6}$")
 
@@ -27,7 +29,14 @@ class Stamp(NamedTuple):
         return cls(status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
 
 
-BROKEN_LINK = Stamp(0, 0, 0, 0)
+# Stamps of what is listed only so that its job can say why it fails.
+BROKEN_LINK, OUTSIDE_FILE, OUTSIDE_FOLDER, TOO_MANY, CLOSED_FOLDER = (
+    Stamp(0, 0, 0, number) for number in range(5)
+)
+
+
+class DropChangedError(OSError):
+    """The drop is no longer as it was listed, and has to settle again."""
 
 
 @dataclass
@@ -35,38 +44,86 @@ class Listing:
     """Paths are relative to `root`. `partial` holds transfers that are still under way."""
 
     root: Path
+    link_targets: Sequence[Path] = ()
     files: dict[str, Stamp] = field(default_factory=dict)
     partial: dict[str, Stamp] = field(default_factory=dict)
     unreadable: list[str] = field(default_factory=list)
 
+    def may_reach(self, path: str, target: Path) -> bool:
+        """A folder's links stay in that folder, and a loose file's among the loose files."""
+        top, inner, _ = path.partition("/")
+        own = target.is_relative_to(self.root / top) if inner else target.parent == self.root
+        return own or any(map(target.is_relative_to, self.link_targets))
 
-def list_inbox(root: Path, ignore: Sequence[str]) -> Listing:
-    listing = Listing(root)
+    def open(self, path: str) -> BinaryIO:
+        """The very file that was listed: a link or a pipe may have taken its name since."""
+        descriptor = os.open(self.root / path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)
+        try:
+            opened = Path(f"/proc/self/fd/{descriptor}").readlink()
+            status = os.fstat(descriptor)
+            same = stat.S_ISREG(status.st_mode) and Stamp.of(status) == self.files[path]
+            if not same or not self.may_reach(path, opened):
+                raise DropChangedError
+            return os.fdopen(descriptor, "rb")
+        except OSError:
+            os.close(descriptor)
+            raise
+
+
+def list_inbox(
+    root: Path, ignore: Sequence[str], link_targets: Sequence[Path], most_files: int
+) -> Listing:
+    listing, counts = Listing(root, link_targets), Counter[str]()
     ignored = re.compile("|".join(map(fnmatch.translate, [".*", "*~", "__pycache__", *ignore])))
     folders = [("", frozenset[int]())]
     while folders:
         prefix, parents = folders.pop()
+        top = prefix.partition("/")[0]
         try:
-            entries = list(os.scandir(root / prefix))
+            with os.scandir(root / prefix) as entries:
+                for entry in entries:
+                    counts[top] += 1
+                    if top and counts[top] > most_files:
+                        break
+                    inode = _add(listing, prefix + entry.name, entry, ignored)
+                    if inode is not None and inode not in parents and len(parents) < MOST_DEPTH:
+                        folders.append((f"{prefix}{entry.name}/", parents | {inode}))
+        except PermissionError:
+            listing.unreadable.append(prefix or ".")
+            if prefix and prefix.count("/") == 1 and top != "lost+found":
+                listing.files[top] = CLOSED_FOLDER
         except OSError:
             listing.unreadable.append(prefix or ".")
-            continue
-        for entry in entries:
-            path = prefix + entry.name
-            partial = _PARTIAL.match(entry.name) or _RSYNC.match(entry.name)
-            if not partial and (ignored.match(entry.name) or ignored.match(path)):
-                continue
-            if not entry.name.isprintable():  # Also true of bytes that are not UTF-8.
-                listing.unreadable.append(ascii(path))
-                continue
-            try:
-                status = entry.stat()
-            except OSError:
-                if entry.is_symlink():
-                    listing.files[path] = BROKEN_LINK
-                continue
-            if stat.S_ISREG(status.st_mode):
-                (listing.partial if partial else listing.files)[path] = Stamp.of(status)
-            elif stat.S_ISDIR(status.st_mode) and not partial and status.st_ino not in parents:
-                folders.append((path + "/", parents | {status.st_ino}))
+    if crowded := {top for top, count in counts.items() if top and count > most_files}:
+        listing.files = {p: s for p, s in listing.files.items() if p.split("/")[0] not in crowded}
+        listing.files |= dict.fromkeys(crowded, TOO_MANY)
     return listing
+
+
+def _add(
+    listing: Listing, path: str, entry: os.DirEntry[str], ignored: re.Pattern[str]
+) -> int | None:
+    """List a file. For a folder that is to be entered, return its inode."""
+    partial = _PARTIAL.match(entry.name) or _RSYNC.match(entry.name)
+    if not partial and (ignored.match(entry.name) or ignored.match(path)):
+        return None
+    if not entry.name.isprintable():  # Also true of bytes that are not UTF-8.
+        listing.unreadable.append(ascii(path))
+        return None
+    try:
+        status = entry.stat()
+    except OSError:
+        if entry.is_symlink() and not partial:
+            listing.files[path] = BROKEN_LINK
+        return None
+    is_folder = stat.S_ISDIR(status.st_mode)
+    if entry.is_symlink():
+        # A linked folder is judged as its files will be.
+        inner = f"{path}/" if is_folder else path
+        if not listing.may_reach(inner, Path(os.path.realpath(entry.path))):
+            if not partial:
+                listing.files[path] = OUTSIDE_FOLDER if is_folder else OUTSIDE_FILE
+            return None
+    if stat.S_ISREG(status.st_mode):
+        (listing.partial if partial else listing.files)[path] = Stamp.of(status)
+    return status.st_ino if is_folder and not partial else None

@@ -9,8 +9,9 @@ import tomllib
 import zipfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, BinaryIO, TypeVar
+from typing import Any, BinaryIO, TypeVar, cast
 
+from onnxd.config import MOST_OPTIONS_BYTES
 from onnxd.inbox.listing import Listing, Stamp
 
 T = TypeVar("T")
@@ -27,27 +28,47 @@ _FIELDS = {
 }
 
 
-def _once_per_change(default: T) -> Callable[[Callable[[Path], T]], Callable[[Listing, str], T]]:
+class _Rationed:
+    """A dropped file, of which the daemon reads only so much: it may be made to waste time."""
+
+    def __init__(self, file: BinaryIO, name: str, size: int) -> None:
+        self._file, self.name, self.size, self._left = file, name, size, _MOST_TEXT * 2
+        self.seek, self.tell = file.seek, file.tell
+
+    def read(self, count: int = -1) -> bytes:
+        count = min(self.size if count < 0 else count, self.size - self.tell())
+        self._left -= max(count, 8)
+        if self._left < 0:
+            raise ValueError("too much to read")
+        return self._file.read(max(count, 0))
+
+
+def _once_per_change(
+    default: T,
+) -> Callable[[Callable[[_Rationed], T]], Callable[[Listing, str], T]]:
     """Cache a reader by the file's stamp. A broken file gives `default`; its job will say why."""
 
-    def decorate(reader: Callable[[Path], T]) -> Callable[[Listing, str], T]:
+    def decorate(reader: Callable[[_Rationed], T]) -> Callable[[Listing, str], T]:
         @functools.lru_cache(maxsize=20_000)
-        def cached(root: Path, path: str, _: Stamp) -> T:
+        def cached(root: Path, targets: tuple[Path, ...], path: str, stamp: Stamp) -> T:
             try:
-                return reader(root / path)
-            except (OSError, ValueError, LookupError, RecursionError, zipfile.BadZipFile):
+                with Listing(root, targets, {path: stamp}).open(path) as file:
+                    return reader(_Rationed(file, path, stamp.size))
+            except Exception:
                 return default
 
         def read(listing: Listing, path: str) -> T:
             stamp = listing.files.get(path)
-            return cached(listing.root, path, stamp) if stamp else default
+            if stamp is None or not stamp.size:
+                return default
+            return cached(listing.root, tuple(listing.link_targets), path, stamp)
 
         return read
 
     return decorate
 
 
-def _varint(file: BinaryIO) -> int:
+def _varint(file: _Rationed) -> int:
     value = 0
     for shift in range(0, 70, 7):
         byte = file.read(1)[0]
@@ -57,7 +78,7 @@ def _varint(file: BinaryIO) -> int:
     raise ValueError("not a protobuf")
 
 
-def _messages(file: BinaryIO, end: int) -> Iterator[tuple[int, int]]:
+def _messages(file: _Rationed, end: int) -> Iterator[tuple[int, int]]:
     """Yield the number and length of each length-prefixed field, positioned at its start."""
     while file.tell() < end:
         number, wire_type = divmod(_varint(file), 8)
@@ -75,7 +96,7 @@ def _messages(file: BinaryIO, end: int) -> Iterator[tuple[int, int]]:
         file.seek(following)
 
 
-def _locations(file: BinaryIO, end: int, kind: str) -> Iterator[str]:
+def _locations(file: _Rationed, end: int, kind: str) -> Iterator[str]:
     if kind == "entry":
         entry = {number: file.read(min(length, 4096)) for number, length in _messages(file, end)}
         if entry.get(1) == b"location":
@@ -86,55 +107,67 @@ def _locations(file: BinaryIO, end: int, kind: str) -> Iterator[str]:
             yield from _locations(file, file.tell() + length, inner)
 
 
-def _text(path: Path) -> str:
-    with path.open(encoding="utf-8-sig", errors="replace") as file:
-        return file.read(_MOST_TEXT)
+def _text(file: _Rationed, most: int = _MOST_TEXT) -> str:
+    return file.read(most).decode("utf-8-sig", errors="replace")
 
 
-def _json_object(path: Path) -> dict[str, Any]:
-    data = json.loads(_text(path))
+def _json_object(file: _Rationed) -> dict[str, Any]:
+    data = json.loads(_text(file))
     return data if isinstance(data, dict) else {}
 
 
+def _members(file: _Rationed) -> list[zipfile.ZipInfo] | None:
+    """Those of a zip archive, which checkpoints and .npz files are."""
+    if file.read(4) != b"PK\x03\x04":
+        return None
+    return zipfile.ZipFile(cast(BinaryIO, file)).infolist()
+
+
 @_once_per_change(frozenset[str]())
-def referred_files(path: Path) -> frozenset[str]:
+def referred_files(file: _Rationed) -> frozenset[str]:
     """A model's external data or shards, relative to its folder."""
-    if path.name.endswith(".index.json"):
-        shards = _json_object(path)["weight_map"]
+    if file.name.endswith(".index.json"):
+        shards = _json_object(file)["weight_map"]
         return frozenset(map(str, shards.values() if isinstance(shards, dict) else ()))
-    with path.open("rb") as file:
-        return frozenset(_locations(file, path.stat().st_size, "model"))
+    return frozenset(_locations(file, file.size, "model"))
+
+
+@_once_per_change(0)
+def unpacked_size(file: _Rationed) -> int:
+    return sum(member.file_size for member in _members(file) or ())
 
 
 @_once_per_change(False)
-def needs_definition(path: Path) -> bool:
+def needs_definition(file: _Rationed) -> bool:
     """Whether this looks like bare weights, and not like a program or an ONNX graph."""
-    if zipfile.is_zipfile(path):
-        with zipfile.ZipFile(path) as archive:
-            names = {name.rpartition("/")[2] for name in archive.namelist()}
+    if members := _members(file):
+        names = {member.filename.rpartition("/")[2] for member in members}
         return "data.pkl" in names and not names & {"constants.pkl", "archive_format"}
-    with path.open("rb") as file:
-        head = file.read(9)
+    file.seek(0)
+    head = file.read(9)
     return head[:1] in (b"\x80", b"{") or head[8:] == b"{"
 
 
 @_once_per_change(False)
-def trains(path: Path) -> bool:
-    return re.search(r"^(def|from .* import .*) *train_and_export\b", _text(path), re.M) is not None
+def trains(file: _Rationed) -> bool:
+    lines = (line[:300] for line in _text(file, 1 << 20).splitlines())
+    return any(re.match(r"(def +|from \S+ import .*\b)train_and_export\b", line) for line in lines)
 
 
 @_once_per_change(frozenset[str]())
-def quoted_names(path: Path) -> frozenset[str]:
+def quoted_names(file: _Rationed) -> frozenset[str]:
     """File names that a script mentions, such as the configuration that it reads."""
-    return frozenset(re.findall(r"""([\w .-]+\.\w+)["']""", _text(path)[:200_000]))
+    quoted = re.findall(r"""["'/]([\w .-]{1,255})(?=["'])""", _text(file, 200_000))
+    return frozenset(name for name in quoted if "." in name)
 
 
 @_once_per_change(False)
-def describes_model(path: Path) -> bool:
+def describes_model(file: _Rationed) -> bool:
     """Whether a config.json is that of a Hugging Face or timm model."""
-    return bool(_json_object(path).keys() & {"model_type", "architectures", "pretrained_cfg"})
+    return bool(_json_object(file).keys() & {"model_type", "architectures", "pretrained_cfg"})
 
 
 @_once_per_change(dict[str, Any]())
-def options(path: Path) -> dict[str, Any]:
-    return tomllib.loads(_text(path))
+def options(file: _Rationed) -> dict[str, Any]:
+    given = tomllib.loads(_text(file, MOST_OPTIONS_BYTES))
+    return {key: given[key] for key in ("architecture", "custom_ops") if key in given}

@@ -5,7 +5,6 @@ from __future__ import annotations
 import fcntl
 import hashlib
 import os
-import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,6 +16,8 @@ from onnxd.inbox.group import Group
 from onnxd.inbox.listing import Listing
 
 log = structlog.get_logger()
+
+_NETWORK = ("nfs", "cifs", "smb", "fuse.", "9p", "ceph", "lustre", "gpfs", "beegfs", "virtiofs")
 
 
 def fingerprint(listing: Listing, group: Group) -> str:
@@ -30,26 +31,24 @@ def has_writer(path: Path) -> bool:
     A lease needs the file's owner or CAP_LEASE; without one, only stillness tells. The caller
     must ignore SIGIO, which a writer that opens the file during the lease would send.
     """
-    if sys.platform != "linux":
-        return False
     try:
-        descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+        descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)
     except OSError:
         return False
     try:
         fcntl.fcntl(descriptor, fcntl.F_SETLEASE, fcntl.F_RDLCK)
     except OSError as error:
         # Network file systems refuse leases in the same words when they hold no delegation.
-        return isinstance(error, BlockingIOError) and not _on_network(path)
+        return isinstance(error, BlockingIOError) and not on_network(path)
     finally:
         os.close(descriptor)
     return False
 
 
-def _on_network(path: Path) -> bool:
+def on_network(path: Path) -> bool:
     mounts = [m for m in psutil.disk_partitions(all=True) if path.is_relative_to(m.mountpoint)]
     nearest = max(mounts, key=lambda mount: len(mount.mountpoint), default=None)
-    return nearest is not None and nearest.fstype.startswith(("nfs", "cifs", "smb"))
+    return nearest is not None and nearest.fstype.startswith(_NETWORK)
 
 
 @dataclass
@@ -66,7 +65,7 @@ class Settler:
         self.settling = False
 
     def ready(self, listing: Listing, changed: list[Group], now: float) -> Iterator[Group]:
-        """Yield those of the changed drops that are whole; the others stay in `waiting`."""
+        """Yield those of the changed drops that are whole."""
         before, self.waiting, self.settling = self.waiting, {}, False
         held: set[str] = set()
         for group in changed:
@@ -89,6 +88,7 @@ class Settler:
                 held.add(group.drop.model)
                 self.waiting[source] = wait
             else:
+                self.waiting[source] = wait  # In case it cannot be taken yet.
                 yield group
 
     def _obstacle(self, listing: Listing, group: Group, still: float) -> str | None:
@@ -97,6 +97,7 @@ class Settler:
         if still < self.grace and group.arriving:
             return f"{group.arriving[0]} is still arriving"
         for path in {*group.files, *group.arriving, *(group.nearby if still < self.grace else ())}:
-            if has_writer(listing.root / path):
+            listed = listing.files.get(path) or listing.partial[path]
+            if listed.inode and has_writer(listing.root / path):
                 return f"{path} is open for writing"
         return None

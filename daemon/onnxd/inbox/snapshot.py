@@ -6,13 +6,66 @@ import hashlib
 import shlex
 from pathlib import Path
 
+from onnxd.config import Limits
+from onnxd.inbox import references
 from onnxd.inbox.group import Group
-from onnxd.inbox.listing import BROKEN_LINK, Listing, Stamp
+from onnxd.inbox.listing import (
+    BROKEN_LINK,
+    CLOSED_FOLDER,
+    OUTSIDE_FILE,
+    OUTSIDE_FOLDER,
+    TOO_MANY,
+    DropChangedError,
+    Listing,
+    Stamp,
+)
 from onnxd.messages import StageError
 
 
-class DropChangedError(Exception):
-    """The drop changed during the copy, and has to settle again."""
+def size(listing: Listing, group: Group) -> int:
+    return sum(listing.files[path].size for path in group.files)
+
+
+def check(listing: Listing, group: Group, limits: Limits) -> None:
+    """Refuse, before a byte is copied, a drop that cannot or may not be."""
+
+    def over(what: str, key: str) -> StageError:
+        message = f"{group.drop.source} {what}, over limits.{key} = {getattr(limits, key):g}."
+        return StageError("too-large", message, "Drop less, or raise that limit in config.toml.")
+
+    for path in sorted(group.files):
+        stamp = listing.files[path]
+        if stamp == BROKEN_LINK:
+            raise StageError(
+                "broken-link",
+                f"{path} is a link to a file that is not there.",
+                "Copy the files themselves with `cp -rL`. A folder in the Hugging Face cache "
+                "holds only links, which break when it is copied or moved without -L.",
+            )
+        if stamp in (OUTSIDE_FILE, OUTSIDE_FOLDER):
+            raise StageError(
+                "outside-drop",
+                f"{path} is a link that leads outside the drop.",
+                "Copy the files themselves with `cp -rL`. Or have the administrator add their "
+                "folder to inbox.link_targets in config.toml.",
+            )
+        if stamp == CLOSED_FOLDER:
+            raise _unreadable(listing, path)
+        if stamp == TOO_MANY or len(group.files) > limits.drop_files:
+            raise over("holds too many files", "drop_files")
+    if (total := size(listing, group)) > limits.drop_gb * 1e9:
+        raise over(f"holds {total / 1e9:,.3g} GB", "drop_gb")
+    total = sum(references.unpacked_size(listing, path) for path in group.files)
+    if total > limits.unpacked_gb * 1e9:
+        raise over(f"unpacks to {total / 1e9:,.3g} GB", "unpacked_gb")
+
+
+def _unreadable(listing: Listing, path: str) -> StageError:
+    return StageError(
+        "unreadable",
+        f"{path} cannot be read by the user that onnxd runs as.",
+        f"Run `chmod -R a+rX {shlex.quote(str(listing.root / path.partition('/')[0]))}`.",
+    )
 
 
 def take_snapshot(listing: Listing, group: Group, target: Path) -> dict[str, str]:
@@ -30,28 +83,18 @@ def take_snapshot(listing: Listing, group: Group, target: Path) -> dict[str, str
 
 
 def _copy(listing: Listing, path: str, target: Path) -> str:
-    source = listing.root / path
-    if listing.files[path] == BROKEN_LINK:
-        raise StageError(
-            "broken-link",
-            f"{path} is a link to a file that is not there.",
-            "Copy the files themselves with `cp -rL`. A folder in the Hugging Face cache holds "
-            "only links, which break when it is copied or moved without -L.",
-        )
     try:
-        reader = source.open("rb")
+        reader = listing.open(path)
     except PermissionError as error:
-        raise StageError(
-            "unreadable",
-            f"{path} cannot be read by the user that onnxd runs as.",
-            f"Run `chmod -R a+rX {shlex.quote(str(listing.root / path.partition('/')[0]))}`.",
-        ) from error
-    digest = hashlib.sha256()
-    target.parent.mkdir(parents=True, exist_ok=True)
-    with reader, target.open("wb") as writer:
-        while chunk := reader.read(1 << 20):
-            digest.update(chunk)
-            writer.write(chunk)
+        raise _unreadable(listing, path) from error
+    digest, left = hashlib.sha256(), listing.files[path].size
+    with reader:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with target.open("wb") as writer:
+            # No further than its listed size, which the limits have passed.
+            while chunk := reader.read(min(left, 1 << 20)):
+                digest.update(chunk)
+                left -= writer.write(chunk)
     return digest.hexdigest()
 
 

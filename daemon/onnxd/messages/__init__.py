@@ -9,10 +9,18 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+# Set in the environment of a worker that is confined.
+IN_SANDBOX = "ONNXD_SANDBOX"
 SNAPSHOT = "snapshot"
 WORK = "work"
+TIMING_CACHE = f"{WORK}/timing-cache"
 VERSION = f"{WORK}/version"
 PORTABLE = f"{VERSION}/portable/model.onnx"
+
+CPU = "CPUExecutionProvider"
+CUDA = "CUDAExecutionProvider"
+TENSORRT = "TensorrtExecutionProvider"
+OPENVINO = "OpenVINOExecutionProvider"
 
 Evidence = Literal["real", "synthetic", "none"]
 Level = Literal["disabled", "basic", "extended", "all"]
@@ -84,7 +92,7 @@ class Port:
 class Session:
     """How to run a graph: what run.py applies, and the manifest records."""
 
-    provider: str = "CPUExecutionProvider"
+    provider: str = CPU
     provider_options: dict[str, str] = field(default_factory=dict)
     config: dict[str, str] = field(default_factory=dict)
     threads: int = 0
@@ -97,14 +105,26 @@ class Session:
 
 
 @dataclass(frozen=True)
+class Runnable:
+    """A graph with the settings that run it. By default, the portable model on the CPU."""
+
+    graph: str = PORTABLE
+    session: Session = field(default_factory=Session)
+
+
+@dataclass(frozen=True)
 class CheckProvider:
     session: Session
 
 
 @dataclass(frozen=True)
 class ProviderFacts:
+    """`opset` and `ir_version` are the newest that its runtime loads."""
+
     hardware: dict[str, Any]
     versions: dict[str, str]
+    opset: int
+    ir_version: int
 
 
 @dataclass(frozen=True)
@@ -140,6 +160,7 @@ class Exported:
     format: str
     strategy: str
     opset: int
+    ir_version: int
     checker: str
     inputs: tuple[Port, ...]
     outputs: tuple[Port, ...]
@@ -234,13 +255,23 @@ class Quality:
 
 
 @dataclass(frozen=True)
-class Trial:
-    """Save `graph` optimized into `folder`, verify it, and time it for up to `seconds`."""
+class Compile:
+    """Put `graph` into `folder` as it is, with what its provider has compiled from it."""
 
     graph: str
     folder: str
     session: Session
-    baseline: Session
+    shapes: dict[str, ShapeRange]
+
+
+@dataclass(frozen=True)
+class Trial:
+    """Save `graph` optimized into `folder`, unless it lies there; verify it, and time it."""
+
+    graph: str
+    folder: str
+    session: Session
+    baseline: Runnable | None
     tolerance: float
     seconds: float
 
@@ -255,21 +286,37 @@ class Tried:
     attention_fused: int
     startup: Startup
     baseline_startup: Startup | None = None
-    ort_startup: Startup | None = None
-    no_ort: str | None = None
     timing: Timing | None = None
+    copies: int | None = None
+    gpu_bytes: int | None = None
+    compiles_again: bool = False
+
+
+@dataclass(frozen=True)
+class Convert:
+    """Add model.ort to the candidate in `folder`."""
+
+    folder: str
+    session: Session
+    tolerance: float
+
+
+@dataclass(frozen=True)
+class Converted:
+    startup: Startup | None = None
+    obstacle: str | None = None
 
 
 @dataclass(frozen=True)
 class Judge:
-    """Score `graph` against the portable model, run as `reference`, on a share of the samples.
+    """Score `graph` against the plain model, `reference`, on a share of the samples.
 
     Past `seconds` it stops, once it has seen `fewest`.
     """
 
     graph: str
     session: Session
-    reference: Session
+    reference: Runnable
     share: Literal["tune", "judge"]
     accuracy: Accuracy
     seconds: float
@@ -280,9 +327,8 @@ class Judge:
 class Race:
     """Time compiled candidates against each other and the baseline."""
 
-    graphs: tuple[str, ...]
-    sessions: tuple[Session, ...]
-    baseline: Session
+    runners: tuple[Runnable, ...]
+    baseline: Runnable | None
     seconds: float
 
 
@@ -297,7 +343,7 @@ class Prove:
 
     artifact: str
     session: Session
-    baseline: Session
+    baseline: Runnable | None
     tolerance: float
     seconds: float
 
@@ -316,7 +362,23 @@ class Proof:
     errors: dict[str, float]
     timings: tuple[Timing, ...]
     operators: tuple[OperatorTime, ...]
+    # By shape, with inputs and outputs that stay on the GPU.
+    device_p50_ms: dict[str, float] = field(default_factory=dict)
 
 
-Request = CheckProvider | Train | Export | Build | Weigh | Trial | Judge | Race | Prove
-TIMED = (Trial, Race, Prove)
+ProviderRequest = CheckProvider | Compile | Trial | Convert | Judge | Race | Prove
+Request = Train | Export | Build | Weigh | ProviderRequest
+OUTCOMES: dict[type, type] = {
+    CheckProvider: ProviderFacts,
+    Train: Trained,
+    Export: Exported,
+    Build: Built,
+    Weigh: Weighed,
+    Compile: Session,
+    Trial: Tried,
+    Convert: Converted,
+    Judge: Quality,
+    Race: Raced,
+    Prove: Proof,
+}
+TIMED = (Compile, Trial, Convert, Race, Prove)

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, Literal, TypeVar, Union, cast, get_args, get_origin, get_type_hints
 
 T = TypeVar("T")
+_MOST_CHARACTERS = 100_000
 
 
 def write(path: Path, message: Any) -> None:
@@ -49,6 +50,11 @@ def _decode(kind: Any, value: Any) -> Any:
             return kind(**{key: _decode(hints[key], item) for key, item in value.items()})
         except (KeyError, TypeError) as error:
             raise ValueError(f"not a {kind.__name__}: {error}") from error
-    elif type(value) is kind or (kind is float and type(value) is int):
+    elif kind is str and type(value) is str:
+        return value[:_MOST_CHARACTERS].encode(errors="replace").decode()  # No lone surrogates.
+    elif type(value) is int:
+        if kind in (int, float) and abs(value) < 2**63:  # SQLite holds no more.
+            return value
+    elif type(value) is kind:
         return value
     raise ValueError(f"expected {kind}, got {value!r:.80}")

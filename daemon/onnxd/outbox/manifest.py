@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import hashlib
 import json
+import re
 import shutil
+from collections.abc import Callable, Iterable
 from dataclasses import asdict
 from importlib import resources
 from pathlib import Path
@@ -14,6 +16,7 @@ from onnxd.messages import Session
 
 FORMAT = 1
 FILE = "manifest.json"
+_ARTIFACT_FILES = r"model\.(onnx|onnx\.data|ort)|profile\.json|cache/(?!.*\.(py.?|so)$).*"
 
 
 def write_manifest(folder: Path, manifest: dict[str, Any]) -> None:
@@ -24,6 +27,18 @@ def write_manifest(folder: Path, manifest: dict[str, Any]) -> None:
 def read_manifest(folder: Path) -> dict[str, Any]:
     manifest: dict[str, Any] = json.loads((folder / FILE).read_bytes())
     return manifest
+
+
+def keep_only(folder: Path, artifacts: Iterable[str]) -> None:
+    """Users put a version on their import path, so a worker must not leave a module in it."""
+    own = re.compile(f"({'|'.join(map(re.escape, artifacts))})/({_ARTIFACT_FILES})")
+    for path in sorted(folder.rglob("*"), reverse=True):
+        name = path.relative_to(folder).as_posix()
+        if not path.is_dir():
+            if not own.fullmatch(name):
+                path.unlink()
+        elif not any(path.iterdir()) and not own.fullmatch(f"{name}/"):
+            path.rmdir()
 
 
 def add_support_files(folder: Path, assets: list[Path]) -> None:
@@ -43,10 +58,11 @@ def artifact_entry(folder: Path, name: str, variant: str, session: Session) -> d
     }
 
 
-def file_digests(folder: Path) -> dict[str, str]:
+def file_digests(folder: Path, pulse: Callable[[], None]) -> dict[str, str]:
     digests = {}
     for path in sorted(folder.rglob("*")):
         if path.is_file() and path != folder / FILE:
+            pulse()
             with path.open("rb") as file:
                 digest = hashlib.file_digest(file, "sha256").hexdigest()
             digests[path.relative_to(folder).as_posix()] = digest

@@ -10,7 +10,7 @@ from onnxd.messages import Failure
 from onnxd.outbox.manifest import read_manifest
 
 
-def _sync(path: Path) -> None:
+def sync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -20,7 +20,31 @@ def _sync(path: Path) -> None:
 
 class ModelFolder:
     def __init__(self, outbox: Path, model: str) -> None:
+        if "/" in model or model.startswith(".") or not model:
+            raise ValueError(f"{model!r} cannot name a folder in the outbox")
         self.path = outbox / model
+
+    def _make(self) -> None:
+        # Never the outbox itself: where that is missing, a disk has not been mounted.
+        self.path.mkdir(exist_ok=True)
+        sync(self.path.parent)
+
+    def sweep(self) -> None:
+        """Remove what an interrupted publication or pruning has left."""
+        for path in [self.path / ".staging", *self.path.glob(".removed-*")]:
+            shutil.rmtree(path, ignore_errors=True)
+
+    def remove(self, version: int) -> None:
+        """It vanishes whole, as it came."""
+        folder, hidden = self.path / str(version), self.path / f".removed-{version}"
+        if folder.exists():
+            folder.rename(hidden)
+        shutil.rmtree(hidden, ignore_errors=True)
+
+    def latest(self) -> int | None:
+        link = self.path / "latest"
+        name = link.readlink().name if link.is_symlink() else ""
+        return int(name) if name.isdecimal() else None
 
     def versions(self) -> list[int]:
         return sorted(int(p.name) for p in self.path.glob("[0-9]*") if p.name.isdecimal())
@@ -28,17 +52,17 @@ class ModelFolder:
     def publish(self, assembled: Path, version: int) -> Path:
         # Staged here, because a rename cannot cross from the state's mount to the outbox's.
         staging, target = self.path / ".staging", self.path / str(version)
-        self.path.mkdir(parents=True, exist_ok=True)
+        self._make()
         shutil.rmtree(staging, ignore_errors=True)
         try:
             shutil.move(assembled, staging)
             for path in [*staging.rglob("*"), staging]:
                 path.chmod(0o755 if path.is_dir() else 0o644)
-                _sync(path)
+                sync(path)
             staging.rename(target)
         finally:
             shutil.rmtree(staging, ignore_errors=True)
-        _sync(self.path)
+        sync(self.path)
         return target
 
     def point_latest(self, version: Path) -> None:
@@ -46,7 +70,7 @@ class ModelFolder:
         link.unlink(missing_ok=True)
         link.symlink_to(version.name)
         link.replace(self.path / "latest")
-        _sync(self.path)
+        sync(self.path)
 
     def published_by(self, job_id: int, created_at: str) -> Path | None:
         """The version that this job renamed into place before it could record that, if any."""
@@ -78,7 +102,7 @@ class ModelFolder:
             "again, say after",
             f"a change to config.toml: onnxd retry {job_id}",
         ]
-        self.path.mkdir(parents=True, exist_ok=True)
+        self._make()
         draft = self.path / ".failed"
         draft.write_text("\n".join(lines) + "\n", encoding="utf-8")
         draft.replace(self.failure_note(job_id))

@@ -6,7 +6,7 @@ import platform
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Literal
 
-from onnxd.messages import Exported, Proof, Quality, Session, Timing, Tried
+from onnxd.messages import Converted, Exported, Proof, Quality, Session, Timing, Tried
 from onnxd.store.tables import Result
 
 BASELINE = "baseline"
@@ -66,6 +66,7 @@ class Candidate:
     tried: Tried | None = None
     timing: Timing | None = None
     quality: Quality | None = None
+    converted: Converted = field(default_factory=Converted)
     proof: Proof | None = None
 
     @property
@@ -91,10 +92,11 @@ class Candidate:
                 "size_bytes": tried.size_bytes,
                 "shape": exported.shapes[0],
             }
+            row |= {"gpu_bytes": tried.gpu_bytes, "copies": tried.copies}
             row |= {"placement": tried.placement, "evidence": exported.evidence}
             starts = {
                 "": tried.startup,
-                "ort_": tried.ort_startup,
+                "ort_": self.converted.startup,
                 "baseline_": tried.baseline_startup,
             }
             for prefix, startup in starts.items():
@@ -105,16 +107,19 @@ class Candidate:
             row |= {k: v for k, v in asdict(self.quality).items() if k not in ("strain", "refusal")}
             row["evidence"] = exported.evidence
         reason = self.reason
-        if self.status == "published" and self.tried and self.tried.no_ort:
-            reason += f"; no .ort: {self.tried.no_ort}"
+        if self.status == "published" and self.converted.obstacle:
+            reason += f"; no .ort: {self.converted.obstacle}"
+        if self.status == "published" and self.tried and self.tried.compiles_again:
+            reason += "; its runtime compiles again at each load, despite the cache"
         first = Result(provider, self.plan.name, self.status, reason, platform.node(), **row)
         if not self.proof or not self.proof.timings:
             return [replace(first, **asdict(self.timing)) if self.timing else first]
-        opt, *others = self.proof.timings
+        proof = self.proof
+        opt, *others = (
+            replace(first, **asdict(timing), device_p50_ms=proof.device_p50_ms.get(timing.shape))
+            for timing in proof.timings
+        )
         return [
-            replace(first, **asdict(opt), operators=[asdict(o) for o in self.proof.operators[:10]]),
-            *(
-                replace(first, **asdict(timing), is_opt=0, error=self.proof.errors[timing.shape])
-                for timing in others
-            ),
+            replace(opt, operators=[asdict(operator) for operator in proof.operators[:10]]),
+            *(replace(row, is_opt=0, error=proof.errors[row.shape or ""]) for row in others),
         ]

@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
+import errno
 import shutil
 import time
+from collections import Counter
 from collections.abc import Callable
 
 import structlog
 
-from onnxd.inbox import snapshot
+from onnxd.inbox import consume, snapshot
 from onnxd.inbox.group import Group, find_drops
-from onnxd.inbox.listing import Listing, list_inbox
+from onnxd.inbox.listing import DropChangedError, Listing, list_inbox
 from onnxd.inbox.settle import Settler, fingerprint
-from onnxd.messages import SNAPSHOT, StageError
-from onnxd.pipeline.job import Pipeline, job_folder
-from onnxd.store.queue import Place
+from onnxd.messages import SNAPSHOT, Failure, StageError
+from onnxd.outbox.publish import sync
+from onnxd.pipeline import storage
+from onnxd.pipeline.job import Pipeline
+from onnxd.store.queue import Job, Place
 
 log = structlog.get_logger()
 
@@ -29,23 +33,60 @@ class Intake:
         self._on_queued = on_queued
         self._quiet_at: int | None = None
         self._mentioned: set[str] = set()
+        self._stuck: set[str] = set()
         # Whether any drop is not queued yet, and whether one is about to be.
         self.waiting = self.settling = False
+        self.short_of_room: str | None = None
 
     def scan(self) -> None:
-        listing = list_inbox(self.config.paths.inbox, self.config.inbox.ignore)
+        inbox, most_files = self.config.inbox, self.config.limits.drop_files
+        listing = list_inbox(self.config.paths.inbox, inbox.ignore, inbox.link_targets, most_files)
         state = hash(tuple(listing.files.items()))
-        if state == self._quiet_at:
+        if state == self._quiet_at and not inbox.consume:
             return
         groups = find_drops(listing)
         changed = [g for g in groups if self._seen.get(g.drop.source) != fingerprint(listing, g)]
-        taken = [
-            self._take(listing, g) for g in self._settler.ready(listing, changed, time.monotonic())
-        ]
-        self.waiting = len(changed) > sum(taken)
+        ready = list(self._settler.ready(listing, changed, time.monotonic()))
+        cramped, taken = [], 0
+        for group in ready:
+            try:
+                taken += self._take(listing, group)
+            except OSError as error:
+                if error.errno not in (*storage.FULL, errno.EROFS):
+                    raise
+                cramped.append(group)
+        self.short_of_room = next((self._no_room(listing, group) for group in cramped), None)
+        self.waiting = len(changed) > taken
         self.settling = self._settler.settling
         self._quiet_at = None if changed else state
         self._mention_leftovers(listing, groups)
+        if inbox.consume:
+            self._consume(listing, groups)
+
+    def _no_room(self, listing: Listing, group: Group) -> str:
+        return (
+            f"the disk of {self.config.paths.state} is full: {group.drop.source} needs "
+            f"{(snapshot.size(listing, group) + storage.RESERVE_BYTES) / 1e6:,.0f} MB"
+        )
+
+    def _consume(self, listing: Listing, groups: list[Group]) -> None:
+        users = Counter(path for group in groups for path in group.files)
+        for group in groups:
+            source, stamp = group.drop.source, fingerprint(listing, group)
+            if self._seen.get(source) != stamp or stamp in self._stuck:
+                continue
+            job_id = self.queue.published_copy(source)
+            if not job_id or not (self.config.paths.job(job_id) / SNAPSHOT).is_dir():
+                continue
+            users.subtract(group.files)
+            own = [path for path in group.files - group.lasting if not users[path]]
+            try:
+                # The model first: without its options or samples it would be a new drop.
+                consume.remove(listing, sorted(own, key=lambda path: path != source))
+                log.info("consumed", job=job_id, stage="consume", source=source)
+            except OSError as error:
+                self._stuck.add(stamp)
+                log.warning("cannot be consumed", source=source, cause=error.strerror)
 
     def _mention_leftovers(self, listing: Listing, groups: list[Group]) -> None:
         """Say once what is not part of any drop, so that silence is never the only answer."""
@@ -61,36 +102,48 @@ class Intake:
 
     def _take(self, listing: Listing, group: Group) -> bool:
         """Snapshot and queue a drop. False means that it changed meanwhile."""
-        staging, stamp = self.config.paths.state / "incoming", fingerprint(listing, group)
+        paths, stamp = self.config.paths, fingerprint(listing, group)
+        staging = paths.state / "incoming"
         files: dict[str, str] = {}
-        failure = None
+        refusal = None
 
-        def keep(job_id: int) -> None:
-            folder = job_folder(self.config, job_id)
+        def keep(job: Job) -> None:
+            if refusal:
+                self.pipeline.explain(job, Place("snapshot"), refusal, None)
+                return
+            folder = paths.job(job.id)
             shutil.rmtree(folder, ignore_errors=True)  # From a job that was never committed.
-            folder.mkdir(parents=True)
+            folder.parent.mkdir(0o750, exist_ok=True)
+            folder.mkdir()
             staging.rename(folder / SNAPSHOT)
+            sync(folder)
+            sync(folder.parent)
 
         try:
             shutil.rmtree(staging, ignore_errors=True)
             try:
+                snapshot.check(listing, group, self.config.limits)
+                needed = snapshot.size(listing, group) + storage.RESERVE_BYTES
+                if storage.free_bytes(paths.state) < needed:
+                    raise OSError(errno.ENOSPC, "no room")
                 files = snapshot.take_snapshot(listing, group, staging)
+                for path in [*staging.rglob("*"), staging]:
+                    sync(path)
+            except DropChangedError:
+                return False
             except StageError as error:
-                failure = error.failure
-            digest = None if failure else snapshot.drop_digest(files)
-            job = self.queue.offer(group.drop, stamp, digest, files, keep)
-        except snapshot.DropChangedError:
-            return False
-        except OSError as error:
-            log.error("cannot take a snapshot", source=group.drop.source, error=str(error))
-            self.pipeline.failed += 1
-            return True  # It is still unseen, so the next timed scan starts over with it.
+                refusal = error.failure
+            except OSError as error:
+                if error.errno in (*storage.FULL, errno.EROFS):
+                    raise
+                hint = "Mend that, and `touch` the drop."
+                refusal = Failure("unreadable", f"It cannot be copied: {error}.", hint)
+            digest = None if refusal else snapshot.drop_digest(files)
+            job = self.queue.offer(group.drop, stamp, digest, files, keep, refusal)
         finally:
             shutil.rmtree(staging, ignore_errors=True)
         self._seen[group.drop.source] = stamp
-        if job and failure:
-            self.pipeline.fail(job, Place("snapshot"), failure, None, [])
-        elif job:
+        if job and not refusal:
             log.info(
                 "queued", job=job.id, stage="snapshot", model=job.drop.model, source=job.drop.source
             )

@@ -1,93 +1,140 @@
-"""One job from its snapshot to its version: export, search each provider, prove, publish."""
+"""What becomes of a job: published, failed, cancelled, or back in the queue after a fault."""
 
 from __future__ import annotations
 
-import hashlib
-import json
-import platform
-import shutil
+import errno
 import threading
-from dataclasses import asdict, replace
+import time
+from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import structlog
+from sqlalchemy.exc import OperationalError
 
-from onnxd import __version__
-from onnxd import messages as m
-from onnxd.config import Config, ConfigError, Options, load_options
-from onnxd.executors import Executor, StoppedError
-from onnxd.messages import SNAPSHOT, WORK, Failure, StageError
+from onnxd.config import Config
+from onnxd.executors import Executor
+from onnxd.messages import Failure, StageError
 from onnxd.outbox.manifest import read_manifest
 from onnxd.outbox.publish import ModelFolder
-from onnxd.pipeline import plans
-from onnxd.pipeline.effort import EFFORTS
+from onnxd.pipeline import stages, storage
+from onnxd.pipeline.finished import Finished
 from onnxd.pipeline.providers import Providers
-from onnxd.pipeline.search import Search, plan_from
-from onnxd.pipeline.steps import Steps
-from onnxd.pipeline.version import Version
-from onnxd.store.queue import Job, Place, Queue, now
+from onnxd.pipeline.steps import CancelledError, Steps
+from onnxd.store.queue import Job, Place, Queue
 from onnxd.store.tables import Result
 
 log = structlog.get_logger()
 
+MOST_INTERRUPTIONS = 25
+_RETRY_FULL_SECONDS = 600
 
-def job_folder(config: Config, job_id: int) -> Path:
-    return config.paths.state / "jobs" / str(job_id)
+
+class StoppedError(Exception):
+    """The daemon is stopping; the job is not to blame."""
 
 
 class Pipeline:
     def __init__(
-        self, config: Config, queue: Queue, executor: Executor, quiet: threading.Lock
+        self,
+        config: Config,
+        queue: Queue,
+        executor: Executor,
+        quiet: threading.Lock,
+        pulse: Callable[[], None],
     ) -> None:
-        self.config, self.queue, self.executor, self.quiet = config, queue, executor, quiet
+        self.config, self.queue, self.executor = config, queue, executor
+        self.quiet, self.pulse = quiet, pulse
         self.providers = Providers(config, executor)
         self.failed = 0
+        # Jobs that filled a disk: its folder, the room that was too little, and when to try anyway.
+        self._cramped: dict[int, tuple[Path, int, float]] = {}
 
     def _outbox(self, job: Job) -> ModelFolder:
         return ModelFolder(self.config.paths.outbox, job.drop.model)
 
     def recover(self) -> None:
-        """Settle the jobs that a dead daemon left running."""
+        """Settle the jobs that are marked as running, while none is."""
         for job in self.queue.running():
-            if folder := self._outbox(job).published_by(job.id, job.created_at):
+            outbox = self._outbox(job)
+            outbox.sweep()
+            if folder := outbox.published_by(job.id, job.created_at):
                 self._record(job, folder)
+            elif job.interruptions < MOST_INTERRUPTIONS:
+                self.queue.requeue(job.id, interrupted=True)
             else:
-                self.queue.requeue(job.id)
+                message = (
+                    f"It was interrupted {job.interruptions + 1} times, by the daemon's death or "
+                    "a fault of the disks."
+                )
+                hint = "Look in the journal for the cause, such as too little memory or space."
+                self._fail(job, Place("recover"), Failure("interrupted", message, hint), None, [])
+
+    def claim(self) -> Job | None:
+        for job_id, (folder, room, until) in list(self._cramped.items()):
+            roomier = storage.free_bytes(folder) > room + storage.RESERVE_BYTES
+            if roomier or time.monotonic() > until or not self.queue.is_in(job_id, "queued"):
+                del self._cramped[job_id]
+        return self.queue.claim(but=list(self._cramped))
+
+    @property
+    def waiting_for_room(self) -> str | None:
+        for job_id, (folder, room, _) in self._cramped.items():
+            return f"the disk of {folder} is full: job {job_id} needs over {room / 1e6:,.0f} MB"
+        return None
 
     def run(self, job: Job) -> None:
-        folder = job_folder(self.config, job.id)
-        steps = Steps(
-            job, folder, self.queue, self.executor, self.quiet, self.config.limits.stage_seconds
-        )
+        """A fault of the disks is raised, and leaves the job for `recover`."""
+        steps = Steps(job, self.config, self.queue, self.executor, self.quiet, self.pulse)
         results: list[Result] = []
         structlog.contextvars.bind_contextvars(job=job.id, model=job.drop.model, stage="start")
         log.info("started", source=job.drop.source)
         try:
-            for name in (WORK, "logs"):
-                shutil.rmtree(folder / name, ignore_errors=True)
-                (folder / name).mkdir(parents=True)
-            self._record(job, self._publish(steps, results))
+            folder = stages.run(steps, self.providers, self._outbox(job), results)
         except StoppedError:
             self.queue.requeue(job.id)
             log.info("requeued")
+        except CancelledError:
+            steps.finished.forget(with_work=True)
+            log.info("cancelled")
         except Exception as error:
+            if self._is_storage(error, steps):
+                raise
             unpublished = [
                 replace(r, status="passed") if r.status == "published" else r for r in results
             ]
-            self.fail(job, steps.place, _failure(error), steps.log, unpublished)
+            self._fail(job, steps.place, _failure(error), steps.log, unpublished)
+        else:
+            self._record(job, folder)
         finally:
             structlog.contextvars.clear_contextvars()
 
-    def fail(
+    def _is_storage(self, error: Exception, steps: Steps) -> bool:
+        paths, code = self.config.paths, getattr(error, "errno", None)
+        if code in storage.FULL:
+            steps.finished.forget(with_work=True)
+            folder = min(paths.state, paths.outbox, key=storage.free_bytes)
+            until = time.monotonic() + _RETRY_FULL_SECONDS
+            self._cramped[steps.job.id] = folder, storage.free_bytes(folder), until
+        passing = code in (*storage.FULL, errno.EROFS, errno.EIO, errno.ESTALE)
+        blocked = isinstance(error, OSError) and storage.obstacle(paths)
+        return bool(passing or blocked or isinstance(error, OperationalError))
+
+    def _fail(
         self, job: Job, place: Place, failure: Failure, log_file: Path | None, results: list[Result]
     ) -> None:
+        if not self.queue.is_in(job.id, "running"):
+            return
+        Finished(self.config.paths.job(job.id)).forget(with_work=False)
+        self.explain(job, place, failure, log_file)
+        self.queue.fail(job.id, place, failure, log_file, results)
+
+    def explain(self, job: Job, place: Place, failure: Failure, log_file: Path | None) -> None:
         self.failed += 1
         try:
             self._outbox(job).explain(job.id, job.drop.source, place.stage, failure, log_file)
         except OSError as error:
             log.error("cannot write the failure's note", error=str(error))
-        self.queue.fail(job.id, place, failure, log_file, results)
         log.error(
             "failed", job=job.id, stage=place.stage, cause=failure.message, next_step=failure.hint
         )
@@ -98,161 +145,19 @@ class Pipeline:
         if is_latest:
             outbox.point_latest(folder)
         outbox.failure_note(job.id).unlink(missing_ok=True)
+        Finished(self.config.paths.job(job.id)).forget(with_work=True)
         self.queue.succeed(job, folder, results, is_latest)
-        shutil.rmtree(job_folder(self.config, job.id) / WORK, ignore_errors=True)
         winners = {
             r.provider: f"{r.variant}: {r.reason}" for r in results if r.status == "published"
         }
-        log.info("published", job=job.id, stage="publish", path=str(folder), **winners)
-
-    def _publish(self, steps: Steps, results: list[Result]) -> Path:
-        job, options = steps.job, self._options(steps)
-        working = self._working_providers(steps, options, results)
-        exported = _export(steps, self.config, options)
-        architecture = _architecture(exported, options, working)
-        self.queue.record_export(job.id, asdict(exported), architecture)
-        log.info(
-            "exported",
-            format=exported.format,
-            evidence=exported.evidence,
-            shapes=list(exported.shapes),
-        )
-        for note in exported.notes:
-            log.info("note", note=note)
-
-        version = Version(steps, exported)
-        exact = exported.precision == "float32"
-        reference = version.add_portable(
-            options.tolerance.float32 if exact else options.tolerance.float16
-        )
-        if exported.precision == "quantized":  # The runtime's fusions change how it rounds.
-            reference = replace(reference, optimization="disabled")
-        for name in working:
-            session = replace(
-                self.config.session(name),
-                threads=options.threads or 0,
-                libraries=exported.libraries,
-            )
-            search = Search(steps, name, session, reference, options, exported)
-            recipe = (
-                self.queue.last_winner(architecture, name) if options.keep == "winner" else None
-            )
-            plans.explore(search, plan_from(recipe) if recipe else None)
-            winner = version.add_winner(search)
-            results += [row for c in search.candidates for row in c.results(name, exported)]
-            nothing_left = name == list(working)[-1] and not version.latencies
-            if winner is None and (self.config.providers[name].required or nothing_left):
-                steps.enter(Place("verify", name))
-                message = f"No candidate passed on {name}. The first: {search.candidates[0].reason}"
-                raise StageError(
-                    "no-candidate", message, f"`onnxd show {job.id}` has every reason."
-                )
-
-        steps.enter(Place("publish"))
-        outbox = self._outbox(job)
-        number = max([self.queue.last_version(job.drop.model), *outbox.versions()]) + 1
-        version.seal(_description(job, number, options, exported, working, results))
-        return outbox.publish(version.folder, number)
-
-    def _options(self, steps: Steps) -> Options:
-        steps.enter(Place("options"))
-        if steps.job.digest is None:
-            hint = "Mend what its first failure named, and drop it again."
-            raise StageError("no-snapshot", f"{steps.job.drop.source} was never copied.", hint)
-        if not (name := steps.job.drop.options):
-            return self.config.model
-        try:
-            return load_options(self.config, steps.folder / SNAPSHOT / name, name)
-        except ConfigError as error:
-            raise StageError(
-                "options", f"{error}.", f"Correct {name}; that starts a new job."
-            ) from error
-
-    def _working_providers(
-        self, steps: Steps, options: Options, results: list[Result]
-    ) -> dict[str, m.ProviderFacts]:
-        working, wanted = {}, list(dict.fromkeys(options.providers or self.config.providers))
-        for name in wanted:
-            steps.enter(Place("providers", name))
-            facts = self.providers.check(name)
-            if isinstance(facts, m.ProviderFacts):
-                working[name] = facts
-                continue
-            results.append(Result(name, None, "skipped", facts.message, platform.node()))
-            required = self.config.providers[name].required
-            if required or (name == wanted[-1] and not working):
-                why = "is required, but" if required else "is the only choice left, but"
-                raise StageError(
-                    facts.kind, f"The provider {name} {why} {facts.message}.", facts.hint
-                )
-        return working
-
-
-def _export(steps: Steps, config: Config, options: Options) -> m.Exported:
-    drop, code, trained = steps.job.drop, config.security.code, None
-    if drop.kind == "script":
-        seconds = config.limits.train_seconds
-        trained = steps.ask(Place("train"), m.Train(drop, code), m.Trained, seconds).path
-    request = m.Export(
-        drop=drop,
-        code=code,
-        trained=trained,
-        architecture=options.architecture,
-        weights=options.weights,
-        opset=options.opset,
-        custom_ops=options.custom_ops,
-        shapes={name: m.ShapeRange(**shape.model_dump()) for name, shape in options.shapes.items()},
-        preprocess=m.Preprocess(**options.preprocess.model_dump()),
-        accuracy=options.accuracy.message(),
-        tolerance=options.tolerance.float32,
-        half_tolerance=options.tolerance.float16,
-        seconds=EFFORTS[options.effort].samples,
-    )
-    return steps.ask(Place("export"), request, m.Exported)
-
-
-def _architecture(
-    exported: m.Exported, options: Options, providers: dict[str, m.ProviderFacts]
-) -> str:
-    """A key for everything but the weights that decides which candidate wins."""
-    graph = [exported.operators, exported.shapes[0], round(exported.size_bytes, -4)]
-    ports = [asdict(port) for port in (*exported.inputs, *exported.outputs)]
-    enough = exported.judge_samples >= options.accuracy.min_samples
-    machine = {name: asdict(facts) for name, facts in providers.items()}
-    key = [__version__, graph, ports, enough, options.model_dump(), machine]
-    return hashlib.sha256(json.dumps(key, sort_keys=True).encode()).hexdigest()
-
-
-def _description(
-    job: Job,
-    number: int,
-    options: Options,
-    exported: m.Exported,
-    providers: dict[str, m.ProviderFacts],
-    results: list[Result],
-) -> dict[str, Any]:
-    export = asdict(exported)
-    shown = ("inputs", "outputs", "evidence", "kv_cache", "notes")
-    return {
-        "model": job.drop.model,
-        "version": number,
-        "published_at": now(),
-        "job": {"id": job.id, "created_at": job.created_at},
-        "source": {"path": job.drop.source, "digest": job.digest, "files": job.files},
-        **{key: export.pop(key) for key in shown},
-        "versions": {"onnxd": __version__} | export.pop("versions"),
-        "hardware": {name: facts.hardware for name, facts in providers.items()},
-        "export": {key: value for key, value in export.items() if key != "libraries"},
-        "options": options.model_dump(),
-        "results": [asdict(result) for result in results],
-    }
+        log.bind(**winners).info("published", job=job.id, stage="publish", path=str(folder))
 
 
 def _failure(error: Exception) -> Failure:
     if isinstance(error, StageError):
         return error.failure
     if isinstance(error, OSError):
-        hint = "Check the free space and permissions of the state and outbox folders."
+        hint = "Check the permissions of the state and outbox folders, and the model's name."
         return Failure("storage", str(error), hint)
     log.exception("onnxd itself failed")
     return Failure(

@@ -6,6 +6,7 @@ judging samples, each with more layers in float32 than the last, so that none pa
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 from onnxd import messages as m
@@ -13,11 +14,13 @@ from onnxd.messages import StageError
 from onnxd.pipeline.candidate import Candidate, Plan, Step
 from onnxd.pipeline.search import Search
 
+_USUAL = {"smoothing": 0.5, "calibration": "mse", "sharing": 3}
 _FEWEST_TUNING = 4
 # How much of its error a rejected finalist's successor keeps.
 _NEXT_ERROR = 0.7
 # The estimate of strain rests on a few close calls, so a candidate a little past 1 gets its chance.
 _HOPEFUL = 1.25
+_SAFE = 0.7
 
 
 def obstacle(search: Search) -> str | None:
@@ -44,14 +47,17 @@ def obstacle(search: Search) -> str | None:
 
 
 def _settings(search: Search) -> dict[str, dict[str, Any]]:
-    options = {"int8": (0.5, "mse")}
+    """By name, what differs from the usual settings."""
+    options: dict[str, dict[str, Any]] = {"int8": {}}
     if "Conv" in search.exported.operators and not search.exported.attention_blocks:
-        options["int8-minmax"] = (0.5, "minmax")
-    if len(options) == 1 or search.options.effort == "thorough":
-        options["int8-smooth25"] = (0.25, "mse")
+        options["int8-minmax"] = {"calibration": "minmax"}
+    elif search.exported.operators.keys() & {"LayerNormalization", "Sqrt"}:
+        options["int8-by-row"] = {"sharing": 0}
+    if "int8-minmax" not in options or search.options.effort == "thorough":
+        options["int8-smooth25"] = {"smoothing": 0.25}
     if search.options.effort == "thorough":
-        options |= {"int8-unsmoothed": (0, "mse"), "int8-smooth75": (0.75, "mse")}
-    return {name: {"smoothing": s, "calibration": c} for name, (s, c) in options.items()}
+        options |= {"int8-unsmoothed": {"smoothing": 0}, "int8-smooth75": {"smoothing": 0.75}}
+    return {name: _USUAL | own for name, own in options.items()}
 
 
 def explore_int8(search: Search, base: Plan, config: dict[str, str]) -> None:
@@ -64,7 +70,7 @@ def explore_int8(search: Search, base: Plan, config: dict[str, str]) -> None:
     tuned: list[Candidate] = []
     for name, settings in _settings(search).items():
         # Other settings are worth their time only while the gate is in doubt.
-        if tuned and (_strain(tuned[0]) < 0.5 or search.seconds_left < search.effort.search / 2):
+        if tuned and (_strain(tuned[0]) < _SAFE or search.seconds_left < search.effort.search / 2):
             break
         candidate = _tune(search, plan(name, settings))
         if candidate.quality is None:
@@ -114,7 +120,7 @@ def _tune(search: Search, plan: Plan) -> Candidate:
     candidate = search.add(plan)
     try:
         if graph := search.build(candidate):
-            session = plan.settings(search.baseline)
+            session = replace(plan.settings(search.session), cache_option="")
             # Every setting sees the same samples, so that their errors compare.
             seen = [
                 c.quality.samples for c in search.candidates if c.quality and c.plan.uses("int8")
@@ -136,9 +142,9 @@ def _weigh(search: Search, base: Plan, plan: Plan) -> m.Weighed | None:
         graph = search.build(Candidate(base, ""))
         assert graph
         request = m.Weigh(
-            graph, plan.steps[-1].settings, search.baseline.libraries, search.effort.weigh
+            graph, plan.steps[-1].settings, search.session.libraries, search.effort.weigh
         )
-        return search.steps.ask(search.place("weigh", plan), request, m.Weighed)
+        return search.steps.ask(search.place("weigh", plan), request, m.Weighed, [graph])
     except StageError as error:
         search.add(base.then("int8-mixed")).end("failed", search.steps.survive(error).message)
         return None

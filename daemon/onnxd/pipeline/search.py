@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import json
+import functools
 import math
 import shutil
 import time
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any, Literal
 
 import structlog
@@ -16,6 +16,7 @@ from onnxd.config import Options
 from onnxd.messages import PORTABLE, WORK, StageError
 from onnxd.pipeline.candidate import BASELINE, NOISE, Candidate, Plan, Step
 from onnxd.pipeline.effort import EFFORTS
+from onnxd.pipeline.finished import digest
 from onnxd.pipeline.steps import Steps
 from onnxd.store.queue import Place
 
@@ -30,17 +31,58 @@ class Search:
         self,
         steps: Steps,
         provider: str,
-        baseline: m.Session,
+        facts: m.ProviderFacts,
         reference: m.Session,
         options: Options,
         exported: m.Exported,
     ) -> None:
-        self.steps, self.provider, self.baseline = steps, provider, baseline
-        self.reference = reference
+        self.steps, self.provider = steps, provider
         self.options, self.exported, self.effort = options, exported, EFFORTS[options.effort]
+        self.session = replace(
+            steps.config.session(provider),
+            threads=options.threads or 0,
+            libraries=exported.libraries,
+        )
+        # Any other provider compiles the nodes that it takes, and such a graph cannot be saved.
+        self.compiles = self.session.provider not in (m.CPU, m.CUDA)
         self.candidates: list[Candidate] = []
+        self._reference = reference
+        limits = {"opset": facts.opset, "ir_version": facts.ir_version}
+        too_new = exported.opset > facts.opset or exported.ir_version > facts.ir_version
+        self._first_steps = (Step("lowered", limits),) if too_new else ()
         self._end = time.monotonic() + self.effort.search
         self._graphs: dict[str, tuple[str, m.Built]] = {}
+
+    @functools.cached_property
+    def plain(self) -> str:
+        """The portable model, in a form that this provider's runtime loads."""
+        graph = self.build(Candidate(Plan(), ""))
+        assert graph
+        return graph
+
+    @functools.cached_property
+    def baseline(self) -> m.Runnable | None:
+        if not self.compiles:
+            return m.Runnable(self.plain, self.session)
+        try:
+            return self._compile(Plan(), self.plain, f"{WORK}/baselines/{self.provider}")
+        except StageError:  # The candidate of that name meets the same error, and records it.
+            return None
+
+    def _compile(self, plan: Plan, graph: str, folder: str) -> m.Runnable:
+        request = m.Compile(graph, folder, plan.settings(self.session), self.options.ranges())
+        compiled, began = f"{folder}/model.onnx", time.monotonic()
+        shared = self.steps.config.paths.timing_cache
+        own = self.steps.folder / m.TIMING_CACHE
+        if request.session.provider == m.TENSORRT and shared.is_dir() and not own.exists():
+            shutil.copytree(shared, own)
+        session = self.steps.ask(self.place("build", plan), request, m.Session, [graph, compiled])
+        if request.session.provider == m.TENSORRT:
+            shared.mkdir(parents=True, exist_ok=True)
+            for file in own.glob("*.timing"):
+                shutil.copyfile(file, shared / ".draft").replace(shared / file.name)
+            self._end += time.monotonic() - began  # Builds have a deadline of their own.
+        return m.Runnable(compiled, session)
 
     @property
     def seconds_left(self) -> float:
@@ -51,8 +93,7 @@ class Search:
 
     def add(self, plan: Plan) -> Candidate:
         """Start a candidate's record, which replaces any earlier one of the same name."""
-        folder = f"{WORK}/{self.provider}/{plan.name}"
-        shutil.rmtree(self.steps.folder / folder, ignore_errors=True)
+        folder = f"{WORK}/candidates/{self.provider}/{plan.name}"
         self.candidates = [c for c in self.candidates if c.plan.name != plan.name]
         self.candidates.append(Candidate(plan, folder))
         return self.candidates[-1]
@@ -65,7 +106,7 @@ class Search:
         if self.seconds_left <= 0 and not always:
             return self.skip(plan, f'the time for effort = "{self.options.effort}" was spent')
         candidate = self.add(plan)
-        lossy = plan.uses("fp16") or plan.uses("int8") or self.exported.precision == "quantized"
+        lossy = self._is_half(plan) or plan.uses("int8") or self.exported.precision == "quantized"
         try:
             if graph := self.build(candidate):
                 self.trial(candidate, graph)
@@ -101,40 +142,59 @@ class Search:
     def build(self, candidate: Candidate) -> str | None:
         """The candidate's graph, or None if its last recipe had nothing to do."""
         graph, plan = PORTABLE, candidate.plan
-        for count, step in enumerate(plan.steps, 1):
-            key = json.dumps([asdict(step) for step in plan.steps[:count]])
+        chain = (*self._first_steps, *plan.steps)
+        for count, step in enumerate(chain, 1):
+            key = digest([asdict(step) for step in chain[:count]])[:16]
             if key not in self._graphs:
-                folder = f"{WORK}/graphs/{self.provider}-{len(self._graphs)}"
-                request = m.Build(
-                    graph, folder, step.recipe, step.settings, self.baseline.libraries
-                )
-                built = self.steps.ask(self.place("optimize", plan), request, m.Built)
+                folder = f"{WORK}/graphs/{key}"
+                request = m.Build(graph, folder, step.recipe, step.settings, self.session.libraries)
+                files = [graph, f"{folder}/model.onnx"]
+                built = self.steps.ask(self.place("optimize", plan), request, m.Built, files)
                 self._graphs[key] = f"{folder}/model.onnx", built
             graph, built = self._graphs[key]
+            if built.skipped and step in self._first_steps:
+                raise StageError("opset", built.skipped, "Export it with an older opset.")
             if built.skipped:
                 candidate.end("skipped", built.skipped)
                 return None
             candidate.facts |= built.facts
         return graph
 
+    def _is_half(self, plan: Plan) -> bool:
+        options = plan.settings(self.session).provider_options
+        asked = (
+            options.get("trt_fp16_enable") in ("True", "1") or options.get("precision") == "FP16"
+        )
+        return asked or plan.uses("fp16")
+
     def _tolerance(self, plan: Plan) -> float:
         tolerance = self.options.tolerance
         if plan.uses("int8"):
             return _INT8_ON_MADE_UP
-        if plan.uses("fp16") or self.exported.precision != "float32":
+        if self._is_half(plan) or self.exported.precision != "float32":
             return tolerance.float16
         # CUDA multiplies float32 as TF32 unless it is told not to.
-        tf32 = self.provider == "cuda" and self.baseline.provider_options.get("use_tf32") != "0"
+        on_gpu = self.session.provider in (m.CUDA, m.TENSORRT)
+        tf32 = on_gpu and self.session.provider_options.get("use_tf32") != "0"
         return tolerance.approximate if tf32 else tolerance.float32
 
     def trial(self, candidate: Candidate, graph: str) -> None:
         plan = candidate.plan
         candidate.tolerance = self._tolerance(plan)
-        session = plan.settings(self.baseline)
+        runnable = m.Runnable(graph, plan.settings(self.session))
+        if self.compiles:
+            runnable = self._compile(plan, graph, candidate.folder)
         request = m.Trial(
-            graph, candidate.folder, session, self.baseline, candidate.tolerance, self.effort.screen
+            runnable.graph,
+            candidate.folder,
+            runnable.session,
+            self.baseline,
+            candidate.tolerance,
+            self.effort.screen,
         )
-        candidate.tried = tried = self.steps.ask(self.place("verify", plan), request, m.Tried)
+        files = [graph, f"{candidate.folder}/model.onnx"]
+        tried = self.steps.ask(self.place("verify", plan), request, m.Tried, files)
+        candidate.tried = tried
         candidate.timing = tried.timing
         candidate.end("rejected" if tried.refusal else "passed", tried.refusal or "")
 
@@ -147,10 +207,9 @@ class Search:
         seconds: float,
         fewest: int,
     ) -> m.Quality:
-        request = m.Judge(
-            graph, session, self.reference, share, self.options.accuracy.message(), seconds, fewest
-        )
-        return self.steps.ask(self.place(share, plan), request, m.Quality)
+        reference, gate = m.Runnable(self.plain, self._reference), self.options.accuracy.message()
+        request = m.Judge(graph, session, reference, share, gate, seconds, fewest)
+        return self.steps.ask(self.place(share, plan), request, m.Quality, [graph])
 
     def judge(self, candidate: Candidate, lossy: bool = True) -> None:
         """Hold it to the gate on the judging samples: a `lossy` one on many, others on a few."""
@@ -186,9 +245,8 @@ class Search:
         # Every runner is in memory at once, beside the baseline.
         if self.exported.size_bytes * len(close) > 2e9:
             return
-        graphs = tuple(f"{candidate.folder}/model.onnx" for candidate in close)
-        sessions = tuple(candidate.tried.session for candidate in close if candidate.tried)
-        request = m.Race(graphs, sessions, self.baseline, self.effort.race)
+        runners = [m.Runnable(f"{c.folder}/model.onnx", c.tried.session) for c in close if c.tried]
+        request = m.Race(tuple(runners), self.baseline, self.effort.race)
         try:
             raced = self.steps.ask(self.place("benchmark"), request, m.Raced)
         except StageError as error:

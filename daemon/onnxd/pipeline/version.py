@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import shutil
+from collections.abc import Iterable
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from onnxd import messages as m
-from onnxd.messages import SNAPSHOT, VERSION, StageError
+from onnxd.messages import PORTABLE, SNAPSHOT, VERSION, StageError
 from onnxd.outbox import manifest
 from onnxd.pipeline.candidate import BASELINE, Candidate, Plan, is_gain
 from onnxd.pipeline.search import Search
@@ -22,16 +23,22 @@ class Version:
         self.folder = steps.folder / VERSION
         self.artifacts: dict[str, dict[str, Any]] = {}
         self.latencies: dict[str, float] = {}
-        assets = [steps.folder / SNAPSHOT / asset for asset in steps.job.drop.assets]
+        self._furnish(["portable"])
+
+    def _furnish(self, artifacts: Iterable[str]) -> None:
+        """Leave only the artifacts, and write afresh all that does not come from a worker."""
+        root = self.steps.folder
+        manifest.keep_only(self.folder, artifacts)
+        assets = [root / SNAPSHOT / asset for asset in self.steps.job.drop.assets]
         manifest.add_support_files(self.folder, assets)
-        for library in map(Path, exported.libraries):
+        for library in map(Path, self.exported.libraries):
             (self.folder / "lib").mkdir(exist_ok=True)
-            shutil.copyfile(steps.folder / library, self.folder / "lib" / library.name)
+            shutil.copyfile(root / library, self.folder / "lib" / library.name)
 
     def _prove(self, place: Place, name: str, request: m.Prove) -> m.Proof:
         entry = manifest.artifact_entry(self.folder, name, place.variant or "", request.session)
         manifest.write_manifest(self.folder, {"artifacts": {name: entry}})
-        proof = self.steps.ask(place, request, m.Proof)
+        proof = self.steps.ask(place, request, m.Proof, [PORTABLE] if name == "portable" else None)
         self.artifacts[name] = entry | {"errors": proof.errors}
         return proof
 
@@ -40,7 +47,7 @@ class Version:
 
         def proven(level: m.Level) -> m.Session:
             session = m.Session(optimization=level, libraries=self.exported.libraries)
-            request = m.Prove("portable", session, session, tolerance, 0)
+            request = m.Prove("portable", session, None, tolerance, 0)
             self._prove(Place("verify", "portable", "plain"), "portable", request)
             return session
 
@@ -83,6 +90,10 @@ class Version:
                 search.judge(candidate, lossy=False)
             if not candidate.passed:
                 return False
+            if not search.compiles:
+                convert = m.Convert(candidate.folder, request.session, candidate.tolerance)
+                place = search.place("convert", candidate.plan)
+                candidate.converted = self.steps.ask(place, convert, m.Converted)
             (self.folder / name).parent.mkdir(parents=True, exist_ok=True)
             (self.steps.folder / candidate.folder).rename(self.folder / name)
             proof = self._prove(search.place("prove", candidate.plan), name, request)
@@ -120,6 +131,7 @@ class Version:
 
     def seal(self, description: dict[str, Any]) -> None:
         preference = [*sorted(self.latencies, key=self.latencies.__getitem__), "portable"]
-        files = manifest.file_digests(self.folder)
+        self._furnish(self.artifacts)
+        files = manifest.file_digests(self.folder, self.steps.pulse)
         tail = {"preference": preference, "artifacts": self.artifacts, "files": files}
         manifest.write_manifest(self.folder, description | tail)

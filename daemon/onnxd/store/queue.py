@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import asdict, dataclass
 from datetime import UTC, datetime
 from pathlib import Path
@@ -25,7 +25,7 @@ class Job:
     drop: Drop
     digest: str | None
     files: dict[str, str]
-    attempts: int
+    interruptions: int
     created_at: str
 
 
@@ -40,7 +40,11 @@ class Place:
 
 def _job(row: Any) -> Job:
     drop = wire.decode(Drop, row.parts)
-    return Job(row.id, drop, row.digest, row.files, row.attempts, row.created_at)
+    return Job(row.id, drop, row.digest, row.files, row.interruptions, row.created_at)
+
+
+def _last_turn() -> Any:
+    return select(func.coalesce(func.max(job.c.turn), 0) + 1).scalar_subquery()
 
 
 def _put(db: Connection, table: Table, **values: Any) -> None:
@@ -62,12 +66,13 @@ class Queue:
         fingerprint: str,
         digest: str | None,
         files: dict[str, str],
-        keep: Callable[[int], object],
+        keep: Callable[[Job], object],
+        refusal: Failure | None = None,
     ) -> Job | None:
         """Queue the drop, unless its path held these bytes last time.
 
-        `keep` moves the snapshot into place before the job can be seen. A drop that could not be
-        copied has no digest, and comes back already claimed, for the caller to fail.
+        `keep` puts the job's files in place before the job can be seen. A drop with a `refusal`
+        was not copied, has no digest, and fails at once.
         """
         with self.engine.begin() as db:
             seen = tables.seen
@@ -81,20 +86,27 @@ class Queue:
                 digest=digest,
                 parts=asdict(drop),
                 files=files,
-                state="queued" if digest else "running",
+                state="failed" if refusal else "queued",
                 attempts=0,
+                interruptions=0,
+                turn=_last_turn(),
+                kept=1,
                 created_at=now(),
+                finished_at=now() if refusal else None,
             )
-            row = db.execute(statement.returning(job)).one()
-            keep(row.id)
-            return _job(row)
+            offered = _job(db.execute(statement.returning(job)).one())
+            if refusal:
+                self._failure(db, offered.id, Place("snapshot"), refusal, None)
+            keep(offered)
+            return offered
 
-    def claim(self) -> Job | None:
-        """Start the oldest queued job, forgetting what an interrupted attempt recorded."""
-        oldest = select(func.min(job.c.id)).where(job.c.state == "queued").scalar_subquery()
+    def claim(self, but: Collection[int] = ()) -> Job | None:
+        """Start the first job in the queue, forgetting what an interrupted attempt recorded."""
+        queued = select(job.c.id).where(job.c.state == "queued", job.c.id.not_in(but))
+        first = queued.order_by(job.c.turn).limit(1).scalar_subquery()
         start = {"state": "running", "attempts": job.c.attempts + 1, "started_at": now()}
         with self.engine.begin() as db:
-            statement = update(job).where(job.c.id == oldest).values(start).returning(job)
+            statement = update(job).where(job.c.id == first).values(start).returning(job)
             if (row := db.execute(statement).first()) is None:
                 return None
             for table in (tables.stage, tables.failure, tables.result):
@@ -105,19 +117,49 @@ class Queue:
         with self.engine.begin() as db:
             return [_job(row) for row in db.execute(select(job).where(job.c.state == "running"))]
 
-    def requeue(self, job_id: int) -> None:
+    def count_queued(self) -> int:
         with self.engine.begin() as db:
-            self._leave(db, job_id, "running", state="queued")
+            return db.scalar(select(func.count()).where(job.c.state == "queued")) or 0
+
+    def is_in(self, job_id: int, state: str) -> bool:
+        with self.engine.begin() as db:
+            return bool(db.scalar(select(job.c.state).where(job.c.id == job_id)) == state)
+
+    def published_copy(self, source: str) -> int | None:
+        """The job that holds what this path last had, if it succeeded and its snapshot is kept."""
+        query = select(job).where(job.c.source == source).order_by(job.c.id.desc()).limit(1)
+        with self.engine.begin() as db:
+            row = db.execute(query).first()
+        return row.id if row and row.state == "succeeded" and row.kept else None
+
+    def requeue(self, job_id: int, interrupted: bool = False) -> None:
+        """An interrupted job goes to the back, in case it is what brought the daemon down."""
+        back = {"turn": _last_turn(), "interruptions": job.c.interruptions + 1}
+        with self.engine.begin() as db:
+            self._leave(db, job_id, ["running"], state="queued", **back if interrupted else {})
 
     def retry(self, job_id: int) -> None:
-        """Queue a failed job again, or raise LookupError."""
+        """Queue a failed or cancelled job again, or raise LookupError."""
+        again = {"state": "queued", "finished_at": None, "interruptions": 0, "turn": _last_turn()}
         with self.engine.begin() as db:
-            self._leave(db, job_id, "failed", state="queued", finished_at=None)
+            self._leave(db, job_id, ["failed", "cancelled"], **again)
+            row = db.execute(select(job).where(job.c.id == job_id)).one()
+            if not row.kept or row.digest is None:
+                raise LookupError(f"job {job_id} has no snapshot; change the drop, to start anew")
 
-    def enter(self, job_id: int, place: Place) -> None:
-        label = " ".join(filter(None, asdict(place).values()))
+    def cancel(self, job_id: int) -> None:
+        """Or raise LookupError. A version on its way out can no longer be called back."""
         with self.engine.begin() as db:
-            db.execute(update(job).where(job.c.id == job_id).values(stage=label))
+            if db.scalar(select(job.c.stage).where(job.c.id == job_id)) == "publish":
+                raise LookupError(f"job {job_id} is being published")
+            self._leave(db, job_id, ["queued", "running"], state="cancelled", finished_at=now())
+
+    def enter(self, job_id: int, place: Place, progress: str = "") -> bool:
+        """False if the job has been cancelled."""
+        label = " ".join(filter(None, [*asdict(place).values(), progress]))
+        statement = update(job).where(job.c.id == job_id, job.c.state == "running")
+        with self.engine.begin() as db:
+            return bool(db.execute(statement.values(stage=label)).rowcount)
 
     def record_stage(self, job_id: int, place: Place, seconds: float) -> None:
         with self.engine.begin() as db:
@@ -182,11 +224,12 @@ class Queue:
     def _finish(
         self, db: Connection, job_id: int, results: Sequence[Result], **values: Any
     ) -> None:
-        self._leave(db, job_id, "running", finished_at=now(), **values)
+        self._leave(db, job_id, ["running"], finished_at=now(), **values)
         if results:
             db.execute(insert(tables.result), [{"job_id": job_id, **asdict(r)} for r in results])
 
-    def _leave(self, db: Connection, job_id: int, before: str, **values: Any) -> None:
-        statement = update(job).where(job.c.id == job_id, job.c.state == before)
+    def _leave(self, db: Connection, job_id: int, before: list[str], **values: Any) -> None:
+        statement = update(job).where(job.c.id == job_id, job.c.state.in_(before))
         if not db.execute(statement.values(stage=None, **values)).rowcount:
-            raise LookupError(f"job {job_id} is not {before}")
+            state = db.scalar(select(job.c.state).where(job.c.id == job_id))
+            raise LookupError(f"job {job_id} is not {' or '.join(before)}; its state is {state}")

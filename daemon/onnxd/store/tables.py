@@ -26,6 +26,10 @@ job = Table(
     Column("state", Text, nullable=False),
     Column("stage", Text),
     Column("attempts", Integer, nullable=False),
+    Column("interruptions", Integer, nullable=False),
+    # Its place in the queue, and whether its folder in the state is still there.
+    Column("turn", Integer, nullable=False, index=True),
+    Column("kept", Integer, nullable=False),
     Column("version", Integer),
     Column("path", Text),
     Column("export", JSON),
@@ -33,7 +37,9 @@ job = Table(
     Column("created_at", Text, nullable=False),
     Column("started_at", Text),
     Column("finished_at", Text),
-    Index("job_state", "state", "id"),
+    Index("job_state", "state", "turn"),
+    Index("job_source", "source", "id"),
+    Index("job_kept", "kept", "finished_at"),
     Index("job_model", "model", "id"),
     Index("job_version", "model", "version", unique=True, sqlite_where=text("version IS NOT NULL")),
     sqlite_autoincrement=True,
@@ -90,6 +96,7 @@ class Result:
     speedup: float | None = None
     speedup_low: float | None = None
     speedup_high: float | None = None
+    device_p50_ms: float | None = None
     load_ms: float | None = None
     first_run_ms: float | None = None
     ort_load_ms: float | None = None
@@ -97,6 +104,8 @@ class Result:
     baseline_load_ms: float | None = None
     baseline_first_run_ms: float | None = None
     size_bytes: int | None = None
+    gpu_bytes: int | None = None
+    copies: int | None = None
     error: float | None = None
     samples: int | None = None
     agreement: float | None = None

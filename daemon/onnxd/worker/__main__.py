@@ -9,4 +9,5 @@ from onnxd.worker.forkserver import serve
 if sys.argv[1:] == ["--serve"]:
     serve()
 else:
-    sys.exit(0 if handle(Path(sys.argv[1])) else 1)
+    request = Path(sys.argv[1]).absolute()
+    sys.exit(0 if handle(request, request.with_suffix(".outcome.json")) else 1)

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import platform
+import shutil
+from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -16,9 +18,10 @@ from onnxd.worker import sessions
 from onnxd.worker.protos import LARGE, all_nodes, size_on_disk
 
 
-def save_optimized(graph: Path, folder: Path, session: Session) -> tuple[Session, int]:
-    """Write `folder`/model.onnx. Return the settings that run it, and its fused attentions."""
-    folder.mkdir(parents=True, exist_ok=True)
+def save_optimized(graph: Path, folder: Path, session: Session) -> tuple[Session, Counter[str]]:
+    """Write `folder`/model.onnx. Return the settings that run it, and its operators."""
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir(parents=True)
     options = ort.SessionOptions()
     options.optimized_model_filepath = str(folder / "model.onnx")
     config = {"session.disable_prepacking": "1"}
@@ -29,8 +32,8 @@ def save_optimized(graph: Path, folder: Path, session: Session) -> tuple[Session
     sessions.open_model(graph, replace(session, config=session.config | config), options)
     nodes = list(all_nodes(onnx.load(folder / "model.onnx", load_external_data=False).graph))
     requires = session.requires | (_requirements(nodes) if session.provider == runtime.CPU else {})
-    fused = sum(node.op_type.endswith("Attention") for node in nodes)
-    return replace(session, optimization="disabled", requires=requires), fused
+    operators = Counter(node.op_type for node in nodes)
+    return replace(session, optimization="disabled", requires=requires), operators
 
 
 def save_ort(folder: Path, session: Session) -> None:

@@ -17,6 +17,8 @@ HANDLERS: dict[type, str] = {
     messages.Export: "onnxd.worker.export:export",
     messages.Build: "onnxd.worker.recipes:build",
     messages.Weigh: "onnxd.worker.recipes.sensitivity:weigh",
+    messages.Compile: "onnxd.worker.engines:compile_engine",
+    messages.Convert: "onnxd.worker.trial:convert",
     messages.Trial: "onnxd.worker.trial:trial",
     messages.Judge: "onnxd.worker.quality:judge",
     messages.Race: "onnxd.worker.trial:race",
@@ -24,7 +26,7 @@ HANDLERS: dict[type, str] = {
 }
 
 
-def handle(path: Path) -> bool:
+def handle(path: Path, answer: Path) -> bool:
     request: object = wire.read(path, *HANDLERS)
     try:
         outcome = pkgutil.resolve_name(HANDLERS[type(request)])(request)
@@ -34,5 +36,5 @@ def handle(path: Path) -> bool:
     except Exception as error:
         traceback.print_exc()
         outcome = Failure("unexpected", brief(error), "The log has the details.")
-    wire.write(path.with_suffix(".outcome.json"), outcome)
+    wire.write(answer, outcome)
     return not isinstance(outcome, Failure)

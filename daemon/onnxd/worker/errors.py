@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
+import errno
+import os
 import re
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from onnxd.messages import SNAPSHOT, CodePolicy, StageError
+from onnxd.messages import IN_SANDBOX, SNAPSHOT, CodePolicy, StageError
 
 _NOISE = re.compile(
     r"\x1b\[[0-9;]*m|\[ONNXRuntimeError\] : \d+ : \w+ : |Load model from .*? failed:"
     r"|\S+\.(?:cc|h|cpp):\d+ (?:\S+ )?[\w:<>]+::~?\w+(?:\(.*?\)(?: const)?)?(?: \[with.*?\])? "
 )
 
+_WALLS = (errno.EROFS, errno.ENOENT, errno.ENETUNREACH, None)
 _FAILED_NODE = re.compile(r"Non-zero status code .*? running (\w+) node\. .*? Status Message: ")
 
 
@@ -54,6 +57,11 @@ def explained(kind: str, what: str, hint: str) -> Iterator[None]:
             extra = _EXTRAS.get(error.name or "")
             what_to_add = f'onnxd\'s "{extra}" extra' if extra else f"the package {error.name}"
             hint = f"Install {what_to_add} into onnxd's environment."
+        if isinstance(error, OSError) and error.errno in _WALLS and IN_SANDBOX in os.environ:
+            hint += (
+                " The sandbox has no network, shows only the drop and security.readable, and lets "
+                "a script write only to its working folder and those that it is given."
+            )
         raise StageError(kind, f"{what}{user_line(error)}: {brief(error)}", hint) from error
 
 
@@ -66,13 +74,21 @@ _EXTRAS = {
 
 
 def require_trust(policy: CodePolicy, what: str) -> None:
-    """Stop unless the administrator lets drops run code. `what` is the subject of the message."""
-    if policy != "trust":
-        why = ", and this version has no sandbox" if policy == "sandbox" else ""
+    """Stop unless this worker may run a drop's code. `what` is the subject of the message."""
+    if policy == "trust" or (policy == "sandbox" and IN_SANDBOX in os.environ):
+        return
+    if policy == "sandbox":
         raise StageError(
-            "code-refused",
-            f'{what} can run code, but security.code is "{policy}"{why}.',
-            'If you trust everyone who can write to the inbox, set code = "trust" under [security] '
-            "in config.toml and restart onnxd. Otherwise drop an ONNX file, a Hugging Face "
-            'folder, or plain weights with architecture = "torchvision:NAME" or "timm:NAME".',
+            "no-sandbox",
+            f"{what} can run code, and there is no sandbox to run it in.",
+            "Install bubblewrap (`onnxd doctor` says if it works), and run `onnxd retry`. Or, if "
+            'you trust everyone who can write to the inbox, set code = "trust" under [security] '
+            "in config.toml.",
         )
+    raise StageError(
+        "code-refused",
+        f'{what} can run code, but security.code is "refuse".',
+        'Set code = "sandbox" or "trust" under [security] in config.toml. Or drop an ONNX file, a '
+        'Hugging Face folder, or plain weights with architecture = "torchvision:NAME" or '
+        '"timm:NAME".',
+    )

@@ -99,6 +99,7 @@ class _Verification:
         self.request, self.source, self.path = request, source, path
         model = onnx.load(path, load_external_data=False)
         self.opset, self.precision = protos.default_opset(model), _precision(model)
+        self.ir_version = model.ir_version
         self.operators = Counter(node.op_type for node in protos.all_nodes(model.graph))
         self.facts = GraphFacts(model)
         self.dimensions = Dimensions(self.facts, request.shapes, source.hints.sizes)
@@ -149,6 +150,7 @@ class _Verification:
             format=source.format,
             strategy=strategy,
             opset=self.opset,
+            ir_version=self.ir_version,
             checker=checker,
             inputs=tuple(facts.inputs),
             outputs=tuple(facts.outputs),

@@ -11,9 +11,10 @@ from typing import Any
 
 import onnxruntime as ort
 
-from onnxd.messages import VERSION, OperatorTime, Proof, Prove, StageError
+from onnxd.messages import CUDA, TENSORRT, VERSION, OperatorTime, Proof, Prove, StageError
 from onnxd.worker import timing
 from onnxd.worker.compare import MismatchError
+from onnxd.worker.errors import brief
 from onnxd.worker.reference import Reference
 from onnxd.worker.trial import rounds, start_baseline
 from onnxd.worker.values import Values
@@ -45,9 +46,25 @@ def prove(request: Prove) -> Proof:
         timings += timing.measure(
             baseline, [model.run], probe.feeds, request.seconds / 20, fewest_rounds=2
         )
+    on_gpu = request.session.provider in (CUDA, TENSORRT)
+    probes = [opt, *others] if on_gpu else []
+    resident = {p.shape: ms for p in probes if (ms := _resident_ms(model, p.feeds))}
     path, settings = model.path, model.settings
     del model, baseline
-    return Proof(errors, tuple(timings), _profile(published["Model"], path, settings, opt.feeds))
+    operators = _profile(published["Model"], path, settings, opt.feeds)
+    return Proof(errors, tuple(timings), operators, resident)
+
+
+def _resident_ms(model: Any, feeds: Values) -> float | None:
+    """The time with inputs and outputs that stay on the GPU, where their types can."""
+    try:
+        inputs = {name: model.to_device(value) for name, value in feeds.items()}
+        model.run(inputs, device_outputs=True)
+    except Exception as error:
+        print(f"It does not run on device arrays: {brief(error)}")
+        return None
+    (found,) = timing.measure(None, [lambda _: model.run(inputs, True)], feeds, 0.1, fewest_runs=2)
+    return found.p50_ms
 
 
 def _profile(

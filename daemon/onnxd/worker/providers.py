@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import ctypes
 import os
 import platform
 import tempfile
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +13,7 @@ import onnx
 import onnxruntime as ort
 
 from onnxd import runtime
-from onnxd.messages import CheckProvider, ProviderFacts, Session, StageError
+from onnxd.messages import OPENVINO, CheckProvider, ProviderFacts, Session, StageError
 from onnxd.worker import sessions
 from onnxd.worker.errors import explained
 
@@ -31,10 +29,19 @@ _MENDS = {
     runtime.CPU: "Reinstall ONNX Runtime: only one onnxruntime package may be installed.",
     runtime.CUDA: "CUDA needs onnxruntime-gpu, a driver for CUDA 13, and CUDA 13 with cuDNN 9 "
     "(PyTorch's Linux wheels bring both). Check `nvidia-smi` and [providers.cuda] options.",
+    runtime.TENSORRT: 'TensorRT needs working CUDA and TensorRT 10: install onnxd\'s "tensorrt" '
+    "extra, or put libnvinfer.so.10 on the library path.",
+    OPENVINO: "Make an environment with `pip install onnx onnxruntime-openvino`, and name its "
+    "interpreter as `python` in the provider's table.",
 }
+_MEND = "Check `name` and `options` in its table, and set `python` to an environment that has it."
+_NO_GPU = (
+    "On a machine with an NVIDIA GPU, install a driver for CUDA 13. Check `nvidia-smi`, "
+    "CUDA_VISIBLE_DEVICES, and that this user may open /dev/nvidia*."
+)
 
 
-def _cpu(_: Session) -> dict[str, Any]:
+def _cpu() -> dict[str, Any]:
     info = Path("/proc/cpuinfo")
     lines = info.read_text().splitlines() if info.exists() else []
     names = [line.partition(":")[2].strip() for line in lines if line.startswith("model name")]
@@ -47,46 +54,39 @@ def _cpu(_: Session) -> dict[str, Any]:
     }
 
 
-def _gpu(session: Session) -> dict[str, Any]:
+def hardware(session: Session) -> dict[str, Any]:
+    if session.provider not in (runtime.CUDA, runtime.TENSORRT):
+        return _cpu()
     try:
-        driver = ctypes.CDLL("libcuda.so.1")
-    except OSError:
-        raise StageError(
-            "provider-unavailable",
-            "no NVIDIA driver is installed (libcuda.so.1 was not found)",
-            "On a machine with an NVIDIA GPU, install a driver for CUDA 13 and check `nvidia-smi`.",
-        ) from None
-    device, version = ctypes.c_int(), ctypes.c_int()
-    index = int(session.provider_options.get("device_id", 0))
-    if status := driver.cuInit(0) or driver.cuDeviceGet(ctypes.byref(device), index):
-        raise StageError(
-            "provider-unavailable",
-            f"the NVIDIA driver finds no GPU {index} (CUDA error {status})",
-            "Check `nvidia-smi`, CUDA_VISIBLE_DEVICES, and that this user may open /dev/nvidia*.",
-        )
-    name = ctypes.create_string_buffer(256)
-    driver.cuDeviceGetName(name, len(name), device)
-    driver.cuDriverGetVersion(ctypes.byref(version))
-    return {"name": name.value.decode(), "driver_cuda_version": version.value}
-
-
-_HARDWARE: dict[str, Callable[[Session], dict[str, Any]]] = {runtime.CPU: _cpu, runtime.CUDA: _gpu}
+        gpu = sessions.gpu_of(session)
+    except runtime.UnavailableError as error:
+        raise StageError("provider-unavailable", str(error), _NO_GPU) from None
+    return {"name": gpu.name(), "driver_cuda_version": gpu.driver_version()}
 
 
 def check_provider(request: CheckProvider) -> ProviderFacts:
-    name = request.session.provider
-    if name not in ort.get_available_providers():
-        raise StageError("provider-unavailable", f"this runtime has no {name}", _MENDS[name])
-    hardware = _HARDWARE[name](request.session)
+    name, versions = request.session.provider, sessions.versions()
+    mend = _MENDS.get(name, _MEND)
+    if name not in (available := ort.get_available_providers()):
+        message = f"its runtime has no {name}, only {', '.join(available)}"
+        raise StageError("provider-unavailable", message, mend)
+    if name == runtime.TENSORRT:
+        try:
+            versions["tensorrt"] = str(runtime.tensorrt_version())
+        except runtime.UnavailableError as error:
+            raise StageError("provider-unavailable", str(error), mend) from None
+    found = hardware(request.session)
     with (
-        explained("provider-unavailable", "it cannot run a test graph", _MENDS[name]),
+        explained("provider-unavailable", "it cannot run a test graph", mend),
         tempfile.TemporaryDirectory() as scratch,
     ):
         path = Path(scratch, "probe.onnx")
         onnx.save(onnx.parser.parse_model(_GRAPH), path)
         model = sessions.open_model(path, request.session, sessions.recording_placement())
-        if set(sessions.placement(model)) != {name}:
-            raise RuntimeError(f"the nodes ran on {', '.join(sessions.placement(model))}")
+        # The CPU and CUDA take every operator; any other must take at least one.
+        placed = set(sessions.placement(model))
+        if name not in placed or (name == runtime.CUDA and len(placed) > 1):
+            raise RuntimeError(f"the nodes ran on {', '.join(placed)}")
         x = np.arange(16, dtype=np.float32).reshape(1, 1, 4, 4)
         np.testing.assert_allclose(model.run({"x": x})["y"], 2 * x @ x, rtol=1e-2)
-    return ProviderFacts(hardware, sessions.versions())
+    return ProviderFacts(found, versions, *sessions.runtime_limits())

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from onnxd.messages import PORTABLE, WORK, Accuracy, Judge, Quality, Session
+from onnxd.messages import WORK, Accuracy, Judge, Quality, Runnable
 from onnxd.worker import sessions, values
 from onnxd.worker.compare import SENTINEL, Rules
 from onnxd.worker.reference import load_rules
@@ -21,7 +21,7 @@ _Z = 1.645  # One-sided 95%.
 _MOST_CACHED = 8 << 20
 
 
-def answered(share: str, session: Session) -> Iterator[tuple[Batch, Values]]:
+def answered(share: str, reference: Runnable) -> Iterator[tuple[Batch, Values]]:
     """Each batch with the outputs of the portable model, which export has verified."""
     model = None
     for index, batch in enumerate(read_batches(share)):
@@ -29,11 +29,10 @@ def answered(share: str, session: Session) -> Iterator[tuple[Batch, Values]]:
         if cache.exists():
             yield batch, values.load(cache)
             continue
-        model = model or sessions.open_model(PORTABLE, sessions.resting(session))
+        model = model or sessions.open_model(reference.graph, sessions.resting(reference.session))
         outputs = model.run(batch.feeds)
         if sum(leaf.nbytes for leaf in leaves(list(outputs.values()))) < _MOST_CACHED:
-            values.save(draft := cache.with_name("draft.npz"), outputs)
-            draft.replace(cache)
+            values.save(cache, outputs)
         yield batch, outputs
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import platform
 from collections import Counter
 from dataclasses import asdict, replace
@@ -9,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import onnx
 import onnxruntime as ort
 
 from onnxd import runtime
@@ -17,6 +19,10 @@ from onnxd.messages import Session
 
 def open_model(path: Path | str, session: Session, options: Any = None) -> runtime.Model:
     return runtime.Model(Path(path), asdict(session), options=options)
+
+
+def gpu_of(session: Session) -> runtime.Gpu:
+    return runtime.Gpu(runtime.device_id(asdict(session)))
 
 
 def resting(session: Session) -> Session:
@@ -44,6 +50,23 @@ def placement(model: runtime.Model) -> dict[str, int]:
     for part in model.session.get_provider_graph_assignment_info():
         nodes[part.ep_name] += len(part.get_nodes())
     return dict(nodes)
+
+
+def _loads(opset: int, ir_version: int) -> bool:
+    header = f'<ir_version: {ir_version}, opset_import: ["": {opset}]>'
+    try:
+        model = onnx.parser.parse_model(header + "g (float x) => (float y) {y = Abs(x)}")
+        ort.InferenceSession(model.SerializeToString(), providers=[runtime.CPU])
+    except Exception:
+        return False
+    return True
+
+
+@functools.cache
+def runtime_limits() -> tuple[int, int]:
+    """The newest opset and IR version that the runtime loads; the onnx package runs ahead."""
+    opset = next(n for n in range(onnx.defs.onnx_opset_version(), 0, -1) if _loads(n, 8))
+    return opset, next(n for n in range(onnx.IR_VERSION, 0, -1) if _loads(opset, n))
 
 
 def versions() -> dict[str, str]:

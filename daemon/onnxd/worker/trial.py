@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import time
+from collections import Counter
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 
 from onnxd import runtime
-from onnxd.messages import PORTABLE, Race, Raced, Session, Startup, Trial, Tried
+from onnxd.messages import Convert, Converted, Race, Raced, Runnable, Session, Startup, Trial, Tried
 from onnxd.worker import sessions, timing
 from onnxd.worker.compare import MismatchError
 from onnxd.worker.compile import save_optimized, save_ort
@@ -28,38 +28,71 @@ def _start(path: Path, session: Session, feeds: Values) -> tuple[runtime.Model, 
     return model, Startup((loaded - began) * 1000, (time.perf_counter() - loaded) * 1000)
 
 
-def start_baseline(session: Session, feeds: Values) -> tuple[timing.Call | None, Startup | None]:
+def start_baseline(
+    baseline: Runnable | None, feeds: Values, resting: bool = False
+) -> tuple[timing.Call | None, Startup | None]:
     """The plain model through `session.run`; nothing if the runtime's optimizer breaks it."""
+    if baseline is None:
+        return None, None
+    session = sessions.resting(baseline.session) if resting else baseline.session
     try:
-        model, startup = _start(Path(PORTABLE), session, feeds)
+        model, startup = _start(Path(baseline.graph), session, feeds)
     except Exception as error:
         print(f"The baseline does not run: {brief(error)}")
         return None, None
-    return partial(model.session.run, None), startup
+    return lambda feeds: model.session.run(None, feeds), startup
 
 
 def trial(request: Trial) -> Tried:
-    reference, folder = Reference.load(), Path(request.folder)
+    reference, folder, session = Reference.load(), Path(request.folder), request.session
     feeds, path = reference.probes[0].feeds, folder / "model.onnx"
+    on_gpu = session.provider in (runtime.CUDA, runtime.TENSORRT)
+    operators: Counter[str] | None = None
     with explained("compile", "The runtime cannot run this candidate", _HINT):
-        session, fused = save_optimized(Path(request.graph), folder, request.session)
+        gpu = sessions.gpu_of(session) if on_gpu else None
+        free = gpu.free_bytes() if gpu else 0
+        if Path(request.graph) != path:
+            session, operators = save_optimized(Path(request.graph), folder, session)
         model, startup = _start(path, sessions.resting(session), feeds)
+    fused = sum(n for kind, n in (operators or {}).items() if kind.endswith("Attention"))
     tried = Tried(
         session, None, None, size_on_disk(path), sessions.placement(model), fused, startup
     )
-    if tried.placement and session.provider not in tried.placement:
-        return replace(tried, refusal=f"no node ran on {session.provider}")
+    if gpu and operators is not None:
+        tried = replace(tried, copies=operators["MemcpyToHost"] + operators["MemcpyFromHost"])
+    if refusal := _misplaced(model, tried):
+        return replace(tried, refusal=refusal)
     try:
         errors = reference.verify(model.run, request.tolerance, rounds(session))
     except MismatchError as error:
         return replace(tried, refusal=str(error))
-    baseline, baseline_startup = start_baseline(sessions.resting(request.baseline), feeds)
+    # The runtime's arena never shrinks, so what is taken now is the peak.
+    tried = replace(tried, gpu_bytes=max(free - gpu.free_bytes(), 0) if gpu else None)
+    if model.cache:
+        tried = replace(tried, compiles_again=_stamps(model.cache) != _stamps(folder / "cache"))
+    baseline, baseline_startup = start_baseline(request.baseline, feeds, resting=True)
     tried = replace(tried, error=max(errors.values()), baseline_startup=baseline_startup)
     if request.seconds:
         timings = timing.measure(baseline, [model.run], feeds, request.seconds, timing.is_decided)
         tried = replace(tried, timing=timings[0])
-    del model, baseline
-    return _with_ort(tried, folder, reference, request.tolerance)
+    return tried
+
+
+def _misplaced(model: runtime.Model, tried: Tried) -> str | None:
+    session = tried.session
+    if tried.placement and session.provider not in tried.placement:
+        return f"no node ran on {session.provider}"
+    if session.provider_options.get("enable_cuda_graph") == "1":
+        # Such an input would be read once, when it is bound, and its later values ignored.
+        for name, place in zip(model.inputs, model.session.get_input_memory_infos(), strict=True):
+            if place.name.lower() == "cpu":
+                return f'input "{name}" is read on the CPU, which a replay would not do again'
+    return None
+
+
+def _stamps(cache: Path) -> dict[str, int]:
+    files = (path for path in cache.rglob("*") if path.is_file())
+    return {str(path.relative_to(cache)): path.stat().st_mtime_ns for path in files}
 
 
 def rounds(session: Session) -> int:
@@ -67,22 +100,22 @@ def rounds(session: Session) -> int:
     return 3 if session.pinned else 1
 
 
-def _with_ort(tried: Tried, folder: Path, reference: Reference, tolerance: float) -> Tried:
-    if tried.size_bytes > LARGE:
-        return replace(tried, no_ort="the .ort format cannot hold more than 2 GB")
+def convert(request: Convert) -> Converted:
+    folder, reference = Path(request.folder), Reference.load()
+    if size_on_disk(folder / "model.onnx") > LARGE:
+        return Converted(obstacle="the .ort format cannot hold more than 2 GB")
     try:
-        save_ort(folder, tried.session)
-        model, startup = _start(folder / "model.ort", tried.session, reference.probes[0].feeds)
-        reference.check(reference.probes[0], model.run, tolerance)
+        save_ort(folder, request.session)
+        model, startup = _start(folder / "model.ort", request.session, reference.probes[0].feeds)
+        reference.check(reference.probes[0], model.run, request.tolerance)
     except Exception as error:
         (folder / "model.ort").unlink(missing_ok=True)
-        return replace(tried, no_ort=brief(error, 200))
-    return replace(tried, ort_startup=startup)
+        return Converted(obstacle=brief(error, 200))
+    return Converted(startup)
 
 
 def race(request: Race) -> Raced:
     feeds = Reference.load().probes[0].feeds
-    pairs = zip(request.graphs, request.sessions, strict=True)
-    calls = [sessions.open_model(graph, sessions.resting(session)).run for graph, session in pairs]
-    baseline, _ = start_baseline(sessions.resting(request.baseline), feeds)
+    calls = [sessions.open_model(r.graph, sessions.resting(r.session)).run for r in request.runners]
+    baseline, _ = start_baseline(request.baseline, feeds, resting=True)
     return Raced(tuple(timing.measure(baseline, calls, feeds, request.seconds)))

@@ -30,7 +30,9 @@ def save(path: Path, tree: Any) -> None:
 
     index = np.array(json.dumps(encode(tree)))
     path.parent.mkdir(parents=True, exist_ok=True)
-    np.savez(path, *arrays, index=index)
+    # By a rename, since a job that resumes takes a file that is there for a whole one.
+    np.savez(draft := path.with_name("draft.npz"), *arrays, index=index)
+    draft.replace(path)
 
 
 def load(path: Path) -> Any:

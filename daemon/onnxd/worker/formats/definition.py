@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import importlib.util
+import os
+import shutil
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -20,12 +22,16 @@ TEMPLATE = (
 
 
 class Script:
-    def __init__(self, name: str, policy: CodePolicy) -> None:
+    def __init__(self, name: str, policy: CodePolicy, writable: Path | None = None) -> None:
+        """It runs in its own folder, or in `writable`, which gets links to the files there."""
         require_trust(policy, name)
         self.name, path = name, Path(SNAPSHOT, name).absolute()
-        self.folder = path.parent
+        self.folder = writable or path.parent
+        if writable:
+            shutil.rmtree(writable, ignore_errors=True)
+            shutil.copytree(path.parent, writable, copy_function=os.symlink)
         # Last, so that a file called timm.py cannot stand in for the library.
-        sys.path.append(str(self.folder))
+        sys.path.append(str(path.parent))
         sys.dont_write_bytecode = True
         sys.argv = [str(path)]
         spec = importlib.util.spec_from_file_location("dropped", path)

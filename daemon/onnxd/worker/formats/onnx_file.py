@@ -11,7 +11,6 @@ from typing import Any
 
 import onnx
 import onnx_ir as ir
-import onnxruntime as ort
 from google.protobuf.message import DecodeError
 from onnx.reference import ReferenceEvaluator
 
@@ -21,29 +20,10 @@ from onnxd.worker.errors import listed, require_trust
 from onnxd.worker.formats import shown
 from onnxd.worker.formats.source import Source, Strategy
 from onnxd.worker.reference import Run
+from onnxd.worker.sessions import runtime_limits
 from onnxd.worker.values import Values
 
 _KNOWN_DOMAINS = ("", "ai.onnx", "ai.onnx.ml", "com.microsoft")
-
-
-def _loads(opset: int, ir_version: int) -> bool:
-    text = (
-        f'<ir_version: {ir_version}, opset_import: ["": {opset}]> g (float x) => (float '
-        f"y) {{y = Abs(x)}}"
-    )
-    try:
-        model = onnx.parser.parse_model(text).SerializeToString()
-        ort.InferenceSession(model, providers=["CPUExecutionProvider"])
-    except Exception:
-        return False
-    return True
-
-
-@functools.cache
-def runtime_limits() -> tuple[int, int]:
-    """The newest opset and IR version that the runtime loads; the onnx package runs ahead."""
-    opset = next(n for n in range(onnx.defs.onnx_opset_version(), 0, -1) if _loads(n, 8))
-    return opset, next(n for n in range(onnx.IR_VERSION, 0, -1) if _loads(opset, n))
 
 
 class OnnxFile(Source):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import shutil
 from pathlib import Path
 
 from onnxd.messages import WORK, StageError, Train, Trained
@@ -10,10 +11,11 @@ from onnxd.worker.formats.definition import Script
 
 
 def train(request: Train) -> Trained:
-    script = Script(request.drop.source, request.code)
+    script = Script(request.drop.source, request.code, Path(WORK, "script").absolute())
     output, scratch = Path(WORK, "trained").absolute(), Path(WORK, "scratch").absolute()
-    output.mkdir(parents=True, exist_ok=True)
-    scratch.mkdir(parents=True, exist_ok=True)
+    for folder in (output, scratch):
+        shutil.rmtree(folder, ignore_errors=True)  # From an attempt that was interrupted.
+        folder.mkdir(parents=True)
     returned = script.call("train_and_export", str(output), str(scratch))
     places = (output, script.folder) if isinstance(returned, str | os.PathLike) else ()
     for path in ((place / returned).resolve() for place in places):

@@ -22,9 +22,9 @@ from onnxd.worker.errors import explained
 from onnxd.worker.formats.axes import Axes, find_axes, resized
 from onnxd.worker.formats.examples import Example
 from onnxd.worker.formats.flat import Flat
-from onnxd.worker.formats.onnx_file import runtime_limits
 from onnxd.worker.formats.source import Source, Strategy
 from onnxd.worker.inputs.dimensions import BATCH
+from onnxd.worker.sessions import runtime_limits
 from onnxd.worker.values import Values
 
 DEFAULT_OPSET = 20

@@ -19,6 +19,7 @@ Recipe = Callable[[ir.Model, Build], Rewritten]
 
 # Named, not imported: the fusion libraries take a second to load.
 RECIPES = {
+    "lowered": "lower:lower",
     "fused": "fusion:fuse",
     "fused-classic": "fusion:fuse_classic",
     "unpacked": "unpack:unpack",

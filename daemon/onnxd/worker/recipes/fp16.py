@@ -54,10 +54,16 @@ def _takes_half(node: ir.Node, opset: int) -> bool:
     return bool(schema.inputs) and any("tensor(float16)" in i.types for i in schema.inputs)
 
 
+def _long_axes(value: ir.Value) -> int:
+    """How many axes of a weight are longer than 1."""
+    weight = graphs.constant(value)
+    return 0 if weight is None else sum(size > 1 for size in weight.shape)
+
+
 def _out_of_range(peaks: dict[ir.Value, float]) -> set[ir.Value]:
     outside = [value for value, peak in peaks.items() if peak > LARGEST or 0 < peak < SMALLEST]
     # An epsilon is there for inputs that were not seen, so it must reach its division.
-    guarded = [v for v in outside if peaks[v] < 1 and np.size(graphs.constant(v)) == 1]
+    guarded = [v for v in outside if peaks[v] < 1 and v.is_initializer() and not _long_axes(v)]
     for value in guarded:
         following = (n.outputs[0] for n in value.consumers() if n.op_type in _PASSES_EPSILON)
         guarded += [output for output in following if output not in guarded]
@@ -70,7 +76,7 @@ def _choose(graph: ir.Graph, peaks: dict[ir.Value, float]) -> tuple[set[ir.Node]
     # Masks, positions and sizes come from shapes and integers alone, and stay exact.
     data = {value for value in graph.inputs if value in peaks}
     for value in graph.initializers.values():
-        if value in peaks and sum(size > 1 for size in np.shape(graphs.constant(value))) > 1:
+        if value in peaks and _long_axes(value) > 1:
             data.add(value)
     chosen, kept = set(), 0
     for node in graph:

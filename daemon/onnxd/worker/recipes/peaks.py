@@ -40,12 +40,16 @@ def activation_peaks(graph: Path, libraries: tuple[str, ...]) -> dict[str, float
     typed = open_watching(graph, names, libraries).session
     ports = [*typed.get_inputs(), *typed.get_outputs()]
     floats = {port.name for port in ports if port.type == "tensor(float)"}
-    nodes = [node for port in model.graph.input if port.name in floats for node in _peak_of(port.name)]
+    nodes = [
+        node for port in model.graph.input if port.name in floats for node in _peak_of(port.name)
+    ]
     for node in model.graph.node:
         nodes += [node, *(added for n in node.output if n in floats for added in _peak_of(n))]
     del typed, ports, model.graph.node[:]
     model.graph.node.extend(nodes)
-    model.graph.initializer.append(onnx.numpy_helper.from_array(np.float32(0), f"{_PREFIX}zero"))
+    model.graph.initializer.append(
+        onnx.numpy_helper.from_array(np.zeros((), "f"), f"{_PREFIX}zero")
+    )
     watched = open_watching(graph, (f"{_PREFIX}max/{n}" for n in floats), libraries, model=model)
 
     # Real samples alternate with made-up probes, so that the time limit starves neither.

@@ -8,13 +8,16 @@ down_revision = None
 
 _TEXTS = ["provider", "variant", "status", "reason", "shape", "evidence", "host"]
 _FLOATS = [
-    *("p50_ms", "p95_ms", "throughput", "baseline_p50_ms"),
+    *("p50_ms", "p95_ms", "throughput", "baseline_p50_ms", "device_p50_ms"),
     *("speedup", "speedup_low", "speedup_high"),
     *("load_ms", "first_run_ms", "ort_load_ms", "ort_first_run_ms"),
     *("baseline_load_ms", "baseline_first_run_ms"),
     *("error", "agreement", "agreement_low", "cosine", "cosine_low", "accuracy", "source_accuracy"),
 ]
-_INTEGERS = ["is_opt", "size_bytes", "samples", "attention_fused", "attention_blocks"]
+_INTEGERS = [
+    *("is_opt", "size_bytes", "gpu_bytes", "copies"),
+    *("samples", "attention_fused", "attention_blocks"),
+]
 _DOCUMENTS = ["recipe", "placement", "operators"]
 _RESULT = ", ".join(f"r.{name}" for name in [*_TEXTS, *_FLOATS, *_INTEGERS, *_DOCUMENTS])
 
@@ -50,7 +53,8 @@ def upgrade() -> None:
             for name in ("model", "source", "state", "created_at")
         ),
         *(Column(name, Text) for name in ("digest", "stage", "path", "started_at", "finished_at")),
-        Column("attempts", Integer, nullable=False),
+        *(Column(name, Integer, nullable=False) for name in ("attempts", "interruptions", "kept")),
+        Column("turn", Integer, nullable=False, index=True),
         Column("version", Integer),
         Column("parts", JSON, nullable=False),
         Column("files", JSON, nullable=False),
@@ -58,7 +62,9 @@ def upgrade() -> None:
         Column("architecture", Text, index=True),
         sqlite_autoincrement=True,
     )
-    op.create_index("job_state", "job", ["state", "id"])
+    op.create_index("job_state", "job", ["state", "turn"])
+    op.create_index("job_source", "job", ["source", "id"])
+    op.create_index("job_kept", "job", ["kept", "finished_at"])
     op.create_index("job_model", "job", ["model", "id"])
     published = text("version IS NOT NULL")
     op.create_index("job_version", "job", ["model", "version"], unique=True, sqlite_where=published)

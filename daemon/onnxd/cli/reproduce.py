@@ -1,0 +1,33 @@
+"""`onnxd reproduce`: one request again, through the executor that the daemon uses."""
+
+from __future__ import annotations
+
+import tempfile
+from pathlib import Path
+from typing import get_args
+
+import typer
+
+from onnxd.config import Config
+from onnxd.executors import Task
+from onnxd.executors.local import LocalExecutor
+from onnxd.messages import OUTCOMES, Request, StageError, wire
+
+
+def run_again(config: Config, path: Path, provider: str | None) -> bool:
+    request: Request = wire.read(path, *get_args(Request))
+    executor = LocalExecutor(config)
+    with tempfile.TemporaryDirectory() as scratch:
+        log = Path(scratch, path.name).with_suffix(".log")
+        log.touch()
+        task = Task(path.parents[1], log, config.limits.train_seconds, provider)
+        failure = None
+        try:
+            executor.run(request, OUTCOMES[type(request)], task)
+        except StageError as error:
+            failure = error.failure
+        finally:
+            executor.close()
+        output = f"{log.read_text(errors='replace')}{failure.message if failure else 'It worked.'}"
+    typer.echo("".join(c if c.isprintable() or c in "\n\t" else " " for c in output))
+    return failure is None

@@ -1,0 +1,83 @@
+"""What a worker sees under bubblewrap: Python, the system's libraries, and one job's files."""
+
+from __future__ import annotations
+
+import json
+import os
+import shutil
+import subprocess
+from collections.abc import Iterable
+from pathlib import Path
+
+import onnxd
+from onnxd.config import Config
+from onnxd.executors.slot import Slot
+from onnxd.messages import IN_SANDBOX, WORK
+
+JOB = "/job"
+_CONFINEMENT = (
+    *("--unshare-all", "--unshare-user", "--cap-drop", "ALL"),
+    # As the first process, the fork server can be killed by none of its workers, and outlives all.
+    *("--as-pid-1", "--die-with-parent", "--new-session"),
+    *("--proc", "/proc", "--dev", "/dev"),
+)
+_SYSTEM = (
+    *("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/sys"),
+    *("/etc/ld.so.cache", "/etc/alternatives", "/etc/localtime", "/etc/OpenCL"),
+)
+_PASSED = (
+    *("LANG", "LC_ALL", "TZ", "LD_LIBRARY_PATH", "PYTHONPATH"),
+    *("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER", "OMP_NUM_THREADS"),
+)
+_ACCELERATORS = ("nvidia*", "dri", "kfd", "accel", "dxg")
+_ASK_PATHS = "import json, sys; print(json.dumps([sys.prefix, sys.base_prefix, *sys.path]))"
+
+
+def _read_only(paths: Iterable[str | Path]) -> list[str]:
+    return [word for path in paths for word in ("--ro-bind-try", str(path), str(path))]
+
+
+def obstacle() -> str | None:
+    """Why workers cannot be confined here, found by trying."""
+    if not (program := shutil.which("bwrap")):
+        return "bubblewrap is not installed"
+    command = [program, *_CONFINEMENT, *_read_only(_SYSTEM), "/usr/bin/true"]
+    tried = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
+    return f"bubblewrap does not work ({tried.stderr.strip()})" if tried.returncode else None
+
+
+def accelerators() -> tuple[Path, ...]:
+    return tuple(sorted(path for name in _ACCELERATORS for path in Path("/dev").glob(name)))
+
+
+def environment() -> dict[str, str]:
+    scratch = dict.fromkeys(("HOME", "TMPDIR"), "/dev/shm")  # Not /tmp, where Python may lie.
+    own = {"PATH": "/usr/local/bin:/usr/bin:/bin", "USER": "onnxd", IN_SANDBOX: "1"}
+    return {name: os.environ[name] for name in _PASSED if name in os.environ} | scratch | own
+
+
+def _installation(python: Path) -> set[Path]:
+    asked = subprocess.run([python, "-P", "-c", _ASK_PATHS], capture_output=True, check=True)
+    libraries = os.environ.get("LD_LIBRARY_PATH", "").split(":")
+    paths = {Path(path) for path in [*json.loads(asked.stdout), *libraries, *onnxd.__path__]}
+    while python.is_symlink():  # Every link on the way to the interpreter has to be there.
+        python = python.parent / python.readlink()
+        paths.add(Path(os.path.normpath(python.parent)))
+    # Only the outermost: bubblewrap cannot mount onto a link inside another mount.
+    outer = {*map(Path, _SYSTEM), *paths} - {Path("/")}
+    return {p for p in paths & outer if p.is_absolute() and not outer.intersection(p.parents)}
+
+
+def command(config: Config, slot: Slot, python: Path, devices: Iterable[Path]) -> list[str]:
+    shown = [*map(Path, _SYSTEM), *sorted(_installation(python)), *config.security.readable]
+    words = [shutil.which("bwrap") or "bwrap", *_CONFINEMENT]
+    words += [*_read_only(shown), "--bind", str(slot.scratch), "/dev/shm"]
+    if not any(path.is_relative_to("/tmp") for path in shown):
+        words += ["--symlink", "/dev/shm", "/tmp"]
+    for _, private in config.paths:
+        if private.exists() and any(private.is_relative_to(path) for path in shown):
+            words += ["--tmpfs", str(private), "--remount-ro", str(private)]
+    for device in devices:
+        words += ["--dev-bind", str(device), str(device)]
+    words += ["--ro-bind", str(slot.readable), JOB, "--bind", str(slot.writable), f"{JOB}/{WORK}"]
+    return [*words, "--remount-ro", "/dev", "--remount-ro", "/", "--chdir", "/"]

@@ -1,0 +1,37 @@
+"""Tell a fault of the disks, which pauses the queue, from a fault of a job."""
+
+from __future__ import annotations
+
+import errno
+import os
+import shutil
+from pathlib import Path
+
+from onnxd.config import Paths
+
+# Left free, so that the database can still record what happened.
+RESERVE_BYTES = 32_000_000
+FULL = (errno.ENOSPC, errno.EDQUOT)
+
+
+def free_bytes(folder: Path) -> int:
+    return shutil.disk_usage(folder).free
+
+
+def require_room(folder: Path, failure: str = "") -> None:
+    """Raise OSError if the disk is full, or if a worker's `failure` says that it was."""
+    if free_bytes(folder) < RESERVE_BYTES or any(os.strerror(code) in failure for code in FULL):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), str(folder))
+
+
+def obstacle(paths: Paths) -> str | None:
+    """Why no job could finish now."""
+    for name, folder in (("state folder", paths.state), ("outbox", paths.outbox)):
+        if not folder.is_dir():
+            return f"the {name} {folder} is missing; mount or create it"
+        if (free := free_bytes(folder)) < RESERVE_BYTES:
+            return f"the disk of the {name} {folder} is full ({free / 1e6:.0f} MB free)"
+        # The mode counts too, since root may write where its owner meant nobody to.
+        if not os.access(folder, os.W_OK | os.X_OK) or not folder.stat().st_mode & 0o222:
+            return f"the {name} {folder} is read-only for this user"
+    return None

@@ -1,0 +1,56 @@
+"""The thread that scans the inbox."""
+
+from __future__ import annotations
+
+import threading
+import time
+
+import structlog
+
+from onnxd.inbox.settle import on_network
+from onnxd.inbox.watch import Watcher
+from onnxd.pipeline.intake import Intake
+
+log = structlog.get_logger()
+
+_SETTLING_POLL = 0.25
+# Another machine's writes send no event.
+_NETWORK_POLL = 5
+
+
+class Scanner(threading.Thread):
+    def __init__(
+        self, intake: Intake, once: bool, stop: threading.Event, wake_jobs: threading.Event
+    ) -> None:
+        # A daemon thread, so that copying a large drop cannot delay a stop.
+        super().__init__(name="scanner", daemon=True)
+        self.intake, self.wake = intake, threading.Event()
+        self._once, self._stopping, self._wake_jobs = once, stop, wake_jobs
+        self.failed = False
+
+    def run(self) -> None:
+        inbox = self.intake.config.paths.inbox
+        watcher = Watcher(inbox, self.wake)
+        while not self._stopping.is_set():
+            self.wake.clear()
+            spent, intake, self.failed = time.thread_time(), self.intake, False
+            try:
+                if not self._once:
+                    watcher.ensure()
+                with intake.pipeline.quiet:
+                    intake.scan()
+            except Exception:
+                log.exception("the scan failed")
+                self.failed = True
+            if self._once and (self.failed or intake.short_of_room or not intake.waiting):
+                break
+            if intake.settling:
+                self._wake_jobs.set()
+            # A busy or very large inbox must not keep a core scanning.
+            self._stopping.wait(max(_SETTLING_POLL, 3 * (time.thread_time() - spent)))
+            seconds = intake.config.inbox.scan_seconds
+            if self.failed or on_network(inbox):
+                seconds = min(seconds, _NETWORK_POLL)
+            if not intake.settling:
+                self.wake.wait(1 if intake.waiting else seconds)
+        self._wake_jobs.set()

@@ -1,0 +1,36 @@
+"""Speak to systemd, where it has started the daemon."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import os
+import socket
+import time
+
+_PR_CAP_AMBIENT, _CLEAR_ALL = 47, 4
+
+
+def keep_capabilities_from_children() -> None:
+    """The unit's CAP_LEASE is for the daemon alone, and bubblewrap refuses to start with it."""
+    ctypes.CDLL(None).prctl(_PR_CAP_AMBIENT, _CLEAR_ALL, 0, 0, 0)
+
+
+class Notifier:
+    def __init__(self) -> None:
+        address = os.environ.get("NOTIFY_SOCKET", "")
+        self._address = "\0" + address[1:] if address.startswith("@") else address
+        self._interval = int(os.environ.get("WATCHDOG_USEC", 0)) / 4e6
+        self._pinged = 0.0
+
+    def send(self, **fields: object) -> None:
+        if not self._address:
+            return
+        lines = (f"{key}={' '.join(str(value).split())}" for key, value in fields.items())
+        with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as out:
+            out.sendto("\n".join(lines).encode(), socket.MSG_DONTWAIT, self._address)
+
+    def ping(self) -> None:
+        if self._interval and time.monotonic() - self._pinged > self._interval:
+            self._pinged = time.monotonic()
+            self.send(WATCHDOG=1)

@@ -1,0 +1,56 @@
+"""Which jobs' files have outlived the retention. Their rows stay."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+from sqlalchemy import Engine, Select, func, select, update
+
+from onnxd.store.tables import job, latest
+
+_FINISHED = job.c.state.in_(["succeeded", "failed", "cancelled"])
+
+
+def _ranked(model: str | None, *conditions: Any) -> Any:
+    """Rank 1 is a model's newest job. Failures rank apart, so that they crowd out no success."""
+    apart = job.c.model, job.c.state == "succeeded"
+    rank = func.row_number().over(partition_by=apart, order_by=job.c.id.desc()).label("rank")
+    query = select(job.c.id, job.c.model, job.c.version, job.c.finished_at, rank).where(*conditions)
+    return (query.where(job.c.model == model) if model else query).subquery()
+
+
+def _but_latest(engine: Engine, query: Select[Any], ranked: Any) -> list[Any]:
+    named = select(latest.c.job_id).where(latest.c.model == ranked.c.model).scalar_subquery()
+    with engine.begin() as db:
+        return list(db.execute(query.where(ranked.c.id.is_distinct_from(named))))
+
+
+def old_versions(engine: Engine, count: int | None, model: str | None) -> list[Any]:
+    if count is None:
+        return []
+    ranked = _ranked(model, job.c.path.is_not(None))
+    query = select(ranked.c.id, ranked.c.model, ranked.c.version).where(ranked.c.rank > count)
+    return _but_latest(engine, query, ranked)
+
+
+def old_jobs(engine: Engine, count: int | None, before: str, model: str | None) -> list[Any]:
+    if count is None and model:  # Age alone can wait for the hourly round.
+        return []
+    ranked = _ranked(model, job.c.kept == 1, _FINISHED)
+    old = (ranked.c.finished_at < before) | (ranked.c.rank > (count or 2**62))
+    return _but_latest(engine, select(ranked.c.id, ranked.c.model).where(old), ranked)
+
+
+def forget_version(engine: Engine, job_id: int) -> None:
+    with engine.begin() as db:
+        db.execute(update(job).where(job.c.id == job_id).values(path=None))
+
+
+@contextlib.contextmanager
+def forgetting_folder(engine: Engine, job_id: int) -> Iterator[bool]:
+    with engine.begin() as db:
+        yield bool(
+            db.execute(update(job).where(job.c.id == job_id, _FINISHED).values(kept=0)).rowcount
+        )
