@@ -4,10 +4,7 @@ Speed is over the baseline at batch 1, in one run. Quality is against the baseli
 """
 
 import argparse
-import csv
-import json
 import os
-import shutil
 import subprocess
 import sys
 from functools import partial
@@ -16,27 +13,16 @@ from pathlib import Path
 import numpy as np
 import torch
 import transformers
-from PIL import Image
 from safetensors.torch import load_file, save_file
 
 import onnxd
-from harness import fetch, scratch_site
+from cases import CASES, add_arguments, answers, describe_job, drop, quality, read_samples
+from harness import scratch_site
 from onnxd.messages import Session
 from onnxd.worker import sessions, timing
 
 PEERS = Path(__file__).parent / "peers"
 ENVIRONMENTS = Path(__file__).parent / ".peers"
-CASES = {
-    "distilbert": (
-        "distilbert/distilbert-base-uncased-finetuned-sst-2-english",
-        "text-classification",
-    ),
-    "minilm": ("sentence-transformers/all-MiniLM-L6-v2", "feature-extraction"),
-    "resnet": ("microsoft/resnet-50", "image-classification"),
-    "resnet-97": ("microsoft/resnet-50", "image-classification"),
-    "vit": ("google/vit-base-patch16-224", "image-classification"),
-    "e5": ("intfloat/e5-small-v2", "feature-extraction"),
-}
 
 
 def peer(name, output, *arguments):
@@ -55,64 +41,6 @@ def peer(name, output, *arguments):
         print(f"  {name} failed: {(done.stderr if done.returncode else str(error)).strip()[-200:]}")
         return {}
     return {f"{name} int8": lambda feeds: model.run({key: feeds[key] for key in model.inputs})}
-
-
-def read_samples(folder, task, arguments):
-    """Each sample as a batch of one, in a seeded order, and the input that is timed."""
-    rng = np.random.default_rng(0)
-    if task == "image-classification":
-        prepare = transformers.AutoImageProcessor.from_pretrained(folder)
-        files = rng.permutation(sorted(arguments.images.glob("*/*")))[: arguments.limit]
-        samples = [dict(prepare(Image.open(f).convert("RGB"), return_tensors="np")) for f in files]
-        return samples, samples[0]
-    tokenize = partial(transformers.AutoTokenizer.from_pretrained(folder), return_tensors="np")
-    with arguments.text.open(encoding="utf-8") as file:
-        texts = [
-            row["text"] for row in csv.DictReader(file, delimiter="\t", quoting=csv.QUOTE_NONE)
-        ]
-    samples = [dict(tokenize(text)) for text in rng.permutation(texts)[: arguments.limit].tolist()]
-    return samples, dict(tokenize(" ".join(texts[:50]), truncation=True, max_length=128))
-
-
-def answers(run, samples):
-    outputs = (next(iter(run(feeds).values()))[0] for feeds in samples)
-    return np.array([output.mean(0) if output.ndim > 1 else output for output in outputs])
-
-
-def quality(task, expected, actual):
-    if task != "feature-extraction":
-        return f"{(expected.argmax(1) == actual.argmax(1)).mean():.1%} agree"
-    norms = np.linalg.norm(expected, axis=1) * np.linalg.norm(actual, axis=1)
-    return f"cosine {((expected * actual).sum(1) / norms).mean():.4f}"
-
-
-def describe_job(site, label):
-    peak = site.run_once()
-    if (job := site.job("model"))["state"] != "succeeded":
-        sys.exit(site.failure("model"))
-    (best,) = site.rows("SELECT * FROM best")
-    judged = (
-        f"{best['agreement']:.1%} agree" if best["agreement"] else f"cosine {best['cosine']:.4f}"
-    )
-    print(
-        f"  {label}: {job['seconds']:.0f} s, {peak / 1e9:.2f} GB; {best['variant']}, "
-        f"{best['speedup']:.2f}× "
-        f"({best['speedup_low']:.2f}–{best['speedup_high']:.2f}), {judged} on "
-        f"{best['samples']} unseen",
-        flush=True,
-    )
-    stages = (
-        "SELECT stage, sum(seconds) AS s FROM stage WHERE job_id = ? GROUP BY 1 ORDER BY s DESC"
-    )
-    print(
-        "      " + ", ".join(f"{r['stage']} {r['s']:.0f} s" for r in site.rows(stages, job["id"]))
-    )
-    if label == "job":
-        for row in site.rows("SELECT * FROM results WHERE is_opt"):
-            speed = f"{row['speedup']:.2f}×" if row["speedup"] else ""
-            print(f"      {row['variant']:38}{row['status']:10}{speed:7}{row['reason']}")
-        slowest = (f"{o['operator']} {o['share']:.0%}" for o in json.loads(best["operators"])[:7])
-        print(f"      slowest: {', '.join(slowest)}")
 
 
 def compare(site, task, arguments):
@@ -171,26 +99,13 @@ def next_checkpoint(site):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("cases", nargs="*", help=f"some of {', '.join(CASES)}; default: all")
-    parser.add_argument("--text", type=Path, required=True, help="a .tsv with a text column")
-    parser.add_argument("--images", type=Path, required=True, help="photos in class folders")
-    parser.add_argument("--limit", type=int, help="compare with the peers on this many samples")
+    add_arguments(parser)
     parser.add_argument("--no-peers", action="store_true")
     parser.add_argument("--next", action="store_true", help="also time a second checkpoint")
     arguments = parser.parse_args()
-    transformers.logging.disable_progress_bar()
     for name in arguments.cases or CASES:
-        model, task = CASES[name]
-        accuracy = "[model.accuracy]\nmin_agreement = 0.97" if name.endswith("-97") else ""
-        with scratch_site(f"[providers.cpu]\n{accuracy}") as site:
-            print(f"{name}: {model}", flush=True)
-            fetch(model, site.inbox / "model")
-            samples = site.inbox / "model/samples"
-            if task == "image-classification":
-                shutil.copytree(arguments.images, samples, copy_function=shutil.copyfile)
-            else:
-                samples.mkdir()
-                shutil.copyfile(arguments.text, samples / "text.tsv")
+        with scratch_site("[providers.cpu]") as site:
+            task = drop(site, name, arguments)
             describe_job(site, "job")
             if not arguments.no_peers:
                 compare(site, task, arguments)

@@ -2,23 +2,12 @@
 
 import time
 
-import numpy as np
 import onnx
 
-from harness import scratch_site, wait_for
+from harness import scratch_site, small_model, wait_for
 
 CONFIG = '[model]\neffort = "quick"'
 SETTLE_SECONDS = 2
-
-
-def small_model(seed):
-    model = onnx.parser.parse_model(
-        """<ir_version: 8, opset_import: ["": 18]> g (float[n, 64] x) => (float[n, 64] y) {
-        hidden = MatMul(x, w)  active = Relu(hidden)  y = MatMul(active, w) }"""
-    )
-    weight = np.random.default_rng(seed).normal(size=(64, 64)).astype("f")
-    model.graph.initializer.append(onnx.numpy_helper.from_array(weight, "w"))
-    return model
 
 
 def report(what, value, target, unit):

@@ -10,6 +10,8 @@ import time
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
+import numpy as np
+import onnx
 import psutil
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
@@ -39,7 +41,7 @@ class Site:
                 return peak
 
     def rows(self, sql, *parameters):
-        with closing(sqlite3.connect(self.root / "state/onnxd.db", timeout=30)) as db:
+        with closing(sqlite3.connect(f"file:{self.root}/state/onnxd.db?mode=ro", uri=True)) as db:
             db.row_factory = sqlite3.Row
             return [dict(row) for row in db.execute(sql, parameters)]
 
@@ -60,12 +62,22 @@ def scratch_site(config=""):
         yield Site(Path(root), config)
 
 
-def wait_for(condition, seconds=900):
+def wait_for(condition, seconds=900, step=0.02):
     end = time.monotonic() + seconds
     while not condition():
         if time.monotonic() > end:
             sys.exit("Timed out.")
-        time.sleep(0.02)
+        time.sleep(step)
+
+
+def small_model(seed):
+    model = onnx.parser.parse_model(
+        """<ir_version: 8, opset_import: ["": 18]> g (float[n, 64] x) => (float[n, 64] y) {
+        hidden = MatMul(x, w)  active = Relu(hidden)  y = MatMul(active, w) }"""
+    )
+    weight = np.random.default_rng(seed).normal(size=(64, 64)).astype("f")
+    model.graph.initializer.append(onnx.numpy_helper.from_array(weight, "w"))
+    return model
 
 
 def fetch(model, folder):

@@ -1,6 +1,6 @@
 """A training script for the inbox: copy it there, and onnxd publishes the model that it trains.
 
-It needs `code = "trust"` under [security]. As a folder's train.py it may read the files beside it.
+As a folder's train.py it may read the files beside it.
 This one teaches a small network to read noisy, shifted digits, which it draws itself.
 """
 

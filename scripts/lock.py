@@ -13,7 +13,9 @@ ELSEWHERE = "sys_platform != 'linux' or platform_machine != 'x86_64'"
 
 def main() -> None:
     project = tomllib.loads(Path("pyproject.toml").read_text())["project"]
-    extras = [line for lines in project["optional-dependencies"].values() for line in lines]
+    optional = project["optional-dependencies"]
+    # TensorRT takes gigabytes, and only those who want it install it.
+    extras = [line for name in optional.keys() - {"tensorrt"} for line in optional[name]]
     pending = [(line, "") for line in [*project["dependencies"], *extras, "setuptools"]]
     pins, seen = {}, set()
     while pending:

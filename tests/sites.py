@@ -5,11 +5,13 @@ import runpy
 import sqlite3
 import subprocess
 import sys
+import textwrap
 import time
 from contextlib import closing, contextmanager
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 ROOT = Path(__file__).parent.parent
 
@@ -21,10 +23,12 @@ class Site:
         self.inbox.mkdir(parents=True)
         self.configure()
 
-    def configure(self, code="sandbox", effort="quick", settle=0.2, grace=30, more=""):
+    def configure(
+        self, code="sandbox", effort="quick", settle=0.2, grace=30, inbox="", security="", more=""
+    ):
         (self.root / "config.toml").write_text(
-            f"[inbox]\nsettle_seconds = {settle}\ngrace_seconds = {grace}\n"
-            f'[security]\ncode = "{code}"\n[model]\neffort = "{effort}"\n{more}'
+            f"[inbox]\nsettle_seconds = {settle}\ngrace_seconds = {grace}\n{inbox}\n"
+            f'[security]\ncode = "{code}"\n{security}\n[model]\neffort = "{effort}"\n{more}'
         )
 
     def _arguments(self, *words):
@@ -33,13 +37,18 @@ class Site:
     def command(self, *words):
         return subprocess.run(self._arguments(*words), capture_output=True, text=True, timeout=800)
 
+    def require(self, provider):
+        """Skip the test unless the configured provider works."""
+        if (doctor := self.command("doctor")).returncode:
+            pytest.skip(f"{provider} does not work here: {doctor.stdout.splitlines()[0][:120]}")
+
     def run_once(self):
         return self.command("run", "--once")
 
     @contextmanager
-    def daemon(self):
+    def daemon(self, wrapper=()):
         with (self.root / "log").open("w") as log:
-            process = subprocess.Popen(self._arguments("run"), stderr=log)
+            process = subprocess.Popen([*wrapper, *self._arguments("run")], stderr=log)
         try:
             wait_for(lambda: self.logged("watching"))
             yield process
@@ -52,7 +61,7 @@ class Site:
         return [entry for entry in map(json.loads, lines) if entry["event"] == event]
 
     def rows(self, sql, *parameters):
-        with closing(sqlite3.connect(self.state / "onnxd.db", timeout=30)) as db:
+        with closing(sqlite3.connect(f"file:{self.state}/onnxd.db?mode=ro", uri=True)) as db:
             db.row_factory = sqlite3.Row
             return [dict(row) for row in db.execute(sql, parameters)]
 
@@ -91,6 +100,12 @@ class Site:
         assert "Traceback" not in note and row["kind"] != "unexpected"
         assert not (self.outbox / model / "latest").exists()
         return f"{row['message']} {row['hint']}"
+
+
+def script(body):
+    """A training script with this body."""
+    indented = textwrap.indent(textwrap.dedent(body).strip(), "    ")
+    return f"def train_and_export(output_dir, temp_models_dir):\n{indented}\n"
 
 
 def wait_for(condition, seconds=120):

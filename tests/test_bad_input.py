@@ -43,7 +43,7 @@ SAMPLES = {
 OTHERS = {
     "undefined": "undefined.py|build_model()",
     "cut-checkpoint": "truncated",
-    "defined": 'security.code is "sandbox"|"trust"',
+    "defined": 'security.code is "refuse"|"sandbox" or "trust"',
     "script": "security.code",
     "scripted": "security.code",
     "nan": "NaN",
@@ -61,7 +61,7 @@ EXPECTED = OTHERS | {
 @pytest.fixture(scope="module")
 def done(shared_site):
     site, inbox = shared_site, shared_site.inbox
-    site.configure(code="sandbox")
+    site.configure(code="refuse")
     for name, (content, _) in FILES.items():
         (inbox / name).write_bytes(content)
     for name in [*OPTIONS, *SAMPLES, "good", "no-tokenizer"]:

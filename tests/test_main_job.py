@@ -92,10 +92,10 @@ def test_the_views_record_every_candidate(done):
         if row["status"] in ("passed", "published"):
             assert row["speedup_low"] <= row["speedup"] <= row["speedup_high"]
             assert 0 < row["p50_ms"] <= row["p95_ms"] and row["throughput"] > 0
-            assert min(row["load_ms"], row["ort_load_ms"], row["baseline_first_run_ms"]) > 0
+            assert min(row["load_ms"], row["baseline_first_run_ms"]) > 0
     (best,) = done.rows("SELECT * FROM best WHERE model = 'net' AND provider = 'cpu'")
     assert (best["shape"], best["evidence"], best["accuracy"]) == ("5x32", "real", 1)
-    assert Path(best["path"]).is_file() and json.loads(best["operators"])
+    assert Path(best["path"]).is_file() and json.loads(best["operators"]) and best["ort_load_ms"]
     assert list(json.loads(best["placement"])) == ["CPUExecutionProvider"]
     shapes = done.rows("SELECT shape FROM results WHERE model = 'net' AND status = 'published'")
     assert {row["shape"] for row in shapes} == {"5x32", "1x32", "3x32"}

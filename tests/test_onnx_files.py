@@ -290,7 +290,7 @@ def test_an_operator_library_is_code_and_is_published_with_the_model(site):
     site.configure(code="refuse")
     site.run_once()
     assert "security.code" in site.failure("custom")
-    site.configure(code="trust")
+    site.configure()
     site.command("retry", "custom")
     site.run_once()
     shutil.rmtree(site.state / "jobs")

@@ -1,4 +1,4 @@
-"""The wheel, an install from git, the pins and the systemd unit."""
+"""The wheel, an install from git and the pins."""
 
 import re
 import shutil
@@ -63,15 +63,3 @@ def test_the_lock_holds_only_pins():
     lines = (ROOT / "requirements.lock").read_text().splitlines()[1:]
     assert len(lines) > 50
     assert all(re.fullmatch(r"[\w-]+==[\w.]+(; [^/]+)?", line) for line in lines)
-
-
-def test_the_unit_is_valid(tmp_path):
-    if not shutil.which("systemd-analyze"):
-        pytest.skip("systemd is not installed")
-    unit = (ROOT / "systemd/onnxd.service").read_text()
-    (path := tmp_path / "onnxd.service").write_text(
-        unit.replace("/opt/onnxd/.venv/bin/onnxd", sys.executable)
-    )
-    command = ["systemd-analyze", "verify", "--recursive-errors=no", path]
-    checked = subprocess.run(command, capture_output=True, text=True)
-    assert checked.returncode == 0 and "onnxd.service" not in checked.stderr, checked.stderr

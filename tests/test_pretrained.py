@@ -34,7 +34,7 @@ def write_photos(folder, classes):
 @pytest.fixture(scope="module")
 def done(shared_site):
     site, inbox = shared_site, shared_site.inbox
-    site.configure(code="refuse")
+    site.configure(code="refuse", inbox='link_targets = ["cache"]')
     site.models = models = {"bert": bert(site.root / "cache")}
     (inbox / "bert/samples").mkdir(parents=True)
     for file in (site.root / "cache").iterdir():

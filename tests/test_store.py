@@ -32,10 +32,21 @@ def test_a_database_from_a_newer_release_is_refused(tmp_path):
 @pytest.mark.parametrize("seed", range(8))
 def test_the_queue_follows_its_model_under_random_operations(tmp_path, seed):
     rng, queue = random.Random(seed), Queue(open_for_writing(tmp_path))
-    states, last, jobs, latest = {}, {}, {}, {}
-    for _ in range(150):
+    states, last, jobs, latest, turns = {}, {}, {}, {}, {}
+    for clock in range(200):
         action = rng.choice(
-            ["offer", "offer", "claim", "claim", "succeed", "fail", "requeue", "retry"]
+            [
+                "offer",
+                "offer",
+                "claim",
+                "claim",
+                "succeed",
+                "fail",
+                "requeue",
+                "retry",
+                "interrupt",
+                "cancel",
+            ]
         )
         if action == "offer":
             name, digest = rng.choice("ab"), rng.choice("xyz")
@@ -43,11 +54,11 @@ def test_the_queue_follows_its_model_under_random_operations(tmp_path, seed):
             assert (job is None) == (last.get(name) == digest)
             last[name] = digest
             if job:
-                states[job.id], jobs[job.id] = "queued", job
+                states[job.id], jobs[job.id], turns[job.id] = "queued", job, clock
         elif action == "claim":
             job = queue.claim()
             assert (job and job.id) == min(
-                (i for i in states if states[i] == "queued"), default=None
+                (i for i in states if states[i] == "queued"), key=turns.get, default=None
             )
             if job:
                 states[job.id] = "running"
@@ -68,14 +79,18 @@ def test_the_queue_follows_its_model_under_random_operations(tmp_path, seed):
                     (job.id, Place("x"), Failure("k", "m", "h"), None),
                 ),
                 "requeue": ("running", "queued", queue.requeue, (job.id,)),
-                "retry": ("failed", "queued", queue.retry, (job.id,)),
+                "interrupt": ("running", "queued", queue.requeue, (job.id, True)),
+                "retry": ("failed cancelled", "queued", queue.retry, (job.id,)),
+                "cancel": ("queued running", "cancelled", queue.cancel, (job.id,)),
             }[action]
-            if states[job.id] != before:
+            if states[job.id] not in before:
                 with pytest.raises(LookupError):
                     call(*arguments)
                 continue
             call(*arguments)
             states[job.id] = after
+            if action in ("interrupt", "retry"):
+                turns[job.id] = clock
             if after == "succeeded":
                 latest[job.drop.model] = max(job.id, latest.get(job.drop.model, 0))
     with queue.engine.begin() as db:

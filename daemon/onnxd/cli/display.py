@@ -85,7 +85,7 @@ def _summary(job: Row) -> Iterator[tuple[str, str]]:
         yield "stages", ", ".join(f"{stage} {spent:.1f} s" for stage, spent in seconds.items())
 
 
-def _winner(rows: list[Row], path: str) -> Iterator[tuple[str, str]]:
+def _winner(rows: list[Row], path: str | None) -> Iterator[tuple[str, str]]:
     best = rows[0]
     yield "published", f"{best['variant']}, {_size(best['size_bytes'])}"
     for index, row in enumerate(rows):
@@ -128,7 +128,8 @@ def _winner(rows: list[Row], path: str) -> Iterator[tuple[str, str]]:
         ", ".join(f"{count} on {name}" for name, count in best["placement"].items()) or "none",
     )
     yield "slowest", ", ".join(f"{o['operator']} {o['share']:.0%}" for o in best["operators"][:4])
-    yield "use", f'onnxd.load("{path}", "{best["provider"]}"), or load() in its run.py'
+    use = f'onnxd.load("{path}", "{best["provider"]}"), or load() in its run.py'
+    yield "use", use if path else "this version was pruned"
 
 
 def print_job(job: Row) -> None:

@@ -54,10 +54,10 @@ def check(listing: Listing, group: Group, limits: Limits) -> None:
         if stamp == TOO_MANY or len(group.files) > limits.drop_files:
             raise over("holds too many files", "drop_files")
     if (total := size(listing, group)) > limits.drop_gb * 1e9:
-        raise over(f"holds {total / 1e9:,.3g} GB", "drop_gb")
+        raise over(f"holds {total / 1e9:,.1f} GB", "drop_gb")
     total = sum(references.unpacked_size(listing, path) for path in group.files)
     if total > limits.unpacked_gb * 1e9:
-        raise over(f"unpacks to {total / 1e9:,.3g} GB", "unpacked_gb")
+        raise over(f"unpacks to {total / 1e9:,.1f} GB", "unpacked_gb")
 
 
 def _unreadable(listing: Listing, path: str) -> StageError:

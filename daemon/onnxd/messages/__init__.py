@@ -311,7 +311,8 @@ class Converted:
 class Judge:
     """Score `graph` against the plain model, `reference`, on a share of the samples.
 
-    Past `seconds` it stops, once it has seen `fewest`.
+    Past `seconds` it stops, once it has seen `fewest`. It also stops once so many answers differ
+    that even `most` samples could not meet the gate.
     """
 
     graph: str
@@ -321,6 +322,7 @@ class Judge:
     accuracy: Accuracy
     seconds: float
     fewest: int
+    most: int | None = None
 
 
 @dataclass(frozen=True)

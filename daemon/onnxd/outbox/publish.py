@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import shutil
+from collections.abc import Callable
 from pathlib import Path
 
 from onnxd.messages import Failure
@@ -49,13 +50,17 @@ class ModelFolder:
     def versions(self) -> list[int]:
         return sorted(int(p.name) for p in self.path.glob("[0-9]*") if p.name.isdecimal())
 
-    def publish(self, assembled: Path, version: int) -> Path:
+    def publish(self, assembled: Path, version: int, pulse: Callable[[], None]) -> Path:
         # Staged here, because a rename cannot cross from the state's mount to the outbox's.
         staging, target = self.path / ".staging", self.path / str(version)
         self._make()
         shutil.rmtree(staging, ignore_errors=True)
         try:
-            shutil.move(assembled, staging)
+            # File by file, since a copy of the whole tree would hide why it failed.
+            for source in [assembled, *sorted(assembled.rglob("*"))]:
+                pulse()
+                path = staging / source.relative_to(assembled)
+                path.mkdir() if source.is_dir() else shutil.move(source, path)
             for path in [*staging.rglob("*"), staging]:
                 path.chmod(0o755 if path.is_dir() else 0o644)
                 sync(path)

@@ -6,12 +6,13 @@ judging samples, each with more layers in float32 than the last, so that none pa
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
 from typing import Any
 
 from onnxd import messages as m
 from onnxd.messages import StageError
-from onnxd.pipeline.candidate import Candidate, Plan, Step
+from onnxd.pipeline.candidate import BASELINE, Candidate, Plan, Step
 from onnxd.pipeline.search import Search
 
 _USUAL = {"smoothing": 0.5, "calibration": "mse", "sharing": 3}
@@ -20,6 +21,9 @@ _FEWEST_TUNING = 4
 _NEXT_ERROR = 0.7
 # The estimate of strain rests on a few close calls, so a candidate a little past 1 gets its chance.
 _HOPEFUL = 1.25
+# A mixed finalist aims below 1, since a slow model has time for only one or two.
+_AIM = 0.9
+# Below this, other settings are not worth their time.
 _SAFE = 0.7
 
 
@@ -69,7 +73,6 @@ def explore_int8(search: Search, base: Plan, config: dict[str, str]) -> None:
         return
     tuned: list[Candidate] = []
     for name, settings in _settings(search).items():
-        # Other settings are worth their time only while the gate is in doubt.
         if tuned and (_strain(tuned[0]) < _SAFE or search.seconds_left < search.effort.search / 2):
             break
         candidate = _tune(search, plan(name, settings))
@@ -82,26 +85,39 @@ def explore_int8(search: Search, base: Plan, config: dict[str, str]) -> None:
     for candidate in worse:
         candidate.end("rejected", f"more error on the tuning samples than {best.plan.name}")
 
-    strain, finalists = _strain(best), search.effort.finalists
-    settings = best.plan.steps[-1].settings
-    if strain <= _HOPEFUL:
-        finalists -= 1
-        if not _worth_more_float(search, search.attempt(best.plan, always=True)):
-            return
+    if (strain := _strain(best)) <= _HOPEFUL:
+        add_float(search, search.attempt(best.plan, always=True))
     else:
         assert best.quality
         why = best.quality.refusal or f"{strain:.1f} times the error that the gate allows"
         best.end("rejected", f"{why}, on the tuning samples")
-    if (weighed := _weigh(search, base, best.plan)) is None:
-        return
-    share = _NEXT_ERROR if strain <= _HOPEFUL else _HOPEFUL / strain
-    kept: list[int] = []
+        _mix(search, best.plan, _AIM / strain, search.effort.finalists)
+
+
+def add_float(search: Search, judged: Candidate) -> Candidate:
+    """If accuracy is what an int8 finalist lacks, give more of its layers back to float32."""
+    if not _worth_more_float(search, judged):
+        return judged
+    return _mix(search, judged.plan, _NEXT_ERROR, search.effort.finalists - 1) or judged
+
+
+def _mix(search: Search, plan: Plan, share: float, finalists: int) -> Candidate | None:
+    """Try finalists, of which the first keeps this share of the error that `plan` has."""
+    *steps, last = plan.steps
+    base = Plan(plan.name.rpartition("+")[0] or BASELINE, tuple(steps), plan.session)
+    if (weighed := _weigh(search, base, plan)) is None:
+        return None
+    kept, candidate = last.settings.get("float_layers", []), None
+    left = sum(harm for index, harm in enumerate(weighed.harms) if index not in kept)
+    share *= math.sqrt(left / (sum(weighed.harms) or 1))
     for _ in range(finalists):
         kept = float_layers(weighed, share, at_least=len(kept) + 1)
-        mixed = plan(f"int8-mixed{len(kept)}", settings | {"float_layers": kept})
-        if not _worth_more_float(search, search.attempt(mixed)):
-            return
+        step = Step("int8", last.settings | {"float_layers": kept})
+        candidate = search.attempt(base.then(f"int8-mixed{len(kept)}", step))
+        if not _worth_more_float(search, candidate):
+            break
         share *= _NEXT_ERROR
+    return candidate
 
 
 def _strain(candidate: Candidate) -> float:
@@ -133,7 +149,7 @@ def _tune(search: Search, plan: Plan) -> Candidate:
 
 
 def _weigh(search: Search, base: Plan, plan: Plan) -> m.Weighed | None:
-    if search.seconds_left < 2 * search.effort.weigh:
+    if search.seconds_left < 1.5 * search.effort.weigh:
         search.skip(
             base.then("int8-mixed"), 'too little time was left; effort = "thorough" has more'
         )

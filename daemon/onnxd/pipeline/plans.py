@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable
+from dataclasses import replace
 
 from onnxd.messages import CPU, CUDA, OPENVINO, TENSORRT
 from onnxd.pipeline import mixed_precision
 from onnxd.pipeline.candidate import BASELINE, NOISE, Candidate, Plan, Step, is_gain
 from onnxd.pipeline.search import Search
 
+# Seen twice, a gain of this size needs less timing to stand clear of the noise.
+_CLEAR_GAIN = 1.25
 _FUSABLE = {"LayerNormalization", "Sqrt", "Erf"}
 # A replayed CUDA graph repeats the same kernels, on the same shapes, with the same random numbers.
 _NOT_REPLAYABLE = {"If", "Loop", "Scan", "NonZero", "NonMaxSuppression", "Unique", "Compress"}
@@ -50,8 +53,12 @@ def _still_wins(search: Search, plan: Plan) -> bool:
     if plan.name == BASELINE or (plan.uses("int8") and mixed_precision.obstacle(search)):
         return False
     candidate = search.attempt(plan)
+    if plan.uses("int8"):
+        candidate = mixed_precision.add_float(search, candidate)
     if candidate.passed and is_gain(candidate.timing):
-        search.skip(Plan("search"), "the last winner for this architecture still passes and gains")
+        if candidate.speedup > _CLEAR_GAIN:
+            search.effort = replace(search.effort, prove=search.effort.prove / 3)
+        search.skip(Plan("search"), "it started from this architecture's last winner")
         return True
     return False
 

@@ -208,7 +208,8 @@ class Search:
         fewest: int,
     ) -> m.Quality:
         reference, gate = m.Runnable(self.plain, self._reference), self.options.accuracy.message()
-        request = m.Judge(graph, session, reference, share, gate, seconds, fewest)
+        most = self.exported.judge_samples if share == "judge" else None
+        request = m.Judge(graph, session, reference, share, gate, seconds, fewest, most)
         return self.steps.ask(self.place(share, plan), request, m.Quality, [graph])
 
     def judge(self, candidate: Candidate, lossy: bool = True) -> None:

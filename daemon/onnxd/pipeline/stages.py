@@ -64,7 +64,7 @@ def run(steps: Steps, providers: Providers, outbox: ModelFolder, results: list[R
     steps.enter(Place("publish"))
     number = max([queue.last_version(job.drop.model), *outbox.versions()]) + 1
     version.seal(_description(job, number, options, exported, working, results))
-    return outbox.publish(version.folder, number)
+    return outbox.publish(version.folder, number, steps.pulse)
 
 
 def _options(steps: Steps) -> Options:

@@ -43,6 +43,9 @@ def judge(request: Judge) -> Quality:
         score.add(batch, expected, model.run(batch.feeds))
         if time.monotonic() > end and score.samples >= request.fewest:
             break
+        allowed = (1 - request.accuracy.min_agreement) * (request.most or math.inf)
+        if any(len(same) - sum(same) > allowed + 1e-9 for same in score.same.values()):
+            break
     return score.quality(request.accuracy)
 
 

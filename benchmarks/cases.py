@@ -1,0 +1,107 @@
+"""The real models of the CPU benchmarks, their samples, and how a job on one is reported."""
+
+import csv
+import json
+import shutil
+import sys
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import transformers
+from PIL import Image
+
+from harness import fetch
+
+CASES = {
+    "distilbert": (
+        "distilbert/distilbert-base-uncased-finetuned-sst-2-english",
+        "text-classification",
+    ),
+    "minilm": ("sentence-transformers/all-MiniLM-L6-v2", "feature-extraction"),
+    "resnet": ("microsoft/resnet-50", "image-classification"),
+    "resnet-97": ("microsoft/resnet-50", "image-classification"),
+    "vit": ("google/vit-base-patch16-224", "image-classification"),
+    "e5": ("intfloat/e5-small-v2", "feature-extraction"),
+}
+
+
+def add_arguments(parser):
+    parser.add_argument("cases", nargs="*", help=f"some of {', '.join(CASES)}")
+    parser.add_argument("--text", type=Path, required=True, help="a .tsv with a text column")
+    parser.add_argument("--images", type=Path, required=True, help="photos in class folders")
+    parser.add_argument("--limit", type=int, help="compare the contenders on this many samples")
+    transformers.logging.disable_progress_bar()
+
+
+def drop(site, name, arguments):
+    model, task = CASES[name]
+    print(f"{name}: {model}", flush=True)
+    fetch(model, site.inbox / "model")
+    samples = site.inbox / "model/samples"
+    if task == "image-classification":
+        shutil.copytree(arguments.images, samples, copy_function=shutil.copyfile)
+    else:
+        samples.mkdir()
+        shutil.copyfile(arguments.text, samples / "text.tsv")
+    if name.endswith("-97"):
+        (site.inbox / "model/onnxd.toml").write_text("[accuracy]\nmin_agreement = 0.97")
+    return task
+
+
+def read_samples(folder, task, arguments):
+    """Each sample as a batch of one, in a seeded order, and the input that is timed."""
+    rng = np.random.default_rng(0)
+    if task == "image-classification":
+        prepare = transformers.AutoImageProcessor.from_pretrained(folder)
+        files = rng.permutation(sorted(arguments.images.glob("*/*")))[: arguments.limit]
+        samples = [dict(prepare(Image.open(f).convert("RGB"), return_tensors="np")) for f in files]
+        return samples, samples[0]
+    tokenize = partial(transformers.AutoTokenizer.from_pretrained(folder), return_tensors="np")
+    with arguments.text.open(encoding="utf-8") as file:
+        texts = [
+            row["text"] for row in csv.DictReader(file, delimiter="\t", quoting=csv.QUOTE_NONE)
+        ]
+    samples = [dict(tokenize(text)) for text in rng.permutation(texts)[: arguments.limit].tolist()]
+    return samples, dict(tokenize(" ".join(texts[:50]), truncation=True, max_length=128))
+
+
+def answers(run, samples):
+    outputs = (next(iter(run(feeds).values()))[0] for feeds in samples)
+    return np.array([output.mean(0) if output.ndim > 1 else output for output in outputs])
+
+
+def quality(task, expected, actual):
+    if task != "feature-extraction":
+        return f"{(expected.argmax(1) == actual.argmax(1)).mean():.1%} agree"
+    norms = np.linalg.norm(expected, axis=1) * np.linalg.norm(actual, axis=1)
+    return f"cosine {((expected * actual).sum(1) / norms).mean():.4f}"
+
+
+def describe_job(site, label):
+    peak = site.run_once()
+    if (job := site.job("model"))["state"] != "succeeded":
+        sys.exit(site.failure("model"))
+    (best,) = site.rows("SELECT * FROM best")
+    judged = (
+        f"{best['agreement']:.1%} agree" if best["agreement"] else f"cosine {best['cosine']:.4f}"
+    )
+    print(
+        f"  {label}: {job['seconds']:.0f} s, {peak / 1e9:.2f} GB; {best['variant']}, "
+        f"{best['speedup']:.2f}× "
+        f"({best['speedup_low']:.2f}–{best['speedup_high']:.2f}), {judged} on "
+        f"{best['samples']} unseen",
+        flush=True,
+    )
+    stages = (
+        "SELECT stage, sum(seconds) AS s FROM stage WHERE job_id = ? GROUP BY 1 ORDER BY s DESC"
+    )
+    print(
+        "      " + ", ".join(f"{r['stage']} {r['s']:.0f} s" for r in site.rows(stages, job["id"]))
+    )
+    if label == "job":
+        for row in site.rows("SELECT * FROM results WHERE is_opt"):
+            speed = f"{row['speedup']:.2f}×" if row["speedup"] else ""
+            print(f"      {row['variant']:38}{row['status']:10}{speed:7}{row['reason']}")
+        slowest = (f"{o['operator']} {o['share']:.0%}" for o in json.loads(best["operators"])[:7])
+        print(f"      slowest: {', '.join(slowest)}")

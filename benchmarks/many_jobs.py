@@ -1,0 +1,66 @@
+"""How soon the commands and the views answer with 100,000 jobs on record."""
+
+import sqlite3
+import subprocess
+import sys
+import time
+from contextlib import closing
+
+import onnx
+
+from harness import scratch_site, small_model
+
+JOBS, MODELS = 100_000, 1000
+QUERIES = [
+    "SELECT * FROM best",
+    "SELECT * FROM jobs WHERE model = 'm7' ORDER BY id DESC",
+    "SELECT state, count(*) FROM jobs GROUP BY state",
+    "SELECT * FROM results WHERE model = 'm7'",
+    "SELECT status, count(*) FROM results GROUP BY status",
+    "SELECT kind, count(*) FROM failures GROUP BY kind",
+]
+
+
+def multiply(db):
+    """Copy job 1, which succeeded, and every tenth time job 2, which failed, with their rows."""
+    db.execute("CREATE TEMP TABLE copies (number INTEGER PRIMARY KEY, original)")
+    numbers = range(3, JOBS + 1)
+    db.executemany("INSERT INTO copies VALUES (?, ?)", ((n, 1 + (n % 10 == 0)) for n in numbers))
+    own = {"model": f"'m' || (number % {MODELS})", "version": "iif(original = 1, number, NULL)"}
+    for table, key in (
+        ("job", "id"),
+        ("result", "job_id"),
+        ("failure", "job_id"),
+        ("stage", "job_id"),
+    ):
+        columns = [row[1] for row in db.execute(f"PRAGMA table_info({table})")]
+        changed = {"id": "NULL", "turn": "number"} | own | {key: "number"}
+        values = ", ".join(changed.get(column, column) for column in columns)
+        originals = f"copies CROSS JOIN {table} ON {key} = original"
+        db.execute(f"INSERT INTO {table} SELECT {values} FROM {originals}")
+    db.execute(
+        "INSERT OR REPLACE INTO latest SELECT model, max(id) FROM job WHERE version GROUP BY model"
+    )
+    db.commit()
+
+
+def report(what, action):
+    began = time.monotonic()
+    action()
+    seconds = time.monotonic() - began
+    print(f"{what:58}{seconds:5.2f} s  target 1: {'met' if seconds <= 1 else 'MISSED'}")
+
+
+with scratch_site() as site:
+    onnx.save(small_model(0), site.inbox / "a.onnx")
+    (site.inbox / "b.onnx").write_text("no model")
+    site.run_once()
+    with closing(sqlite3.connect(site.root / "state/onnxd.db")) as db:
+        multiply(db)
+        print(f"{JOBS:,} jobs, {db.execute('SELECT count(*) FROM result').fetchone()[0]:,} results")
+    for words in (["status"], ["show", "m7"]):
+        command = [sys.executable, "-m", "onnxd", *words]
+        run = {"cwd": site.root, "check": True, "capture_output": True}
+        report(f"onnxd {' '.join(words)}", lambda c=command, r=run: subprocess.run(c, **r))
+    for query in QUERIES:
+        report(query, lambda query=query: site.rows(query))
