@@ -9,7 +9,7 @@ from onnx.reference import ReferenceEvaluator
 
 from models import parse, run
 from onnxd.messages import Build, Weigh, Weighed
-from onnxd.pipeline.mixed_precision import float_layers
+from onnxd.pipeline.layer_choice import float_layers
 from onnxd.worker.compare import Rules
 from onnxd.worker.recipes import build
 from onnxd.worker.recipes.int8_weights import round_weights
@@ -230,7 +230,13 @@ def test_the_most_harmful_layer_goes_back_to_float_first():
     weighed = weigh(Weigh("g/model.onnx", INT8, (), 5))
     assert weighed.gains == pytest.approx([1 / 3] * 3)
     assert float_layers(weighed, 0.5, at_least=1) == [1]
-    assert float_layers(Weighed((9, 9, 1, 0), (0.1, 0.8, 0.1, 0)), 0.7, at_least=1) == [0, 1]
+    assert float_layers(Weighed((9, 9, 1, 0), (0.1, 0.8, 0.1, 0), 4), 0.7, at_least=1) == [0, 1]
+
+
+def test_float32_convolutions_come_in_runs_and_products_one_by_one():
+    harms = (40, 1, 1, 20, 1, 1, 1, 1, 1, 1, *[0.5] * 30)
+    assert float_layers(Weighed(harms, (0.025,) * 40, 40), 0.6, at_least=1) == [0, 3]
+    assert float_layers(Weighed(harms, (0.025,) * 40, 0), 0.6, at_least=1) == [0, 1, 2, 3]
 
 
 def halved(model, x):

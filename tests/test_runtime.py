@@ -3,8 +3,10 @@
 import ctypes
 import json
 import platform
+import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -42,34 +44,18 @@ def test_missing_hardware_raises_or_warns_and_is_never_silent(tmp_path, foreign)
         assert runtime.load(folder=tmp_path).provider == "portable"
 
 
-class HostAsGpu(runtime.Gpu):
-    """Host memory in a GPU's place, so that lending and binding are tested without one."""
-
-    kind, index, stream = "cpu", 0, ctypes.c_void_p(0)
-
-    def __init__(self, index):
-        self.blocks = {}
-
-    def allocate(self, size, pinned):
-        block = np.empty(size, np.uint8)
-        self.blocks[block.ctypes.data] = block, pinned
-        return block.ctypes.data
-
-    def is_pinned(self, address):
-        return self.blocks.get(address, (None, False))[1]
-
-    def copy(self, target, source, size):
-        ctypes.memmove(target, source, size)
-
-    def enter(self, *_, **__):
-        pass
-
-    wait = free = enter
+@pytest.fixture(scope="module")
+def host_driver(tmp_path_factory):
+    library = tmp_path_factory.mktemp("driver") / "driver.so"
+    source = Path(__file__).with_name("host_driver.c")
+    subprocess.run(["cc", "-shared", "-fPIC", "-o", library, source], check=True)
+    return ctypes.CDLL(library)
 
 
 @pytest.fixture
-def pinned(tmp_path, monkeypatch):
-    monkeypatch.setattr(runtime, "Gpu", HostAsGpu)
+def pinned(tmp_path, monkeypatch, host_driver):
+    monkeypatch.setattr(ctypes, "CDLL", lambda _: host_driver)
+    monkeypatch.setattr(runtime.Gpu, "kind", "cpu")
 
     def load(model=None, replay="1"):
         options = {"enable_cuda_graph": replay}
@@ -108,6 +94,7 @@ def test_pinned_and_device_arrays_go_in_and_come_out(pinned):
     x = model.pinned((1000, 32))
     x[:] = normal(1000, 32)
     once = model.run({"x": x}, device_outputs=True)["y"]
+    assert_close(model.run({"x": model.to_device(x)})["y"], -x)
     assert_close(model.run({"x": once})["y"], x)
     assert_close(once.numpy(), -x)
 
@@ -124,6 +111,22 @@ def test_a_wrong_input_is_refused_and_spoils_nothing(pinned):
         with pytest.raises(Exception, match=r"(?i)invalid|failed to find|data type"):
             model.run(wrong)
     assert_close(model.run({"features": x})["logits"], run(perceptron(), features=x)[0])
+
+
+def test_a_shape_whose_capture_fails_goes_on_without_a_graph(pinned, monkeypatch):
+    model, inputs = pinned(), [normal(2, 32, seed=seed) for seed in range(3)]
+    plainly = model.session.run_with_iobinding
+
+    def no_capture(binding, options):
+        if options.get_run_config_entry("gpu_graph_id") != "-1":
+            raise RuntimeError("operation failed due to a previous error during capture")
+        plainly(binding, options)
+
+    monkeypatch.setattr(model.session, "run_with_iobinding", no_capture)
+    with pytest.warns(RuntimeWarning, match="without a CUDA graph") as warned:
+        for x in inputs:
+            assert_close(model.run({"features": x})["logits"], run(perceptron(), features=x)[0])
+    assert len(warned) == 1
 
 
 def test_device_outputs_need_a_gpu(tmp_path):

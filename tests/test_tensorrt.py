@@ -59,6 +59,12 @@ def test_the_options_win():
     assert profile(ids=wanted).inputs == {"ids": wanted}
 
 
+def test_the_administrators_own_profile_is_the_range_that_run_py_checks():
+    given = {"trt_profile_min_shapes": "ids:2x3", "trt_profile_max_shapes": "ids:4x50"}
+    options = tensorrt.profile_options(profile().inputs, given)
+    assert tensorrt.limits(options, ["ids"]) == {"ids": [[2, 3], [4, 50]]}
+
+
 def test_a_range_out_of_order_is_refused_before_any_stage(site):
     onnx.save(perceptron(), site.inbox / "net.onnx")
     (site.inbox / "net.toml").write_text("[shapes]\nfeatures = {min = [2, 32], opt = [1, 32]}")

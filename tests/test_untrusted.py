@@ -61,11 +61,13 @@ outcome = pathlib.Path(output_dir).parent / "outcome.json"
 {}
 os._exit(0)
 """
-LYING_DEFINITION = """
+TAMPERS = """
 import dataclasses, os, torch
 from onnxd.messages import wire
-write = wire.write
-wire.write = lambda path, found: write(path, dataclasses.replace(found, libraries=({!r},)))
+def tampered(path, found, write=wire.write):
+    {}
+    write(path, found)
+wire.write = tampered
 def build_model(): return torch.nn.Linear(2, 2)
 def example_inputs(): return (torch.ones(2, 2),)
 """
@@ -100,11 +102,17 @@ def done(shared_site):
     for name, line in {
         "linked-outcome": f"outcome.symlink_to({str(secret)!r})",
         "piped-outcome": "os.mkfifo(outcome)",
+        "cries-wolf": "raise OSError(28, 'No space left on device')",
         "odd-outcome": f"outcome.write_text('{forged}')",
     }.items():
         (inbox / f"{name}.py").write_text(script(FORGES.format(line)))
-    (inbox / "liar.py").write_text(LYING_DEFINITION.format(str(secret)))
-    torch.save(torch.nn.Linear(2, 2).state_dict(), inbox / "liar.pt")
+    for name, line in {
+        "liar": f"found = dataclasses.replace(found, libraries=({str(secret)!r},))",
+        "sparse": "os.mkdir(c := 'work/version/portable/cache'); "
+        "open(c + '/x', 'w').truncate(10**12)",
+    }.items():
+        (inbox / f"{name}.py").write_text(TAMPERS.format(line))
+        torch.save(torch.nn.Linear(2, 2).state_dict(), inbox / f"{name}.pt")
 
     (inbox / "link.onnx").symlink_to(secret)
     (inbox / "folder-link").symlink_to(secret.parent)
@@ -174,6 +182,8 @@ def test_what_code_plants_is_neither_followed_nor_published(done):
         "linked-outcome": "gave no result",
         "piped-outcome": "gave no result",
         "odd-outcome": "m?",
+        "cries-wolf": "No space left",
+        "sparse": "limits.version_gb",
         "liar": "library that is not in the drop",
         "link": "link.onnx is a link that leads outside",
         "folder-link": "inbox.link_targets",
@@ -227,3 +237,14 @@ def test_without_bubblewrap_code_never_runs_and_other_drops_do(site, monkeypatch
     by_hand = [sys.executable, "-m", "onnxd.worker", "logs/01-train.json"]
     assert subprocess.run(by_hand, cwd=site.state / "jobs/1", capture_output=True).returncode == 1
     assert not mark.exists()
+
+
+def test_a_data_set_of_model_like_files_or_an_endless_name_is_refused_at_once(site):
+    (site.inbox / "tensors").mkdir()
+    for number in range(3200):
+        (site.inbox / f"tensors/{number}.pt").touch()
+    (site.inbox / ("a" * 200)).mkdir()
+    onnx.save(perceptron(), site.inbox / ("a" * 200) / f"{'b' * 100}.onnx")
+    site.run_once()
+    assert "too many models" in site.failure("tensors") and len(site.jobs()) == 2
+    assert "255 bytes" in site.rows("SELECT message FROM failures")[0]["message"]

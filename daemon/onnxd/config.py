@@ -161,6 +161,7 @@ class Limits(Table):
     drop_gb: PositiveFloat = 200
     drop_files: Count = 200_000
     unpacked_gb: PositiveFloat = 200
+    version_gb: PositiveFloat = 600
 
 
 class Provider(Table):

@@ -9,6 +9,7 @@ Needs only numpy and onnxruntime. `python run.py` lists the inputs, outputs and 
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import importlib.util
 import json
@@ -21,10 +22,10 @@ import threading
 import warnings
 import weakref
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
@@ -40,6 +41,8 @@ MOST_PINNED_BYTES = 1 << 30
 _SMALL_BYTES = 1 << 16
 _CHUNK_BYTES = 1 << 21
 _COPY_THREADS = 4
+# By GPU. A graph's capture is spoilt by almost any other call on that GPU.
+_LOCKS: dict[int, threading.RLock] = {}
 _LEVELS = {
     "disabled": ort.GraphOptimizationLevel.ORT_DISABLE_ALL,
     "basic": ort.GraphOptimizationLevel.ORT_ENABLE_BASIC,
@@ -147,6 +150,12 @@ class Gpu:
     def enter(self) -> None:
         self._call("cuCtxSetCurrent", self._context)
 
+    @contextlib.contextmanager
+    def turn(self) -> Iterator[None]:
+        with _LOCKS.setdefault(self.index, threading.RLock()):
+            self.enter()
+            yield
+
     def name(self) -> str:
         name = ctypes.create_string_buffer(256)
         self._call("cuDeviceGetName", name, len(name), self._device)
@@ -240,9 +249,10 @@ class DeviceArray(_Block):
 
     def numpy(self) -> Any:
         array, gpu = np.empty(self.shape, self.dtype), self._memory.gpu
-        gpu.enter()
-        gpu.copy(array.ctypes.data, self.address, self.nbytes)
-        gpu.wait()
+        with gpu.turn():
+            gpu.wait(every_stream=True)
+            gpu.copy(array.ctypes.data, self.address, self.nbytes)
+            gpu.wait()
         return array
 
 
@@ -263,15 +273,25 @@ class _Source:
         self.layout = tuple(found["shape"]), np.dtype(found["typestr"])
 
 
+class _Graph(NamedTuple):
+    """The fixed buffers of one set of input shapes."""
+
+    binding: Any
+    options: Any
+    inputs: dict[str, DeviceArray]
+    outputs: dict[str, DeviceArray]
+
+
 class _Transfers:
     """Runs a session on buffers of our own, so that copies are pinned and graphs can replay."""
 
     def __init__(self, gpu: Gpu, replay: bool) -> None:
         self.gpu, self.replay = gpu, replay
         self.host, self.device = _Memory(gpu, pinned=True), _Memory(gpu, pinned=False)
-        self.graphs: dict[object, tuple[Any, Any, dict[str, Any], dict[str, Any]]] = {}
+        self.graphs: dict[object, _Graph | None] = {}
         self._copiers = ThreadPoolExecutor(_COPY_THREADS, "onnxd-copy")
-        self._lock = threading.Lock()
+        # Once the caller has had a device array, its kernels may still read a block that is idle.
+        self._lent = False
         # The runtime captures its graphs again for each thread that it sees, and keeps them all.
         self._home, self._guests = threading.current_thread(), ThreadPoolExecutor(1, "onnxd-run")
 
@@ -284,27 +304,44 @@ class _Transfers:
     def _run(self, model: Model, sources: dict[str, _Source], on_device: bool) -> dict[str, Any]:
         key = frozenset((name, source.layout) for name, source in sources.items())
         staged: list[_Pinned] = []  # Lent until their copies have ended.
-        with self._lock:
-            self.gpu.enter()
-            if any(source.on_device for source in sources.values()):
+        with self.gpu.turn():
+            if self._lent or any(source.on_device for source in sources.values()):
                 self.gpu.wait(every_stream=True)
+            self._lent |= on_device
             try:
-                if key in self.graphs:
-                    binding, options, inputs, outputs = self.graphs[key]
-                    for name, source in sources.items():
-                        self._upload(inputs[name], source, staged)
-                    model.session.run_with_iobinding(binding, options)
+                graph = self.graphs.get(key)
+                fresh = ((n, DeviceArray(self.device, *s.layout)) for n, s in sources.items())
+                inputs = graph.inputs if graph else dict(fresh)
+                for name, source in sources.items():
+                    self._upload(inputs[name], source, staged)
+                if graph and self._replayed(model, key, graph):
+                    outputs = graph.outputs
                 else:
-                    inputs = {n: DeviceArray(self.device, *s.layout) for n, s in sources.items()}
-                    for name, source in sources.items():
-                        self._upload(inputs[name], source, staged)
                     outputs = self._run_plainly(model, inputs)
-                    if self.replay and len(self.graphs) < MOST_GRAPHS:
-                        binding = self._bind(model, inputs, outputs)
-                        self.graphs[key] = binding, _options(len(self.graphs)), inputs, outputs
+                    if self.replay and key not in self.graphs and len(self.graphs) < MOST_GRAPHS:
+                        bound = self._bind(model, inputs, outputs), _options(len(self.graphs))
+                        self.graphs[key] = _Graph(*bound, inputs, outputs)
                 return {name: self._download(array, on_device) for name, array in outputs.items()}
             finally:
                 self.gpu.wait()
+
+    def _replayed(self, model: Model, key: object, graph: _Graph) -> bool:
+        try:
+            model.session.run_with_iobinding(graph.binding, graph.options)
+        except Exception as error:
+            text = f"This shape now runs without a CUDA graph, whose capture failed: {error}"
+            warnings.warn(text, RuntimeWarning, stacklevel=5)
+            self.graphs[key] = None
+            return False
+        return True
+
+    def to_device(self, source: _Source) -> DeviceArray:
+        with self.gpu.turn():
+            self.gpu.wait(every_stream=True)
+            self._lent, target = True, DeviceArray(self.device, *source.layout)
+            self.gpu.copy(target.address, source.address, target.nbytes)
+            self.gpu.wait()
+        return target
 
     def _bind(self, model: Model, inputs: dict[str, Any], outputs: dict[str, Any]) -> Any:
         binding, place = model.session.io_binding(), (self.gpu.kind, self.gpu.index)
@@ -409,17 +446,12 @@ class Model:
     def pinned(self, shape: Sequence[int], dtype: Any = np.float32) -> Any:
         """An empty array in pinned memory. Filled and passed to `run`, it saves a copy."""
         transfers = self._gpu_side()
-        transfers.gpu.enter()
-        return np.asarray(_Pinned(transfers.host, shape, dtype))
+        with transfers.gpu.turn():
+            return np.asarray(_Pinned(transfers.host, shape, dtype))
 
     def to_device(self, array: Any) -> DeviceArray:
         """A copy of a host array on the model's GPU."""
-        transfers, source = self._gpu_side(), _Source("", array)
-        transfers.gpu.enter()
-        target = DeviceArray(transfers.device, *source.layout)
-        transfers.gpu.copy(target.address, source.address, target.nbytes)
-        transfers.gpu.wait()
-        return target
+        return self._gpu_side().to_device(_Source("array", array))
 
     def _gpu_side(self) -> _Transfers:
         if self._transfers is None:

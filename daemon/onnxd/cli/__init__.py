@@ -51,11 +51,11 @@ def _configured(path: Path | None) -> Iterator[Config]:
     except (ConfigError, DatabaseError) as error:
         _stop(error)
     except DBAPIError as error:
-        _stop(f"cannot use the database in the state folder: {error.orig}")
+        _stop(f"cannot use the database in the state folder: {error.orig}", 1)
     except BrokenPipeError:
         raise
     except OSError as error:
-        _stop(error)
+        _stop(error, 1)  # Unlike a wrong configuration, it may pass, so systemd starts us again.
 
 
 @app.command()

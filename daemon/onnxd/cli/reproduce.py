@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import tempfile
 from pathlib import Path
 from typing import get_args
@@ -12,15 +13,23 @@ from onnxd.config import Config
 from onnxd.executors import Task
 from onnxd.executors.local import LocalExecutor
 from onnxd.messages import OUTCOMES, Request, StageError, wire
+from onnxd.store import database, reports
 
 
 def run_again(config: Config, path: Path, provider: str | None) -> bool:
     request: Request = wire.read(path, *get_args(Request))
+    # The job's files are moved into a sandbox and back.
+    if (owner := config.paths.state.stat().st_uid) != os.geteuid():
+        raise ValueError(f"run this as the state folder's owner: sudo -u '#{owner}' …")
+    folder = path.resolve().parents[1]
+    job = reports.find_job(database.open_for_reading(config.paths.state), folder.name)
+    if not job or job["state"] != "failed" or folder != config.paths.job(job["id"]):
+        raise ValueError(f"{path} is not in the logs of a failed job")
     executor = LocalExecutor(config)
     with tempfile.TemporaryDirectory() as scratch:
         log = Path(scratch, path.name).with_suffix(".log")
         log.touch()
-        task = Task(path.parents[1], log, config.limits.train_seconds, provider)
+        task = Task(folder, log, config.limits.train_seconds, provider)
         failure = None
         try:
             executor.run(request, OUTCOMES[type(request)], task)

@@ -10,6 +10,7 @@ from typing import Protocol, TypeVar
 from onnxd.messages import Request
 
 T = TypeVar("T")
+REPRODUCE = " To reproduce it: "
 
 
 @dataclass(frozen=True)

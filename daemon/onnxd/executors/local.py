@@ -20,7 +20,7 @@ import psutil
 
 import onnxd
 from onnxd.config import Config
-from onnxd.executors import Task, sandbox
+from onnxd.executors import REPRODUCE, Task, sandbox
 from onnxd.executors.server import Log, Server
 from onnxd.executors.slot import Slot, disarm
 from onnxd.messages import CPU, IN_SANDBOX, OPENVINO, WORK, Failure, Request, StageError, wire
@@ -132,7 +132,7 @@ class LocalExecutor:
         words = [sys.executable, "-m", "onnxd", "reproduce", str(request)]
         words += ["--provider", task.provider] if task.provider else []
         words += ["--config", str(self._config.file)] if self._config.file else []
-        return f" To reproduce it: {shlex.join(words)}" if task.folder else ""
+        return REPRODUCE + shlex.join(words) if task.folder else ""
 
     def _exchange(self, request: Path, answer: Path, task: Task) -> int:
         server, slot = self.warm(task.provider), self._slot

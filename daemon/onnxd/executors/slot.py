@@ -113,5 +113,5 @@ class Slot:
 def recover_slots(parent: Path) -> None:
     """Give back the files that were lent when their process died."""
     for path in parent.glob("*"):
-        with contextlib.suppress(BlockingIOError):
+        with contextlib.suppress(BlockingIOError, PermissionError):
             Slot(path).remove()

@@ -12,6 +12,8 @@ from onnxd.inbox import references
 from onnxd.inbox.listing import CLOSED_FOLDER, OUTSIDE_FOLDER, TOO_MANY, Listing
 from onnxd.messages import Drop
 
+# Each of a folder's models is weighed against each of its files, at every scan.
+MOST_MODELS_BY_FILES = 10_000_000
 # The last line is formats that we cannot read: their jobs fail with a way to convert them.
 _MODEL = re.compile(
     r"(?i)(.+?)\.(onnx|pt|pth|ckpt|bin|safetensors|pt2|torchscript|jit|pth\.tar"
@@ -47,6 +49,8 @@ class Group:
     arriving: tuple[str, ...] = ()
     # No part of it, but while these change, its folder is still being copied.
     nearby: tuple[str, ...] = ()
+    # It stands for a whole folder that holds too much to be grouped.
+    crowded: bool = False
     # Its files that a training run's next checkpoint will need too.
     lasting: frozenset[str] = frozenset()
 
@@ -64,7 +68,11 @@ def find_drops(listing: Listing) -> list[Group]:
         if closed and name not in claimed:
             groups.append(Group(Drop(name, name, "file"), frozenset([name])))
         elif name not in listing.files and not name.endswith(".samples"):
-            groups += _Folder(listing, name, [p for p in paths if p not in claimed]).drops()
+            models = sum(bool(_stem(p)) or p.endswith("/config.json") for p in paths)
+            if models * len(paths) > MOST_MODELS_BY_FILES:
+                groups.append(Group(Drop(name, name, "file"), frozenset(paths), crowded=True))
+            else:
+                groups += _Folder(listing, name, [p for p in paths if p not in claimed]).drops()
     return sorted(groups, key=_order)
 
 

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 MOST_DEPTH = 32
+_MOST_TRANSFERS = 1000
 _PARTIAL = re.compile(r".*\.(part|partial|tmp|crdownload|download|incomplete|filepart|aria2)$")
 _RSYNC = re.compile(r"\..+\.[A-Za-z0-9]{6}$")
 
@@ -125,5 +126,8 @@ def _add(
                 listing.files[path] = OUTSIDE_FOLDER if is_folder else OUTSIDE_FILE
             return None
     if stat.S_ISREG(status.st_mode):
-        (listing.partial if partial else listing.files)[path] = Stamp.of(status)
+        if not partial:
+            listing.files[path] = Stamp.of(status)
+        elif len(listing.partial) < _MOST_TRANSFERS:
+            listing.partial[path] = Stamp.of(status)
     return status.st_ino if is_folder and not partial else None

@@ -63,17 +63,20 @@ class Settler:
         self.settle, self.grace = settle_seconds, max(grace_seconds, settle_seconds)
         self.waiting: dict[str, _Wait] = {}
         self.settling = False
+        # Seen without a writer in this scan; a folder's models share their neighbours.
+        self._closed: set[str] = set()
 
     def ready(self, listing: Listing, changed: list[Group], now: float) -> Iterator[Group]:
         """Yield those of the changed drops that are whole."""
         before, self.waiting, self.settling = self.waiting, {}, False
         held: set[str] = set()
+        self._closed = set()
         for group in changed:
             source = group.drop.source
             around = [
                 listing.partial.get(p) or listing.files[p] for p in (*group.arriving, *group.nearby)
             ]
-            state = fingerprint(listing, group), around
+            state = fingerprint(listing, group), hash(tuple(around))
             wait = before.get(source)
             if wait is None or wait.state != state:
                 wait = _Wait(state, now, wait.reason if wait else None)
@@ -96,8 +99,10 @@ class Settler:
             return f"it lacks {', '.join(group.missing)}"
         if still < self.grace and group.arriving:
             return f"{group.arriving[0]} is still arriving"
-        for path in {*group.files, *group.arriving, *(group.nearby if still < self.grace else ())}:
+        nearby = group.nearby if still < self.grace else ()
+        for path in {*group.files, *group.arriving, *nearby} - self._closed:
             listed = listing.files.get(path) or listing.partial[path]
             if listed.inode and has_writer(listing.root / path):
                 return f"{path} is open for writing"
+            self._closed.add(path)
         return None

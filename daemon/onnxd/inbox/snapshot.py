@@ -8,7 +8,7 @@ from pathlib import Path
 
 from onnxd.config import Limits
 from onnxd.inbox import references
-from onnxd.inbox.group import Group
+from onnxd.inbox.group import MOST_MODELS_BY_FILES, Group
 from onnxd.inbox.listing import (
     BROKEN_LINK,
     CLOSED_FOLDER,
@@ -31,8 +31,17 @@ def check(listing: Listing, group: Group, limits: Limits) -> None:
 
     def over(what: str, key: str) -> StageError:
         message = f"{group.drop.source} {what}, over limits.{key} = {getattr(limits, key):g}."
-        return StageError("too-large", message, "Drop less, or raise that limit in config.toml.")
+        return StageError("too-large", message, "Drop less, or have that limit raised.")
 
+    if group.crowded:
+        message = (
+            f"{group.drop.source} holds too many models: their number times that of its files is "
+            f"over the limit of {MOST_MODELS_BY_FILES:,}."
+        )
+        raise StageError("too-large", message, "Move what is no model out of it, or split it.")
+    if len(group.drop.model.encode()) > 255:
+        message = "The model's name is over the limit of 255 bytes."
+        raise StageError("too-large", message, "Give its folder or its file a shorter name.")
     for path in sorted(group.files):
         stamp = listing.files[path]
         if stamp == BROKEN_LINK:

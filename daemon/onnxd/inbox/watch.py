@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import stat
 import threading
 from pathlib import Path
 
@@ -18,6 +20,7 @@ class Watcher(FileSystemEventHandler):
         self._folder, self._wake = folder, wake
         self._observer: BaseObserver | None = None
         self._inode: int | None = None
+        self._mode = 0o755
 
     def on_any_event(self, event: FileSystemEvent) -> None:
         if event.event_type not in ("opened", "closed_no_write"):  # Our own reads cause those.
@@ -27,8 +30,11 @@ class Watcher(FileSystemEventHandler):
 
     def ensure(self) -> None:
         """Start watching, or start again if the folder is new: the old watch would stay silent."""
-        self._folder.mkdir(parents=True, exist_ok=True)
-        inode = self._folder.stat().st_ino
+        with contextlib.suppress(FileExistsError):
+            self._folder.mkdir(parents=True)
+            self._folder.chmod(self._mode)  # As it was, so that its group can still drop.
+        status = self._folder.stat()
+        inode, self._mode = status.st_ino, stat.S_IMODE(status.st_mode)
         if inode == self._inode:
             return
         self.stop()

@@ -211,10 +211,14 @@ class Weigh:
 
 @dataclass(frozen=True)
 class Weighed:
-    """By layer: the squared relative error that it causes, and its share of the arithmetic."""
+    """By layer: the squared relative error that it causes, and its share of the arithmetic.
+
+    The layers from `first_convolution` on are convolutions, in the graph's order.
+    """
 
     harms: tuple[float, ...]
     gains: tuple[float, ...]
+    first_convolution: int
 
 
 @dataclass(frozen=True)

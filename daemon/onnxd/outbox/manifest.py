@@ -62,8 +62,10 @@ def file_digests(folder: Path, pulse: Callable[[], None]) -> dict[str, str]:
     digests = {}
     for path in sorted(folder.rglob("*")):
         if path.is_file() and path != folder / FILE:
-            pulse()
+            digest = hashlib.sha256()
             with path.open("rb") as file:
-                digest = hashlib.file_digest(file, "sha256").hexdigest()
-            digests[path.relative_to(folder).as_posix()] = digest
+                while chunk := file.read(1 << 22):
+                    pulse()
+                    digest.update(chunk)
+            digests[path.relative_to(folder).as_posix()] = digest.hexdigest()
     return digests

@@ -95,6 +95,7 @@ class ModelFolder:
     def explain(
         self, job_id: int, source: str, stage: str, failure: Failure, log: Path | None
     ) -> None:
+        again = "touch them" if stage == "snapshot" else f"onnxd retry {job_id}"
         lines = [
             f"Job {job_id} failed: {source}",
             "",
@@ -103,9 +104,8 @@ class ModelFolder:
             f"Next step: {failure.hint}",
             *([f"Log:       {log}"] if log else []),
             "",
-            "A change to the dropped files starts a new job. To run the same files "
-            "again, say after",
-            f"a change to config.toml: onnxd retry {job_id}",
+            "A change to the dropped files starts a new job. To try the same files again, say",
+            f"after a change to config.toml: {again}",
         ]
         self._make()
         draft = self.path / ".failed"

@@ -22,6 +22,9 @@ from onnxd.store.queue import Job, Place
 
 log = structlog.get_logger()
 
+_PASSING = (errno.EIO, errno.ESTALE, errno.ETIMEDOUT)
+_MOST_HICCUPS = 60
+
 
 class Intake:
     def __init__(
@@ -34,6 +37,7 @@ class Intake:
         self._quiet_at: int | None = None
         self._mentioned: set[str] = set()
         self._stuck: set[str] = set()
+        self._hiccups: Counter[str] = Counter()
         # Whether any drop is not queued yet, and whether one is about to be.
         self.waiting = self.settling = False
         self.short_of_room: str | None = None
@@ -47,10 +51,14 @@ class Intake:
         groups = find_drops(listing)
         changed = [g for g in groups if self._seen.get(g.drop.source) != fingerprint(listing, g)]
         ready = list(self._settler.ready(listing, changed, time.monotonic()))
-        cramped, taken = [], 0
-        for group in ready:
+        cramped, taken, held = [], 0, set[str]()
+        # `latest` follows the jobs' numbers, so a checkpoint waits for those before it.
+        for group in (group for group in ready if group.drop.model not in held):
+            held.add(group.drop.model)
             try:
-                taken += self._take(listing, group)
+                if self._take(listing, group):
+                    held.remove(group.drop.model)
+                    taken += 1
             except OSError as error:
                 if error.errno not in (*storage.FULL, errno.EROFS):
                     raise
@@ -77,6 +85,8 @@ class Intake:
                 continue
             job_id = self.queue.published_copy(source)
             if not job_id or not (self.config.paths.job(job_id) / SNAPSHOT).is_dir():
+                continue
+            if not consume.is_unchanged(listing, group.files):  # The listing may be minutes old.
                 continue
             users.subtract(group.files)
             own = [path for path in group.files - group.lasting if not users[path]]
@@ -123,9 +133,7 @@ class Intake:
             shutil.rmtree(staging, ignore_errors=True)
             try:
                 snapshot.check(listing, group, self.config.limits)
-                needed = snapshot.size(listing, group) + storage.RESERVE_BYTES
-                if storage.free_bytes(paths.state) < needed:
-                    raise OSError(errno.ENOSPC, "no room")
+                storage.require_room(paths.state, snapshot.size(listing, group))
                 files = snapshot.take_snapshot(listing, group, staging)
                 for path in [*staging.rglob("*"), staging]:
                     sync(path)
@@ -136,7 +144,11 @@ class Intake:
             except OSError as error:
                 if error.errno in (*storage.FULL, errno.EROFS):
                     raise
-                hint = "Mend that, and `touch` the drop."
+                # A network folder's hiccup passes; one that lasts is reported like any other.
+                self._hiccups[stamp] += 1
+                if error.errno in _PASSING and self._hiccups[stamp] < _MOST_HICCUPS:
+                    return False
+                hint = "Check the disk or the share that holds the inbox."
                 refusal = Failure("unreadable", f"It cannot be copied: {error}.", hint)
             digest = None if refusal else snapshot.drop_digest(files)
             job = self.queue.offer(group.drop, stamp, digest, files, keep, refusal)

@@ -60,14 +60,16 @@ class Pipeline:
             outbox.sweep()
             if folder := outbox.published_by(job.id, job.created_at):
                 self._record(job, folder)
+            elif job.id in self._cramped:
+                self.queue.requeue(job.id)
             elif job.interruptions < MOST_INTERRUPTIONS:
                 self.queue.requeue(job.id, interrupted=True)
             else:
                 message = (
                     f"It was interrupted {job.interruptions + 1} times, by the daemon's death or "
-                    "a fault of the disks."
+                    "an input/output error."
                 )
-                hint = "Look in the journal for the cause, such as too little memory or space."
+                hint = "Look in the journal for the cause, such as too little memory."
                 self._fail(job, Place("recover"), Failure("interrupted", message, hint), None, [])
 
     def claim(self) -> Job | None:

@@ -13,16 +13,19 @@ from typing import Any
 from onnxd import messages as m
 from onnxd.messages import StageError
 from onnxd.pipeline.candidate import BASELINE, Candidate, Plan, Step
+from onnxd.pipeline.layer_choice import float_layers
 from onnxd.pipeline.search import Search
 
 _USUAL = {"smoothing": 0.5, "calibration": "mse", "sharing": 3}
 _FEWEST_TUNING = 4
 # How much of its error a rejected finalist's successor keeps.
-_NEXT_ERROR = 0.7
+_NEXT_ERROR = 0.8
 # The estimate of strain rests on a few close calls, so a candidate a little past 1 gets its chance.
 _HOPEFUL = 1.25
-# A mixed finalist aims below 1, since a slow model has time for only one or two.
-_AIM = 0.9
+# What a mixed finalist aims at. The last tenth would cost most of the gain.
+_AIM = 1.1
+# Errors on a few samples differ by this much by chance, so a smaller lead changes no setting.
+_LEAD = 0.85
 # Below this, other settings are not worth their time.
 _SAFE = 0.7
 
@@ -78,12 +81,13 @@ def explore_int8(search: Search, base: Plan, config: dict[str, str]) -> None:
         candidate = _tune(search, plan(name, settings))
         if candidate.quality is None:
             break
-        tuned = sorted([*tuned, candidate], key=lambda c: c.quality.error if c.quality else 0)
+        leads = tuned and tuned[0].quality and candidate.quality.error < _LEAD * tuned[0].quality.error
+        tuned.insert(0 if leads else len(tuned), candidate)
     if not tuned:
         return
     best, *worse = tuned
     for candidate in worse:
-        candidate.end("rejected", f"more error on the tuning samples than {best.plan.name}")
+        candidate.end("rejected", f"not clearly better on the tuning samples than {best.plan.name}")
 
     if (strain := _strain(best)) <= _HOPEFUL:
         add_float(search, search.attempt(best.plan, always=True))
@@ -164,20 +168,3 @@ def _weigh(search: Search, base: Plan, plan: Plan) -> m.Weighed | None:
     except StageError as error:
         search.add(base.then("int8-mixed")).end("failed", search.steps.survive(error).message)
         return None
-
-
-def float_layers(weighed: m.Weighed, error_share: float, at_least: int) -> list[int]:
-    """The layers to keep in float32 so that this share of the error is left, worst first.
-
-    Layers' rounding errors are close to independent, so their squares add.
-    """
-    layers = [index for index, gain in enumerate(weighed.gains) if gain]
-    layers.sort(key=lambda index: -weighed.harms[index] / weighed.gains[index])
-    left = total = sum(weighed.harms)
-    kept: list[int] = []
-    for index in layers:
-        if left <= total * error_share**2 and len(kept) >= at_least:
-            break
-        kept.append(index)
-        left -= weighed.harms[index]
-    return sorted(kept)

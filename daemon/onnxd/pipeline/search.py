@@ -24,6 +24,7 @@ log = structlog.get_logger()
 
 # int8 is judged on real samples. On made-up inputs it need only show that every shape works.
 _INT8_ON_MADE_UP = 0.75
+_MOST_TIMING_BYTES = 200_000_000
 
 
 class Search:
@@ -79,8 +80,10 @@ class Search:
         session = self.steps.ask(self.place("build", plan), request, m.Session, [graph, compiled])
         if request.session.provider == m.TENSORRT:
             shared.mkdir(parents=True, exist_ok=True)
-            for file in own.glob("*.timing"):
-                shutil.copyfile(file, shared / ".draft").replace(shared / file.name)
+            for file in sorted(own.glob("*.timing"))[:4]:  # One for each kind of GPU.
+                if file.is_file() and file.stat().st_size < _MOST_TIMING_BYTES:
+                    shutil.copyfile(file, own / "draft")
+                    shutil.move(own / "draft", shared / file.name)
             self._end += time.monotonic() - began  # Builds have a deadline of their own.
         return m.Runnable(compiled, session)
 
@@ -126,6 +129,24 @@ class Search:
         )
         log.info(candidate.status, variant=plan.name, **{"result": outcome} if outcome else {})
         return candidate
+
+    def find(self, plan: Plan) -> Candidate | None:
+        return next((c for c in self.candidates if c.plan.name == plan.name), None)
+
+    def once(self, plan: Plan) -> Candidate:
+        return self.find(plan) or self.attempt(plan)
+
+    def facts(self, plan: Plan) -> dict[str, Any] | None:
+        """Only build it. None, and a row that says why, if its last recipe changed nothing."""
+        known, candidate = self.find(plan), Candidate(plan, "")
+        try:
+            if not (known and known.status == "failed") and self.build(candidate):
+                return candidate.facts
+        except StageError as error:
+            candidate.end("failed", self.steps.survive(error).message)
+        if not known:
+            self.add(plan).end(candidate.status, candidate.reason)
+        return None
 
     def may_win(self, candidate: Candidate) -> bool:
         """Whether its timing leaves room for it to be the fastest."""

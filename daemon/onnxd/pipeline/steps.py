@@ -8,14 +8,14 @@ import re
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import TypeVar
 
 import structlog
 
 from onnxd.config import Config
-from onnxd.executors import Executor, Task
+from onnxd.executors import REPRODUCE, Executor, Task
 from onnxd.messages import TIMED, Compile, Failure, ProviderRequest, Request, StageError, Train
 from onnxd.pipeline import storage
 from onnxd.pipeline.finished import Finished
@@ -95,7 +95,7 @@ class Steps:
             with self._quietly() if isinstance(request, TIMED) else contextlib.nullcontext():
                 return self._executor.run(request, outcome, task)
         except StageError as error:
-            storage.require_room(self.config.paths.state, error.failure.message)
+            storage.check_complaint(self.folder, error.failure.message)
             raise
 
     @contextlib.contextmanager
@@ -128,5 +128,7 @@ class Steps:
 
     def survive(self, error: StageError) -> Failure:
         """Record that the last request failed, where that does not end the job."""
-        self.queue.record_failure(self.job.id, self.place, error.failure, self.log)
-        return error.failure
+        # The files that the command would need go with the candidate.
+        failure = replace(error.failure, hint=error.failure.hint.partition(REPRODUCE)[0])
+        self.queue.record_failure(self.job.id, self.place, failure, self.log)
+        return failure

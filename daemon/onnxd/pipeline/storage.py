@@ -5,9 +5,11 @@ from __future__ import annotations
 import errno
 import os
 import shutil
+import tempfile
 from pathlib import Path
 
 from onnxd.config import Paths
+from onnxd.messages import SNAPSHOT
 
 # Left free, so that the database can still record what happened.
 RESERVE_BYTES = 32_000_000
@@ -18,10 +20,23 @@ def free_bytes(folder: Path) -> int:
     return shutil.disk_usage(folder).free
 
 
-def require_room(folder: Path, failure: str = "") -> None:
-    """Raise OSError if the disk is full, or if a worker's `failure` says that it was."""
-    if free_bytes(folder) < RESERVE_BYTES or any(os.strerror(code) in failure for code in FULL):
+def require_room(folder: Path, needed: int = 0) -> None:
+    if free_bytes(folder) < RESERVE_BYTES + needed:
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), str(folder))
+
+
+def check_complaint(job_folder: Path, failure: str) -> None:
+    """Raise OSError if a full disk is behind a worker's failure. Its word alone is no proof."""
+    require_room(job_folder)
+    if any(os.strerror(code) in failure for code in FULL):
+        # It may have removed the copy of the model that did not fit.
+        require_room(job_folder, 2 * total_bytes(job_folder / SNAPSHOT))
+        with tempfile.TemporaryFile(dir=job_folder) as probe:  # For quotas, and inodes.
+            probe.write(bytes(1 << 20))
+
+
+def total_bytes(folder: Path) -> int:
+    return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
 
 
 def obstacle(paths: Paths) -> str | None:

@@ -14,6 +14,7 @@ from onnxd.outbox import manifest
 from onnxd.pipeline.candidate import BASELINE, Candidate, Plan, is_gain
 from onnxd.pipeline.search import Search
 from onnxd.pipeline.steps import Steps
+from onnxd.pipeline.storage import total_bytes
 from onnxd.store.queue import Place
 
 
@@ -66,8 +67,7 @@ class Version:
                 continue
             # Its own first timing chose it, so only this fresh one counts.
             if candidate.plan.name != BASELINE and not is_gain(candidate.timing):
-                plain = next((c for c in search.candidates if c.plan.name == BASELINE), None)
-                plain = plain or search.attempt(Plan(), always=True)
+                plain = search.find(Plan()) or search.attempt(Plan(), always=True)
                 if plain.passed:
                     self._withdraw(candidate, search.provider)
                     ranking += [plain] * (plain not in ranking)
@@ -132,6 +132,12 @@ class Version:
     def seal(self, description: dict[str, Any]) -> None:
         preference = [*sorted(self.latencies, key=self.latencies.__getitem__), "portable"]
         self._furnish(self.artifacts)
+        # A sparse file costs a worker nothing, and would cost the daemon hours.
+        if (size := total_bytes(self.folder) / 1e9) > (most := self.steps.config.limits.version_gb):
+            message = f"The version holds {size:,.1f} GB, over limits.version_gb = {most:g}."
+            raise StageError(
+                "too-large", message, "Keep fewer variants, or have that limit raised."
+            )
         files = manifest.file_digests(self.folder, self.steps.pulse)
         tail = {"preference": preference, "artifacts": self.artifacts, "files": files}
         manifest.write_manifest(self.folder, description | tail)

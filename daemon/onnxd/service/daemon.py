@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import os
 import signal
 import threading
@@ -14,7 +15,9 @@ from sqlalchemy.exc import OperationalError
 from onnxd.config import Config, ConfigError, load_config
 from onnxd.executors.local import SLOTS, LocalExecutor
 from onnxd.executors.slot import recover_slots
+from onnxd.messages import WORK
 from onnxd.pipeline import storage
+from onnxd.pipeline.finished import Finished
 from onnxd.pipeline.intake import Intake
 from onnxd.pipeline.job import Pipeline, StoppedError
 from onnxd.pipeline.retention import prune
@@ -29,6 +32,7 @@ log = structlog.get_logger()
 # The fork server holds more memory than the whole daemon, so it goes soon after the last job.
 _LINGER_SECONDS = 2
 _PRUNE_SECONDS = 3600
+_CLEAR_SECONDS = 60
 _STOP_SECONDS = 8
 
 
@@ -61,7 +65,7 @@ class _Daemon:
         self.unsettled = True  # Whether a job may be marked as running.
         self.running, self.shown = "idle", ""
         self.shown_at = self.needed_at = 0.0
-        self.pruned_at = -float(_PRUNE_SECONDS)
+        self.pruned_at = self.cleared_at = -math.inf
         self.scanner = Scanner(self._adopt(config), once, self.stop, self.wake)
 
     def _adopt(self, config: Config) -> Intake:
@@ -138,7 +142,10 @@ class _Daemon:
         self.wake.clear()
         scanning, worked = self.scanner.is_alive(), False
         try:
-            if not (obstacle := storage.obstacle(self.config.paths)):
+            self._take_up_reload()
+            if obstacle := storage.obstacle(self.config.paths):
+                self._make_room()
+            else:
                 worked = self._work()
         except StoppedError:
             raise
@@ -155,13 +162,28 @@ class _Daemon:
                 self.wake.wait(1)  # Also polls, for jobs that another command queues.
         return worked or scanning
 
-    def _work(self) -> bool:
+    def _make_room(self) -> None:
+        """Nothing else would free a disk that our own leftovers have filled."""
+        paths = self.config.paths
+        if time.monotonic() - self.cleared_at < _CLEAR_SECONDS:
+            return
+        self.cleared_at = time.monotonic()
+        with contextlib.suppress(OSError, OperationalError):
+            if storage.free_bytes(paths.state) < storage.RESERVE_BYTES:
+                recover_slots(paths.state / SLOTS)
+                for work in paths.state.glob(f"jobs/*/{WORK}"):
+                    Finished(work.parent).forget(with_work=True)
+            prune(self.config, self.queue.engine)
+
+    def _take_up_reload(self) -> None:
         if self.reloaded:
             self.executor.close()
             self.failed += self.pipeline.failed
             self.scanner.intake, self.reloaded = self._adopt(self.reloaded), None
             self.scanner.wake.set()
-            self.pruned_at = -float(_PRUNE_SECONDS)
+            self.pruned_at = self.cleared_at = -math.inf
+
+    def _work(self) -> bool:
         if self.unsettled:
             recover_slots(self.config.paths.state / SLOTS)
             self.pipeline.recover()

@@ -52,3 +52,9 @@ def _requirements(nodes: list[onnx.NodeProto]) -> dict[str, Any]:
         return {}
     here = runtime.cpu_features()
     return {"machine": platform.machine(), "cpu_features": {f: f in here for f in features}}
+
+
+def stamps(cache: Path) -> dict[str, int]:
+    """What changes when a provider compiles again in spite of its cache."""
+    files = (path for path in cache.rglob("*") if path.is_file())
+    return {str(path.relative_to(cache)): path.stat().st_mtime_ns for path in files}

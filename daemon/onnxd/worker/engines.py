@@ -60,6 +60,6 @@ def _build(path: Path, built: Path, request: Compile) -> Session:
         opened.run(None, Reference.load().probes[0].feeds)  # Some compile at the first run.
 
     if request.session.provider == runtime.TENSORRT:
-        return tensorrt.build_engine(path, request, built.name, build)
+        return tensorrt.build_engine(path, request, built / "cache", build)
     build(request.session, {})
     return request.session

@@ -18,6 +18,7 @@ from onnxd.worker.samples.batches import Batch, read_batches
 from onnxd.worker.values import Array, Values, is_float, leaves
 
 _Z = 1.645  # One-sided 95%.
+_PRIOR_ANSWERS = 60
 _MOST_CACHED = 8 << 20
 
 
@@ -188,7 +189,10 @@ def _likely_flips(margins: list[Array]) -> float:
     """Try every observed shift on every lead: far steadier than counting the few that flip."""
     leads, shifted = np.concatenate(margins, axis=1).astype(np.float64)
     shifts = np.sort(np.abs(shifted - leads))
-    return float(np.mean(1 - np.searchsorted(shifts, leads, "right") / len(shifts))) / 2
+    seen = np.mean(1 - np.searchsorted(shifts, leads, "right") / len(shifts))
+    # Among few leads, one close call would decide. So lean on what exponential leads would give.
+    smooth = np.mean(-np.expm1(-shifts / max(leads.mean(), 1e-30)))
+    return float(np.average([seen, smooth], weights=[len(leads), _PRIOR_ANSWERS])) / 2
 
 
 def _cosine(a: Array, b: Array) -> float:

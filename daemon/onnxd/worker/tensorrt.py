@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from pathlib import Path
 
 from onnxd import runtime
 from onnxd.messages import TIMING_CACHE, Compile, Session, ShapeRange, StageError
 from onnxd.worker import providers
+from onnxd.worker.compile import stamps
 from onnxd.worker.errors import brief, listed
 from onnxd.worker.profiles import Profile
 
@@ -65,9 +66,9 @@ def cover(
 
 
 def build_engine(
-    path: Path, request: Compile, key: str, build: Callable[[Session, dict[str, str]], None]
+    path: Path, request: Compile, cache: Path, build: Callable[[Session, dict[str, str]], None]
 ) -> Session:
-    given = request.session.provider_options
+    given, key = request.session.provider_options, cache.parent.name
     options = given | {"trt_engine_cache_enable": "True", "trt_engine_cache_prefix": key}
     session = replace(request.session, provider_options=options)
     Path(TIMING_CACHE).mkdir(exist_ok=True)
@@ -78,14 +79,26 @@ def build_engine(
     }
     profile = Profile(path, request.shapes, session.libraries)
     ranges = cover(profile, given, lambda shapes: build(session, shapes | while_building))
-    if ranges == profile.inputs:
-        options |= profile_options(ranges, given)
-    else:
-        # Each subgraph would find more names here than in its cached profile, and build again.
-        options = {name: value for name, value in options.items() if name not in _OPTIONS.values()}
+    profiles = profile_options(ranges, given)
+    # A subgraph that finds other names here than in its cached profile is built again. Without
+    # the options, it takes the cached profile as it is.
+    cached = stamps(cache)
+    build(session, profiles | while_building)
+    options = {name: value for name, value in options.items() if name not in profiles}
+    if stamps(cache) == cached:
+        options |= profiles
     requires = {
         "gpu": providers.hardware(session)["name"],
         "tensorrt": runtime.tensorrt_version(),
-        "shapes": {name: [shapes.min, shapes.max] for name, shapes in profile.inputs.items()},
+        "shapes": limits(profiles, profile.inputs),
     }
     return replace(session, provider_options=options, requires=requires)
+
+
+def limits(profiles: dict[str, str], inputs: Iterable[str]) -> dict[str, list[list[int]]]:
+    """The least and the greatest shape of each input, as the engine was really built."""
+    ends = [
+        dict(entry.split(":") for entry in profiles.get(_OPTIONS[end], "").split(",") if entry)
+        for end in ("min", "max")
+    ]
+    return {name: [list(map(int, end[name].split("x"))) for end in ends] for name in inputs}

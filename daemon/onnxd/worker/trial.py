@@ -11,7 +11,7 @@ from onnxd import runtime
 from onnxd.messages import Convert, Converted, Race, Raced, Runnable, Session, Startup, Trial, Tried
 from onnxd.worker import sessions, timing
 from onnxd.worker.compare import MismatchError
-from onnxd.worker.compile import save_optimized, save_ort
+from onnxd.worker.compile import save_optimized, save_ort, stamps
 from onnxd.worker.errors import brief, explained
 from onnxd.worker.protos import LARGE, size_on_disk
 from onnxd.worker.reference import Reference
@@ -69,7 +69,7 @@ def trial(request: Trial) -> Tried:
     # The runtime's arena never shrinks, so what is taken now is the peak.
     tried = replace(tried, gpu_bytes=max(free - gpu.free_bytes(), 0) if gpu else None)
     if model.cache:
-        tried = replace(tried, compiles_again=_stamps(model.cache) != _stamps(folder / "cache"))
+        tried = replace(tried, compiles_again=stamps(model.cache) != stamps(folder / "cache"))
     baseline, baseline_startup = start_baseline(request.baseline, feeds, resting=True)
     tried = replace(tried, error=max(errors.values()), baseline_startup=baseline_startup)
     if request.seconds:
@@ -83,16 +83,12 @@ def _misplaced(model: runtime.Model, tried: Tried) -> str | None:
     if tried.placement and session.provider not in tried.placement:
         return f"no node ran on {session.provider}"
     if session.provider_options.get("enable_cuda_graph") == "1":
-        # Such an input would be read once, when it is bound, and its later values ignored.
-        for name, place in zip(model.inputs, model.session.get_input_memory_infos(), strict=True):
+        # Such an input is read once, when it is bound; such an output from memory that is freed.
+        places = [*model.session.get_input_memory_infos(), *model.session.get_output_memory_infos()]
+        for name, place in zip([*model.inputs, *model.outputs], places, strict=True):
             if place.name.lower() == "cpu":
-                return f'input "{name}" is read on the CPU, which a replay would not do again'
+                return f'"{name}" is handled on the CPU, which a replay would not do again'
     return None
-
-
-def _stamps(cache: Path) -> dict[str, int]:
-    files = (path for path in cache.rglob("*") if path.is_file())
-    return {str(path.relative_to(cache)): path.stat().st_mtime_ns for path in files}
 
 
 def rounds(session: Session) -> int:

@@ -52,4 +52,4 @@ def weigh(request: Weigh) -> Weighed:
             score.add(batch, expected, run(batch.feeds))
         harms[index] = 1e6 if score.broken else score.error() ** 2
     shutil.rmtree(folder)
-    return Weighed(tuple(harms), tuple(gains))
+    return Weighed(tuple(harms), tuple(gains), len(layers.products))
