@@ -127,7 +127,7 @@ def test_fused_fp16_attention_replays_with_new_inputs_and_masks(done):
 
 def test_only_what_would_overflow_stays_in_float32(done):
     facts = json.loads(done.results("overflow")["fp16+cuda-graph"]["recipe"])["facts"]
-    assert facts["fp16_nodes"] >= 1 and facts["out_of_range_nodes"] == 1
+    assert facts["half_nodes"] >= 1 and facts["out_of_range_nodes"] == 1
     x = normal(3, 32)
     answer = artifact(done, "overflow", "fp16+cuda-graph").run({"x": x})["y"]
     assert answer.max() > 65504

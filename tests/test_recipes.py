@@ -239,9 +239,9 @@ def test_float32_convolutions_come_in_runs_and_products_one_by_one():
     assert float_layers(Weighed(harms, (0.025,) * 40, 0), 0.6, at_least=1) == [0, 1, 2, 3]
 
 
-def halved(model, x):
+def halved(model, x, recipe="fp16"):
     Reference([Probe({"x": x}, {})], Rules()).save()
-    return rewritten(model, "fp16")
+    return rewritten(model, recipe)
 
 
 def test_fp16_keeps_the_inputs_and_outputs():
@@ -284,8 +284,21 @@ def test_fp16_leaves_in_float32_only_what_is_out_of_its_range(seed):
     )
     half, facts = halved(model, normal(16, 8))
     assert bool(facts["out_of_range_nodes"]) == (max(picks) > 1)
-    assert facts["fp16_nodes"] >= 1 + sum(pick < 2 for pick in picks)
+    assert facts["half_nodes"] >= 1 + sum(pick < 2 for pick in picks)
     x = normal(5, 8, seed=1)
+    assert_close(strictly(half, x), run(model, x=x)[0], 1e-2)
+
+
+def test_bf16_holds_what_fp16_cannot():
+    model = parse(
+        "(float[b, 8] x) => (float[b, 8] y) { a = Mul(x, large)  y = MatMul(a, w) }",
+        w=normal(8, 8),
+        large=np.float32(2**20),
+    )
+    x = normal(5, 8)
+    assert halved(model, x)[0] is None
+    half, facts = halved(model, x, "bf16")
+    assert facts == {"half_nodes": 2, "out_of_range_nodes": 0}
     assert_close(strictly(half, x), run(model, x=x)[0], 1e-2)
 
 
@@ -314,7 +327,7 @@ def test_fp16_feeds_control_flow_and_survives_a_fully_masked_row():
         yes=np.array(True),
     )
     half, facts = halved(model, x := normal(1, 2, 8))
-    assert facts["fp16_nodes"] == 2
+    assert facts["half_nodes"] == 2
     (answer,) = run(half, x=x)
     assert np.isfinite(answer).all()
     assert_close(answer[:, 0], run(model, x=x)[0][:, 0], 1e-2)

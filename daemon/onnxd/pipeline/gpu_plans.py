@@ -33,6 +33,8 @@ def _works(candidate: Candidate) -> bool:
 def _with_transfers(search: Search, plan: Plan) -> Candidate:
     """The plan in the quickest way that works: launches and copies hide every other gain."""
     exported = search.exported
+    if plan.steps and search.facts(plan) is None:
+        return search.once(plan)
     if _travels(search):
         if exported.random_outputs or exported.operators.keys() & _NOT_REPLAYABLE:
             search.skip(Plan("cuda-graph"), "its work depends on chance or on its inputs' values")
@@ -46,16 +48,32 @@ def _with_transfers(search: Search, plan: Plan) -> Candidate:
     return search.once(plan)
 
 
+def _better(one: Candidate, other: Candidate) -> Candidate:
+    gains = not _works(one) or other.speedup > one.speedup * NOISE
+    return other if _works(other) and gains else one
+
+
+def _in_best_precision(search: Search, exact: Plan) -> Candidate:
+    if (precision := search.exported.precision) != "float32":
+        search.skip(Plan("fp16"), f"the model is already {precision}")
+        return _with_transfers(search, exact)
+    best = _with_transfers(search, exact.then("fp16", Step("fp16")))
+    # bf16 is no faster and is less precise, so it is only for what fp16 cannot hold.
+    if cramped := not _works(best) or best.facts["out_of_range_nodes"]:
+        best = _better(best, _with_transfers(search, exact.then("bf16", Step("bf16"))))
+    if cramped or search.options.keep == "passed":
+        best = _better(best, _with_transfers(search, exact))
+    return best
+
+
 def explore_cuda(search: Search, exact: Plan) -> None:
-    exported = search.exported
-    best = None
-    if exported.precision == "float32":
-        best = _with_transfers(search, exact.then("fp16", Step("fp16")))
-    else:
-        search.skip(Plan("fp16"), f"the model is already {exported.precision}")
-    if best is None or not _works(best) or search.options.keep == "passed":
-        full = _with_transfers(search, exact)
-        best = best if best and _works(best) else full
+    exported, best = search.exported, _in_best_precision(search, exact)
+    if exported.operators.keys() & {"Gather", "Slice"} and "MatMul" in exported.operators:
+        # Slicing has to reach the projections. The runtime fuses the layer norms again.
+        unpacked = exact.then("unpacked", Step("unpacked"))
+        base = unpacked if exact.steps and search.facts(unpacked) is not None else exact
+        if search.facts(sliced := base.then("sliced", Step("sliced"))) is not None:
+            best = _better(best, _in_best_precision(search, sliced))
     changes = _CONVOLUTION_SETTINGS if "Conv" in exported.operators else {}
     changes = changes | (_ATTENTION_SETTINGS if exported.attention_blocks else {})
     for name, options in changes.items():
@@ -64,9 +82,7 @@ def explore_cuda(search: Search, exact: Plan) -> None:
             "provider_options", {}
         ):
             continue
-        found = search.attempt(best.plan.then(name, provider_options=options))
-        if _works(found) and found.speedup > best.speedup * NOISE:
-            best = found
+        best = _better(best, search.attempt(best.plan.then(name, provider_options=options)))
 
 
 def explore_tensorrt(search: Search) -> None:

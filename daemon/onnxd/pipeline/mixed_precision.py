@@ -19,11 +19,13 @@ from onnxd.pipeline.search import Search
 _USUAL = {"smoothing": 0.5, "calibration": "mse", "sharing": 3}
 _FEWEST_TUNING = 4
 # How much of its error a rejected finalist's successor keeps.
-_NEXT_ERROR = 0.8
+_NEXT_ERROR = 0.75
 # The estimate of strain rests on a few close calls, so a candidate a little past 1 gets its chance.
 _HOPEFUL = 1.25
-# What a mixed finalist aims at. The last tenth would cost most of the gain.
-_AIM = 1.1
+# The first mixed finalist aims past the gate too: a miss is cut short, and caution costs speed.
+_AIM = 1.4
+# A few layers cause most of the error. The rest is spread thin, and dear to remove.
+_LEAST_FIRST_ERROR = 0.36
 # Errors on a few samples differ by this much by chance, so a smaller lead changes no setting.
 _LEAD = 0.85
 # Below this, other settings are not worth their time.
@@ -81,7 +83,9 @@ def explore_int8(search: Search, base: Plan, config: dict[str, str]) -> None:
         candidate = _tune(search, plan(name, settings))
         if candidate.quality is None:
             break
-        leads = tuned and tuned[0].quality and candidate.quality.error < _LEAD * tuned[0].quality.error
+        leads = (
+            tuned and tuned[0].quality and candidate.quality.error < _LEAD * tuned[0].quality.error
+        )
         tuned.insert(0 if leads else len(tuned), candidate)
     if not tuned:
         return
@@ -95,7 +99,8 @@ def explore_int8(search: Search, base: Plan, config: dict[str, str]) -> None:
         assert best.quality
         why = best.quality.refusal or f"{strain:.1f} times the error that the gate allows"
         best.end("rejected", f"{why}, on the tuning samples")
-        _mix(search, best.plan, _AIM / strain, search.effort.finalists)
+        share = min(max(_AIM / strain, _LEAST_FIRST_ERROR), _NEXT_ERROR)
+        _mix(search, best.plan, share, search.effort.finalists)
 
 
 def add_float(search: Search, judged: Candidate) -> Candidate:

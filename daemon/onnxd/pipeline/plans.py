@@ -3,15 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import replace
 
 from onnxd.messages import CPU, CUDA, OPENVINO, TENSORRT
 from onnxd.pipeline import gpu_plans, mixed_precision
 from onnxd.pipeline.candidate import BASELINE, Candidate, Plan, Step, is_gain
 from onnxd.pipeline.search import Search
 
-# Seen twice, a gain of this size needs less timing to stand clear of the noise.
-_CLEAR_GAIN = 1.25
 _FUSABLE = {"LayerNormalization", "Sqrt", "Erf"}
 # The first would fuse again what was unpacked; the second would quantize layers kept in float32.
 _KEEP_AS_WRITTEN = {
@@ -47,8 +44,6 @@ def _still_wins(search: Search, plan: Plan) -> bool:
     if plan.uses("int8"):
         candidate = mixed_precision.add_float(search, candidate)
     if candidate.passed and is_gain(candidate.timing):
-        if candidate.speedup > _CLEAR_GAIN:
-            search.effort = replace(search.effort, prove=search.effort.prove / 3)
         search.skip(Plan("search"), "it started from this architecture's last winner")
         return True
     return False

@@ -47,7 +47,7 @@ class Search:
         # Any other provider compiles the nodes that it takes, and such a graph cannot be saved.
         self.compiles = self.session.provider not in (m.CPU, m.CUDA)
         self.candidates: list[Candidate] = []
-        self._reference = reference
+        self._reference, self._most_judged = reference, 0
         limits = {"opset": facts.opset, "ir_version": facts.ir_version}
         too_new = exported.opset > facts.opset or exported.ir_version > facts.ir_version
         self._first_steps = (Step("lowered", limits),) if too_new else ()
@@ -186,7 +186,7 @@ class Search:
         asked = (
             options.get("trt_fp16_enable") in ("True", "1") or options.get("precision") == "FP16"
         )
-        return asked or plan.uses("fp16")
+        return asked or plan.uses("fp16") or plan.uses("bf16")
 
     def _tolerance(self, plan: Plan) -> float:
         tolerance = self.options.tolerance
@@ -237,12 +237,14 @@ class Search:
         """Hold it to the gate on the judging samples: a `lossy` one on many, others on a few."""
         assert candidate.tried
         seconds = min(self.effort.judge, self.seconds_left) if lossy else self.effort.samples
-        fewest = self.options.accuracy.min_samples if lossy else 1
+        # However late, a finalist meets the samples that an earlier one has failed on.
+        fewest = max(self.options.accuracy.min_samples, self._most_judged) if lossy else 1
         graph = f"{candidate.folder}/model.onnx"
         candidate.quality = self.score(
             candidate.plan, graph, candidate.tried.session, "judge", seconds, fewest
         )
         if candidate.quality.refusal:
+            self._most_judged = max(self._most_judged, candidate.quality.samples)
             candidate.end("rejected", candidate.quality.refusal)
 
     def ranking(self) -> list[Candidate]:

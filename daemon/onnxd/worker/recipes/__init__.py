@@ -25,7 +25,8 @@ RECIPES = {
     "unpacked": "unpack:unpack",
     "sliced": "slicing:push_slices",
     "int8": "int8:quantize",
-    "fp16": "fp16:convert",
+    "fp16": "half:to_float16",
+    "bf16": "half:to_bfloat16",
 }
 
 

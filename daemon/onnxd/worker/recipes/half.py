@@ -1,4 +1,4 @@
-"""Compute in float16 wherever its range allows, behind inputs and outputs that keep their types."""
+"""Compute in 16 bits wherever the range allows, behind inputs and outputs that keep their types."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from onnxd.worker.graphs import MICROSOFT, Builder
 from onnxd.worker.recipes import NothingToDoError, Rewritten, modernize
 from onnxd.worker.recipes.peaks import activation_peaks, finite_peak
 
-FLOAT, HALF = ir.DataType.FLOAT, ir.DataType.FLOAT16
+FLOAT = ir.DataType.FLOAT
 # Other inputs will reach further than those that were watched.
 LARGEST, SMALLEST = 65504 / 4, 2.0**-14
 _MASKED = np.float32(-30_000)
@@ -42,7 +42,7 @@ def _is_bias(node: ir.Node, index: int) -> bool:
     return _BIAS_INPUT.get((node.domain, node.op_type)) == index
 
 
-def _takes_half(node: ir.Node, opset: int) -> bool:
+def _takes_half(node: ir.Node, opset: int, kind: ir.DataType) -> bool:
     if node.domain or node.op_type == "SimplifiedLayerNormalization":
         return node.domain in ("", MICROSOFT) and (not node.domain or node.op_type in _FUSED)
     nested = any(a.type == ir.AttributeType.GRAPH for a in node.attributes.values())
@@ -51,7 +51,9 @@ def _takes_half(node: ir.Node, opset: int) -> bool:
     if not onnx.defs.has(node.op_type, opset) or "Sequence" in node.op_type:
         return False
     schema = onnx.defs.get_schema(node.op_type, opset)
-    return bool(schema.inputs) and any("tensor(float16)" in i.types for i in schema.inputs)
+    return bool(schema.inputs) and any(
+        f"tensor({kind.name.lower()})" in i.types for i in schema.inputs
+    )
 
 
 def _long_axes(value: ir.Value) -> int:
@@ -70,9 +72,11 @@ def _out_of_range(peaks: dict[ir.Value, float]) -> set[ir.Value]:
     return {*outside, *guarded}
 
 
-def _choose(graph: ir.Graph, peaks: dict[ir.Value, float]) -> tuple[set[ir.Node], int]:
-    """The nodes to compute in float16, and how many the range keeps out of it."""
-    outside = _out_of_range(peaks)
+def _choose(
+    graph: ir.Graph, peaks: dict[ir.Value, float], kind: ir.DataType
+) -> tuple[set[ir.Node], int]:
+    """The nodes to compute in 16 bits, and how many the range keeps out of them."""
+    outside = _out_of_range(peaks) if kind == ir.DataType.FLOAT16 else set()
     # Masks, positions and sizes come from shapes and integers alone, and stay exact.
     data = {value for value in graph.inputs if value in peaks}
     for value in graph.initializers.values():
@@ -83,7 +87,10 @@ def _choose(graph: ir.Graph, peaks: dict[ir.Value, float]) -> tuple[set[ir.Node]
         if node.op_type not in ("If", "Loop", "Scan") and not data.intersection(node.inputs):
             continue
         data.update(value for value in node.outputs if value in peaks)
-        if _takes_half(node, graph.opset_imports[""]) and node.op_type not in ("Shape", "Size"):
+        if _takes_half(node, graph.opset_imports[""], kind) and node.op_type not in (
+            "Shape",
+            "Size",
+        ):
             read = (v for index, v in enumerate(node.inputs) if not _is_bias(node, index))
             if outside.intersection([*read, *node.outputs]):
                 kept += 1
@@ -92,7 +99,7 @@ def _choose(graph: ir.Graph, peaks: dict[ir.Value, float]) -> tuple[set[ir.Node]
     return chosen, kept
 
 
-def _halve(value: ir.Value, chosen: set[ir.Node]) -> None:
+def _halve(value: ir.Value, chosen: set[ir.Node], kind: ir.DataType) -> None:
     """Give each reader of a float32 value the precision that it computes in."""
     producer, uses = value.producer(), list(value.uses())
     half = [u for u in uses if u.node in chosen and not (u.node.op_type == "Resize" and u.idx)]
@@ -106,21 +113,29 @@ def _halve(value: ir.Value, chosen: set[ir.Node]) -> None:
             for use in uses:
                 use.node.replace_input_with(use.idx, restored if use in others else value)
             restored.producer().replace_input_with(0, value)  # type: ignore[union-attr]
-        value.type = ir.TensorType(HALF)
+        value.type = ir.TensorType(kind)
     elif half:
         add, weight = Builder(half[0].node), graphs.constant(value)
         if any(_is_bias(*use) for use in half):
             # As minus infinity, a mask would turn a row with nothing left in it into NaN.
-            converted = add("Cast", add("Max", value, _MASKED), to=HALF)
+            converted = add("Cast", add("Max", value, _MASKED), to=kind)
         elif weight is not None:
-            converted = add.weight(weight.astype(np.float16))
+            converted = add.weight(weight.astype(kind.numpy()))
         else:
-            converted = add("Cast", value, to=HALF)
+            converted = add("Cast", value, to=kind)
         for use in half:
             use.node.replace_input_with(use.idx, converted)
 
 
-def convert(model: ir.Model, request: Build) -> Rewritten:
+def to_float16(model: ir.Model, request: Build) -> Rewritten:
+    return _convert(model, request, ir.DataType.FLOAT16)
+
+
+def to_bfloat16(model: ir.Model, request: Build) -> Rewritten:
+    return _convert(model, request, ir.DataType.BFLOAT16)
+
+
+def _convert(model: ir.Model, request: Build, kind: ir.DataType) -> Rewritten:
     model = modernize(model, opset=11)
     passes.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(model)
     graph = model.graph
@@ -134,11 +149,11 @@ def convert(model: ir.Model, request: Build) -> Rewritten:
     for value in graph.initializers.values():
         if (weight := graphs.constant(value)) is not None and weight.dtype == np.float32:
             peaks[value] = finite_peak(weight)
-    chosen, kept = _choose(graph, peaks)
+    chosen, kept = _choose(graph, peaks, kind)
     if not chosen:
         raise NothingToDoError(
-            "its values leave the range of float16" if kept else "nothing in it can use float16"
+            "its values leave the range of float16" if kept else "nothing in it can use 16 bits"
         )
     for value in peaks:
-        _halve(value, chosen)
-    return model, {"fp16_nodes": len(chosen), "out_of_range_nodes": kept}
+        _halve(value, chosen, kind)
+    return model, {"half_nodes": len(chosen), "out_of_range_nodes": kept}
