@@ -183,7 +183,7 @@ def test_grouping(tmp_path, files, expected):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         known = {"config.json": CONFIG, "train.py": "def train_and_export(a, b): ..."}
         (tmp_path / name).write_text(known.get(name.rpartition("/")[2], ""))
-    groups = find_drops(list_inbox(tmp_path, ()))
+    groups = find_drops(list_inbox(tmp_path, (), (), 100))
     assert [(g.drop.source, (g.drop.model, len(g.files))) for g in groups] == list(expected.items())
 
 
@@ -195,7 +195,7 @@ def test_a_file_that_another_refers_to_belongs_to_it(tmp_path):
     (tmp_path / "m/model-00001-of-00002.safetensors").touch()
 
     def missing():
-        return {g.drop.source: g.missing for g in find_drops(list_inbox(tmp_path, ()))}
+        return {g.drop.source: g.missing for g in find_drops(list_inbox(tmp_path, (), (), 100))}
 
     assert missing() == {"m": ("m/model.safetensors.index.json",), "net.onnx": ()}
     (tmp_path / "m/model.safetensors.index.json").write_text(INDEX)

@@ -252,6 +252,20 @@ def test_fp16_keeps_the_inputs_and_outputs():
     assert_close(run(half, x=x)[0], run(model, x=x)[0], 1e-2)
 
 
+def test_fp16_leaves_a_fused_norms_statistics_alone():
+    model = parse(
+        """(float[1, 3, 8] x) => (float[1, 3, 8] y) <float[1, 3, 1] mean, float[1, 3, 1] scale> {
+        h = MatMul(x, w)
+        n, mean, scale, sum = com.microsoft.SkipLayerNormalization(h, x, gain)
+        y = Add(n, sum) }""",
+        w=normal(8, 8),
+        gain=normal(8),
+    )
+    half, facts = halved(model, x := normal(1, 3, 8))
+    assert facts["half_nodes"] == 3
+    assert_close(run(half, x=x)[0], run(model, x=x)[0], 1e-2)
+
+
 def strictly(model, x):
     """With real float16 between nodes, which the runtime's CPU kernels would widen."""
     with np.errstate(all="ignore"):

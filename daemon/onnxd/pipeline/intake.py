@@ -40,7 +40,7 @@ class Intake:
         self._hiccups: Counter[str] = Counter()
         # Whether any drop is not queued yet, and whether one is about to be.
         self.waiting = self.settling = False
-        self.short_of_room: str | None = None
+        self.obstacle: str | None = None
 
     def scan(self) -> None:
         inbox, most_files = self.config.inbox, self.config.limits.drop_files
@@ -51,7 +51,7 @@ class Intake:
         groups = find_drops(listing)
         changed = [g for g in groups if self._seen.get(g.drop.source) != fingerprint(listing, g)]
         ready = list(self._settler.ready(listing, changed, time.monotonic()))
-        cramped, taken, held = [], 0, set[str]()
+        obstacles, taken, held = [], 0, set[str]()
         # `latest` follows the jobs' numbers, so a checkpoint waits for those before it.
         for group in (group for group in ready if group.drop.model not in held):
             held.add(group.drop.model)
@@ -60,10 +60,8 @@ class Intake:
                     held.remove(group.drop.model)
                     taken += 1
             except OSError as error:
-                if error.errno not in (*storage.FULL, errno.EROFS):
-                    raise
-                cramped.append(group)
-        self.short_of_room = next((self._no_room(listing, group) for group in cramped), None)
+                obstacles.append(self._explain(listing, group, error))
+        self.obstacle = next(iter(obstacles), None)
         self.waiting = len(changed) > taken
         self.settling = self._settler.settling
         self._quiet_at = None if changed else state
@@ -71,7 +69,9 @@ class Intake:
         if inbox.consume:
             self._consume(listing, groups)
 
-    def _no_room(self, listing: Listing, group: Group) -> str:
+    def _explain(self, listing: Listing, group: Group, error: OSError) -> str:
+        if error.errno not in storage.FULL:
+            return f"cannot take a snapshot of {group.drop.source}: {error}"
         return (
             f"the disk of {self.config.paths.state} is full: {group.drop.source} needs "
             f"{(snapshot.size(listing, group) + storage.RESERVE_BYTES) / 1e6:,.0f} MB"
@@ -142,7 +142,8 @@ class Intake:
             except StageError as error:
                 refusal = error.failure
             except OSError as error:
-                if error.errno in (*storage.FULL, errno.EROFS):
+                ours = str(error.filename).startswith(str(staging))
+                if error.errno in storage.FULL or (ours and error.errno != errno.ENAMETOOLONG):
                     raise
                 # A network folder's hiccup passes; one that lasts is reported like any other.
                 self._hiccups[stamp] += 1

@@ -100,7 +100,10 @@ def explore_int8(search: Search, base: Plan, config: dict[str, str]) -> None:
         why = best.quality.refusal or f"{strain:.1f} times the error that the gate allows"
         best.end("rejected", f"{why}, on the tuning samples")
         share = min(max(_AIM / strain, _LEAST_FIRST_ERROR), _NEXT_ERROR)
-        _mix(search, best.plan, share, search.effort.finalists)
+        mixed = _mix(search, best.plan, share, search.effort.finalists)
+        # With no mixture to try, an estimate alone should not have the last word.
+        if mixed and mixed.status == "skipped" and not best.quality.refusal:
+            search.attempt(best.plan)
 
 
 def add_float(search: Search, judged: Candidate) -> Candidate:

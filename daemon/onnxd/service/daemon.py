@@ -155,9 +155,7 @@ class _Daemon:
             log.exception("onnxd itself failed")
             obstacle = f"onnxd itself failed: {error}"
         if not worked:
-            self._pause(
-                obstacle or self.pipeline.waiting_for_room or self.scanner.intake.short_of_room
-            )
+            self._pause(obstacle or self.pipeline.waiting_for_room or self.scanner.intake.obstacle)
             if scanning:
                 self.wake.wait(1)  # Also polls, for jobs that another command queues.
         return worked or scanning

@@ -42,7 +42,7 @@ class Scanner(threading.Thread):
             except Exception:
                 log.exception("the scan failed")
                 self.failed = True
-            if self._once and (self.failed or intake.short_of_room or not intake.waiting):
+            if self._once and (self.failed or intake.obstacle or not intake.waiting):
                 break
             if intake.settling:
                 self._wake_jobs.set()
