@@ -42,7 +42,7 @@ def kill_at_random(site, rng, drops, kills):
         daemon = site.start()
         if turn % 10:  # The others die while they start, recover or take snapshots.
             exported = events(site, "exported")
-            wait_for(lambda before=exported: events(site, "exported") > before)
+            wait_for(lambda before=exported: events(site, "exported") > before, step=0.1)
         time.sleep(rng.uniform(0, 2.5))
         daemon.kill()
         daemon.wait()
