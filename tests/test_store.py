@@ -9,8 +9,9 @@ from sqlalchemy import text
 
 from onnxd.messages import Drop, Failure
 from onnxd.store import tables
-from onnxd.store.database import DatabaseError, open_for_writing
+from onnxd.store.database import open_for_writing
 from onnxd.store.queue import Place, Queue
+from onnxd.store.reading import DatabaseError
 
 
 def offer(queue, name, digest):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, NoReturn
 
@@ -41,21 +41,23 @@ def _stop(message: object, code: int = 2) -> NoReturn:
 
 @contextmanager
 def _configured(path: Path | None) -> Iterator[Config]:
-    from sqlalchemy.exc import DBAPIError
+    import sqlite3
 
     from onnxd.config import ConfigError, load_config
-    from onnxd.store.database import DatabaseError
+    from onnxd.store.reading import DatabaseError
 
     try:
         yield load_config(path)
     except (ConfigError, DatabaseError) as error:
         _stop(error)
-    except DBAPIError as error:
-        _stop(f"cannot use the database in the state folder: {error.orig}", 1)
     except BrokenPipeError:
         raise
     except OSError as error:
         _stop(error, 1)  # Unlike a wrong configuration, it may pass, so systemd starts us again.
+    except Exception as error:
+        if not isinstance(cause := getattr(error, "orig", error), sqlite3.Error):
+            raise
+        _stop(f"cannot use the database in the state folder: {cause}", 1)
 
 
 @app.command()
@@ -91,12 +93,12 @@ def status(
     """List the queue and the recent jobs."""
     from onnxd.cli import display
     from onnxd.service.presence import running_daemon
-    from onnxd.store import database, reports
+    from onnxd.store import reading, reports
 
     with _configured(config) as settings:
-        started = (settings.paths.state / database.FILE).exists()
+        started = (settings.paths.state / reading.FILE).exists()
         report = (
-            reports.status(database.open_for_reading(settings.paths.state), limit)
+            reports.status(reading.open_for_reading(settings.paths.state), limit)
             if started
             else reports.NO_JOBS
         ) | {"daemon": running_daemon(settings.paths.state)}
@@ -116,15 +118,15 @@ def show(
     import difflib
 
     from onnxd.cli import display
-    from onnxd.store import database, reports
+    from onnxd.store import reading, reports
 
     with _configured(config) as settings:
-        engine = database.open_for_reading(settings.paths.state)
-        if (job := reports.find_job(engine, name)) is None:
-            nearest = difflib.get_close_matches(name, reports.models(engine), n=1)
+        db = reading.open_for_reading(settings.paths.state)
+        if (job := reports.find_job(db, name)) is None:
+            nearest = difflib.get_close_matches(name, reports.models(db), n=1)
             hint = f'Did you mean "{nearest[0]}"?' if nearest else "`onnxd status` lists them."
             _stop(f'there is no job or model "{name}". {hint}', 1)
-        report = reports.details(engine, job)
+        report = reports.details(db, job)
         if as_json:
             typer.echo(json.dumps(report, indent=2))
         else:
@@ -133,10 +135,10 @@ def show(
 
 @contextmanager
 def _writing(settings: Config) -> Iterator[Queue]:
-    from onnxd.store import database
+    from onnxd.store import database, reading
     from onnxd.store.queue import Queue
 
-    database.open_for_reading(settings.paths.state)  # Which refuses if there is none yet.
+    reading.open_for_reading(settings.paths.state).close()  # It refuses if there is none yet.
     engine = database.open_for_writing(settings.paths.state)
     try:
         yield Queue(engine)
@@ -146,10 +148,12 @@ def _writing(settings: Config) -> Iterator[Queue]:
         database.close(engine, settings.paths.state)
 
 
-def _job_number(queue: Queue, name: str) -> int:
-    from onnxd.store import reports
+def _job_number(settings: Config, name: str) -> int:
+    from onnxd.store import reading, reports
 
-    if (job := reports.find_job(queue.engine, name)) is None:
+    with closing(reading.open_for_reading(settings.paths.state)) as db:
+        job = reports.find_job(db, name)
+    if job is None:
         raise LookupError(f'there is no job or model "{name}"')
     return int(job["id"])
 
@@ -158,7 +162,7 @@ def _job_number(queue: Queue, name: str) -> int:
 def retry(name: JobName, config: ConfigFile = None) -> None:
     """Queue a failed or cancelled job again, on the same files."""
     with _configured(config) as settings, _writing(settings) as queue:
-        queue.retry(number := _job_number(queue, name))
+        queue.retry(number := _job_number(settings, name))
     typer.echo(f"Job {number} is queued again.")
 
 
@@ -166,7 +170,7 @@ def retry(name: JobName, config: ConfigFile = None) -> None:
 def cancel(name: JobName, config: ConfigFile = None) -> None:
     """End a queued or running job. Nothing of it is published."""
     with _configured(config) as settings, _writing(settings) as queue:
-        queue.cancel(number := _job_number(queue, name))
+        queue.cancel(number := _job_number(settings, name))
     typer.echo(f"Job {number} is cancelled.")
 
 

@@ -13,7 +13,7 @@ from onnxd.config import Config
 from onnxd.executors import Task
 from onnxd.executors.local import LocalExecutor
 from onnxd.messages import OUTCOMES, Request, StageError, wire
-from onnxd.store import database, reports
+from onnxd.store import reading, reports
 
 
 def run_again(config: Config, path: Path, provider: str | None) -> bool:
@@ -22,7 +22,7 @@ def run_again(config: Config, path: Path, provider: str | None) -> bool:
     if (owner := config.paths.state.stat().st_uid) != os.geteuid():
         raise ValueError(f"run this as the state folder's owner: sudo -u '#{owner}' …")
     folder = path.resolve().parents[1]
-    job = reports.find_job(database.open_for_reading(config.paths.state), folder.name)
+    job = reports.find_job(reading.open_for_reading(config.paths.state), folder.name)
     if not job or job["state"] != "failed" or folder != config.paths.job(job["id"]):
         raise ValueError(f"{path} is not in the logs of a failed job")
     executor = LocalExecutor(config)

@@ -24,7 +24,7 @@ from onnxd.pipeline.retention import prune
 from onnxd.service.presence import Presence, only_daemon
 from onnxd.service.scanner import Scanner
 from onnxd.service.systemd import Notifier, keep_capabilities_from_children
-from onnxd.store import database
+from onnxd.store import database, reading
 from onnxd.store.queue import Queue
 
 log = structlog.get_logger()
@@ -55,7 +55,7 @@ class _Daemon:
             signal.signal(number, self._on_stop)
         signal.signal(signal.SIGIO, signal.SIG_IGN)  # See inbox.settle.has_writer.
         # Later, a missing outbox means a disk that is not mounted.
-        first = not (config.paths.state / database.FILE).exists()
+        first = not (config.paths.state / reading.FILE).exists()
         for folder in (config.paths.inbox, *[config.paths.outbox] * first):
             folder.mkdir(parents=True, exist_ok=True)
         self.queue = Queue(database.open_for_writing(config.paths.state))
@@ -96,7 +96,8 @@ class _Daemon:
         self.shown_at = time.monotonic()
         status = f"paused: {self.paused}" if self.paused else self.running
         with contextlib.suppress(OperationalError):
-            status = f"{self.queue.count_queued()} queued; {status}"
+            # An idle loop has just found the queue empty, and should cost next to nothing.
+            status = f"{0 if status == 'idle' else self.queue.count_queued()} queued; {status}"
         if status != self.shown:
             self.shown = status
             self.systemd.send(STATUS=status)

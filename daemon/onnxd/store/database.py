@@ -1,4 +1,4 @@
-"""Open the database: for the daemon, which migrates it, or for a reader, which cannot write."""
+"""Open the database for writing, which migrates it, and close it."""
 
 from __future__ import annotations
 
@@ -6,17 +6,14 @@ import contextlib
 import sqlite3
 from pathlib import Path
 
-from sqlalchemy import Connection, Engine, NullPool, QueuePool, create_engine, event
+from sqlalchemy import Connection, Engine, QueuePool, create_engine, event
 
-FILE = "onnxd.db"
+from onnxd.store.reading import FILE, DatabaseError, open_for_reading
+
 # The limit lets the log shrink again after a slow reader has made it grow.
 _PRAGMAS = (
     "PRAGMA journal_mode = WAL; PRAGMA foreign_keys = ON; PRAGMA journal_size_limit = 8000000"
 )
-
-
-class DatabaseError(Exception):
-    pass
 
 
 def open_for_writing(state: Path) -> Engine:
@@ -55,24 +52,9 @@ def open_for_writing(state: Path) -> Engine:
 def close(engine: Engine, state: Path) -> None:
     """Leave the -wal and -shm files, without which a user who cannot write could not read."""
     # The last connection to close removes them, unless it is read-only.
-    with contextlib.suppress(sqlite3.Error), contextlib.closing(_read_only(state / FILE)) as last:
+    with contextlib.suppress(sqlite3.Error), contextlib.closing(open_for_reading(state)) as last:
         last.execute("SELECT 1 FROM job LIMIT 1").fetchall()
         with contextlib.closing(sqlite3.connect(state / FILE, timeout=0)) as writer:
             engine.dispose()
             writer.execute("PRAGMA wal_checkpoint(TRUNCATE)")
     engine.dispose()
-
-
-def _read_only(path: Path) -> sqlite3.Connection:
-    return sqlite3.connect(f"{path.as_uri()}?mode=ro", uri=True, timeout=10)
-
-
-def open_for_reading(state: Path) -> Engine:
-    path = state / FILE
-    if not path.exists():
-        raise DatabaseError(f"There is no {path} yet. Start `onnxd run`, or give --config FILE.")
-    return create_engine(
-        "sqlite://",
-        creator=lambda: _read_only(path),
-        poolclass=NullPool,
-    )

@@ -132,4 +132,5 @@ result = Table(
         Column(name, _TYPES.get(annotation.split()[0], Text))
         for name, annotation in Result.__annotations__.items()
     ),
+    Index("result_status", "status", "job_id"),
 )

@@ -100,5 +100,6 @@ def upgrade() -> None:
         *(Column(name, Integer) for name in _INTEGERS),
         *(Column(name, JSON) for name in _DOCUMENTS),
     )
+    op.create_index("result_status", "result", ["status", "job_id"])
     for name, query in _VIEWS.items():
         op.execute(f"CREATE VIEW {name} AS {query}")
