@@ -29,10 +29,11 @@ _VIEWS = {
     "results": f"""
         SELECT r.job_id, j.model, j.version, {_RESULT}
         FROM result r JOIN job j ON j.id = r.job_id""",
+    # CROSS JOIN fixes the order; SQLite would otherwise start from every published result.
     "best": f"""
         SELECT r.job_id, j.model, j.version, {_RESULT},
                j.path || '/' || r.provider || '/model.onnx' AS path
-        FROM latest l JOIN job j ON j.id = l.job_id JOIN result r ON r.job_id = j.id
+        FROM latest l CROSS JOIN job j ON j.id = l.job_id CROSS JOIN result r ON r.job_id = j.id
         WHERE r.status = 'published' AND r.is_opt""",
     "failures": """
         SELECT f.job_id, j.model, f.stage, f.provider, f.variant, f.kind, f.message, f.hint, f.log
