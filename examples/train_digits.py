@@ -28,20 +28,31 @@ def draw(count: int) -> tuple[torch.Tensor, torch.Tensor]:
     return images, labels
 
 
-def train_and_export(output_dir: str, temp_models_dir: str) -> str:
-    """Write an ONNX file under `output_dir` and return its path. The other folder is scratch."""
-    torch.manual_seed(0)
-    model = nn.Sequential(
+def build_model() -> nn.Module:
+    return nn.Sequential(
         *(nn.Conv2d(1, 16, 5, padding=2), nn.ReLU(), nn.MaxPool2d(2)),
         *(nn.Conv2d(16, 64, 5), nn.ReLU(), nn.MaxPool2d(4)),
         *(nn.Flatten(), nn.Linear(64, 10)),
     )
-    optimizer = torch.optim.Adam(model.parameters(), 3e-3)
-    for _ in range(300):
+
+
+def example_inputs() -> dict[str, torch.Tensor]:
+    return {"input": draw(2)[0]}  # Two rows: an axis of size one would be taken for fixed.
+
+
+def train(model: nn.Module, steps: int, rate: float = 3e-3) -> None:
+    optimizer = torch.optim.Adam(model.parameters(), rate)
+    for _ in range(steps):
         images, labels = draw(64)
         optimizer.zero_grad()
         nn.functional.cross_entropy(model(images), labels).backward()
         optimizer.step()
+
+
+def train_and_export(output_dir: str, temp_models_dir: str) -> str:
+    """Write an ONNX file under `output_dir` and return its path. The other folder is scratch."""
+    torch.manual_seed(0)
+    train(model := build_model(), 300)
     torch.save(model.state_dict(), Path(temp_models_dir, "last.pt"))
 
     images, labels = draw(500)
@@ -49,7 +60,7 @@ def train_and_export(output_dir: str, temp_models_dir: str) -> str:
     path = Path(output_dir, "digits.onnx")
     torch.onnx.export(
         model,
-        (images[:2],),  # Two rows: an axis of size one would be taken for fixed.
+        tuple(example_inputs().values()),
         path,
         input_names=["image"],
         output_names=["logits"],

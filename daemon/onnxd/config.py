@@ -5,6 +5,7 @@ from __future__ import annotations
 import difflib
 import math
 import re
+import shlex
 import tomllib
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, TypeVar, get_args
@@ -37,6 +38,7 @@ Count = Annotated[int, Field(gt=0, strict=True)]
 Share = Annotated[float, Field(gt=0, le=1)]
 Effort = Literal["quick", "standard", "thorough"]
 _listed = BeforeValidator(lambda value: value if isinstance(value, list | tuple) else [value])
+_split = BeforeValidator(lambda value: shlex.split(value) if isinstance(value, str) else value)
 Folders = Annotated[tuple[Path, ...], _listed]
 MOST_OPTIONS_BYTES = 16_384
 
@@ -111,6 +113,7 @@ class Options(Table):
     threads: Annotated[Count, Field(le=1024)] | None = None
     int8: bool = True
     keep: Literal["winner", "passed"] = "winner"
+    on_regression: Literal["flag", "hold"] = "flag"
     custom_ops: str | None = None
     shapes: dict[str, Shape] = {}
     accuracy: Accuracy = Accuracy()
@@ -164,6 +167,20 @@ class Limits(Table):
     version_gb: PositiveFloat = 600
 
 
+class Triton(Table):
+    repository: Path | None = None
+    provider: str | None = None
+
+
+class Hook(Table):
+    command: Annotated[tuple[str, ...], _split] = ()
+    seconds: PositiveFloat = 60
+
+
+class Metrics(Table):
+    file: Path | None = None
+
+
 class Provider(Table):
     required: bool = False
     name: str | None = None
@@ -179,6 +196,9 @@ class Config(Table):
     security: Security = Security()
     limits: Limits = Limits()
     retention: Retention = Retention()
+    triton: Triton = Triton()
+    hook: Hook = Hook()
+    metrics: Metrics = Metrics()
     providers: dict[str, Provider] = {name: Provider() for name in ("cpu", "cuda", "tensorrt")}
     model: Options = Options()
     _file: Path | None = None
@@ -186,6 +206,11 @@ class Config(Table):
     @property
     def file(self) -> Path | None:
         return self._file
+
+    @property
+    def lock(self) -> Path:
+        """Where all that runs a model on this machine takes turns."""
+        return self.paths.state / "turns"
 
     @model_validator(mode="after")
     def _known_providers(self) -> Self:
@@ -199,6 +224,8 @@ class Config(Table):
                     'for it, such as name = "DnnlExecutionProvider"'
                 )
         _check_names("model.providers", self.model.providers or (), list(self.providers))
+        if served := self.triton.provider:
+            _check_names("triton.provider", [served], [*self.providers, "portable"])
         if not self.providers:
             raise ValueError("providers: the table is empty; add [providers.cpu] or remove it")
         return self
@@ -220,6 +247,7 @@ class Config(Table):
 
 
 T = TypeVar("T", bound=Table)
+_OPTIONAL_PATHS = [("triton", "repository"), ("metrics", "file")]
 
 
 def load_config(path: Path | None) -> Config:
@@ -242,7 +270,15 @@ def load_config(path: Path | None) -> Config:
         given = getattr(config, table)
         folders = tuple((base / folder.expanduser()).resolve() for folder in getattr(given, key))
         update[table] = given.model_copy(update={key: folders})
+    for table, key in _OPTIONAL_PATHS:
+        given = update.get(table, getattr(config, table))
+        if place := getattr(given, key, None):
+            update[table] = given.model_copy(update={key: (base / place.expanduser()).resolve()})
     config = config.model_copy(update=update)
+    if (repository := config.triton.repository) and any(
+        repository.is_relative_to(own) or own.is_relative_to(repository) for own in paths.values()
+    ):
+        raise ConfigError(f"{path}: triton.repository overlaps [paths]; give it its own folder")
     config._file = path and path.absolute()
     return config
 

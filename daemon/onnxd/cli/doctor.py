@@ -3,17 +3,14 @@
 from __future__ import annotations
 
 import os
-import tempfile
 from collections.abc import Iterator
 from importlib import metadata
-from pathlib import Path
 
-from onnxd.cli.display import console, grid
+from onnxd.cli.tables import console, grid
 from onnxd.config import Config
 from onnxd.executors import sandbox
-from onnxd.executors.local import LocalExecutor
 from onnxd.messages import Failure
-from onnxd.pipeline.providers import Providers
+from onnxd.pipeline.providers import survey_aside
 
 Finding = tuple[str, str, str]
 _EXTRAS = {"transformers": "huggingface", "torchvision": "vision", "timm": "vision"}
@@ -25,12 +22,7 @@ def _version(package: str) -> str | None:
 
 def _providers(config: Config) -> list[Finding]:
     findings = []
-    with tempfile.TemporaryDirectory() as slots:
-        executor = LocalExecutor(config, Path(slots))
-        try:
-            checks = {name: Providers(config, executor).check(name) for name in config.providers}
-        finally:
-            executor.close()
+    checks = survey_aside(config)
     none_works = all(isinstance(facts, Failure) for facts in checks.values())
     for name, facts in checks.items():
         if isinstance(facts, Failure):

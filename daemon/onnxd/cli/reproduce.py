@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import tempfile
 from pathlib import Path
 from typing import get_args
@@ -13,14 +12,12 @@ from onnxd.config import Config
 from onnxd.executors import Task
 from onnxd.executors.local import LocalExecutor
 from onnxd.messages import OUTCOMES, Request, StageError, wire
+from onnxd.outbox.phrases import printable
 from onnxd.store import reading, reports
 
 
 def run_again(config: Config, path: Path, provider: str | None) -> bool:
     request: Request = wire.read(path, *get_args(Request))
-    # The job's files are moved into a sandbox and back.
-    if (owner := config.paths.state.stat().st_uid) != os.geteuid():
-        raise ValueError(f"run this as the state folder's owner: sudo -u '#{owner}' …")
     folder = path.resolve().parents[1]
     job = reports.find_job(reading.open_for_reading(config.paths.state), folder.name)
     if not job or job["state"] != "failed" or folder != config.paths.job(job["id"]):
@@ -38,5 +35,5 @@ def run_again(config: Config, path: Path, provider: str | None) -> bool:
         finally:
             executor.close()
         output = f"{log.read_text(errors='replace')}{failure.message if failure else 'It worked.'}"
-    typer.echo("".join(c if c.isprintable() or c in "\n\t" else " " for c in output))
+    typer.echo(printable(output, keep="\n\t"))
     return failure is None

@@ -19,6 +19,7 @@ class Task:
 
     `provider` picks that provider's environment and devices. `tick` is called a few times a
     second with the worker's last line of output, and may raise to have the worker killed.
+    `waiting` is told of each moment that passes before it is the request's turn on the machine.
     """
 
     folder: Path | None
@@ -26,6 +27,7 @@ class Task:
     seconds: float
     provider: str | None = None
     tick: Callable[[str], object] = len
+    waiting: Callable[[float], object] = float
 
 
 class Executor(Protocol):

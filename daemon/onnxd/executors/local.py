@@ -23,7 +23,18 @@ from onnxd.config import Config
 from onnxd.executors import REPRODUCE, Task, sandbox
 from onnxd.executors.server import Log, Server
 from onnxd.executors.slot import Slot, disarm
-from onnxd.messages import CPU, IN_SANDBOX, OPENVINO, WORK, Failure, Request, StageError, wire
+from onnxd.executors.turns import turn
+from onnxd.messages import (
+    CPU,
+    IN_SANDBOX,
+    OPENVINO,
+    TIMED,
+    WORK,
+    Failure,
+    Request,
+    StageError,
+    wire,
+)
 
 T = TypeVar("T")
 
@@ -43,8 +54,12 @@ _ENVIRONMENT = {
 
 
 class LocalExecutor:
-    def __init__(self, config: Config, slots: Path | None = None) -> None:
-        """`slots` must be on the file system of the jobs' folders."""
+    def __init__(self, config: Config, slots: Path | None = None, for_drops: bool = True) -> None:
+        """`slots` must be on the file system of the jobs' folders.
+
+        Workers `for_drops` never see onnxd's own folders, even inside one that is readable.
+        """
+        self._hidden = [path for _, path in config.paths] if for_drops else []
         self._config, self._slots = config, slots or config.paths.state / SLOTS
         self._servers: dict[tuple[Path, tuple[Path, ...]], Server] = {}
         self._slot: Slot | None = None
@@ -80,7 +95,7 @@ class LocalExecutor:
         try:
             around = []
             if self._sandboxed:
-                around = sandbox.command(self._config, self._slot, python, devices)
+                around = sandbox.command(self._config, self._slot, python, devices, self._hidden)
                 environment = sandbox.environment()
             command = [*around, str(python), "-P", *entry]
             return Server(command, environment | _ENVIRONMENT, self._sandboxed)
@@ -105,7 +120,8 @@ class LocalExecutor:
         answer.unlink(missing_ok=True)
         again = self._again(path, task)
         try:
-            status = self._exchange(path, answer, task)
+            with turn(self._config.lock, isinstance(request, TIMED), task.waiting):
+                status = self._exchange(path, answer, task)
         except TimeoutError:
             raise StageError(
                 "timeout",

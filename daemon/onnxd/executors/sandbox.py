@@ -46,6 +46,11 @@ def obstacle() -> str | None:
     return f"bubblewrap does not work ({tried.stderr.strip()})" if tried.returncode else None
 
 
+def lets_code_run(config: Config) -> bool:
+    code = config.security.code
+    return code == "trust" or (code == "sandbox" and not obstacle())
+
+
 def accelerators() -> tuple[Path, ...]:
     return tuple(sorted(path for name in _ACCELERATORS for path in Path("/dev").glob(name)))
 
@@ -68,13 +73,15 @@ def _installation(python: Path) -> set[Path]:
     return {p for p in paths & outer if p.is_absolute() and not outer.intersection(p.parents)}
 
 
-def command(config: Config, slot: Slot, python: Path, devices: Iterable[Path]) -> list[str]:
+def command(
+    config: Config, slot: Slot, python: Path, devices: Iterable[Path], hidden: Iterable[Path]
+) -> list[str]:
     shown = [*map(Path, _SYSTEM), *sorted(_installation(python)), *config.security.readable]
     words = [shutil.which("bwrap") or "bwrap", *_CONFINEMENT]
     words += [*_read_only(shown), "--bind", str(slot.scratch), "/dev/shm"]
     if not any(path.is_relative_to("/tmp") for path in shown):
         words += ["--symlink", "/dev/shm", "/tmp"]
-    for _, private in config.paths:
+    for private in hidden:
         if private.exists() and any(private.is_relative_to(path) for path in shown):
             words += ["--tmpfs", str(private), "--remount-ro", str(private)]
     for device in devices:

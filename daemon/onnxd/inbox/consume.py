@@ -22,13 +22,6 @@ def _folder_of(root: Path, path: PurePosixPath) -> Iterator[int]:
         yield folder
 
 
-def is_unchanged(listing: Listing, paths: Iterable[str]) -> bool:
-    try:
-        return all(Stamp.of((listing.root / path).stat()) == listing.files[path] for path in paths)
-    except OSError:
-        return False
-
-
 def remove(listing: Listing, paths: Iterable[str]) -> None:
     """Remove those that are still as listed, and the folders that this leaves empty."""
     folders: set[PurePosixPath] = set()

@@ -24,7 +24,7 @@ _SHARD = re.compile(r"(.+)-\d{5}-of-\d{5}\.(safetensors|bin)$")
 _WEIGHTS = re.compile(
     r"(pytorch_)?model(-\d{5}-of-\d{5})?(\.\w+)?\.(safetensors|bin)(\.index\.json)?$"
 )
-_ASSET = re.compile(
+ASSET = re.compile(
     r"((\w+_)?config\.json|tokenizer\.\w+|vocab\.\w+|merges\.txt|special_tokens_map\.json"
     r"|added_tokens\.json|normalizer\.json|[\w.]+\.(model|spm|tiktoken)|chat_template\.jinja)$"
 )
@@ -160,7 +160,7 @@ class _Folder:
 
     def _assets(self, folder: str) -> tuple[str, ...]:
         """Tokenizer and preprocessor files: the folder's own win over those of the whole drop."""
-        found = self._inside(self.name, _ASSET) + self._inside(folder, _ASSET)
+        found = self._inside(self.name, ASSET) + self._inside(folder, ASSET)
         return tuple(sorted({posixpath.basename(path): path for path in found}.values()))
 
     def _group(self, drop: Drop, parts: Iterable[str], watched: str) -> Group:

@@ -7,7 +7,7 @@ import os
 import re
 import stat
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
@@ -56,6 +56,12 @@ class Listing:
         own = target.is_relative_to(self.root / top) if inner else target.parent == self.root
         return own or any(map(target.is_relative_to, self.link_targets))
 
+    def is_unchanged(self, paths: Iterable[str]) -> bool:
+        try:
+            return all(Stamp.of((self.root / path).stat()) == self.files[path] for path in paths)
+        except OSError:
+            return False
+
     def open(self, path: str) -> BinaryIO:
         """The very file that was listed: a link or a pipe may have taken its name since."""
         descriptor = os.open(self.root / path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)
@@ -72,8 +78,13 @@ class Listing:
 
 
 def list_inbox(
-    root: Path, ignore: Sequence[str], link_targets: Sequence[Path], most_files: int
+    root: Path,
+    ignore: Sequence[str],
+    link_targets: Sequence[Path],
+    most_files: int,
+    enters: Callable[[str], bool] = bool,
 ) -> Listing:
+    """`enters` picks the folders to list, among those that lie right in `root`."""
     listing, counts = Listing(root, link_targets), Counter[str]()
     ignored = re.compile("|".join(map(fnmatch.translate, [".*", "*~", "__pycache__", *ignore])))
     folders = [("", frozenset[int]())]
@@ -83,6 +94,8 @@ def list_inbox(
         try:
             with os.scandir(root / prefix) as entries:
                 for entry in entries:
+                    if not top and not enters(entry.name) and Path(entry).is_dir():
+                        continue
                     counts[top] += 1
                     if top and counts[top] > most_files:
                         break

@@ -17,7 +17,6 @@ from onnxd.inbox.listing import (
     TOO_MANY,
     DropChangedError,
     Listing,
-    Stamp,
 )
 from onnxd.messages import StageError
 
@@ -42,6 +41,9 @@ def check(listing: Listing, group: Group, limits: Limits) -> None:
     if len(group.drop.model.encode()) > 255:
         message = "The model's name is over the limit of 255 bytes."
         raise StageError("too-large", message, "Give its folder or its file a shorter name.")
+    if group.drop.model == "index.html":
+        message = "A model cannot be called index.html, which is the outbox's own page."
+        raise StageError("bad-name", message, "Give its folder or its file another name.")
     for path in sorted(group.files):
         stamp = listing.files[path]
         if stamp == BROKEN_LINK:
@@ -84,7 +86,7 @@ def take_snapshot(listing: Listing, group: Group, target: Path) -> dict[str, str
     try:
         for path in sorted(group.files):
             digests[path] = _copy(listing, path, target / path)
-        if any(Stamp.of((listing.root / p).stat()) != listing.files[p] for p in group.files):
+        if not listing.is_unchanged(group.files):
             raise DropChangedError
     except FileNotFoundError as error:
         raise DropChangedError from error

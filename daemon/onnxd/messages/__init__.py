@@ -15,12 +15,16 @@ SNAPSHOT = "snapshot"
 WORK = "work"
 TIMING_CACHE = f"{WORK}/timing-cache"
 VERSION = f"{WORK}/version"
+PREVIOUS = f"{WORK}/previous"
 PORTABLE = f"{VERSION}/portable/model.onnx"
 
 CPU = "CPUExecutionProvider"
 CUDA = "CUDAExecutionProvider"
 TENSORRT = "TensorrtExecutionProvider"
 OPENVINO = "OpenVINOExecutionProvider"
+
+# A new version is a regression once it is surely no faster than this share of the previous one.
+SLOWER = 0.95
 
 Evidence = Literal["real", "synthetic", "none"]
 Level = Literal["disabled", "basic", "extended", "all"]
@@ -103,6 +107,10 @@ class Session:
     requires: dict[str, Any] = field(default_factory=dict)
     libraries: tuple[str, ...] = ()
 
+    @property
+    def on_gpu(self) -> bool:
+        return self.provider in (CUDA, TENSORRT)
+
 
 @dataclass(frozen=True)
 class Runnable:
@@ -125,6 +133,10 @@ class ProviderFacts:
     versions: dict[str, str]
     opset: int
     ir_version: int
+
+    @property
+    def environment(self) -> dict[str, Any]:
+        return {"hardware": self.hardware, "versions": self.versions}
 
 
 @dataclass(frozen=True)
@@ -156,6 +168,15 @@ class Export:
 
 
 @dataclass(frozen=True)
+class SampleHints:
+    """What reading samples for a model needs, and only its source knows."""
+
+    classifier: bool = False
+    label_names: tuple[str, ...] = ()
+    image_defaults: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
 class Exported:
     format: str
     strategy: str
@@ -178,6 +199,7 @@ class Exported:
     libraries: tuple[str, ...]
     notes: tuple[str, ...]
     versions: dict[str, str]
+    sample_hints: SampleHints
 
 
 @dataclass(frozen=True)
@@ -224,6 +246,7 @@ class Weighed:
 @dataclass(frozen=True)
 class Timing:
     shape: str
+    batch: int
     p50_ms: float
     p95_ms: float
     throughput: float
@@ -370,10 +393,80 @@ class Proof:
     operators: tuple[OperatorTime, ...]
     # By shape, with inputs and outputs that stay on the GPU.
     device_p50_ms: dict[str, float] = field(default_factory=dict)
+    baseline_operators: tuple[OperatorTime, ...] = ()
 
 
-ProviderRequest = CheckProvider | Compile | Trial | Convert | Judge | Race | Prove
-Request = Train | Export | Build | Weigh | ProviderRequest
+@dataclass(frozen=True)
+class Versus:
+    """Time a new artifact beside the previous version's, and score both on the new samples."""
+
+    new: Runnable
+    previous: Runnable
+    timing_seconds: float
+    scoring_seconds: float
+
+
+@dataclass(frozen=True)
+class Compared:
+    """The previous artifact is the baseline of `timing`, and the source of `quality`.
+
+    `lost` samples are those that only it gets right, and `won` those that only the new one does.
+    """
+
+    timing: Timing | None = None
+    quality: Quality | None = None
+    lost: int = 0
+    won: int = 0
+    obstacle: str | None = None
+
+
+@dataclass(frozen=True)
+class Feed:
+    """Write `graph`'s inputs for `compare`: the `samples` in batches, or else made-up ones."""
+
+    graph: Runnable
+    samples: str | None
+    assets: tuple[str, ...]
+    preprocess: Preprocess
+    accuracy: Accuracy
+    hints: SampleHints
+    shapes: dict[str, ShapeRange]
+    batch_size: int
+    limit: int | None
+
+
+@dataclass(frozen=True)
+class Fed:
+    notes: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Evaluate:
+    """Score `contender` against `reference` on all that was fed, whatever batch each takes."""
+
+    contender: Runnable
+    reference: Runnable
+    accuracy: Accuracy
+
+
+@dataclass(frozen=True)
+class Evaluated:
+    """No `quality` if it takes other inputs than those that were fed."""
+
+    quality: Quality | None
+    size_bytes: int
+
+
+@dataclass(frozen=True)
+class Pace:
+    """Time the `runners` in turns on the first batch that was fed."""
+
+    runners: tuple[Runnable, ...]
+    seconds: float
+
+
+ProviderRequest = CheckProvider | Compile | Trial | Convert | Judge | Race | Prove | Versus
+Request = Train | Export | Build | Weigh | ProviderRequest | Feed | Evaluate | Pace
 OUTCOMES: dict[type, type] = {
     CheckProvider: ProviderFacts,
     Train: Trained,
@@ -386,5 +479,9 @@ OUTCOMES: dict[type, type] = {
     Judge: Quality,
     Race: Raced,
     Prove: Proof,
+    Versus: Compared,
+    Feed: Fed,
+    Evaluate: Evaluated,
+    Pace: Raced,
 }
-TIMED = (Compile, Trial, Convert, Race, Prove)
+TIMED = (Compile, Trial, Convert, Race, Prove, Versus, Pace)

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import os
 import shutil
+import threading
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from onnxd.messages import Failure
 from onnxd.outbox.manifest import read_manifest
@@ -17,6 +19,22 @@ def sync(path: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+def sync_tree(folder: Path) -> None:
+    for path in [*folder.rglob("*"), folder]:
+        sync(path)
+
+
+def replace_text(path: Path, text: str) -> None:
+    """A reader sees the old file or the new one, whoever else writes it meanwhile."""
+    draft = path.with_name(f".draft-{threading.get_native_id()}")
+    try:
+        draft.write_text(text, encoding="utf-8")
+        draft.chmod(0o644)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
 
 
 class ModelFolder:
@@ -47,6 +65,12 @@ class ModelFolder:
         name = link.readlink().name if link.is_symlink() else ""
         return int(name) if name.isdecimal() else None
 
+    def latest_manifest(self) -> dict[str, Any] | None:
+        try:
+            return read_manifest(self.path / "latest")
+        except (FileNotFoundError, NotADirectoryError, ValueError):
+            return None
+
     def versions(self) -> list[int]:
         return sorted(int(p.name) for p in self.path.glob("[0-9]*") if p.name.isdecimal())
 
@@ -70,10 +94,12 @@ class ModelFolder:
         sync(self.path)
         return target
 
-    def point_latest(self, version: Path) -> None:
+    def point_latest(self, version: int) -> None:
+        if not (self.path / str(version)).is_dir():
+            raise LookupError(f"{self.path / str(version)} is no longer there")
         link = self.path / ".latest"
         link.unlink(missing_ok=True)
-        link.symlink_to(version.name)
+        link.symlink_to(str(version))
         link.replace(self.path / "latest")
         sync(self.path)
 
@@ -108,6 +134,4 @@ class ModelFolder:
             f"after a change to config.toml: {again}",
         ]
         self._make()
-        draft = self.path / ".failed"
-        draft.write_text("\n".join(lines) + "\n", encoding="utf-8")
-        draft.replace(self.failure_note(job_id))
+        replace_text(self.failure_note(job_id), "\n".join(lines) + "\n")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import platform
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Literal
 
@@ -83,9 +82,10 @@ class Candidate:
         self.status, self.reason = status, reason
         return self
 
-    def results(self, provider: str, exported: Exported) -> list[Result]:
+    def results(self, provider: str, exported: Exported, host: str) -> list[Result]:
         """One row for each shape that was timed, `opt` first."""
-        row: dict[str, Any] = {"recipe": asdict(self.plan) | {"facts": self.facts}}
+        recipe = asdict(self.plan) | {"facts": self.facts, "tolerance": self.tolerance or None}
+        row: dict[str, Any] = {"recipe": recipe}
         if tried := self.tried:
             row |= {
                 "error": tried.error,
@@ -111,7 +111,7 @@ class Candidate:
             reason += f"; no .ort: {self.converted.obstacle}"
         if self.status == "published" and self.tried and self.tried.compiles_again:
             reason += "; its runtime compiles again at each load, despite the cache"
-        first = Result(provider, self.plan.name, self.status, reason, platform.node(), **row)
+        first = Result(provider, self.plan.name, self.status, reason, host, **row)
         if not self.proof or not self.proof.timings:
             return [replace(first, **asdict(self.timing)) if self.timing else first]
         proof = self.proof
@@ -120,6 +120,10 @@ class Candidate:
             for timing in proof.timings
         )
         return [
-            replace(opt, operators=[asdict(operator) for operator in proof.operators[:10]]),
+            replace(
+                opt,
+                operators=[asdict(operator) for operator in proof.operators[:10]],
+                baseline_operators=[asdict(operator) for operator in proof.baseline_operators[:10]],
+            ),
             *(replace(row, is_opt=0, error=proof.errors[row.shape or ""]) for row in others),
         ]

@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 from onnxd.messages import WORK, Request, wire
 
 T = TypeVar("T")
-_BOOT = Path("/proc/sys/kernel/random/boot_id")
+BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
 
 
 def digest(value: object) -> str:
@@ -28,7 +28,7 @@ class Finished:
     def begin(self, context: object) -> None:
         """Start over unless `context`, which is all that the outcomes depend on, is the same."""
         # Work files are not synced, so they count only until the machine restarts.
-        marker = self._records / digest([context, _BOOT.read_text()])
+        marker = self._records / digest([context, BOOT_ID.read_text()])
         if not marker.exists():
             self.forget(with_work=True)
             (self._job / WORK).mkdir()

@@ -68,7 +68,7 @@ def _in_best_precision(search: Search, exact: Plan) -> Candidate:
 
 def explore_cuda(search: Search, exact: Plan) -> None:
     exported, best = search.exported, _in_best_precision(search, exact)
-    if exported.operators.keys() & {"Gather", "Slice"} and "MatMul" in exported.operators:
+    if search.may_slice:
         # Slicing has to reach the projections. The runtime fuses the layer norms again.
         unpacked = exact.then("unpacked", Step("unpacked"))
         base = unpacked if exact.steps and search.facts(unpacked) is not None else exact

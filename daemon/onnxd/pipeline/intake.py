@@ -15,7 +15,7 @@ from onnxd.inbox.group import Group, find_drops
 from onnxd.inbox.listing import DropChangedError, Listing, list_inbox
 from onnxd.inbox.settle import Settler, fingerprint
 from onnxd.messages import SNAPSHOT, Failure, StageError
-from onnxd.outbox.publish import sync
+from onnxd.outbox.publish import sync_tree
 from onnxd.pipeline import storage
 from onnxd.pipeline.job import Pipeline
 from onnxd.store.queue import Job, Place
@@ -86,7 +86,7 @@ class Intake:
             job_id = self.queue.published_copy(source)
             if not job_id or not (self.config.paths.job(job_id) / SNAPSHOT).is_dir():
                 continue
-            if not consume.is_unchanged(listing, group.files):  # The listing may be minutes old.
+            if not listing.is_unchanged(group.files):  # The listing may be minutes old.
                 continue
             users.subtract(group.files)
             own = [path for path in group.files - group.lasting if not users[path]]
@@ -121,13 +121,7 @@ class Intake:
             if refusal:
                 self.pipeline.explain(job, Place("snapshot"), refusal, None)
                 return
-            folder = paths.job(job.id)
-            shutil.rmtree(folder, ignore_errors=True)  # From a job that was never committed.
-            folder.parent.mkdir(0o750, exist_ok=True)
-            folder.mkdir()
-            staging.rename(folder / SNAPSHOT)
-            sync(folder)
-            sync(folder.parent)
+            storage.place_snapshot(staging, paths.job(job.id))
 
         try:
             shutil.rmtree(staging, ignore_errors=True)
@@ -135,8 +129,7 @@ class Intake:
                 snapshot.check(listing, group, self.config.limits)
                 storage.require_room(paths.state, snapshot.size(listing, group))
                 files = snapshot.take_snapshot(listing, group, staging)
-                for path in [*staging.rglob("*"), staging]:
-                    sync(path)
+                sync_tree(staging)
             except DropChangedError:
                 return False
             except StageError as error:
@@ -156,7 +149,9 @@ class Intake:
         finally:
             shutil.rmtree(staging, ignore_errors=True)
         self._seen[group.drop.source] = stamp
-        if job and not refusal:
+        if job and refusal:
+            self.pipeline.ended.set()
+        elif job:
             log.info(
                 "queued", job=job.id, stage="snapshot", model=job.drop.model, source=job.drop.source
             )

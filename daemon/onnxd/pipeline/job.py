@@ -5,7 +5,7 @@ from __future__ import annotations
 import errno
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import replace
 from pathlib import Path
 
@@ -13,16 +13,16 @@ import structlog
 from sqlalchemy.exc import OperationalError
 
 from onnxd.config import Config
-from onnxd.executors import Executor
 from onnxd.messages import Failure, StageError
 from onnxd.outbox.manifest import read_manifest
 from onnxd.outbox.publish import ModelFolder
-from onnxd.pipeline import stages, storage
+from onnxd.pipeline import storage
+from onnxd.pipeline.assembly import Assembly
+from onnxd.pipeline.crew import Crew
 from onnxd.pipeline.finished import Finished
-from onnxd.pipeline.providers import Providers
 from onnxd.pipeline.steps import CancelledError, Steps
-from onnxd.store.queue import Job, Place, Queue
-from onnxd.store.tables import Result
+from onnxd.store.queue import Job, Place, Published, Queue, regression_among
+from onnxd.store.tables import Change, File, Result
 
 log = structlog.get_logger()
 
@@ -35,18 +35,12 @@ class StoppedError(Exception):
 
 
 class Pipeline:
-    def __init__(
-        self,
-        config: Config,
-        queue: Queue,
-        executor: Executor,
-        quiet: threading.Lock,
-        pulse: Callable[[], None],
-    ) -> None:
-        self.config, self.queue, self.executor = config, queue, executor
-        self.quiet, self.pulse = quiet, pulse
-        self.providers = Providers(config, executor)
+    def __init__(self, config: Config, queue: Queue, crew: Crew, pulse: Callable[[], None]) -> None:
+        self.config, self.queue, self.crew, self.pulse = config, queue, crew, pulse
         self.failed = 0
+        # Set when a job may have ended, which spares an idle loop the question.
+        self.ended = threading.Event()
+        self.ended.set()
         # Jobs that filled a disk: its folder, the room that was too little, and when to try anyway.
         self._cramped: dict[int, tuple[Path, int, float]] = {}
 
@@ -72,12 +66,12 @@ class Pipeline:
                 hint = "Look in the journal for the cause, such as too little memory."
                 self._fail(job, Place("recover"), Failure("interrupted", message, hint), None, [])
 
-    def claim(self) -> Job | None:
+    def claim(self, only: Collection[int] = ()) -> Job | None:
         for job_id, (folder, room, until) in list(self._cramped.items()):
             roomier = storage.free_bytes(folder) > room + storage.RESERVE_BYTES
             if roomier or time.monotonic() > until or not self.queue.is_in(job_id, "queued"):
                 del self._cramped[job_id]
-        return self.queue.claim(but=list(self._cramped))
+        return self.queue.claim(list(self._cramped), only)
 
     @property
     def waiting_for_room(self) -> str | None:
@@ -87,12 +81,14 @@ class Pipeline:
 
     def run(self, job: Job) -> None:
         """A fault of the disks is raised, and leaves the job for `recover`."""
-        steps = Steps(job, self.config, self.queue, self.executor, self.quiet, self.pulse)
+        steps = Steps(job, self.config, self.queue, self.pulse)
         results: list[Result] = []
         structlog.contextvars.bind_contextvars(job=job.id, model=job.drop.model, stage="start")
         log.info("started", source=job.drop.source)
         try:
-            folder = stages.run(steps, self.providers, self._outbox(job), results)
+            assembly = Assembly(steps, self.queue, results)
+            self.crew.run(assembly)
+            folder = assembly.publish()
         except StoppedError:
             self.queue.requeue(job.id)
             log.info("requeued")
@@ -130,6 +126,7 @@ class Pipeline:
         Finished(self.config.paths.job(job.id)).forget(with_work=False)
         self.explain(job, place, failure, log_file)
         self.queue.fail(job.id, place, failure, log_file, results)
+        self.ended.set()
 
     def explain(self, job: Job, place: Place, failure: Failure, log_file: Path | None) -> None:
         self.failed += 1
@@ -142,17 +139,37 @@ class Pipeline:
         )
 
     def _record(self, job: Job, folder: Path) -> None:
-        outbox, is_latest = self._outbox(job), self.queue.is_newest(job)
-        results = [Result(**row) for row in read_manifest(folder)["results"]]
-        if is_latest:
-            outbox.point_latest(folder)
+        outbox, published = self._outbox(job), _published(folder)
         outbox.failure_note(job.id).unlink(missing_ok=True)
         Finished(self.config.paths.job(job.id)).forget(with_work=True)
-        self.queue.succeed(job, folder, results, is_latest)
+        self.queue.succeed(job, published, outbox.point_latest)
+        self.ended.set()
         winners = {
-            r.provider: f"{r.variant}: {r.reason}" for r in results if r.status == "published"
+            r.provider: f"{r.variant}: {r.reason}"
+            for r in published.results
+            if r.status == "published"
         }
         log.bind(**winners).info("published", job=job.id, stage="publish", path=str(folder))
+        if loss := regression_among(published.changes):
+            log.warning("regression", job=job.id, stage="publish", loss=loss, held=published.held)
+
+
+def _published(folder: Path) -> Published:
+    """From the manifest alone, which is all that there is after a crash."""
+    manifest = read_manifest(folder)
+    files = [
+        File(name, sha, artifact, entry["variant"], entry.get("recipe", []))
+        for artifact, entry in manifest["artifacts"].items()
+        for name, sha in manifest["files"].items()
+        if name.startswith((f"{artifact}/model.", f"{artifact}/cache/"))
+    ]
+    results = [Result(**row) for row in manifest["results"]]
+    environment = dict.fromkeys(result.provider for result in results) | {
+        name: {"hardware": hardware, "versions": manifest["provider_versions"][name]}
+        for name, hardware in manifest["hardware"].items()
+    }
+    changes = [Change(**row) for row in manifest["changes"]]
+    return Published(folder, results, changes, files, environment, manifest["held"])
 
 
 def _failure(error: Exception) -> Failure:

@@ -111,8 +111,7 @@ def _cpu(search: Search) -> None:
 
 
 def _sliced(search: Search, plan: Plan) -> Plan:
-    operators = search.exported.operators
-    if operators.keys() & {"Gather", "Slice"} and "MatMul" in operators:
+    if search.may_slice:
         return _extend(search, plan, plan.then("sliced", Step("sliced")))
     return plan
 

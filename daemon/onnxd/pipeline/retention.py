@@ -11,6 +11,7 @@ from sqlalchemy import Engine
 
 from onnxd.config import Config
 from onnxd.outbox.publish import ModelFolder
+from onnxd.pipeline.submission import SUBMITTED
 from onnxd.store import expiry
 
 
@@ -41,6 +42,9 @@ def prune(
                     ModelFolder(paths.outbox, name).failure_note(job_id).unlink(missing_ok=True)
         removed.append(paths.job(job_id))
     caches = () if model else paths.timing_cache.glob("*")
+    for left in () if model or dry_run else (paths.state / SUBMITTED).glob("*"):
+        if left.stat().st_mtime < time.time() - 86400:  # A `submit` was killed while it copied.
+            shutil.rmtree(left, ignore_errors=True)
     for file in [file for file in caches if file.stat().st_mtime < time.time() - days * 86400]:
         removed.append(file)
         if not dry_run:

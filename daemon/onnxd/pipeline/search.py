@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
 import shutil
@@ -14,6 +15,7 @@ import structlog
 from onnxd import messages as m
 from onnxd.config import Options
 from onnxd.messages import PORTABLE, WORK, StageError
+from onnxd.pipeline import timing_cache
 from onnxd.pipeline.candidate import BASELINE, NOISE, Candidate, Plan, Step
 from onnxd.pipeline.effort import EFFORTS
 from onnxd.pipeline.finished import digest
@@ -24,7 +26,6 @@ log = structlog.get_logger()
 
 # int8 is judged on real samples. On made-up inputs it need only show that every shape works.
 _INT8_ON_MADE_UP = 0.75
-_MOST_TIMING_BYTES = 200_000_000
 
 
 class Search:
@@ -51,7 +52,7 @@ class Search:
         limits = {"opset": facts.opset, "ir_version": facts.ir_version}
         too_new = exported.opset > facts.opset or exported.ir_version > facts.ir_version
         self._first_steps = (Step("lowered", limits),) if too_new else ()
-        self._end = time.monotonic() + self.effort.search
+        self._end = self._clock() + self.effort.search
         self._graphs: dict[str, tuple[str, m.Built]] = {}
 
     @functools.cached_property
@@ -72,24 +73,26 @@ class Search:
 
     def _compile(self, plan: Plan, graph: str, folder: str) -> m.Runnable:
         request = m.Compile(graph, folder, plan.settings(self.session), self.options.ranges())
-        compiled, began = f"{folder}/model.onnx", time.monotonic()
-        shared = self.steps.config.paths.timing_cache
-        own = self.steps.folder / m.TIMING_CACHE
-        if request.session.provider == m.TENSORRT and shared.is_dir() and not own.exists():
-            shutil.copytree(shared, own)
-        session = self.steps.ask(self.place("build", plan), request, m.Session, [graph, compiled])
-        if request.session.provider == m.TENSORRT:
-            shared.mkdir(parents=True, exist_ok=True)
-            for file in sorted(own.glob("*.timing"))[:4]:  # One for each kind of GPU.
-                if file.is_file() and file.stat().st_size < _MOST_TIMING_BYTES:
-                    shutil.copyfile(file, own / "draft")
-                    shutil.move(own / "draft", shared / file.name)
-            self._end += time.monotonic() - began  # Builds have a deadline of their own.
-        return m.Runnable(compiled, session)
+        files, began = [graph, f"{folder}/model.onnx"], self._clock()
+        builds_engine = request.session.provider == m.TENSORRT
+        with timing_cache.lent(self.steps) if builds_engine else contextlib.nullcontext():
+            session = self.steps.ask(self.place("build", plan), request, m.Session, files)
+        if builds_engine:
+            self._end += self._clock() - began  # Builds have a deadline of their own.
+        return m.Runnable(files[1], session)
+
+    def _clock(self) -> float:
+        """It stands still while something else has the machine."""
+        return time.monotonic() - self.steps.waited
 
     @property
     def seconds_left(self) -> float:
-        return self._end - time.monotonic()
+        return self._end - self._clock()
+
+    @property
+    def may_slice(self) -> bool:
+        operators = self.exported.operators
+        return bool(operators.keys() & {"Gather", "Slice"}) and "MatMul" in operators
 
     def place(self, stage: str, plan: Plan | None = None) -> Place:
         return Place(stage, self.provider, plan.name if plan else None)
@@ -195,8 +198,7 @@ class Search:
         if self._is_half(plan) or self.exported.precision != "float32":
             return tolerance.float16
         # CUDA multiplies float32 as TF32 unless it is told not to.
-        on_gpu = self.session.provider in (m.CUDA, m.TENSORRT)
-        tf32 = on_gpu and self.session.provider_options.get("use_tf32") != "0"
+        tf32 = self.session.on_gpu and self.session.provider_options.get("use_tf32") != "0"
         return tolerance.approximate if tf32 else tolerance.float32
 
     def trial(self, candidate: Candidate, graph: str) -> None:

@@ -2,24 +2,24 @@
 
 from __future__ import annotations
 
-import contextlib
 import itertools
+import platform
 import re
-import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import TypeVar
+from typing import Protocol, Self, TypeVar
 
 import structlog
 
+from onnxd import messages as m
 from onnxd.config import Config
 from onnxd.executors import REPRODUCE, Executor, Task
-from onnxd.messages import TIMED, Compile, Failure, ProviderRequest, Request, StageError, Train
+from onnxd.messages import Compile, Failure, ProviderRequest, Request, StageError, Train
 from onnxd.pipeline import storage
 from onnxd.pipeline.finished import Finished
-from onnxd.store.queue import Job, Place, Queue
+from onnxd.store.queue import Job, Place
 
 T = TypeVar("T")
 log = structlog.get_logger()
@@ -31,23 +31,38 @@ class CancelledError(Exception):
     pass
 
 
+class Recorder(Protocol):
+    """The queue, or on a fleet's worker the way back to it."""
+
+    def enter(self, job_id: int, place: Place, progress: str = "") -> bool: ...
+
+    def is_in(self, job_id: int, state: str) -> bool: ...
+
+    def record_stage(self, job_id: int, place: Place, seconds: float, outcome: str) -> None: ...
+
+    def record_failure(
+        self, job_id: int, place: Place, failure: Failure, log: Path | None
+    ) -> None: ...
+
+
 class Steps:
     def __init__(
-        self,
-        job: Job,
-        config: Config,
-        queue: Queue,
-        executor: Executor,
-        quiet: threading.Lock,
-        pulse: Callable[[], None],
+        self, job: Job, config: Config, queue: Recorder, pulse: Callable[[], None]
     ) -> None:
         self.job, self.config, self.queue, self.pulse = job, config, queue, pulse
         self.folder = config.paths.job(job.id)
         self.finished = Finished(self.folder)
-        self._executor, self._quiet = executor, quiet
         self._numbers = itertools.count(len(list(self.folder.glob("logs/*.log"))) + 1)
         self.place = Place("options")
         self.log: Path | None = None
+        self.host = platform.node()
+        # Seconds spent waiting for the machine.
+        self.waited = 0.0
+
+    def through(self, executor: Executor) -> Self:
+        """Needed before `ask`. A fleet's daemon has no executor, and asks nothing."""
+        self._executor = executor
+        return self
 
     def enter(self, place: Place) -> None:
         self.place, self.log = place, None
@@ -64,9 +79,9 @@ class Steps:
         self.enter(place)
         if files is not None and (earlier := self.finished.recall(request, outcome, files)):
             log.info("resumed")
-            self.queue.record_stage(self.job.id, place, 0)
+            self.queue.record_stage(self.job.id, place, 0, "resumed")
             return earlier
-        began = time.monotonic()
+        began, summary = time.monotonic(), "failed"
         try:
             try:
                 result = self._run(request, outcome)
@@ -76,8 +91,9 @@ class Steps:
                 # Something else may have killed it, such as the kernel in want of memory.
                 log.warning("crashed, so it runs once more", cause=error.failure.message)
                 result = self._run(request, outcome)
+            summary = _summary(result)
         finally:
-            self.queue.record_stage(self.job.id, place, time.monotonic() - began)
+            self.queue.record_stage(self.job.id, place, time.monotonic() - began, summary)
         if files is not None:
             self.finished.remember(request, result, files)
         return result
@@ -90,22 +106,20 @@ class Steps:
         seconds = own.get(type(request), limits.stage_seconds)
         theirs = isinstance(request, ProviderRequest) and self.place.provider != "portable"
         provider = self.place.provider if theirs else None
-        task = Task(self.folder, self.log, seconds, provider, self._ticker(type(request) in own))
+        tick, before = self._ticker(type(request) in own), self.waited
+
+        def waiting(moment: float) -> None:
+            if self.waited - before <= 2 < self.waited - before + moment:
+                self.queue.enter(self.job.id, self.place, "(waiting for the machine)")
+            self.waited += moment
+            tick("")
+
+        task = Task(self.folder, self.log, seconds, provider, tick, waiting)
         try:
-            with self._quietly() if isinstance(request, TIMED) else contextlib.nullcontext():
-                return self._executor.run(request, outcome, task)
+            return self._executor.run(request, outcome, task)
         except StageError as error:
             storage.check_complaint(self.folder, error.failure.message)
             raise
-
-    @contextlib.contextmanager
-    def _quietly(self) -> Iterator[None]:
-        while not self._quiet.acquire(timeout=0.25):
-            self.pulse()
-        try:
-            yield
-        finally:
-            self._quiet.release()
 
     def _ticker(self, shows_progress: bool) -> Callable[[str], None]:
         began = looked = shown = time.monotonic()
@@ -132,3 +146,25 @@ class Steps:
         failure = replace(error.failure, hint=error.failure.hint.partition(REPRODUCE)[0])
         self.queue.record_failure(self.job.id, self.place, failure, self.log)
         return failure
+
+
+def _summary(outcome: object) -> str:
+    """A few words for whoever watches the job."""
+    match outcome:
+        case m.Tried(refusal=str(why)) | m.Quality(refusal=str(why)):
+            return f"rejected: {why}"
+        case m.Built(skipped=str(why)):
+            return f"skipped: {why}"
+        case m.Exported():
+            return f"{outcome.format}, {outcome.evidence} evidence"
+        case m.Quality(agreement=float(share)):
+            return f"{share:.1%} agree on {outcome.samples}"
+        case m.Quality(cosine=float(cosine)):
+            return f"cosine {cosine:.4f} on {outcome.samples}"
+        case (
+            m.Tried(timing=m.Timing(speedup=float(speed)))
+            | m.Proof(timings=(m.Timing(speedup=float(speed)), *_))
+            | m.Compared(timing=m.Timing(speedup=float(speed)))
+        ):
+            return f"{speed:.2f}×"
+    return ""

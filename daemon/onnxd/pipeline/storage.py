@@ -10,10 +10,19 @@ from pathlib import Path
 
 from onnxd.config import Paths
 from onnxd.messages import SNAPSHOT
+from onnxd.outbox.publish import sync
+from onnxd.store import reading
 
 # Left free, so that the database can still record what happened.
 RESERVE_BYTES = 32_000_000
 FULL = (errno.ENOSPC, errno.EDQUOT)
+
+
+def make_folders(paths: Paths) -> None:
+    # Later, a missing outbox means a disk that is not mounted.
+    first = not (paths.state / reading.FILE).exists()
+    for folder in (paths.inbox, *[paths.outbox] * first):
+        folder.mkdir(parents=True, exist_ok=True)
 
 
 def free_bytes(folder: Path) -> int:
@@ -33,6 +42,15 @@ def check_complaint(job_folder: Path, failure: str) -> None:
         require_room(job_folder, 2 * total_bytes(job_folder / SNAPSHOT))
         with tempfile.TemporaryFile(dir=job_folder) as probe:  # For quotas, and inodes.
             probe.write(bytes(1 << 20))
+
+
+def place_snapshot(staging: Path, job_folder: Path) -> None:
+    shutil.rmtree(job_folder, ignore_errors=True)  # From a job that was never committed.
+    job_folder.parent.mkdir(0o750, exist_ok=True)
+    job_folder.mkdir()
+    staging.rename(job_folder / SNAPSHOT)
+    sync(job_folder)
+    sync(job_folder.parent)
 
 
 def total_bytes(folder: Path) -> int:

@@ -1,143 +1,36 @@
-"""Assemble a version from the searches' winners, and prove each through the version's run.py."""
+"""The files of a version that the daemon writes itself, since no worker is trusted with them."""
 
 from __future__ import annotations
 
 import shutil
 from collections.abc import Iterable
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from onnxd import messages as m
-from onnxd.messages import PORTABLE, SNAPSHOT, VERSION, StageError
-from onnxd.outbox import manifest
-from onnxd.pipeline.candidate import BASELINE, Candidate, Plan, is_gain
-from onnxd.pipeline.search import Search
+from onnxd.messages import SNAPSHOT, VERSION, Exported, StageError
+from onnxd.outbox import manifest, report
 from onnxd.pipeline.steps import Steps
 from onnxd.pipeline.storage import total_bytes
-from onnxd.store.queue import Place
 
 
-class Version:
-    def __init__(self, steps: Steps, exported: m.Exported) -> None:
-        self.steps, self.exported = steps, exported
-        self.folder = steps.folder / VERSION
-        self.artifacts: dict[str, dict[str, Any]] = {}
-        self.latencies: dict[str, float] = {}
-        self._furnish(["portable"])
+def furnish(steps: Steps, exported: Exported, artifacts: Iterable[str]) -> None:
+    """Leave only the artifacts, and write afresh all that does not come from a worker."""
+    root, folder = steps.folder, steps.folder / VERSION
+    manifest.keep_only(folder, artifacts)
+    manifest.add_support_files(folder, [root / SNAPSHOT / a for a in steps.job.drop.assets])
+    for library in map(Path, exported.libraries):
+        (folder / "lib").mkdir(exist_ok=True)
+        shutil.copyfile(root / library, folder / "lib" / library.name)
 
-    def _furnish(self, artifacts: Iterable[str]) -> None:
-        """Leave only the artifacts, and write afresh all that does not come from a worker."""
-        root = self.steps.folder
-        manifest.keep_only(self.folder, artifacts)
-        assets = [root / SNAPSHOT / asset for asset in self.steps.job.drop.assets]
-        manifest.add_support_files(self.folder, assets)
-        for library in map(Path, self.exported.libraries):
-            (self.folder / "lib").mkdir(exist_ok=True)
-            shutil.copyfile(root / library, self.folder / "lib" / library.name)
 
-    def _prove(self, place: Place, name: str, request: m.Prove) -> m.Proof:
-        entry = manifest.artifact_entry(self.folder, name, place.variant or "", request.session)
-        manifest.write_manifest(self.folder, {"artifacts": {name: entry}})
-        proof = self.steps.ask(place, request, m.Proof, [PORTABLE] if name == "portable" else None)
-        self.artifacts[name] = entry | {"errors": proof.errors}
-        return proof
-
-    def add_portable(self, tolerance: float) -> m.Session:
-        """Return its settings: the runtime's own optimizations, unless they change its answers."""
-
-        def proven(level: m.Level) -> m.Session:
-            session = m.Session(optimization=level, libraries=self.exported.libraries)
-            request = m.Prove("portable", session, None, tolerance, 0)
-            self._prove(Place("verify", "portable", "plain"), "portable", request)
-            return session
-
-        try:
-            return proven("all")
-        except StageError:
-            return proven("disabled")
-
-    def add_winner(self, search: Search) -> Candidate | None:
-        ranking = search.ranking()
-        doubted = False
-        for candidate in ranking:
-            if doubted and candidate.plan.name != BASELINE and not is_gain(candidate.timing):
-                continue
-            if not self._add(search, candidate, search.provider, search.effort.prove):
-                continue
-            # Its own first timing chose it, so only this fresh one counts.
-            if candidate.plan.name != BASELINE and not is_gain(candidate.timing):
-                plain = search.find(Plan()) or search.attempt(Plan(), always=True)
-                if plain.passed:
-                    self._withdraw(candidate, search.provider)
-                    ranking += [plain] * (plain not in ranking)
-                    doubted = True
-                    continue
-            self._explain(search, candidate)
-            for other in ranking if search.options.keep == "passed" else ():
-                if other is not candidate and other.passed:
-                    self._add(search, other, f"variants/{search.provider}/{other.plan.name}", 0)
-            return candidate
-        return None
-
-    def _add(self, search: Search, candidate: Candidate, name: str, seconds: float) -> bool:
-        assert candidate.tried
-        request = m.Prove(
-            name, candidate.tried.session, search.baseline, candidate.tolerance, seconds
-        )
-        try:
-            if search.exported.judge_samples and candidate.quality is None:
-                search.judge(candidate, lossy=False)
-            if not candidate.passed:
-                return False
-            if not search.compiles:
-                convert = m.Convert(candidate.folder, request.session, candidate.tolerance)
-                place = search.place("convert", candidate.plan)
-                candidate.converted = self.steps.ask(place, convert, m.Converted)
-            (self.folder / name).parent.mkdir(parents=True, exist_ok=True)
-            (self.steps.folder / candidate.folder).rename(self.folder / name)
-            proof = self._prove(search.place("prove", candidate.plan), name, request)
-        except StageError as error:
-            candidate.end("failed", self.steps.survive(error).message)
-            shutil.rmtree(self.folder / name, ignore_errors=True)
-            return False
-        self.artifacts[name]["recipe"] = [asdict(step) for step in candidate.plan.steps]
-        if seconds:
-            candidate.proof, candidate.timing = proof, proof.timings[0]
-        return True
-
-    def _withdraw(self, candidate: Candidate, name: str) -> None:
-        (self.folder / name / "profile.json").unlink()
-        (self.folder / name).rename(self.steps.folder / candidate.folder)
-        del self.artifacts[name]
-        candidate.proof = None
-
-    def _explain(self, search: Search, winner: Candidate) -> None:
-        assert winner.timing
-        self.latencies[search.provider] = winner.timing.p50_ms
-        gain = is_gain(winner.timing)
-        if winner.timing.speedup is None:
-            winner.end("published", "the baseline does not run, so there is no speedup to give")
-        elif gain or winner.plan.name == BASELINE:
-            winner.end(
-                "published", f"{winner.speedup:.2f}× as fast as the baseline" if gain else "no gain"
-            )
-        else:
-            winner.end("published", "no gain; the baseline itself did not pass")
-        for candidate in search.candidates:
-            if candidate.status == "passed":
-                slower = f"not faster than {winner.plan.name}"
-                candidate.reason = slower if gain and is_gain(candidate.timing) else "no gain"
-
-    def seal(self, description: dict[str, Any]) -> None:
-        preference = [*sorted(self.latencies, key=self.latencies.__getitem__), "portable"]
-        self._furnish(self.artifacts)
-        # A sparse file costs a worker nothing, and would cost the daemon hours.
-        if (size := total_bytes(self.folder) / 1e9) > (most := self.steps.config.limits.version_gb):
-            message = f"The version holds {size:,.1f} GB, over limits.version_gb = {most:g}."
-            raise StageError(
-                "too-large", message, "Keep fewer variants, or have that limit raised."
-            )
-        files = manifest.file_digests(self.folder, self.steps.pulse)
-        tail = {"preference": preference, "artifacts": self.artifacts, "files": files}
-        manifest.write_manifest(self.folder, description | tail)
+def seal(steps: Steps, exported: Exported, description: dict[str, Any]) -> Path:
+    folder = steps.folder / VERSION
+    furnish(steps, exported, description["artifacts"])
+    # A sparse file costs a worker nothing, and would cost the daemon hours.
+    if (size := total_bytes(folder) / 1e9) > (most := steps.config.limits.version_gb):
+        message = f"The version holds {size:,.1f} GB, over limits.version_gb = {most:g}."
+        raise StageError("too-large", message, "Keep fewer variants, or have that limit raised.")
+    report.write_report(folder, description)
+    files = manifest.file_digests(folder, steps.pulse)
+    manifest.write_manifest(folder, description | {"files": files})
+    return folder

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import contextlib
-import math
 import os
 import signal
 import threading
 import time
+from collections.abc import Sequence
 
 import structlog
 from sqlalchemy.exc import OperationalError
@@ -15,49 +15,45 @@ from sqlalchemy.exc import OperationalError
 from onnxd.config import Config, ConfigError, load_config
 from onnxd.executors.local import SLOTS, LocalExecutor
 from onnxd.executors.slot import recover_slots
-from onnxd.messages import WORK
 from onnxd.pipeline import storage
-from onnxd.pipeline.finished import Finished
+from onnxd.pipeline.crew import LocalCrew
 from onnxd.pipeline.intake import Intake
 from onnxd.pipeline.job import Pipeline, StoppedError
-from onnxd.pipeline.retention import prune
+from onnxd.service.chores import Chores
 from onnxd.service.presence import Presence, only_daemon
 from onnxd.service.scanner import Scanner
 from onnxd.service.systemd import Notifier, keep_capabilities_from_children
-from onnxd.store import database, reading
+from onnxd.store import database
 from onnxd.store.queue import Queue
 
 log = structlog.get_logger()
 
 # The fork server holds more memory than the whole daemon, so it goes soon after the last job.
 _LINGER_SECONDS = 2
-_PRUNE_SECONDS = 3600
-_CLEAR_SECONDS = 60
 _STOP_SECONDS = 8
 
 
-def run(config: Config, once: bool) -> bool:
-    """Run until a signal, or with `once` until the inbox is done. Tell whether no job failed."""
+def run(config: Config, once: bool, only: Sequence[int] = ()) -> bool:
+    """Run until a signal, or with `once` until the inbox is done. Tell whether no job failed.
+
+    With `only`, it runs those jobs and ends, and does not look at the inbox.
+    """
     keep_capabilities_from_children()
-    with only_daemon(config.paths.state) as presence:
-        return _Daemon(config, once, presence).run()
+    with only_daemon(config.paths.state, visiting=bool(only)) as presence:
+        return _Daemon(config, once or bool(only), only, presence).run()
 
 
 class _Daemon:
-    def __init__(self, config: Config, once: bool, presence: Presence) -> None:
+    def __init__(self, config: Config, once: bool, only: Sequence[int], presence: Presence) -> None:
+        self.only = only
         self.once, self.presence, self.systemd = once, presence, Notifier()
         self.stop, self.wake = threading.Event(), threading.Event()
-        # Held while a model is timed, and while the inbox is scanned or copied.
-        self.quiet = threading.Lock()
         self.signals: list[int] = []
         signal.signal(signal.SIGHUP, lambda number, _: self.signals.append(number))
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, self._on_stop)
         signal.signal(signal.SIGIO, signal.SIG_IGN)  # See inbox.settle.has_writer.
-        # Later, a missing outbox means a disk that is not mounted.
-        first = not (config.paths.state / reading.FILE).exists()
-        for folder in (config.paths.inbox, *[config.paths.outbox] * first):
-            folder.mkdir(parents=True, exist_ok=True)
+        storage.make_folders(config.paths)
         self.queue = Queue(database.open_for_writing(config.paths.state))
         self.failed = 0
         self.paused: str | None = None
@@ -65,12 +61,13 @@ class _Daemon:
         self.unsettled = True  # Whether a job may be marked as running.
         self.running, self.shown = "idle", ""
         self.shown_at = self.needed_at = 0.0
-        self.pruned_at = self.cleared_at = -math.inf
         self.scanner = Scanner(self._adopt(config), once, self.stop, self.wake)
 
     def _adopt(self, config: Config) -> Intake:
         self.config, self.executor = config, LocalExecutor(config)
-        self.pipeline = Pipeline(config, self.queue, self.executor, self.quiet, self._pulse)
+        crew = LocalCrew(config, self.executor)
+        self.pipeline = Pipeline(config, self.queue, crew, self._pulse)
+        self.chores = Chores(self.pipeline)
         grace = 0 if self.once else config.inbox.grace_seconds
         return Intake(self.pipeline, grace, self.wake.set)
 
@@ -91,6 +88,7 @@ class _Daemon:
         self.systemd.ping()
         if time.monotonic() - self.shown_at > 1:
             self._show()
+            self.chores.measure(self.paused)
 
     def _show(self) -> None:
         self.shown_at = time.monotonic()
@@ -116,13 +114,14 @@ class _Daemon:
 
     def run(self) -> bool:
         paths = self.config.paths
-        self.scanner.start()
+        if not self.only:
+            self.scanner.start()
         log.info("watching", inbox=str(paths.inbox), outbox=str(paths.outbox))
         self.systemd.send(READY=1)
         try:
             while self._turn():
                 pass
-            if self.config.inbox.consume:
+            if self.config.inbox.consume and not self.only:
                 self.scanner.intake.scan()
         except StoppedError:
             self.failed += 1
@@ -131,7 +130,9 @@ class _Daemon:
             self.stop.set()
             self.scanner.wake.set()
             self.executor.close()
-            self.scanner.join(1)
+            if self.scanner.is_alive():
+                self.scanner.join(1)
+            self.chores.measure(self.paused, at_once=True)
             database.close(self.queue.engine, paths.state)
         log.info("stopped")
         failed = self.failed or self.pipeline.failed or self.scanner.failed or self.paused
@@ -145,7 +146,7 @@ class _Daemon:
         try:
             self._take_up_reload()
             if obstacle := storage.obstacle(self.config.paths):
-                self._make_room()
+                self.chores.make_room()
             else:
                 worked = self._work()
         except StoppedError:
@@ -161,33 +162,20 @@ class _Daemon:
                 self.wake.wait(1)  # Also polls, for jobs that another command queues.
         return worked or scanning
 
-    def _make_room(self) -> None:
-        """Nothing else would free a disk that our own leftovers have filled."""
-        paths = self.config.paths
-        if time.monotonic() - self.cleared_at < _CLEAR_SECONDS:
-            return
-        self.cleared_at = time.monotonic()
-        with contextlib.suppress(OSError, OperationalError):
-            if storage.free_bytes(paths.state) < storage.RESERVE_BYTES:
-                recover_slots(paths.state / SLOTS)
-                for work in paths.state.glob(f"jobs/*/{WORK}"):
-                    Finished(work.parent).forget(with_work=True)
-            prune(self.config, self.queue.engine)
-
     def _take_up_reload(self) -> None:
         if self.reloaded:
             self.executor.close()
             self.failed += self.pipeline.failed
             self.scanner.intake, self.reloaded = self._adopt(self.reloaded), None
             self.scanner.wake.set()
-            self.pruned_at = self.cleared_at = -math.inf
 
     def _work(self) -> bool:
         if self.unsettled:
             recover_slots(self.config.paths.state / SLOTS)
             self.pipeline.recover()
+        self.chores.before_jobs()
         self.unsettled = True
-        if job := self.pipeline.claim():
+        if job := self.pipeline.claim(self.only):
             self._pause(None)
             self.running = f"running job {job.id}, {job.drop.model}"
             self._show()
@@ -195,7 +183,7 @@ class _Daemon:
                 self.pipeline.run(job)
             finally:
                 self.running = "idle"
-            prune(self.config, self.queue.engine, job.drop.model)
+            self.chores.after_job(job)
             if self.config.inbox.consume:
                 self.scanner.wake.set()
         self.unsettled = False
@@ -204,9 +192,6 @@ class _Daemon:
             self.needed_at = time.monotonic()
         elif time.monotonic() - self.needed_at > _LINGER_SECONDS:
             self.executor.close()
-        if time.monotonic() - self.pruned_at > _PRUNE_SECONDS:
-            self.pruned_at = time.monotonic()
-            prune(self.config, self.queue.engine)
         return job is not None
 
     def _pause(self, reason: str | None) -> None:
@@ -214,5 +199,6 @@ class _Daemon:
             return
         self.paused = reason
         self.presence.tell(reason)
+        self.chores.measure(reason, at_once=True)
         self._show()
         log.warning("paused", reason=reason) if reason else log.info("resumed")

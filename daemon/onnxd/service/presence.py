@@ -6,11 +6,14 @@ import contextlib
 import fcntl
 import json
 import os
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import psutil
+
+from onnxd.pipeline.finished import BOOT_ID
 
 _FILE = "daemon.json"
 # Always this long, so that writing over it needs no new block.
@@ -22,17 +25,23 @@ class AlreadyRunningError(Exception):
 
 
 class Presence:
-    def __init__(self, descriptor: int) -> None:
+    def __init__(self, descriptor: int, visiting: bool) -> None:
         self._descriptor = descriptor
+        self._who = {"pid": os.getpid(), "boot": _boot(), "visiting": visiting}
 
     def tell(self, paused: str | None) -> None:
-        text = json.dumps({"pid": os.getpid(), "paused": paused and paused[:600]})
+        text = json.dumps(self._who | {"paused": paused and paused[:600]})
         with contextlib.suppress(OSError):
             os.pwrite(self._descriptor, text.encode().ljust(_BYTES), 0)
 
 
+def _boot() -> str:
+    return BOOT_ID.read_text().strip()
+
+
 @contextlib.contextmanager
-def only_daemon(state: Path) -> Iterator[Presence]:
+def only_daemon(state: Path, visiting: bool = False) -> Iterator[Presence]:
+    """A `visiting` daemon runs a few jobs for `submit`, and a real one waits for it to end."""
     state.mkdir(parents=True, exist_ok=True)
     with contextlib.ExitStack() as stack:
         # Private, since anyone who can open it could hold it and keep the daemon out.
@@ -41,11 +50,15 @@ def only_daemon(state: Path) -> Iterator[Presence]:
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
-            first = f", as process {found['pid']}" if (found := running_daemon(state)) else ""
-            raise AlreadyRunningError(f"onnxd is already running on {state}{first}.") from None
+            found = running_daemon(state)
+            if visiting or not found or not found["visiting"]:
+                first = f", as process {found['pid']}" if found else ""
+                raise AlreadyRunningError(f"onnxd is already running on {state}{first}.") from None
+            print("Waiting for a submitted job to end.", file=sys.stderr)
+            fcntl.flock(lock, fcntl.LOCK_EX)
         descriptor = os.open(state / _FILE, os.O_RDWR | os.O_CREAT, 0o644)
         stack.callback(os.close, descriptor)
-        presence = Presence(descriptor)
+        presence = Presence(descriptor, visiting)
         presence.tell(None)
         try:
             yield presence
@@ -55,9 +68,10 @@ def only_daemon(state: Path) -> Iterator[Presence]:
 
 
 def running_daemon(state: Path) -> dict[str, Any] | None:
-    """Its `pid`, and why it is `paused`."""
+    """Its `pid`, whether it is only `visiting`, and why it is `paused`."""
     try:
         found: dict[str, Any] | None = json.loads((state / _FILE).read_bytes())
     except (OSError, ValueError):
         return None
-    return found if found and psutil.pid_exists(found["pid"]) else None
+    alive = found and found.pop("boot") == _boot() and psutil.pid_exists(found["pid"])
+    return found if alive else None

@@ -7,6 +7,7 @@ import time
 
 import structlog
 
+from onnxd.executors.turns import between_timings
 from onnxd.inbox.settle import on_network
 from onnxd.inbox.watch import Watcher
 from onnxd.pipeline.intake import Intake
@@ -37,7 +38,7 @@ class Scanner(threading.Thread):
             try:
                 if not self._once:
                     watcher.ensure()
-                with intake.pipeline.quiet:
+                with between_timings(intake.config.lock):
                     intake.scan()
             except Exception:
                 log.exception("the scan failed")

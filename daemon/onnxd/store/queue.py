@@ -12,7 +12,7 @@ from sqlalchemy import Connection, Engine, Table, delete, func, insert, select, 
 
 from onnxd.messages import Drop, Failure, wire
 from onnxd.store import tables
-from onnxd.store.tables import Result, job
+from onnxd.store.tables import Change, File, Result, job
 
 
 def now() -> str:
@@ -38,6 +38,22 @@ class Place:
     variant: str | None = None
 
 
+@dataclass(frozen=True)
+class Published:
+    """What the record keeps of a version. `held` keeps `latest` from moving to it."""
+
+    folder: Path
+    results: Sequence[Result] = ()
+    changes: Sequence[Change] = ()
+    files: Sequence[File] = ()
+    environment: Any = None
+    held: bool = False
+
+
+def regression_among(changes: Sequence[Change]) -> str | None:
+    return "; ".join(f"{c.provider}: {c.regression}" for c in changes if c.regression) or None
+
+
 def _job(row: Any) -> Job:
     drop = wire.decode(Drop, row.parts)
     return Job(row.id, drop, row.digest, row.files, row.interruptions, row.created_at)
@@ -49,6 +65,16 @@ def _last_turn() -> Any:
 
 def _put(db: Connection, table: Table, **values: Any) -> None:
     db.execute(insert(table).prefix_with("OR REPLACE").values(**values))
+
+
+def _insert(db: Connection, table: Table, job_id: int, rows: Sequence[Any]) -> None:
+    if rows:
+        db.execute(insert(table), [{"job_id": job_id, **asdict(row)} for row in rows])
+
+
+def _is_newest(db: Connection, candidate: Job) -> bool:
+    query = select(tables.latest.c.job_id).where(tables.latest.c.model == candidate.drop.model)
+    return bool((db.scalar(query) or 0) <= candidate.id)
 
 
 class Queue:
@@ -80,29 +106,53 @@ class Queue:
             _put(db, seen, source=drop.source, fingerprint=fingerprint, digest=digest)
             if digest is not None and digest == before:
                 return None
-            statement = insert(job).values(
-                model=drop.model,
-                source=drop.source,
-                digest=digest,
-                parts=asdict(drop),
-                files=files,
-                state="failed" if refusal else "queued",
-                attempts=0,
-                interruptions=0,
-                turn=_last_turn(),
-                kept=1,
-                created_at=now(),
-                finished_at=now() if refusal else None,
-            )
-            offered = _job(db.execute(statement.returning(job)).one())
+            offered = self._add(db, drop, drop.source, digest, files)
             if refusal:
                 self._failure(db, offered.id, Place("snapshot"), refusal, None)
+                self._finish(db, offered.id, "queued", state="failed")
             keep(offered)
             return offered
 
-    def claim(self, but: Collection[int] = ()) -> Job | None:
+    def submit(
+        self,
+        drop: Drop,
+        source: str,
+        digest: str,
+        files: dict[str, str],
+        keep: Callable[[Job], object],
+    ) -> Job:
+        """Queue a drop that does not come through the inbox, even if it is nothing new."""
+        with self.engine.begin() as db:
+            keep(submitted := self._add(db, drop, source, digest, files))
+            return submitted
+
+    def _add(
+        self, db: Connection, drop: Drop, source: str, digest: str | None, files: dict[str, str]
+    ) -> Job:
+        statement = insert(job).values(
+            model=drop.model,
+            source=source,
+            digest=digest,
+            parts=asdict(drop),
+            files=files,
+            state="queued",
+            attempts=0,
+            interruptions=0,
+            turn=_last_turn(),
+            kept=1,
+            is_news=0,
+            created_at=now(),
+        )
+        return _job(db.execute(statement.returning(job)).one())
+
+    def find(self, job_id: int) -> Job:
+        with self.engine.begin() as db:
+            return _job(db.execute(select(job).where(job.c.id == job_id)).one())
+
+    def claim(self, but: Collection[int] = (), only: Collection[int] = ()) -> Job | None:
         """Start the first job in the queue, forgetting what an interrupted attempt recorded."""
         queued = select(job.c.id).where(job.c.state == "queued", job.c.id.not_in(but))
+        queued = queued.where(job.c.id.in_(only)) if only else queued
         first = queued.order_by(job.c.turn).limit(1).scalar_subquery()
         start = {"state": "running", "attempts": job.c.attempts + 1, "started_at": now()}
         with self.engine.begin() as db:
@@ -127,9 +177,10 @@ class Queue:
 
     def published_copy(self, source: str) -> int | None:
         """The job that holds what this path last had, if it succeeded and its snapshot is kept."""
-        query = select(job).where(job.c.source == source).order_by(job.c.id.desc()).limit(1)
+        last = select(tables.seen.c.digest).where(tables.seen.c.source == source).scalar_subquery()
+        query = select(job).where(job.c.source == source, job.c.digest == last)
         with self.engine.begin() as db:
-            row = db.execute(query).first()
+            row = db.execute(query.order_by(job.c.id.desc()).limit(1)).first()
         return row.id if row and row.state == "succeeded" and row.kept else None
 
     def requeue(self, job_id: int, interrupted: bool = False) -> None:
@@ -140,9 +191,9 @@ class Queue:
 
     def retry(self, job_id: int) -> None:
         """Queue a failed or cancelled job again, or raise LookupError."""
-        again = {"state": "queued", "finished_at": None, "interruptions": 0, "turn": _last_turn()}
+        again = {"finished_at": None, "interruptions": 0, "is_news": 0, "turn": _last_turn()}
         with self.engine.begin() as db:
-            self._leave(db, job_id, ["failed", "cancelled"], **again)
+            self._leave(db, job_id, ["failed", "cancelled"], state="queued", **again)
             row = db.execute(select(job).where(job.c.id == job_id)).one()
             if not row.kept or row.digest is None:
                 raise LookupError(f"job {job_id} has no snapshot; change the drop, to start anew")
@@ -161,30 +212,32 @@ class Queue:
         with self.engine.begin() as db:
             return bool(db.execute(statement.values(stage=label)).rowcount)
 
-    def record_stage(self, job_id: int, place: Place, seconds: float) -> None:
+    def record_stage(self, job_id: int, place: Place, seconds: float, outcome: str) -> None:
         with self.engine.begin() as db:
-            _put(db, tables.stage, job_id=job_id, seconds=seconds, **asdict(place))
+            _put(db, tables.stage, job_id=job_id, seconds=seconds, outcome=outcome, **asdict(place))
 
     def record_export(self, job_id: int, export: dict[str, Any], architecture: str) -> None:
         values = {"export": export, "architecture": architecture}
         with self.engine.begin() as db:
             db.execute(update(job).where(job.c.id == job_id).values(values))
 
-    def last_winner(self, architecture: str, provider: str) -> dict[str, Any] | None:
-        """The recipe that was last published for this architecture."""
+    def last_winner(self, architecture: str, provider: str) -> tuple[Any, Any]:
+        """The recipe that was last published for this architecture, and what it was built with."""
         result = tables.result
-        query = select(result.c.recipe).join(job).order_by(job.c.id.desc()).limit(1)
+        query = select(result.c.recipe, job.c.environment).join(job).order_by(job.c.id.desc())
         won = (result.c.provider == provider, result.c.status == "published")
         with self.engine.begin() as db:
-            recipe: dict[str, Any] | None = db.scalar(
-                query.where(job.c.architecture == architecture, *won)
-            )
-        return recipe
+            row = db.execute(query.where(job.c.architecture == architecture, *won).limit(1)).first()
+        return (row.recipe, row.environment[provider]) if row else (None, None)
 
     def record_failure(self, job_id: int, place: Place, failure: Failure, log: Path | None) -> None:
         """A candidate or a provider failed; the job goes on."""
         with self.engine.begin() as db:
             self._failure(db, job_id, place, failure, log)
+
+    def has_published(self) -> bool:
+        with self.engine.begin() as db:
+            return db.scalar(select(tables.latest.c.job_id).limit(1)) is not None
 
     def last_version(self, model: str) -> int:
         with self.engine.begin() as db:
@@ -192,16 +245,58 @@ class Queue:
 
     def is_newest(self, candidate: Job) -> bool:
         """Whether `latest` should name this job: it follows the drops, not the finishes."""
-        query = select(tables.latest.c.job_id).where(tables.latest.c.model == candidate.drop.model)
         with self.engine.begin() as db:
-            return bool((db.scalar(query) or 0) <= candidate.id)
+            return _is_newest(db, candidate)
 
-    def succeed(self, done: Job, folder: Path, results: Sequence[Result], is_latest: bool) -> None:
+    def succeed(self, done: Job, published: Published, point: Callable[[int], object]) -> None:
+        """`point` moves the `latest` link. It runs under the write lock, as in `roll_back`."""
+        version, changes = int(published.folder.name), published.changes
         with self.engine.begin() as db:
-            published = {"version": int(folder.name), "path": str(folder)}
-            self._finish(db, done.id, results, state="succeeded", **published)
-            if is_latest:
+            self._finish(
+                db,
+                done.id,
+                state="succeeded",
+                version=version,
+                path=str(published.folder),
+                environment=published.environment,
+                regression=regression_among(changes),
+            )
+            _insert(db, tables.result, done.id, published.results)
+            _insert(db, tables.change, done.id, changes)
+            _insert(db, tables.file, done.id, published.files)
+            if not published.held and _is_newest(db, done):
+                point(version)
                 _put(db, tables.latest, model=done.drop.model, job_id=done.id)
+
+    def roll_back(
+        self, model: str, version: int | None, point: Callable[[int], object]
+    ) -> tuple[int, int, int]:
+        """Make `latest` name `version`, or the one before. Return its job, and both versions."""
+        kept = select(job.c.version, job.c.id).where(job.c.model == model, job.c.path.is_not(None))
+        named = select(job.c.version).join(tables.latest).where(tables.latest.c.model == model)
+        with self.engine.begin() as db:
+            if (before := db.scalar(named)) is None:
+                raise LookupError(f'"{model}" has no published version')
+            jobs = {row.version: row.id for row in db.execute(kept.order_by(job.c.version))}
+            if version is None and min(jobs) >= before:
+                raise LookupError(f'"{model}" has no version before {before}')
+            after = max(v for v in jobs if v < before) if version is None else version
+            if after not in jobs:
+                there = ", ".join(map(str, list(jobs)[-10:]))
+                raise LookupError(f'"{model}" has no version {after}; its newest are {there}')
+            point(after)
+            _put(db, tables.latest, model=model, job_id=jobs[after])
+            return jobs[after], before, after
+
+    def news(self) -> list[int]:
+        """The jobs that have ended since `told` was last said of them, in that order."""
+        query = select(job.c.id).where(job.c.is_news == 1).order_by(job.c.finished_at)
+        with self.engine.begin() as db:
+            return list(db.scalars(query))
+
+    def told(self, job_id: int) -> None:
+        with self.engine.begin() as db:
+            db.execute(update(job).where(job.c.id == job_id).values(is_news=0))
 
     def fail(
         self,
@@ -213,7 +308,8 @@ class Queue:
     ) -> None:
         with self.engine.begin() as db:
             self._failure(db, job_id, place, failure, log)
-            self._finish(db, job_id, results, state="failed")
+            self._finish(db, job_id, state="failed")
+            _insert(db, tables.result, job_id, results)
 
     def _failure(
         self, db: Connection, job_id: int, place: Place, failure: Failure, log: Path | None
@@ -221,12 +317,8 @@ class Queue:
         details = asdict(place) | asdict(failure)
         _put(db, tables.failure, job_id=job_id, log=str(log) if log else None, **details)
 
-    def _finish(
-        self, db: Connection, job_id: int, results: Sequence[Result], **values: Any
-    ) -> None:
-        self._leave(db, job_id, ["running"], finished_at=now(), **values)
-        if results:
-            db.execute(insert(tables.result), [{"job_id": job_id, **asdict(r)} for r in results])
+    def _finish(self, db: Connection, job_id: int, before: str = "running", **values: Any) -> None:
+        self._leave(db, job_id, [before], finished_at=now(), is_news=1, **values)
 
     def _leave(self, db: Connection, job_id: int, before: list[str], **values: Any) -> None:
         statement = update(job).where(job.c.id == job_id, job.c.state.in_(before))

@@ -8,22 +8,53 @@ from sqlite3 import Connection
 from typing import Any
 
 Row = dict[str, Any]
-_DOCUMENTS = ("recipe", "placement", "operators", "export")
+_DOCUMENTS = ("recipe", "placement", "operators", "baseline_operators", "export", "environment")
 _STATES = ("queued", "running", "succeeded", "failed", "cancelled")
-NO_JOBS: Row = {"counts": dict.fromkeys(_STATES, 0), "jobs": []}
+NO_JOBS: Row = {"counts": dict.fromkeys(_STATES, 0), "jobs": [], "regressions": []}
 
 
-def _rows(db: Connection, sql: str, **parameters: Any) -> list[Row]:
+def rows(db: Connection, sql: str, **parameters: Any) -> list[Row]:
     return [
         {key: json.loads(v) if key in _DOCUMENTS and v else v for key, v in dict(row).items()}
         for row in db.execute(sql, parameters)
     ]
 
 
+def counts(db: Connection) -> dict[str, int]:
+    found = db.execute("SELECT state, count(*) FROM job GROUP BY state")
+    return dict.fromkeys(_STATES, 0) | dict(found.fetchall())
+
+
+def cause(db: Connection, job_id: int) -> Row:
+    """Why a job failed, which is the last thing that did before the hook was told."""
+    last = """SELECT stage, kind, message, hint, log FROM failure
+              WHERE job_id = :id AND stage != 'hook' ORDER BY id DESC LIMIT 1"""
+    return rows(db, last, id=job_id)[0]
+
+
+def latest(db: Connection) -> list[Row]:
+    return rows(
+        db,
+        """SELECT j.id, j.model, j.version, j.source, j.environment
+           FROM latest l CROSS JOIN job j ON j.id = l.job_id ORDER BY l.model""",
+    )
+
+
+def regressions(db: Connection) -> list[Row]:
+    """Those that still matter: a model's `latest`, and its newest version."""
+    return rows(
+        db,
+        """SELECT id, model, version, regression, is_latest FROM jobs WHERE id IN (
+               SELECT job_id FROM latest UNION
+               SELECT (SELECT id FROM job WHERE model = l.model AND version NOT NULL
+                       ORDER BY version DESC LIMIT 1) FROM latest l
+           ) AND regression NOT NULL ORDER BY model, version""",
+    )
+
+
 def status(db: Connection, limit: int) -> Row:
     """The count of jobs in each state, and the running and newest jobs with their outcomes."""
-    counts = _rows(db, "SELECT state, count(*) AS n FROM jobs GROUP BY state")
-    jobs = _rows(
+    jobs = rows(
         db,
         """SELECT * FROM jobs WHERE id IN (
                SELECT id FROM jobs WHERE state = 'running'
@@ -32,22 +63,39 @@ def status(db: Connection, limit: int) -> Row:
         limit=limit,
     )
     for job in jobs:
-        job["published"] = _rows(
+        job["published"] = rows(
             db,
-            """SELECT provider, variant, reason, p50_ms, speedup FROM results
+            """SELECT provider, variant, reason, p50_ms, speedup, accuracy FROM results
                WHERE job_id = :id AND status = 'published' AND is_opt""",
             id=job["id"],
         )
-        last = "SELECT message FROM failure WHERE job_id = :id ORDER BY id DESC LIMIT 1"
-        failed = job["state"] == "failed"
-        job["failure"] = _rows(db, last, id=job["id"])[0]["message"] if failed else None
-    return {"counts": NO_JOBS["counts"] | {row["state"]: row["n"] for row in counts}, "jobs": jobs}
+        job["failure"] = cause(db, job["id"])["message"] if job["state"] == "failed" else None
+    return {"counts": counts(db), "jobs": jobs, "regressions": regressions(db)}
 
 
-def find_job(db: Connection, name: str) -> Row | None:
+def progress(db: Connection, job_id: int) -> Row:
+    """A job's state, and its finished stages. It has `ended` once the outlets have heard too."""
+    (job,) = rows(db, "SELECT state, stage, attempts, is_news FROM job WHERE id = :id", id=job_id)
+    stages = rows(db, "SELECT * FROM stage WHERE job_id = :id ORDER BY id", id=job_id)
+    ended = job["state"] not in ("queued", "running") and not job["is_news"]
+    return job | {"stages": stages, "ended": ended}
+
+
+def samples_of(db: Connection, job_id: int, digest: str) -> str | None:
+    query = "SELECT json_extract(parts, '$.samples') FROM job WHERE id = ? AND digest = ?"
+    return next((row[0] for row in db.execute(query, [job_id, digest])), None)
+
+
+def is_busy(db: Connection, model: str) -> bool:
+    busy = "SELECT 1 FROM job WHERE model = ? AND state IN ('queued', 'running')"
+    return db.execute(busy, [model]).fetchone() is not None
+
+
+def find_job(db: Connection, name: str, by_number: bool = True) -> Row | None:
     """The job with this number, else the newest job of the model or file with this name."""
     forms = {form: unicodedata.normalize(form, name) for form in ("NFC", "NFD")}
-    jobs = _rows(db, "SELECT * FROM jobs WHERE id = :name", name=name) or _rows(
+    number = name if by_number else None
+    jobs = rows(db, "SELECT * FROM jobs WHERE id = :id", id=number) or rows(
         db,
         """SELECT * FROM jobs WHERE model IN (:NFC, :NFD) OR source IN (:NFC, :NFD)
            ORDER BY id DESC LIMIT 1""",
@@ -58,13 +106,14 @@ def find_job(db: Connection, name: str) -> Row | None:
 
 def details(db: Connection, job: Row) -> Row:
     queries = {
-        "stages": "SELECT stage, provider, variant, seconds FROM stage WHERE job_id = :id",
+        "stages": "SELECT stage, provider, variant, seconds, outcome FROM stage WHERE job_id = :id",
         "results": "SELECT * FROM results WHERE job_id = :id",
+        "changes": "SELECT * FROM changes WHERE job_id = :id",
         "failures": "SELECT * FROM failures WHERE job_id = :id",
     }
-    export = _rows(db, "SELECT export FROM job WHERE id = :id", id=job["id"])[0]
-    return job | export | {key: _rows(db, sql, id=job["id"]) for key, sql in queries.items()}
+    export = rows(db, "SELECT export FROM job WHERE id = :id", id=job["id"])[0]
+    return job | export | {key: rows(db, sql, id=job["id"]) for key, sql in queries.items()}
 
 
 def models(db: Connection) -> list[str]:
-    return [row["model"] for row in _rows(db, "SELECT DISTINCT model FROM jobs")]
+    return [row["model"] for row in rows(db, "SELECT DISTINCT model FROM jobs")]

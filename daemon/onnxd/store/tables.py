@@ -34,6 +34,11 @@ job = Table(
     Column("path", Text),
     Column("export", JSON),
     Column("architecture", Text, index=True),
+    # By provider, the hardware and versions that built it; null for one that did not work.
+    Column("environment", JSON),
+    Column("regression", Text),
+    # Whether it has ended, and the index, Triton and the hook have yet to hear of it.
+    Column("is_news", Integer, nullable=False, index=True),
     Column("created_at", Text, nullable=False),
     Column("started_at", Text),
     Column("finished_at", Text),
@@ -65,6 +70,7 @@ stage = Table(
     Column("provider", Text),
     Column("variant", Text),
     Column("seconds", Float, nullable=False),
+    Column("outcome", Text),
 )
 
 failure = Table(
@@ -87,6 +93,7 @@ class Result:
     reason: str
     host: str
     shape: str | None = None
+    batch: int | None = None
     is_opt: int = 1
     evidence: str | None = None
     p50_ms: float | None = None
@@ -119,18 +126,52 @@ class Result:
     recipe: Any = None
     placement: Any = None
     operators: Any = None
+    baseline_operators: Any = None
+
+
+@dataclass(frozen=True)
+class Change:
+    """A row of `change`, and an entry of a manifest's "changes"."""
+
+    provider: str
+    previous_version: int
+    summary: str
+    regression: str | None = None
+    p50_ms: float | None = None
+    previous_p50_ms: float | None = None
+    speed: float | None = None
+    speed_low: float | None = None
+    speed_high: float | None = None
+    samples: int | None = None
+    agreement: float | None = None
+    cosine: float | None = None
+    accuracy: float | None = None
+    previous_accuracy: float | None = None
+
+
+@dataclass(frozen=True)
+class File:
+    """A published file that holds a model or a part of one."""
+
+    name: str
+    digest: str
+    artifact: str
+    variant: str
+    recipe: Any
 
 
 _TYPES: dict[str, Any] = {"float": Float, "int": Integer, "Any": JSON(none_as_null=True)}
 
-result = Table(
-    "result",
-    metadata,
-    Column("id", Integer, primary_key=True),
-    _job_id(index=True),
-    *(
-        Column(name, _TYPES.get(annotation.split()[0], Text))
-        for name, annotation in Result.__annotations__.items()
-    ),
-    Index("result_status", "status", "job_id"),
-)
+
+def _rows_of_jobs(name: str, row: type, *indexes: Index) -> Table:
+    columns = (
+        Column(field, _TYPES.get(annotation.split()[0], Text))
+        for field, annotation in row.__annotations__.items()
+    )
+    key = Column("id", Integer, primary_key=True)
+    return Table(name, metadata, key, _job_id(index=True), *columns, *indexes)
+
+
+result = _rows_of_jobs("result", Result, Index("result_status", "status", "job_id"))
+change = _rows_of_jobs("change", Change)
+file = _rows_of_jobs("file", File, Index("file_digest", "digest"))

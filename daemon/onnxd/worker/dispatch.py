@@ -23,6 +23,10 @@ HANDLERS: dict[type, str] = {
     messages.Judge: "onnxd.worker.quality:judge",
     messages.Race: "onnxd.worker.trial:race",
     messages.Prove: "onnxd.worker.prove:prove",
+    messages.Versus: "onnxd.worker.versus:versus",
+    messages.Feed: "onnxd.worker.feeding:feed",
+    messages.Evaluate: "onnxd.worker.contest:evaluate",
+    messages.Pace: "onnxd.worker.contest:pace",
 }
 
 

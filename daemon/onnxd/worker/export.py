@@ -12,7 +12,7 @@ from typing import Literal
 
 import onnx
 
-from onnxd.messages import PORTABLE, Export, Exported, StageError
+from onnxd.messages import PORTABLE, Export, Exported, SampleHints, StageError
 from onnxd.worker import outputs, protos, sessions
 from onnxd.worker.errors import brief
 from onnxd.worker.formats import open_source
@@ -30,7 +30,7 @@ _QUANTIZED = (
 
 
 def export(request: Export) -> Exported:
-    gather_assets(request.drop)
+    gather_assets(request.drop.assets)
     source, path = open_source(request), Path(PORTABLE)
     errors: dict[str, str] = {}
     for strategy, write in source.strategies():
@@ -159,4 +159,9 @@ class _Verification:
             libraries=source.hints.libraries,
             notes=tuple(self.notes),
             versions=sessions.versions() | {"onnx": onnx.__version__} | source.hints.versions,
+            sample_hints=SampleHints(
+                source.hints.classifier or self.probing.labelled,
+                tuple(source.hints.label_names),
+                source.hints.image_defaults,
+            ),
         )

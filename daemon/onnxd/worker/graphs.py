@@ -82,3 +82,7 @@ def substitute(old: ir.Value, new: ir.Value) -> None:
         name, old.name = old.name, f"{old.name}_replaced"
         new.name = name
     old.replace_all_uses_with(new, replace_graph_outputs=True)
+
+
+def is_read(value: ir.Value) -> bool:
+    return bool(value.uses()) or value.is_graph_output()

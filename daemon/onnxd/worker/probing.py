@@ -80,7 +80,7 @@ class Probing:
             hints.image_defaults,
             hints.label_names,
         )
-        samples = split.read_samples(request, context)
+        samples = split.read_samples(context, request.preprocess)
         leading = (self.facts.inputs[0].shape or ("?",))[0]
         fixed = self.fixed_rows or (
             leading if isinstance(leading, int) and not samples.one_at_a_time else None

@@ -5,13 +5,14 @@ from __future__ import annotations
 import json
 import runpy
 from collections import defaultdict
+from dataclasses import asdict
 from pathlib import Path
 from statistics import median
 from typing import Any
 
 import onnxruntime as ort
 
-from onnxd.messages import CUDA, TENSORRT, VERSION, OperatorTime, Proof, Prove, StageError
+from onnxd.messages import VERSION, WORK, OperatorTime, Proof, Prove, StageError
 from onnxd.worker import timing
 from onnxd.worker.compare import MismatchError
 from onnxd.worker.errors import brief
@@ -46,13 +47,20 @@ def prove(request: Prove) -> Proof:
         timings += timing.measure(
             baseline, [model.run], probe.feeds, request.seconds / 20, fewest_rounds=2
         )
-    on_gpu = request.session.provider in (CUDA, TENSORRT)
-    probes = [opt, *others] if on_gpu else []
+    probes = [opt, *others] if request.session.on_gpu else []
     resident = {p.shape: ms for p in probes if (ms := _resident_ms(model, p.feeds))}
     path, settings = model.path, model.settings
+    plain = request.baseline if baseline else None
     del model, baseline
-    operators = _profile(published["Model"], path, settings, opt.feeds)
-    return Proof(errors, tuple(timings), operators, resident)
+    operators = _profile(published["Model"], path, settings, opt.feeds, path.parent)
+    before = (
+        _profile(
+            published["Model"], Path(plain.graph), asdict(plain.session), opt.feeds, Path(WORK)
+        )
+        if plain
+        else ()
+    )
+    return Proof(errors, tuple(timings), operators, resident, before)
 
 
 def _resident_ms(model: Any, feeds: Values) -> float | None:
@@ -68,19 +76,19 @@ def _resident_ms(model: Any, feeds: Values) -> float | None:
 
 
 def _profile(
-    model_class: Any, path: Path, settings: Any, feeds: Values
+    model_class: Any, path: Path, settings: Any, feeds: Values, folder: Path
 ) -> tuple[OperatorTime, ...]:
-    """Write profile.json beside the model, and sum its time by operator, slowest first."""
+    """Write profile.json into `folder`, and sum its time by operator, slowest first."""
     options = ort.SessionOptions()
     options.enable_profiling = True
-    options.profile_file_prefix = str(path.parent / "profile")
+    options.profile_file_prefix = str(folder / "profile")
     # A replayed CUDA graph runs no node of its own, so there would be nothing to see.
     plain = {k: v for k, v in settings["provider_options"].items() if k != "enable_cuda_graph"}
     settings = {**settings, "provider_options": plain, "pinned": False}
     model = model_class(path, settings, options=options)
     for _ in range(_PROFILED_RUNS):
         model.run(feeds)
-    profile = Path(model.session.end_profiling()).replace(path.parent / "profile.json")
+    profile = Path(model.session.end_profiling()).replace(folder / "profile.json")
     # Names of nodes are written unescaped.
     events = json.loads(profile.read_bytes(), strict=False)
 

@@ -55,7 +55,7 @@ def _cpu() -> dict[str, Any]:
 
 
 def hardware(session: Session) -> dict[str, Any]:
-    if session.provider not in (runtime.CUDA, runtime.TENSORRT):
+    if not session.on_gpu:
         return _cpu()
     try:
         gpu = sessions.gpu_of(session)

@@ -112,6 +112,7 @@ def measure(
     return [
         Timing(
             shape_label(feeds),
+            rows,
             float(np.median(own)),
             float(np.percentile(own, 95)),
             float(rows * 1000 / own.mean()),

@@ -46,10 +46,9 @@ def start_baseline(
 def trial(request: Trial) -> Tried:
     reference, folder, session = Reference.load(), Path(request.folder), request.session
     feeds, path = reference.probes[0].feeds, folder / "model.onnx"
-    on_gpu = session.provider in (runtime.CUDA, runtime.TENSORRT)
     operators: Counter[str] | None = None
     with explained("compile", "The runtime cannot run this candidate", _HINT):
-        gpu = sessions.gpu_of(session) if on_gpu else None
+        gpu = sessions.gpu_of(session) if session.on_gpu else None
         free = gpu.free_bytes() if gpu else 0
         if Path(request.graph) != path:
             session, operators = save_optimized(Path(request.graph), folder, session)

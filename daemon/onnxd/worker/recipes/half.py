@@ -38,16 +38,12 @@ _BIAS_INPUT = {
 _PASSES_EPSILON = {"Add", "Clip", "Max", "Sqrt", "Pow", "Reciprocal", "Expand"}
 
 
-def _is_read(value: ir.Value) -> bool:
-    return bool(value.uses()) or value.is_graph_output()
-
-
 def _is_bias(node: ir.Node, index: int) -> bool:
     return _BIAS_INPUT.get((node.domain, node.op_type)) == index
 
 
 def _takes_half(node: ir.Node, opset: int, kind: ir.DataType) -> bool:
-    if node.op_type.endswith("Normalization") and any(map(_is_read, node.outputs[1:3])):
+    if node.op_type.endswith("Normalization") and any(map(graphs.is_read, node.outputs[1:3])):
         return False  # Its statistics are float32 whatever its input is.
     if node.domain or node.op_type == "SimplifiedLayerNormalization":
         return node.domain in ("", MICROSOFT) and (not node.domain or node.op_type in _FUSED)
@@ -151,7 +147,7 @@ def _convert(model: ir.Model, request: Build, kind: ir.DataType) -> Rewritten:
     for path in watched.parent.glob(f"{watched.name}*"):
         path.unlink()
     computed = [*graph.inputs, *(value for node in graph for value in node.outputs)]
-    peaks = {v: named[v.name] for v in computed if v.name in named and _is_read(v)}
+    peaks = {v: named[v.name] for v in computed if v.name in named and graphs.is_read(v)}
     for value in graph.initializers.values():
         if (weight := graphs.constant(value)) is not None and weight.dtype == np.float32:
             peaks[value] = finite_peak(weight)
@@ -160,7 +156,7 @@ def _convert(model: ir.Model, request: Build, kind: ir.DataType) -> Rewritten:
         raise NothingToDoError(
             "its values leave the range of float16" if kept else "nothing in it can use 16 bits"
         )
-    for value in (value for node in chosen for value in node.outputs if not _is_read(value)):
+    for value in (value for node in chosen for value in node.outputs if not graphs.is_read(value)):
         value.type = value.shape = None
     for value in peaks:
         _halve(value, chosen, kind)

@@ -21,12 +21,8 @@ def _operands(node: ir.Node, count: int) -> list[ir.Value | None]:
     return [*node.inputs, *[None] * count][:count]
 
 
-def _read(value: ir.Value) -> bool:
-    return bool(value.uses()) or value.is_graph_output()
-
-
 def _skip_norm(node: ir.Node) -> bool:
-    if any(map(_read, node.outputs[1:3])):
+    if any(map(graphs.is_read, node.outputs[1:3])):
         return False
     add = Builder(node)
     data, skip, gain, shift, bias = _operands(node, 5)
@@ -37,7 +33,7 @@ def _skip_norm(node: ir.Node) -> bool:
         if value is not None and value.shape is None:
             value.type, value.shape = node.outputs[0].type, node.outputs[0].shape
     graphs.substitute(node.outputs[0], normal)
-    if len(node.outputs) > 3 and _read(node.outputs[3]):
+    if len(node.outputs) > 3 and graphs.is_read(node.outputs[3]):
         graphs.substitute(node.outputs[3], total)
     return True
 
@@ -56,7 +52,7 @@ def _attention(node: ir.Node) -> bool:
     data, packed, bias, mask, past, attention_bias = _operands(node, 6)
     weights = _joined(packed)
     plain = not past and not node.attributes.get_int("do_rotary", 0)
-    if weights is None or not plain or any(map(_read, node.outputs[1:])):
+    if weights is None or not plain or any(map(graphs.is_read, node.outputs[1:])):
         return False
     add = Builder(node)
     sizes = node.attributes.get_ints("qkv_hidden_sizes") or [weights.shape[1] // 3] * 3

@@ -11,17 +11,17 @@ from typing import Any
 
 import numpy as np
 
-from onnxd.messages import SNAPSHOT, WORK, Drop, Port
+from onnxd.messages import SNAPSHOT, WORK, Port
 from onnxd.worker.errors import listed
 from onnxd.worker.values import Array
 
 ASSETS = Path(WORK, "assets")
 
 
-def gather_assets(drop: Drop) -> None:
+def gather_assets(assets: Sequence[str]) -> None:
     """Bring the tokenizer and preprocessor files, which may lie at two depths, into one folder."""
     ASSETS.mkdir(parents=True, exist_ok=True)
-    for asset in drop.assets:
+    for asset in assets:
         shutil.copyfile(Path(SNAPSHOT, asset), ASSETS / Path(asset).name)
 
 

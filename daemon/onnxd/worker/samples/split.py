@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from onnxd.messages import SNAPSHOT, Export, Port, StageError
+from onnxd.messages import SNAPSHOT, Port, Preprocess, StageError
 from onnxd.worker.samples import arrays, batches, images, text
 from onnxd.worker.samples.batches import Batch, Samples
 from onnxd.worker.samples.context import Context
@@ -19,13 +19,17 @@ MOST_SAMPLES = 2000
 _MOST_TUNING = 128
 
 
-def read_samples(request: Export, context: Context) -> Samples:
+def read_samples(context: Context, preprocess: Preprocess) -> Samples:
     path = Path(SNAPSHOT, context.name)
     if path.is_file():
-        return arrays.read_arrays(path, context)
-    files = sorted(file for file in path.rglob("*") if file.is_file())
+        is_text = path.suffix.lower() in text.SUFFIXES
+        return text.read_text([path], context) if is_text else arrays.read_arrays(path, context)
+    # Hidden ones come only to `compare`, which does not go through the inbox.
+    files = sorted(
+        f for f in path.rglob("*") if f.is_file() and "/." not in f"/{f.relative_to(path)}"
+    )
     if pictures := [file for file in files if file.suffix.lower() in images.SUFFIXES]:
-        return images.read_images(path, pictures, context, request.preprocess)
+        return images.read_images(path, pictures, context, preprocess)
     if tables := [file for file in files if file.suffix.lower() in text.SUFFIXES]:
         return text.read_text(tables, context)
     raise StageError(

@@ -15,16 +15,24 @@ _FLOATS = [
     *("error", "agreement", "agreement_low", "cosine", "cosine_low", "accuracy", "source_accuracy"),
 ]
 _INTEGERS = [
-    *("is_opt", "size_bytes", "gpu_bytes", "copies"),
+    *("is_opt", "batch", "size_bytes", "gpu_bytes", "copies"),
     *("samples", "attention_fused", "attention_blocks"),
 ]
-_DOCUMENTS = ["recipe", "placement", "operators"]
+_DOCUMENTS = ["recipe", "placement", "operators", "baseline_operators"]
 _RESULT = ", ".join(f"r.{name}" for name in [*_TEXTS, *_FLOATS, *_INTEGERS, *_DOCUMENTS])
+_CHANGE_TEXTS = ["provider", "regression", "summary"]
+_CHANGE_INTEGERS = ["previous_version", "samples"]
+_CHANGE_FLOATS = [
+    *("p50_ms", "previous_p50_ms", "speed", "speed_low", "speed_high"),
+    *("agreement", "cosine", "accuracy", "previous_accuracy"),
+]
+_CHANGE = ", ".join(f"c.{name}" for name in [*_CHANGE_TEXTS, *_CHANGE_INTEGERS, *_CHANGE_FLOATS])
 
 _VIEWS = {
     "jobs": """
         SELECT id, model, version, source, digest, state, stage, attempts,
-               created_at, started_at, finished_at, path
+               created_at, started_at, finished_at, path, regression,
+               id IS (SELECT job_id FROM latest WHERE latest.model = job.model) AS is_latest
         FROM job""",
     "results": f"""
         SELECT r.job_id, j.model, j.version, {_RESULT}
@@ -38,6 +46,13 @@ _VIEWS = {
     "failures": """
         SELECT f.job_id, j.model, f.stage, f.provider, f.variant, f.kind, f.message, f.hint, f.log
         FROM failure f JOIN job j ON j.id = f.job_id""",
+    "changes": f"""
+        SELECT c.job_id, j.model, j.version, {_CHANGE}
+        FROM change c JOIN job j ON j.id = c.job_id""",
+    "files": """
+        SELECT f.job_id, j.model, j.version, f.name, f.digest, f.artifact, f.variant, f.recipe,
+               j.source, j.digest AS source_digest
+        FROM file f JOIN job j ON j.id = f.job_id""",
 }
 
 
@@ -61,6 +76,9 @@ def upgrade() -> None:
         Column("files", JSON, nullable=False),
         Column("export", JSON),
         Column("architecture", Text, index=True),
+        Column("environment", JSON),
+        Column("regression", Text),
+        Column("is_news", Integer, nullable=False, index=True),
         sqlite_autoincrement=True,
     )
     op.create_index("job_state", "job", ["state", "turn"])
@@ -84,6 +102,7 @@ def upgrade() -> None:
         Column("provider", Text),
         Column("variant", Text),
         Column("seconds", Float, nullable=False),
+        Column("outcome", Text),
     )
     op.create_table(
         "failure",
@@ -102,5 +121,21 @@ def upgrade() -> None:
         *(Column(name, JSON) for name in _DOCUMENTS),
     )
     op.create_index("result_status", "result", ["status", "job_id"])
+    op.create_table(
+        "change",
+        Column("id", Integer, primary_key=True),
+        _job_id(),
+        *(Column(name, Text) for name in _CHANGE_TEXTS),
+        *(Column(name, Integer) for name in _CHANGE_INTEGERS),
+        *(Column(name, Float) for name in _CHANGE_FLOATS),
+    )
+    op.create_table(
+        "file",
+        Column("id", Integer, primary_key=True),
+        _job_id(),
+        *(Column(name, Text) for name in ("name", "digest", "artifact", "variant")),
+        Column("recipe", JSON),
+    )
+    op.create_index("file_digest", "file", ["digest"])
     for name, query in _VIEWS.items():
         op.execute(f"CREATE VIEW {name} AS {query}")

@@ -1,0 +1,100 @@
+"""What the commands share: options, the configuration, and how each stops."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, NoReturn
+
+import typer
+
+from onnxd.outbox.phrases import printable
+
+if TYPE_CHECKING:
+    from onnxd.config import Config
+    from onnxd.store.queue import Queue
+
+ConfigFile = Annotated[
+    Path | None,
+    typer.Option(
+        "--config", metavar="FILE", help="Default: ./config.toml, else built-in defaults."
+    ),
+]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+JOB_NAME = typer.Argument(
+    metavar="MODEL|JOB", help="A job's number, or a model for its newest job."
+)
+
+
+def say(message: object, err: bool = False) -> None:
+    typer.echo(printable(message), err=err)
+
+
+def stop(message: object, code: int = 2) -> NoReturn:
+    say(f"onnxd: {message}", err=True)
+    raise typer.Exit(code)
+
+
+@contextmanager
+def configured(path: Path | None) -> Iterator[Config]:
+    import sqlite3
+
+    from onnxd.config import ConfigError, load_config
+    from onnxd.messages import StageError
+    from onnxd.store.reading import DatabaseError
+
+    try:
+        yield load_config(path)
+    except (ConfigError, DatabaseError) as error:
+        stop(error)
+    except StageError as error:
+        stop(f"{error.failure.message} {error.failure.hint}", 1)
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        stop(error, 1)  # Unlike a wrong configuration, it may pass, so systemd starts us again.
+    except Exception as error:
+        if not isinstance(cause := getattr(error, "orig", error), sqlite3.Error):
+            raise
+        stop(f"cannot use the database in the state folder: {cause}", 1)
+
+
+def require_owner(settings: Config, otherwise: str = "") -> None:
+    """Files that another user made in the state, root too, would be beyond the daemon's reach."""
+    state = settings.paths.state
+    if state.exists() and (owner := state.stat().st_uid) != os.geteuid():
+        stop(f"run this as the state folder's owner: sudo -u '#{owner}' …{otherwise}")
+
+
+@contextmanager
+def writing(settings: Config, create: bool = False) -> Iterator[Queue]:
+    from onnxd.pipeline import storage
+    from onnxd.store import database, reading
+    from onnxd.store.queue import Queue
+
+    if create:
+        storage.make_folders(settings.paths)
+    else:
+        reading.open_for_reading(settings.paths.state).close()  # It refuses if there is none yet.
+    engine = database.open_for_writing(settings.paths.state)
+    try:
+        yield Queue(engine)
+    except LookupError as error:
+        stop(f"{error}.", 1)
+    finally:
+        database.close(engine, settings.paths.state)
+
+
+def find_job(settings: Config, name: str, by_number: bool = True) -> dict[str, Any]:
+    import difflib
+
+    from onnxd.store import reading, reports
+
+    with closing(reading.open_for_reading(settings.paths.state)) as db:
+        if job := reports.find_job(db, name, by_number):
+            return job
+        nearest = difflib.get_close_matches(name, reports.models(db), n=1)
+    hint = f'Did you mean "{nearest[0]}"?' if nearest else "`onnxd status` lists them."
+    stop(f'there is no {"job or " * by_number}model "{name}". {hint}', 1)

@@ -1,0 +1,119 @@
+"""`onnxd status`: the queue, and the models that need a look."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import shlex
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from rich.console import Group, RenderableType
+from rich.text import Text
+
+from onnxd.cli.tables import console, grid
+from onnxd.config import Config
+from onnxd.outbox import phrases
+from onnxd.pipeline import staleness
+from onnxd.service.presence import running_daemon
+from onnxd.store import reading, reports
+from onnxd.store.reports import Row
+
+_MOST_LISTED = 10
+
+
+class Status:
+    def __init__(self, config: Config, limit: int) -> None:
+        self._config, self._limit = config, limit
+        self._surveys: dict[str, staleness.Offered] = {}
+
+    def offered(self) -> staleness.Offered:
+        """After an upgrade that the daemon has not seen yet, this takes a few seconds."""
+        if (offered := staleness.recorded(self._config)) is not None:
+            return offered
+        from onnxd.pipeline.providers import as_offered, survey_aside
+
+        if (key := staleness.installation(self._config)) not in self._surveys:
+            self._surveys[key] = as_offered(survey_aside(self._config))
+        return self._surveys[key]
+
+    def read(self) -> Row:
+        state, report, latest = self._config.paths.state, reports.NO_JOBS, []
+        if (state / reading.FILE).exists():
+            with contextlib.closing(reading.open_for_reading(state)) as db:
+                report, latest = reports.status(db, self._limit), reports.latest(db)
+        stale = staleness.stale(latest, self.offered()) if latest else []
+        return report | {"stale": stale, "daemon": running_daemon(state)}
+
+    def print(self, as_json: bool) -> None:
+        if as_json:
+            print(json.dumps(self.read(), indent=2))
+        else:
+            console().print(Group(*_parts(self.read(), self._config.paths.inbox)))
+
+    def watch(self, as_json: bool) -> None:
+        """In place on a terminal. Elsewhere, and as lines of JSON, each change is printed anew."""
+        from rich.live import Live
+
+        out, shown = console(), None
+        in_place = out.is_terminal and not as_json
+        live = Live(console=out, auto_refresh=False)
+        with contextlib.suppress(KeyboardInterrupt), live if in_place else contextlib.nullcontext():
+            while True:
+                if (report := self.read()) != shown:
+                    shown, page = report, Group(*_parts(report, self._config.paths.inbox))
+                    if in_place:
+                        live.update(page, refresh=True)
+                    elif as_json:
+                        print(json.dumps(report), flush=True)
+                    else:
+                        out.print(page, "")
+                time.sleep(1)
+
+
+def _line(text: str, style: str = "") -> Text:
+    return Text(phrases.printable(text), style)
+
+
+def _outcome(job: Row) -> str:
+    def winner(row: Row) -> str:
+        gain = phrases.times(row["speedup"]) if "×" in row["reason"] else "no gain"
+        accuracy = "" if row["accuracy"] is None else f", accuracy {row['accuracy']:.1%}"
+        return f"{row['provider']}: {phrases.ms(row['p50_ms'])} ms, {gain}{accuracy}"
+
+    winners = "; ".join(map(winner, job["published"])) + "; REGRESSION" * bool(job["regression"])
+    return winners or job["failure"] or job["stage"] or ""
+
+
+def _parts(report: Row, inbox: Path) -> Iterator[RenderableType]:
+    if report["daemon"] and (reason := report["daemon"]["paused"]):
+        yield _line(f"Paused: {reason}. It resumes by itself.", "bold")
+    elif not report["daemon"] and report["counts"]["queued"] + report["counts"]["running"]:
+        yield _line("No daemon is running, so the queue waits for `onnxd run`.", "bold")
+    if not report["jobs"]:
+        yield _line(f"No jobs yet. Start `onnxd run`, and drop a model into\n{inbox}")
+        return
+    rows = [
+        (
+            str(j["id"]),
+            j["model"],
+            f"{j['version'] or ''}{' *'[j['is_latest']]}",
+            j["state"],
+            _outcome(j),
+        )
+        for j in report["jobs"]
+    ]
+    yield grid(rows, ("job", "model", "version", "state", "result"), right=(0, 2))
+    counts = ", ".join(f"{count} {state}" for state, count in report["counts"].items() if count)
+    yield _line(counts + "; * is latest" * any(job["is_latest"] for job in report["jobs"]))
+    for job in report["regressions"][:_MOST_LISTED]:
+        undo = f"It is latest; `onnxd rollback {shlex.quote(job['model'])}` goes back."
+        what = f"Regression: {job['model']}, version {job['version']}: {job['regression']}."
+        yield _line(f"{what} {undo if job['is_latest'] else 'It is not latest.'}", "red")
+    for job in report["stale"][:_MOST_LISTED]:
+        yield _line(f"Stale: {job['model']}, version {job['version']}: {job['reason']}.", "yellow")
+    if left := sum(len(report[key][_MOST_LISTED:]) for key in ("regressions", "stale")):
+        yield _line(f"And {left} more, which --json lists.")
+    if report["stale"]:
+        yield _line("`onnxd retry --stale` builds what is stale again.")

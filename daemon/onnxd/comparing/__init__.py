@@ -1,0 +1,1 @@
+"""`onnxd compare`: published versions and any ONNX files, on one data set."""

@@ -1,0 +1,126 @@
+"""Keep a Triton model repository at each model's `latest`."""
+
+from __future__ import annotations
+
+import fcntl
+import os
+import re
+import shutil
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from onnxd.messages import CPU, CUDA, StageError
+from onnxd.outbox.publish import ModelFolder, replace_text, sync, sync_tree
+
+_CONFIG = "config.pbtxt"
+_HEADER = "# Written by onnxd, which replaces this folder's contents at each new version."
+_TYPES = {"float16": "FP16", "float32": "FP32", "float64": "FP64", "bfloat16": "BF16"}
+# How Triton's ONNX Runtime backend numbers the runtime's levels.
+_LEVELS = {"basic": -1, "all": 0, "extended": 1, "disabled": 2}
+
+
+def _refusal(message: str) -> StageError:
+    return StageError("triton", message, "The version is published; serve it with its run.py.")
+
+
+def _quoted(text: str) -> str:
+    plain = re.sub(rb"[^\w ./:+-]", lambda found: b"\\%03o" % found[0][0], text.encode())
+    return f'"{plain.decode()}"'
+
+
+def _port(side: str, port: dict[str, Any]) -> str:
+    kind, shape = port["type"], port["shape"]
+    known = kind in _TYPES or re.fullmatch(r"bool|string|u?int(8|16|32|64)", kind)
+    if not known or shape is None or 0 in shape or (side == "input" and not shape):
+        what = f"{kind} of shape {'unknown' if shape is None else shape}"
+        raise _refusal(f'Triton cannot declare the {side} "{port["name"]}", which is {what}.')
+    dims = [dim if isinstance(dim, int) else -1 for dim in shape] or [1]
+    data_type = f"TYPE_{_TYPES.get(kind, kind.upper())}"
+    return f"{side} {{ name: {_quoted(port['name'])} data_type: {data_type} dims: {dims} }}"
+
+
+def _artifact(manifest: dict[str, Any], wanted: str | None) -> str:
+    """Only a graph that needs no compiled cache is, under Triton, what was verified."""
+    artifacts = manifest["artifacts"]
+    names = [wanted, "portable"] if wanted else manifest["preference"]
+    plain = (
+        n for n in names if n in artifacts and artifacts[n]["session"]["provider"] in (CPU, CUDA)
+    )
+    return str(next(plain))
+
+
+def _lines(manifest: dict[str, Any], name: str) -> Iterator[str]:
+    entry = manifest["artifacts"][name]
+    session = entry["session"]
+    if session["libraries"]:
+        raise _refusal("It needs an operator library, which Triton would run unconfined.")
+    yield _HEADER
+    yield f"# The {name} artifact, {entry['variant']}, published at {manifest['published_at']}."
+    yield f"name: {_quoted(manifest['model'])}"
+    yield 'backend: "onnxruntime"'
+    yield "max_batch_size: 0"
+    yield f"version_policy {{ specific {{ versions: {manifest['version']} }} }}"
+    yield from (_port(side, port) for side in ("input", "output") for port in manifest[f"{side}s"])
+    yield f"instance_group {{ kind: KIND_{'GPU' if session['provider'] == CUDA else 'CPU'} }}"
+    yield f"optimization {{ graph {{ level: {_LEVELS[session['optimization']]} }} }}"
+    if threads := session["threads"]:
+        yield f'parameters {{ key: "intra_op_thread_count" value {{ string_value: "{threads}" }} }}'
+
+
+def update(
+    repository: Path, outbox: ModelFolder, provider: str | None, pulse: Callable[[], object]
+) -> None:
+    """The files arrive first, and one rename of the configuration then switches Triton to them."""
+    repository.mkdir(parents=True, exist_ok=True)
+    lock = os.open(repository, os.O_RDONLY)
+    try:
+        fcntl.flock(lock, fcntl.LOCK_EX)  # Against `rollback`, so `latest` is read only now.
+        if manifest := outbox.latest_manifest():
+            _update(repository, outbox, manifest, _artifact(manifest, provider), pulse)
+    finally:
+        os.close(lock)
+
+
+def _update(
+    repository: Path,
+    outbox: ModelFolder,
+    manifest: dict[str, Any],
+    artifact: str,
+    pulse: Callable[[], object],
+) -> None:
+    folder, version = repository / outbox.path.name, str(manifest["version"])
+    staging, current = repository / ".staging", folder / _CONFIG
+    # Another artifact of the same version must not take the place of files that are in use.
+    name = f"{artifact}.onnx"
+    text = "\n".join([*_lines(manifest, artifact), f"default_model_filename: {_quoted(name)}", ""])
+    old = current.read_text(errors="replace") if current.exists() else ""
+    if folder.exists() and not old.startswith(_HEADER):
+        raise _refusal(f"{folder} was not written by onnxd, so it is left as it is.")
+    shutil.rmtree(staging, ignore_errors=True)
+    try:
+        if old != text or not (folder / version / name).exists():
+            # As a folder, the one form in which Triton keeps a model's data file with it.
+            (staging / version / name).mkdir(parents=True)
+            for file in (outbox.path / version / artifact).glob("model.onnx*"):
+                pulse()
+                shutil.copyfile(file, staging / version / name / file.name)
+            (staging / _CONFIG).write_text(text, encoding="utf-8")
+            sync_tree(staging)
+            _switch(staging, folder, Path(version, name), text)
+        for path in [*folder.glob("[0-9]*"), *folder.glob(f"{version}/*")]:
+            if path not in (folder / version, folder / version / name):
+                shutil.rmtree(path)
+    finally:
+        shutil.rmtree(staging, ignore_errors=True)
+
+
+def _switch(staging: Path, folder: Path, model: Path, config: str) -> None:
+    if not folder.exists():
+        staging.rename(folder)
+    else:
+        missing = next((p for p in (model.parent, model) if not (folder / p).exists()), None)
+        if missing:
+            (staging / missing).rename(folder / missing)
+        replace_text(folder / _CONFIG, config)
+    sync(folder)

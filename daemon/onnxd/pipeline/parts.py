@@ -1,0 +1,120 @@
+"""The parts of a job that each run on one machine: its export, and its work on one provider."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import structlog
+
+from onnxd import messages as m
+from onnxd.config import Options
+from onnxd.messages import PORTABLE, SNAPSHOT, VERSION, WORK, StageError
+from onnxd.pipeline import plans, regression
+from onnxd.pipeline.artifacts import Artifacts
+from onnxd.pipeline.effort import EFFORTS
+from onnxd.pipeline.regression import Previous
+from onnxd.pipeline.search import Search, plan_from
+from onnxd.pipeline.steps import Steps
+from onnxd.pipeline.version import furnish
+from onnxd.store.queue import Place
+from onnxd.store.tables import Change, Result
+
+log = structlog.get_logger()
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """The portable model: its manifest entry, and the settings that give its true answers."""
+
+    exported: m.Exported
+    entry: dict[str, Any]
+    reference: m.Session
+
+
+@dataclass(frozen=True)
+class Assignment:
+    """`last_winner` is a recipe that counts only in `last_environment`."""
+
+    provider: str
+    prepared: Prepared
+    last_winner: Any
+    last_environment: Any
+    previous: Previous | None
+
+
+@dataclass(frozen=True)
+class Optimized:
+    """No `p50_ms` if no candidate passed."""
+
+    provider: str
+    facts: m.ProviderFacts
+    results: tuple[Result, ...]
+    artifacts: dict[str, dict[str, Any]]
+    p50_ms: float | None
+    change: Change | None
+
+
+def prepare(steps: Steps, options: Options) -> Prepared:
+    exported = _export(steps, options)
+    log.info(
+        "exported", format=exported.format, evidence=exported.evidence, shapes=list(exported.shapes)
+    )
+    for note in exported.notes:
+        log.info("note", note=note)
+    furnish(steps, exported, ["portable"])
+    artifacts, exact = Artifacts(steps, exported), exported.precision == "float32"
+    reference = artifacts.add_portable(
+        options.tolerance.float32 if exact else options.tolerance.float16
+    )
+    if exported.precision == "quantized":  # The runtime's fusions change how it rounds.
+        reference = replace(reference, optimization="disabled")
+    return Prepared(exported, artifacts.entries["portable"], reference)
+
+
+def optimize(
+    steps: Steps, options: Options, assignment: Assignment, facts: m.ProviderFacts
+) -> Optimized:
+    """Search, and leave the proven winner in the version's folder."""
+    name, exported = assignment.provider, assignment.prepared.exported
+    search = Search(steps, name, facts, assignment.prepared.reference, options, exported)
+    known = options.keep == "winner" and assignment.last_environment == facts.environment
+    plans.explore(search, plan_from(assignment.last_winner) if known else None)
+    artifacts, change = Artifacts(steps, exported), None
+    winner = artifacts.add_winner(search)
+    if winner and winner.tried and assignment.previous:
+        new = m.Runnable(f"{VERSION}/{name}/model.onnx", winner.tried.session)
+        change = regression.compare(steps, name, new, assignment.previous, search.effort)
+    results = tuple(row for c in search.candidates for row in c.results(name, exported, steps.host))
+    p50_ms = winner.timing.p50_ms if winner and winner.timing else None
+    return Optimized(name, facts, results, artifacts.entries, p50_ms, change)
+
+
+def _export(steps: Steps, options: Options) -> m.Exported:
+    drop, code, trained = steps.job.drop, steps.config.security.code, None
+    if drop.kind == "script":
+        trained = steps.ask(Place("train"), m.Train(drop, code), m.Trained, files=()).path
+    request = m.Export(
+        drop=drop,
+        code=code,
+        trained=trained,
+        architecture=options.architecture,
+        weights=options.weights,
+        opset=options.opset,
+        custom_ops=options.custom_ops,
+        shapes=options.ranges(),
+        preprocess=m.Preprocess(**options.preprocess.model_dump()),
+        accuracy=options.accuracy.message(),
+        tolerance=options.tolerance.float32,
+        half_tolerance=options.tolerance.float16,
+        seconds=EFFORTS[options.effort].samples,
+    )
+    files = [PORTABLE, f"{WORK}/reference.npz"]
+    exported = steps.ask(Place("export"), request, m.Exported, files)
+    # The daemon copies these into the version, on the word of a worker that may have run code.
+    dropped = {Path(SNAPSHOT, path) for path in steps.job.files} if options.custom_ops else set()
+    if not dropped.issuperset(map(Path, exported.libraries)):
+        message = "The export names an operator library that is not in the drop."
+        raise StageError("outside-drop", message, "Name it by custom_ops in the options file.")
+    return exported

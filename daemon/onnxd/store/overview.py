@@ -1,0 +1,65 @@
+"""What the index page, the metrics and the hook read."""
+
+from __future__ import annotations
+
+from sqlite3 import Connection
+
+from onnxd.store import reports
+from onnxd.store.reports import Row, rows
+
+_MOST_VERSIONS = 30
+_MOST_FAILURES = 50
+_FIGURES = """provider, variant, reason, shape, p50_ms, speedup, size_bytes,
+              error, agreement, cosine, accuracy, evidence, host"""
+
+
+def best(db: Connection) -> list[Row]:
+    return rows(db, f"SELECT model, version, {_FIGURES} FROM best ORDER BY model, p50_ms")
+
+
+def page(db: Connection, most_histories: int) -> Row:
+    """With the histories of the models that changed last, and have more than one version."""
+    recent = """
+        SELECT model FROM (
+            SELECT model, (SELECT max(id) FROM job WHERE job.model = latest.model) AS newest
+            FROM latest
+            WHERE EXISTS (SELECT 1 FROM job WHERE job.model = latest.model AND version > 1)
+        ) ORDER BY newest DESC LIMIT :most"""
+    history = """
+        SELECT j.model, j.version, j.source, j.path, j.is_latest,
+               r.provider, r.p50_ms, r.accuracy, c.summary, c.regression
+        FROM (SELECT * FROM jobs WHERE model = :model AND version NOT NULL
+              ORDER BY version DESC LIMIT :most) j
+        CROSS JOIN result r ON r.job_id = j.id AND r.status = 'published' AND r.is_opt
+        LEFT JOIN change c ON c.job_id = j.id AND c.provider = r.provider
+        ORDER BY j.version DESC, r.provider"""
+    failed = "SELECT id, source FROM job WHERE state = 'failed' ORDER BY turn DESC LIMIT :most"
+    return {
+        "best": best(db),
+        "regressions": reports.regressions(db),
+        "histories": {
+            row["model"]: rows(db, history, model=row["model"], most=_MOST_VERSIONS)
+            for row in rows(db, recent, most=most_histories)
+        },
+        "failures": [
+            job | reports.cause(db, job["id"]) for job in rows(db, failed, most=_MOST_FAILURES)
+        ],
+        "failed": db.execute("SELECT count(*) FROM job WHERE state = 'failed'").fetchone()[0],
+    }
+
+
+def event(db: Connection, job_id: int) -> Row:
+    """A job that has ended, as the hook is told of it."""
+    (job,) = rows(db, "SELECT * FROM jobs WHERE id = :id", id=job_id)
+    winners = (
+        f"SELECT {_FIGURES} FROM results WHERE job_id = :id AND status = 'published' AND is_opt"
+    )
+    failed = job["state"] == "failed"
+    return {
+        "event": "failed" if failed else "published",
+        "job_id": job_id,
+        **{key: job[key] for key in ("model", "version", "path", "source", "digest", "regression")},
+        "is_latest": bool(job["is_latest"]),
+        "results": rows(db, winners, id=job_id),
+        "failure": reports.cause(db, job_id) if failed else None,
+    }
