@@ -10,7 +10,7 @@ from sqlalchemy import text
 from onnxd.messages import Drop, Failure
 from onnxd.store import tables
 from onnxd.store.database import open_for_writing
-from onnxd.store.queue import Place, Queue
+from onnxd.store.queue import Place, Published, Queue
 from onnxd.store.reading import DatabaseError
 
 
@@ -71,7 +71,7 @@ def test_the_queue_follows_its_model_under_random_operations(tmp_path, seed):
                     "running",
                     "succeeded",
                     queue.succeed,
-                    (job, version, [], queue.is_newest(job)),
+                    (job, Published(version), int),
                 ),
                 "fail": (
                     "running",

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import difflib
+import importlib.util
+import ipaddress
 import math
 import re
 import shlex
 import tomllib
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, TypeVar, get_args
+from urllib.parse import urlsplit
 
 from pydantic import (
     BaseModel,
@@ -35,6 +38,8 @@ _CACHE_OPTIONS = {messages.TENSORRT: "trt_engine_cache_path", messages.OPENVINO:
 _TAKEN_NAMES = ("portable", "variants", "lib")
 
 Count = Annotated[int, Field(gt=0, strict=True)]
+NAME = r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,99}"
+Name = Annotated[str, Field(pattern=f"^{NAME}$")]
 Share = Annotated[float, Field(gt=0, le=1)]
 Effort = Literal["quick", "standard", "thorough"]
 _listed = BeforeValidator(lambda value: value if isinstance(value, list | tuple) else [value])
@@ -188,6 +193,53 @@ class Provider(Table):
     device_id: NonNegativeInt | None = None
     options: dict[str, str | bool | int] = {}
     cache_option: str | None = None
+    worker_class: Name | None = None
+
+
+class Fleet(Table):
+    scheduler: str | None = None
+    ca: Path | None = None
+    certificate: Path | None = None
+    key: Path | None = None
+    wait_seconds: PositiveFloat = 600
+    classes: Annotated[tuple[Name, ...], _listed] = ()
+    cache_gb: NonNegativeFloat = 50
+    lock: Path = Path("/dev/shm/onnxd-turns")
+
+    @property
+    def uses_tls(self) -> bool:
+        return (self.scheduler or "").startswith("tls://")
+
+    @model_validator(mode="after")
+    def _safe(self) -> Self:
+        if self.scheduler is None:
+            if self.model_fields_set:
+                raise ValueError('it needs a scheduler, such as "tls://host:8786"')
+            return self
+        address = urlsplit(self.scheduler)
+        if address.scheme not in ("tcp", "tls") or not address.hostname or not address.port:
+            raise ValueError('scheduler must look like "tls://host:8786" or "tcp://127.0.0.1:8786"')
+        if not self.uses_tls and not is_loopback(address.hostname):
+            raise ValueError(
+                f"{address.hostname} is not loopback, and Dask runs whatever it is sent, so it "
+                "needs mutual TLS: use tls://, and set ca, certificate and key"
+            )
+        given = [bool(file) for file in (self.ca, self.certificate, self.key)]
+        if given != [self.uses_tls] * 3:
+            raise ValueError("mutual TLS needs all of ca, certificate, key and a tls:// scheduler")
+        return self
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+def require_fleet() -> None:
+    if not importlib.util.find_spec("distributed"):
+        raise ConfigError('[fleet] needs Dask: install onnxd\'s "fleet" extra.')
 
 
 class Config(Table):
@@ -201,6 +253,7 @@ class Config(Table):
     metrics: Metrics = Metrics()
     providers: dict[str, Provider] = {name: Provider() for name in ("cpu", "cuda", "tensorrt")}
     model: Options = Options()
+    fleet: Fleet = Fleet()
     _file: Path | None = None
 
     @property
@@ -210,14 +263,25 @@ class Config(Table):
     @property
     def lock(self) -> Path:
         """Where all that runs a model on this machine takes turns."""
-        return self.paths.state / "turns"
+        return self.fleet.lock if self.fleet.scheduler else self.paths.state / "turns"
+
+    def offered_as(self, provider: str) -> str:
+        """A worker's own name for it: "cuda-h100", of the class "h100", is "cuda" there."""
+        table = self.providers[provider]
+        if not table.worker_class:
+            return provider
+        usual = (key for key, name in EXECUTION_PROVIDERS.items() if name == table.name)
+        short = provider.removesuffix(f"-{table.worker_class}")
+        return short if short != provider else next(usual, provider)
 
     @model_validator(mode="after")
     def _known_providers(self) -> Self:
         for key, provider in self.providers.items():
             if not re.fullmatch(r"\w[\w-]*", key, re.ASCII) or key in _TAKEN_NAMES:
                 raise ValueError(f'providers: "{key}" cannot name a folder in a version')
-            if not provider.name and key not in EXECUTION_PROVIDERS:
+            if provider.worker_class and not self.fleet.scheduler:
+                raise ValueError(f"providers.{key}.worker_class needs a [fleet] table")
+            if not provider.name and self.offered_as(key) not in EXECUTION_PROVIDERS:
                 raise ValueError(
                     f'providers: unknown provider "{key}"; choose from '
                     f"{', '.join(EXECUTION_PROVIDERS)}, or give its table ONNX Runtime's name "
@@ -232,7 +296,7 @@ class Config(Table):
 
     def session(self, provider: str) -> messages.Session:
         table = self.providers[provider]
-        name = table.name or EXECUTION_PROVIDERS[provider]
+        name = table.name or EXECUTION_PROVIDERS[self.offered_as(provider)]
         # CUDA reads a switch as 0 or 1, TensorRT and OpenVINO as True or False.
         options = {
             key: str(int(value) if isinstance(value, bool) and name == messages.CUDA else value)
@@ -247,7 +311,11 @@ class Config(Table):
 
 
 T = TypeVar("T", bound=Table)
-_OPTIONAL_PATHS = [("triton", "repository"), ("metrics", "file")]
+_OPTIONAL_PATHS = [
+    ("triton", "repository"),
+    ("metrics", "file"),
+    *(("fleet", key) for key in ("ca", "certificate", "key", "lock")),
+]
 
 
 def load_config(path: Path | None) -> Config:
@@ -265,7 +333,8 @@ def load_config(path: Path | None) -> Config:
         key: p.model_copy(update={"python": p.python and base / p.python.expanduser()})
         for key, p in config.providers.items()
     }
-    update: dict[str, Any] = {"paths": Paths(**paths), "providers": providers}
+    update: dict[str, Any] = {"paths": Paths(**paths)}
+    update |= {"providers": providers} if "providers" in config.model_fields_set else {}
     for table, key in (("inbox", "link_targets"), ("security", "readable")):
         given = getattr(config, table)
         folders = tuple((base / folder.expanduser()).resolve() for folder in getattr(given, key))

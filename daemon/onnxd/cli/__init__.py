@@ -15,6 +15,6 @@ for command in (
     *(running.run, operating.submit),
     *(asking.status, asking.show, asking.query, asking.compare),
     *(operating.retry, operating.cancel, operating.rollback, operating.prune),
-    *(running.reproduce, running.doctor, running.init),
+    *(running.reproduce, running.doctor, running.init, running.worker),
 ):
     app.command()(command)

@@ -14,11 +14,11 @@ from onnxd.outbox import phrases
 
 def _row(score: Score, multiplier: float) -> dict[str, Any]:
     quality, timing = score.quality if score.is_real else None, score.timing
-    alike = quality if score.reference else None
     return {
         "model": score.subject.model,
         "version": score.subject.version,
         "variant": score.entry.variant,
+        "is_winner": score.entry.is_winner,
         "provider": score.entry.provider,
         "samples": quality and quality.samples,
         "accuracy": quality and quality.accuracy,
@@ -34,7 +34,7 @@ def _row(score: Score, multiplier: float) -> dict[str, Any]:
         "size_bytes": score.size_bytes,
         "path": score.entry.runnable.graph,
         "problem": score.problem,
-    } | ({} if alike or not quality else {"reference": "itself"})
+    }
 
 
 def save(path: Path, scores: Sequence[Score], multiplier: float) -> None:
@@ -47,7 +47,10 @@ def _name(score: Score) -> str:
     subject, entry = score.subject, score.entry
     provider = "" if entry.provider == "cpu" else f" on {entry.provider}"
     version = f"/{subject.version}" if subject.version else ""
-    return f"{subject.model}{version} {entry.variant.replace('+', ' +')}{provider}".strip()
+    return (
+        f"{subject.model}{version} {entry.variant.replace('+', ' +')}{provider}".strip()
+        + " (winner)" * entry.is_winner
+    )
 
 
 def _cells(scores: Sequence[Score], multiplier: float) -> Iterator[Sequence[str]]:
@@ -86,5 +89,5 @@ def show(scores: Sequence[Score], notes: Sequence[str], multiplier: float) -> No
         out.print()
     if multiplier != 1:
         out.print(f"Latency is an estimate: {multiplier:g} times what was measured here.")
-    for note in [*notes, *(f"{_name(s)}: {s.problem}" for s in scores if s.problem)]:
+    for note in [*dict.fromkeys(notes), *(f"{_name(s)}: {s.problem}" for s in scores if s.problem)]:
         out.print(note)

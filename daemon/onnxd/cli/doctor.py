@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator
+from contextlib import closing
 from importlib import metadata
 
 from onnxd.cli.tables import console, grid
-from onnxd.config import Config
+from onnxd.config import Config, require_fleet
 from onnxd.executors import sandbox
 from onnxd.messages import Failure
 from onnxd.pipeline.providers import survey_aside
@@ -26,7 +27,8 @@ def _providers(config: Config) -> list[Finding]:
     none_works = all(isinstance(facts, Failure) for facts in checks.values())
     for name, facts in checks.items():
         if isinstance(facts, Failure):
-            verdict = "FAILS" if config.providers[name].required or none_works else "skipped"
+            needed = config.providers[name].required or none_works
+            verdict = "FAILS" if needed and not config.fleet.scheduler else "skipped"
             findings.append((name, verdict, f"{facts.message}. {facts.hint}"))
         else:
             runtime = facts.versions["onnxruntime"]
@@ -71,8 +73,45 @@ def _code(policy: str) -> Finding:
     return "sandbox", "works", what
 
 
+def _fleet(config: Config) -> Iterator[Finding]:
+    require_fleet()
+    from onnxd.fleet.link import Link
+    from onnxd.fleet.protocol import wanted_resource
+
+    with closing(Link(config.fleet, logs=False)) as link:
+        obstacle, members = link.obstacle, sorted(link.members.values(), key=lambda m: m.name)
+    if obstacle:
+        yield "scheduler", "FAILS", f"{obstacle}. Check that it runs, and the certificates."
+        return
+    yield "scheduler", "works", str(config.fleet.scheduler)
+    for member in members:
+        offers = [
+            f"{name} ({own['hardware']['name']}, ONNX Runtime {own['versions']['onnxruntime']})"
+            for name, own in member.providers.items()
+        ]
+        offers += [f"class {name}" for name in member.classes]
+        text = member.refusal or f"{member.address}: {'; '.join(offers)}"
+        yield f"worker {member.name}", "REFUSED" if member.refusal else "ready", text
+    serving = {
+        name: [
+            member.name for member in members if wanted_resource(config, name) in member.resources
+        ]
+        for name in config.providers
+    }
+    for name, workers in serving.items():
+        needed = config.providers[name].required or not any(serving.values())
+        verdict = "served" if workers else "FAILS" if needed else "skipped"
+        yield name, verdict, ", ".join(workers) or "no worker offers it"
+
+
 def examine(config: Config) -> bool:
     """Print the findings, and tell whether jobs can succeed."""
     findings = [*_providers(config), *_surroundings(config), _code(config.security.code)]
-    console().print(grid(findings))
+    out = console()
+    if config.fleet.scheduler:
+        out.print("This machine", grid(findings), "", "The fleet", sep="\n")
+        findings += (fleet := list(_fleet(config)))
+        out.print(grid(fleet))
+    else:
+        out.print(grid(findings))
     return all(verdict != "FAILS" for _, verdict, _ in findings)

@@ -34,6 +34,27 @@ def run(
             stop(error)
 
 
+def worker(
+    config: ConfigFile = None,
+    host: Annotated[
+        str | None,
+        typer.Option(metavar="ADDRESS", help="HOST or HOST:PORT, where the scheduler reaches it."),
+    ] = None,
+    name: Annotated[str | None, typer.Option(help="Default: this machine's name.")] = None,
+) -> None:
+    """Join this machine to a fleet."""
+    import platform
+
+    from onnxd.service import logs, member, presence
+
+    with configured(config) as settings:
+        logs.configure_logs()
+        try:
+            member.run(settings, name or platform.node(), host)
+        except presence.AlreadyRunningError as error:
+            stop(f"{error} Give a second worker another --name.")
+
+
 def reproduce(
     request: Annotated[Path, typer.Argument(help="A .json file in a job's logs folder.")],
     provider: Annotated[str | None, typer.Option(help="Use this provider's environment.")] = None,

@@ -32,6 +32,8 @@ class Status:
         """After an upgrade that the daemon has not seen yet, this takes a few seconds."""
         if (offered := staleness.recorded(self._config)) is not None:
             return offered
+        if self._config.fleet.scheduler:
+            return {}
         from onnxd.pipeline.providers import as_offered, survey_aside
 
         if (key := staleness.installation(self._config)) not in self._surveys:

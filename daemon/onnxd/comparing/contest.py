@@ -158,11 +158,7 @@ class Contest:
             return [Score(lead, lead.entries[0], number, problem=_problem(error))]
         scores = []
         for subject in pending:
-            borrows = not subject.version and not subject.assets
-            if subject is not lead and (
-                self._samples(subject) not in (self._samples(lead), None)
-                or not (subject.reading == lead.reading or borrows)
-            ):
+            if subject is not lead and not self._reads_alike(subject, lead):
                 continue
             source = subject if subject.version else lead
             first = self._score(Score(subject, subject.entries[0], number), source, lead)
@@ -175,6 +171,11 @@ class Contest:
             )
         self._time([score for score in scores if score.quality])
         return scores
+
+    def _reads_alike(self, subject: Subject, lead: Subject) -> bool:
+        same_data = self._settings.data or subject.samples_key in (lead.samples_key, None)
+        borrows = not subject.version and not subject.assets
+        return bool(same_data) and (borrows or subject.reading == lead.reading)
 
     def _score(self, score: Score, source: Subject, lead: Subject) -> Score:
         reference, entry = source.entries[0], score.entry

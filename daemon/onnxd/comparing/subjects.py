@@ -25,6 +25,7 @@ class Entry:
     variant: str
     provider: str
     runnable: m.Runnable
+    is_winner: bool = False
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,8 @@ class Subject:
     entries: tuple[Entry, ...]
     options: Options
     samples: Path | None
+    # Equal for versions that came with the same samples.
+    samples_key: object
     hints: m.SampleHints = field(default_factory=m.SampleHints)
 
     @property
@@ -99,7 +102,7 @@ def _file(config: Config, path: Path, shown: Path) -> Subject:
         raise LookupError(error) from error
     samples = beside(f"{path.stem}.npz", f"{path.stem}.samples", "samples.npz", "samples")
     entry = Entry("", "cpu", m.Runnable(str(path), m.Session(threads=options.threads or 0)))
-    return Subject(name, None, path.parent, (entry,), options, samples)
+    return Subject(name, None, path.parent, (entry,), options, samples, samples)
 
 
 def _version(config: Config, folder: Path) -> Subject:
@@ -115,8 +118,21 @@ def _version(config: Config, folder: Path) -> Subject:
     plain = replace(plain, session=replace(plain.session, threads=options.threads or 0))
     entries[0] = replace(entries[0], runnable=plain)
     samples = _dropped_samples(config, manifest)
+    name = samples and samples.as_posix().rpartition(f"/{SNAPSHOT}/")[2]
+    key = [
+        sha
+        for file, sha in manifest["source"]["files"].items()
+        if f"{file}/".startswith(f"{name}/")
+    ]
     return Subject(
-        manifest["model"], manifest["version"], folder, tuple(entries), options, samples, hints
+        manifest["model"],
+        manifest["version"],
+        folder,
+        tuple(entries),
+        options,
+        samples,
+        key or None,
+        hints,
     )
 
 
@@ -127,8 +143,7 @@ def _entry(folder: Path, name: str, entry: dict[str, Any]) -> Entry:
     if name == "portable":
         return Entry("portable", "cpu", runnable)
     is_winner = not name.startswith("variants/")
-    variant = entry["variant"] + " (winner)" * is_winner
-    return Entry(variant, name if is_winner else name.split("/")[1], runnable)
+    return Entry(entry["variant"], name if is_winner else name.split("/")[1], runnable, is_winner)
 
 
 def _dropped_samples(config: Config, manifest: dict[str, Any]) -> Path | None:

@@ -30,6 +30,7 @@ from onnxd.messages import (
     OPENVINO,
     TIMED,
     WORK,
+    Export,
     Failure,
     Request,
     StageError,
@@ -61,19 +62,20 @@ class LocalExecutor:
         """
         self._hidden = [path for _, path in config.paths] if for_drops else []
         self._config, self._slots = config, slots or config.paths.state / SLOTS
-        self._servers: dict[tuple[Path, tuple[Path, ...]], Server] = {}
+        self._servers: dict[tuple[Path, tuple[Path, ...], str], Server] = {}
+        self._exports: set[str] = set()
         self._slot: Slot | None = None
         self._sandboxed = False
         gigabytes = config.limits.memory_gb
         self._memory = int(gigabytes * 1e9 if gigabytes else psutil.virtual_memory().total * 0.9)
 
-    def warm(self, provider: str | None = None) -> Server:
+    def warm(self, provider: str | None = None, preload: str = "") -> Server:
         """Start a fork server, so that its imports overlap with the wait for a drop."""
         if self._slot is None:
             self._sandboxed = self._config.security.code != "trust" and not sandbox.obstacle()
             self._slot = Slot.make(self._slots)
         own = provider and self._config.providers[provider].python
-        key = own or Path(sys.executable), self._devices(provider)
+        key = own or Path(sys.executable), self._devices(provider), preload
         if key in self._servers and not self._servers[key].alive:
             self._servers.pop(key).close()
         if key not in self._servers:
@@ -87,9 +89,9 @@ class LocalExecutor:
         on_cpu = session.provider == OPENVINO and session.provider_options["device_type"] == "CPU"
         return () if on_cpu or session.provider == CPU else sandbox.accelerators()
 
-    def _start(self, python: Path, devices: tuple[Path, ...]) -> Server:
+    def _start(self, python: Path, devices: tuple[Path, ...], preload: str) -> Server:
         assert self._slot
-        entry = [str(Path(onnxd.__path__[0], "worker", "standalone.py")), "--serve"]
+        entry = [str(Path(onnxd.__path__[0], "worker", "standalone.py")), "--serve", preload]
         hidden = ("NOTIFY_SOCKET", IN_SANDBOX)
         environment = {name: value for name, value in os.environ.items() if name not in hidden}
         try:
@@ -110,6 +112,7 @@ class LocalExecutor:
 
     def close(self) -> None:
         self._kill()
+        self._exports.clear()
         if self._slot:
             self._slot.remove()
             self._slot = None
@@ -121,7 +124,7 @@ class LocalExecutor:
         again = self._again(path, task)
         try:
             with turn(self._config.lock, isinstance(request, TIMED), task.waiting):
-                status = self._exchange(path, answer, task)
+                status = self._exchange(path, answer, task, self._preload(request))
         except TimeoutError:
             raise StageError(
                 "timeout",
@@ -144,14 +147,24 @@ class LocalExecutor:
             raise StageError(result.kind, result.message, hint)
         return result
 
+    def _preload(self, request: Request) -> str:
+        """Importing the exporter takes ten seconds. A backlog is worth a server that holds it."""
+        if not isinstance(request, Export) or request.drop.kind == "script":
+            return ""
+        if request.drop.source.lower().endswith(".onnx"):
+            return ""
+        again = request.drop.kind in self._exports
+        self._exports.add(request.drop.kind)
+        return request.drop.kind * again
+
     def _again(self, request: Path, task: Task) -> str:
         words = [sys.executable, "-m", "onnxd", "reproduce", str(request)]
         words += ["--provider", task.provider] if task.provider else []
         words += ["--config", str(self._config.file)] if self._config.file else []
         return REPRODUCE + shlex.join(words) if task.folder else ""
 
-    def _exchange(self, request: Path, answer: Path, task: Task) -> int:
-        server, slot = self.warm(task.provider), self._slot
+    def _exchange(self, request: Path, answer: Path, task: Task, preload: str) -> int:
+        server, slot = self.warm(task.provider, preload), self._slot
         assert slot
         own = None if self._sandboxed else task.folder
         work = own / WORK if own else slot.writable

@@ -1,8 +1,9 @@
-"""Messages as JSON files. Decoding checks every type, since a worker may have run users' code."""
+"""Messages as JSON. Decoding checks every type, since a worker may have run users' code."""
 
 from __future__ import annotations
 
 import dataclasses
+import functools
 import json
 import types
 from pathlib import Path
@@ -10,20 +11,29 @@ from typing import Any, Literal, TypeVar, Union, cast, get_args, get_origin, get
 
 T = TypeVar("T")
 _MOST_CHARACTERS = 100_000
+_hints = functools.cache(get_type_hints)
 
 
-def write(path: Path, message: Any) -> None:
+def dumps(message: Any) -> str:
     body = {"type": type(message).__name__, "body": dataclasses.asdict(message)}
-    path.write_text(json.dumps(body, indent=1), encoding="utf-8")
+    return json.dumps(body, indent=1)
 
 
-def read(path: Path, *expected: type[T]) -> T:
+def loads(text: str | bytes, *expected: type[T]) -> T:
     """Read a message that has one of the expected types, or raise ValueError."""
-    data = json.loads(path.read_bytes())
+    data = json.loads(text)
     for kind in expected:
         if isinstance(data, dict) and data.get("type") == kind.__name__:
             return decode(kind, data.get("body"))
-    raise ValueError(f"{path.name} holds an unexpected message")
+    raise ValueError("it holds an unexpected message")
+
+
+def write(path: Path, message: Any) -> None:
+    path.write_text(dumps(message), encoding="utf-8")
+
+
+def read(path: Path, *expected: type[T]) -> T:
+    return loads(path.read_bytes(), *expected)
 
 
 def decode(kind: type[T], value: Any) -> T:
@@ -45,7 +55,7 @@ def _decode(kind: Any, value: Any) -> Any:
     elif origin is dict and isinstance(value, dict):
         return {key: _decode(arguments[1], item) for key, item in value.items()}
     elif isinstance(kind, type) and dataclasses.is_dataclass(kind) and isinstance(value, dict):
-        hints = get_type_hints(kind)
+        hints = _hints(kind)
         try:
             return kind(**{key: _decode(hints[key], item) for key, item in value.items()})
         except (KeyError, TypeError) as error:

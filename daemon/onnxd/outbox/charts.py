@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+import math
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 from xml.etree import ElementTree
@@ -30,7 +31,7 @@ class Dot:
     x: float
     y: float
     kind: str
-    label: str = ""
+    number: int = 0
     spread: tuple[float, float] | None = None
 
 
@@ -49,68 +50,99 @@ def _inline(chart: Any, description: str, kinds: Sequence[str]) -> Markup:
     return Markup(ElementTree.tostring(root, encoding="unicode"))
 
 
-def bars(
-    description: str,
-    labels: Sequence[str],
-    series: Mapping[str, Sequence[float | None]],
-    unit: Format,
-) -> Markup:
-    """A row for each label, with a bar for each of the `series`, whose keys are classes."""
-    most = max((value or 0 for values in series.values() for value in values), default=0)
-    chart = pygal.HorizontalBar(
+def bars(description: str, rows: Sequence[tuple[str, float, str]], unit: Format) -> Markup:
+    """Each row is a label, a length and a class."""
+    chart = pygal.HorizontalStackedBar(
         **_COMMON,
-        height=14 + len(labels) * (10 + 17 * len(series)),
-        range=(0, most * 1.35 or 1),  # Room for the figure behind the longest bar.
+        height=14 + 25 * len(rows),
+        # With room for the figure behind the longest bar.
+        range=(0, max(length for _, length, _ in rows) * 1.4 or 1),
         show_x_labels=False,
         print_values=True,
+        print_zeroes=False,
         print_values_position="top",
         value_formatter=unit,
-        truncate_label=22,
+        truncate_label=24,
     )
-    # It draws from the bottom up.
-    chart.x_labels = [printable(label) for label in reversed(labels)]
-    for kind in reversed(list(series)):
-        chart.add(kind, list(reversed(series[kind])))
-    return _inline(chart, description, list(reversed(list(series))))
+    upward, kinds = rows[::-1], sorted({kind for _, _, kind in rows})
+    chart.x_labels = [printable(label) for label, _, _ in upward]
+    for kind in kinds:
+        chart.add(kind, [length if own == kind else None for _, length, own in upward])
+    return _inline(chart, description, kinds)
+
+
+def _ticks(low: float, high: float, unit: Format) -> list[dict[str, Any]]:
+    """At most six, at round values."""
+    power = 10 ** math.floor(math.log10((high - low) / 6))
+    step = next(power * n for n in (1, 2, 5, 10) if (high - low) / (power * n) < 6)
+    values = (step * n for n in range(math.ceil(low / step), math.floor(high / step) + 1))
+    return [{"label": unit(value), "value": value} for value in values]
+
+
+def _labelled(dots: Sequence[Dot], width: float, height: float) -> Iterator[tuple[Dot, str]]:
+    """Dots that lie too close for a label each share one."""
+    crowds: list[list[Dot]] = []
+    for dot in dots:
+        near = (
+            c
+            for c in crowds
+            if abs(c[0].x - dot.x) < width / 11 and abs(c[0].y - dot.y) < height / 16
+        )
+        if crowd := next(near, None):
+            crowd.append(dot)
+        else:
+            crowds.append([dot])
+    for crowd in crowds:
+        numbers = sorted(dot.number for dot in crowd)
+        runs = len(numbers) > 2 and numbers[-1] - numbers[0] == len(numbers) - 1
+        label = f"{numbers[0]}–{numbers[-1]}" if runs else ",".join(map(str, numbers))
+        middle = sorted(crowd, key=lambda dot: dot.x)[len(crowd) // 2]
+        yield from ((dot, label * (dot is middle)) for dot in crowd)
 
 
 def _padded(values: Sequence[float], least: float) -> tuple[float, float]:
-    margin = max(max(values) - min(values), least) * 0.1
+    span = max(values) - min(values)
+    margin = max(span * 0.12, (least - span) / 2)
     return min(values) - margin, max(values) + margin
 
 
 def scatter(
-    description: str, dots: Sequence[Dot], gates: Sequence[float], noise: float, unit: Format
+    description: str,
+    dots: Sequence[Dot],
+    gates: Sequence[float],
+    noise: float,
+    least: float,
+    unit: Format,
 ) -> Markup:
-    """Speed across, with the band that is noise; quality upward, with a line for each gate."""
+    """Speed across, with the band that is noise; quality upward, with a line for each gate.
+
+    `least` is the smallest span of quality to show.
+    """
     speeds = [x for dot in dots for x in dot.spread or (dot.x,)]
     left, right = _padded([*speeds, 1 / noise, noise], 0.2)
     heights = [*gates, *(dot.y for dot in dots)]
-    low, high = _padded(heights, 1e-4)
+    low, high = _padded(heights, least)
     chart = pygal.XY(
         **_COMMON,
         height=280,
         margin_right=22,
         xrange=(left, right),
         range=(low, high),
-        max_scale=5,
         dots_size=5,
         print_labels=True,
-        x_value_formatter=lambda x: f"{x:.3g}×",
         x_title="speed over the baseline",
     )
-    steps = (min(heights) + (max(heights) - min(heights)) * step / 4 for step in range(5))
-    chart.y_labels = [
-        {"label": text, "value": y} for text, y in {unit(y): y for y in steps}.items()
-    ]
+    chart.x_labels, chart.y_labels = _ticks(left, right, "{:.3g}×".format), _ticks(low, high, unit)
     band = [(1 / noise, low), (1 / noise, high), (noise, high), (noise, low)]
     lines = [("noise", band), *(("gate", [(left, y), (right, y)]) for y in gates)]
     lines += [("spread", [(x, dot.y) for x in dot.spread]) for dot in dots if dot.spread]
     for kind, points in lines:
         chart.add(kind, points, show_dots=False)
-    for dot in dots:
-        chart.add(dot.kind, [{"value": (dot.x, dot.y), "label": dot.label}], stroke=False)
-    return _inline(chart, description, [*(kind for kind, _ in lines), *(dot.kind for dot in dots)])
+    # The first dot is drawn last, over the others.
+    marks = list(_labelled(dots, right - left, high - low))[::-1]
+    for dot, label in marks:
+        chart.add(dot.kind, [{"value": (dot.x, dot.y), "label": label}], stroke=False)
+    return _inline(chart, description, [*(kind for kind, _ in lines), *(d.kind for d, _ in marks)])
 
 
 def trend(description: str, dots: Sequence[Dot], unit: Format, from_zero: bool) -> Markup:
@@ -120,8 +152,8 @@ def trend(description: str, dots: Sequence[Dot], unit: Format, from_zero: bool) 
     chart = pygal.XY(
         **_COMMON,
         height=130,
-        xrange=_padded(versions, 1),
-        range=_padded(marks, 0.01 * (not from_zero)),
+        xrange=_padded(versions, 0),
+        range=_padded(marks, 1e-6 if from_zero else 0.01),
         dots_size=4,
     )
     chart.x_labels = [{"label": f"v{x:g}", "value": x} for x in versions[:: 1 + len(dots) // 9]]

@@ -45,5 +45,5 @@ def _kind(row: Row) -> str:
 @functools.lru_cache(maxsize=4 * MOST_TRENDS)
 def _trend(title: str, dots: tuple[charts.Dot, ...]) -> Markup:
     latency = title == "latency"
-    unit: charts.Format = (lambda y: f"{phrases.ms(y)} ms") if latency else phrases.percent
+    unit = phrases.duration if latency else phrases.percent
     return charts.trend(f"The {title} of each version", dots, unit, from_zero=latency)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -16,6 +17,10 @@ def printable(text: object, keep: str = "") -> str:
 
 def ms(value: float | None) -> str:
     return "" if value is None else f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+
+
+def duration(milliseconds: float | None) -> str:
+    return f"{ms(milliseconds)} ms"
 
 
 def size(count: int | None) -> str:
@@ -34,17 +39,18 @@ def percent(share: float | None) -> str:
 
 def likeness(row: Row) -> str:
     """How close a result is to the source, by the measure that matters most."""
+    # One that missed the gate must not be rounded up to it.
+    rounded = math.floor if row.get("status") == "rejected" else round
     if row["agreement"] is not None:
-        return f"{row['agreement']:.1%} agree"
+        return f"{rounded(row['agreement'] * 1e3) / 1e3:.1%} agree"
     if row["cosine"] is not None:
-        return f"cosine {row['cosine']:.4f}"
+        return f"cosine {rounded(row['cosine'] * 1e4) / 1e4:.4f}"
     return "" if row["error"] is None else f"error {row['error']:.1e}"
 
 
 def verdict(winner: Row) -> str:
     """One sentence on a published result."""
-    speed, took = winner["reason"].partition(";")[0], f"{ms(winner['p50_ms'])} ms"
-    pace = f"is {speed} ({took})" if "×" in speed else f"takes {took} ({speed})"
+    pace = f"takes {duration(winner['p50_ms'])}, {winner['reason'].partition(';')[0]}"
     samples = f"{winner['samples']} real samples"
     if winner["evidence"] == "none":
         proof = "but its outputs prove nothing about its answers"

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -21,6 +20,12 @@ _LEVELS = {
     "all": "baseline",
 }
 _ORDER = ("published", "passed", "rejected", "failed", "skipped")
+# For each measure of quality, its labels and the least span of its axis.
+_AXES: dict[str, tuple[charts.Format, float]] = {
+    "agreement": (lambda y: f"{y:.1%}" * (y < 1.0001), 0.006),
+    "cosine": (lambda y: f"{y:.4f}" * (y < 1.00001), 0.001),
+    "error": (lambda y: f"{10**-y:.0e}", 3),
+}
 
 
 def write_report(folder: Path, manifest: dict[str, Any]) -> None:
@@ -73,11 +78,6 @@ def _scatter(candidates: Sequence[Row], manifest: dict[str, Any]) -> tuple[str, 
     def height(error: float) -> float:
         return -math.log10(max(error, 1e-8))
 
-    units: dict[str, charts.Format] = {
-        "agreement": phrases.percent,
-        "cosine": "{:.4f}".format,
-        "error": lambda y: f"{10**-y:.0e}",
-    }
     dots = []
     for number, row in timed.items():
         spread = row["speedup_low"], row["speedup_high"]
@@ -89,50 +89,50 @@ def _scatter(candidates: Sequence[Row], manifest: dict[str, Any]) -> tuple[str, 
             y, kind = 1.0, "exact"
         else:  # It was too slow to be judged, so it has no place on this axis.
             continue
-        dots.append(charts.Dot(row["speedup"], y, kind, str(number), spread))
+        dots.append(charts.Dot(row["speedup"], y, kind, number, spread))
     if measure == "error":
         gates = [height(row["recipe"]["tolerance"]) for row in timed.values()]
     else:
         gates = [manifest["options"]["accuracy"][f"min_{measure}"]]
     title = f"Each candidate's speed against its {measure}"
-    dots.reverse()  # The winner is drawn last, over the others.
-    return measure, charts.scatter(
-        title, dots, sorted(set(gates)), manifest["noise"], units[measure]
-    )
+    unit, least = _AXES[measure]
+    return measure, charts.scatter(title, dots, sorted(set(gates)), manifest["noise"], least, unit)
+
+
+def _bars(
+    description: str, rows: list[tuple[str, float, str]], unit: charts.Format
+) -> Markup | None:
+    return charts.bars(description, rows, unit) if rows else None
 
 
 def _levels(levels: dict[str, Row | None]) -> Markup | None:
-    timed = {level: row["speedup"] for level, row in levels.items() if row and row["speedup"]}
-    series = {"after": list(timed.values())}
-    return charts.bars("Speed by level", list(timed), series, phrases.times) if timed else None
-
-
-def _in_ms(value: float) -> str:
-    return f"{phrases.ms(value)} ms"
+    rows = [
+        (name, row["speedup"], "passed") for name, row in levels.items() if row and row["speedup"]
+    ]
+    return _bars("Speed by level", rows, phrases.times)
 
 
 def _operators(winner: Row) -> Markup | None:
-    spent = {"before": Counter[str](), "after": Counter[str]()}
-    for side, key in (("before", "baseline_operators"), ("after", "operators")):
-        for entry in winner[key] or ():
-            spent[side][entry["operator"]] += entry["ms"]
-    names = [name for name, _ in (spent["before"] | spent["after"]).most_common(8)]
-    series = {side: [own.get(name) for name in names] for side, own in spent.items()}
-    return charts.bars("Time by operator", names, series, _in_ms) if names else None
+    rows = [
+        (entry["operator"], entry["ms"], kind)
+        for kind, key in (("before", "baseline_operators"), ("after", "operators"))
+        for entry in (winner[key] or ())[:5]
+    ]
+    return _bars("Time by operator", rows, phrases.duration)
 
 
 def _placement(winner: Row) -> Markup | None:
-    nodes = winner["placement"]
-    names = [name.removesuffix("ExecutionProvider") for name in nodes]
-    series = {"after": list(nodes.values())}
-    return charts.bars("Nodes by provider", names, series, "{:.0f} nodes".format) if nodes else None
+    nodes = winner["placement"].items()
+    rows = [(name.removesuffix("ExecutionProvider"), count, "after") for name, count in nodes]
+    return _bars("Nodes by provider", rows, "{:.0f} nodes".format)
 
 
-def _loading(winner: Row) -> Markup:
+def _loading(winner: Row) -> Markup | None:
     starts = {"baseline": "baseline_", "model.onnx": "", "model.ort": "ort_"}
-    known = {name: key for name, key in starts.items() if winner[f"{key}load_ms"] is not None}
-    series = {
-        kind: [winner[key + column] for key in known.values()]
-        for kind, column in (("after", "load_ms"), ("before", "first_run_ms"))
-    }
-    return charts.bars("Load and first run", list(known), series, _in_ms)
+    rows = [
+        (label, winner[key + column], "before" if name == "baseline" else "after")
+        for name, key in starts.items()
+        for label, column in ((f"{name}: load", "load_ms"), ("first run", "first_run_ms"))
+        if winner[key + column] is not None
+    ]
+    return _bars("Load and first run", rows, phrases.duration)

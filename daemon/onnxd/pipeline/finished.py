@@ -11,7 +11,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any, TypeVar
 
-from onnxd.messages import WORK, Request, wire
+from onnxd.messages import WORK, wire
 
 T = TypeVar("T")
 BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
@@ -40,17 +40,17 @@ class Finished:
         if with_work:
             shutil.rmtree(self._job / WORK, ignore_errors=True)
 
-    def _record(self, request: Request, files: Sequence[str]) -> Path:
+    def _record(self, request: Any, files: Sequence[str]) -> Path:
         statuses = [(self._job / name).stat() for name in files]
         asked: dict[str, Any] = asdict(request) | {"seconds": None}
         stamps = [(status.st_ino, status.st_size, status.st_mtime_ns) for status in statuses]
         return self._records / f"{digest([type(request).__name__, asked, stamps])}.json"
 
-    def remember(self, request: Request, outcome: object, files: Sequence[str]) -> None:
+    def remember(self, request: Any, outcome: object, files: Sequence[str]) -> None:
         with contextlib.suppress(FileNotFoundError):  # A recipe that had nothing to do.
             wire.write(self._record(request, files), outcome)
 
-    def recall(self, request: Request, outcome: type[T], files: Sequence[str]) -> T | None:
+    def recall(self, request: Any, outcome: type[T], files: Sequence[str]) -> T | None:
         try:
             return wire.read(self._record(request, files), outcome)
         except (FileNotFoundError, ValueError):

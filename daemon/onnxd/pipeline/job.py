@@ -31,7 +31,7 @@ _RETRY_FULL_SECONDS = 600
 
 
 class StoppedError(Exception):
-    """The daemon is stopping; the job is not to blame."""
+    """The daemon is stopping, or its fleet is away; the job is not to blame."""
 
 
 class Pipeline:
@@ -47,9 +47,9 @@ class Pipeline:
     def _outbox(self, job: Job) -> ModelFolder:
         return ModelFolder(self.config.paths.outbox, job.drop.model)
 
-    def recover(self) -> None:
-        """Settle the jobs that are marked as running, while none is."""
-        for job in self.queue.running():
+    def recover(self, active: Collection[int]) -> None:
+        """Settle the jobs that are marked as running, and are not."""
+        for job in (job for job in self.queue.running() if job.id not in active):
             outbox = self._outbox(job)
             outbox.sweep()
             if folder := outbox.published_by(job.id, job.created_at):
@@ -66,12 +66,12 @@ class Pipeline:
                 hint = "Look in the journal for the cause, such as too little memory."
                 self._fail(job, Place("recover"), Failure("interrupted", message, hint), None, [])
 
-    def claim(self, only: Collection[int] = ()) -> Job | None:
+    def claim(self, only: Collection[int], busy: Collection[str]) -> Job | None:
         for job_id, (folder, room, until) in list(self._cramped.items()):
             roomier = storage.free_bytes(folder) > room + storage.RESERVE_BYTES
             if roomier or time.monotonic() > until or not self.queue.is_in(job_id, "queued"):
                 del self._cramped[job_id]
-        return self.queue.claim(list(self._cramped), only)
+        return self.queue.claim(list(self._cramped), only, busy)
 
     @property
     def waiting_for_room(self) -> str | None:

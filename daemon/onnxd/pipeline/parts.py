@@ -23,6 +23,9 @@ from onnxd.store.tables import Change, Result
 
 log = structlog.get_logger()
 
+# What the export leaves for every later request to be verified against.
+EVIDENCE = (f"{WORK}/reference.npz", f"{WORK}/rules.npz")
+
 
 @dataclass(frozen=True)
 class Prepared:
@@ -110,8 +113,7 @@ def _export(steps: Steps, options: Options) -> m.Exported:
         half_tolerance=options.tolerance.float16,
         seconds=EFFORTS[options.effort].samples,
     )
-    files = [PORTABLE, f"{WORK}/reference.npz"]
-    exported = steps.ask(Place("export"), request, m.Exported, files)
+    exported = steps.ask(Place("export"), request, m.Exported, [PORTABLE, *EVIDENCE])
     # The daemon copies these into the version, on the word of a worker that may have run code.
     dropped = {Path(SNAPSHOT, path) for path in steps.job.files} if options.custom_ops else set()
     if not dropped.issuperset(map(Path, exported.libraries)):

@@ -30,6 +30,10 @@ def is_loss(lost: int, won: int) -> bool:
 def compare(
     steps: Steps, provider: str, new: m.Runnable, previous: Previous, effort: Effort
 ) -> Change:
+    if previous.artifact.session.cache_option:  # Only files were copied, and it may hold none.
+        (steps.folder / previous.artifact.graph).with_name("cache").mkdir(
+            parents=True, exist_ok=True
+        )
     request = m.Versus(new, previous.artifact, effort.prove / 2, effort.versus)
     try:
         found = steps.ask(Place("compare", provider), request, m.Compared)

@@ -49,9 +49,14 @@ def installation(config: Config) -> str:
     return digest([sorted(packages), sorted(lines), os.cpu_count(), tables])
 
 
+def _subject(config: Config) -> str:
+    """A fleet's providers are its workers', whatever is installed here."""
+    return config.fleet.scheduler or installation(config)
+
+
 def record(config: Config, offered: Offered) -> None:
     if offered != recorded(config):
-        body = {"installation": installation(config), "offered": offered}
+        body = {"installation": _subject(config), "offered": offered}
         replace_text(config.paths.state / _FILE, json.dumps(body))
 
 
@@ -62,7 +67,7 @@ def recorded(config: Config) -> Offered | None:
     except (OSError, ValueError):
         return None
     offered: Offered = body["offered"]
-    return offered if body["installation"] == installation(config) else None
+    return offered if body["installation"] == _subject(config) else None
 
 
 def _telling(facts: dict[str, Any]) -> dict[str, Any]:

@@ -7,6 +7,7 @@ import math
 import sqlite3
 import time
 from collections import defaultdict
+from collections.abc import Collection
 
 from sqlalchemy.exc import OperationalError
 
@@ -48,7 +49,8 @@ class Chores:
                 self._pipeline.ended.set()
                 raise
             self._due["measure"] = 0
-        if self._is_due("survey") and staleness.recorded(self._config) is None:
+        fleet = self._config.fleet.scheduler
+        if self._is_due("survey") and (fleet or staleness.recorded(self._config) is None):
             self._survey()
 
     def after_job(self, job: Job) -> None:
@@ -64,7 +66,7 @@ class Chores:
             with contextlib.suppress(sqlite3.Error):  # The file's age then tells of the fault.
                 self._outlets.write_metrics(paused)
 
-    def make_room(self) -> None:
+    def make_room(self, active: Collection[int]) -> None:
         """Nothing else would free a disk that our own leftovers have filled."""
         paths = self._config.paths
         if not self._is_due("clear"):
@@ -73,5 +75,6 @@ class Chores:
             if storage.free_bytes(paths.state) < storage.RESERVE_BYTES:
                 recover_slots(paths.state / SLOTS)
                 for work in paths.state.glob(f"jobs/*/{WORK}"):
-                    Finished(work.parent).forget(with_work=True)
+                    if work.parent not in map(paths.job, active):
+                        Finished(work.parent).forget(with_work=True)
             prune(self._config, self._queue.engine)

@@ -13,14 +13,14 @@ import structlog
 from sqlalchemy.exc import OperationalError
 
 from onnxd.config import Config, ConfigError, load_config
-from onnxd.executors.local import SLOTS, LocalExecutor
+from onnxd.executors.local import SLOTS
 from onnxd.executors.slot import recover_slots
 from onnxd.pipeline import storage
-from onnxd.pipeline.crew import LocalCrew
 from onnxd.pipeline.intake import Intake
 from onnxd.pipeline.job import Pipeline, StoppedError
 from onnxd.service.chores import Chores
 from onnxd.service.presence import Presence, only_daemon
+from onnxd.service.runners import make_runner
 from onnxd.service.scanner import Scanner
 from onnxd.service.systemd import Notifier, keep_capabilities_from_children
 from onnxd.store import database
@@ -28,8 +28,6 @@ from onnxd.store.queue import Queue
 
 log = structlog.get_logger()
 
-# The fork server holds more memory than the whole daemon, so it goes soon after the last job.
-_LINGER_SECONDS = 2
 _STOP_SECONDS = 8
 
 
@@ -59,14 +57,12 @@ class _Daemon:
         self.paused: str | None = None
         self.reloaded: Config | None = None
         self.unsettled = True  # Whether a job may be marked as running.
-        self.running, self.shown = "idle", ""
-        self.shown_at = self.needed_at = 0.0
+        self.shown, self.shown_at = "", 0.0
         self.scanner = Scanner(self._adopt(config), once, self.stop, self.wake)
 
     def _adopt(self, config: Config) -> Intake:
-        self.config, self.executor = config, LocalExecutor(config)
-        crew = LocalCrew(config, self.executor)
-        self.pipeline = Pipeline(config, self.queue, crew, self._pulse)
+        self.runner, self.config = make_runner(config, self.wake.set), config
+        self.pipeline = Pipeline(config, self.queue, self.runner.crew, self._pulse)
         self.chores = Chores(self.pipeline)
         grace = 0 if self.once else config.inbox.grace_seconds
         return Intake(self.pipeline, grace, self.wake.set)
@@ -80,8 +76,10 @@ class _Daemon:
 
     def _pulse(self) -> None:
         """Called wherever the loop waits, so that only a loop that turns feeds the watchdog."""
-        if {signal.SIGTERM, signal.SIGINT} & set(self.signals):
+        if {signal.SIGTERM, signal.SIGINT} & set(self.signals) or self.stop.is_set():
             raise StoppedError
+        if threading.current_thread() is not threading.main_thread():
+            return
         if signal.SIGHUP in self.signals:
             self.signals.remove(signal.SIGHUP)
             self._reload()
@@ -92,7 +90,8 @@ class _Daemon:
 
     def _show(self) -> None:
         self.shown_at = time.monotonic()
-        status = f"paused: {self.paused}" if self.paused else self.running
+        jobs = "; ".join(f"job {job.id}, {job.drop.model}" for job in self.runner.active.values())
+        status = f"paused: {self.paused}" if self.paused else f"running {jobs}" if jobs else "idle"
         with contextlib.suppress(OperationalError):
             # An idle loop has just found the queue empty, and should cost next to nothing.
             status = f"{0 if status == 'idle' else self.queue.count_queued()} queued; {status}"
@@ -129,7 +128,7 @@ class _Daemon:
             self.systemd.send(STOPPING=1)
             self.stop.set()
             self.scanner.wake.set()
-            self.executor.close()
+            self.runner.close()
             if self.scanner.is_alive():
                 self.scanner.join(1)
             self.chores.measure(self.paused, at_once=True)
@@ -146,7 +145,9 @@ class _Daemon:
         try:
             self._take_up_reload()
             if obstacle := storage.obstacle(self.config.paths):
-                self.chores.make_room()
+                self.unsettled = True
+                list(self.runner.reap())
+                self.chores.make_room(self.runner.active)
             else:
                 worked = self._work()
         except StoppedError:
@@ -157,42 +158,48 @@ class _Daemon:
             log.exception("onnxd itself failed")
             obstacle = f"onnxd itself failed: {error}"
         if not worked:
-            self._pause(obstacle or self.pipeline.waiting_for_room or self.scanner.intake.obstacle)
-            if scanning:
+            obstacle = obstacle or self.runner.obstacle() or self.pipeline.waiting_for_room
+            self._pause(obstacle or self.scanner.intake.obstacle)
+            if scanning or self.runner.active:
                 self.wake.wait(1)  # Also polls, for jobs that another command queues.
-        return worked or scanning
+        return worked or scanning or bool(self.runner.active)
 
     def _take_up_reload(self) -> None:
-        if self.reloaded:
-            self.executor.close()
-            self.failed += self.pipeline.failed
-            self.scanner.intake, self.reloaded = self._adopt(self.reloaded), None
+        if self.reloaded and not self.runner.active:
+            config, self.reloaded, old = self.reloaded, None, self.runner
+            failed = self.pipeline.failed
+            try:
+                self.scanner.intake = self._adopt(config)
+            except ConfigError as error:
+                log.error("not reloaded, so the old settings stay", cause=str(error))
+                return
+            old.close()
+            self.failed += failed
             self.scanner.wake.set()
 
     def _work(self) -> bool:
+        runner, job = self.runner, None
         if self.unsettled:
             recover_slots(self.config.paths.state / SLOTS)
-            self.pipeline.recover()
+            self.pipeline.recover(runner.active)
+            self.unsettled = False
         self.chores.before_jobs()
         self.unsettled = True
-        if job := self.pipeline.claim(self.only):
+        if runner.has_room() and not self.reloaded:
+            busy = [own.drop.model for own in runner.active.values()]
+            job = self.pipeline.claim(self.only, busy)
+        if job:
             self._pause(None)
-            self.running = f"running job {job.id}, {job.drop.model}"
-            self._show()
-            try:
-                self.pipeline.run(job)
-            finally:
-                self.running = "idle"
-            self.chores.after_job(job)
+            self.shown_at = 0
+            runner.start(job, self.pipeline.run)
+        ended = list(runner.reap())
+        self.unsettled = False
+        for own in ended:
+            self.chores.after_job(own)
             if self.config.inbox.consume:
                 self.scanner.wake.set()
-        self.unsettled = False
-        if job or self.scanner.intake.settling:
-            self.executor.warm()
-            self.needed_at = time.monotonic()
-        elif time.monotonic() - self.needed_at > _LINGER_SECONDS:
-            self.executor.close()
-        return job is not None
+        runner.expect(bool(ended or self.scanner.intake.settling))
+        return bool(job or ended)
 
     def _pause(self, reason: str | None) -> None:
         if reason == self.paused:

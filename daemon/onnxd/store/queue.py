@@ -149,9 +149,15 @@ class Queue:
         with self.engine.begin() as db:
             return _job(db.execute(select(job).where(job.c.id == job_id)).one())
 
-    def claim(self, but: Collection[int] = (), only: Collection[int] = ()) -> Job | None:
-        """Start the first job in the queue, forgetting what an interrupted attempt recorded."""
+    def claim(
+        self, but: Collection[int] = (), only: Collection[int] = (), busy: Collection[str] = ()
+    ) -> Job | None:
+        """Start the first job in the queue, forgetting what an interrupted attempt recorded.
+
+        `busy` models are passed over: a version is compared with the one before it.
+        """
         queued = select(job.c.id).where(job.c.state == "queued", job.c.id.not_in(but))
+        queued = queued.where(job.c.model.not_in(busy))
         queued = queued.where(job.c.id.in_(only)) if only else queued
         first = queued.order_by(job.c.turn).limit(1).scalar_subquery()
         start = {"state": "running", "attempts": job.c.attempts + 1, "started_at": now()}

@@ -6,8 +6,8 @@ from pathlib import Path
 from onnxd.worker.dispatch import handle
 from onnxd.worker.forkserver import serve
 
-if sys.argv[1:] == ["--serve"]:
-    serve()
+if sys.argv[1] == "--serve":
+    serve(sys.argv[2])
 else:
     request = Path(sys.argv[1]).absolute()
     sys.exit(0 if handle(request, request.with_suffix(".outcome.json")) else 1)

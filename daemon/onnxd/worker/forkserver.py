@@ -24,16 +24,22 @@ from onnxd.messages import IN_SANDBOX
 from onnxd.worker.dispatch import handle
 
 _PRELOAD = ("prove", "quality", "providers", "export", "formats.onnx_file")
+_EXPORTER = (
+    *("torch._dynamo", "torch.onnx._internal.exporter._compat"),
+    "onnxscript.function_libs.torch_lib.ops",
+)
+_BY_KIND = {"": (), "file": _EXPORTER, "pretrained": (*_EXPORTER, "transformers.modeling_utils")}
 _PR_SET_DUMPABLE = 4
 
 
-def serve() -> None:
+def serve(drop_kind: str) -> None:
+    """With a `drop_kind`, it also imports what exporting such a drop from PyTorch needs."""
     answers = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)  # Libraries print, and that must not reach the daemon as an answer.
     confined = IN_SANDBOX in os.environ and os.getpid() == 1
-    for module in _PRELOAD:
-        with contextlib.suppress(ImportError):  # The request that needs it will report it.
-            importlib.import_module(f"onnxd.worker.{module}")
+    for module in (*(f"onnxd.worker.{name}" for name in _PRELOAD), *_BY_KIND[drop_kind]):
+        with contextlib.suppress(Exception):  # The request that needs it will report it.
+            importlib.import_module(module)
     onnx.defs.has("Abs")  # The first question builds every schema, which takes half a second.
     if confined:
         # Later jobs fork from this process, so no worker may trace it, open its files or end it.

@@ -1,0 +1,225 @@
+"""A job on the fleet: each provider on a worker that offers it, and the export on the first."""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+import math
+import shutil
+import threading
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
+from dataclasses import dataclass, replace
+
+import structlog
+
+from onnxd.config import Config
+from onnxd.fleet.errand import Errand, PartError
+from onnxd.fleet.link import Lease, Link, LostError
+from onnxd.fleet.protocol import Ended, Order, wanted_resource
+from onnxd.messages import PORTABLE, SNAPSHOT, VERSION, WORK, Failure, StageError
+from onnxd.pipeline import parts
+from onnxd.pipeline.assembly import Assembly
+from onnxd.pipeline.job import StoppedError
+from onnxd.pipeline.staleness import Offered
+from onnxd.pipeline.steps import CancelledError
+from onnxd.store.queue import Place
+
+log = structlog.get_logger()
+
+MOST_LOSSES = 5
+_TICK_SECONDS = 0.25
+# By then the link knows who has gone.
+_SETTLE_SECONDS = 1.2
+
+
+@dataclass(frozen=True)
+class _Skipped:
+    failure: Failure
+    host: str = ""
+
+
+class FleetCrew:
+    def __init__(self, config: Config, link: Link) -> None:
+        self._config, self.link = config, link
+        # Jobs, each with a provider that no worker offers now.
+        self.unserved: set[tuple[int, str]] = set()
+
+    def offered(self, pulse: Callable[[], None]) -> Offered:
+        config, members = self._config, sorted(self.link.members.values(), key=lambda m: m.name)
+        return {
+            name: [
+                member.providers[config.offered_as(name)]
+                for member in members
+                if wanted_resource(config, name) in member.resources
+            ]
+            for name in config.providers
+        }
+
+    def run(self, assembly: Assembly) -> None:
+        assembly.begin("fleet")
+        _Job(self, assembly).run()
+
+
+class _Job:
+    def __init__(self, crew: FleetCrew, assembly: Assembly) -> None:
+        self._crew, self._link, self._assembly = crew, crew.link, assembly
+        self._steps, self._config = assembly.steps, assembly.steps.config
+        self._resources = {name: wanted_resource(self._config, name) for name in assembly.wanted}
+        self._over, self._exporting = threading.Event(), threading.Lock()
+        self._export_order = self._order("", None)
+        self._export = self._steps.finished.recall(self._export_order, Ended, [PORTABLE])
+
+    def run(self) -> None:
+        steps, assembly = self._steps, self._assembly
+        if self._export and self._export.prepared:
+            log.info("resumed", stage="export")
+            assembly.adopt(self._export.prepared)
+        with ThreadPoolExecutor(len(assembly.wanted)) as pool:
+            pending = {
+                pool.submit(contextvars.copy_context().run, self._provider, name): name
+                for name in assembly.wanted
+            }
+            try:
+                while pending:
+                    if not steps.queue.is_in(steps.job.id, "running"):
+                        raise CancelledError
+                    for done in wait(pending, 1, FIRST_COMPLETED).done:
+                        name, outcome = pending.pop(done), done.result()
+                        if isinstance(outcome, _Skipped):
+                            assembly.skip(name, outcome.failure, outcome.host)
+                        else:
+                            assembly.add(outcome)
+            except PartError as error:
+                steps.place, steps.log = error.place, error.log
+                raise
+            finally:
+                self._over.set()
+
+    def _pulse(self) -> None:
+        self._steps.pulse()
+        if self._over.is_set():
+            raise CancelledError
+
+    def _order(self, name: str, assignment: parts.Assignment | None) -> Order:
+        config, options = self._config, self._assembly.options.model_dump(mode="json")
+        own = (config.offered_as(name), config.providers[name].options) if assignment else ("", {})
+        job = replace(self._steps.job, interruptions=0)
+        return Order(job, options, config.security.code, *own, assignment)
+
+    def _say(self, name: str, why: str) -> None:
+        self._steps.queue.enter(self._steps.job.id, Place("waiting", name), f"({why})")
+
+    def _provider(self, name: str) -> parts.Optimized | _Skipped:
+        losses = 0
+        while not (absence := self._await_offer(name)):
+            lease = None
+            try:
+                with self._lease(name) as (lease, must_export):
+                    if must_export:
+                        self._prepare(lease, name)
+                    return self._optimize(lease, name)
+            except LostError as error:
+                log.warning("its work is done again", provider=name, cause=str(error))
+                time.sleep(_SETTLE_SECONDS)
+                # Only a worker's own end counts, as the job may be what brings it about.
+                if (losses := losses + bool(lease and lease.is_connected)) >= MOST_LOSSES:
+                    self._steps.place = Place("fleet", name)
+                    message = f"Its work was lost {losses} times. The last time, {error}."
+                    raise StageError(
+                        "worker-lost", message, "Look in that worker's journal."
+                    ) from error
+        return _Skipped(absence)
+
+    def _await_offer(self, name: str) -> Failure | None:
+        """Wait until some worker offers the provider, or say why that is given up."""
+        link, patience = self._link, self._config.fleet.wait_seconds
+        began, said_at, mark = time.monotonic(), -math.inf, (self._steps.job.id, name)
+        try:
+            while not link.offers(self._resources[name]):
+                self._crew.unserved.add(mark)
+                self._pulse()
+                now = time.monotonic()
+                if link.obstacle and now - began > patience:
+                    raise StoppedError  # It goes back into the queue, which is paused.
+                left = self._absent_since(name, began) + patience - now
+                absence = self._absence(name)
+                if left <= 0 and not link.obstacle:
+                    hint = "Start `onnxd worker` where it works; `onnxd doctor` lists the fleet."
+                    return Failure("no-worker", absence, hint)
+                if now - said_at > 2:
+                    said_at = now
+                    self._say(name, link.obstacle or f"{absence}; it gives up after {patience:g} s")
+                time.sleep(_TICK_SECONDS)
+        finally:
+            self._crew.unserved.discard(mark)
+        return None
+
+    def _absent_since(self, name: str, began: float) -> float:
+        """A job that can go on without the provider waits only for one that may be restarting."""
+        link, config = self._link, self._config
+        if config.providers[name].required or not any(map(link.offers, self._resources.values())):
+            return max(began, link.connected_at)
+        chosen = "providers" in config.model_fields_set or self._assembly.options.providers
+        seen = link.offered_at.get(self._resources[name], -math.inf)
+        return max(seen, link.connected_at) if chosen else seen
+
+    def _absence(self, name: str) -> str:
+        own = self._config.providers[name].worker_class
+        refused = "".join(f", and {m.refusal}" for m in self._link.members.values() if m.refusal)
+        who = f"no worker of class {own}" if own else "no worker"
+        return f"{who} offers {self._config.offered_as(name)}{refused}"
+
+    @contextlib.contextmanager
+    def _lease(self, name: str) -> Iterator[tuple[Lease, bool]]:
+        """Until the export is done, only the provider that does it holds a worker."""
+        while not self._exporting.acquire(timeout=_TICK_SECONDS):
+            self._pulse()
+        if not (must_export := self._export is None):
+            self._exporting.release()
+        try:
+            with self._link.lease(self._resources[name], self._steps.job.id, self._pulse) as lease:
+                if not lease.began.wait(_TICK_SECONDS):
+                    self._say(name, "for a free worker")
+                lease.wait()
+                yield lease, must_export
+        except LostError:  # Any other error ends the job, and the other providers' wait with it.
+            if must_export and self._export is None:
+                self._exporting.release()
+            raise
+
+    def _prepare(self, lease: Lease, name: str) -> None:
+        steps = self._steps
+        snapshot = {
+            f"{SNAPSHOT}/{path}": (steps.folder / SNAPSHOT / path, digest)
+            for path, digest in steps.job.files.items()
+        }
+        shutil.rmtree(steps.folder / WORK, ignore_errors=True)
+        takes = (f"{VERSION}/", f"{WORK}/samples/", *parts.EVIDENCE)
+        ended = Errand(steps, lease, name).run(self._export_order, snapshot, takes)
+        assert ended.prepared
+        self._assembly.adopt(ended.prepared)
+        steps.finished.remember(self._export_order, ended, [PORTABLE])
+        self._export = ended
+        self._exporting.release()
+
+    def _optimize(self, lease: Lease, name: str) -> parts.Optimized | _Skipped:
+        steps, export = self._steps, self._export
+        assert export and export.prepared
+        assignment, cargo = self._assembly.assignment(name)
+        digests = {n: blob.digest for n, blob in export.files.items() if n.startswith(f"{WORK}/")}
+        for library in export.prepared.exported.libraries:
+            digests[library] = steps.job.files[library.removeprefix(f"{SNAPSHOT}/")]
+        cargo |= {file: (steps.folder / file, digest) for file, digest in digests.items()}
+        takes = (f"{VERSION}/{name}/", f"{VERSION}/variants/{name}/")
+        for own in takes:
+            shutil.rmtree(steps.folder / own, ignore_errors=True)
+        ended = Errand(steps, lease, name).run(self._order(name, assignment), cargo, takes)
+        if ended.unavailable:
+            return _Skipped(ended.unavailable, lease.name)
+        assert ended.optimized
+        for artifact, entry in ended.optimized.artifacts.items():
+            if entry["session"]["cache_option"]:  # Only files cross, and it may hold none.
+                (steps.folder / VERSION / artifact / "cache").mkdir(exist_ok=True)
+        return ended.optimized

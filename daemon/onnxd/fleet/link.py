@@ -1,0 +1,230 @@
+"""The daemon's connection to the scheduler: who is in the fleet, and leases on them."""
+
+from __future__ import annotations
+
+import asyncio
+import concurrent.futures
+import contextlib
+import json
+import math
+import operator
+import pkgutil
+import threading
+import time
+import uuid
+from collections.abc import Callable, Coroutine, Iterator
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+import structlog
+from dask.task_spec import Task
+from distributed import Client, Future
+
+from onnxd.config import Fleet
+from onnxd.fleet import transport, worker
+from onnxd.fleet.protocol import PROTOCOL
+
+T = TypeVar("T")
+log = structlog.get_logger()
+
+_POLL_SECONDS = 1
+_CONNECT_SECONDS = 3
+_ANSWER_SECONDS = 30
+_TICK_SECONDS = 0.25
+
+
+class LostError(Exception):
+    """The lease is over before its work is: that has to be done again."""
+
+
+@dataclass(frozen=True)
+class Member:
+    """`refusal` says why it gets no work."""
+
+    name: str
+    address: str
+    resources: frozenset[str]
+    classes: tuple[str, ...] = ()
+    providers: dict[str, Any] = field(default_factory=dict)
+    refusal: str | None = None
+
+
+def _member(address: str, identity: dict[str, Any]) -> Member:
+    name, offer = str(identity["name"]), json.loads(identity.get("onnxd", "{}"))
+    if offer.get("protocol") == PROTOCOL:
+        resources = frozenset(identity["resources"])
+        return Member(name, address, resources, tuple(offer["classes"]), offer["providers"])
+    why = f"speaks protocol {offer.get('protocol')}, not {PROTOCOL}" if offer else "is not onnxd's"
+    return Member(name, address, frozenset(), refusal=f"the worker {name} {why}")
+
+
+class Link:
+    """Dask's client lives on a thread of its own, which connects again whenever it must."""
+
+    def __init__(self, fleet: Fleet, logs: bool = True) -> None:
+        self._fleet, self._security = fleet, transport.configure(fleet, logs)
+        self._topic, self._logs = f"onnxd-{uuid.uuid4().hex}", logs
+        self.members: dict[str, Member] = {}
+        self.obstacle: str | None = "not connected yet"
+        # When it last connected, last asked for the members, and last saw each resource offered.
+        self.connected_at = self.polled_at = -math.inf
+        self.offered_at: dict[str, float] = {}
+        self.client: Client | None = None
+        self._leases: dict[str, Lease] = {}
+        self._tried = threading.Event()
+        self._thread = threading.Thread(target=asyncio.run, args=[self._run()], daemon=True)
+        self._thread.start()
+        self._tried.wait()
+
+    def close(self) -> None:
+        self._loop.call_soon_threadsafe(self._closing.set)
+        self._thread.join(2)
+
+    async def _run(self) -> None:
+        self._loop, self._closing = asyncio.get_running_loop(), asyncio.Event()
+        while not self._closing.is_set():
+            try:
+                async with Client(
+                    self._fleet.scheduler,
+                    asynchronous=True,
+                    security=self._security,
+                    set_as_default=False,
+                    timeout=_CONNECT_SECONDS,
+                ) as client:
+                    try:
+                        await self._follow(client)
+                    finally:
+                        self._lose("the connection broke")
+            except Exception as error:
+                cause = error.__cause__ or error
+                self._lose(str(cause).rpartition(": ")[2] or type(cause).__name__)
+            await self._rest()
+
+    def _lose(self, cause: str) -> None:
+        self.obstacle = f"the scheduler at {self._fleet.scheduler} does not answer ({cause})"
+        self.client, self.members = None, {}
+        self._tried.set()
+
+    async def _rest(self) -> None:
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(self._closing.wait(), _POLL_SECONDS)
+
+    async def _follow(self, client: Client) -> None:
+        client.subscribe_topic(self._topic, self._on_announcement)
+        stream, self.connected_at = client.scheduler_comm, time.monotonic()
+        # If it reconnects by itself, it has lost its leases and its subscription.
+        while client.scheduler_comm is stream and not self._closing.is_set():
+            asked = time.monotonic()
+            identity = await asyncio.wait_for(client.scheduler.identity(), _ANSWER_SECONDS)
+            members = {
+                address: _member(address, own) for address, own in identity["workers"].items()
+            }
+            self._tell_changes(members)
+            self.offered_at |= {name: asked for own in members.values() for name in own.resources}
+            self.members, self.polled_at, self.client, self.obstacle = members, asked, client, None
+            self._tried.set()
+            await self._rest()
+
+    def _tell_changes(self, members: dict[str, Member]) -> None:
+        for address, member in (self.members | members).items() if self._logs else ():
+            if address not in members:
+                log.warning("a worker has left", worker=member.name)
+            elif address not in self.members and member.refusal:
+                log.error("a worker is refused", worker=member.name, cause=member.refusal)
+            elif address not in self.members:
+                log.info(
+                    "a worker has joined", worker=member.name, providers=list(member.providers)
+                )
+
+    async def _on_announcement(self, event: tuple[float, dict[str, str]]) -> None:
+        if lease := self._leases.get(event[1]["key"]):
+            lease.begin(event[1]["address"], event[1]["name"])
+
+    def offers(self, resource: str) -> bool:
+        return any(resource in member.resources for member in self.members.values())
+
+    def run(self, work: Coroutine[Any, Any, T]) -> concurrent.futures.Future[T]:
+        return asyncio.run_coroutine_threadsafe(work, self._loop)
+
+    @contextlib.contextmanager
+    def lease(self, resource: str, job_id: int, pulse: Callable[[], None]) -> Iterator[Lease]:
+        """It may still be waiting for a free worker. Older jobs get one first."""
+        if not (client := self.client):
+            raise LostError(self.obstacle)
+        lease = Lease(self, client, resource, pulse)
+
+        async def submit() -> None:
+            # By name, so that the scheduler, which unpickles every task, needs no onnxd.
+            hold = Task(None, pkgutil.resolve_name, f"{worker.__name__}:hold")
+            how = {"key": lease.key, "resources": {resource: 1}, "priority": -job_id}
+            lease.task = client.submit(operator.call, hold, self._topic, job_id, **how)
+
+        self._leases[lease.key] = lease
+        try:
+            lease.result(self.run(submit()))
+            yield lease
+        finally:
+            del self._leases[lease.key]
+            # Dask cancels a task once nobody refers to it.
+            self._loop.call_soon_threadsafe(lambda: lease.task and lease.task.release())
+
+
+class Lease:
+    def __init__(
+        self, link: Link, client: Client, resource: str, pulse: Callable[[], None]
+    ) -> None:
+        self._link, self._client, self._resource, self.pulse = link, client, resource, pulse
+        self.key, self.name = f"lease-{uuid.uuid4().hex}", ""
+        self.task: Future | None = None
+        self._address, self._began_at, self._moved = "", math.inf, False
+        self.began = threading.Event()
+
+    def begin(self, address: str, name: str) -> None:
+        if self.began.is_set():  # Dask has lost the first worker, which has our files.
+            self._moved = True
+            return
+        self._address, self.name, self._began_at = address, name, time.monotonic()
+        self.began.set()
+
+    @property
+    def is_connected(self) -> bool:
+        return self._link.client is self._client
+
+    def check(self) -> None:
+        self.pulse()
+        link = self._link
+        if not self.is_connected:
+            raise LostError("the scheduler has gone")
+        if not self.began.is_set() and not link.offers(self._resource):
+            raise LostError("the last worker for it has left")
+        gone = link.polled_at > self._began_at and self._address not in link.members
+        if gone or self._moved or (self.task and self.task.done()):
+            raise LostError(f"the worker {self.name} has gone")
+
+    def wait(self) -> None:
+        while not self.began.wait(_TICK_SECONDS):
+            self.check()
+
+    def result(self, future: concurrent.futures.Future[T]) -> T:
+        try:
+            while not concurrent.futures.wait([future], _TICK_SECONDS).done:
+                self.check()
+        except BaseException:
+            future.cancel()
+            raise
+        try:
+            return future.result()
+        except Exception as error:
+            raise LostError(f"the worker {self.name} failed: {error!r:.300}") from error
+
+    def call(self, method: str, *arguments: Any) -> Any:
+        """Call a method of the worker's own `Lease`."""
+
+        async def run() -> Any:
+            found = await self._client.run(
+                worker.call, self.key, method, *arguments, workers=[self._address]
+            )
+            return found[self._address]
+
+        self.check()
+        return self.result(self._link.run(run()))

@@ -1,0 +1,81 @@
+"""What the daemon and its workers say to each other."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from onnxd import __version__
+from onnxd.config import Config
+from onnxd.messages import CodePolicy, Failure
+from onnxd.pipeline.parts import Assignment, Optimized, Prepared
+from onnxd.store.queue import Job, Place
+
+# With onnxd's version, since a worker runs the search and proves the run.py that the daemon ships.
+PROTOCOL = f"1/{__version__}"
+CHUNK_BYTES = 8 << 20
+
+
+def resource(provider: str, worker_class: str | None = None) -> str:
+    """It holds the protocol, so that Dask gives a worker of another one no lease."""
+    return f"onnxd {PROTOCOL} {provider}" + (f"@{worker_class}" if worker_class else "")
+
+
+def wanted_resource(config: Config, name: str) -> str:
+    return resource(config.offered_as(name), config.providers[name].worker_class)
+
+
+@dataclass(frozen=True)
+class Blob:
+    digest: str
+    size: int
+
+
+@dataclass(frozen=True)
+class Order:
+    """Export the job, or with an `assignment` optimize it on the worker's table `provider`."""
+
+    job: Job
+    options: dict[str, Any]
+    code: CodePolicy
+    provider: str
+    provider_options: dict[str, Any]
+    assignment: Assignment | None
+
+
+@dataclass(frozen=True)
+class Entered:
+    place: Place
+    progress: str
+
+
+@dataclass(frozen=True)
+class Timed:
+    place: Place
+    seconds: float
+    outcome: str
+
+
+@dataclass(frozen=True)
+class Failed:
+    """`log` is a file's name."""
+
+    place: Place
+    failure: Failure
+    log: str | None
+
+
+@dataclass(frozen=True)
+class Ended:
+    """An order's outcome is one of these five. `files` are what it leaves for the daemon."""
+
+    files: dict[str, Blob] = field(default_factory=dict)
+    prepared: Prepared | None = None
+    optimized: Optimized | None = None
+    failed: Failed | None = None
+    unavailable: Failure | None = None
+    # The worker's own trouble, such as a full disk. Another may do better.
+    fault: str | None = None
+
+
+News = Entered | Timed | Failed | Ended

@@ -1,0 +1,234 @@
+"""A worker's side of a lease: take a job's files, carry out orders, and hand back the work."""
+
+from __future__ import annotations
+
+import contextlib
+import queue
+import shutil
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import TypeVar
+
+import structlog
+
+from onnxd.config import Config, Options
+from onnxd.executors import REPRODUCE, Executor, Task, sandbox
+from onnxd.executors.local import SLOTS, LocalExecutor
+from onnxd.executors.slot import recover_slots
+from onnxd.executors.turns import between_timings
+from onnxd.fleet import files
+from onnxd.fleet.protocol import Ended, Entered, Failed, News, Order, Timed
+from onnxd.messages import SNAPSHOT, VERSION, WORK, Failure, Request, StageError, wire
+from onnxd.pipeline import parts, storage
+from onnxd.pipeline.providers import Providers
+from onnxd.pipeline.steps import CancelledError, Steps
+from onnxd.store.queue import Place
+
+T = TypeVar("T")
+log = structlog.get_logger()
+
+_POLL_SECONDS = 0.02
+_NEWS_SECONDS = 5
+
+
+class Station:
+    def __init__(self, config: Config, name: str) -> None:
+        self.config, self.name = config, name
+        recover_slots(config.paths.state / SLOTS)
+        shutil.rmtree(config.paths.state / "jobs", ignore_errors=True)
+        self.executor = LocalExecutor(config)
+        self.providers = Providers(config, self.executor)
+        self.cache = files.Cache(config.paths.state / "cache", config.fleet.cache_gb * 1e9)
+        self.leases: dict[str, Lease] = {}
+        # After the scheduler restarts, a new lease may begin before the last has wound up.
+        self.busy = threading.Lock()
+
+    def serve(
+        self, key: str, job_id: int, lasts: Callable[[], bool], announce: Callable[[], None]
+    ) -> None:
+        with self.busy, structlog.contextvars.bound_contextvars(job=job_id):
+            self.leases[key] = lease = Lease(self, self.config.paths.job(job_id), lasts)
+            try:
+                announce()
+                lease.serve()
+            finally:
+                del self.leases[key]
+                lease.close()
+                structlog.contextvars.clear_contextvars()
+
+
+def _failed(place: Place, failure: Failure, log: Path | None) -> Failed:
+    return Failed(place, failure, log.name if log else None)
+
+
+class _Journal:
+    """Stands in for the queue, and keeps what the daemon should record until it asks."""
+
+    def __init__(self, lasts: Callable[[], bool]) -> None:
+        self._lasts = lasts
+        self.news: queue.Queue[News] = queue.Queue()
+
+    def enter(self, job_id: int, place: Place, progress: str = "") -> bool:
+        self.news.put(Entered(place, progress))
+        return self._lasts()
+
+    def is_in(self, job_id: int, state: str) -> bool:
+        return self._lasts()
+
+    def record_stage(self, job_id: int, place: Place, seconds: float, outcome: str) -> None:
+        self.news.put(Timed(place, seconds, outcome))
+
+    def record_failure(self, job_id: int, place: Place, failure: Failure, log: Path | None) -> None:
+        self.news.put(_failed(place, failure, log))
+
+
+class _Renamed:
+    """The daemon's "cuda-h100" runs in the environment that is "cuda" here."""
+
+    def __init__(self, executor: Executor, provider: str) -> None:
+        self._executor, self._provider = executor, provider
+
+    def run(self, request: Request, outcome: type[T], task: Task) -> T:
+        own = replace(task, provider=task.provider and self._provider)
+        return self._executor.run(request, outcome, own)
+
+
+class Lease:
+    """The daemon calls `place`, `receive`, `begin`, `news` and `send`, from other threads."""
+
+    def __init__(self, station: Station, folder: Path, lasts: Callable[[], bool]) -> None:
+        self._station, self._folder, self._lasts = station, folder, lasts
+        self._journal, self._orders = _Journal(lasts), queue.Queue[Order]()
+        self._placed: dict[str, str] = {}
+        self._made: dict[str, str] = {}
+        self._handling = threading.Lock()
+
+    def _pulse(self, _: object = None) -> None:
+        if not self._lasts():
+            raise CancelledError
+
+    @contextlib.contextmanager
+    def _moving_files(self) -> Iterator[None]:
+        with self._handling, between_timings(self._station.config.lock, self._pulse):
+            self._pulse()
+            yield
+
+    def place(self, wanted: dict[str, str]) -> list[str]:
+        """Put these files into the job's folder, by their digests. Return those it lacks."""
+        with self._moving_files():
+            for name, digest in wanted.items():
+                self._pulse()
+                target = files.inside(self._folder, name)
+                if self._placed.get(name) != digest and self._station.cache.copy_out(
+                    digest, target
+                ):
+                    self._placed[name] = digest
+        return [name for name, digest in wanted.items() if self._placed.get(name) != digest]
+
+    def receive(self, pieces: Sequence[tuple[str, int, bytes]]) -> None:
+        with self._moving_files():
+            self._station.cache.receive(pieces)
+
+    def send(self, pieces: Sequence[files.Piece]) -> list[bytes]:
+        with self._moving_files():
+            return [files.read_piece(files.inside(self._folder, n), *span) for n, *span in pieces]
+
+    def begin(self, order: str) -> None:
+        self._orders.put(wire.loads(order, Order))
+
+    def news(self) -> list[str]:
+        """It waits a while for the first, so that asking costs a timing next to nothing."""
+        found = []
+        with contextlib.suppress(queue.Empty):
+            found.append(self._journal.news.get(timeout=_NEWS_SECONDS))
+            while True:
+                found.append(self._journal.news.get_nowait())
+        return [wire.dumps(item) for item in found]
+
+    def serve(self) -> None:
+        while self._lasts():
+            try:
+                self._journal.news.put(self._carry_out(self._orders.get(timeout=_POLL_SECONDS)))
+            except queue.Empty:
+                continue
+            except CancelledError:
+                log.info("called off")
+            except Exception as error:
+                log.exception("the worker itself failed")
+                self._journal.news.put(Ended(fault=f"{type(error).__name__}: {error}"))
+
+    def close(self) -> None:
+        """What was made here stays in the cache, for the next provider or the next version."""
+        with self._handling:
+            for name, digest in self._made.items():
+                self._station.cache.move_in(digest, self._folder / name)
+            shutil.rmtree(self._folder, ignore_errors=True)
+            self._station.cache.trim()
+
+    def _carry_out(self, order: Order) -> Ended:
+        station = self._station
+        for name in (SNAPSHOT, WORK, "logs", "finished"):
+            (self._folder / name).mkdir(parents=True, exist_ok=True)
+        storage.require_room(self._folder)
+        steps = Steps(order.job, self._settings(order), self._journal, self._pulse)
+        steps.through(_Renamed(station.executor, order.provider)).host = station.name
+        log.info(
+            "started", model=order.job.drop.model, part="search" if order.assignment else "export"
+        )
+        try:
+            ended, made = self._run(order, steps)
+        except StageError as error:
+            # Its command would name files that are about to go.
+            failure = replace(error.failure, hint=error.failure.hint.partition(REPRODUCE)[0])
+            log.error("failed", cause=failure.message)
+            ended, made = (
+                Ended(failed=_failed(steps.place, failure, steps.log)),
+                [],
+            )
+        logs = {f"logs/{path.name}" for path in self._folder.glob("logs/*")} - self._placed.keys()
+        with self._moving_files():
+            blobs = {name: files.describe(self._folder / name) for name in [*made, *sorted(logs)]}
+        self._placed |= {name: blob.digest for name, blob in blobs.items()}
+        self._made |= {name: blobs[name].digest for name in made}
+        return replace(ended, files=blobs)
+
+    def _settings(self, order: Order) -> Config:
+        """This worker's own, with the daemon's name and options for the provider."""
+        config, update = self._station.config, dict[str, object]()
+        if order.code == "refuse":
+            update["security"] = config.security.model_copy(update={"code": "refuse"})
+        if order.assignment:
+            own = config.providers[order.provider]
+            changes = {
+                "name": config.session(order.provider).provider,
+                "options": own.options | order.provider_options,
+            }
+            update["providers"] = {order.assignment.provider: own.model_copy(update=changes)}
+        return config.model_copy(update=update)
+
+    def _run(self, order: Order, steps: Steps) -> tuple[Ended, list[str]]:
+        options, providers = Options.model_validate(order.options), self._station.providers
+        providers.notice_upgrade()
+        if not (assignment := order.assignment):
+            prepared = parts.prepare(steps, options)
+            return Ended(prepared=prepared), self._files(
+                VERSION, f"{WORK}/samples", *parts.EVIDENCE
+            )
+        name = assignment.provider
+        steps.enter(Place("providers", name))
+        if assignment.prepared.exported.libraries and not sandbox.lets_code_run(steps.config):
+            message = f"the worker {steps.host} may not run the model's operator library"
+            hint = "Check security.code and bubblewrap there, with `onnxd doctor`."
+            return Ended(unavailable=Failure("code-refused", message, hint)), []
+        if isinstance(facts := providers.check(order.provider, self._pulse), Failure):
+            return Ended(unavailable=facts), []
+        optimized = parts.optimize(steps, options, assignment, facts)
+        made = self._files(*(f"{VERSION}/{artifact}" for artifact in optimized.artifacts))
+        return Ended(optimized=optimized), made
+
+    def _files(self, *names: str) -> list[str]:
+        tops = [self._folder / name for name in names]
+        paths = (path for top in tops for path in (top, *sorted(top.rglob("*"))))
+        return [path.relative_to(self._folder).as_posix() for path in paths if path.is_file()]

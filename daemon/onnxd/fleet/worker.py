@@ -1,0 +1,155 @@
+"""`onnxd worker`: a Dask worker that offers the providers here, and outlives its scheduler."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import ipaddress
+import json
+import signal
+from collections.abc import Callable
+from typing import Any
+from urllib.parse import urlsplit
+
+import structlog
+from distributed import Worker, get_worker
+from distributed.core import Status
+
+from onnxd.config import Config, ConfigError, is_loopback
+from onnxd.fleet import transport
+from onnxd.fleet.protocol import PROTOCOL, resource
+from onnxd.fleet.station import Station
+from onnxd.messages import Failure, ProviderFacts
+from onnxd.pipeline import staleness
+
+log = structlog.get_logger()
+
+_RETRY_SECONDS = 1
+_UPGRADE_SECONDS = 60
+_stations: dict[str, Station] = {}
+
+
+def hold(topic: str, job_id: int) -> None:
+    """The Dask task that is a lease. It says where it runs, and lasts until it is cancelled."""
+    worker = get_worker()
+    key = str(worker.get_current_task())
+
+    def lasts() -> bool:
+        task = worker.state.tasks.get(key)
+        return worker.status == Status.running and task is not None and task.state == "executing"
+
+    def announce() -> None:
+        worker.log_event(topic, {"key": key, "address": worker.address, "name": worker.name})
+
+    _stations[worker.name].serve(key, job_id, lasts, announce)
+
+
+async def call(key: str, method: str, *arguments: Any, dask_worker: Worker) -> Any:
+    """In a thread, so that the worker's heartbeat goes on."""
+    lease = _stations[dask_worker.name].leases[key]
+    return await asyncio.to_thread(getattr(lease, method), *arguments)
+
+
+def listening_address(config: Config, given: str | None) -> tuple[str, int]:
+    """Always an explicit one: left to itself, Dask asks for the route to a public host."""
+    fleet = config.fleet
+    if given is None and not is_loopback(urlsplit(fleet.scheduler or "").hostname or ""):
+        raise ConfigError("give --host: the address at which the scheduler can reach this machine.")
+    given = given or "127.0.0.1"
+    bare_ipv6 = given.count(":") > 1 and "[" not in given
+    try:
+        parsed = urlsplit(f"//[{given}]" if bare_ipv6 else f"//{given}")
+        host, port = parsed.hostname or "0.0.0.0", parsed.port or 0
+    except ValueError as error:
+        raise ConfigError(f"--host {given}: {error}") from error
+    with contextlib.suppress(ValueError):
+        if ipaddress.ip_address(host).is_unspecified:
+            raise ConfigError(f"--host {given} names no machine; give one of this one's addresses.")
+    if not is_loopback(host) and not fleet.uses_tls:
+        raise ConfigError(
+            f"--host {given} is not loopback, and Dask runs whatever it is sent, so it needs "
+            "mutual TLS: use a tls:// scheduler, with ca, certificate and key under [fleet]."
+        )
+    return (f"[{host}]" if ":" in host else host), port
+
+
+def run(config: Config, name: str, address: tuple[str, int], ready: Callable[[], None]) -> None:
+    _stations[name] = station = Station(config, name)
+    try:
+        asyncio.run(_serve(station, address, ready))
+    finally:
+        with station.busy:
+            station.executor.close()
+    log.info("stopped")
+
+
+async def _serve(station: Station, address: tuple[str, int], ready: Callable[[], None]) -> None:
+    serving = asyncio.current_task()
+    assert serving
+    for number in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(number, serving.cancel)
+    told = None
+    with contextlib.suppress(asyncio.CancelledError):
+        while True:
+            working = await asyncio.to_thread(_prove, station)
+            ready()
+            try:
+                await _take_part(station, address, working)
+                told = None
+            except (OSError, RuntimeError, ValueError) as error:
+                # A name may be taken only by our own last self, until the scheduler misses that.
+                cause = str(error.__cause__ or error) or "it does not answer"
+                if cause != told:
+                    scheduler = station.config.fleet.scheduler
+                    log.warning("cannot join yet", scheduler=scheduler, cause=(told := cause))
+            await asyncio.sleep(_RETRY_SECONDS)
+
+
+def _prove(station: Station) -> dict[str, ProviderFacts]:
+    with station.busy:
+        survey = station.providers.survey()
+    if not (working := {n: f for n, f in survey.items() if isinstance(f, ProviderFacts)}):
+        reasons = "; ".join(
+            f"{n}: {f.message}" for n, f in survey.items() if isinstance(f, Failure)
+        )
+        raise OSError(f"no provider works here ({reasons}). `onnxd doctor` says how to mend that.")
+    return working
+
+
+async def _take_part(
+    station: Station, address: tuple[str, int], working: dict[str, ProviderFacts]
+) -> None:
+    """Until the scheduler goes, or an upgrade makes what was offered untrue."""
+    config, fleet = station.config, station.config.fleet
+    classes, installation = [station.name, *fleet.classes], staleness.installation(config)
+    offer = {
+        "protocol": PROTOCOL,
+        "classes": fleet.classes,
+        "providers": {name: facts.environment for name, facts in working.items()},
+    }
+    worker = Worker(
+        fleet.scheduler,
+        name=station.name,
+        host=address[0],
+        port=address[1],
+        protocol="tls" if fleet.uses_tls else "tcp",
+        security=transport.configure(fleet),
+        nthreads=1,  # One lease at a time.
+        resources={resource(name, own): 1 for name in working for own in (None, *classes)},
+        startup_information={"onnxd": lambda _: json.dumps(offer)},
+        memory_limit=0,  # The executor watches the memory of what does the work.
+        local_directory=str(config.paths.state / "dask"),
+        dashboard=False,
+        dashboard_address="127.0.0.1:0",
+        death_timeout=10,
+    )
+    try:
+        await worker
+        log.info("joined", name=station.name, address=worker.address, providers=list(working))
+        while station.leases or installation == staleness.installation(config):
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(worker.finished(), _UPGRADE_SECONDS)
+                log.warning("lost the scheduler")
+                break
+    finally:
+        await worker.close(timeout=5, executor_wait=False)

@@ -1,0 +1,119 @@
+"""How the daemon runs its jobs: here and one at a time, or side by side on a fleet."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Protocol
+
+from onnxd.config import Config, require_fleet
+from onnxd.executors.local import LocalExecutor
+from onnxd.pipeline.crew import Crew, LocalCrew
+from onnxd.store.queue import Job
+
+# The fork server holds more memory than the whole daemon, so it goes soon after the last job.
+_LINGER_SECONDS = 2
+# One job's files and publication overlap with the next one's work.
+_JOBS_PER_WORKER = 2
+_MOST_JOBS = 256
+
+
+class Runner(Protocol):
+    crew: Crew
+    active: dict[int, Job]
+
+    def obstacle(self) -> str | None:
+        """Why no job could run now."""
+
+    def has_room(self) -> bool: ...
+
+    def start(self, job: Job, run: Callable[[Job], None]) -> None: ...
+
+    def reap(self) -> Iterator[Job]:
+        """Those that have ended since. It raises what they raised."""
+
+    def expect(self, more: bool) -> None: ...
+
+    def close(self) -> None: ...
+
+
+def make_runner(config: Config, wake: Callable[[], None]) -> Runner:
+    return _SideBySide(config, wake) if config.fleet.scheduler else _InTurn(config)
+
+
+class _InTurn:
+    def __init__(self, config: Config) -> None:
+        self._executor, self._needed_at = LocalExecutor(config), 0.0
+        self.crew: Crew = LocalCrew(config, self._executor)
+        self.active: dict[int, Job] = {}
+        self._ended: list[Job] = []
+
+    def obstacle(self) -> str | None:
+        return None
+
+    def has_room(self) -> bool:
+        return True
+
+    def start(self, job: Job, run: Callable[[Job], None]) -> None:
+        self.active = {job.id: job}
+        try:
+            run(job)
+        finally:
+            self.active = {}
+        self._ended.append(job)
+
+    def reap(self) -> Iterator[Job]:
+        while self._ended:
+            yield self._ended.pop()
+
+    def expect(self, more: bool) -> None:
+        if more:
+            self._executor.warm()
+            self._needed_at = time.monotonic()
+        elif time.monotonic() - self._needed_at > _LINGER_SECONDS:
+            self._executor.close()
+
+    def close(self) -> None:
+        self._executor.close()
+
+
+class _SideBySide:
+    def __init__(self, config: Config, wake: Callable[[], None]) -> None:
+        require_fleet()
+        from onnxd.fleet.crew import FleetCrew
+        from onnxd.fleet.link import Link
+
+        self._link, self._wake = Link(config.fleet), wake
+        self._crew = FleetCrew(config, self._link)
+        self.crew: Crew = self._crew
+        self.active: dict[int, Job] = {}
+        self._threads = ThreadPoolExecutor(_MOST_JOBS, "job")
+        self._futures: dict[int, Future[None]] = {}
+
+    def obstacle(self) -> str | None:
+        return self._link.obstacle
+
+    def has_room(self) -> bool:
+        """Jobs that no worker can serve must not keep out those that one can."""
+        workers = sum(not member.refusal for member in self._link.members.values())
+        served = len(self.active.keys() - {job_id for job_id, _ in self._crew.unserved.copy()})
+        fits = served < max(_JOBS_PER_WORKER * workers, 1) and len(self.active) < _MOST_JOBS
+        return fits and not self._link.obstacle
+
+    def start(self, job: Job, run: Callable[[Job], None]) -> None:
+        self.active[job.id], self._futures[job.id] = job, self._threads.submit(run, job)
+        self._futures[job.id].add_done_callback(lambda _: self._wake())
+
+    def reap(self) -> Iterator[Job]:
+        for job_id in [job_id for job_id, future in self._futures.items() if future.done()]:
+            job = self.active.pop(job_id)
+            self._futures.pop(job_id).result()
+            yield job
+
+    def expect(self, more: bool) -> None:
+        """The workers keep their own fork servers."""
+
+    def close(self) -> None:
+        self._threads.shutdown()
+        self._link.close()
