@@ -80,6 +80,30 @@ def small_model(seed):
     return model
 
 
+def write_large_model(folder, width=4096, layers=38):
+    """Write large.onnx with 2.5 GB of data. Return its size, an input and numpy's answer."""
+    nodes = "".join(f"p{i} = MatMul(v{i}, w{i})  v{i + 1} = Tanh(p{i})  " for i in range(layers))
+    ports = f"(float[n, {width}] v0) => (float[n, {width}] v{layers})"
+    model = onnx.parser.parse_model(
+        f'<ir_version: 8, opset_import: ["": 18]> g {ports} {{{nodes}}}'
+    )
+    rng = np.random.default_rng(0)
+    x = expected = rng.standard_normal((2, width), "f")
+    with (folder / "large.data").open("wb") as data:
+        for index in range(layers):
+            weight = (rng.random((width, width), "f") - 0.5) * np.float32((12 / width) ** 0.5)
+            expected = np.tanh(expected @ weight)
+            tensor = model.graph.initializer.add(name=f"w{index}", dims=weight.shape, data_type=1)
+            tensor.data_location = onnx.TensorProto.EXTERNAL
+            place = {"location": "large.data", "offset": data.tell(), "length": weight.nbytes}
+            for key, value in place.items():
+                tensor.external_data.add(key=key, value=str(value))
+            weight.tofile(data)
+        size = data.tell()
+    (folder / "large.onnx").write_bytes(model.SerializeToString())
+    return size, x, expected
+
+
 def fetch(model, folder):
     """Put a Hugging Face model into `folder`, as a saved folder of plain files."""
     from huggingface_hub import snapshot_download

@@ -35,7 +35,11 @@ class Site:
         return [sys.executable, "-m", "onnxd", *words, "--config", str(self.root / "config.toml")]
 
     def command(self, *words):
-        return subprocess.run(self._arguments(*words), capture_output=True, text=True, timeout=800)
+        how = {"cwd": self.root, "capture_output": True, "text": True, "timeout": 800}
+        return subprocess.run(self._arguments(*words), **how)
+
+    def start(self, *words, **pipes):
+        return subprocess.Popen(self._arguments(*words), cwd=self.root, text=True, **pipes)
 
     def require(self, provider):
         """Skip the test unless the configured provider works."""

@@ -19,7 +19,10 @@ needs_systemd = pytest.mark.skipif(not shutil.which("systemd-analyze"), reason="
 
 
 @needs_systemd
-@pytest.mark.parametrize("unit", ["onnxd.service", "user/onnxd.service"])
+@pytest.mark.parametrize(
+    "unit",
+    ["onnxd.service", "user/onnxd.service", "onnxd-worker.service", "onnxd-scheduler.service"],
+)
 def test_the_units_are_valid(tmp_path, unit):
     text = re.sub(
         r"ExecStart=\S+", f"ExecStart={sys.executable}", (ROOT / "systemd" / unit).read_text()
@@ -33,10 +36,13 @@ def test_the_units_are_valid(tmp_path, unit):
 
 
 @needs_systemd
-def test_the_system_unit_scores_3_or_better():
-    command = ["systemd-analyze", "security", "--offline=true", ROOT / "systemd/onnxd.service"]
+@pytest.mark.parametrize(
+    ("unit", "most"), [("onnxd", 3), ("onnxd-worker", 4), ("onnxd-scheduler", 3)]
+)
+def test_the_system_units_are_confined(unit, most):
+    command = ["systemd-analyze", "security", "--offline=true", ROOT / f"systemd/{unit}.service"]
     report = subprocess.run(command, capture_output=True, text=True).stdout
-    assert float(re.search(r"exposure level for \S+: ([\d.]+)", report)[1]) <= 3.0
+    assert float(re.search(r"exposure level for \S+: ([\d.]+)", report)[1]) <= most
 
 
 def test_the_sandbox_starts_under_the_units_capability(site):

@@ -114,6 +114,7 @@ class Errand:
             for (name, offset, _), data in zip(chunk, self._lease.call("send", chunk), strict=True):
                 digests[name].update(data)
                 files.write_piece(self._target(name), offset, data)
+        log.info("fetched", worker=self._lease.name, files=len(sizes), bytes=total)
         for name, blob in blobs.items():
             if digests[name].hexdigest() != blob.digest:
                 raise LostError(f"{name} came from {self._lease.name} with another digest")

@@ -1,0 +1,208 @@
+"""`submit`, `query`, `status` and the pages, with a drop whose every name is hostile."""
+
+import csv
+import io
+import json
+import os
+import re
+import shutil
+import signal
+import subprocess
+import sys
+
+import numpy as np
+import onnx
+import pytest
+from selenium import webdriver
+
+from models import confident_samples, parse, perceptron
+from onnxd.config import Config
+from onnxd.pipeline import submission
+from sites import ROOT, normal
+
+NAME = "=1+1 <img src=x onerror=alert(1)> [red]#?"
+PORT = '</pre><script>document.title = "ran"</script>\x1b[31m\u202e'
+MANUAL = (ROOT / "docs/sql.md").read_text()
+
+
+@pytest.fixture(scope="module")
+def done(shared_site):
+    site, away = shared_site, shared_site.root / "away"
+    site.configure(more="[providers.cpu]")
+    away.mkdir()
+    (site.inbox / "untouched.onnx").write_text("no model")
+    model = perceptron()
+    onnx.save(model, away / "net.onnx")
+    np.savez(away / "net.npz", **confident_samples(model, 150))
+    (away / "net.toml").write_text('effort = "standard"')
+    site.first = site.command("submit", "away/net.onnx", "--wait")
+    site.jobs_then = site.jobs()
+
+    attention = parse(
+        """(float[batch, 4, 4] x) => (float[batch, 4, 4] y) {
+        scores = MatMul(x, w)  weights = Softmax(scores)  y = MatMul(weights, x) }""",
+        w=normal(4, 4),
+    )
+    attention.graph.output[0].name = attention.graph.node[-1].output[0] = PORT
+    with site.daemon():
+        for number in range(2):
+            attention.doc_string = str(number)
+            onnx.save(attention, away / f"{NAME}.onnx")
+            site.hostile = site.command("submit", f"away/{NAME}.onnx", "--wait")
+        (away / "bad.onnx").write_text("no model")
+        site.failed = site.command("submit", "away/bad.onnx", "--wait", "--name", "<b>bad")
+    return site
+
+
+def test_submit_runs_its_job_without_a_daemon_and_its_snippet_works(done):
+    assert done.first.returncode == 0 and done.jobs_then == [("net", "succeeded")]
+    assert re.search(r"export: onnx, real.*verify cpu level-basic: \d", done.first.stderr, re.S)
+    assert "Published net, version 1" in done.first.stdout and "real samples" in done.first.stdout
+    snippet = done.first.stdout[done.first.stdout.index("import sys") :]
+    code = snippet.replace("...", "numpy.ones((3, 32), 'f')") + "print(outputs['logits'].shape)"
+    printed = subprocess.check_output(
+        [sys.executable, "-B", "-c", f"import numpy\n{code}"], text=True
+    )
+    assert printed == "(3, 4)\n"
+
+
+def test_submit_leaves_its_job_to_a_daemon_and_exits_with_its_fate(done):
+    assert done.hostile.returncode == 0 and "the speed of version 1" in done.hostile.stdout
+    assert done.failed.returncode == 1 and "is not a model" in done.failed.stdout
+    assert len(done.logged("started")) == 4
+    assert done.command("submit", "config.toml").returncode == 1
+
+
+@pytest.mark.parametrize(
+    ("path", "model", "parts"),
+    [
+        ("loose/net.pt", "net", ["net.pt", "net.py", "net.samples/a.txt"]),
+        ("loose/other.onnx", "other", ["other.onnx"]),
+        ("run/epoch-2.pt", "run", ["run/epoch-2.pt", "run/model.py", "run/samples.npz"]),
+        ("hub", "hub", ["hub/config.json", "hub/model.safetensors"]),
+        ("hub/model.safetensors", "hub", ["hub/config.json", "hub/model.safetensors"]),
+    ],
+)
+def test_submit_takes_the_parts_that_the_inbox_would(tmp_path, path, model, parts):
+    names = """loose/net.pt loose/net.py loose/net.samples/a.txt loose/other.onnx run/epoch-1.pt
+        run/epoch-2.pt run/model.py run/samples.npz hub/config.json hub/model.safetensors"""
+    for name in names.split():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text('{"model_type": "bert"}')
+    _, (group,) = submission.find(Config(), tmp_path / path)
+    assert (group.drop.model, sorted(group.files)) == (model, parts)
+
+
+def test_the_manual_names_every_view_and_column(done):
+    sections = dict(re.findall(r"## (\w+)\n(.*?)(?=\n## |\Z)", MANUAL, re.S))
+    sections["best"] += sections["results"]
+    for view in done.rows("SELECT name FROM sqlite_master WHERE type = 'view'"):
+        for column in done.rows("SELECT name FROM pragma_table_info(?)", view["name"]):
+            assert f"`{column['name']}`" in sections[view["name"]], view
+
+
+def test_the_manuals_queries_answer_their_questions(done):
+    manifest = done.manifest("net")
+    fastest, noise, synthetic, unfused, slowest, loading, failures, behind, int8, worse = (
+        done.rows(sql.replace("7d53b4bd", manifest["files"]["cpu/model.onnx"][:12]))
+        for sql in re.findall(r"```sql\n(.*?)```", MANUAL, re.S)
+    )
+    winner = manifest["artifacts"]["cpu"]["variant"]
+    assert [(row["model"], row["variant"]) for row in fastest] == [("net", winner)]
+    gains = {row["variant"] for row in manifest["results"] if (row["speedup_low"] or 0) > 1.03}
+    assert not gains & {row["variant"] for row in noise if row["model"] == "net"}
+    assert [row["model"] for row in synthetic] == [row["model"] for row in unfused] == [NAME]
+    assert {"MatMul", "Softmax"} <= {row["operator"] for row in slowest}
+    assert len(loading) == 2 and all(row["baseline_load_ms"] and row["load_ms"] for row in loading)
+    assert [(row["kind"], row["count"]) for row in failures] == [("unknown-format", 2)]
+    assert (behind[0]["variant"], behind[0]["source_digest"]) == (
+        winner,
+        manifest["source"]["digest"],
+    )
+    assert behind[0]["source"] == str(done.root / "away/net.onnx")
+    assert all(row["reason"] for row in int8) and len(int8) >= ("int8" not in winner)
+    assert len(worse) == len(done.rows("SELECT * FROM jobs WHERE regression NOT NULL"))
+
+
+def test_query_prints_each_form_and_text_stays_text(done):
+    sql = "SELECT model, -1.5 AS number, NULL AS nothing_there FROM best ORDER BY model LIMIT 1"
+    found = json.loads(done.command("query", sql, "--json").stdout)
+    assert found == [{"model": NAME, "number": -1.5, "nothing_there": None}]
+    rows = list(csv.reader(io.StringIO(done.command("query", sql, "--csv").stdout)))
+    assert rows[1] == [f"'{NAME}", "-1.5", ""]
+    assert NAME in done.command("query", sql).stdout
+
+
+@pytest.mark.parametrize(
+    "sql",
+    [
+        "DELETE FROM job",
+        "VACUUM INTO 'copy.db'",
+        "ATTACH 'copy.db' AS c",
+        "SELECT 1; DROP VIEW best",
+    ],
+)
+def test_query_changes_nothing(done, sql):
+    refused = done.command("query", sql)
+    assert refused.returncode == 2 and "Traceback" not in refused.stderr
+    assert len(done.rows("SELECT * FROM best")) == 2 and not (done.root / "copy.db").exists()
+
+
+def test_a_pipe_gets_80_columns_of_plain_text(done, monkeypatch):
+    monkeypatch.setenv("FORCE_COLOR", "1")
+    for words in (["status"], ["show", NAME], ["query", "SELECT * FROM best"]):
+        lines = done.command(*words).stdout.splitlines()
+        assert "[red]" in "".join(lines) and all(len(x) <= 80 and x.isprintable() for x in lines)
+
+
+def test_help_imports_nothing_heavy():
+    command = [sys.executable, "-X", "importtime", "-m", "onnxd", "compare", "--help"]
+    lines = subprocess.run(command, capture_output=True, text=True, check=True).stderr.splitlines()
+    modules = {line.rpartition("|")[2].strip() for line in lines}
+    assert "typer" in modules and not modules & {"pydantic", "sqlalchemy", "numpy", "jinja2"}
+
+
+def test_watch_prints_each_change(done):
+    with done.start("status", "--watch", "--json", stdout=subprocess.PIPE) as watch:
+        assert json.loads(watch.stdout.readline())["counts"]["queued"] == 0
+        assert "No daemon" in done.command("submit", "away/bad.onnx").stderr
+        assert json.loads(watch.stdout.readline())["counts"]["queued"] == 1
+        watch.send_signal(signal.SIGTERM)
+
+
+def test_the_pages_in_a_browser(done, tmp_path, monkeypatch):
+    if not (driver := shutil.which("chromedriver")):
+        pytest.skip("Chromium's driver is not installed")
+    monkeypatch.setenv("SE_OFFLINE", "true")
+    options = webdriver.ChromeOptions()
+    flags = "headless disable-gpu disable-quic no-first-run disable-background-networking"
+    flags += " disable-component-update disable-sync" + " no-sandbox" * (os.geteuid() == 0)
+    for flag in (*flags.split(), f"user-data-dir={tmp_path}"):
+        options.add_argument(f"--{flag}")
+    with webdriver.Chrome(options, webdriver.ChromeService(driver)) as browser:
+
+        def read(selector):
+            return [found.text for found in browser.find_elements("css selector", selector)]
+
+        def check(charts):
+            assert not read("script, img, b, link")
+            for width in (1200, 360):
+                size = {"width": width, "height": 800, "deviceScaleFactor": 1, "mobile": False}
+                browser.execute_cdp_cmd("Emulation.setDeviceMetricsOverride", size)
+                assert (
+                    browser.execute_script("return document.documentElement.scrollWidth") <= width
+                )
+                drawn = [svg.size["width"] for svg in browser.find_elements("css selector", "svg")]
+                assert len(drawn) == charts and min(drawn) > 300
+
+        for name, charts in ((NAME, 4), ("net", 5)):
+            browser.get((done.outbox / "index.html").as_uri())
+            check(charts=1)
+            assert "is not a model" in read("table")[1]
+            browser.find_element("link text", name).click()
+            check(charts)
+            assert read("h1")[0].startswith(name) and read(".verdict")[0].startswith("On cpu, ")
+        assert {"disabled", "basic", "extended", "all"} <= set(read("svg text"))
+        assert len(read("svg .gate")) == len(read("svg .noise")) == 1
+        table = " ".join(read("table"))
+        assert all(row["reason"] in table for row in done.results("net").values())
