@@ -79,13 +79,25 @@ def test_submit_leaves_its_job_to_a_daemon_and_exits_with_its_fate(done):
         ("loose/net.pt", "net", ["net.pt", "net.py", "net.samples/a.txt"]),
         ("loose/other.onnx", "other", ["other.onnx"]),
         ("run/epoch-2.pt", "run", ["run/epoch-2.pt", "run/model.py", "run/samples.npz"]),
+        (
+            "run/checkpoints/epoch-3.pt",
+            "run",
+            ["run/checkpoints/epoch-3.pt", "run/model.py", "run/samples.npz"],
+        ),
+        ("hub/checkpoint-5", "hub", ["checkpoint-5/config.json", "checkpoint-5/model.safetensors"]),
+        ("hub/model.onnx", "hub", ["model.onnx"]),
+        ("hub/net.v2.onnx", "net.v2", ["net.v2.npz", "net.v2.onnx"]),
+        ("xenova/onnx/model.onnx", "xenova", ["xenova/onnx/model.onnx", "xenova/tokenizer.json"]),
         ("hub", "hub", ["hub/config.json", "hub/model.safetensors"]),
         ("hub/model.safetensors", "hub", ["hub/config.json", "hub/model.safetensors"]),
     ],
 )
 def test_submit_takes_the_parts_that_the_inbox_would(tmp_path, path, model, parts):
     names = """loose/net.pt loose/net.py loose/net.samples/a.txt loose/other.onnx run/epoch-1.pt
-        run/epoch-2.pt run/model.py run/samples.npz hub/config.json hub/model.safetensors"""
+        run/epoch-2.pt run/model.py run/samples.npz hub/config.json hub/model.safetensors
+        run/checkpoints/epoch-3.pt hub/checkpoint-5/config.json hub/checkpoint-5/model.safetensors
+        hub/model.onnx hub/net.v2.onnx hub/net.v2.npz xenova/onnx/model.onnx
+        xenova/tokenizer.json"""
     for name in names.split():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text('{"model_type": "bert"}')
@@ -195,12 +207,12 @@ def test_the_pages_in_a_browser(done, tmp_path, monkeypatch):
                 drawn = [svg.size["width"] for svg in browser.find_elements("css selector", "svg")]
                 assert len(drawn) == charts and min(drawn) > 300
 
-        for name, charts in ((NAME, 4), ("net", 5)):
+        for name in (NAME, "net"):
             browser.get((done.outbox / "index.html").as_uri())
             check(charts=1)
             assert "is not a model" in read("table")[1]
             browser.find_element("link text", name).click()
-            check(charts)
+            check(charts=5)
             assert read("h1")[0].startswith(name) and read(".verdict")[0].startswith("On cpu, ")
         assert {"disabled", "basic", "extended", "all"} <= set(read("svg text"))
         assert len(read("svg .gate")) == len(read("svg .noise")) == 1

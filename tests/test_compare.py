@@ -8,9 +8,9 @@ import numpy as np
 import onnx
 import pytest
 
-from models import confident_samples, perceptron, run, save_with_data
+from models import confident_samples, parse, perceptron, run, save_with_data
 from onnxd.executors.turns import turn
-from sites import wait_for
+from sites import normal, wait_for
 
 MODEL, RIVAL = perceptron(), perceptron(seed=3)
 SAMPLES = confident_samples(MODEL, 70)
@@ -67,7 +67,7 @@ def test_fixed_batches_and_a_short_last_one_give_the_true_figures(done):
         (0.9, 1),
         ((rival == SAMPLES["labels"]).mean(), (rival == answers(MODEL)).mean()),
     ]
-    assert [(float(r["accuracy"]), float(r["agreement"])) for r in rows] == pytest.approx(expected)
+    assert [(float(r["accuracy"]), float(r["agreement"])) for r in rows] == expected
     assert all((row["samples"], row["batch_size"]) == ("70", "20") for row in rows)
     parts = (done.root / "files/a.onnx", done.root / "files/weights/a.bin")
     assert int(rows[0]["size_bytes"]) == sum(path.stat().st_size for path in parts)
@@ -89,7 +89,21 @@ def test_the_whole_outbox_on_its_own_samples_with_an_estimate(done):
 def test_a_model_that_does_not_suit_the_data_is_named_and_the_rest_go_on(done):
     onnx.save(perceptron(width=8), done.root / "narrow.onnx")
     (done.root / "broken.onnx").write_text("no model")
-    words = ["narrow.onnx", "broken.onnx", "files", "--include-old-folders", "--data", "data.npz"]
+    pixels = parse(
+        """(uint8[n, 32] features) => (float[n, 4] logits) {
+        floats = Cast<to = 1>(features)  logits = MatMul(floats, w) }""",
+        w=normal(32, 4),
+    )
+    onnx.save(pixels, done.root / "pixels.onnx")
+    words = [
+        "narrow.onnx",
+        "broken.onnx",
+        "files",
+        "pixels.onnx",
+        "--include-old-folders",
+        "--data",
+        "data.npz",
+    ]
     outcome, rows = compare(done, *words)
     problems = {row["model"]: row["problem"] for row in rows}
     assert outcome.returncode == 1 and problems["files/old_runs/earlier.onnx"] == ""
@@ -97,6 +111,7 @@ def test_a_model_that_does_not_suit_the_data_is_named_and_the_rest_go_on(done):
         "but the model takes" in problems["narrow.onnx"]
         and "not a model" in problems["broken.onnx"]
     )
+    assert "do not fit the model's uint8" in problems["pixels.onnx"]
     unknown = done.command("compare", "=nett")
     assert unknown.returncode == 2 and 'Did you mean "=net"' in unknown.stderr
 

@@ -35,6 +35,8 @@ def held(search, winner):
         pathlib.Path("held").touch()
         search.steps.pulse()
         time.sleep(0.05)
+    if pathlib.Path("sick").exists():
+        raise OSError("a disk has failed")
 plans.explore = held
 """
 
@@ -147,6 +149,15 @@ def test_jobs_run_side_by_side_and_a_killed_workers_job_is_done_elsewhere(fleet)
     (busy.root / "hold").unlink()
     start(fleet, busy.root.name)
     wait_for(lambda: len(busy.logged("joined")) == 2)
+
+
+def test_a_worker_that_keeps_failing_is_passed_over(fleet):
+    busy, other = hold_a_job(fleet, "passed-on")
+    (busy.root / "hold").rename(busy.root / "sick")
+    assert_published_once(fleet.site, "passed-on")
+    (busy.root / "sick").unlink()
+    assert hosts(fleet.site, "passed-on") == {"cpu": other.root.name}
+    assert len(busy.logged("the worker itself failed")) == 1
 
 
 def test_a_worker_that_is_cut_off_is_replaced_and_comes_back(fleet):

@@ -44,6 +44,19 @@ def test_missing_hardware_raises_or_warns_and_is_never_silent(tmp_path, foreign)
         assert runtime.load(folder=tmp_path).provider == "portable"
 
 
+@pytest.mark.parametrize(("second", "chosen"), [(None, "cpu-ours"), ("a third", "cpu-theirs")])
+def test_among_classes_of_one_provider_load_takes_this_hardwares(tmp_path, second, chosen):
+    publish(tmp_path, **{"cpu-theirs": Session(), "cpu-ours": Session(), "portable": Session()})
+    names = {
+        "cpu-theirs": "another",
+        "cpu-ours": second or runtime.hardware_name(asdict(Session())),
+    }
+    manifest = json.loads((tmp_path / "manifest.json").read_text())
+    manifest["hardware"] = {artifact: {"name": name} for artifact, name in names.items()}
+    (tmp_path / "manifest.json").write_text(json.dumps(manifest))
+    assert runtime.load(folder=tmp_path).provider == chosen
+
+
 @pytest.fixture(scope="module")
 def host_driver(tmp_path_factory):
     library = tmp_path_factory.mktemp("driver") / "driver.so"

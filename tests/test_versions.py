@@ -53,14 +53,16 @@ def done(shared_site):
     same.doc_string = "saved again"
     runs = {
         "net": [GOOD, same, perceptron(seed=5)],
-        "held": [GOOD, slowed(GOOD), slowed(same)],
+        "held": [GOOD, slowed(GOOD), slowed(same), same],
         "other": [GOOD, perceptron(width=8)],
+        "sunk": [GOOD, perceptron(seed=5), perceptron(seed=5, opset=19)],
     }
     for name, models in runs.items():
         (site.inbox / name).mkdir()
         for epoch, model in enumerate(models, 1):
             onnx.save(model, site.inbox / name / f"epoch-{epoch}.onnx")
-    np.savez(site.inbox / "net/samples.npz", **confident_samples(GOOD, 150))
+    for name in ("net", "sunk"):
+        np.savez(site.inbox / name / "samples.npz", **confident_samples(GOOD, 150))
     (site.inbox / "held/onnxd.toml").write_text('on_regression = "hold"')
     (site.inbox / "unlucky.onnx").write_text("no model")
     site.run_once()
@@ -102,9 +104,15 @@ def test_a_loss_of_accuracy_is_flagged_everywhere_and_an_equal_version_is_not(do
 
 def test_a_slower_version_is_held_and_so_is_the_next_like_it(done):
     found = changes(done, "held")
-    assert [row["previous_version"] for row in found.values()] == [1, 1]
-    assert all("the speed of version 1" in row["regression"] for row in found.values())
-    assert latest(done, "held") == 1 and (done.outbox / "held/3/cpu/model.onnx").exists()
+    assert [row["previous_version"] for row in found.values()] == [1, 1, 1]
+    assert all("the speed of version 1" in found[number]["regression"] for number in (2, 3))
+    assert latest(done, "held") == 4 and (done.outbox / "held/3/cpu/model.onnx").exists()
+
+
+def test_a_second_bad_checkpoint_does_not_clear_the_alarm_or_push_out_the_last_good_one(done):
+    assert "already lost accuracy" in changes(done, "sunk")[3]["regression"]
+    listed = done.command("prune", "--versions", "1", "--dry-run").stdout
+    assert "outbox/sunk/2" in listed and "outbox/sunk/1" not in listed
 
 
 def test_other_inputs_are_not_compared(done):
@@ -122,11 +130,12 @@ def test_only_a_lopsided_count_is_a_loss(lost, won, real):
 
 def test_the_hook_hears_of_each_job_once_and_its_failure_fails_nothing(done):
     heard = events(done)
-    assert sorted(event["job_id"] for event in heard) == list(range(1, 10))
+    assert sorted(event["job_id"] for event in heard) == list(range(1, 14))
     held = [event for event in heard if event["model"] == "held"]
     assert [(e["is_latest"], bool(e["regression"])) for e in held] == [
         (True, False),
         *[(False, True)] * 2,
+        (True, False),
     ]
     assert held[0]["event"] == "published" and held[0]["results"][0]["provider"] == "cpu"
     assert heard[-1]["event"] == "failed" and "not a model" in heard[-1]["failure"]["message"]
@@ -140,7 +149,7 @@ def test_the_hook_hears_of_each_job_once_and_its_failure_fails_nothing(done):
 def test_the_metrics_parse(done):
     families = text_string_to_metric_families((done.root / "metrics/onnxd.prom").read_text())
     found = {(s.name, *s.labels.values()): s.value for f in families for s in f.samples}
-    assert (found["onnxd_jobs", "succeeded"], found["onnxd_jobs", "failed"]) == (8, 1)
+    assert (found["onnxd_jobs", "succeeded"], found["onnxd_jobs", "failed"]) == (12, 1)
     assert (found["onnxd_regression", "net"], found["onnxd_regression", "other"]) == (1, 0)
     (best,) = done.rows("SELECT p50_ms FROM best WHERE model = 'held'")
     assert found["onnxd_latency_seconds", "held", "cpu"] == pytest.approx(best["p50_ms"] / 1000)
@@ -172,11 +181,12 @@ def test_rollback_moves_latest_and_all_that_follows_it(done):
     assert latest(done, "net") == 2
     assert [events(done)[-1][key] for key in ("event", "version")] == ["rollback", 2]
     assert 'href="./net/2/report.html">net<' in (done.outbox / "index.html").read_text()
+    assert done.command("rollback", "held").returncode == 0 and latest(done, "held") == 1
     assert done.command("rollback", "held", "3").returncode == 0 and latest(done, "held") == 3
-    assert done.command("rollback", "other", "1").returncode == 0
-    for words, why in ((["other"], "no version before 1"), (["other", "9"], "no version 9")):
-        refused = done.command("rollback", *words)
-        assert refused.returncode == 1 and why in refused.stderr and latest(done, "other") == 1
+    refused = done.command("rollback", "other", "9")
+    assert (
+        refused.returncode == 1 and "no version 9" in refused.stderr and latest(done, "other") == 2
+    )
 
 
 def test_an_upgrade_makes_latest_stale_and_retry_builds_it_again(done, tmp_path, monkeypatch):
@@ -193,7 +203,7 @@ def test_an_upgrade_makes_latest_stale_and_retry_builds_it_again(done, tmp_path,
     assert "Stale: net, version" in status and "is now 99.0" in status
     with done.daemon():
         assert "to build net" in done.command("retry", "--stale", "net").stdout
-        wait_for(lambda: events(done)[-1]["version"] == 4)
+        wait_for(lambda: events(done)[-1]["job_id"] == 14)
     assert latest(done, "net") == 4 and done.manifest("net")["source"] == before
     stale = json.loads(done.command("status", "--json").stdout)["stale"]
-    assert [row["model"] for row in stale] == ["held", "other"]
+    assert [row["model"] for row in stale] == ["held", "other", "sunk"]

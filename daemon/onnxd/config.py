@@ -265,6 +265,11 @@ class Config(Table):
         """Where all that runs a model on this machine takes turns."""
         return self.fleet.lock if self.fleet.scheduler else self.paths.state / "turns"
 
+    @property
+    def private(self) -> list[Path]:
+        """What no drop's code may read."""
+        return [*(path for _, path in self.paths), *filter(None, [self.fleet.key])]
+
     def offered_as(self, provider: str) -> str:
         """A worker's own name for it: "cuda-h100", of the class "h100", is "cuda" there."""
         table = self.providers[provider]

@@ -55,13 +55,21 @@ class UnavailableError(RuntimeError):
     """The artifact does not exist, or this machine cannot run it as it was verified."""
 
 
-def cpu_features() -> set[str]:
-    """The instruction sets that Linux reports; empty elsewhere."""
+def _cpu_info(*keys: str) -> str:
+    """What Linux reports; empty elsewhere."""
     info = Path("/proc/cpuinfo")
-    for line in info.read_text().splitlines() if info.exists() else ():
-        if line.startswith(("flags", "Features")):
-            return set(line.partition(":")[2].split())
-    return set()
+    lines = info.read_text().splitlines() if info.exists() else ()
+    return next((line.partition(":")[2].strip() for line in lines if line.startswith(keys)), "")
+
+
+def cpu_features() -> set[str]:
+    return set(_cpu_info("flags", "Features").split())
+
+
+def hardware_name(settings: Mapping[str, Any]) -> str:
+    if settings["provider"] in (CUDA, TENSORRT):
+        return Gpu(device_id(settings)).name()
+    return _cpu_info("model name") or platform.processor()
 
 
 def tensorrt_version() -> int:
@@ -482,6 +490,23 @@ def _on_device(inputs: Mapping[str, Any]) -> bool:
     return any(hasattr(value, "__cuda_array_interface__") for value in inputs.values())
 
 
+def _has_nearer_twin(manifest: Mapping[str, Any], name: str) -> bool:
+    """Whether it was built on other hardware, and another of its provider on this machine's."""
+    sessions = {own: entry["session"] for own, entry in manifest["artifacts"].items()}
+    built_on = {
+        own: hardware["name"]
+        for own, hardware in manifest.get("hardware", {}).items()
+        if own in sessions and sessions[own]["provider"] == sessions[name]["provider"]
+    }
+    if name not in built_on or len(set(built_on.values())) < 2:
+        return False
+    with contextlib.suppress(UnavailableError):
+        return (
+            built_on[name] != (here := hardware_name(sessions[name])) and here in built_on.values()
+        )
+    return False
+
+
 def load(
     provider: str | None = None,
     *,
@@ -496,7 +521,7 @@ def load(
     root = Path(folder).resolve() if folder else _FOLDER
     manifest = json.loads((root / "manifest.json").read_bytes())
     if provider is None:
-        *faster, last = manifest["preference"]
+        *faster, last = (n for n in manifest["preference"] if not _has_nearer_twin(manifest, n))
         for name in faster:
             try:
                 return load(name, folder=root, format=format)

@@ -46,9 +46,8 @@ def save(path: Path, scores: Sequence[Score], multiplier: float) -> None:
 def _name(score: Score) -> str:
     subject, entry = score.subject, score.entry
     provider = "" if entry.provider == "cpu" else f" on {entry.provider}"
-    version = f"/{subject.version}" if subject.version else ""
     return (
-        f"{subject.model}{version} {entry.variant.replace('+', ' +')}{provider}".strip()
+        f"{subject.name} {entry.variant.replace('+', ' +')}{provider}".strip()
         + " (winner)" * entry.is_winner
     )
 

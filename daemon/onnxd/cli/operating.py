@@ -48,8 +48,9 @@ def submit(
         listing, groups = submission.find(settings, given.parent.resolve() / given.name)
         if name and len({group.drop.model for group in groups}) > 1:
             stop(f"{path} holds several models, so --name cannot name them; submit one.")
+        groups = [submission.named(group, name) if name else group for group in groups]
         with writing(settings, create=True) as queue:
-            jobs = [submission.submit(settings, queue, listing, group, name) for group in groups]
+            jobs = [submission.submit(settings, queue, listing, group) for group in groups]
         for job in jobs:
             say(f"Job {job.id} is queued: {job.drop.model}, from {job.drop.source}.", err=wait)
         if not wait:

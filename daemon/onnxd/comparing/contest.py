@@ -58,7 +58,9 @@ class Contest:
         scores: list[Score] = []
         with tempfile.TemporaryDirectory(prefix="onnxd-compare-") as scratch:
             self._scratch = Path(scratch)
-            self._executor = LocalExecutor(self._showing(subjects), self._scratch / "slots", False)
+            self._executor = LocalExecutor(
+                self._showing(subjects), self._scratch / "slots", hidden=()
+            )
             with contextlib.closing(self._executor):
                 # A file with no tokenizer of its own can then borrow one.
                 pending = sorted(self._placed(subjects), key=lambda s: not (s.version or s.assets))
@@ -160,7 +162,7 @@ class Contest:
         for subject in pending:
             if subject is not lead and not self._reads_alike(subject, lead):
                 continue
-            source = subject if subject.version else lead
+            source = subject if subject.version and subject.model != lead.model else lead
             first = self._score(Score(subject, subject.entries[0], number), source, lead)
             if first.quality or first.problem or subject is lead:
                 others = (Score(subject, entry, number) for entry in subject.entries[1:])
@@ -173,8 +175,14 @@ class Contest:
         return scores
 
     def _reads_alike(self, subject: Subject, lead: Subject) -> bool:
-        same_data = self._settings.data or subject.samples_key in (lead.samples_key, None)
-        borrows = not subject.version and not subject.assets
+        related = not subject.version or subject.model == lead.model
+        same_data = (
+            self._settings.data
+            or subject.samples_key == lead.samples_key
+            or (related and subject.samples_key is None)
+        )
+        unset = subject.options.preprocess == self._config.model.preprocess
+        borrows = not subject.version and not subject.assets and unset
         return bool(same_data) and (borrows or subject.reading == lead.reading)
 
     def _score(self, score: Score, source: Subject, lead: Subject) -> Score:
@@ -191,7 +199,11 @@ class Contest:
         score.problem = found.quality.refusal if found.quality else None
         score.is_real = self._samples(lead) is not None
         if reference is not entry:
-            score.reference = f"{source.model} {reference.variant}".strip()
+            score.reference = f"{source.name} {reference.variant}".strip()
+        if found.fixed_batch and found.quality and entry is score.subject.entries[0]:
+            self.notes.append(
+                f"{score.subject.name}: it takes {found.fixed_batch} samples at a time."
+            )
         return score
 
     def _time(self, scores: list[Score]) -> None:

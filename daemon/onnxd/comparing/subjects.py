@@ -43,6 +43,10 @@ class Subject:
     hints: m.SampleHints = field(default_factory=m.SampleHints)
 
     @property
+    def name(self) -> str:
+        return f"{self.model}/{self.version}" if self.version else self.model
+
+    @property
     def assets(self) -> list[Path]:
         # A Hugging Face repository keeps its ONNX files in a folder below its tokenizer.
         folders = [self.folder.parent] * (self.folder.name == "onnx") + [self.folder]

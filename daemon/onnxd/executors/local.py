@@ -13,6 +13,7 @@ import shutil
 import signal
 import subprocess
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -55,12 +56,14 @@ _ENVIRONMENT = {
 
 
 class LocalExecutor:
-    def __init__(self, config: Config, slots: Path | None = None, for_drops: bool = True) -> None:
+    def __init__(
+        self, config: Config, slots: Path | None = None, hidden: Sequence[Path] | None = None
+    ) -> None:
         """`slots` must be on the file system of the jobs' folders.
 
-        Workers `for_drops` never see onnxd's own folders, even inside one that is readable.
+        Workers never see what is `hidden`, even inside a folder that is readable.
         """
-        self._hidden = [path for _, path in config.paths] if for_drops else []
+        self._hidden = config.private if hidden is None else hidden
         self._config, self._slots = config, slots or config.paths.state / SLOTS
         self._servers: dict[tuple[Path, tuple[Path, ...], str], Server] = {}
         self._exports: set[str] = set()

@@ -83,7 +83,8 @@ def command(
         words += ["--symlink", "/dev/shm", "/tmp"]
     for private in hidden:
         if private.exists() and any(private.is_relative_to(path) for path in shown):
-            words += ["--tmpfs", str(private), "--remount-ro", str(private)]
+            empty = ["--tmpfs", str(private), "--remount-ro"]
+            words += [*(empty if private.is_dir() else ["--ro-bind", os.devnull]), str(private)]
     for device in devices:
         words += ["--dev-bind", str(device), str(device)]
     words += ["--ro-bind", str(slot.readable), JOB, "--bind", str(slot.writable), f"{JOB}/{WORK}"]

@@ -17,7 +17,7 @@ import structlog
 from onnxd.config import Config
 from onnxd.fleet.errand import Errand, PartError
 from onnxd.fleet.link import Lease, Link, LostError
-from onnxd.fleet.protocol import Ended, Order, wanted_resource
+from onnxd.fleet.protocol import EXPORTED, Ended, Order, wanted_resource
 from onnxd.messages import PORTABLE, SNAPSHOT, VERSION, WORK, Failure, StageError
 from onnxd.pipeline import parts
 from onnxd.pipeline.assembly import Assembly
@@ -29,6 +29,8 @@ from onnxd.store.queue import Place
 log = structlog.get_logger()
 
 MOST_LOSSES = 5
+# Sealing writes run.py anew, and from then on the export is no longer whole.
+_SIGNS = (PORTABLE, f"{VERSION}/run.py", *parts.EVIDENCE)
 _TICK_SECONDS = 0.25
 # By then the link knows who has gone.
 _SETTLE_SECONDS = 1.2
@@ -40,14 +42,29 @@ class _Skipped:
     host: str = ""
 
 
+@contextlib.contextmanager
+def _marked(marks: set[tuple[int, str]], mark: tuple[int, str]) -> Iterator[None]:
+    marks.add(mark)
+    try:
+        yield
+    finally:
+        marks.discard(mark)
+
+
 class FleetCrew:
     def __init__(self, config: Config, link: Link) -> None:
-        self._config, self.link = config, link
-        # Jobs, each with a provider that no worker offers now.
+        self.config, self.link = config, link
+        # Jobs, each with a provider that no worker offers now, or only busy ones do.
         self.unserved: set[tuple[int, str]] = set()
+        self.queued: set[tuple[int, str]] = set()
+
+    def stalled(self) -> set[int]:
+        """The jobs that must not keep out others, which a worker could take."""
+        marks = self.unserved | self.queued if self.link.has_idle_worker() else self.unserved.copy()
+        return {job_id for job_id, _ in marks}
 
     def offered(self, pulse: Callable[[], None]) -> Offered:
-        config, members = self._config, sorted(self.link.members.values(), key=lambda m: m.name)
+        config, members = self.config, sorted(self.link.members.values(), key=lambda m: m.name)
         return {
             name: [
                 member.providers[config.offered_as(name)]
@@ -69,7 +86,7 @@ class _Job:
         self._resources = {name: wanted_resource(self._config, name) for name in assembly.wanted}
         self._over, self._exporting = threading.Event(), threading.Lock()
         self._export_order = self._order("", None)
-        self._export = self._steps.finished.recall(self._export_order, Ended, [PORTABLE])
+        self._export = self._steps.finished.recall(self._export_order, Ended, _SIGNS)
 
     def run(self) -> None:
         steps, assembly = self._steps, self._assembly
@@ -112,33 +129,47 @@ class _Job:
         self._steps.queue.enter(self._steps.job.id, Place("waiting", name), f"({why})")
 
     def _provider(self, name: str) -> parts.Optimized | _Skipped:
-        losses = 0
+        # A worker that fails quickly is always the idle one, which Dask would pick again.
+        losses, failed = 0, set[str]()
         while not (absence := self._await_offer(name)):
-            lease = None
+            lease, others = None, self._link.offers(self._resources[name]) - failed
             try:
-                with self._lease(name) as (lease, must_export):
+                with self._lease(name, others if failed else set()) as (lease, must_export):
+                    self._await_worker(lease, name)
                     if must_export:
                         self._prepare(lease, name)
-                    return self._optimize(lease, name)
+                    outcome = self._optimize(lease, name)
+                failed.add(lease.name)
+                if not isinstance(outcome, _Skipped) or not others - failed:
+                    return outcome
             except LostError as error:
                 log.warning("its work is done again", provider=name, cause=str(error))
                 time.sleep(_SETTLE_SECONDS)
                 # Only a worker's own end counts, as the job may be what brings it about.
-                if (losses := losses + bool(lease and lease.is_connected)) >= MOST_LOSSES:
+                if lease and lease.is_connected and (lease.name or lease.is_broken):
+                    losses, failed = losses + 1, failed | {lease.name}
+                if losses == MOST_LOSSES:
                     self._steps.place = Place("fleet", name)
                     message = f"Its work was lost {losses} times. The last time, {error}."
-                    raise StageError(
-                        "worker-lost", message, "Look in that worker's journal."
-                    ) from error
+                    hint = (
+                        "Look in that worker's journal, and check its versions of Python and Dask."
+                    )
+                    raise StageError("worker-lost", message, hint) from error
         return _Skipped(absence)
+
+    def _await_worker(self, lease: Lease, name: str) -> None:
+        if not lease.began.wait(_TICK_SECONDS):
+            self._say(name, "for a free worker")
+            with _marked(self._crew.queued, (self._steps.job.id, name)):
+                while not lease.began.wait(_TICK_SECONDS):
+                    lease.check()
 
     def _await_offer(self, name: str) -> Failure | None:
         """Wait until some worker offers the provider, or say why that is given up."""
         link, patience = self._link, self._config.fleet.wait_seconds
         began, said_at, mark = time.monotonic(), -math.inf, (self._steps.job.id, name)
-        try:
+        with _marked(self._crew.unserved, mark):
             while not link.offers(self._resources[name]):
-                self._crew.unserved.add(mark)
                 self._pulse()
                 now = time.monotonic()
                 if link.obstacle and now - began > patience:
@@ -152,8 +183,6 @@ class _Job:
                     said_at = now
                     self._say(name, link.obstacle or f"{absence}; it gives up after {patience:g} s")
                 time.sleep(_TICK_SECONDS)
-        finally:
-            self._crew.unserved.discard(mark)
         return None
 
     def _absent_since(self, name: str, began: float) -> float:
@@ -172,17 +201,16 @@ class _Job:
         return f"{who} offers {self._config.offered_as(name)}{refused}"
 
     @contextlib.contextmanager
-    def _lease(self, name: str) -> Iterator[tuple[Lease, bool]]:
+    def _lease(self, name: str, among: set[str]) -> Iterator[tuple[Lease, bool]]:
         """Until the export is done, only the provider that does it holds a worker."""
         while not self._exporting.acquire(timeout=_TICK_SECONDS):
             self._pulse()
         if not (must_export := self._export is None):
             self._exporting.release()
         try:
-            with self._link.lease(self._resources[name], self._steps.job.id, self._pulse) as lease:
-                if not lease.began.wait(_TICK_SECONDS):
-                    self._say(name, "for a free worker")
-                lease.wait()
+            with self._link.lease(
+                self._resources[name], self._steps.job.id, self._pulse, among
+            ) as lease:
                 yield lease, must_export
         except LostError:  # Any other error ends the job, and the other providers' wait with it.
             if must_export and self._export is None:
@@ -196,11 +224,10 @@ class _Job:
             for path, digest in steps.job.files.items()
         }
         shutil.rmtree(steps.folder / WORK, ignore_errors=True)
-        takes = (f"{VERSION}/", f"{WORK}/samples/", *parts.EVIDENCE)
-        ended = Errand(steps, lease, name).run(self._export_order, snapshot, takes)
+        ended = Errand(steps, lease, name).run(self._export_order, snapshot, EXPORTED)
         assert ended.prepared
         self._assembly.adopt(ended.prepared)
-        steps.finished.remember(self._export_order, ended, [PORTABLE])
+        steps.finished.remember(self._export_order, ended, _SIGNS)
         self._export = ended
         self._exporting.release()
 

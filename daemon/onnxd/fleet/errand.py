@@ -12,7 +12,7 @@ import structlog
 from onnxd.fleet import files
 from onnxd.fleet.link import Lease, LostError
 from onnxd.fleet.protocol import Blob, Ended, Entered, Failed, News, Order, Timed
-from onnxd.messages import StageError, wire
+from onnxd.messages import PREVIOUS, StageError, wire
 from onnxd.pipeline import storage
 from onnxd.pipeline.steps import CancelledError, Steps
 from onnxd.store.queue import Place
@@ -65,7 +65,9 @@ class Errand:
             pieces = [(d, at, files.read_piece(sources[d], at, length)) for d, at, length in chunk]
             self._lease.call("receive", pieces)
         log.info("sent", worker=self._lease.name, files=len(sizes), bytes=sum(sizes.values()))
-        if damaged := self._lease.call("place", {name: cargo[name][1] for name in lacking}):
+        damaged = self._lease.call("place", {name: cargo[name][1] for name in lacking})
+        # Someone may have changed a published file, which then costs only the comparison.
+        if damaged := [name for name in damaged if not name.startswith(PREVIOUS)]:
             raise LostError(f"{damaged[0]} reached {self._lease.name} with another digest")
 
     def _follow(self) -> Ended:

@@ -92,12 +92,12 @@ class Cache:
         with contextlib.suppress(FileNotFoundError):
             os.utime(source.replace(self._path(digest)))
 
-    def trim(self) -> None:
+    def trim(self, most: float | None = None) -> None:
         """Those that were used longest ago go first."""
         statuses = [(path.stat(), path) for path in self._folder.iterdir()]
         kept = 0
         for status, path in sorted(statuses, key=lambda pair: -pair[0].st_mtime_ns):
-            if kept + status.st_size > self._most:
+            if kept + status.st_size > (self._most if most is None else most):
                 path.unlink()
             else:
                 kept += status.st_size

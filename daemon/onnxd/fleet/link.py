@@ -49,6 +49,10 @@ class Member:
     refusal: str | None = None
 
 
+def _key() -> str:
+    return f"lease-{uuid.uuid4().hex}"
+
+
 def _member(address: str, identity: dict[str, Any]) -> Member:
     name, offer = str(identity["name"]), json.loads(identity.get("onnxd", "{}"))
     if offer.get("protocol") == PROTOCOL:
@@ -111,6 +115,8 @@ class Link:
 
     async def _follow(self, client: Client) -> None:
         client.subscribe_topic(self._topic, self._on_announcement)
+        # It never runs. The scheduler keeps a record each time that its last task goes.
+        self._anchor = client.submit(int, key=_key(), resources={"onnxd nowhere": 1})
         stream, self.connected_at = client.scheduler_comm, time.monotonic()
         # If it reconnects by itself, it has lost its leases and its subscription.
         while client.scheduler_comm is stream and not self._closing.is_set():
@@ -140,24 +146,36 @@ class Link:
         if lease := self._leases.get(event[1]["key"]):
             lease.begin(event[1]["address"], event[1]["name"])
 
-    def offers(self, resource: str) -> bool:
-        return any(resource in member.resources for member in self.members.values())
+    def offers(self, resource: str) -> set[str]:
+        """The names of the workers that do."""
+        return {member.name for member in self.members.values() if resource in member.resources}
+
+    def has_idle_worker(self) -> bool:
+        busy = {lease.name for lease in self._leases.copy().values()}
+        return any(not own.refusal and own.name not in busy for own in self.members.values())
 
     def run(self, work: Coroutine[Any, Any, T]) -> concurrent.futures.Future[T]:
         return asyncio.run_coroutine_threadsafe(work, self._loop)
 
     @contextlib.contextmanager
-    def lease(self, resource: str, job_id: int, pulse: Callable[[], None]) -> Iterator[Lease]:
-        """It may still be waiting for a free worker. Older jobs get one first."""
+    def lease(
+        self, resource: str, job_id: int, pulse: Callable[[], None], among: set[str]
+    ) -> Iterator[Lease]:
+        """It may still be waiting for a free worker. Older jobs get one first.
+
+        `among` names the workers to choose from, where not all that offer it will do.
+        """
         if not (client := self.client):
             raise LostError(self.obstacle)
-        lease = Lease(self, client, resource, pulse)
+        lease = Lease(self, client, resource, pulse, among)
 
         async def submit() -> None:
             # By name, so that the scheduler, which unpickles every task, needs no onnxd.
             hold = Task(None, pkgutil.resolve_name, f"{worker.__name__}:hold")
             how = {"key": lease.key, "resources": {resource: 1}, "priority": -job_id}
-            lease.task = client.submit(operator.call, hold, self._topic, job_id, **how)
+            lease.task = client.submit(
+                operator.call, hold, self._topic, job_id, workers=among or None, **how
+            )
 
         self._leases[lease.key] = lease
         try:
@@ -171,10 +189,11 @@ class Link:
 
 class Lease:
     def __init__(
-        self, link: Link, client: Client, resource: str, pulse: Callable[[], None]
+        self, link: Link, client: Client, resource: str, pulse: Callable[[], None], among: set[str]
     ) -> None:
+        self._among = among
         self._link, self._client, self._resource, self.pulse = link, client, resource, pulse
-        self.key, self.name = f"lease-{uuid.uuid4().hex}", ""
+        self.key, self.name = _key(), ""
         self.task: Future | None = None
         self._address, self._began_at, self._moved = "", math.inf, False
         self.began = threading.Event()
@@ -190,20 +209,30 @@ class Lease:
     def is_connected(self) -> bool:
         return self._link.client is self._client
 
+    @property
+    def is_broken(self) -> bool:
+        return self.task is not None and self.task.status == "error"
+
+    def _error(self) -> str:
+        async def fetch() -> str:
+            assert self.task
+            return f"{await self.task.exception()!r:.300}"
+
+        return self._link.run(fetch()).result(_ANSWER_SECONDS)
+
     def check(self) -> None:
         self.pulse()
         link = self._link
         if not self.is_connected:
             raise LostError("the scheduler has gone")
-        if not self.began.is_set() and not link.offers(self._resource):
+        if self.is_broken:
+            raise LostError(f"Dask could not run its task: {self._error()}")
+        offering = link.offers(self._resource)
+        if not self.began.is_set() and not offering & (self._among or offering):
             raise LostError("the last worker for it has left")
         gone = link.polled_at > self._began_at and self._address not in link.members
         if gone or self._moved or (self.task and self.task.done()):
             raise LostError(f"the worker {self.name} has gone")
-
-    def wait(self) -> None:
-        while not self.began.wait(_TICK_SECONDS):
-            self.check()
 
     def result(self, future: concurrent.futures.Future[T]) -> T:
         try:

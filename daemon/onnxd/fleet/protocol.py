@@ -7,13 +7,18 @@ from typing import Any
 
 from onnxd import __version__
 from onnxd.config import Config
-from onnxd.messages import CodePolicy, Failure
-from onnxd.pipeline.parts import Assignment, Optimized, Prepared
+from onnxd.messages import VERSION, WORK, CodePolicy, Failure
+from onnxd.pipeline.parts import EVIDENCE, Assignment, Optimized, Prepared
 from onnxd.store.queue import Job, Place
 
 # With onnxd's version, since a worker runs the search and proves the run.py that the daemon ships.
 PROTOCOL = f"1/{__version__}"
 CHUNK_BYTES = 8 << 20
+# What a search needs of the export. The daemon adds the rest of the version itself.
+EXPORTED = (
+    *(f"{VERSION}/{name}" for name in ("portable", "lib", "run.py")),
+    *(f"{WORK}/samples", *EVIDENCE),
+)
 
 
 def resource(provider: str, worker_class: str | None = None) -> str:

@@ -19,7 +19,7 @@ from onnxd.executors.local import SLOTS, LocalExecutor
 from onnxd.executors.slot import recover_slots
 from onnxd.executors.turns import between_timings
 from onnxd.fleet import files
-from onnxd.fleet.protocol import Ended, Entered, Failed, News, Order, Timed
+from onnxd.fleet.protocol import EXPORTED, Ended, Entered, Failed, News, Order, Timed
 from onnxd.messages import SNAPSHOT, VERSION, WORK, Failure, Request, StageError, wire
 from onnxd.pipeline import parts, storage
 from onnxd.pipeline.providers import Providers
@@ -31,19 +31,27 @@ log = structlog.get_logger()
 
 _POLL_SECONDS = 0.02
 _NEWS_SECONDS = 5
+# The sandbox and the offer were made for the devices that this worker names.
+_DEVICE_OPTIONS = ("device_type", "device_id")
 
 
 class Station:
-    def __init__(self, config: Config, name: str) -> None:
+    def __init__(self, config: Config, name: str, hidden: Sequence[Path]) -> None:
         self.config, self.name = config, name
         recover_slots(config.paths.state / SLOTS)
         shutil.rmtree(config.paths.state / "jobs", ignore_errors=True)
-        self.executor = LocalExecutor(config)
+        self.executor = LocalExecutor(config, hidden=hidden)
         self.providers = Providers(config, self.executor)
         self.cache = files.Cache(config.paths.state / "cache", config.fleet.cache_gb * 1e9)
         self.leases: dict[str, Lease] = {}
         # After the scheduler restarts, a new lease may begin before the last has wound up.
         self.busy = threading.Lock()
+
+    def has_room(self) -> bool:
+        """On a full disk it gives up its cache."""
+        if not self.leases and storage.free_bytes(self.config.paths.state) < storage.RESERVE_BYTES:
+            self.cache.trim(0)
+        return storage.free_bytes(self.config.paths.state) >= storage.RESERVE_BYTES
 
     def serve(
         self, key: str, job_id: int, lasts: Callable[[], bool], announce: Callable[[], None]
@@ -203,7 +211,8 @@ class Lease:
             own = config.providers[order.provider]
             changes = {
                 "name": config.session(order.provider).provider,
-                "options": own.options | order.provider_options,
+                "options": own.options
+                | {k: v for k, v in order.provider_options.items() if k not in _DEVICE_OPTIONS},
             }
             update["providers"] = {order.assignment.provider: own.model_copy(update=changes)}
         return config.model_copy(update=update)
@@ -213,9 +222,7 @@ class Lease:
         providers.notice_upgrade()
         if not (assignment := order.assignment):
             prepared = parts.prepare(steps, options)
-            return Ended(prepared=prepared), self._files(
-                VERSION, f"{WORK}/samples", *parts.EVIDENCE
-            )
+            return Ended(prepared=prepared), self._files(*EXPORTED)
         name = assignment.provider
         steps.enter(Place("providers", name))
         if assignment.prepared.exported.libraries and not sandbox.lets_code_run(steps.config):

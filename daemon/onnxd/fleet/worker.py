@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import ipaddress
+import itertools
 import json
 import signal
 from collections.abc import Callable
@@ -73,8 +74,8 @@ def listening_address(config: Config, given: str | None) -> tuple[str, int]:
     return (f"[{host}]" if ":" in host else host), port
 
 
-def run(config: Config, name: str, address: tuple[str, int], ready: Callable[[], None]) -> None:
-    _stations[name] = station = Station(config, name)
+def run(station: Station, address: tuple[str, int], ready: Callable[[], None]) -> None:
+    _stations[station.name] = station
     try:
         asyncio.run(_serve(station, address, ready))
     finally:
@@ -89,11 +90,11 @@ async def _serve(station: Station, address: tuple[str, int], ready: Callable[[],
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, serving.cancel)
     told = None
+    ready()
     with contextlib.suppress(asyncio.CancelledError):
         while True:
-            working = await asyncio.to_thread(_prove, station)
-            ready()
             try:
+                working = await asyncio.to_thread(_prove, station)
                 await _take_part(station, address, working)
                 told = None
             except (OSError, RuntimeError, ValueError) as error:
@@ -107,6 +108,8 @@ async def _serve(station: Station, address: tuple[str, int], ready: Callable[[],
 
 def _prove(station: Station) -> dict[str, ProviderFacts]:
     with station.busy:
+        if not station.has_room():
+            raise OSError(f"the disk of {station.config.paths.state} is full")
         survey = station.providers.survey()
     if not (working := {n: f for n, f in survey.items() if isinstance(f, ProviderFacts)}):
         reasons = "; ".join(
@@ -119,7 +122,7 @@ def _prove(station: Station) -> dict[str, ProviderFacts]:
 async def _take_part(
     station: Station, address: tuple[str, int], working: dict[str, ProviderFacts]
 ) -> None:
-    """Until the scheduler goes, or an upgrade makes what was offered untrue."""
+    """Until the scheduler goes, the disk is full, or an upgrade makes the offer untrue."""
     config, fleet = station.config, station.config.fleet
     classes, installation = [station.name, *fleet.classes], staleness.installation(config)
     offer = {
@@ -146,10 +149,13 @@ async def _take_part(
     try:
         await worker
         log.info("joined", name=station.name, address=worker.address, providers=list(working))
-        while station.leases or installation == staleness.installation(config):
+        for turn in itertools.count(1):
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(worker.finished(), _UPGRADE_SECONDS)
+                await asyncio.wait_for(worker.finished(), _RETRY_SECONDS)
                 log.warning("lost the scheduler")
+                break
+            looks = turn % _UPGRADE_SECONDS == 0 and not station.leases
+            if not station.has_room() or (looks and installation != staleness.installation(config)):
                 break
     finally:
         await worker.close(timeout=5, executor_wait=False)

@@ -68,7 +68,7 @@ def find_drops(listing: Listing) -> list[Group]:
         if closed and name not in claimed:
             groups.append(Group(Drop(name, name, "file"), frozenset([name])))
         elif name not in listing.files and not name.endswith(".samples"):
-            models = sum(bool(_stem(p)) or p.endswith("/config.json") for p in paths)
+            models = sum(bool(model_stem(p)) or p.endswith("/config.json") for p in paths)
             if models * len(paths) > MOST_MODELS_BY_FILES:
                 groups.append(Group(Drop(name, name, "file"), frozenset(paths), crowded=True))
             else:
@@ -83,7 +83,7 @@ def _order(group: Group) -> tuple[object, ...]:
     return group.drop.model, len(parts) == 1, numbered
 
 
-def _stem(path: str) -> str | None:
+def model_stem(path: str) -> str | None:
     match = _MODEL.match(posixpath.basename(path))
     return match[1] if match else None
 
@@ -99,7 +99,7 @@ def _models(listing: Listing, paths: Iterable[str]) -> dict[str, set[str]]:
         if shard := _SHARD.match(path):  # The index is written last, so it may not be there yet.
             index = f"{shard[1]}.{shard[2]}.index.json"
             models.setdefault(index, {index}).add(path)
-        elif _stem(path):
+        elif model_stem(path):
             parts = {_beside(path, name) for name in references.referred_files(listing, path)}
             models.setdefault(path, {path}).update(parts)
     referred = {part for path, parts in models.items() for part in parts - {path}}
@@ -124,7 +124,9 @@ def _loose(listing: Listing, loose: list[str], tops: dict[str, list[str]]) -> It
         return next((name for name in names if name in tops), None)
 
     models = _models(listing, loose)
-    drops = [(Drop(_stem(path) or path, path, "file"), parts) for path, parts in models.items()]
+    drops = [
+        (Drop(model_stem(path) or path, path, "file"), parts) for path, parts in models.items()
+    ]
     named = {drop.model for drop, _ in drops}
     for path in loose:
         if path.endswith(".py") and path[:-3] not in named and references.trains(listing, path):
@@ -221,7 +223,7 @@ class _Folder:
         return self._group(drop, [*parts, *expected], f"{folder}/")
 
     def _file(self, path: str, parts: set[str]) -> Group:
-        stem = _stem(path)
+        stem = model_stem(path)
         is_onnx = path.lower().endswith(".onnx")
         definition = None if is_onnx else self._has(f"{stem}.py") or self._has("model.py")
         options = self._has(f"{stem}.toml") or self.base.options

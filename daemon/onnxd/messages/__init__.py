@@ -455,6 +455,7 @@ class Evaluated:
 
     quality: Quality | None
     size_bytes: int
+    fixed_batch: int | None = None
 
 
 @dataclass(frozen=True)

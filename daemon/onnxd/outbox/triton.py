@@ -90,9 +90,13 @@ def _update(
     pulse: Callable[[], object],
 ) -> None:
     folder, version = repository / outbox.path.name, str(manifest["version"])
-    staging, current = repository / ".staging", folder / _CONFIG
-    # Another artifact of the same version must not take the place of files that are in use.
-    name = f"{artifact}.onnx"
+    # In the model's own folder once there is one, since Triton takes any other for a model.
+    staging, current = (folder if folder.exists() else repository) / ".staging", folder / _CONFIG
+    # Other bytes get another name, so that they never take the place of files that are in use.
+    own = [
+        sha for file, sha in manifest["files"].items() if file.startswith(f"{artifact}/model.onnx")
+    ]
+    name = f"{artifact}-{''.join(sha[:8] for sha in own)}.onnx"
     text = "\n".join([*_lines(manifest, artifact), f"default_model_filename: {_quoted(name)}", ""])
     old = current.read_text(errors="replace") if current.exists() else ""
     if folder.exists() and not old.startswith(_HEADER):

@@ -75,7 +75,9 @@ class Assembly:
                 if (folder / file).is_file()
             }
             graph = f"{PREVIOUS}/{entry['files']['onnx']}"
-            previous = Previous(old["version"], m.Runnable(graph, session))
+            degraded = any(c["is_less_accurate"] for c in old["changes"] if c["provider"] == name)
+            degraded = degraded and not self._queue.is_chosen(old["model"])
+            previous = Previous(old["version"], m.Runnable(graph, session), degraded)
         recipe, environment = self._queue.last_winner(self._architecture, name)
         return Assignment(name, self._prepared, recipe, environment, previous), files
 

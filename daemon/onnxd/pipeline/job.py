@@ -101,7 +101,8 @@ class Pipeline:
             unpublished = [
                 replace(r, status="passed") if r.status == "published" else r for r in results
             ]
-            self._fail(job, steps.place, _failure(error), steps.log, unpublished)
+            hint = "Check the permissions of the state and outbox folders, and the model's name."
+            self._fail(job, steps.place, as_failure(error, hint), steps.log, unpublished)
         else:
             self._record(job, folder)
         finally:
@@ -172,12 +173,11 @@ def _published(folder: Path) -> Published:
     return Published(folder, results, changes, files, environment, manifest["held"])
 
 
-def _failure(error: Exception) -> Failure:
+def as_failure(error: Exception, storage_hint: str) -> Failure:
     if isinstance(error, StageError):
         return error.failure
     if isinstance(error, OSError):
-        hint = "Check the permissions of the state and outbox folders, and the model's name."
-        return Failure("storage", str(error), hint)
+        return Failure("storage", str(error), storage_hint)
     log.exception("onnxd itself failed")
     return Failure(
         "unexpected", f"{type(error).__name__}: {error}", "The daemon's log has the details."

@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import contextlib
+import sqlite3
 from collections.abc import Callable, Iterator
-from sqlite3 import Connection
 from typing import Any
 
 import structlog
 
 from onnxd.config import Config
-from onnxd.messages import Failure, StageError
+from onnxd.messages import Failure
 from onnxd.outbox import hook, index, triton
 from onnxd.outbox.publish import ModelFolder
 from onnxd.pipeline import staleness
+from onnxd.pipeline.job import StoppedError, as_failure
 from onnxd.store import overview, reading, reports
 from onnxd.store.queue import Place, Queue
 
@@ -27,16 +28,17 @@ class Outlets:
         self._config, self._queue, self._pulse = config, queue, pulse
         self.problems: list[Failure] = []
 
-    def _reading(self) -> contextlib.closing[Connection]:
+    def _reading(self) -> contextlib.closing[sqlite3.Connection]:
         return contextlib.closing(reading.open_for_reading(self._config.paths.state))
 
     @contextlib.contextmanager
     def _surviving(self, stage: str, job_id: int | None = None) -> Iterator[None]:
         try:
             yield
-        except (StageError, OSError) as error:
-            own = Failure(stage, str(error), "Check that folder's permissions, and its disk.")
-            failure = error.failure if isinstance(error, StageError) else own
+        except (StoppedError, sqlite3.OperationalError):
+            raise
+        except Exception as error:
+            failure = as_failure(error, "Check that folder's permissions, and its disk.")
             log.error("not updated", job=job_id, stage=stage, cause=failure.message)
             self.problems = [*self.problems[-9:], failure]
             if job_id:

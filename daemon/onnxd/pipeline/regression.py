@@ -17,8 +17,11 @@ _FALSE_ALARMS = 0.01
 
 @dataclass(frozen=True)
 class Previous:
+    """`is_degraded` if it lost accuracy itself, and nobody has accepted that."""
+
     version: int
     artifact: m.Runnable
+    is_degraded: bool
 
 
 def is_loss(lost: int, won: int) -> bool:
@@ -43,11 +46,14 @@ def compare(
     if not timing or not timing.speedup or not timing.speedup_high:
         return Change(provider, previous.version, f"not compared with {old}: {found.obstacle}")
     facts = [f"{timing.speedup:.2f}× the speed of {old}"]
-    losses = facts * (timing.speedup_high < m.SLOWER)
+    slower, worse = facts * (timing.speedup_high < m.SLOWER), []
     if quality and quality.accuracy is not None and quality.source_accuracy is not None:
         accuracy = f"accuracy {quality.accuracy:.1%} against {quality.source_accuracy:.1%}"
         facts.append(f"{accuracy} on {quality.samples} samples")
-        losses += [f"{accuracy} in {old}"] * is_loss(found.lost, found.won)
+        if is_loss(found.lost, found.won):
+            worse = [f"{accuracy} in {old}"]
+        elif previous.is_degraded and not is_loss(found.won, found.lost):
+            worse = [f"{accuracy} in {old}, which had already lost accuracy"]
     else:
         why = found.obstacle or "that needs samples with labels"
         facts.append(f"accuracy was not compared, as {why}")
@@ -55,7 +61,9 @@ def compare(
         provider,
         previous.version,
         summary="; ".join(facts),
-        regression=" and ".join(losses) or None,
+        regression=" and ".join(slower + worse) or None,
+        is_slower=len(slower),
+        is_less_accurate=len(worse),
         p50_ms=timing.p50_ms,
         previous_p50_ms=timing.baseline_p50_ms,
         speed=timing.speedup,

@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import contextlib
+import re
 import shutil
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 from pathlib import Path
 
 from onnxd.config import Config
 from onnxd.executors.turns import between_timings
 from onnxd.inbox import snapshot
-from onnxd.inbox.group import Group, find_drops
+from onnxd.inbox.group import Group, find_drops, model_stem
 from onnxd.inbox.listing import DropChangedError, Listing, list_inbox
 from onnxd.messages import SNAPSHOT, Drop, StageError
 from onnxd.outbox.publish import sync_tree
@@ -20,46 +21,61 @@ from onnxd.pipeline import storage
 from onnxd.store.queue import Job, Queue
 
 SUBMITTED = "submitted"
-_FOLDER_PARTS = ("model.py", "onnxd.toml", "samples.npz", "samples", "config.json")
+_Found = tuple[Listing, list[Group]]
+_FOLDER_PARTS = ("model.py", "onnxd.toml", "samples.npz", "samples")
+_OWN_PARTS = (".py", ".toml", ".npz", ".samples")
+# Names that say nothing of the model, so the folder around them does.
+_PLAIN = re.compile(r"(pytorch_)?model(-\d{5}-of-\d{5})?|checkpoint-\d+|checkpoints|onnx")
 
 
-def _drops(
-    config: Config, root: Path, enters: Callable[[str], bool]
-) -> tuple[Listing, list[Group]]:
+def _drops(config: Config, path: Path, top: Path, beside: Collection[str] = ()) -> _Found:
+    """Those at `path`, if the folder that holds `top` were the inbox."""
+
+    def enters(name: str) -> bool:
+        return name in (top.name, *beside) or (top == path and name.endswith(".samples"))
+
     # Whoever submits reads with their own rights, so their links may lead anywhere.
-    ignore, most = config.inbox.ignore, config.limits.drop_files
-    ignore = tuple(pattern for pattern in ignore if root == config.paths.inbox)
-    listing = list_inbox(root, ignore, [Path("/")], most, enters)
-    return listing, find_drops(listing)
-
-
-def find(config: Config, path: Path) -> tuple[Listing, list[Group]]:
-    """The drops that `path` would be in an inbox, with the parts that lie around it."""
-    folder, stem = path.parent, path.name.partition(".")[0]
-    has_own_parts = any((folder / f"{stem}{end}").exists() for end in (".py", ".toml", ".npz"))
-    in_drop = any((folder / part).exists() for part in _FOLDER_PARTS) or stem == "model"
-    if path.is_dir():
-        in_drop = path.name.startswith("checkpoint-")
-    elif has_own_parts and stem not in ("model", "train"):
-        in_drop = False
-    if in_drop and folder.name:
-        listing, groups = _drops(config, folder.parent, folder.name.__eq__)
-    else:
-        listing, groups = _drops(config, folder, lambda n: n == path.name or n.endswith(".samples"))
-        # External data may lie in a folder beside the file.
-        if lacking := {part.partition("/")[0] for group in groups for part in group.missing}:
-            wanted = {path.name, *lacking}
-            listing, groups = _drops(
-                config, folder, lambda n: n in wanted or n.endswith(".samples")
-            )
-    name = path.relative_to(listing.root).as_posix()
+    listing = list_inbox(top.parent, (), [Path("/")], config.limits.drop_files, enters)
+    name, groups = path.relative_to(top.parent).as_posix(), find_drops(listing)
     own = [group for group in groups if f"{group.drop.source}/".startswith(f"{name}/")]
     # Or it is the weights of a Hugging Face folder, or a shard.
-    own = own or [group for group in groups if name in group.files][:1]
-    if not own:
+    whole = [g for g in groups if name in g.files and g.drop.kind != "script" and model_stem(name)]
+    return listing, own or whole[:1]
+
+
+def _enclosing(path: Path) -> Path | None:
+    """The folder that a user would drop whole, if `path` is only a part of one."""
+    folder, stem = path.parent, model_stem(path.name) or path.stem
+    if not _PLAIN.fullmatch(stem):
+        has_own = any((folder / f"{stem}{ending}").exists() for ending in _OWN_PARTS)
+        if path.is_dir() or (has_own and path.name != "train.py"):
+            return None
+    elif path.is_dir() and not stem.startswith("checkpoint"):
+        return None
+    if _PLAIN.fullmatch(folder.name) and folder.name != "model":
+        folder = folder.parent
+    is_drop = _PLAIN.fullmatch(stem) or any((folder / part).exists() for part in _FOLDER_PARTS)
+    return folder if (is_drop or path.name == "train.py") and folder.name else None
+
+
+def find(config: Config, path: Path) -> _Found:
+    """The drops that `path` would be in an inbox, with the parts that lie around it."""
+    if (folder := _enclosing(path)) and (found := _drops(config, path, folder))[1]:
+        return found
+    listing, groups = _drops(config, path, path)
+    # External data may lie in a folder beside the file.
+    if lacking := {part.partition("/")[0] for group in groups for part in group.missing}:
+        listing, groups = _drops(config, path, path, lacking)
+    if not groups:
         hint = "Give an ONNX file, a checkpoint, a training script, or a folder that holds one."
         raise StageError("unknown-format", f"{path} is no model that onnxd knows.", hint)
-    return listing, own
+    if folder and _PLAIN.fullmatch(groups[0].drop.model):
+        groups = [named(group, folder.name) for group in groups]
+    return listing, groups
+
+
+def named(group: Group, model: str) -> Group:
+    return replace(group, drop=replace(group.drop, model=model))
 
 
 @contextlib.contextmanager
@@ -79,8 +95,7 @@ def _queue(
     return queue.submit(drop, source, snapshot.drop_digest(files), files, keep)
 
 
-def submit(config: Config, queue: Queue, listing: Listing, group: Group, name: str | None) -> Job:
-    group = replace(group, drop=replace(group.drop, model=name or group.drop.model))
+def submit(config: Config, queue: Queue, listing: Listing, group: Group) -> Job:
     snapshot.check(listing, group, config.limits)
     storage.require_room(config.paths.state, snapshot.size(listing, group))
     source = str(listing.root / group.drop.source)

@@ -58,12 +58,12 @@ class _Daemon:
         self.reloaded: Config | None = None
         self.unsettled = True  # Whether a job may be marked as running.
         self.shown, self.shown_at = "", 0.0
+        self.runner = make_runner(config, self.wake.set)
+        self.pipeline = Pipeline(config, self.queue, self.runner.crew, self._pulse)
         self.scanner = Scanner(self._adopt(config), once, self.stop, self.wake)
 
     def _adopt(self, config: Config) -> Intake:
-        self.runner, self.config = make_runner(config, self.wake.set), config
-        self.pipeline = Pipeline(config, self.queue, self.runner.crew, self._pulse)
-        self.chores = Chores(self.pipeline)
+        self.config, self.chores = config, Chores(self.pipeline)
         grace = 0 if self.once else config.inbox.grace_seconds
         return Intake(self.pipeline, grace, self.wake.set)
 
@@ -159,23 +159,29 @@ class _Daemon:
             obstacle = f"onnxd itself failed: {error}"
         if not worked:
             obstacle = obstacle or self.runner.obstacle() or self.pipeline.waiting_for_room
+            if self.reloaded and self.runner.active:
+                obstacle = obstacle or "the change to [fleet] waits for the running jobs"
             self._pause(obstacle or self.scanner.intake.obstacle)
             if scanning or self.runner.active:
                 self.wake.wait(1)  # Also polls, for jobs that another command queues.
         return worked or scanning or bool(self.runner.active)
 
     def _take_up_reload(self) -> None:
-        if self.reloaded and not self.runner.active:
-            config, self.reloaded, old = self.reloaded, None, self.runner
-            failed = self.pipeline.failed
+        if not (config := self.reloaded):
+            return
+        if not self.runner.adopts(config):
+            if self.runner.active:
+                return
             try:
-                self.scanner.intake = self._adopt(config)
+                old, self.runner = self.runner, make_runner(config, self.wake.set)
             except ConfigError as error:
                 log.error("not reloaded, so the old settings stay", cause=str(error))
+                self.reloaded = None
                 return
             old.close()
-            self.failed += failed
-            self.scanner.wake.set()
+        self.pipeline.config, self.pipeline.crew = config, self.runner.crew
+        self.scanner.intake, self.reloaded = self._adopt(config), None
+        self.scanner.wake.set()
 
     def _work(self) -> bool:
         runner, job = self.runner, None

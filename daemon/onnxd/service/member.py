@@ -16,6 +16,7 @@ def run(config: Config, name: str, host: str | None) -> None:
         raise ConfigError(f'"{name}" cannot name a worker; use letters, digits, "_", "." and "-".')
     require_fleet()
     from onnxd.fleet import transport, worker
+    from onnxd.fleet.station import Station
 
     address = worker.listening_address(config, host)
     transport.configure(config.fleet)
@@ -23,4 +24,4 @@ def run(config: Config, name: str, host: str | None) -> None:
     paths = config.paths.model_copy(update={"state": config.paths.state / "workers" / name})
     with only_daemon(paths.state):
         own = config.model_copy(update={"paths": paths})
-        worker.run(own, name, address, lambda: Notifier().send(READY=1))
+        worker.run(Station(own, name, config.private), address, lambda: Notifier().send(READY=1))

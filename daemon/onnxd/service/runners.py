@@ -26,6 +26,9 @@ class Runner(Protocol):
     def obstacle(self) -> str | None:
         """Why no job could run now."""
 
+    def adopts(self, config: Config) -> bool:
+        """Take up new settings in place, if it can."""
+
     def has_room(self) -> bool: ...
 
     def start(self, job: Job, run: Callable[[Job], None]) -> None: ...
@@ -51,6 +54,9 @@ class _InTurn:
 
     def obstacle(self) -> str | None:
         return None
+
+    def adopts(self, config: Config) -> bool:
+        return False
 
     def has_room(self) -> bool:
         return True
@@ -94,10 +100,14 @@ class _SideBySide:
     def obstacle(self) -> str | None:
         return self._link.obstacle
 
+    def adopts(self, config: Config) -> bool:
+        if same := config.fleet == self._crew.config.fleet:
+            self._crew.config = config
+        return same
+
     def has_room(self) -> bool:
-        """Jobs that no worker can serve must not keep out those that one can."""
         workers = sum(not member.refusal for member in self._link.members.values())
-        served = len(self.active.keys() - {job_id for job_id, _ in self._crew.unserved.copy()})
+        served = len(self.active.keys() - self._crew.stalled())
         fits = served < max(_JOBS_PER_WORKER * workers, 1) and len(self.active) < _MOST_JOBS
         return fits and not self._link.obstacle
 

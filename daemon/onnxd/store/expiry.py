@@ -32,7 +32,10 @@ def old_versions(engine: Engine, count: int | None, model: str | None) -> list[A
         return []
     ranked = _ranked(model, job.c.path.is_not(None))
     query = select(ranked.c.id, ranked.c.model, ranked.c.version).where(ranked.c.rank > count)
-    return _but_latest(engine, query, ranked)
+    # However many bad versions follow it, there is one to roll back to.
+    sound = job.c.model == ranked.c.model, job.c.path.is_not(None), job.c.regression.is_(None)
+    last_sound = select(func.max(job.c.id)).where(*sound).scalar_subquery()
+    return _but_latest(engine, query.where(ranked.c.id.is_distinct_from(last_sound)), ranked)
 
 
 def old_jobs(engine: Engine, count: int | None, before: str, model: str | None) -> list[Any]:

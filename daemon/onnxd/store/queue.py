@@ -254,6 +254,12 @@ class Queue:
         with self.engine.begin() as db:
             return _is_newest(db, candidate)
 
+    def is_chosen(self, model: str) -> bool:
+        """Whether `latest` is where a person has put it."""
+        query = select(tables.latest.c.chosen).where(tables.latest.c.model == model)
+        with self.engine.begin() as db:
+            return bool(db.scalar(query))
+
     def succeed(self, done: Job, published: Published, point: Callable[[int], object]) -> None:
         """`point` moves the `latest` link. It runs under the write lock, as in `roll_back`."""
         version, changes = int(published.folder.name), published.changes
@@ -266,6 +272,7 @@ class Queue:
                 path=str(published.folder),
                 environment=published.environment,
                 regression=regression_among(changes),
+                held=published.held,
             )
             _insert(db, tables.result, done.id, published.results)
             _insert(db, tables.change, done.id, changes)
@@ -278,20 +285,25 @@ class Queue:
         self, model: str, version: int | None, point: Callable[[int], object]
     ) -> tuple[int, int, int]:
         """Make `latest` name `version`, or the one before. Return its job, and both versions."""
-        kept = select(job.c.version, job.c.id).where(job.c.model == model, job.c.path.is_not(None))
+        kept = select(job.c.version, job.c.id, job.c.held).where(
+            job.c.model == model, job.c.path.is_not(None)
+        )
         named = select(job.c.version).join(tables.latest).where(tables.latest.c.model == model)
         with self.engine.begin() as db:
             if (before := db.scalar(named)) is None:
                 raise LookupError(f'"{model}" has no published version')
-            jobs = {row.version: row.id for row in db.execute(kept.order_by(job.c.version))}
-            if version is None and min(jobs) >= before:
+            rows = db.execute(kept.order_by(job.c.version)).all()
+            jobs = {row.version: row.id for row in rows}
+            # One that was held has never been in service, so it is nothing to go back to.
+            earlier = [row.version for row in rows if row.version < before and not row.held]
+            if version is None and not earlier:
                 raise LookupError(f'"{model}" has no version before {before}')
-            after = max(v for v in jobs if v < before) if version is None else version
+            after = earlier[-1] if version is None else version
             if after not in jobs:
                 there = ", ".join(map(str, list(jobs)[-10:]))
                 raise LookupError(f'"{model}" has no version {after}; its newest are {there}')
             point(after)
-            _put(db, tables.latest, model=model, job_id=jobs[after])
+            _put(db, tables.latest, model=model, job_id=jobs[after], chosen=1)
             return jobs[after], before, after
 
     def news(self) -> list[int]:

@@ -37,6 +37,7 @@ job = Table(
     # By provider, the hardware and versions that built it; null for one that did not work.
     Column("environment", JSON),
     Column("regression", Text),
+    Column("held", Integer),
     # Whether it has ended, and the index, Triton and the hook have yet to hear of it.
     Column("is_news", Integer, nullable=False, index=True),
     Column("created_at", Text, nullable=False),
@@ -59,7 +60,14 @@ seen = Table(
     Column("digest", Text),
 )
 
-latest = Table("latest", metadata, Column("model", Text, primary_key=True), _job_id())
+# `chosen` is 1 where a rollback has put it there.
+latest = Table(
+    "latest",
+    metadata,
+    Column("model", Text, primary_key=True),
+    _job_id(),
+    Column("chosen", Integer),
+)
 
 stage = Table(
     "stage",
@@ -137,6 +145,8 @@ class Change:
     previous_version: int
     summary: str
     regression: str | None = None
+    is_slower: int = 0
+    is_less_accurate: int = 0
     p50_ms: float | None = None
     previous_p50_ms: float | None = None
     speed: float | None = None

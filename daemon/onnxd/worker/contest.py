@@ -29,20 +29,20 @@ class Rebatched:
     def __init__(self, model: runtime.Model) -> None:
         self.model, self.ports = model, model.session.get_inputs()
         leading = self.ports[0].shape[:1] if self.ports else []
-        self._size: int | None = leading[0] if leading and isinstance(leading[0], int) else None
+        self.size: int | None = leading[0] if leading and isinstance(leading[0], int) else None
 
     def run(self, feeds: Values) -> Values:
         shape = getattr(feeds[self.ports[0].name], "shape", ()) if self.ports else ()
         rows = shape[0] if shape else 0
-        if self._size and rows and rows != self._size:
-            return self._in_pieces(feeds, rows, self._size)
+        if self.size and rows and rows != self.size:
+            return self._in_pieces(feeds, rows, self.size)
         try:
             return self.model.run(feeds)
         except Exception:
-            if self._size or rows < 2:
+            if self.size or rows < 2:
                 raise
         # An export from one example often declares a batch axis that it does not have.
-        outputs, self._size = self._in_pieces(feeds, rows, 1), 1
+        outputs, self.size = self._in_pieces(feeds, rows, 1), 1
         return outputs
 
     def _in_pieces(self, feeds: Values, rows: int, size: int) -> Values:
@@ -73,16 +73,18 @@ class _Contender:
 
     def __init__(self, runnable: Runnable, fed: Probe) -> None:
         model = sessions.open_model(runnable.graph, sessions.resting(runnable.session))
-        self._model, self._fed = Rebatched(model), fed
+        self.model, self._fed = Rebatched(model), fed
         self._inputs = _renamed(model.inputs, list(fed.feeds))
         self._outputs = _renamed(model.outputs, list(fed.expected))
-        self._types = {p.name: _TYPES.get(p.type, p.type[7:-1]) for p in self._model.ports}
+        self._types = {p.name: _TYPES.get(p.type, p.type[7:-1]) for p in self.model.ports}
 
     def fits(self) -> bool:
         fed = self._fed
-        if len(self._inputs) < len(self._model.ports) or not self._outputs:
+        if len(self._inputs) < len(self.model.ports) or not self._outputs:
             return False
         try:
+            if not all(self._takes(name, fed.feeds[own]) for name, own in self._inputs.items()):
+                return False
             outputs = self.run(fed.feeds)
         except Exception:
             return False
@@ -90,8 +92,16 @@ class _Contender:
 
     def run(self, feeds: Values) -> Values:
         own = {name: self._cast(name, feeds[fed]) for name, fed in self._inputs.items()}
-        outputs = self._model.run(own)
+        outputs = self.model.run(own)
         return {fed: outputs[name] for name, fed in self._outputs.items()}
+
+    def _takes(self, name: str, value: Any) -> bool:
+        """Floats of another width mean the same; pixels as integers do not."""
+        if not hasattr(value, "astype"):
+            return True
+        cast = self._cast(name, value)
+        floats = values.is_float(value), values.is_float(cast)
+        return all(floats) or (not any(floats) and np.array_equal(cast, value))
 
     def _cast(self, name: str, value: Any) -> Any:
         return value.astype(self._types[name], copy=False) if hasattr(value, "astype") else value
@@ -126,7 +136,7 @@ def evaluate(request: Evaluate) -> Evaluated:
             expected = source.run(batch.feeds)
         score.add(batch, {name: expected[name] for name in actual if name in expected}, actual)
     quality = score.quality(request.accuracy)
-    return Evaluated(replace(quality, refusal=score.broken), size)
+    return Evaluated(replace(quality, refusal=score.broken), size, contender.model.size)
 
 
 def pace(request: Pace) -> Raced:

@@ -98,7 +98,7 @@ def _write_made_up(request: Feed, facts: GraphFacts, run: Run) -> Values:
     batched = {
         name: np.resize(value, (request.batch_size, *value.shape[1:]))
         for name, value in feeds.items()
-        if getattr(value, "ndim", 0) > 1
+        if getattr(value, "ndim", 0) > 1 and len(value) == 1
     }
     try:
         run(feeds | batched)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import platform
 import tempfile
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -41,22 +42,19 @@ _NO_GPU = (
 )
 
 
-def _cpu() -> dict[str, Any]:
-    info = Path("/proc/cpuinfo")
-    lines = info.read_text().splitlines() if info.exists() else []
-    names = [line.partition(":")[2].strip() for line in lines if line.startswith("model name")]
+def _cpu(session: Session) -> dict[str, Any]:
     relevant = {"avx2", "avx512f", "avx512_vnni", "avx_vnni", "amx_int8", "asimddp", "i8mm"}
     return {
-        "name": names[0] if names else platform.processor(),
+        "name": runtime.hardware_name(asdict(session)),
         "machine": platform.machine(),
-        "cores": len(os.sched_getaffinity(0)) if lines else os.cpu_count(),
+        "cores": len(os.sched_getaffinity(0)),
         "features": sorted(runtime.cpu_features() & relevant),
     }
 
 
 def hardware(session: Session) -> dict[str, Any]:
     if not session.on_gpu:
-        return _cpu()
+        return _cpu(session)
     try:
         gpu = sessions.gpu_of(session)
     except runtime.UnavailableError as error:

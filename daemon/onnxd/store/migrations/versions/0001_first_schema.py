@@ -21,7 +21,7 @@ _INTEGERS = [
 _DOCUMENTS = ["recipe", "placement", "operators", "baseline_operators"]
 _RESULT = ", ".join(f"r.{name}" for name in [*_TEXTS, *_FLOATS, *_INTEGERS, *_DOCUMENTS])
 _CHANGE_TEXTS = ["provider", "regression", "summary"]
-_CHANGE_INTEGERS = ["previous_version", "samples"]
+_CHANGE_INTEGERS = ["previous_version", "is_slower", "is_less_accurate", "samples"]
 _CHANGE_FLOATS = [
     *("p50_ms", "previous_p50_ms", "speed", "speed_low", "speed_high"),
     *("agreement", "cosine", "accuracy", "previous_accuracy"),
@@ -78,6 +78,7 @@ def upgrade() -> None:
         Column("architecture", Text, index=True),
         Column("environment", JSON),
         Column("regression", Text),
+        Column("held", Integer),
         Column("is_news", Integer, nullable=False, index=True),
         sqlite_autoincrement=True,
     )
@@ -93,7 +94,12 @@ def upgrade() -> None:
         Column("fingerprint", Text, nullable=False),
         Column("digest", Text),
     )
-    op.create_table("latest", Column("model", Text, primary_key=True), _job_id(index=False))
+    op.create_table(
+        "latest",
+        Column("model", Text, primary_key=True),
+        _job_id(index=False),
+        Column("chosen", Integer),
+    )
     op.create_table(
         "stage",
         Column("id", Integer, primary_key=True),
