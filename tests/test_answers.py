@@ -171,7 +171,7 @@ def test_help_imports_nothing_heavy():
     command = [sys.executable, "-X", "importtime", "-m", "onnxd", "compare", "--help"]
     lines = subprocess.run(command, capture_output=True, text=True, check=True).stderr.splitlines()
     modules = {line.rpartition("|")[2].strip() for line in lines}
-    assert "typer" in modules and not modules & {"pydantic", "sqlalchemy", "numpy", "jinja2"}
+    assert "typer" in modules and not modules & {"onnxd.config", "sqlalchemy", "numpy", "jinja2"}
 
 
 def test_watch_prints_each_change(done):
@@ -215,6 +215,6 @@ def test_the_pages_in_a_browser(done, tmp_path, monkeypatch):
             check(charts=5)
             assert read("h1")[0].startswith(name) and read(".verdict")[0].startswith("On cpu, ")
         assert {"disabled", "basic", "extended", "all"} <= set(read("svg text"))
-        assert len(read("svg .gate")) == len(read("svg .noise")) == 1
+        assert len(read("svg .gate path")) == len(read("svg .noise path")) == 1
         table = " ".join(read("table"))
         assert all(row["reason"] in table for row in done.results("net").values())

@@ -106,7 +106,7 @@ def test_cancel_ends_a_running_or_queued_job_and_retry_brings_it_back(site):
         assert site.command("cancel", "1").returncode == 0
         wait_for(lambda: all(map(gone, workers)), 10)
         assert site.jobs() == [("hangs", "cancelled"), ("net", "cancelled")]
-        assert not list(site.outbox.iterdir())
+        assert [path.name for path in site.outbox.iterdir()] == ["index.html"]
         assert site.command("retry", "net").returncode == 0
         site.wait_until_done(1)
         refused = site.command("cancel", "net")

@@ -19,6 +19,8 @@ from onnxd.worker.values import Values, shape_label
 Call = Callable[[Values], object]
 Interval = tuple[float, float, float]
 _ROUNDS_PER_LOOK = 10
+# On a machine so restless that these leave it open, more would hardly narrow the interval.
+_MOST_ROUNDS = 120
 # Short, because a shared machine changes its pace several times a second.
 _BLOCK_SECONDS = 0.008
 # Student's t at 97.5%, by degrees of freedom.
@@ -99,7 +101,7 @@ def measure(
                 # The first run of a block wakes the threads and refills the caches.
                 blocks[index].append(times[1:] or times)
             order.reverse()
-            if rounds >= fewest_rounds and time.perf_counter() > end:
+            if rounds == _MOST_ROUNDS or (rounds >= fewest_rounds and time.perf_counter() > end):
                 break
             if rounds % _ROUNDS_PER_LOOK == 0 and all(map(enough, speedups())):
                 break
