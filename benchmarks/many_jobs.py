@@ -9,6 +9,10 @@ from contextlib import closing
 import onnx
 
 from harness import scratch_site, small_model
+from onnxd.config import load_config
+from onnxd.pipeline.outlets import Outlets
+from onnxd.store.database import open_for_writing
+from onnxd.store.queue import Queue
 
 JOBS, MODELS = 100_000, 1000
 QUERIES = [
@@ -18,6 +22,7 @@ QUERIES = [
     "SELECT * FROM results WHERE model = 'm7'",
     "SELECT status, count(*) FROM results GROUP BY status",
     "SELECT kind, count(*) FROM failures GROUP BY kind",
+    "SELECT * FROM files WHERE digest GLOB '7d53b4bd*'",
 ]
 
 
@@ -32,6 +37,7 @@ def multiply(db):
         ("result", "job_id"),
         ("failure", "job_id"),
         ("stage", "job_id"),
+        ("file", "job_id"),
     ):
         columns = [row[1] for row in db.execute(f"PRAGMA table_info({table})")]
         changed = {"id": "NULL", "turn": "number"} | own | {key: "number"}
@@ -39,7 +45,8 @@ def multiply(db):
         originals = f"copies CROSS JOIN {table} ON {key} = original"
         db.execute(f"INSERT INTO {table} SELECT {values} FROM {originals}")
     db.execute(
-        "INSERT OR REPLACE INTO latest SELECT model, max(id) FROM job WHERE version GROUP BY model"
+        "INSERT OR REPLACE INTO latest (model, job_id) "
+        "SELECT model, max(id) FROM job WHERE version GROUP BY model"
     )
     db.commit()
 
@@ -62,5 +69,10 @@ with scratch_site() as site:
         command = [sys.executable, "-m", "onnxd", *words]
         run = {"cwd": site.root, "check": True, "capture_output": True}
         report(f"onnxd {' '.join(words)}", lambda c=command, r=run: subprocess.run(c, **r))
+    config = load_config(site.root / "config.toml")
+    outlets = Outlets(config, Queue(open_for_writing(config.paths.state)))
+    outlets.write_index()
+    report("index.html again, as after each job", outlets.write_index)
+    assert not outlets.problems
     for query in QUERIES:
         report(query, lambda query=query: site.rows(query))
