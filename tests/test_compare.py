@@ -7,6 +7,7 @@ import threading
 import numpy as np
 import onnx
 import pytest
+from PIL import Image
 
 from models import confident_samples, parse, perceptron, run, save_with_data
 from onnxd.executors.turns import turn
@@ -114,6 +115,24 @@ def test_a_model_that_does_not_suit_the_data_is_named_and_the_rest_go_on(done):
     assert "do not fit the model's uint8" in problems["pixels.onnx"]
     unknown = done.command("compare", "=nett")
     assert unknown.returncode == 2 and 'Did you mean "=net"' in unknown.stderr
+
+
+def test_images_behind_links_with_a_limit_reach_every_class(done):
+    text = """(float[n, 3, 4, 4] x) => (float[n, 3] logits) {
+        pooled = GlobalAveragePool(x)  logits = Flatten(pooled) }"""
+    (done.root / "colours").mkdir()
+    onnx.save(parse(text), done.root / "colours/model.onnx")
+    (done.root / "colours/onnxd.toml").write_text("[preprocess]\nresize = 4")
+    (done.root / "photos/.thumbnails").mkdir(parents=True)
+    (done.root / "photos/.thumbnails/0.png").write_text("no image")
+    # The model names the strongest channel, so it is wrong about the last class.
+    for label, colour in enumerate(("red", "green", "red")):
+        (store := done.root / "store" / str(label)).mkdir(parents=True)
+        for number in range(4):
+            Image.new("RGB", (8, 8), colour).save(store / f"{number}.png")
+        (done.root / "photos" / str(label)).symlink_to(store)
+    _, (row,) = compare(done, "colours", "--data", "photos", "--limit", "6")
+    assert (row["samples"], float(row["accuracy"])) == ("6", 4 / 6)
 
 
 def test_it_waits_while_a_job_has_the_machine(done):

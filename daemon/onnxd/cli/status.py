@@ -60,6 +60,8 @@ class Status:
 
         out, shown = console(), None
         in_place = out.is_terminal and not as_json
+        if in_place:  # What does not fit is cut off at the bottom, where the news is.
+            self._limit = min(self._limit, max((out.height - 8) // 2, 3))
         live = Live(console=out, auto_refresh=False)
         with contextlib.suppress(KeyboardInterrupt), live if in_place else contextlib.nullcontext():
             while True:
@@ -94,7 +96,7 @@ def _parts(report: Row, inbox: Path) -> Iterator[RenderableType]:
     elif not report["daemon"] and report["counts"]["queued"] + report["counts"]["running"]:
         yield _line("No daemon is running, so the queue waits for `onnxd run`.", "bold")
     if not report["jobs"]:
-        yield _line(f"No jobs yet. Start `onnxd run`, and drop a model into\n{inbox}")
+        yield _line(f"No jobs yet. Start `onnxd run`, and drop a model into {inbox}")
         return
     rows = [
         (

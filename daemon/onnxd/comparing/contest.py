@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import os
 import shutil
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
@@ -21,6 +22,7 @@ from onnxd.pipeline.providers import Providers
 
 T = TypeVar("T")
 _TIMING_SECONDS = 2
+_MOST_DEPTH = 8
 # Of models that are in memory at once.
 _MOST_BYTES = 2_000_000_000
 
@@ -73,17 +75,11 @@ class Contest:
 
     def _showing(self, subjects: Sequence[Subject]) -> Config:
         """The configuration, with a sandbox that shows these files."""
-        paths = [Path(e.runnable.graph) for subject in subjects for e in subject.entries]
-        paths += [path for subject in subjects for path in subject.assets]
-        folders = {subject.folder for subject in subjects}
-        folders |= {data for subject in subjects if (data := self._samples(subject))}
-        # What is linked must be there under both of its names.
-        inner = (path for folder in folders if folder.is_dir() for path in folder.glob("*"))
-        shown = {
-            *folders,
-            *paths,
-            *(path.resolve() for path in (*paths, *inner) if path.is_symlink()),
-        }
+        shown = {path for subject in subjects for path in (subject.folder, *subject.assets)}
+        shown |= {Path(e.runnable.graph) for subject in subjects for e in subject.entries}
+        shown |= {target for path in shown for target in _link_targets(path, 1)}
+        for data in {data for subject in subjects if (data := self._samples(subject))}:
+            shown |= {data, *_link_targets(data, _MOST_DEPTH)}
         shown = {path for path in shown if path != path.parent}
         outermost = sorted(path for path in shown if not shown.intersection(path.parents))
         security = self._config.security
@@ -229,6 +225,14 @@ class Contest:
     def _environment(self, entry: Entry) -> str:
         table = self._config.providers.get(entry.provider)
         return f"{entry.runnable.session.provider} {table and table.python}"
+
+
+def _link_targets(path: Path, depth: int) -> Iterator[Path]:
+    """The folders that links at or under `path` lead into, which a sandbox must show too."""
+    if path.is_symlink():
+        yield target if (target := path.resolve()).is_dir() else target.parent
+    for inner in path.iterdir() if depth and os.access(path, os.R_OK) and path.is_dir() else ():
+        yield from _link_targets(inner, depth - 1)
 
 
 def _problem(error: StageError) -> str:

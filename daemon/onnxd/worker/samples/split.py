@@ -24,10 +24,7 @@ def read_samples(context: Context, preprocess: Preprocess) -> Samples:
     if path.is_file():
         is_text = path.suffix.lower() in text.SUFFIXES
         return text.read_text([path], context) if is_text else arrays.read_arrays(path, context)
-    # Hidden ones come only to `compare`, which does not go through the inbox.
-    files = sorted(
-        f for f in path.rglob("*") if f.is_file() and "/." not in f"/{f.relative_to(path)}"
-    )
+    files = sorted(_visible_files(path))
     if pictures := [file for file in files if file.suffix.lower() in images.SUFFIXES]:
         return images.read_images(path, pictures, context, preprocess)
     if tables := [file for file in files if file.suffix.lower() in text.SUFFIXES]:
@@ -37,6 +34,12 @@ def read_samples(context: Context, preprocess: Preprocess) -> Samples:
         f"{context.name} holds no samples that onnxd can read.",
         f"Put text ({', '.join(text.SUFFIXES)}) or images there, or drop an .npz in its place.",
     )
+
+
+def _visible_files(folder: Path) -> Iterator[Path]:
+    """A snapshot has no links or hidden files, but a folder that `compare` is given may."""
+    for path in folder.glob("[!.]*"):
+        yield from _visible_files(path) if path.is_dir() else [path]
 
 
 def write_shares(
