@@ -214,6 +214,7 @@ def test_the_pages_in_a_browser(done, tmp_path, monkeypatch):
             browser.find_element("link text", name).click()
             check(charts=5)
             assert read("h1")[0].startswith(name) and read(".verdict")[0].startswith("On cpu, ")
+        assert "0 ms" not in read("svg text.value")
         assert {"disabled", "basic", "extended", "all"} <= set(read("svg text"))
         assert len(read("svg .gate path")) == len(read("svg .noise path")) == 1
         table = " ".join(read("table"))

@@ -179,10 +179,12 @@ def test_the_triton_configuration_parses_with_tritons_own_schema(done, tmp_path)
 def test_rollback_moves_latest_and_all_that_follows_it(done):
     assert "latest is now version 2" in done.command("rollback", "net").stdout
     assert latest(done, "net") == 2
+    alarms = json.loads(done.command("status", "--json").stdout)["regressions"]
+    assert [row["model"] for row in alarms if row["model"] != "other"] == ["sunk"]
     assert [events(done)[-1][key] for key in ("event", "version")] == ["rollback", 2]
     assert 'href="./net/2/report.html">net<' in (done.outbox / "index.html").read_text()
     assert done.command("rollback", "held").returncode == 0 and latest(done, "held") == 1
-    assert done.command("rollback", "held", "3").returncode == 0 and latest(done, "held") == 3
+    assert done.command("rollback", "held/3").returncode == 0 and latest(done, "held") == 3
     refused = done.command("rollback", "other", "9")
     assert (
         refused.returncode == 1 and "no version 9" in refused.stderr and latest(done, "other") == 2

@@ -24,7 +24,7 @@ ConfigFile = Annotated[
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 JOB_NAME = typer.Argument(
-    metavar="MODEL|JOB", help="A job's number, or a model for its newest job."
+    metavar="MODEL|JOB", help="A job's number, MODEL/VERSION, or a model for its newest job."
 )
 
 

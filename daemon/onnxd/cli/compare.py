@@ -48,7 +48,7 @@ def _name(score: Score) -> str:
     provider = "" if entry.provider == "cpu" else f" on {entry.provider}"
     return (
         f"{subject.name} {entry.variant.replace('+', ' +')}{provider}".strip()
-        + " (winner)" * entry.is_winner
+        + " (published)" * entry.is_winner
     )
 
 

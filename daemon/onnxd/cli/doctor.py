@@ -81,9 +81,16 @@ def _fleet(config: Config) -> Iterator[Finding]:
     with closing(Link(config.fleet, logs=False)) as link:
         obstacle, members = link.obstacle, sorted(link.members.values(), key=lambda m: m.name)
     if obstacle:
-        yield "scheduler", "FAILS", f"{obstacle}. Check that it runs, and the certificates."
+        yield (
+            "scheduler",
+            "FAILS",
+            f"{obstacle}. Check that it runs{', and the certificates' * config.fleet.uses_tls}.",
+        )
         return
     yield "scheduler", "works", str(config.fleet.scheduler)
+    if not members:
+        yield "workers", "FAILS", "none has joined; start `onnxd worker`"
+        return
     for member in members:
         offers = [
             f"{name} ({own['hardware']['name']}, ONNX Runtime {own['versions']['onnxruntime']})"

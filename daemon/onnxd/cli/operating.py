@@ -61,7 +61,11 @@ def submit(
         except waiting.StalledError as error:
             stop(f"the job stays queued, as it cannot run now: {error}", 1)
         except KeyboardInterrupt:
-            stop(f"the job stays in the queue; `onnxd cancel {jobs[-1].id}` ends it.", 130)
+            _mention_absent_daemon(settings)
+            numbers = ", ".join(str(job.id) for job in jobs)
+            stop(
+                f"interrupted. What is left of job {numbers} stays queued; see `onnxd cancel`.", 130
+            )
 
 
 def _mention_absent_daemon(settings: Config) -> None:
@@ -139,7 +143,11 @@ def rollback(
     structlog.configure(logger_factory=structlog.ReturnLoggerFactory())
     with configured(config) as settings:
         require_owner(settings)
-        name = find_job(settings, model, by_number=False)["model"]
+        named = find_job(settings, model, by_number=False)
+        name, version = (
+            named["model"],
+            named["version"] if "/" in model and version is None else version,
+        )
         with writing(settings) as queue:
             outbox, outlets = ModelFolder(settings.paths.outbox, name), Outlets(settings, queue)
             job_id, before, after = queue.roll_back(name, version, outbox.point_latest)

@@ -51,6 +51,7 @@ class _Runner:
                 reasons = [line for line in said if '"paused"' in line] or said or ["it was killed"]
                 raise StalledError(reasons[-1])
         if not ours:
+            console(stderr=True).print("No daemon is running, so this command runs the job.")
             self._process = subprocess.Popen(
                 self._command, stdin=subprocess.DEVNULL, stderr=self._log
             )

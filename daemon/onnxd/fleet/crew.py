@@ -75,6 +75,7 @@ class FleetCrew:
         }
 
     def run(self, assembly: Assembly) -> None:
+        assembly.steps.enter(Place("fleet"))
         assembly.begin("fleet")
         _Job(self, assembly).run()
 
@@ -125,7 +126,7 @@ class _Job:
         job = replace(self._steps.job, interruptions=0)
         return Order(job, options, config.security.code, *own, assignment)
 
-    def _say(self, name: str, why: str) -> None:
+    def _say(self, name: str | None, why: str) -> None:
         self._steps.queue.enter(self._steps.job.id, Place("waiting", name), f"({why})")
 
     def _provider(self, name: str) -> parts.Optimized | _Skipped:
@@ -143,7 +144,7 @@ class _Job:
                 if not isinstance(outcome, _Skipped) or not others - failed:
                     return outcome
             except LostError as error:
-                log.warning("its work is done again", provider=name, cause=str(error))
+                log.warning("lost, so it starts over", provider=name, cause=str(error))
                 time.sleep(_SETTLE_SECONDS)
                 # Only a worker's own end counts, as the job may be what brings it about.
                 if lease and lease.is_connected and (lease.name or lease.is_broken):
@@ -180,8 +181,11 @@ class _Job:
                     hint = "Start `onnxd worker` where it works; `onnxd doctor` lists the fleet."
                     return Failure("no-worker", absence, hint)
                 if now - said_at > 2:
+                    if said_at < began:
+                        log.info("waiting", provider=name, reason=link.obstacle or absence)
                     said_at = now
-                    self._say(name, link.obstacle or f"{absence}; it gives up after {patience:g} s")
+                    why = link.obstacle or f"{absence}; it gives up after {patience:g} s"
+                    self._say(name if link.members else None, why)
                 time.sleep(_TICK_SECONDS)
         return None
 
@@ -197,6 +201,8 @@ class _Job:
     def _absence(self, name: str) -> str:
         own = self._config.providers[name].worker_class
         refused = "".join(f", and {m.refusal}" for m in self._link.members.values() if m.refusal)
+        if not self._link.members:
+            return "no worker has joined the fleet"
         who = f"no worker of class {own}" if own else "no worker"
         return f"{who} offers {self._config.offered_as(name)}{refused}"
 

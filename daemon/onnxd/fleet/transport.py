@@ -27,7 +27,8 @@ _SETTINGS = {
 
 class _Forward(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        structlog.get_logger().warning("dask", message=record.getMessage()[:300])
+        if "CancelledError" not in (message := record.getMessage()):  # So every lease ends.
+            structlog.get_logger().warning("dask", message=message[:300])
 
 
 def configure(fleet: Fleet, logs: bool = True) -> Security:

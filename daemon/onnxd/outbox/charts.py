@@ -59,9 +59,9 @@ def bars(description: str, rows: Sequence[tuple[str, float, str]], unit: Format)
         range=(0, max(length for _, length, _ in rows) * 1.4 or 1),
         show_x_labels=False,
         print_values=True,
-        print_zeroes=False,
         print_values_position="top",
-        value_formatter=unit,
+        # A row has a bar of no length in each series but its own.
+        value_formatter=lambda length: unit(length) if length else "",
         truncate_label=24,
     )
     upward, kinds = rows[::-1], sorted({kind for _, _, kind in rows})

@@ -103,7 +103,7 @@ class Intake:
         used = {path.partition("/")[0] for group in groups for path in group.files}
         unused = {path.partition("/")[0] for path in listing.files} - used
         if names := sorted(unused - self._mentioned):
-            log.info("not a model, so left alone", names=names[:5], count=len(names))
+            log.info("no model yet, so left alone", names=names[:5], count=len(names))
         if names := sorted(set(listing.unreadable) - self._mentioned):
             log.warning(
                 "cannot be listed: check its name, or run chmod a+rX on it", names=names[:5]

@@ -256,7 +256,7 @@ class Queue:
 
     def is_chosen(self, model: str) -> bool:
         """Whether `latest` is where a person has put it."""
-        query = select(tables.latest.c.chosen).where(tables.latest.c.model == model)
+        query = select(tables.latest.c.reviewed).where(tables.latest.c.model == model)
         with self.engine.begin() as db:
             return bool(db.scalar(query))
 
@@ -303,7 +303,7 @@ class Queue:
                 there = ", ".join(map(str, list(jobs)[-10:]))
                 raise LookupError(f'"{model}" has no version {after}; its newest are {there}')
             point(after)
-            _put(db, tables.latest, model=model, job_id=jobs[after], chosen=1)
+            _put(db, tables.latest, model=model, job_id=jobs[after], reviewed=max(jobs))
             return jobs[after], before, after
 
     def news(self) -> list[int]:

@@ -41,14 +41,16 @@ def latest(db: Connection) -> list[Row]:
 
 
 def regressions(db: Connection) -> list[Row]:
-    """Those that still matter: a model's `latest`, and its newest version."""
+    """Those of a model's `latest` and its newest version, unless a rollback has dealt with them."""
     return rows(
         db,
         """SELECT id, model, version, regression, is_latest FROM jobs WHERE id IN (
                SELECT job_id FROM latest UNION
                SELECT (SELECT id FROM job WHERE model = l.model AND version NOT NULL
                        ORDER BY version DESC LIMIT 1) FROM latest l
-           ) AND regression NOT NULL ORDER BY model, version""",
+           ) AND regression NOT NULL
+           AND version > (SELECT coalesce(reviewed, 0) FROM latest WHERE model = jobs.model)
+           ORDER BY model, version""",
     )
 
 
@@ -92,7 +94,11 @@ def is_busy(db: Connection, model: str) -> bool:
 
 
 def find_job(db: Connection, name: str, by_number: bool = True) -> Row | None:
-    """The job with this number, else the newest job of the model or file with this name."""
+    """The job with this number, else that of MODEL/VERSION, else a model's or file's newest."""
+    model, _, version = name.rpartition("/")
+    published = "SELECT * FROM jobs WHERE model = :model AND version = :version"
+    if found := rows(db, published, model=model, version=version):
+        return found[0]
     forms = {form: unicodedata.normalize(form, name) for form in ("NFC", "NFD")}
     number = name if by_number else None
     jobs = rows(db, "SELECT * FROM jobs WHERE id = :id", id=number) or rows(

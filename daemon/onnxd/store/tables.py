@@ -60,13 +60,13 @@ seen = Table(
     Column("digest", Text),
 )
 
-# `chosen` is 1 where a rollback has put it there.
+# Where a rollback has put it there, `reviewed` is the newest version that there then was.
 latest = Table(
     "latest",
     metadata,
     Column("model", Text, primary_key=True),
     _job_id(),
-    Column("chosen", Integer),
+    Column("reviewed", Integer),
 )
 
 stage = Table(

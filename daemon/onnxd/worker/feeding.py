@@ -41,7 +41,9 @@ def feed(request: Feed) -> Fed:
         context = Context(request.samples, ports, classes, hints.image_defaults, hints.label_names)
         samples = split.read_samples(context, request.preprocess)
         timed, notes = _write_samples(request, samples, context), context.notes
-        labelled = samples.labels is not None
+        if not (labelled := samples.labels is not None) and not notes:
+            why = "the samples have no labels" if classes else "its outputs are no class scores"
+            notes.append(f"There is no accuracy, as {why}.")
     else:
         timed, labelled = _write_made_up(request, facts, run), False
         notes = [f"The inputs were made up, so only latency and size tell much. {_GIVE_DATA}"]

@@ -98,7 +98,7 @@ def upgrade() -> None:
         "latest",
         Column("model", Text, primary_key=True),
         _job_id(index=False),
-        Column("chosen", Integer),
+        Column("reviewed", Integer),
     )
     op.create_table(
         "stage",
