@@ -28,7 +28,8 @@ class Site:
     ):
         (self.root / "config.toml").write_text(
             f"[inbox]\nsettle_seconds = {settle}\ngrace_seconds = {grace}\n{inbox}\n"
-            f'[security]\ncode = "{code}"\n{security}\n[model]\neffort = "{effort}"\n{more}'
+            f'[security]\ncode = "{code}"\n{security}\n[model]\neffort = "{effort}"\n'
+            f"threads = 1\n{more}"  # Idle threads spin, and would slow the tests beside this one.
         )
 
     def _arguments(self, *words):
