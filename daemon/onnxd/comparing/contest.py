@@ -15,7 +15,7 @@ from typing import TypeVar
 from onnxd import messages as m
 from onnxd.comparing.subjects import Entry, Subject
 from onnxd.config import Config
-from onnxd.executors import REPRODUCE, Task, sandbox
+from onnxd.executors import Task, sandbox, without_command
 from onnxd.executors.local import LocalExecutor
 from onnxd.messages import SNAPSHOT, WORK, StageError
 from onnxd.pipeline.providers import Providers
@@ -132,7 +132,7 @@ class Contest:
             lead.entries[0].runnable,
             samples.name if samples else None,
             tuple(map(str, lead.assets)),
-            m.Preprocess(**lead.options.preprocess.model_dump()),
+            lead.options.preprocess.message(),
             lead.options.accuracy.message(),
             lead.hints,
             lead.options.ranges(),
@@ -237,5 +237,5 @@ def _link_targets(path: Path, depth: int) -> Iterator[Path]:
 
 def _problem(error: StageError) -> str:
     # The log and the request go with the temporary folder.
-    hint = error.failure.hint.partition(REPRODUCE)[0]
+    hint = without_command(error.failure).hint
     return f"{error.failure.message} {'' if ' log' in hint else hint}".strip()

@@ -3,14 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Protocol, TypeVar
 
-from onnxd.messages import Request
+from onnxd.messages import Failure, Request
 
 T = TypeVar("T")
 REPRODUCE = " To reproduce it: "
+
+
+def without_command(failure: Failure) -> Failure:
+    """For a request whose files are about to go, so that it cannot be reproduced."""
+    return replace(failure, hint=failure.hint.partition(REPRODUCE)[0])
 
 
 @dataclass(frozen=True)

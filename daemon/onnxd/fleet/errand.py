@@ -13,7 +13,7 @@ from onnxd.fleet import files
 from onnxd.fleet.link import Lease, LostError
 from onnxd.fleet.protocol import Blob, Ended, Entered, Failed, News, Order, Timed
 from onnxd.messages import PREVIOUS, StageError, wire
-from onnxd.pipeline import storage
+from onnxd.pipeline import storage, version
 from onnxd.pipeline.steps import CancelledError, Steps
 from onnxd.store.queue import Place
 
@@ -101,15 +101,8 @@ class Errand:
 
     def _fetch(self, blobs: Mapping[str, Blob]) -> None:
         self._enter(Place("fetch", self._provider))
-        sizes, most = (
-            {name: blob.size for name, blob in blobs.items()},
-            self._steps.config.limits.version_gb,
-        )
-        if (total := sum(sizes.values())) > most * 1e9:
-            message = f"It has made {total / 1e9:,.1f} GB, over limits.version_gb = {most:g}."
-            raise StageError(
-                "too-large", message, "Keep fewer variants, or have that limit raised."
-            )
+        sizes = {name: blob.size for name, blob in blobs.items()}
+        version.check_size(self._steps, "It has made", total := sum(sizes.values()))
         storage.require_room(self._steps.folder, total)
         digests = {name: hashlib.sha256() for name in blobs}
         for chunk in files.chunks(sizes):

@@ -14,7 +14,7 @@ from typing import TypeVar
 import structlog
 
 from onnxd.config import Config, Options
-from onnxd.executors import REPRODUCE, Executor, Task, sandbox
+from onnxd.executors import Executor, Task, sandbox, without_command
 from onnxd.executors.local import SLOTS, LocalExecutor
 from onnxd.executors.slot import recover_slots
 from onnxd.executors.turns import between_timings
@@ -188,8 +188,7 @@ class Lease:
         try:
             ended, made = self._run(order, steps)
         except StageError as error:
-            # Its command would name files that are about to go.
-            failure = replace(error.failure, hint=error.failure.hint.partition(REPRODUCE)[0])
+            failure = without_command(error.failure)
             log.error("failed", cause=failure.message)
             ended, made = (
                 Ended(failed=_failed(steps.place, failure, steps.log)),

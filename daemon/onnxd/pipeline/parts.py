@@ -107,7 +107,7 @@ def _export(steps: Steps, options: Options) -> m.Exported:
         opset=options.opset,
         custom_ops=options.custom_ops,
         shapes=options.ranges(),
-        preprocess=m.Preprocess(**options.preprocess.model_dump()),
+        preprocess=options.preprocess.message(),
         accuracy=options.accuracy.message(),
         tolerance=options.tolerance.float32,
         half_tolerance=options.tolerance.float16,

@@ -7,7 +7,7 @@ import platform
 import re
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from pathlib import Path
 from typing import Protocol, Self, TypeVar
 
@@ -15,7 +15,7 @@ import structlog
 
 from onnxd import messages as m
 from onnxd.config import Config
-from onnxd.executors import REPRODUCE, Executor, Task
+from onnxd.executors import Executor, Task, without_command
 from onnxd.messages import Compile, Failure, ProviderRequest, Request, StageError, Train
 from onnxd.pipeline import storage
 from onnxd.pipeline.finished import Finished
@@ -142,8 +142,7 @@ class Steps:
 
     def survive(self, error: StageError) -> Failure:
         """Record that the last request failed, where that does not end the job."""
-        # The files that the command would need go with the candidate.
-        failure = replace(error.failure, hint=error.failure.hint.partition(REPRODUCE)[0])
+        failure = without_command(error.failure)
         self.queue.record_failure(self.job.id, self.place, failure, self.log)
         return failure
 

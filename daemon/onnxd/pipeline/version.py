@@ -23,13 +23,17 @@ def furnish(steps: Steps, exported: Exported, artifacts: Iterable[str]) -> None:
         shutil.copyfile(root / library, folder / "lib" / library.name)
 
 
+def check_size(steps: Steps, subject: str, size: int) -> None:
+    if size > (most := steps.config.limits.version_gb) * 1e9:
+        message = f"{subject} {size / 1e9:,.1f} GB, over limits.version_gb = {most:g}."
+        raise StageError("too-large", message, "Keep fewer variants, or have that limit raised.")
+
+
 def seal(steps: Steps, exported: Exported, description: dict[str, Any]) -> Path:
     folder = steps.folder / VERSION
     furnish(steps, exported, description["artifacts"])
     # A sparse file costs a worker nothing, and would cost the daemon hours.
-    if (size := total_bytes(folder) / 1e9) > (most := steps.config.limits.version_gb):
-        message = f"The version holds {size:,.1f} GB, over limits.version_gb = {most:g}."
-        raise StageError("too-large", message, "Keep fewer variants, or have that limit raised.")
+    check_size(steps, "The version holds", total_bytes(folder))
     report.write_report(folder, description)
     files = manifest.file_digests(folder, steps.pulse)
     manifest.write_manifest(folder, description | {"files": files})

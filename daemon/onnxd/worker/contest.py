@@ -72,7 +72,7 @@ class _Contender:
     """A model under the names and types of the one that was fed."""
 
     def __init__(self, runnable: Runnable, fed: Probe) -> None:
-        model = sessions.open_model(runnable.graph, sessions.resting(runnable.session))
+        model = sessions.open_resting(runnable)
         self.model, self._fed = Rebatched(model), fed
         self._inputs = _renamed(model.inputs, list(fed.feeds))
         self._outputs = _renamed(model.outputs, list(fed.expected))

@@ -30,7 +30,7 @@ def answered(share: str, reference: Runnable) -> Iterator[tuple[Batch, Values]]:
         if cache.exists():
             yield batch, values.load(cache)
             continue
-        model = model or sessions.open_model(reference.graph, sessions.resting(reference.session))
+        model = model or sessions.open_resting(reference)
         outputs = model.run(batch.feeds)
         if sum(leaf.nbytes for leaf in leaves(list(outputs.values()))) < _MOST_CACHED:
             values.save(cache, outputs)
@@ -124,6 +124,10 @@ class Score:
             self.same[name].append(float(kept.mean()) if kept.size else 1.0)
         return wanted, got
 
+    def rights(self) -> Array | None:
+        """For each labelled sample, whether the source is right, and whether the candidate is."""
+        return np.concatenate([r.reshape(-1, 2) for r in self.right]) if self.right else None
+
     def error(self) -> float:
         """Relative L2 error over all samples, on the worst output."""
         errors = [math.sqrt(off / size if size else off) for off, size in self.squares.values()]
@@ -152,7 +156,7 @@ class Score:
             refusal = f"cosine {math.floor(cosine * 1e4) / 1e4:g}, {gate.min_cosine:g} needed"
         elif not self.error() <= gate.max_relative_error:
             refusal = f"relative error {self.error():.3g}, {gate.max_relative_error:.3g} allowed"
-        right = np.concatenate([r.reshape(-1, 2) for r in self.right]) if self.right else None
+        right = self.rights()
         return Quality(
             samples=self.samples,
             error=self.error(),

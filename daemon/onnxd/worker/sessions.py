@@ -14,7 +14,7 @@ import onnx
 import onnxruntime as ort
 
 from onnxd import runtime
-from onnxd.messages import Session
+from onnxd.messages import Runnable, Session
 
 
 def open_model(path: Path | str, session: Session, options: Any = None) -> runtime.Model:
@@ -28,6 +28,10 @@ def gpu_of(session: Session) -> runtime.Gpu:
 def resting(session: Session) -> Session:
     """The same, with threads that stop spinning when a run ends: for taking turns with others."""
     return replace(session, config=session.config | {"session.force_spinning_stop": "1"})
+
+
+def open_resting(runnable: Runnable) -> runtime.Model:
+    return open_model(runnable.graph, resting(runnable.session))
 
 
 def open_plain(path: Path | str, libraries: tuple[str, ...] = ()) -> runtime.Model:

@@ -111,6 +111,6 @@ def convert(request: Convert) -> Converted:
 
 def race(request: Race) -> Raced:
     feeds = Reference.load().probes[0].feeds
-    calls = [sessions.open_model(r.graph, sessions.resting(r.session)).run for r in request.runners]
+    calls = [sessions.open_resting(r).run for r in request.runners]
     baseline, _ = start_baseline(request.baseline, feeds, resting=True)
     return Raced(tuple(timing.measure(baseline, calls, feeds, request.seconds)))

@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import time
 
-import numpy as np
-
-from onnxd.messages import SLOWER, Accuracy, Compared, Runnable, Timing, Versus
+from onnxd.messages import SLOWER, Accuracy, Compared, Timing, Versus
 from onnxd.worker import sessions, timing
 from onnxd.worker.errors import brief
 from onnxd.worker.quality import Score
@@ -19,15 +17,11 @@ _NO_GATE = Accuracy(0, 0, 1, 0)
 _UNLABELLED_SAMPLES = 100
 
 
-def _open(runnable: Runnable) -> Run:
-    return sessions.open_model(runnable.graph, sessions.resting(runnable.session)).run
-
-
 def versus(request: Versus) -> Compared:
     reference = Reference.load()
-    feeds, new = reference.probes[0].feeds, _open(request.new)
+    feeds, new = reference.probes[0].feeds, sessions.open_resting(request.new).run
     try:
-        previous = _open(request.previous)
+        previous = sessions.open_resting(request.previous).run
         same_outputs = previous(feeds).keys() == new(feeds).keys()
     except Exception as error:
         return Compared(obstacle=f"it does not run on these inputs here: {brief(error, 200)}")
@@ -39,7 +33,10 @@ def versus(request: Versus) -> Compared:
     if (found.speedup_high or 1) < SLOWER:
         # Where a session's memory lies can slow it, so a loss has to show in fresh ones too.
         del new, previous
-        previous, new = _open(request.previous), _open(request.new)
+        previous, new = (
+            sessions.open_resting(request.previous).run,
+            sessions.open_resting(request.new).run,
+        )
         found = timed()
     if not same_outputs:
         return Compared(found, obstacle="its outputs have other names")
@@ -47,8 +44,9 @@ def versus(request: Versus) -> Compared:
         score = _score(reference, previous, new, request.scoring_seconds)
     except Exception as error:
         return Compared(found, obstacle=f"it does not run on the samples: {brief(error, 200)}")
-    right = np.concatenate([np.zeros((0, 2), bool), *(r.reshape(-1, 2) for r in score.right)])
-    lost, won = (int((right[:, a] & ~right[:, b]).sum()) for a, b in ((0, 1), (1, 0)))
+    lost = won = 0
+    if (right := score.rights()) is not None:
+        lost, won = (int((right[:, a] & ~right[:, b]).sum()) for a, b in ((0, 1), (1, 0)))
     return Compared(found, score.quality(_NO_GATE) if score.samples else None, lost, won)
 
 

@@ -1,16 +1,14 @@
-"""config.toml and a drop's options file: their keys, defaults and error messages."""
+"""The keys of config.toml and of a drop's options file, with their defaults."""
 
 from __future__ import annotations
 
-import difflib
 import importlib.util
 import ipaddress
 import math
 import re
 import shlex
-import tomllib
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self, TypeVar, get_args
+from typing import Annotated, Any, Literal, Self
 from urllib.parse import urlsplit
 
 from pydantic import (
@@ -21,7 +19,6 @@ from pydantic import (
     NonNegativeFloat,
     NonNegativeInt,
     PositiveFloat,
-    ValidationError,
     model_validator,
 )
 
@@ -105,6 +102,9 @@ class Preprocess(Table):
     crop: Annotated[tuple[Count, ...], _listed, Field(min_length=1, max_length=2)] | None = None
     mean: Annotated[tuple[float, ...], _listed] | None = None
     std: Annotated[tuple[PositiveFloat, ...], _listed] | None = None
+
+    def message(self) -> messages.Preprocess:
+        return messages.Preprocess(**self.model_dump())
 
 
 class Options(Table):
@@ -292,9 +292,9 @@ class Config(Table):
                     f"{', '.join(EXECUTION_PROVIDERS)}, or give its table ONNX Runtime's name "
                     'for it, such as name = "DnnlExecutionProvider"'
                 )
-        _check_names("model.providers", self.model.providers or (), list(self.providers))
+        check_names("model.providers", self.model.providers or (), list(self.providers))
         if served := self.triton.provider:
-            _check_names("triton.provider", [served], [*self.providers, "portable"])
+            check_names("triton.provider", [served], [*self.providers, "portable"])
         if not self.providers:
             raise ValueError("providers: the table is empty; add [providers.cpu] or remove it")
         return self
@@ -315,123 +315,7 @@ class Config(Table):
         return messages.Session(name, options, cache_option=cache_option)
 
 
-T = TypeVar("T", bound=Table)
-_OPTIONAL_PATHS = [
-    ("triton", "repository"),
-    ("metrics", "file"),
-    *(("fleet", key) for key in ("ca", "certificate", "key", "lock")),
-]
-
-
-def load_config(path: Path | None) -> Config:
-    """Read `path`, else ./config.toml, else use the defaults. Paths come back absolute."""
-    if path is None and Path("config.toml").exists():
-        path = Path("config.toml")
-    config = _validate(Config, _read(path, str(path)), str(path)) if path else Config()
-    base = path.absolute().parent if path else Path.cwd()
-    paths = {key: (base / value.expanduser()).resolve() for key, value in config.paths}
-    for key in ("outbox", "state"):
-        if paths[key].is_relative_to(paths["inbox"]):
-            raise ConfigError(f"{path}: paths.{key} is inside paths.inbox; give it its own folder")
-    # Not resolved: an environment's python is a link to the one that it was made from.
-    providers = {
-        key: p.model_copy(update={"python": p.python and base / p.python.expanduser()})
-        for key, p in config.providers.items()
-    }
-    update: dict[str, Any] = {"paths": Paths(**paths)}
-    update |= {"providers": providers} if "providers" in config.model_fields_set else {}
-    for table, key in (("inbox", "link_targets"), ("security", "readable")):
-        given = getattr(config, table)
-        folders = tuple((base / folder.expanduser()).resolve() for folder in getattr(given, key))
-        update[table] = given.model_copy(update={key: folders})
-    for table, key in _OPTIONAL_PATHS:
-        given = update.get(table, getattr(config, table))
-        if place := getattr(given, key, None):
-            update[table] = given.model_copy(update={key: (base / place.expanduser()).resolve()})
-    config = config.model_copy(update=update)
-    if (repository := config.triton.repository) and any(
-        repository.is_relative_to(own) or own.is_relative_to(repository) for own in paths.values()
-    ):
-        raise ConfigError(f"{path}: triton.repository overlaps [paths]; give it its own folder")
-    config._file = path and path.absolute()
-    return config
-
-
-def load_options(config: Config, path: Path, name: str) -> Options:
-    """Lay the options file at `path`, which the user knows as `name`, over `[model]`."""
-    if path.stat().st_size > MOST_OPTIONS_BYTES:
-        raise ConfigError(f"{name}: is over the limit of {MOST_OPTIONS_BYTES:,} bytes")
-    merged = config.model.model_dump(exclude_unset=True)
-    for key, value in _read(path, name).items():
-        if key == "providers" and isinstance(value, dict):
-            raise ConfigError(
-                f"{name}: only the administrator can set [providers.*], in config.toml; "
-                'here, choose among them, as in providers = ["cpu"]'
-            )
-        both_tables = isinstance(value, dict) and isinstance(merged.get(key), dict)
-        merged[key] = merged[key] | value if both_tables else value
-    options = _validate(Options, merged, name)
-    try:
-        _check_names("providers", options.providers or (), list(config.providers))
-    except ValueError as error:
-        raise ConfigError(f"{name}: {error}") from error
-    return options
-
-
-def _check_names(key: str, names: Any, known: list[str]) -> None:
+def check_names(key: str, names: Any, known: list[str]) -> None:
     for name in names:
         if name not in known:
             raise ValueError(f'{key}: unknown provider "{name}"; choose from {", ".join(known)}')
-
-
-def _read(path: Path, name: str) -> dict[str, Any]:
-    try:
-        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
-    except OSError as error:
-        raise ConfigError(f"{name}: {error.strerror}") from error
-    except UnicodeDecodeError as error:
-        raise ConfigError(f"{name}: is not UTF-8 text; save it as UTF-8") from error
-    except (ValueError, RecursionError) as error:
-        raise ConfigError(f"{name}: is not valid TOML: {error}") from error
-
-
-def _validate(table: type[T], data: dict[str, Any], name: str) -> T:
-    try:
-        return table.model_validate(data)
-    except ValidationError as error:
-        problems = []
-        for problem in error.errors():
-            key = ".".join(map(str, problem["loc"]))
-            text = problem["msg"].removeprefix("Value error, ")
-            if problem["type"] == "extra_forbidden":
-                problems.append(f'unknown key "{key}"{_suggestion(table, key)}')
-            elif problem["type"] in ("value_error", "missing"):
-                problems.append(f"{key}: {text}" if key else text)
-            else:
-                problems.append(f"{key}: {text[0].lower()}{text[1:]}, not {problem['input']!r}")
-        raise ConfigError(f"{name}: {'; '.join(problems)}") from error
-
-
-def _keys(table: type[Table], path: list[str]) -> list[str]:
-    """Every dotted key of `table`, taking the names of open tables from `path`."""
-    keys = []
-    for name, field in table.model_fields.items():
-        keys.append(name)
-        inner = (get_args(field.annotation) or [field.annotation])[-1]
-        if isinstance(inner, type) and issubclass(inner, Table):
-            steps = 1 if inner is field.annotation else 2
-            prefix = ".".join([name, *path[1:steps]])
-            keys += [f"{prefix}.{key}" for key in _keys(inner, path[steps:])]
-    return keys
-
-
-def _suggestion(table: type[Table], key: str) -> str:
-    path = key.split(".")
-    owned = (Config, Security, Limits, Paths, Provider)
-    if table is Options and any(path[0] in own.model_fields for own in owned):
-        return " (only the administrator can set that, in config.toml)"
-    keys = _keys(table, path)
-    # A key under the wrong heading is as common as a misspelled one.
-    moved = [known for known in keys if known.split(".")[-1] == path[-1].lower()]
-    nearest = moved or difflib.get_close_matches(key.lower(), keys, n=1, cutoff=0.6)
-    return f' (did you mean "{nearest[0]}"?)' if nearest else ""
