@@ -1,5 +1,6 @@
 """An inbox, an outbox and a database, driven through the real command."""
 
+import hashlib
 import json
 import runpy
 import sqlite3
@@ -41,6 +42,11 @@ class Site:
 
     def start(self, *words, **pipes):
         return subprocess.Popen(self._arguments(*words), cwd=self.root, text=True, **pipes)
+
+    def gate(self, **settings):
+        (self.root / "gate").mkdir()
+        self.configure(security='readable = ["gate"]', more="[providers.cpu]", **settings)
+        return Gate(self)
 
     def require(self, provider):
         """Skip the test unless the configured provider works."""
@@ -105,6 +111,29 @@ class Site:
         assert "Traceback" not in note and row["kind"] != "unexpected"
         assert not (self.outbox / model / "latest").exists()
         return f"{row['message']} {row['hint']}"
+
+
+class Gate:
+    """Holds a job in its first stage for as long as a test needs, however fast the machine is."""
+
+    def __init__(self, site):
+        self.site, self.folder = site, site.root / "gate"
+
+    def drop(self, name, model):
+        (draft := self.site.root / name).mkdir()
+        (draft / "net.bin").write_bytes(model.SerializeToString())
+        waits = f"""
+            import hashlib, pathlib, shutil, time
+            own = hashlib.sha256(pathlib.Path("net.bin").read_bytes()).hexdigest()
+            while not pathlib.Path({str(self.folder)!r}, own).exists():
+                time.sleep(0.02)
+            return shutil.copy("net.bin", output_dir)
+        """
+        (draft / "train.py").write_text(script(waits))
+        draft.rename(self.site.inbox / name)
+
+    def open(self, model):
+        (self.folder / hashlib.sha256(model.SerializeToString()).hexdigest()).touch()
 
 
 def script(body):

@@ -14,7 +14,8 @@ import onnx
 import pytest
 
 from models import perceptron
-from sites import normal, script, wait_for
+from onnxd.pipeline.storage import RESERVE_BYTES
+from sites import normal, wait_for
 
 
 def paused(site):
@@ -22,40 +23,45 @@ def paused(site):
 
 
 def test_an_outbox_that_is_missing_or_read_only_pauses_the_queue(site):
+    gate = site.gate()
     with site.daemon():
-        site.outbox.rmdir()
-        onnx.save(perceptron(), site.inbox / "net.onnx")
+        wait_for((site.outbox / "index.html").exists)
+        shutil.rmtree(site.outbox)
+        gate.drop("net", perceptron())
         wait_for(lambda: site.logged("queued") and site.logged("paused"))
         assert "Paused: the outbox" in site.command("status").stdout and "missing" in paused(site)
         site.outbox.mkdir(0o555)
         wait_for(lambda: len(site.logged("paused")) == 2)
         assert "read-only" in paused(site) and site.jobs() == [("net", "queued")]
         site.outbox.chmod(0o755)
-        site.wait_until_done(1)
+        wait_for(lambda: site.logged("started"))
         assert paused(site) is None
 
-        onnx.save(perceptron(1), site.inbox / "net.onnx")
-        wait_for(lambda: len(site.logged("started")) == 2)
-        site.outbox.rename(site.root / "away")
+        site.outbox.rename(site.root / "away")  # In mid-job.
+        gate.open(perceptron())
         wait_for(lambda: len(site.logged("paused")) == 3)
         (site.root / "away").rename(site.outbox)
-        site.wait_until_done(2)
-    assert site.manifest("net")["version"] == 2 and not site.rows("SELECT * FROM failures")
+        site.wait_until_done(1)
+    assert site.manifest("net")["version"] == 1 and not site.rows("SELECT * FROM failures")
 
 
 @pytest.mark.parametrize("folder", ["state", "outbox"])
 def test_a_full_disk_pauses_the_queue_until_there_is_room(site, folder):
+    site.configure(more="[providers.cpu]")
     (site.root / folder).mkdir()
-    mount = f'mount -t tmpfs -o size=150m tmpfs {site.root / folder} && exec "$@"'
+    large, spare = perceptron(hidden=320_000).SerializeToString(), RESERVE_BYTES + 8_000_000
+    assert len(large) > spare
+    mount = f'mount -t tmpfs -o size={10 * len(large)} tmpfs {site.root / folder} && exec "$@"'
     with site.daemon(["unshare", "-Urm", "sh", "-c", mount, "sh"]) as daemon:
-        filler = Path(f"/proc/{daemon.pid}/root{site.root}", folder, "filler")
-        with pytest.raises(OSError, match="No space"):
-            filler.write_bytes(bytes(160_000_000))
-        onnx.save(perceptron(hidden=130_000), site.inbox / "large.onnx")
+        disk = Path(f"/proc/{daemon.pid}/root{site.root}", folder)
+        with (filler := disk / "filler").open("wb") as file:
+            os.posix_fallocate(file.fileno(), 0, shutil.disk_usage(disk).free - RESERVE_BYTES // 2)
+        (site.inbox / "large.onnx").write_bytes(large)
         wait_for(lambda: site.logged("paused"))
         assert "is full" in site.logged("paused")[0]["reason"]
-        # Room to start, but not for the 19 MB model's several copies.
-        os.truncate(filler, 105_000_000 if folder == "outbox" else 80_000_000)
+        # Room for the snapshot and for a small job, but not for one more copy of the model.
+        room = spare + len(large) * (folder == "state")
+        os.truncate(filler, filler.stat().st_size + shutil.disk_usage(disk).free - room)
         wait_for(lambda: any("job 1 needs" in line["reason"] for line in site.logged("paused")))
         onnx.save(perceptron(), site.inbox / "small.onnx")
         wait_for(lambda: site.logged("published"))
@@ -135,18 +141,17 @@ def test_consume_removes_only_what_is_published_and_kept(site):
 
 
 def test_a_drop_that_changes_or_goes_in_mid_job_is_finished_from_its_snapshot(site):
-    site.configure(inbox="consume = true")
-    slow = script("import shutil, time; time.sleep(3); return shutil.copy('net.bin', output_dir)")
-    (site.root / "run").mkdir()
-    (site.root / "run/train.py").write_text(slow)
-    (site.root / "run/net.bin").write_bytes(perceptron().SerializeToString())
+    gate = site.gate(inbox="consume = true")
     with site.daemon():
-        shutil.copytree(site.root / "run", site.inbox / "run")
+        gate.drop("run", perceptron())
         wait_for(lambda: site.logged("started"))
         (site.inbox / "run/net.bin").write_bytes(perceptron(1).SerializeToString())
+        wait_for(lambda: len(site.logged("queued")) == 2)
+        gate.open(perceptron())
         wait_for(lambda: len(site.logged("started")) == 2)
         assert (site.inbox / "run/net.bin").exists()
         shutil.rmtree(site.inbox / "run")
+        gate.open(perceptron(1))
         site.wait_until_done(2)
     for version in (1, 2):
         published = site.outbox / f"run/{version}/portable/model.onnx"

@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Collection
 from dataclasses import replace
 from pathlib import Path
+from sqlite3 import SQLITE_FULL
 
 import structlog
 from sqlalchemy.exc import OperationalError
@@ -110,6 +111,9 @@ class Pipeline:
 
     def _is_storage(self, error: Exception, steps: Steps) -> bool:
         paths, code = self.config.paths, getattr(error, "errno", None)
+        # The database may be the first to meet the full disk, as it records the stage.
+        if isinstance(error, OperationalError) and error.orig.sqlite_errorcode == SQLITE_FULL:  # type: ignore[union-attr]
+            code = errno.ENOSPC
         if code in storage.FULL:
             steps.finished.forget(with_work=True)
             folder = min(paths.state, paths.outbox, key=storage.free_bytes)
