@@ -19,7 +19,8 @@ import onnxd
 from cases import CASES, add_arguments, answers, describe_job, drop, quality, read_samples
 from harness import scratch_site
 from onnxd.messages import Session
-from onnxd.worker import sessions, timing
+from onnxd.worker import sessions
+from onnxd.worker.benchmark import timing
 
 PEERS = Path(__file__).parent / "peers"
 ENVIRONMENTS = Path(__file__).parent / ".peers"
@@ -65,7 +66,7 @@ def compare(site, task, arguments):
         return eager(**{key: torch.from_numpy(value) for key, value in feeds.items()})
 
     calls = [*contenders.values(), pytorch]
-    timings = timing.measure(partial(baseline.session.run, None), calls, timed, 20, fewest_runs=2)
+    timings = timing.measure(partial(baseline.session.run, None), calls, timed, 20, min_runs=2)
     expected = answers(baseline.run, samples)
     print(
         f"  {'baseline':14}{timings[0].baseline_p50_ms:7.1f} ms; quality on {len(samples)} samples"

@@ -15,7 +15,8 @@ import transformers as hf
 import onnxd
 from harness import scratch_site
 from onnxd.messages import CUDA, Session
-from onnxd.worker import sessions, timing
+from onnxd.worker import sessions
+from onnxd.worker.benchmark import timing
 
 # The model, its main input without the batch, and the targets at batch 1 and 32.
 CASES = {
@@ -83,7 +84,7 @@ def compare(version, module, size, targets, compiled):
             "onnxd, device arrays": lambda _, given=resident: ours.run(given, True),
         } | peers
         plain = partial(baseline.session.run, None)
-        timings = timing.measure(plain, list(calls.values()), feeds, 3, fewest_runs=4)
+        timings = timing.measure(plain, list(calls.values()), feeds, 3, min_runs=4)
         print(f"  batch {batch}: baseline {timings[0].baseline_p50_ms:.2f} ms")
         for name, found in zip(calls, timings, strict=True):
             interval = f"({found.speedup_low:.2f}–{found.speedup_high:.2f})"

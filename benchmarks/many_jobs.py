@@ -10,7 +10,7 @@ import onnx
 
 from harness import scratch_site, small_model
 from onnxd.config import load_config
-from onnxd.pipeline.outlets import Outlets
+from onnxd.jobs.notifications import Notifications
 from onnxd.store.database import open_for_writing
 from onnxd.store.queue import Queue
 
@@ -70,7 +70,7 @@ with scratch_site() as site:
         run = {"cwd": site.root, "check": True, "capture_output": True}
         report(f"onnxd {' '.join(words)}", lambda c=command, r=run: subprocess.run(c, **r))
     config = load_config(site.root / "config.toml")
-    outlets = Outlets(config, Queue(open_for_writing(config.paths.state)))
+    outlets = Notifications(config, Queue(open_for_writing(config.paths.state)))
     outlets.write_index()
     report("index.html again, as after each job", outlets.write_index)
     assert not outlets.problems

@@ -7,10 +7,11 @@ from pathlib import Path
 
 import numpy as np
 
+from onnxd.config.effort import EFFORTS
 from onnxd.messages import Session
-from onnxd.pipeline.candidate import is_gain
-from onnxd.pipeline.effort import EFFORTS
-from onnxd.worker import sessions, timing
+from onnxd.search.candidate import is_gain
+from onnxd.worker import sessions
+from onnxd.worker.benchmark import timing
 from onnxd.worker.example import write_example
 
 effort = EFFORTS[sys.argv[1] if len(sys.argv) > 1 else "standard"]
@@ -23,6 +24,6 @@ with tempfile.TemporaryDirectory() as folder:
             sessions.open_model(Path(folder, "example.onnx"), Session()) for _ in range(2)
         )
         baseline = partial(one.session.run, None)
-        timings += timing.measure(baseline, [other.run], feeds, effort.prove, fewest_runs=2)
+        timings += timing.measure(baseline, [other.run], feeds, effort.prove, min_runs=2)
 print(" ".join(f"{found.speedup:.2f}" for found in timings))
 print(f'"No gain" {sum(not is_gain(found) for found in timings)} times in 20 (target: 19)')

@@ -13,7 +13,8 @@ import numpy as np
 from cases import add_arguments, describe_job, drop, read_samples
 from harness import scratch_site
 from onnxd.messages import Session
-from onnxd.worker import sessions, timing
+from onnxd.worker import sessions
+from onnxd.worker.benchmark import timing
 
 SERVE = """
 import sys, numpy
@@ -41,7 +42,7 @@ def compare(site, task, arguments):
             assert there.stdout.readline()
 
         plain = partial(baseline.session.run, None)
-        (found,) = timing.measure(plain, [ask], feeds, 15, fewest_runs=2)
+        (found,) = timing.measure(plain, [ask], feeds, 15, min_runs=2)
     print(
         f"  {found.p50_ms:.1f} ms, {found.speedup:.2f}× ({found.speedup_low:.2f}–"
         f"{found.speedup_high:.2f}) over the CPU provider's baseline",

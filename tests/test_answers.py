@@ -17,7 +17,7 @@ from selenium import webdriver
 
 from models import confident_samples, parse, perceptron
 from onnxd.config import Config
-from onnxd.pipeline import submission
+from onnxd.jobs import submission
 from sites import ROOT, normal
 
 NAME = "=1+1 <img src=x onerror=alert(1)> [red]#?"

@@ -10,7 +10,7 @@ import pytest
 from PIL import Image
 
 from models import confident_samples, parse, perceptron, run, save_with_data
-from onnxd.executors.turns import turn
+from onnxd.executors.machine_lock import turn
 from sites import normal, wait_for
 
 MODEL, RIVAL = perceptron(), perceptron(seed=3)

@@ -13,7 +13,7 @@ from contextlib import closing
 import onnx
 
 from models import perceptron, run
-from onnxd.pipeline.job import MOST_INTERRUPTIONS
+from onnxd.jobs.lifecycle import MAX_INTERRUPTIONS
 from sites import assert_close, normal, wait_for
 
 # The real daemon, which kills itself just before the first system call that matches.
@@ -99,8 +99,8 @@ def test_a_job_that_always_brings_the_daemon_down_ends_at_the_cap(site):
     site.run_once()
     with closing(sqlite3.connect(site.state / "onnxd.db")) as db:
         db.executescript(
-            f"UPDATE job SET state = 'running', interruptions = {MOST_INTERRUPTIONS};"
+            f"UPDATE job SET state = 'running', interruptions = {MAX_INTERRUPTIONS};"
             "DELETE FROM failure"
         )
     assert site.run_once().returncode == 1
-    assert f"interrupted {MOST_INTERRUPTIONS + 1} times" in site.failure("net")
+    assert f"interrupted {MAX_INTERRUPTIONS + 1} times" in site.failure("net")

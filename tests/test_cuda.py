@@ -84,7 +84,7 @@ def test_threads_share_a_bounded_set_of_graphs_and_keep_their_answers(replayed):
         answers = [replayed.run({"x": x})["y"] for x in inputs] + list(answers)
     for x, answer in zip(inputs * 2, answers, strict=True):
         assert_close(answer, run(CONVOLUTION, x=x)[0], 1e-2)
-    assert len(replayed._transfers.graphs) == runtime.MOST_GRAPHS
+    assert len(replayed._transfers.graphs) == runtime.MAX_GRAPHS
 
 
 def test_threads_that_come_and_go_take_no_more_memory(replayed):

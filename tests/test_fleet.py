@@ -27,13 +27,13 @@ TABLES = f"""[providers.cpu]\n{ALT}[providers.cpu-big]\nworker_class = "big"\n[p
 # Lets a test hold a worker in mid-job: its search waits while the file "hold" lies in its folder.
 HOLDS = """
 import pathlib, time
-from onnxd.pipeline import plans
+from onnxd.search import plans
 explore = plans.explore
 def held(search, winner):
     explore(search, winner)
     while pathlib.Path("hold").exists():
         pathlib.Path("held").touch()
-        search.steps.pulse()
+        search.stages.heartbeat()
         time.sleep(0.05)
     if pathlib.Path("sick").exists():
         raise OSError("a disk has failed")

@@ -9,10 +9,10 @@ import pytest
 from models import perceptron
 from onnxd.config import Accuracy
 from onnxd.messages import VERSION, Prove, Session, StageError
-from onnxd.worker.compare import MismatchError, Rules
-from onnxd.worker.prove import prove
-from onnxd.worker.quality import Score
-from onnxd.worker.reference import Probe, Reference
+from onnxd.worker.evaluate.prove import prove
+from onnxd.worker.evaluate.reference import Probe, Reference
+from onnxd.worker.evaluate.score import Score
+from onnxd.worker.evaluate.tolerance import MismatchError, Rules
 from onnxd.worker.samples.batches import Batch
 from sites import normal
 

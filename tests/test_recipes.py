@@ -8,13 +8,13 @@ import pytest
 from onnx.reference import ReferenceEvaluator
 
 from models import parse, run
-from onnxd.messages import Build, Weigh, Weighed
-from onnxd.pipeline.layer_choice import float_layers
-from onnxd.worker.compare import Rules
+from onnxd.messages import Build, MeasureSensitivity, Sensitivity
+from onnxd.search.layer_choice import float_layers
+from onnxd.worker.evaluate.reference import Probe, Reference
+from onnxd.worker.evaluate.tolerance import Rules
 from onnxd.worker.recipes import build
 from onnxd.worker.recipes.int8_weights import round_weights
-from onnxd.worker.recipes.sensitivity import weigh
-from onnxd.worker.reference import Probe, Reference
+from onnxd.worker.recipes.sensitivity import sensitivity
 from onnxd.worker.samples.batches import Batch, write_batch
 from sites import assert_close, normal
 
@@ -227,16 +227,16 @@ def test_the_most_harmful_layer_goes_back_to_float_first():
     Reference([], Rules()).save()
     Path("g").mkdir()
     onnx.save(model, "g/model.onnx")
-    weighed = weigh(Weigh("g/model.onnx", INT8, (), 5))
+    weighed = sensitivity(MeasureSensitivity("g/model.onnx", INT8, (), 5))
     assert weighed.gains == pytest.approx([1 / 3] * 3)
     assert float_layers(weighed, 0.5, at_least=1) == [1]
-    assert float_layers(Weighed((9, 9, 1, 0), (0.1, 0.8, 0.1, 0), 4), 0.7, at_least=1) == [0, 1]
+    assert float_layers(Sensitivity((9, 9, 1, 0), (0.1, 0.8, 0.1, 0), 4), 0.7, at_least=1) == [0, 1]
 
 
 def test_float32_convolutions_come_in_runs_and_products_one_by_one():
     harms = (40, 1, 1, 20, 1, 1, 1, 1, 1, 1, *[0.5] * 30)
-    assert float_layers(Weighed(harms, (0.025,) * 40, 40), 0.6, at_least=1) == [0, 3]
-    assert float_layers(Weighed(harms, (0.025,) * 40, 0), 0.6, at_least=1) == [0, 1, 2, 3]
+    assert float_layers(Sensitivity(harms, (0.025,) * 40, 40), 0.6, at_least=1) == [0, 3]
+    assert float_layers(Sensitivity(harms, (0.025,) * 40, 0), 0.6, at_least=1) == [0, 1, 2, 3]
 
 
 def halved(model, x, recipe="fp16"):

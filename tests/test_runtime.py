@@ -86,11 +86,11 @@ def test_transfers_take_any_shape_from_any_thread_and_keep_earlier_answers(pinne
         answers = list(pool.map(lambda x: model.run({"features": x})["logits"], inputs))
     for x, answer in zip(inputs, answers, strict=True):
         assert_close(answer, run(perceptron(), features=x)[0])
-    assert len(model._transfers.graphs) == runtime.MOST_GRAPHS
+    assert len(model._transfers.graphs) == runtime.MAX_GRAPHS
 
 
 def test_a_view_keeps_its_pinned_block_and_hoarding_is_bounded(pinned, monkeypatch):
-    monkeypatch.setattr(runtime, "MOST_PINNED_BYTES", 2048)
+    monkeypatch.setattr(runtime, "MAX_PINNED_BYTES", 2048)
     model, inputs = pinned(), [normal(2, 32, seed=seed) for seed in range(20)]
     for x in inputs:
         model.run({"features": x})

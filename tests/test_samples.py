@@ -11,7 +11,7 @@ from onnxd.messages import SNAPSHOT, Port, Preprocess, StageError
 from onnxd.worker.samples import arrays, images, split
 from onnxd.worker.samples.batches import read_batches
 from onnxd.worker.samples.context import ASSETS, Context
-from onnxd.worker.samples.tables import Row, read_rows
+from onnxd.worker.samples.text_files import Row, read_rows
 from sites import normal
 
 CLEAN = [Row(('"Fine", I said',), "1"), Row(("café; bad",), "0")]

@@ -14,7 +14,7 @@ import onnx
 import pytest
 
 from models import perceptron
-from onnxd.pipeline.storage import RESERVE_BYTES
+from onnxd.store.disk import RESERVE_BYTES
 from sites import normal, wait_for
 
 

@@ -10,10 +10,10 @@ import pytest
 
 from models import parse, perceptron
 from onnxd.messages import ShapeRange, StageError
-from onnxd.worker import tensorrt
-from onnxd.worker.compare import Rules
-from onnxd.worker.profiles import Profile
-from onnxd.worker.reference import Probe, Reference
+from onnxd.worker.evaluate.reference import Probe, Reference
+from onnxd.worker.evaluate.tolerance import Rules
+from onnxd.worker.providers import tensorrt
+from onnxd.worker.providers.profiles import Profile
 from onnxd.worker.samples.batches import Batch, write_batch
 from sites import normal
 

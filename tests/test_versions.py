@@ -13,7 +13,7 @@ from google.protobuf import text_format
 from prometheus_client.parser import text_string_to_metric_families
 
 from models import confident_samples, perceptron, run
-from onnxd.pipeline.regression import is_loss
+from onnxd.versions.regression import is_loss
 from sites import assert_close, normal, wait_for
 
 OUTLETS = """

@@ -35,8 +35,8 @@ import onnxruntime as ort
 CPU = "CPUExecutionProvider"
 CUDA = "CUDAExecutionProvider"
 TENSORRT = "TensorrtExecutionProvider"
-MOST_GRAPHS = 8
-MOST_PINNED_BYTES = 1 << 30
+MAX_GRAPHS = 8
+MAX_PINNED_BYTES = 1 << 30
 # Below this, the driver's own staging of a pageable array is as quick as ours.
 _SMALL_BYTES = 1 << 16
 _CHUNK_BYTES = 1 << 21
@@ -222,7 +222,7 @@ class _Memory:
         try:
             return self.idle[size].pop(), size
         except IndexError:
-            if self.pinned and self.total + size > MOST_PINNED_BYTES:
+            if self.pinned and self.total + size > MAX_PINNED_BYTES:
                 raise MemoryError(f"pinned arrays hold {self.total:,} bytes already") from None
             address = self.gpu.allocate(size, self.pinned)
             self.total += size
@@ -326,7 +326,7 @@ class _Transfers:
                     outputs = graph.outputs
                 else:
                     outputs = self._run_plainly(model, inputs)
-                    if self.replay and key not in self.graphs and len(self.graphs) < MOST_GRAPHS:
+                    if self.replay and key not in self.graphs and len(self.graphs) < MAX_GRAPHS:
                         bound = self._bind(model, inputs, outputs), _options(len(self.graphs))
                         self.graphs[key] = _Graph(*bound, inputs, outputs)
                 return {name: self._download(array, on_device) for name, array in outputs.items()}

@@ -51,7 +51,7 @@ def query(
     as_json: Annotated[bool, typer.Option("--json", help="Print a list of objects.")] = False,
 ) -> None:
     """Ask the record a question, in read-only SQL."""
-    from onnxd.cli import tables
+    from onnxd.cli import output
     from onnxd.store import querying
 
     if as_csv and as_json:
@@ -60,11 +60,11 @@ def query(
         cursor = querying.query(settings.paths.state, sql)
         columns = [column[0] for column in cursor.description]
         if as_csv:
-            tables.write_csv(sys.stdout, columns, cursor)
+            output.write_csv(sys.stdout, columns, cursor)
         elif as_json:
-            print(tables.as_json(columns, cursor))
+            print(output.as_json(columns, cursor))
         else:
-            tables.print_rows(columns, cursor.fetchall())
+            output.print_rows(columns, cursor.fetchall())
 
 
 def compare(
@@ -96,9 +96,9 @@ def compare(
 ) -> None:
     """Set accuracy, agreement, latency and size side by side."""
     from onnxd.cli import compare as output
-    from onnxd.cli.tables import spinner
-    from onnxd.comparing import subjects
-    from onnxd.comparing.contest import Contest, Settings
+    from onnxd.cli.output import spinner
+    from onnxd.versions import subjects
+    from onnxd.versions.compare import Comparison, Settings
 
     if not 0 < latency_multiplier < math.inf:
         stop("--latency-multiplier must be above 0.")
@@ -111,9 +111,9 @@ def compare(
             stop(error)
         chosen = Settings(data and data.absolute(), threads, limit, batch_size, use_cpu)
         with spinner() as tell:
-            contest = Contest(settings, chosen, tell)
-            scores = contest.run(found)
-        output.show(scores, contest.notes, latency_multiplier)
+            comparison = Comparison(settings, chosen, tell)
+            scores = comparison.run(found)
+        output.show(scores, comparison.notes, latency_multiplier)
         if output_csv:
             output.save(output_csv, scores, latency_multiplier)
     # Of a whole outbox, only some may suit the data.

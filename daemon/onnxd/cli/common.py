@@ -70,12 +70,11 @@ def require_owner(settings: Config, otherwise: str = "") -> None:
 
 @contextmanager
 def writing(settings: Config, create: bool = False) -> Iterator[Queue]:
-    from onnxd.pipeline import storage
-    from onnxd.store import database, reading
+    from onnxd.store import database, disk, reading
     from onnxd.store.queue import Queue
 
     if create:
-        storage.make_folders(settings.paths)
+        disk.make_folders(settings.paths)
     else:
         reading.open_for_reading(settings.paths.state).close()  # It refuses if there is none yet.
     engine = database.open_for_writing(settings.paths.state)

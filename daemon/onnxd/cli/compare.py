@@ -7,9 +7,9 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from onnxd.cli.tables import console, grid, write_csv
-from onnxd.comparing.contest import Score
+from onnxd.cli.output import console, grid, write_csv
 from onnxd.outbox import phrases
+from onnxd.versions.compare import Score
 
 
 def _row(score: Score, multiplier: float) -> dict[str, Any]:

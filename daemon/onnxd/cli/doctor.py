@@ -7,11 +7,11 @@ from collections.abc import Iterator
 from contextlib import closing
 from importlib import metadata
 
-from onnxd.cli.tables import console, grid
+from onnxd.cli.output import console, grid
 from onnxd.config import Config, require_fleet
 from onnxd.executors import sandbox
+from onnxd.executors.providers import survey_aside
 from onnxd.messages import Failure
-from onnxd.pipeline.providers import survey_aside
 
 Finding = tuple[str, str, str]
 _EXTRAS = {"transformers": "huggingface", "torchvision": "vision", "timm": "vision"}

@@ -37,7 +37,7 @@ def submit(
 ) -> None:
     """Queue a model from anywhere, with the parts that lie beside it."""
     from onnxd.cli import waiting
-    from onnxd.pipeline import submission
+    from onnxd.jobs import submission
 
     if name is not None and (not name.isprintable() or name[:1] in "." or "/" in name):
         stop(f'"{name}" cannot name a folder in the outbox.')
@@ -69,7 +69,7 @@ def submit(
 
 
 def _mention_absent_daemon(settings: Config) -> None:
-    from onnxd.service.presence import running_daemon
+    from onnxd.service.pidfile import running_daemon
 
     if not running_daemon(settings.paths.state):
         say("No daemon is running, so the queue waits for `onnxd run`.", err=True)
@@ -95,15 +95,15 @@ def retry(
 
 
 def _rebuild_stale(settings: Config, model: str | None) -> None:
-    from onnxd.cli.status import Status
-    from onnxd.pipeline import staleness, submission
+    from onnxd.jobs import submission
     from onnxd.store import reading, reports
+    from onnxd.versions import staleness
 
     require_owner(settings)
     complete = True
     with writing(settings) as queue, closing(reading.open_for_reading(settings.paths.state)) as db:
         latest = {job["id"]: job for job in reports.latest(db) if model in (None, job["model"])}
-        found = staleness.stale(latest.values(), Status(settings, 1).offered()) if latest else []
+        found = staleness.stale(latest.values(), staleness.offered_now(settings)) if latest else []
         for old in found:
             what = f"{old['model']}, version {old['version']}"
             # A job after one for a newer drop would take `latest` from it.
@@ -137,8 +137,8 @@ def rollback(
     """Point a model's `latest` at another version."""
     import structlog
 
+    from onnxd.jobs.notifications import Notifications
     from onnxd.outbox.publish import ModelFolder
-    from onnxd.pipeline.outlets import Outlets
 
     structlog.configure(logger_factory=structlog.ReturnLoggerFactory())
     with configured(config) as settings:
@@ -149,16 +149,19 @@ def rollback(
             named["version"] if "/" in model and version is None else version,
         )
         with writing(settings) as queue:
-            outbox, outlets = ModelFolder(settings.paths.outbox, name), Outlets(settings, queue)
+            outbox, notifications = (
+                ModelFolder(settings.paths.outbox, name),
+                Notifications(settings, queue),
+            )
             job_id, before, after = queue.roll_back(name, version, outbox.point_latest)
             say(f"{name}: latest is now version {after}, and was {before}.")
             if loss := find_job(settings, str(job_id))["regression"]:
                 say(f"Version {after} is itself a regression: {loss}.")
-            outlets.write_index()
-            outlets.tell(job_id, "rollback")
-    for problem in outlets.problems:
+            notifications.write_index()
+            notifications.tell(job_id, "rollback")
+    for problem in notifications.problems:
         say(f"onnxd: {problem.message}", err=True)
-    raise typer.Exit(1 if outlets.problems else 0)
+    raise typer.Exit(1 if notifications.problems else 0)
 
 
 def prune(
@@ -172,8 +175,8 @@ def prune(
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only list what would go.")] = False,
 ) -> None:
     """Remove old versions, snapshots, logs and caches; never `latest`."""
-    from onnxd.pipeline import retention
-    from onnxd.pipeline.outlets import Outlets
+    from onnxd.jobs.notifications import Notifications
+    from onnxd.versions import retention
 
     with configured(config) as settings, writing(settings) as queue:
         given = {k: v for k, v in (("versions", versions), ("days", days)) if v is not None}
@@ -182,7 +185,7 @@ def prune(
             settings.model_copy(update={"retention": kept}), queue.engine, dry_run=dry_run
         )
         if removed and not dry_run:
-            Outlets(settings, queue).write_index()
+            Notifications(settings, queue).write_index()
     for path in removed:
         say(f"{'Would remove' if dry_run else 'Removed'} {path}")
     if not removed:

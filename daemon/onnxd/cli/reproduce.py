@@ -9,7 +9,7 @@ from typing import get_args
 import typer
 
 from onnxd.config import Config
-from onnxd.executors import Task
+from onnxd.executors import Invocation
 from onnxd.executors.local import LocalExecutor
 from onnxd.messages import OUTCOMES, Request, StageError, wire
 from onnxd.outbox.phrases import printable
@@ -26,10 +26,10 @@ def run_again(config: Config, path: Path, provider: str | None) -> bool:
     with tempfile.TemporaryDirectory() as scratch:
         log = Path(scratch, path.name).with_suffix(".log")
         log.touch()
-        task = Task(folder, log, config.limits.train_seconds, provider)
+        invocation = Invocation(folder, log, config.limits.train_seconds, provider)
         failure = None
         try:
-            executor.run(request, OUTCOMES[type(request)], task)
+            executor.run(request, OUTCOMES[type(request)], invocation)
         except StageError as error:
             failure = error.failure
         finally:

@@ -22,7 +22,7 @@ def run(
 ) -> None:
     """Watch the inbox, and publish each model that arrives."""
     from onnxd.cli.setup import drop_example
-    from onnxd.service import daemon, logs, presence
+    from onnxd.service import daemon, logs, pidfile
 
     with configured(config) as settings:
         logs.configure_logs()
@@ -30,7 +30,7 @@ def run(
             drop_example(settings.paths.inbox)
         try:
             raise typer.Exit(0 if daemon.run(settings, once, only or ()) else 1)
-        except presence.AlreadyRunningError as error:
+        except pidfile.AlreadyRunningError as error:
             stop(error)
 
 
@@ -45,13 +45,13 @@ def worker(
     """Join this machine to a fleet."""
     import platform
 
-    from onnxd.service import logs, member, presence
+    from onnxd.service import fleet_worker, logs, pidfile
 
     with configured(config) as settings:
         logs.configure_logs()
         try:
-            member.run(settings, name or platform.node(), host)
-        except presence.AlreadyRunningError as error:
+            fleet_worker.run(settings, name or platform.node(), host)
+        except pidfile.AlreadyRunningError as error:
             stop(f"{error} Give a second worker another --name.")
 
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 from rich.table import Table
 
-from onnxd.cli.tables import console, grid
+from onnxd.cli.output import console, grid
 from onnxd.outbox.phrases import kind, ms, size, times
 from onnxd.store.reports import Row
 

@@ -12,40 +12,27 @@ from pathlib import Path
 from rich.console import Group, RenderableType
 from rich.text import Text
 
-from onnxd.cli.tables import console, grid
+from onnxd.cli.output import console, grid
 from onnxd.config import Config
 from onnxd.outbox import phrases
-from onnxd.pipeline import staleness
-from onnxd.service.presence import running_daemon
+from onnxd.service.pidfile import running_daemon
 from onnxd.store import reading, reports
 from onnxd.store.reports import Row
+from onnxd.versions import staleness
 
-_MOST_LISTED = 10
+_MAX_LISTED = 10
 
 
 class Status:
     def __init__(self, config: Config, limit: int) -> None:
         self._config, self._limit = config, limit
-        self._surveys: dict[str, staleness.Offered] = {}
-
-    def offered(self) -> staleness.Offered:
-        """After an upgrade that the daemon has not seen yet, this takes a few seconds."""
-        if (offered := staleness.recorded(self._config)) is not None:
-            return offered
-        if self._config.fleet.scheduler:
-            return {}
-        from onnxd.pipeline.providers import as_offered, survey_aside
-
-        if (key := staleness.installation(self._config)) not in self._surveys:
-            self._surveys[key] = as_offered(survey_aside(self._config))
-        return self._surveys[key]
 
     def read(self) -> Row:
         state, report, latest = self._config.paths.state, reports.NO_JOBS, []
         if (state / reading.FILE).exists():
             with contextlib.closing(reading.open_for_reading(state)) as db:
                 report, latest = reports.status(db, self._limit), reports.latest(db)
-        stale = staleness.stale(latest, self.offered()) if latest else []
+        stale = staleness.stale(latest, staleness.offered_now(self._config)) if latest else []
         return report | {"stale": stale, "daemon": running_daemon(state)}
 
     def print(self, as_json: bool) -> None:
@@ -111,13 +98,13 @@ def _parts(report: Row, inbox: Path) -> Iterator[RenderableType]:
     yield grid(rows, ("job", "model", "version", "state", "result"), right=(0, 2))
     counts = ", ".join(f"{count} {state}" for state, count in report["counts"].items() if count)
     yield _line(counts + "; * is latest" * any(job["is_latest"] for job in report["jobs"]))
-    for job in report["regressions"][:_MOST_LISTED]:
+    for job in report["regressions"][:_MAX_LISTED]:
         undo = f"It is latest; `onnxd rollback {shlex.quote(job['model'])}` goes back."
         what = f"Regression: {job['model']}, version {job['version']}: {job['regression']}."
         yield _line(f"{what} {undo if job['is_latest'] else 'It is not latest.'}", "red")
-    for job in report["stale"][:_MOST_LISTED]:
+    for job in report["stale"][:_MAX_LISTED]:
         yield _line(f"Stale: {job['model']}, version {job['version']}: {job['reason']}.", "yellow")
-    if left := sum(len(report[key][_MOST_LISTED:]) for key in ("regressions", "stale")):
+    if left := sum(len(report[key][_MAX_LISTED:]) for key in ("regressions", "stale")):
         yield _line(f"And {left} more, which --json lists.")
     if report["stale"]:
         yield _line("`onnxd retry --stale` builds what is stale again.")

@@ -12,12 +12,12 @@ from pathlib import Path
 from sqlite3 import Connection
 from typing import IO
 
+from onnxd.cli.output import console, spinner
 from onnxd.cli.show import failure_grid
-from onnxd.cli.tables import console, spinner
 from onnxd.config import Config
 from onnxd.outbox import phrases
 from onnxd.outbox.manifest import read_manifest
-from onnxd.service.presence import running_daemon
+from onnxd.service.pidfile import running_daemon
 from onnxd.store import reading, reports
 from onnxd.store.reports import Row
 

@@ -1,8 +1,8 @@
 """config.toml and a drop's options file."""
 
 from onnxd.config.loading import load_config, load_options
-from onnxd.config.tables import (
-    MOST_OPTIONS_BYTES,
+from onnxd.config.schema import (
+    MAX_OPTIONS_BYTES,
     NAME,
     Accuracy,
     Config,
@@ -16,7 +16,7 @@ from onnxd.config.tables import (
 )
 
 __all__ = [
-    "MOST_OPTIONS_BYTES",
+    "MAX_OPTIONS_BYTES",
     "NAME",
     "Accuracy",
     "Config",

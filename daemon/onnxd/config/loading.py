@@ -11,8 +11,8 @@ from pydantic import (
     ValidationError,
 )
 
-from onnxd.config.tables import (
-    MOST_OPTIONS_BYTES,
+from onnxd.config.schema import (
+    MAX_OPTIONS_BYTES,
     Config,
     ConfigError,
     Limits,
@@ -68,8 +68,8 @@ def load_config(path: Path | None) -> Config:
 
 def load_options(config: Config, path: Path, name: str) -> Options:
     """Lay the options file at `path`, which the user knows as `name`, over `[model]`."""
-    if path.stat().st_size > MOST_OPTIONS_BYTES:
-        raise ConfigError(f"{name}: is over the limit of {MOST_OPTIONS_BYTES:,} bytes")
+    if path.stat().st_size > MAX_OPTIONS_BYTES:
+        raise ConfigError(f"{name}: is over the limit of {MAX_OPTIONS_BYTES:,} bytes")
     merged = config.model.model_dump(exclude_unset=True)
     for key, value in _read(path, name).items():
         if key == "providers" and isinstance(value, dict):

@@ -19,7 +19,7 @@ def without_command(failure: Failure) -> Failure:
 
 
 @dataclass(frozen=True)
-class Task:
+class Invocation:
     """Where and how long a request runs. With no `folder`, it needs none of a job's files.
 
     `provider` picks that provider's environment and devices. `tick` is called a few times a
@@ -36,5 +36,5 @@ class Task:
 
 
 class Executor(Protocol):
-    def run(self, request: Request, outcome: type[T], task: Task) -> T:
+    def run(self, request: Request, outcome: type[T], invocation: Invocation) -> T:
         """Raise StageError if it fails, crashes, or passes a limit."""

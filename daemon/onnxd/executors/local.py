@@ -21,10 +21,10 @@ import psutil
 
 import onnxd
 from onnxd.config import Config
-from onnxd.executors import REPRODUCE, Task, sandbox
+from onnxd.executors import REPRODUCE, Invocation, sandbox
+from onnxd.executors.machine_lock import turn
+from onnxd.executors.mounts import Mounts, sanitize
 from onnxd.executors.server import Log, Server
-from onnxd.executors.slot import Slot, disarm
-from onnxd.executors.turns import turn
 from onnxd.messages import (
     CPU,
     IN_SANDBOX,
@@ -40,9 +40,9 @@ from onnxd.messages import (
 
 T = TypeVar("T")
 
-SLOTS = "sandboxes"
+SANDBOXES = "sandboxes"
 _OUTCOME = "outcome.json"
-_MOST_OUTCOME_BYTES = 16 << 20
+_MAX_OUTCOME_BYTES = 16 << 20
 _ENVIRONMENT = {
     "ORT_DISABLE_TELEMETRY": "1",
     "HF_HUB_OFFLINE": "1",
@@ -57,26 +57,26 @@ _ENVIRONMENT = {
 
 class LocalExecutor:
     def __init__(
-        self, config: Config, slots: Path | None = None, hidden: Sequence[Path] | None = None
+        self, config: Config, sandboxes: Path | None = None, hidden: Sequence[Path] | None = None
     ) -> None:
         """`slots` must be on the file system of the jobs' folders.
 
         Workers never see what is `hidden`, even inside a folder that is readable.
         """
         self._hidden = config.private if hidden is None else hidden
-        self._config, self._slots = config, slots or config.paths.state / SLOTS
+        self._config, self._sandboxes = config, sandboxes or config.paths.state / SANDBOXES
         self._servers: dict[tuple[Path, tuple[Path, ...], str], Server] = {}
         self._exports: set[str] = set()
-        self._slot: Slot | None = None
+        self._mounts: Mounts | None = None
         self._sandboxed = False
         gigabytes = config.limits.memory_gb
         self._memory = int(gigabytes * 1e9 if gigabytes else psutil.virtual_memory().total * 0.9)
 
     def warm(self, provider: str | None = None, preload: str = "") -> Server:
         """Start a fork server, so that its imports overlap with the wait for a drop."""
-        if self._slot is None:
+        if self._mounts is None:
             self._sandboxed = self._config.security.code != "trust" and not sandbox.obstacle()
-            self._slot = Slot.make(self._slots)
+            self._mounts = Mounts.make(self._sandboxes)
         own = provider and self._config.providers[provider].python
         key = own or Path(sys.executable), self._devices(provider), preload
         if key in self._servers and not self._servers[key].alive:
@@ -93,14 +93,18 @@ class LocalExecutor:
         return () if on_cpu or session.provider == CPU else sandbox.accelerators()
 
     def _start(self, python: Path, devices: tuple[Path, ...], preload: str) -> Server:
-        assert self._slot
-        entry = [str(Path(onnxd.__path__[0], "worker", "standalone.py")), "--serve", preload]
+        assert self._mounts
+        entry = [
+            str(Path(onnxd.__path__[0], "worker", "process", "standalone.py")),
+            "--serve",
+            preload,
+        ]
         hidden = ("NOTIFY_SOCKET", IN_SANDBOX)
         environment = {name: value for name, value in os.environ.items() if name not in hidden}
         try:
             around = []
             if self._sandboxed:
-                around = sandbox.command(self._config, self._slot, python, devices, self._hidden)
+                around = sandbox.command(self._config, self._mounts, python, devices, self._hidden)
                 environment = sandbox.environment()
             command = [*around, str(python), "-P", *entry]
             return Server(command, environment | _ENVIRONMENT, self._sandboxed)
@@ -116,22 +120,25 @@ class LocalExecutor:
     def close(self) -> None:
         self._kill()
         self._exports.clear()
-        if self._slot:
-            self._slot.remove()
-            self._slot = None
+        if self._mounts:
+            self._mounts.remove()
+            self._mounts = None
 
-    def run(self, request: Request, outcome: type[T], task: Task) -> T:
-        path, answer = task.log.with_suffix(".json"), task.log.with_suffix(".outcome.json")
+    def run(self, request: Request, outcome: type[T], invocation: Invocation) -> T:
+        path, answer = (
+            invocation.log.with_suffix(".json"),
+            invocation.log.with_suffix(".outcome.json"),
+        )
         wire.write(path, request)
         answer.unlink(missing_ok=True)
-        again = self._again(path, task)
+        again = self._again(path, invocation)
         try:
-            with turn(self._config.lock, isinstance(request, TIMED), task.waiting):
-                status = self._exchange(path, answer, task, self._preload(request))
+            with turn(self._config.lock, isinstance(request, TIMED), invocation.waiting):
+                status = self._exchange(path, answer, invocation, self._preload(request))
         except TimeoutError:
             raise StageError(
                 "timeout",
-                f"The worker did not finish within {task.seconds:g} s.",
+                f"The worker did not finish within {invocation.seconds:g} s.",
                 f"Raise the deadline under [limits] in config.toml if it needs longer.{again}",
             ) from None
         except MemoryError:
@@ -160,38 +167,41 @@ class LocalExecutor:
         self._exports.add(request.drop.kind)
         return request.drop.kind * again
 
-    def _again(self, request: Path, task: Task) -> str:
+    def _again(self, request: Path, invocation: Invocation) -> str:
         words = [sys.executable, "-m", "onnxd", "reproduce", str(request)]
-        words += ["--provider", task.provider] if task.provider else []
+        words += ["--provider", invocation.provider] if invocation.provider else []
         words += ["--config", str(self._config.file)] if self._config.file else []
-        return REPRODUCE + shlex.join(words) if task.folder else ""
+        return REPRODUCE + shlex.join(words) if invocation.folder else ""
 
-    def _exchange(self, request: Path, answer: Path, task: Task, preload: str) -> int:
-        server, slot = self.warm(task.provider, preload), self._slot
-        assert slot
-        own = None if self._sandboxed else task.folder
-        work = own / WORK if own else slot.writable
-        with slot.lent(None if own else task.folder), task.log.open("wb", 0) as file:
+    def _exchange(self, request: Path, answer: Path, invocation: Invocation, preload: str) -> int:
+        server, mounts = self.warm(invocation.provider, preload), self._mounts
+        assert mounts
+        own = None if self._sandboxed else invocation.folder
+        work = own / WORK if own else mounts.writable
+        with (
+            mounts.mounted(None if own else invocation.folder),
+            invocation.log.open("wb", 0) as file,
+        ):
             work.mkdir(exist_ok=True)
-            order = [str(own or slot.path), str(request), f"{WORK}/{_OUTCOME}"]
+            order = [str(own or mounts.path), str(request), f"{WORK}/{_OUTCOME}"]
             if self._sandboxed:
-                shutil.copyfile(request, slot.readable / "request.json")
+                shutil.copyfile(request, mounts.readable / "request.json")
                 order[:2] = sandbox.JOB, "request.json"
             log = Log(file)
             try:
-                status = server.work(order, log, task.seconds, self._memory, task.tick)
+                status = server.work(order, log, invocation.seconds, self._memory, invocation.tick)
             except BaseException:
                 self._kill()
                 raise
             if status:
                 self._kill()
             log.finish()
-            disarm(work)
+            sanitize(work)
             with contextlib.suppress(FileNotFoundError):
                 written = work / _OUTCOME
                 if written.is_dir():
                     shutil.rmtree(written)
-                fits = written.stat().st_size < _MOST_OUTCOME_BYTES
+                fits = written.stat().st_size < _MAX_OUTCOME_BYTES
                 shutil.move(written, answer) if fits else written.unlink()
         return status
 

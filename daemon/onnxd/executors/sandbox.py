@@ -11,7 +11,7 @@ from pathlib import Path
 
 import onnxd
 from onnxd.config import Config
-from onnxd.executors.slot import Slot
+from onnxd.executors.mounts import Mounts
 from onnxd.messages import IN_SANDBOX, WORK
 
 JOB = "/job"
@@ -74,11 +74,11 @@ def _installation(python: Path) -> set[Path]:
 
 
 def command(
-    config: Config, slot: Slot, python: Path, devices: Iterable[Path], hidden: Iterable[Path]
+    config: Config, mounts: Mounts, python: Path, devices: Iterable[Path], hidden: Iterable[Path]
 ) -> list[str]:
     shown = [*map(Path, _SYSTEM), *sorted(_installation(python)), *config.security.readable]
     words = [shutil.which("bwrap") or "bwrap", *_CONFINEMENT]
-    words += [*_read_only(shown), "--bind", str(slot.scratch), "/dev/shm"]
+    words += [*_read_only(shown), "--bind", str(mounts.scratch), "/dev/shm"]
     if not any(path.is_relative_to("/tmp") for path in shown):
         words += ["--symlink", "/dev/shm", "/tmp"]
     for private in hidden:
@@ -87,5 +87,12 @@ def command(
             words += [*(empty if private.is_dir() else ["--ro-bind", os.devnull]), str(private)]
     for device in devices:
         words += ["--dev-bind", str(device), str(device)]
-    words += ["--ro-bind", str(slot.readable), JOB, "--bind", str(slot.writable), f"{JOB}/{WORK}"]
+    words += [
+        "--ro-bind",
+        str(mounts.readable),
+        JOB,
+        "--bind",
+        str(mounts.writable),
+        f"{JOB}/{WORK}",
+    ]
     return [*words, "--remount-ro", "/dev", "--remount-ro", "/", "--chdir", "/"]

@@ -14,7 +14,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import BinaryIO
 
-MOST_LOG_BYTES = 16 << 20
+MAX_LOG_BYTES = 16 << 20
 _POLL_SECONDS = 0.25
 
 
@@ -26,11 +26,11 @@ class Log:
 
     def write(self, chunk: bytes) -> None:
         self._tail = (self._tail + chunk)[-4096:]
-        if self._file.tell() < MOST_LOG_BYTES:
+        if self._file.tell() < MAX_LOG_BYTES:
             self._file.write(chunk)
 
     def finish(self) -> None:
-        if self._file.tell() >= MOST_LOG_BYTES:
+        if self._file.tell() >= MAX_LOG_BYTES:
             self._file.write(b"\n[onnxd left out the middle of this log]\n" + self._tail)
 
     @property

@@ -13,7 +13,7 @@ from onnxd.fleet.protocol import CHUNK_BYTES, Blob
 
 # A file's name, and where in it the piece starts and how long it is.
 Piece = tuple[str, int, int]
-_MOST_PIECES = 2000
+_MAX_PIECES = 2000
 
 
 def chunks(sizes: Mapping[str, int]) -> Iterator[list[Piece]]:
@@ -23,7 +23,7 @@ def chunks(sizes: Mapping[str, int]) -> Iterator[list[Piece]]:
     for name, size in sizes.items():
         for offset in range(0, max(size, 1), CHUNK_BYTES):
             length = min(size - offset, CHUNK_BYTES)
-            if length > room or len(chunk) == _MOST_PIECES:
+            if length > room or len(chunk) == _MAX_PIECES:
                 yield chunk
                 chunk, room = [], CHUNK_BYTES
             chunk.append((name, offset, length))
@@ -59,8 +59,8 @@ def inside(folder: Path, name: str) -> Path:
 class Cache:
     """Nothing in it is trusted: a file is checked against its digest each time it is taken."""
 
-    def __init__(self, folder: Path, most_bytes: float) -> None:
-        self._folder, self._most = folder, most_bytes
+    def __init__(self, folder: Path, max_bytes: float) -> None:
+        self._folder, self._max_bytes = folder, max_bytes
         folder.mkdir(0o750, parents=True, exist_ok=True)
 
     def _path(self, digest: str) -> Path:
@@ -92,12 +92,12 @@ class Cache:
         with contextlib.suppress(FileNotFoundError):
             os.utime(source.replace(self._path(digest)))
 
-    def trim(self, most: float | None = None) -> None:
+    def trim(self, limit: float | None = None) -> None:
         """Those that were used longest ago go first."""
         statuses = [(path.stat(), path) for path in self._folder.iterdir()]
         kept = 0
         for status, path in sorted(statuses, key=lambda pair: -pair[0].st_mtime_ns):
-            if kept + status.st_size > (self._most if most is None else most):
+            if kept + status.st_size > (self._max_bytes if limit is None else limit):
                 path.unlink()
             else:
                 kept += status.st_size

@@ -159,7 +159,7 @@ class Link:
 
     @contextlib.contextmanager
     def lease(
-        self, resource: str, job_id: int, pulse: Callable[[], None], among: set[str]
+        self, resource: str, job_id: int, heartbeat: Callable[[], None], among: set[str]
     ) -> Iterator[Lease]:
         """It may still be waiting for a free worker. Older jobs get one first.
 
@@ -167,7 +167,7 @@ class Link:
         """
         if not (client := self.client):
             raise LostError(self.obstacle)
-        lease = Lease(self, client, resource, pulse, among)
+        lease = Lease(self, client, resource, heartbeat, among)
 
         async def submit() -> None:
             # By name, so that the scheduler, which unpickles every task, needs no onnxd.
@@ -189,10 +189,15 @@ class Link:
 
 class Lease:
     def __init__(
-        self, link: Link, client: Client, resource: str, pulse: Callable[[], None], among: set[str]
+        self,
+        link: Link,
+        client: Client,
+        resource: str,
+        heartbeat: Callable[[], None],
+        among: set[str],
     ) -> None:
         self._among = among
-        self._link, self._client, self._resource, self.pulse = link, client, resource, pulse
+        self._link, self._client, self._resource, self.heartbeat = link, client, resource, heartbeat
         self.key, self.name = _key(), ""
         self.task: Future | None = None
         self._address, self._began_at, self._moved = "", math.inf, False
@@ -221,7 +226,7 @@ class Lease:
         return self._link.run(fetch()).result(_ANSWER_SECONDS)
 
     def check(self) -> None:
-        self.pulse()
+        self.heartbeat()
         link = self._link
         if not self.is_connected:
             raise LostError("the scheduler has gone")

@@ -7,8 +7,8 @@ from typing import Any
 
 from onnxd import __version__
 from onnxd.config import Config
+from onnxd.jobs.phases import EVIDENCE, Assignment, Optimized, Prepared
 from onnxd.messages import VERSION, WORK, CodePolicy, Failure
-from onnxd.pipeline.parts import EVIDENCE, Assignment, Optimized, Prepared
 from onnxd.store.queue import Job, Place
 
 # With onnxd's version, since a worker runs the search and proves the run.py that the daemon ships.
@@ -83,4 +83,4 @@ class Ended:
     fault: str | None = None
 
 
-News = Entered | Timed | Failed | Ended
+Event = Entered | Timed | Failed | Ended

@@ -17,17 +17,17 @@ from distributed import Worker, get_worker
 from distributed.core import Status
 
 from onnxd.config import Config, ConfigError, is_loopback
+from onnxd.executors.providers import installation
 from onnxd.fleet import transport
+from onnxd.fleet.node import Node
 from onnxd.fleet.protocol import PROTOCOL, resource
-from onnxd.fleet.station import Station
 from onnxd.messages import Failure, ProviderFacts
-from onnxd.pipeline import staleness
 
 log = structlog.get_logger()
 
 _RETRY_SECONDS = 1
 _UPGRADE_SECONDS = 60
-_stations: dict[str, Station] = {}
+_nodes: dict[str, Node] = {}
 
 
 def hold(topic: str, job_id: int) -> None:
@@ -42,12 +42,12 @@ def hold(topic: str, job_id: int) -> None:
     def announce() -> None:
         worker.log_event(topic, {"key": key, "address": worker.address, "name": worker.name})
 
-    _stations[worker.name].serve(key, job_id, lasts, announce)
+    _nodes[worker.name].serve(key, job_id, lasts, announce)
 
 
 async def call(key: str, method: str, *arguments: Any, dask_worker: Worker) -> Any:
     """In a thread, so that the worker's heartbeat goes on."""
-    lease = _stations[dask_worker.name].leases[key]
+    lease = _nodes[dask_worker.name].leases[key]
     return await asyncio.to_thread(getattr(lease, method), *arguments)
 
 
@@ -74,17 +74,17 @@ def listening_address(config: Config, given: str | None) -> tuple[str, int]:
     return (f"[{host}]" if ":" in host else host), port
 
 
-def run(station: Station, address: tuple[str, int], ready: Callable[[], None]) -> None:
-    _stations[station.name] = station
+def run(node: Node, address: tuple[str, int], ready: Callable[[], None]) -> None:
+    _nodes[node.name] = node
     try:
-        asyncio.run(_serve(station, address, ready))
+        asyncio.run(_serve(node, address, ready))
     finally:
-        with station.busy:
-            station.executor.close()
+        with node.busy:
+            node.executor.close()
     log.info("stopped")
 
 
-async def _serve(station: Station, address: tuple[str, int], ready: Callable[[], None]) -> None:
+async def _serve(node: Node, address: tuple[str, int], ready: Callable[[], None]) -> None:
     serving = asyncio.current_task()
     assert serving
     for number in (signal.SIGTERM, signal.SIGINT):
@@ -94,23 +94,23 @@ async def _serve(station: Station, address: tuple[str, int], ready: Callable[[],
     with contextlib.suppress(asyncio.CancelledError):
         while True:
             try:
-                working = await asyncio.to_thread(_prove, station)
-                await _take_part(station, address, working)
+                working = await asyncio.to_thread(_prove, node)
+                await _take_part(node, address, working)
                 told = None
             except (OSError, RuntimeError, ValueError) as error:
                 # A name may be taken only by our own last self, until the scheduler misses that.
                 cause = str(error.__cause__ or error) or "it does not answer"
                 if cause != told:
-                    scheduler = station.config.fleet.scheduler
+                    scheduler = node.config.fleet.scheduler
                     log.warning("cannot join yet", scheduler=scheduler, cause=(told := cause))
             await asyncio.sleep(_RETRY_SECONDS)
 
 
-def _prove(station: Station) -> dict[str, ProviderFacts]:
-    with station.busy:
-        if not station.has_room():
-            raise OSError(f"the disk of {station.config.paths.state} is full")
-        survey = station.providers.survey()
+def _prove(node: Node) -> dict[str, ProviderFacts]:
+    with node.busy:
+        if not node.has_room():
+            raise OSError(f"the disk of {node.config.paths.state} is full")
+        survey = node.providers.survey()
     if not (working := {n: f for n, f in survey.items() if isinstance(f, ProviderFacts)}):
         reasons = "; ".join(
             f"{n}: {f.message}" for n, f in survey.items() if isinstance(f, Failure)
@@ -120,11 +120,11 @@ def _prove(station: Station) -> dict[str, ProviderFacts]:
 
 
 async def _take_part(
-    station: Station, address: tuple[str, int], working: dict[str, ProviderFacts]
+    node: Node, address: tuple[str, int], working: dict[str, ProviderFacts]
 ) -> None:
     """Until the scheduler goes, the disk is full, or an upgrade makes the offer untrue."""
-    config, fleet = station.config, station.config.fleet
-    classes, installation = [station.name, *fleet.classes], staleness.installation(config)
+    config, fleet = node.config, node.config.fleet
+    classes, installed = [node.name, *fleet.classes], installation(config)
     offer = {
         "protocol": PROTOCOL,
         "classes": fleet.classes,
@@ -132,7 +132,7 @@ async def _take_part(
     }
     worker = Worker(
         fleet.scheduler,
-        name=station.name,
+        name=node.name,
         host=address[0],
         port=address[1],
         protocol="tls" if fleet.uses_tls else "tcp",
@@ -148,14 +148,14 @@ async def _take_part(
     )
     try:
         await worker
-        log.info("joined", name=station.name, address=worker.address, providers=list(working))
+        log.info("joined", name=node.name, address=worker.address, providers=list(working))
         for turn in itertools.count(1):
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(worker.finished(), _RETRY_SECONDS)
                 log.warning("lost the scheduler")
                 break
-            looks = turn % _UPGRADE_SECONDS == 0 and not station.leases
-            if not station.has_room() or (looks and installation != staleness.installation(config)):
+            looks = turn % _UPGRADE_SECONDS == 0 and not node.leases
+            if not node.has_room() or (looks and installed != installation(config)):
                 break
     finally:
         await worker.close(timeout=5, executor_wait=False)

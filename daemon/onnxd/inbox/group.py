@@ -13,7 +13,7 @@ from onnxd.inbox.listing import CLOSED_FOLDER, OUTSIDE_FOLDER, TOO_MANY, Listing
 from onnxd.messages import Drop
 
 # Each of a folder's models is weighed against each of its files, at every scan.
-MOST_MODELS_BY_FILES = 10_000_000
+MAX_MODELS_BY_FILES = 10_000_000
 # The last line is formats that we cannot read: their jobs fail with a way to convert them.
 _MODEL = re.compile(
     r"(?i)(.+?)\.(onnx|pt|pth|ckpt|bin|safetensors|pt2|torchscript|jit|pth\.tar"
@@ -69,7 +69,7 @@ def find_drops(listing: Listing) -> list[Group]:
             groups.append(Group(Drop(name, name, "file"), frozenset([name])))
         elif name not in listing.files and not name.endswith(".samples"):
             models = sum(bool(model_stem(p)) or p.endswith("/config.json") for p in paths)
-            if models * len(paths) > MOST_MODELS_BY_FILES:
+            if models * len(paths) > MAX_MODELS_BY_FILES:
                 groups.append(Group(Drop(name, name, "file"), frozenset(paths), crowded=True))
             else:
                 groups += _Folder(listing, name, [p for p in paths if p not in claimed]).drops()

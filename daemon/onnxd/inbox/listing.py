@@ -12,8 +12,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
-MOST_DEPTH = 32
-_MOST_TRANSFERS = 1000
+MAX_DEPTH = 32
+_MAX_TRANSFERS = 1000
 _PARTIAL = re.compile(r".*\.(part|partial|tmp|crdownload|download|incomplete|filepart|aria2)$")
 _RSYNC = re.compile(r"\..+\.[A-Za-z0-9]{6}$")
 
@@ -81,7 +81,7 @@ def list_inbox(
     root: Path,
     ignore: Sequence[str],
     link_targets: Sequence[Path],
-    most_files: int,
+    max_files: int,
     enters: Callable[[str], bool] = bool,
 ) -> Listing:
     """`enters` picks the folders to list, among those that lie right in `root`."""
@@ -97,10 +97,10 @@ def list_inbox(
                     if not top and not enters(entry.name) and Path(entry).is_dir():
                         continue
                     counts[top] += 1
-                    if top and counts[top] > most_files:
+                    if top and counts[top] > max_files:
                         break
                     inode = _add(listing, prefix + entry.name, entry, ignored)
-                    if inode is not None and inode not in parents and len(parents) < MOST_DEPTH:
+                    if inode is not None and inode not in parents and len(parents) < MAX_DEPTH:
                         folders.append((f"{prefix}{entry.name}/", parents | {inode}))
         except PermissionError:
             listing.unreadable.append(prefix or ".")
@@ -108,7 +108,7 @@ def list_inbox(
                 listing.files[top] = CLOSED_FOLDER
         except OSError:
             listing.unreadable.append(prefix or ".")
-    if crowded := {top for top, count in counts.items() if top and count > most_files}:
+    if crowded := {top for top, count in counts.items() if top and count > max_files}:
         listing.files = {p: s for p, s in listing.files.items() if p.split("/")[0] not in crowded}
         listing.files |= dict.fromkeys(crowded, TOO_MANY)
     return listing
@@ -141,6 +141,6 @@ def _add(
     if stat.S_ISREG(status.st_mode):
         if not partial:
             listing.files[path] = Stamp.of(status)
-        elif len(listing.partial) < _MOST_TRANSFERS:
+        elif len(listing.partial) < _MAX_TRANSFERS:
             listing.partial[path] = Stamp.of(status)
     return status.st_ino if is_folder and not partial else None

@@ -11,11 +11,11 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO, TypeVar, cast
 
-from onnxd.config import MOST_OPTIONS_BYTES
+from onnxd.config import MAX_OPTIONS_BYTES
 from onnxd.inbox.listing import Listing, Stamp
 
 T = TypeVar("T")
-_MOST_TEXT = 16 << 20
+_MAX_TEXT = 16 << 20
 
 # The fields of onnx.proto that lead from a model to a tensor's external-data entries.
 _FIELDS = {
@@ -28,11 +28,11 @@ _FIELDS = {
 }
 
 
-class _Rationed:
+class _LimitedReader:
     """A dropped file, of which the daemon reads only so much: it may be made to waste time."""
 
     def __init__(self, file: BinaryIO, name: str, size: int) -> None:
-        self._file, self.name, self.size, self._left = file, name, size, _MOST_TEXT * 2
+        self._file, self.name, self.size, self._left = file, name, size, _MAX_TEXT * 2
         self.seek, self.tell = file.seek, file.tell
 
     def read(self, count: int = -1) -> bytes:
@@ -45,15 +45,15 @@ class _Rationed:
 
 def _once_per_change(
     default: T,
-) -> Callable[[Callable[[_Rationed], T]], Callable[[Listing, str], T]]:
+) -> Callable[[Callable[[_LimitedReader], T]], Callable[[Listing, str], T]]:
     """Cache a reader by the file's stamp. A broken file gives `default`; its job will say why."""
 
-    def decorate(reader: Callable[[_Rationed], T]) -> Callable[[Listing, str], T]:
+    def decorate(reader: Callable[[_LimitedReader], T]) -> Callable[[Listing, str], T]:
         @functools.lru_cache(maxsize=20_000)
         def cached(root: Path, targets: tuple[Path, ...], path: str, stamp: Stamp) -> T:
             try:
                 with Listing(root, targets, {path: stamp}).open(path) as file:
-                    return reader(_Rationed(file, path, stamp.size))
+                    return reader(_LimitedReader(file, path, stamp.size))
             except Exception:
                 return default
 
@@ -68,7 +68,7 @@ def _once_per_change(
     return decorate
 
 
-def _varint(file: _Rationed) -> int:
+def _varint(file: _LimitedReader) -> int:
     value = 0
     for shift in range(0, 70, 7):
         byte = file.read(1)[0]
@@ -78,7 +78,7 @@ def _varint(file: _Rationed) -> int:
     raise ValueError("not a protobuf")
 
 
-def _messages(file: _Rationed, end: int) -> Iterator[tuple[int, int]]:
+def _messages(file: _LimitedReader, end: int) -> Iterator[tuple[int, int]]:
     """Yield the number and length of each length-prefixed field, positioned at its start."""
     while file.tell() < end:
         number, wire_type = divmod(_varint(file), 8)
@@ -96,7 +96,7 @@ def _messages(file: _Rationed, end: int) -> Iterator[tuple[int, int]]:
         file.seek(following)
 
 
-def _locations(file: _Rationed, end: int, kind: str) -> Iterator[str]:
+def _locations(file: _LimitedReader, end: int, kind: str) -> Iterator[str]:
     if kind == "entry":
         entry = {number: file.read(min(length, 4096)) for number, length in _messages(file, end)}
         if entry.get(1) == b"location":
@@ -107,16 +107,16 @@ def _locations(file: _Rationed, end: int, kind: str) -> Iterator[str]:
             yield from _locations(file, file.tell() + length, inner)
 
 
-def _text(file: _Rationed, most: int = _MOST_TEXT) -> str:
-    return file.read(most).decode("utf-8-sig", errors="replace")
+def _text(file: _LimitedReader, limit: int = _MAX_TEXT) -> str:
+    return file.read(limit).decode("utf-8-sig", errors="replace")
 
 
-def _json_object(file: _Rationed) -> dict[str, Any]:
+def _json_object(file: _LimitedReader) -> dict[str, Any]:
     data = json.loads(_text(file))
     return data if isinstance(data, dict) else {}
 
 
-def _members(file: _Rationed) -> list[zipfile.ZipInfo] | None:
+def _members(file: _LimitedReader) -> list[zipfile.ZipInfo] | None:
     """Those of a zip archive, which checkpoints and .npz files are."""
     if file.read(4) != b"PK\x03\x04":
         return None
@@ -124,7 +124,7 @@ def _members(file: _Rationed) -> list[zipfile.ZipInfo] | None:
 
 
 @_once_per_change(frozenset[str]())
-def referred_files(file: _Rationed) -> frozenset[str]:
+def referred_files(file: _LimitedReader) -> frozenset[str]:
     """A model's external data or shards, relative to its folder."""
     if file.name.endswith(".index.json"):
         shards = _json_object(file)["weight_map"]
@@ -133,12 +133,12 @@ def referred_files(file: _Rationed) -> frozenset[str]:
 
 
 @_once_per_change(0)
-def unpacked_size(file: _Rationed) -> int:
+def unpacked_size(file: _LimitedReader) -> int:
     return sum(member.file_size for member in _members(file) or ())
 
 
 @_once_per_change(False)
-def needs_definition(file: _Rationed) -> bool:
+def needs_definition(file: _LimitedReader) -> bool:
     """Whether this looks like bare weights, and not like a program or an ONNX graph."""
     if members := _members(file):
         names = {member.filename.rpartition("/")[2] for member in members}
@@ -149,25 +149,25 @@ def needs_definition(file: _Rationed) -> bool:
 
 
 @_once_per_change(False)
-def trains(file: _Rationed) -> bool:
+def trains(file: _LimitedReader) -> bool:
     lines = (line[:300] for line in _text(file, 1 << 20).splitlines())
     return any(re.match(r"(def +|from \S+ import .*\b)train_and_export\b", line) for line in lines)
 
 
 @_once_per_change(frozenset[str]())
-def quoted_names(file: _Rationed) -> frozenset[str]:
+def quoted_names(file: _LimitedReader) -> frozenset[str]:
     """File names that a script mentions, such as the configuration that it reads."""
     quoted = re.findall(r"""["'/]([\w .-]{1,255})(?=["'])""", _text(file, 200_000))
     return frozenset(name for name in quoted if "." in name)
 
 
 @_once_per_change(False)
-def describes_model(file: _Rationed) -> bool:
+def describes_model(file: _LimitedReader) -> bool:
     """Whether a config.json is that of a Hugging Face or timm model."""
     return bool(_json_object(file).keys() & {"model_type", "architectures", "pretrained_cfg"})
 
 
 @_once_per_change(dict[str, Any]())
-def options(file: _Rationed) -> dict[str, Any]:
-    given = tomllib.loads(_text(file, MOST_OPTIONS_BYTES))
+def options(file: _LimitedReader) -> dict[str, Any]:
+    given = tomllib.loads(_text(file, MAX_OPTIONS_BYTES))
     return {key: given[key] for key in ("architecture", "custom_ops") if key in given}

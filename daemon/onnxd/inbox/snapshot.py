@@ -8,7 +8,7 @@ from pathlib import Path
 
 from onnxd.config import Limits
 from onnxd.inbox import references
-from onnxd.inbox.group import MOST_MODELS_BY_FILES, Group
+from onnxd.inbox.group import MAX_MODELS_BY_FILES, Group
 from onnxd.inbox.listing import (
     BROKEN_LINK,
     CLOSED_FOLDER,
@@ -35,7 +35,7 @@ def check(listing: Listing, group: Group, limits: Limits) -> None:
     if group.crowded:
         message = (
             f"{group.drop.source} holds too many models: their number times that of its files is "
-            f"over the limit of {MOST_MODELS_BY_FILES:,}."
+            f"over the limit of {MAX_MODELS_BY_FILES:,}."
         )
         raise StageError("too-large", message, "Move what is no model out of it, or split it.")
     if len(group.drop.model.encode()) > 255:

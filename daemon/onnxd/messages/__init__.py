@@ -222,7 +222,7 @@ class Built:
 
 
 @dataclass(frozen=True)
-class Weigh:
+class MeasureSensitivity:
     """Measure what quantizing each layer of `graph` alone does to the outputs."""
 
     graph: str
@@ -232,13 +232,13 @@ class Weigh:
 
 
 @dataclass(frozen=True)
-class Weighed:
+class Sensitivity:
     """By layer: the squared relative error that it causes, and its share of the arithmetic.
 
     The layers from `first_convolution` on are convolutions, in the graph's order.
     """
 
-    harms: tuple[float, ...]
+    errors: tuple[float, ...]
     gains: tuple[float, ...]
     first_convolution: int
 
@@ -277,7 +277,7 @@ class Quality:
     cosine_low: float | None
     accuracy: float | None
     source_accuracy: float | None
-    strain: float
+    budget_used: float
     refusal: str | None
 
 
@@ -467,13 +467,13 @@ class Pace:
 
 
 ProviderRequest = CheckProvider | Compile | Trial | Convert | Judge | Race | Prove | Versus
-Request = Train | Export | Build | Weigh | ProviderRequest | Feed | Evaluate | Pace
+Request = Train | Export | Build | MeasureSensitivity | ProviderRequest | Feed | Evaluate | Pace
 OUTCOMES: dict[type, type] = {
     CheckProvider: ProviderFacts,
     Train: Trained,
     Export: Exported,
     Build: Built,
-    Weigh: Weighed,
+    MeasureSensitivity: Sensitivity,
     Compile: Session,
     Trial: Tried,
     Convert: Converted,

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, Literal, TypeVar, Union, cast, get_args, get_origin, get_type_hints
 
 T = TypeVar("T")
-_MOST_CHARACTERS = 100_000
+_MAX_CHARACTERS = 100_000
 _hints = functools.cache(get_type_hints)
 
 
@@ -61,7 +61,7 @@ def _decode(kind: Any, value: Any) -> Any:
         except (KeyError, TypeError) as error:
             raise ValueError(f"not a {kind.__name__}: {error}") from error
     elif kind is str and type(value) is str:
-        return value[:_MOST_CHARACTERS].encode(errors="replace").decode()  # No lone surrogates.
+        return value[:_MAX_CHARACTERS].encode(errors="replace").decode()  # No lone surrogates.
     elif type(value) is int:
         if kind in (int, float) and abs(value) < 2**63:  # SQLite holds no more.
             return value

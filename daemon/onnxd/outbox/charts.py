@@ -100,9 +100,9 @@ def _labelled(dots: Sequence[Dot], width: float, height: float) -> Iterator[tupl
         yield from ((dot, label * (dot is middle)) for dot in crowd)
 
 
-def _padded(values: Sequence[float], least: float) -> tuple[float, float]:
+def _padded(values: Sequence[float], min_span: float) -> tuple[float, float]:
     span = max(values) - min(values)
-    margin = max(span * 0.12, (least - span) / 2)
+    margin = max(span * 0.12, (min_span - span) / 2)
     return min(values) - margin, max(values) + margin
 
 
@@ -111,17 +111,17 @@ def scatter(
     dots: Sequence[Dot],
     gates: Sequence[float],
     noise: float,
-    least: float,
+    min_span: float,
     unit: Format,
 ) -> Markup:
     """Speed across, with the band that is noise; quality upward, with a line for each gate.
 
-    `least` is the smallest span of quality to show.
+    `min_span` is the smallest span of quality to show.
     """
     speeds = [x for dot in dots for x in dot.spread or (dot.x,)]
     left, right = _padded([*speeds, 1 / noise, noise], 0.2)
     heights = [*gates, *(dot.y for dot in dots)]
-    low, high = _padded(heights, least)
+    low, high = _padded(heights, min_span)
     chart = pygal.XY(
         **_COMMON,
         height=280,

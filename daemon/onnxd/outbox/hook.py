@@ -18,7 +18,7 @@ from onnxd.messages import StageError
 _HINT = "Check [hook] in config.toml. It is not run again for this event."
 
 
-def run_hook(config: Config, event: dict[str, Any], pulse: Callable[[], object]) -> None:
+def run_hook(config: Config, event: dict[str, Any], heartbeat: Callable[[], object]) -> None:
     command, end = config.hook.command, time.monotonic() + config.hook.seconds
     environment = {name: value for name, value in os.environ.items() if name != "NOTIFY_SOCKET"}
     # Files, not pipes: a command that reads nothing, or leaves a child behind, blocks nobody.
@@ -43,7 +43,7 @@ def run_hook(config: Config, event: dict[str, Any], pulse: Callable[[], object])
                 if time.monotonic() > end:
                     message = f"The hook did not end within {config.hook.seconds:g} s."
                     raise StageError("hook", message, _HINT)
-                pulse()
+                heartbeat()
                 with contextlib.suppress(subprocess.TimeoutExpired):
                     process.wait(0.25)
         except BaseException:

@@ -10,12 +10,12 @@ from typing import Any
 
 from markupsafe import Markup
 
+from onnxd.files import replace_text
 from onnxd.outbox import charts, pages, phrases
 from onnxd.outbox.phrases import Row
-from onnxd.outbox.publish import replace_text
 
 FILE = "index.html"
-MOST_TRENDS = 50
+MAX_TRENDS = 50
 
 
 def write_index(outbox: Path, overview: dict[str, Any]) -> None:
@@ -42,7 +42,7 @@ def _kind(row: Row) -> str:
 
 
 # The page is written after every job, which changes only one model's charts.
-@functools.lru_cache(maxsize=4 * MOST_TRENDS)
+@functools.lru_cache(maxsize=4 * MAX_TRENDS)
 def _trend(title: str, dots: tuple[charts.Dot, ...]) -> Markup:
     latency = title == "latency"
     unit = phrases.duration if latency else phrases.percent

@@ -58,14 +58,14 @@ def artifact_entry(folder: Path, name: str, variant: str, session: Session) -> d
     }
 
 
-def file_digests(folder: Path, pulse: Callable[[], None]) -> dict[str, str]:
+def file_digests(folder: Path, heartbeat: Callable[[], None]) -> dict[str, str]:
     digests = {}
     for path in sorted(folder.rglob("*")):
         if path.is_file() and path != folder / FILE:
             digest = hashlib.sha256()
             with path.open("rb") as file:
                 while chunk := file.read(1 << 22):
-                    pulse()
+                    heartbeat()
                     digest.update(chunk)
             digests[path.relative_to(folder).as_posix()] = digest.hexdigest()
     return digests

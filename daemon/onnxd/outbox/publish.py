@@ -2,39 +2,14 @@
 
 from __future__ import annotations
 
-import os
 import shutil
-import threading
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from onnxd.files import replace_text, sync
 from onnxd.messages import Failure
 from onnxd.outbox.manifest import read_manifest
-
-
-def sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
-
-
-def sync_tree(folder: Path) -> None:
-    for path in [*folder.rglob("*"), folder]:
-        sync(path)
-
-
-def replace_text(path: Path, text: str) -> None:
-    """A reader sees the old file or the new one, whoever else writes it meanwhile."""
-    draft = path.with_name(f".draft-{threading.get_native_id()}")
-    try:
-        draft.write_text(text, encoding="utf-8")
-        draft.chmod(0o644)
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
 
 
 class ModelFolder:
@@ -74,7 +49,7 @@ class ModelFolder:
     def versions(self) -> list[int]:
         return sorted(int(p.name) for p in self.path.glob("[0-9]*") if p.name.isdecimal())
 
-    def publish(self, assembled: Path, version: int, pulse: Callable[[], None]) -> Path:
+    def publish(self, assembled: Path, version: int, heartbeat: Callable[[], None]) -> Path:
         # Staged here, because a rename cannot cross from the state's mount to the outbox's.
         staging, target = self.path / ".staging", self.path / str(version)
         self._make()
@@ -82,7 +57,7 @@ class ModelFolder:
         try:
             # File by file, since a copy of the whole tree would hide why it failed.
             for source in [assembled, *sorted(assembled.rglob("*"))]:
-                pulse()
+                heartbeat()
                 path = staging / source.relative_to(assembled)
                 path.mkdir() if source.is_dir() else shutil.move(source, path)
             for path in [*staging.rglob("*"), staging]:

@@ -20,7 +20,7 @@ _LEVELS = {
     "all": "baseline",
 }
 _ORDER = ("published", "passed", "rejected", "failed", "skipped")
-# For each measure of quality, its labels and the least span of its axis.
+# For each measure of quality, its labels and the smallest span of its axis.
 _AXES: dict[str, tuple[charts.Format, float]] = {
     "agreement": (lambda y: f"{y:.1%}" * (y < 1.0001), 0.006),
     "cosine": (lambda y: f"{y:.4f}" * (y < 1.00001), 0.001),
@@ -95,8 +95,10 @@ def _scatter(candidates: Sequence[Row], manifest: dict[str, Any]) -> tuple[str, 
     else:
         gates = [manifest["options"]["accuracy"][f"min_{measure}"]]
     title = f"Each candidate's speed against its {measure}"
-    unit, least = _AXES[measure]
-    return measure, charts.scatter(title, dots, sorted(set(gates)), manifest["noise"], least, unit)
+    unit, min_span = _AXES[measure]
+    return measure, charts.scatter(
+        title, dots, sorted(set(gates)), manifest["noise"], min_span, unit
+    )
 
 
 def _bars(

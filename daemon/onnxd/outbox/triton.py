@@ -10,8 +10,9 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+from onnxd.files import replace_text, sync, sync_tree
 from onnxd.messages import CPU, CUDA, StageError
-from onnxd.outbox.publish import ModelFolder, replace_text, sync, sync_tree
+from onnxd.outbox.publish import ModelFolder
 
 _CONFIG = "config.pbtxt"
 _HEADER = "# Written by onnxd, which replaces this folder's contents at each new version."
@@ -69,7 +70,7 @@ def _lines(manifest: dict[str, Any], name: str) -> Iterator[str]:
 
 
 def update(
-    repository: Path, outbox: ModelFolder, provider: str | None, pulse: Callable[[], object]
+    repository: Path, outbox: ModelFolder, provider: str | None, heartbeat: Callable[[], object]
 ) -> None:
     """The files arrive first, and one rename of the configuration then switches Triton to them."""
     repository.mkdir(parents=True, exist_ok=True)
@@ -77,7 +78,7 @@ def update(
     try:
         fcntl.flock(lock, fcntl.LOCK_EX)  # Against `rollback`, so `latest` is read only now.
         if manifest := outbox.latest_manifest():
-            _update(repository, outbox, manifest, _artifact(manifest, provider), pulse)
+            _update(repository, outbox, manifest, _artifact(manifest, provider), heartbeat)
     finally:
         os.close(lock)
 
@@ -87,7 +88,7 @@ def _update(
     outbox: ModelFolder,
     manifest: dict[str, Any],
     artifact: str,
-    pulse: Callable[[], object],
+    heartbeat: Callable[[], object],
 ) -> None:
     folder, version = repository / outbox.path.name, str(manifest["version"])
     # In the model's own folder once there is one, since Triton takes any other for a model.
@@ -107,7 +108,7 @@ def _update(
             # As a folder, the one form in which Triton keeps a model's data file with it.
             (staging / version / name).mkdir(parents=True)
             for file in (outbox.path / version / artifact).glob("model.onnx*"):
-                pulse()
+                heartbeat()
                 shutil.copyfile(file, staging / version / name / file.name)
             (staging / _CONFIG).write_text(text, encoding="utf-8")
             sync_tree(staging)

@@ -13,17 +13,16 @@ import structlog
 from sqlalchemy.exc import OperationalError
 
 from onnxd.config import Config, ConfigError, load_config
-from onnxd.executors.local import SLOTS
-from onnxd.executors.slot import recover_slots
-from onnxd.pipeline import storage
-from onnxd.pipeline.intake import Intake
-from onnxd.pipeline.job import Pipeline, StoppedError
-from onnxd.service.chores import Chores
-from onnxd.service.presence import Presence, only_daemon
+from onnxd.executors.local import SANDBOXES
+from onnxd.executors.mounts import recover_mounts
+from onnxd.jobs.intake import Intake
+from onnxd.jobs.lifecycle import Lifecycle, StoppedError
+from onnxd.service.maintenance import Maintenance
+from onnxd.service.pidfile import PidFile, only_daemon
 from onnxd.service.runners import make_runner
 from onnxd.service.scanner import Scanner
 from onnxd.service.systemd import Notifier, keep_capabilities_from_children
-from onnxd.store import database
+from onnxd.store import database, disk
 from onnxd.store.queue import Queue
 
 log = structlog.get_logger()
@@ -37,21 +36,21 @@ def run(config: Config, once: bool, only: Sequence[int] = ()) -> bool:
     With `only`, it runs those jobs and ends, and does not look at the inbox.
     """
     keep_capabilities_from_children()
-    with only_daemon(config.paths.state, visiting=bool(only)) as presence:
-        return _Daemon(config, once or bool(only), only, presence).run()
+    with only_daemon(config.paths.state, visiting=bool(only)) as pidfile:
+        return _Daemon(config, once or bool(only), only, pidfile).run()
 
 
 class _Daemon:
-    def __init__(self, config: Config, once: bool, only: Sequence[int], presence: Presence) -> None:
+    def __init__(self, config: Config, once: bool, only: Sequence[int], pidfile: PidFile) -> None:
         self.only = only
-        self.once, self.presence, self.systemd = once, presence, Notifier()
+        self.once, self.pidfile, self.systemd = once, pidfile, Notifier()
         self.stop, self.wake = threading.Event(), threading.Event()
         self.signals: list[int] = []
         signal.signal(signal.SIGHUP, lambda number, _: self.signals.append(number))
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, self._on_stop)
         signal.signal(signal.SIGIO, signal.SIG_IGN)  # See inbox.settle.has_writer.
-        storage.make_folders(config.paths)
+        disk.make_folders(config.paths)
         self.queue = Queue(database.open_for_writing(config.paths.state))
         self.failed = 0
         self.paused: str | None = None
@@ -59,13 +58,13 @@ class _Daemon:
         self.unsettled = True  # Whether a job may be marked as running.
         self.shown, self.shown_at = "", 0.0
         self.runner = make_runner(config, self.wake.set)
-        self.pipeline = Pipeline(config, self.queue, self.runner.crew, self._pulse)
+        self.lifecycle = Lifecycle(config, self.queue, self.runner.dispatcher, self._heartbeat)
         self.scanner = Scanner(self._adopt(config), once, self.stop, self.wake)
 
     def _adopt(self, config: Config) -> Intake:
-        self.config, self.chores = config, Chores(self.pipeline)
+        self.config, self.maintenance = config, Maintenance(self.lifecycle)
         grace = 0 if self.once else config.inbox.grace_seconds
-        return Intake(self.pipeline, grace, self.wake.set)
+        return Intake(self.lifecycle, grace, self.wake.set)
 
     def _on_stop(self, number: int, _: object) -> None:
         """A step that cannot be cut short, such as a long copy, is left for the next start."""
@@ -74,7 +73,7 @@ class _Daemon:
             signal.alarm(_STOP_SECONDS)
         self.signals.append(number)
 
-    def _pulse(self) -> None:
+    def _heartbeat(self) -> None:
         """Called wherever the loop waits, so that only a loop that turns feeds the watchdog."""
         if {signal.SIGTERM, signal.SIGINT} & set(self.signals) or self.stop.is_set():
             raise StoppedError
@@ -86,7 +85,7 @@ class _Daemon:
         self.systemd.ping()
         if time.monotonic() - self.shown_at > 1:
             self._show()
-            self.chores.measure(self.paused)
+            self.maintenance.measure(self.paused)
 
     def _show(self) -> None:
         self.shown_at = time.monotonic()
@@ -118,7 +117,7 @@ class _Daemon:
         log.info("watching", inbox=str(paths.inbox), outbox=str(paths.outbox))
         self.systemd.send(READY=1)
         try:
-            while self._turn():
+            while self._step():
                 pass
             if self.config.inbox.consume and not self.only:
                 self.scanner.intake.scan()
@@ -131,23 +130,23 @@ class _Daemon:
             self.runner.close()
             if self.scanner.is_alive():
                 self.scanner.join(1)
-            self.chores.measure(self.paused, at_once=True)
+            self.maintenance.measure(self.paused, at_once=True)
             database.close(self.queue.engine, paths.state)
         log.info("stopped")
-        failed = self.failed or self.pipeline.failed or self.scanner.failed or self.paused
+        failed = self.failed or self.lifecycle.failed or self.scanner.failed or self.paused
         return not (self.once and failed)
 
-    def _turn(self) -> bool:
+    def _step(self) -> bool:
         """Run a job, or wait a second. False once there is nothing more to wait for."""
-        self._pulse()
+        self._heartbeat()
         self.wake.clear()
         scanning, worked = self.scanner.is_alive(), False
         try:
             self._take_up_reload()
-            if obstacle := storage.obstacle(self.config.paths):
+            if obstacle := disk.obstacle(self.config.paths):
                 self.unsettled = True
                 list(self.runner.reap())
-                self.chores.make_room(self.runner.active)
+                self.maintenance.make_room(self.runner.active)
             else:
                 worked = self._work()
         except StoppedError:
@@ -158,7 +157,7 @@ class _Daemon:
             log.exception("onnxd itself failed")
             obstacle = f"onnxd itself failed: {error}"
         if not worked:
-            obstacle = obstacle or self.runner.obstacle() or self.pipeline.waiting_for_room
+            obstacle = obstacle or self.runner.obstacle() or self.lifecycle.waiting_for_room
             if self.reloaded and self.runner.active:
                 obstacle = obstacle or "the change to [fleet] waits for the running jobs"
             self._pause(obstacle or self.scanner.intake.obstacle)
@@ -179,29 +178,29 @@ class _Daemon:
                 self.reloaded = None
                 return
             old.close()
-        self.pipeline.config, self.pipeline.crew = config, self.runner.crew
+        self.lifecycle.config, self.lifecycle.dispatcher = config, self.runner.dispatcher
         self.scanner.intake, self.reloaded = self._adopt(config), None
         self.scanner.wake.set()
 
     def _work(self) -> bool:
         runner, job = self.runner, None
         if self.unsettled:
-            recover_slots(self.config.paths.state / SLOTS)
-            self.pipeline.recover(runner.active)
+            recover_mounts(self.config.paths.state / SANDBOXES)
+            self.lifecycle.recover(runner.active)
             self.unsettled = False
-        self.chores.before_jobs()
+        self.maintenance.before_jobs()
         self.unsettled = True
         if runner.has_room() and not self.reloaded:
             busy = [own.drop.model for own in runner.active.values()]
-            job = self.pipeline.claim(self.only, busy)
+            job = self.lifecycle.claim(self.only, busy)
         if job:
             self._pause(None)
             self.shown_at = 0
-            runner.start(job, self.pipeline.run)
+            runner.start(job, self.lifecycle.run)
         ended = list(runner.reap())
         self.unsettled = False
         for own in ended:
-            self.chores.after_job(own)
+            self.maintenance.after_job(own)
             if self.config.inbox.consume:
                 self.scanner.wake.set()
         runner.expect(bool(ended or self.scanner.intake.settling))
@@ -211,7 +210,7 @@ class _Daemon:
         if reason == self.paused:
             return
         self.paused = reason
-        self.presence.tell(reason)
-        self.chores.measure(reason, at_once=True)
+        self.pidfile.tell(reason)
+        self.maintenance.measure(reason, at_once=True)
         self._show()
         log.warning("paused", reason=reason) if reason else log.info("resumed")

@@ -9,18 +9,18 @@ from typing import Protocol
 
 from onnxd.config import Config, require_fleet
 from onnxd.executors.local import LocalExecutor
-from onnxd.pipeline.crew import Crew, LocalCrew
+from onnxd.jobs.dispatch import Dispatcher, LocalDispatcher
 from onnxd.store.queue import Job
 
 # The fork server holds more memory than the whole daemon, so it goes soon after the last job.
 _LINGER_SECONDS = 2
 # One job's files and publication overlap with the next one's work.
 _JOBS_PER_WORKER = 2
-_MOST_JOBS = 256
+_MAX_JOBS = 256
 
 
 class Runner(Protocol):
-    crew: Crew
+    dispatcher: Dispatcher
     active: dict[int, Job]
 
     def obstacle(self) -> str | None:
@@ -42,13 +42,13 @@ class Runner(Protocol):
 
 
 def make_runner(config: Config, wake: Callable[[], None]) -> Runner:
-    return _SideBySide(config, wake) if config.fleet.scheduler else _InTurn(config)
+    return _Parallel(config, wake) if config.fleet.scheduler else _Serial(config)
 
 
-class _InTurn:
+class _Serial:
     def __init__(self, config: Config) -> None:
         self._executor, self._needed_at = LocalExecutor(config), 0.0
-        self.crew: Crew = LocalCrew(config, self._executor)
+        self.dispatcher: Dispatcher = LocalDispatcher(config, self._executor)
         self.active: dict[int, Job] = {}
         self._ended: list[Job] = []
 
@@ -84,31 +84,31 @@ class _InTurn:
         self._executor.close()
 
 
-class _SideBySide:
+class _Parallel:
     def __init__(self, config: Config, wake: Callable[[], None]) -> None:
         require_fleet()
-        from onnxd.fleet.crew import FleetCrew
+        from onnxd.fleet.dispatch import FleetDispatcher
         from onnxd.fleet.link import Link
 
         self._link, self._wake = Link(config.fleet), wake
-        self._crew = FleetCrew(config, self._link)
-        self.crew: Crew = self._crew
+        self._dispatcher = FleetDispatcher(config, self._link)
+        self.dispatcher: Dispatcher = self._dispatcher
         self.active: dict[int, Job] = {}
-        self._threads = ThreadPoolExecutor(_MOST_JOBS, "job")
+        self._threads = ThreadPoolExecutor(_MAX_JOBS, "job")
         self._futures: dict[int, Future[None]] = {}
 
     def obstacle(self) -> str | None:
         return self._link.obstacle
 
     def adopts(self, config: Config) -> bool:
-        if same := config.fleet == self._crew.config.fleet:
-            self._crew.config = config
+        if same := config.fleet == self._dispatcher.config.fleet:
+            self._dispatcher.config = config
         return same
 
     def has_room(self) -> bool:
         workers = sum(not member.refusal for member in self._link.members.values())
-        served = len(self.active.keys() - self._crew.stalled())
-        fits = served < max(_JOBS_PER_WORKER * workers, 1) and len(self.active) < _MOST_JOBS
+        served = len(self.active.keys() - self._dispatcher.stalled())
+        fits = served < max(_JOBS_PER_WORKER * workers, 1) and len(self.active) < _MAX_JOBS
         return fits and not self._link.obstacle
 
     def start(self, job: Job, run: Callable[[Job], None]) -> None:

@@ -7,10 +7,10 @@ import time
 
 import structlog
 
-from onnxd.executors.turns import between_timings
+from onnxd.executors.machine_lock import between_timings
 from onnxd.inbox.settle import on_network
 from onnxd.inbox.watch import Watcher
-from onnxd.pipeline.intake import Intake
+from onnxd.jobs.intake import Intake
 
 log = structlog.get_logger()
 

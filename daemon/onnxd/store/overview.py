@@ -7,8 +7,8 @@ from sqlite3 import Connection
 from onnxd.store import reports
 from onnxd.store.reports import Row, rows
 
-_MOST_VERSIONS = 30
-_MOST_FAILURES = 50
+_MAX_VERSIONS = 30
+_MAX_FAILURES = 50
 _FIGURES = """provider, variant, reason, shape, p50_ms, speedup, size_bytes,
               error, agreement, cosine, accuracy, evidence, host"""
 
@@ -17,32 +17,32 @@ def best(db: Connection) -> list[Row]:
     return rows(db, f"SELECT model, version, {_FIGURES} FROM best ORDER BY model, p50_ms")
 
 
-def page(db: Connection, most_histories: int) -> Row:
+def page(db: Connection, max_histories: int) -> Row:
     """With the histories of the models that changed last, and have more than one version."""
     recent = """
         SELECT model FROM (
             SELECT model, (SELECT max(id) FROM job WHERE job.model = latest.model) AS newest
             FROM latest
             WHERE EXISTS (SELECT 1 FROM job WHERE job.model = latest.model AND version > 1)
-        ) ORDER BY newest DESC LIMIT :most"""
+        ) ORDER BY newest DESC LIMIT :limit"""
     history = """
         SELECT j.model, j.version, j.source, j.path, j.is_latest,
                r.provider, r.p50_ms, r.accuracy, c.summary, c.regression
         FROM (SELECT * FROM jobs WHERE model = :model AND version NOT NULL
-              ORDER BY version DESC LIMIT :most) j
+              ORDER BY version DESC LIMIT :limit) j
         CROSS JOIN result r ON r.job_id = j.id AND r.status = 'published' AND r.is_opt
         LEFT JOIN change c ON c.job_id = j.id AND c.provider = r.provider
         ORDER BY j.version DESC, r.provider"""
-    failed = "SELECT id, source FROM job WHERE state = 'failed' ORDER BY turn DESC LIMIT :most"
+    failed = "SELECT id, source FROM job WHERE state = 'failed' ORDER BY turn DESC LIMIT :limit"
     return {
         "best": best(db),
         "regressions": reports.regressions(db),
         "histories": {
-            row["model"]: rows(db, history, model=row["model"], most=_MOST_VERSIONS)
-            for row in rows(db, recent, most=most_histories)
+            row["model"]: rows(db, history, model=row["model"], limit=_MAX_VERSIONS)
+            for row in rows(db, recent, limit=max_histories)
         },
         "failures": [
-            job | reports.cause(db, job["id"]) for job in rows(db, failed, most=_MOST_FAILURES)
+            job | reports.cause(db, job["id"]) for job in rows(db, failed, limit=_MAX_FAILURES)
         ],
         "failed": db.execute("SELECT count(*) FROM job WHERE state = 'failed'").fetchone()[0],
     }

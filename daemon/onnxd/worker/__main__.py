@@ -3,8 +3,8 @@
 import sys
 from pathlib import Path
 
-from onnxd.worker.dispatch import handle
-from onnxd.worker.forkserver import serve
+from onnxd.worker.process.forkserver import serve
+from onnxd.worker.process.handlers import handle
 
 if sys.argv[1] == "--serve":
     serve(sys.argv[2])

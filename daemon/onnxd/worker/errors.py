@@ -21,19 +21,19 @@ _WALLS = (errno.EROFS, errno.ENOENT, errno.ENETUNREACH, None)
 _FAILED_NODE = re.compile(r"Non-zero status code .*? running (\w+) node\. .*? Status Message: ")
 
 
-def brief(error: BaseException, most: int = 400) -> str:
+def brief(error: BaseException, limit: int = 400) -> str:
     """One line, with no traceback and none of the runtime's source locations."""
     text = _NOISE.sub("", str(error)).partition("Traceback (most")[0].strip().split("\n\n")[0]
     text = _FAILED_NODE.sub(r"\1: ", text)
     text = " ".join(text.replace(f"{Path.cwd() / SNAPSHOT}/", "").split())
     if not type(error).__module__.startswith(("onnxruntime", "onnxd")):
         text = f"{type(error).__name__}: {text}".rstrip(": ")
-    return text if len(text) <= most else text[: most - 1] + "…"
+    return text if len(text) <= limit else text[: limit - 1] + "…"
 
 
-def listed(names: list[str], most: int = 6) -> str:
-    more = f" and {len(names) - most} more" if len(names) > most else ""
-    return ", ".join(names[:most]) + more
+def listed(names: list[str], limit: int = 6) -> str:
+    more = f" and {len(names) - limit} more" if len(names) > limit else ""
+    return ", ".join(names[:limit]) + more
 
 
 def user_line(error: BaseException) -> str:

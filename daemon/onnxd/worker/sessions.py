@@ -25,20 +25,20 @@ def gpu_of(session: Session) -> runtime.Gpu:
     return runtime.Gpu(runtime.device_id(asdict(session)))
 
 
-def resting(session: Session) -> Session:
+def without_spinning(session: Session) -> Session:
     """The same, with threads that stop spinning when a run ends: for taking turns with others."""
     return replace(session, config=session.config | {"session.force_spinning_stop": "1"})
 
 
-def open_resting(runnable: Runnable) -> runtime.Model:
-    return open_model(runnable.graph, resting(runnable.session))
+def open_runnable(runnable: Runnable) -> runtime.Model:
+    return open_model(runnable.graph, without_spinning(runnable.session))
 
 
 def open_plain(path: Path | str, libraries: tuple[str, ...] = ()) -> runtime.Model:
     """The graph exactly as written, on the CPU, with its weights left on disk where it can."""
     config = {"session.disable_prepacking": "1"}
     return open_model(
-        path, resting(Session(optimization="disabled", config=config, libraries=libraries))
+        path, without_spinning(Session(optimization="disabled", config=config, libraries=libraries))
     )
 
 

@@ -8,8 +8,8 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 
 from onnxd.messages import ShapeRange, StageError
-from onnxd.worker import protos
-from onnxd.worker.inputs.graph import GraphFacts
+from onnxd.worker.graph import protos
+from onnxd.worker.graph.facts import GraphFacts
 
 Sizes = dict[str, int]
 BATCH = "batch"

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 import onnx
 
-from onnxd.worker import protos
+from onnxd.worker.graph import protos
+from onnxd.worker.graph.facts import GraphFacts
 from onnxd.worker.inputs import operands
-from onnxd.worker.inputs.graph import GraphFacts
 from onnxd.worker.values import Array, Values, is_float
 
 # Mean and deviation, or None and a range. The wide ones wake detectors that noise leaves silent.

@@ -14,8 +14,8 @@ from typing import Any
 
 import numpy as np
 
-from onnxd.worker import protos
-from onnxd.worker.inputs.graph import GraphFacts, Use
+from onnxd.worker.graph import protos
+from onnxd.worker.graph.facts import GraphFacts, Use
 
 
 @dataclass(frozen=True)

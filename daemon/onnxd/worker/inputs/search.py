@@ -12,13 +12,13 @@ import numpy as np
 
 from onnxd.messages import StageError
 from onnxd.worker.errors import brief
+from onnxd.worker.evaluate.reference import Probe, Run
 from onnxd.worker.inputs.dimensions import Dimensions, Sizes
 from onnxd.worker.inputs.fill import FLOAT_STYLES, Filler
-from onnxd.worker.reference import Probe, Run
 from onnxd.worker.values import Values, is_float, leaves
 
-MOST_ELEMENTS = 2**29
-_MOST_VALUE_TRIES = 400
+MAX_ELEMENTS = 2**29
+_MAX_VALUE_TRIES = 400
 _SECONDS = 30
 # How useful a run was.
 FAILED, HAS_NAN, EMPTY, INFINITE, UNDECLARED, GOOD = range(6)
@@ -39,9 +39,9 @@ class InputSearch:
 
     def _try(self, choice: Choice, turn: int) -> tuple[int, Probe | None]:
         shapes = self.dimensions.shapes(choice.sizes)
-        if (count := sum(map(math.prod, shapes.values()))) > MOST_ELEMENTS:
+        if (count := sum(map(math.prod, shapes.values()))) > MAX_ELEMENTS:
             self.problem = (
-                self.problem or f"{count:,} input elements pass the limit of {MOST_ELEMENTS:,}"
+                self.problem or f"{count:,} input elements pass the limit of {MAX_ELEMENTS:,}"
             )
             return FAILED, None
         feeds = self.filler.fill(shapes, choice.sizes, choice.ways, choice.style, turn)
@@ -100,7 +100,7 @@ class InputSearch:
 
         running = (s for s in itertools.takewhile(in_time, guesses) if improves(Choice(s)))
         for sizes in list(itertools.islice(running, 1)) or guesses[:4]:
-            variations = itertools.islice(self._variations(sizes), _MOST_VALUE_TRIES)
+            variations = itertools.islice(self._variations(sizes), _MAX_VALUE_TRIES)
             for choice in itertools.takewhile(in_time, variations):
                 improves(choice)
         return best

@@ -10,8 +10,8 @@ import onnx_ir as ir
 from onnx_ir.passes import common as passes
 
 from onnxd.messages import Build, Built
-from onnxd.worker import graphs
 from onnxd.worker.errors import brief, explained
+from onnxd.worker.graph import editing
 
 # A recipe returns the changed model and facts about it, or raises NothingToDoError.
 Rewritten = tuple[ir.Model, dict[str, object]]
@@ -47,13 +47,13 @@ def build(request: Build) -> Built:
             model, facts = recipe(model, request)
         except NothingToDoError as reason:
             return Built(str(reason))
-        graphs.save(tidy(model), Path(request.folder, "model.onnx"))
+        editing.save(tidy(model), Path(request.folder, "model.onnx"))
     return Built(None, facts)
 
 
 def tidy(model: ir.Model) -> ir.Model:
-    if any(node.domain == graphs.MICROSOFT for node in model.graph.all_nodes()):
-        model.opset_imports.setdefault(graphs.MICROSOFT, 1)
+    if any(node.domain == editing.MICROSOFT for node in model.graph.all_nodes()):
+        model.opset_imports.setdefault(editing.MICROSOFT, 1)
     passes.RemoveUnusedNodesPass()(model)
     passes.TopologicalSortPass()(model)
     passes.NameFixPass()(model)

@@ -12,13 +12,13 @@ import numpy as np
 
 from onnxd.messages import WORK
 from onnxd.worker import values
+from onnxd.worker.graph.watch import open_watching
 from onnxd.worker.samples.batches import read_batches
 from onnxd.worker.values import Array
-from onnxd.worker.watch import open_watching
 
 _SECONDS = 8
 _KEPT_VALUES = 300_000
-_MOST_BATCHES = 20
+_MAX_BATCHES = 20
 
 
 @dataclass
@@ -58,7 +58,7 @@ def _watch(graph: Path, axes: Mapping[str, int], libraries: tuple[str, ...]) -> 
     rng, end = np.random.default_rng(0), time.monotonic() + _SECONDS
     seen: dict[str, list[tuple[Array, ...]]] = {name: [] for name in axes}
     counts, samples = dict.fromkeys(axes, 0), 0
-    for batch in itertools.islice(read_batches("tune"), _MOST_BATCHES):
+    for batch in itertools.islice(read_batches("tune"), _MAX_BATCHES):
         outputs = watched.run(batch.feeds)
         samples += batch.rows
         for name, axis in axes.items():
@@ -69,7 +69,7 @@ def _watch(graph: Path, axes: Mapping[str, int], libraries: tuple[str, ...]) -> 
             if not count:
                 continue
             picks = rng.choice(
-                count, min(count, _KEPT_VALUES // _MOST_BATCHES // last.shape[-1] + 4), False
+                count, min(count, _KEPT_VALUES // _MAX_BATCHES // last.shape[-1] + 4), False
             )
             rows = last[np.unravel_index(picks, last.shape[:-1])]
             seen[name].append((array.min(others), array.max(others), array.sum(others), rows))

@@ -7,7 +7,7 @@ from collections import Counter
 import onnx_ir as ir
 
 from onnxd.messages import Build
-from onnxd.worker.protos import LARGE
+from onnxd.worker.graph.protos import LARGE
 from onnxd.worker.recipes import NothingToDoError, Rewritten, modernize
 
 

@@ -10,8 +10,8 @@ import onnx_ir as ir
 from onnx_ir.passes import common as passes
 
 from onnxd.messages import Build
-from onnxd.worker import graphs
-from onnxd.worker.graphs import MICROSOFT, Builder
+from onnxd.worker.graph import editing
+from onnxd.worker.graph.editing import MICROSOFT, Builder
 from onnxd.worker.recipes import NothingToDoError, Rewritten, modernize
 from onnxd.worker.recipes.peaks import activation_peaks, finite_peak
 
@@ -43,7 +43,7 @@ def _is_bias(node: ir.Node, index: int) -> bool:
 
 
 def _takes_half(node: ir.Node, opset: int, kind: ir.DataType) -> bool:
-    if node.op_type.endswith("Normalization") and any(map(graphs.is_read, node.outputs[1:3])):
+    if node.op_type.endswith("Normalization") and any(map(editing.is_read, node.outputs[1:3])):
         return False  # Its statistics are float32 whatever its input is.
     if node.domain or node.op_type == "SimplifiedLayerNormalization":
         return node.domain in ("", MICROSOFT) and (not node.domain or node.op_type in _FUSED)
@@ -60,7 +60,7 @@ def _takes_half(node: ir.Node, opset: int, kind: ir.DataType) -> bool:
 
 def _long_axes(value: ir.Value) -> int:
     """How many axes of a weight are longer than 1."""
-    weight = graphs.constant(value)
+    weight = editing.constant(value)
     return 0 if weight is None else sum(size > 1 for size in weight.shape)
 
 
@@ -111,13 +111,13 @@ def _halve(value: ir.Value, chosen: set[ir.Node], kind: ir.DataType) -> None:
         if others or value.is_graph_output():
             restored = Builder(producer)("Cast", value, to=FLOAT)
             value.type = ir.TensorType(FLOAT)
-            graphs.substitute(value, restored)
+            editing.substitute(value, restored)
             for use in uses:
                 use.node.replace_input_with(use.idx, restored if use in others else value)
             restored.producer().replace_input_with(0, value)  # type: ignore[union-attr]
         value.type = ir.TensorType(kind)
     elif half:
-        add, weight = Builder(half[0].node), graphs.constant(value)
+        add, weight = Builder(half[0].node), editing.constant(value)
         if any(_is_bias(*use) for use in half):
             # As minus infinity, a mask would turn a row with nothing left in it into NaN.
             converted = add("Cast", add("Max", value, _MASKED), to=kind)
@@ -142,21 +142,21 @@ def _convert(model: ir.Model, request: Build, kind: ir.DataType) -> Rewritten:
     passes.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(model)
     graph = model.graph
     watched = Path(request.folder, "float32.onnx")
-    graphs.save(passes.NameFixPass()(model).model, watched)
+    editing.save(passes.NameFixPass()(model).model, watched)
     named = activation_peaks(watched, request.libraries)
     for path in watched.parent.glob(f"{watched.name}*"):
         path.unlink()
     computed = [*graph.inputs, *(value for node in graph for value in node.outputs)]
-    peaks = {v: named[v.name] for v in computed if v.name in named and graphs.is_read(v)}
+    peaks = {v: named[v.name] for v in computed if v.name in named and editing.is_read(v)}
     for value in graph.initializers.values():
-        if (weight := graphs.constant(value)) is not None and weight.dtype == np.float32:
+        if (weight := editing.constant(value)) is not None and weight.dtype == np.float32:
             peaks[value] = finite_peak(weight)
     chosen, kept = _choose(graph, peaks, kind)
     if not chosen:
         raise NothingToDoError(
             "its values leave the range of float16" if kept else "nothing in it can use 16 bits"
         )
-    for value in (value for node in chosen for value in node.outputs if not graphs.is_read(value)):
+    for value in (value for node in chosen for value in node.outputs if not editing.is_read(value)):
         value.type = value.shape = None
     for value in peaks:
         _halve(value, chosen, kind)

@@ -14,7 +14,7 @@ from onnxd.worker.recipes import NothingToDoError, Rewritten, int8_conv, int8_ma
 from onnxd.worker.recipes.calibration import Channels, calibrate
 
 # Below this share of the arithmetic, a layer can only add error.
-_LEAST_SHARE = 0.002
+_MIN_SHARE = 0.002
 
 
 class Layers:
@@ -56,7 +56,7 @@ class Layers:
             for node in self.convolutions
         ]
         shares = [own / (sum(work) or 1) for own in work]
-        least = min(_LEAST_SHARE, 0.1 / len(shares))
+        least = min(_MIN_SHARE, 0.1 / len(shares))
         return [share if share >= least else 0 for share in shares]
 
     def equalize(self, settings: dict[str, Any]) -> None:

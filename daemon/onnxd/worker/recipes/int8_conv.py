@@ -7,8 +7,8 @@ from collections.abc import Sequence
 import numpy as np
 import onnx_ir as ir
 
-from onnxd.worker import graphs
-from onnxd.worker.graphs import Builder
+from onnxd.worker.graph import editing
+from onnxd.worker.graph.editing import Builder
 from onnxd.worker.recipes.calibration import Channels
 from onnxd.worker.recipes.int8_weights import balance, round_weights
 from onnxd.worker.values import Array
@@ -29,10 +29,10 @@ _SCALE_FREE = (
 def _weights(node: ir.Node) -> tuple[Array, Array] | None:
     if node.domain or node.op_type != "Conv":
         return None
-    weight, given = graphs.constant(node.inputs[1]), [*node.inputs, None][2]
+    weight, given = editing.constant(node.inputs[1]), [*node.inputs, None][2]
     if weight is None or weight.dtype != np.float32:
         return None
-    bias = graphs.constant(given) if given else np.zeros(len(weight), np.float32)
+    bias = editing.constant(given) if given else np.zeros(len(weight), np.float32)
     return None if bias is None else (weight, bias)
 
 
@@ -47,13 +47,13 @@ def find_convolutions(graph: ir.Graph) -> list[ir.Node]:
 
 
 def work(node: ir.Node, seen: Seen) -> float:
-    weight = graphs.constant(node.inputs[1])
+    weight = editing.constant(node.inputs[1])
     return 0 if weight is None else seen[result_of(node)].rows_per_sample * weight.size
 
 
 def result_of(node: ir.Node) -> ir.Value:
     """The node's output, after a ReLU or clip if one follows: rounding to its range does both."""
-    reader = graphs.sole_reader(node.outputs[0])
+    reader = editing.sole_reader(node.outputs[0])
     return reader.outputs[0] if reader and reader.op_type in ("Relu", "Clip") else node.outputs[0]
 
 

@@ -12,8 +12,8 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from onnxd.worker import graphs
-from onnxd.worker.graphs import MICROSOFT, Builder, integers
+from onnxd.worker.graph import editing
+from onnxd.worker.graph.editing import MICROSOFT, Builder, integers
 from onnxd.worker.recipes.calibration import Channels
 from onnxd.worker.recipes.int8_weights import balance, round_weights
 from onnxd.worker.values import Array
@@ -39,7 +39,7 @@ def _weight(node: ir.Node) -> Array | None:
         and list(producer.attributes.get_ints("perm", [1, 0])) == [1, 0]
     ):
         value, transposed = producer.inputs[0], not transposed
-    weight = graphs.constant(value)
+    weight = editing.constant(value)
     if weight is None or weight.ndim != 2 or weight.dtype != np.float32:
         return None
     scaled = any(node.attributes.get_float(name, 1.0) != 1 for name in ("alpha", "beta"))
@@ -71,14 +71,14 @@ def find_products(graph: ir.Graph) -> list[Products]:
 
 
 def _scale_input(node: ir.Node, index: int, factor: Array) -> None:
-    weight = graphs.constant(node.inputs[index]) if index < len(node.inputs) else None
+    weight = editing.constant(node.inputs[index]) if index < len(node.inputs) else None
     if weight is not None:
         node.replace_input_with(index, Builder(node).weight(weight * factor))
 
 
 def _constant_inputs(node: ir.Node, *indices: int) -> bool:
     given = [node.inputs[i] for i in indices if i < len(node.inputs) and node.inputs[i]]
-    return all(graphs.constant(value) is not None for value in given)
+    return all(editing.constant(value) is not None for value in given)
 
 
 def _fold(layer: Products, factor: Array) -> bool:
@@ -94,12 +94,12 @@ def _fold(layer: Products, factor: Array) -> bool:
     # An attention's output is a mixture of its values, channel by channel.
     if producer.op_type == "MultiHeadAttention" and 3 <= len(producer.inputs) <= 6:
         values = producer.inputs[2]
-        source = values.producer() if values and graphs.sole_reader(values) else None
+        source = values.producer() if values and editing.sole_reader(values) else None
         others_read = any(v.uses() or v.is_graph_output() for v in producer.outputs[1:])
         plain = source and source.op_type == "MatMul" and _constant_inputs(source, 1)
         if source and plain and _constant_inputs(producer, 3) and not others_read:
             _scale_input(source, 1, factor)
-            if (bias := graphs.constant([*producer.inputs, None][3])) is not None:
+            if (bias := editing.constant([*producer.inputs, None][3])) is not None:
                 _scale_input(
                     producer, 3, np.r_[np.ones(len(bias) - len(factor), np.float32), factor]
                 )
@@ -136,7 +136,7 @@ def normalized(graph: ir.Graph) -> set[ir.Value]:
         # An attention's output is a mixture of its values; a reshape's second input is a shape.
         places = {"MultiHeadAttention": slice(2, 3), "Reshape": slice(1), "Gather": slice(1)}
         read = [v for v in node.inputs[places.get(node.op_type, slice(None))] if v]
-        varying = [value for value in read if graphs.constant(value) is None]
+        varying = [value for value in read if editing.constant(value) is None]
         follows = node.op_type in _BOUNDED_STEPS and varying and found.issuperset(varying)
         if follows or node.op_type.endswith(("LayerNormalization", "RMSNormalization")):
             found.add(node.outputs[0])
@@ -176,5 +176,5 @@ def quantize_products(layer: Products, seen: Channels, smoothing: float, sharing
             result = add("Mul", result, row_steps)
         if len(node.inputs) > 2 and node.inputs[2]:
             result = add("Add", result, node.inputs[2])
-        graphs.substitute(node.outputs[0], result)
+        editing.substitute(node.outputs[0], result)
         add.graph.remove(node, safe=True)

@@ -10,10 +10,10 @@ import numpy as np
 import onnx
 from onnx.helper import make_node
 
-from onnxd.worker.reference import Reference
+from onnxd.worker.evaluate.reference import Reference
+from onnxd.worker.graph.watch import open_watching
 from onnxd.worker.samples.batches import read_batches
 from onnxd.worker.values import Array
-from onnxd.worker.watch import open_watching
 
 _SECONDS = 6
 _PREFIX = "onnxd_peak/"

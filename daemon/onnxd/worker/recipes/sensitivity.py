@@ -8,17 +8,17 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from onnxd.messages import WORK, Weigh, Weighed
+from onnxd.messages import WORK, MeasureSensitivity, Sensitivity
 from onnxd.worker import sessions
-from onnxd.worker.quality import Score
+from onnxd.worker.evaluate.reference import load_rules
+from onnxd.worker.evaluate.score import Score
 from onnxd.worker.recipes import tidy
 from onnxd.worker.recipes.int8 import Layers, prepared
-from onnxd.worker.reference import load_rules
 from onnxd.worker.samples.batches import Batch, read_batches
 from onnxd.worker.values import Values
 
 
-def weigh(request: Weigh) -> Weighed:
+def sensitivity(request: MeasureSensitivity) -> Sensitivity:
     folder = Path(WORK, "weigh")
     folder.mkdir(exist_ok=True)
     base, variant = folder / "base.onnx", folder / "variant.onnx"
@@ -41,7 +41,7 @@ def weigh(request: Weigh) -> Weighed:
         if (allowance := allowance - spent) < spent:
             break
 
-    harms, rules = [0.0] * len(gains), load_rules()
+    errors, rules = [0.0] * len(gains), load_rules()
     for index in (index for index, gain in enumerate(gains) if gain):
         layers = Layers(ir.load(base))
         layers.use(named)
@@ -50,6 +50,6 @@ def weigh(request: Weigh) -> Weighed:
         run, score = sessions.open_plain(variant, request.libraries).run, Score(rules)
         for batch, expected in answers:
             score.add(batch, expected, run(batch.feeds))
-        harms[index] = 1e6 if score.broken else score.error() ** 2
+        errors[index] = 1e6 if score.broken else score.error() ** 2
     shutil.rmtree(folder)
-    return Weighed(tuple(harms), tuple(gains), len(layers.products))
+    return Sensitivity(tuple(errors), tuple(gains), len(layers.products))

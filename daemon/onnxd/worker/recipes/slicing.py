@@ -13,8 +13,8 @@ import onnx_ir as ir
 from onnx_ir.passes import common as passes
 
 from onnxd.messages import Build
-from onnxd.worker import graphs
-from onnxd.worker.graphs import MICROSOFT, Builder, integers
+from onnxd.worker.graph import editing
+from onnxd.worker.graph.editing import MICROSOFT, Builder, integers
 from onnxd.worker.recipes import NothingToDoError, Rewritten, modernize
 
 _END = 2**63 - 1
@@ -43,7 +43,7 @@ class Rows:
 def _taken(node: ir.Node) -> Rows | None:
     if node.domain or node.op_type not in ("Gather", "Slice"):
         return None
-    rank, operands = graphs.rank(node.inputs[0]), [graphs.constant(v) for v in node.inputs[1:]]
+    rank, operands = editing.rank(node.inputs[0]), [editing.constant(v) for v in node.inputs[1:]]
     numbers = [int(a.item()) for a in operands if a is not None and a.size == 1]
     if not rank or len(numbers) != len(operands):
         return None
@@ -58,7 +58,7 @@ def _taken(node: ir.Node) -> Rows | None:
 
 def _row_inputs(node: ir.Node, rows: Rows) -> list[int] | None:
     """The inputs from which the node's rows come one for one, or None if it mixes rows."""
-    kind, rank = node.op_type, graphs.rank(node.outputs[0])
+    kind, rank = node.op_type, editing.rank(node.outputs[0])
     others_read = any(v.uses() or v.is_graph_output() for v in node.outputs[1:])
     if node.domain not in ("", MICROSOFT) or rank is None or others_read:
         return None
@@ -74,11 +74,11 @@ def _row_inputs(node: ir.Node, rows: Rows) -> list[int] | None:
         # Before opset 13 it takes every axis from its own on as one.
         old = node.graph.opset_imports[""] < 13
         return [0] if (rows.axis < axis(1) if old else rows.axis != axis(-1)) else None
-    if kind == "MatMul" and rows.axis < -1 and all((graphs.rank(v) or 0) > 1 for v in node.inputs):
+    if kind == "MatMul" and rows.axis < -1 and all((editing.rank(v) or 0) > 1 for v in node.inputs):
         return [0] if rows.axis == -2 else [0, 1]
-    if kind == "MultiHeadAttention" and rows.axis == -2 and graphs.rank(node.inputs[0]) == 3:
+    if kind == "MultiHeadAttention" and rows.axis == -2 and editing.rank(node.inputs[0]) == 3:
         causal = node.attributes.get_int("unidirectional", 0)
-        per_query_mask = 4 in everything and graphs.rank(node.inputs[4]) not in (1, 2)
+        per_query_mask = 4 in everything and editing.rank(node.inputs[4]) not in (1, 2)
         if not causal and not per_query_mask and 1 in everything and max(everything) <= 5:
             return [index for index in (0, 5) if index in everything]
     return None
@@ -91,7 +91,7 @@ def _to_slice(node: ir.Node, rows: Rows) -> list[int] | None:
         return None
     for index in indices:
         value = node.inputs[index]
-        weight = graphs.constant(value)
+        weight = editing.constant(value)
         shape = weight.shape if weight is not None else value.shape if value else None
         if shape is None:
             if not (node.op_type == "MultiHeadAttention" and index == 5):  # Always four axes.
@@ -127,9 +127,9 @@ def _push(graph: ir.Graph, rows: Rows, takers: set[ir.Node]) -> int:
             assert value is not None
             if node in takers and value.producer() in narrowed:
                 if node.op_type == "Slice":
-                    graphs.substitute(node.outputs[0], add("Identity", value))
+                    editing.substitute(node.outputs[0], add("Identity", value))
                 else:
-                    first = np.zeros_like(graphs.constant(node.inputs[1]))
+                    first = np.zeros_like(editing.constant(node.inputs[1]))
                     node.replace_input_with(1, add.weight(first))
             elif node not in takers and value.producer() not in narrowed:
                 if value not in slices:

@@ -11,8 +11,8 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxd.messages import Build
-from onnxd.worker import graphs
-from onnxd.worker.graphs import MICROSOFT, Builder
+from onnxd.worker.graph import editing
+from onnxd.worker.graph.editing import MICROSOFT, Builder
 from onnxd.worker.recipes import NothingToDoError, Rewritten, modernize
 from onnxd.worker.values import Array
 
@@ -22,7 +22,7 @@ def _operands(node: ir.Node, count: int) -> list[ir.Value | None]:
 
 
 def _skip_norm(node: ir.Node) -> bool:
-    if any(map(graphs.is_read, node.outputs[1:3])):
+    if any(map(editing.is_read, node.outputs[1:3])):
         return False
     add = Builder(node)
     data, skip, gain, shift, bias = _operands(node, 5)
@@ -32,9 +32,9 @@ def _skip_norm(node: ir.Node) -> bool:
     for value in (total, total.producer().inputs[0]):  # type: ignore[union-attr]
         if value is not None and value.shape is None:
             value.type, value.shape = node.outputs[0].type, node.outputs[0].shape
-    graphs.substitute(node.outputs[0], normal)
-    if len(node.outputs) > 3 and graphs.is_read(node.outputs[3]):
-        graphs.substitute(node.outputs[3], total)
+    editing.substitute(node.outputs[0], normal)
+    if len(node.outputs) > 3 and editing.is_read(node.outputs[3]):
+        editing.substitute(node.outputs[3], total)
     return True
 
 
@@ -42,8 +42,8 @@ def _joined(value: ir.Value | None) -> Array | None:
     """A constant, or a concatenation of constants that was too large to fold."""
     producer = value.producer() if value else None
     if producer is None or producer.op_type != "Concat":
-        return graphs.constant(value)
-    parts = [part for part in map(graphs.constant, producer.inputs) if part is not None]
+        return editing.constant(value)
+    parts = [part for part in map(editing.constant, producer.inputs) if part is not None]
     axis = producer.attributes.get_int("axis", 0)
     return np.concatenate(parts, axis) if len(parts) == len(producer.inputs) else None
 
@@ -52,7 +52,7 @@ def _attention(node: ir.Node) -> bool:
     data, packed, bias, mask, past, attention_bias = _operands(node, 6)
     weights = _joined(packed)
     plain = not past and not node.attributes.get_int("do_rotary", 0)
-    if weights is None or not plain or any(map(graphs.is_read, node.outputs[1:])):
+    if weights is None or not plain or any(map(editing.is_read, node.outputs[1:])):
         return False
     add = Builder(node)
     sizes = node.attributes.get_ints("qkv_hidden_sizes") or [weights.shape[1] // 3] * 3
@@ -64,7 +64,7 @@ def _attention(node: ir.Node) -> bool:
     attributes = {name: node.attributes[name].value for name in kept if name in node.attributes}
     biases = _joined(bias)
     inputs = (*projections, bias if biases is None else biases, mask, attention_bias)
-    graphs.substitute(
+    editing.substitute(
         node.outputs[0], add(f"{MICROSOFT}.MultiHeadAttention", *inputs, **attributes)
     )
     return True

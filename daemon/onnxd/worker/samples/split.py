@@ -15,8 +15,8 @@ from onnxd.worker.samples.batches import Batch, Samples
 from onnxd.worker.samples.context import Context
 from onnxd.worker.values import Values
 
-MOST_SAMPLES = 2000
-_MOST_TUNING = 128
+MAX_SAMPLES = 2000
+_MAX_TUNING = 128
 
 
 def read_samples(context: Context, preprocess: Preprocess) -> Samples:
@@ -51,8 +51,8 @@ def write_shares(
     if repeats := len(samples.identities) - len(distinct):
         context.notes.append(f"{repeats} repeated samples were left out.")
     rng = np.random.default_rng(20262)
-    rows = rng.permutation(distinct)[: max(MOST_SAMPLES, 2 * min_samples)].tolist()
-    tuning = min(len(rows) // 5, _MOST_TUNING)
+    rows = rng.permutation(distinct)[: max(MAX_SAMPLES, 2 * min_samples)].tolist()
+    tuning = min(len(rows) // 5, _MAX_TUNING)
     if len(rows) >= min_samples:
         tuning = min(tuning, len(rows) - min_samples)
     if rows_per_batch:

@@ -11,11 +11,11 @@ from onnxd.messages import StageError
 from onnxd.worker.errors import explained
 from onnxd.worker.samples.batches import Samples
 from onnxd.worker.samples.context import ASSETS, Context, model_config
-from onnxd.worker.samples.tables import read_rows
+from onnxd.worker.samples.text_files import read_rows
 from onnxd.worker.values import Values
 
 SUFFIXES = (".txt", ".tsv", ".csv", ".jsonl")
-_MOST_TOKENS = 512
+_MAX_TOKENS = 512
 _VOCABULARIES = ("tokenizer.json", "vocab.*", "*.model", "*.spm", "*.tiktoken")
 
 
@@ -59,7 +59,7 @@ def read_text(files: list[Path], context: Context) -> Samples:
         config.get("max_position_embeddings"),
         config.get("n_positions"),
     )
-    most = length if isinstance(length, int) else min(_MOST_TOKENS, *filter(None, limits))
+    limit = length if isinstance(length, int) else min(_MAX_TOKENS, *filter(None, limits))
 
     def feeds(picked: list[int]) -> Values:
         texts = [rows[i].texts if len(rows[i].texts) > 1 else rows[i].texts[0] for i in picked]
@@ -67,7 +67,7 @@ def read_text(files: list[Path], context: Context) -> Samples:
             texts,
             padding="max_length" if isinstance(length, int) else True,
             truncation=True,
-            max_length=most,
+            max_length=limit,
             return_attention_mask=True,
             return_tensors="np",
         )

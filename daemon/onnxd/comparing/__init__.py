@@ -1,1 +1,0 @@
-"""`onnxd compare`: published versions and any ONNX files, on one data set."""

@@ -1,0 +1,325 @@
+"""The keys of config.toml and of a drop's options file, with their defaults."""
+
+from __future__ import annotations
+
+import importlib.util
+import ipaddress
+import math
+import re
+import shlex
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+from urllib.parse import urlsplit
+
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    model_validator,
+)
+
+from onnxd import messages
+
+EXECUTION_PROVIDERS = {
+    "cpu": messages.CPU,
+    "cuda": messages.CUDA,
+    "tensorrt": messages.TENSORRT,
+    "openvino": messages.OPENVINO,
+}
+_CACHE_OPTIONS = {messages.TENSORRT: "trt_engine_cache_path", messages.OPENVINO: "cache_dir"}
+# A provider's artifact is a folder of its name, beside these.
+_TAKEN_NAMES = ("portable", "variants", "lib")
+
+Count = Annotated[int, Field(gt=0, strict=True)]
+NAME = r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,99}"
+Name = Annotated[str, Field(pattern=f"^{NAME}$")]
+Share = Annotated[float, Field(gt=0, le=1)]
+Effort = Literal["quick", "standard", "thorough"]
+_listed = BeforeValidator(lambda value: value if isinstance(value, list | tuple) else [value])
+_split = BeforeValidator(lambda value: shlex.split(value) if isinstance(value, str) else value)
+Folders = Annotated[tuple[Path, ...], _listed]
+MAX_OPTIONS_BYTES = 16_384
+
+
+class ConfigError(Exception):
+    pass
+
+
+class Table(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+
+class Shape(Table):
+    min: tuple[NonNegativeInt, ...]
+    opt: tuple[NonNegativeInt, ...]
+    max: tuple[NonNegativeInt, ...]
+
+    @model_validator(mode="before")
+    @classmethod
+    def _complete(cls, value: Any) -> Any:
+        if isinstance(value, list):
+            value = {"opt": value}
+        if isinstance(value, dict) and "opt" in value:
+            return {"min": value["opt"], "max": value["opt"], **value}
+        return value
+
+    @model_validator(mode="after")
+    def _ordered(self) -> Self:
+        if not len(self.min) == len(self.opt) == len(self.max):
+            raise ValueError("min, opt and max need the same number of dimensions")
+        if not all(a <= b <= c for a, b, c in zip(self.min, self.opt, self.max, strict=True)):
+            raise ValueError("every dimension needs min <= opt <= max")
+        return self
+
+
+class Accuracy(Table):
+    min_agreement: Share = 0.99
+    min_cosine: Share = 0.995
+    max_relative_error: PositiveFloat | None = None
+    min_samples: Count = 100
+    measure: Literal["auto", "agreement", "cosine"] = "auto"
+
+    def message(self) -> messages.Accuracy:
+        # Half as much again as the error that the cosine bound allows at equal scale.
+        bound = self.max_relative_error or max(1.5 * math.sqrt(2 * (1 - self.min_cosine)), 0.01)
+        return messages.Accuracy(
+            self.min_agreement, self.min_cosine, bound, self.min_samples, self.measure
+        )
+
+
+class Tolerance(Table):
+    float32: PositiveFloat = 1e-4
+    approximate: PositiveFloat = 2e-3
+    float16: PositiveFloat = 1e-2
+
+
+class Preprocess(Table):
+    resize: Annotated[tuple[Count, ...], _listed, Field(min_length=1, max_length=2)] | None = None
+    crop: Annotated[tuple[Count, ...], _listed, Field(min_length=1, max_length=2)] | None = None
+    mean: Annotated[tuple[float, ...], _listed] | None = None
+    std: Annotated[tuple[PositiveFloat, ...], _listed] | None = None
+
+    def message(self) -> messages.Preprocess:
+        return messages.Preprocess(**self.model_dump())
+
+
+class Options(Table):
+    """What a drop may set for itself; `[model]` in config.toml gives the defaults."""
+
+    effort: Effort = "standard"
+    providers: Annotated[tuple[str, ...], _listed, Field(min_length=1)] | None = None
+    architecture: str | None = None
+    weights: str | None = None
+    opset: Count | None = None
+    threads: Annotated[Count, Field(le=1024)] | None = None
+    int8: bool = True
+    keep: Literal["winner", "passed"] = "winner"
+    on_regression: Literal["flag", "hold"] = "flag"
+    custom_ops: str | None = None
+    shapes: dict[str, Shape] = {}
+    accuracy: Accuracy = Accuracy()
+    tolerance: Tolerance = Tolerance()
+    preprocess: Preprocess = Preprocess()
+
+    def ranges(self) -> dict[str, messages.ShapeRange]:
+        return {name: messages.ShapeRange(**dict(shape)) for name, shape in self.shapes.items()}
+
+
+class Paths(Table):
+    inbox: Path = Path("inbox")
+    outbox: Path = Path("outbox")
+    state: Path = Path("state")
+
+    @property
+    def timing_cache(self) -> Path:
+        return self.state / "timing-cache"
+
+    @property
+    def submitted(self) -> Path:
+        return self.state / "submitted"
+
+    def job(self, job_id: int) -> Path:
+        return self.state / "jobs" / str(job_id)
+
+
+class Inbox(Table):
+    settle_seconds: NonNegativeFloat = 2
+    grace_seconds: NonNegativeFloat = 30
+    scan_seconds: PositiveFloat = 60
+    ignore: Annotated[tuple[str, ...], _listed] = ("old_*",)
+    consume: bool = False
+    link_targets: Folders = ()
+
+
+class Security(Table):
+    code: messages.CodePolicy = "sandbox"
+    readable: Folders = ()
+
+
+class Retention(Table):
+    versions: Count | None = None
+    days: PositiveFloat = 30
+
+
+class Limits(Table):
+    stage_seconds: PositiveFloat = 1800
+    train_seconds: PositiveFloat = 6 * 3600
+    build_seconds: PositiveFloat = 3600
+    memory_gb: PositiveFloat | None = None
+    drop_gb: PositiveFloat = 200
+    drop_files: Count = 200_000
+    unpacked_gb: PositiveFloat = 200
+    version_gb: PositiveFloat = 600
+
+
+class Triton(Table):
+    repository: Path | None = None
+    provider: str | None = None
+
+
+class Hook(Table):
+    command: Annotated[tuple[str, ...], _split] = ()
+    seconds: PositiveFloat = 60
+
+
+class Metrics(Table):
+    file: Path | None = None
+
+
+class Provider(Table):
+    required: bool = False
+    name: str | None = None
+    python: Path | None = None
+    device_id: NonNegativeInt | None = None
+    options: dict[str, str | bool | int] = {}
+    cache_option: str | None = None
+    worker_class: Name | None = None
+
+
+class Fleet(Table):
+    scheduler: str | None = None
+    ca: Path | None = None
+    certificate: Path | None = None
+    key: Path | None = None
+    wait_seconds: PositiveFloat = 600
+    classes: Annotated[tuple[Name, ...], _listed] = ()
+    cache_gb: NonNegativeFloat = 50
+    lock: Path = Path("/dev/shm/onnxd-turns")
+
+    @property
+    def uses_tls(self) -> bool:
+        return (self.scheduler or "").startswith("tls://")
+
+    @model_validator(mode="after")
+    def _safe(self) -> Self:
+        if self.scheduler is None:
+            if self.model_fields_set:
+                raise ValueError('it needs a scheduler, such as "tls://host:8786"')
+            return self
+        address = urlsplit(self.scheduler)
+        if address.scheme not in ("tcp", "tls") or not address.hostname or not address.port:
+            raise ValueError('scheduler must look like "tls://host:8786" or "tcp://127.0.0.1:8786"')
+        if not self.uses_tls and not is_loopback(address.hostname):
+            raise ValueError(
+                f"{address.hostname} is not loopback, and Dask runs whatever it is sent, so it "
+                "needs mutual TLS: use tls://, and set ca, certificate and key"
+            )
+        given = [bool(file) for file in (self.ca, self.certificate, self.key)]
+        if given != [self.uses_tls] * 3:
+            raise ValueError("mutual TLS needs all of ca, certificate, key and a tls:// scheduler")
+        return self
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+def require_fleet() -> None:
+    if not importlib.util.find_spec("distributed"):
+        raise ConfigError('[fleet] needs Dask: install onnxd\'s "fleet" extra.')
+
+
+class Config(Table):
+    paths: Paths = Paths()
+    inbox: Inbox = Inbox()
+    security: Security = Security()
+    limits: Limits = Limits()
+    retention: Retention = Retention()
+    triton: Triton = Triton()
+    hook: Hook = Hook()
+    metrics: Metrics = Metrics()
+    providers: dict[str, Provider] = {name: Provider() for name in ("cpu", "cuda", "tensorrt")}
+    model: Options = Options()
+    fleet: Fleet = Fleet()
+    _file: Path | None = None
+
+    @property
+    def file(self) -> Path | None:
+        return self._file
+
+    @property
+    def lock(self) -> Path:
+        """Where all that runs a model on this machine takes turns."""
+        return self.fleet.lock if self.fleet.scheduler else self.paths.state / "turns"
+
+    @property
+    def private(self) -> list[Path]:
+        """What no drop's code may read."""
+        return [*(path for _, path in self.paths), *filter(None, [self.fleet.key])]
+
+    def offered_as(self, provider: str) -> str:
+        """A worker's own name for it: "cuda-h100", of the class "h100", is "cuda" there."""
+        table = self.providers[provider]
+        if not table.worker_class:
+            return provider
+        usual = (key for key, name in EXECUTION_PROVIDERS.items() if name == table.name)
+        short = provider.removesuffix(f"-{table.worker_class}")
+        return short if short != provider else next(usual, provider)
+
+    @model_validator(mode="after")
+    def _known_providers(self) -> Self:
+        for key, provider in self.providers.items():
+            if not re.fullmatch(r"\w[\w-]*", key, re.ASCII) or key in _TAKEN_NAMES:
+                raise ValueError(f'providers: "{key}" cannot name a folder in a version')
+            if provider.worker_class and not self.fleet.scheduler:
+                raise ValueError(f"providers.{key}.worker_class needs a [fleet] table")
+            if not provider.name and self.offered_as(key) not in EXECUTION_PROVIDERS:
+                raise ValueError(
+                    f'providers: unknown provider "{key}"; choose from '
+                    f"{', '.join(EXECUTION_PROVIDERS)}, or give its table ONNX Runtime's name "
+                    'for it, such as name = "DnnlExecutionProvider"'
+                )
+        check_names("model.providers", self.model.providers or (), list(self.providers))
+        if served := self.triton.provider:
+            check_names("triton.provider", [served], [*self.providers, "portable"])
+        if not self.providers:
+            raise ValueError("providers: the table is empty; add [providers.cpu] or remove it")
+        return self
+
+    def session(self, provider: str) -> messages.Session:
+        table = self.providers[provider]
+        name = table.name or EXECUTION_PROVIDERS[self.offered_as(provider)]
+        # CUDA reads a switch as 0 or 1, TensorRT and OpenVINO as True or False.
+        options = {
+            key: str(int(value) if isinstance(value, bool) and name == messages.CUDA else value)
+            for key, value in table.options.items()
+        }
+        if table.device_id is not None:
+            options["device_id"] = str(table.device_id)
+        if name == messages.OPENVINO:
+            options.setdefault("device_type", "CPU")
+        cache_option = table.cache_option or _CACHE_OPTIONS.get(name, "")
+        return messages.Session(name, options, cache_option=cache_option)
+
+
+def check_names(key: str, names: Any, known: list[str]) -> None:
+    for name in names:
+        if name not in known:
+            raise ValueError(f'{key}: unknown provider "{name}"; choose from {", ".join(known)}')

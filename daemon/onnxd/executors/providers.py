@@ -1,0 +1,106 @@
+"""Which providers really work here. Each is proven once, by running a graph on it."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+import sys
+import tempfile
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from onnxd.config import Config
+from onnxd.executors import Invocation
+from onnxd.executors.local import LocalExecutor
+from onnxd.files import digest
+from onnxd.messages import CheckProvider, Failure, ProviderFacts, StageError
+
+# By provider, the facts of each machine on which it works.
+Offered = dict[str, list[dict[str, Any]]]
+
+
+def installation(config: Config) -> str:
+    """Changes with whatever could change a provider's facts, and takes milliseconds to tell."""
+    folders = [Path(folder) for folder in sys.path[1:] if folder]
+    for provider in config.providers.values():
+        folders += (
+            provider.python.parent.parent.glob("lib/*/site-packages") if provider.python else ()
+        )
+    packages = {
+        path.name
+        for folder in folders
+        for path in folder.glob("*.dist-info")
+        if path.name.startswith(("onnxruntime", "tensorrt", "nvidia"))
+    }
+    nvidia, lines = Path("/proc/driver/nvidia"), set[str]()
+    for path in (Path("/proc/cpuinfo"), nvidia / "version", *nvidia.glob("gpus/*/information")):
+        with contextlib.suppress(OSError):
+            lines |= set(
+                re.findall(r"(?m)^(?:model name|flags|Features|NVRM|Model).*", path.read_text())
+            )
+    tables = {name: provider.model_dump() for name, provider in config.providers.items()}
+    return digest([sorted(packages), sorted(lines), os.cpu_count(), tables])
+
+
+class Providers:
+    def __init__(self, config: Config, executor: LocalExecutor) -> None:
+        self._config, self._executor = config, executor
+        self._known: dict[str, ProviderFacts | Failure] = {}
+        self._installation = installation(config)
+
+    def notice_upgrade(self) -> None:
+        """After one, what was proven is void, and the fork servers hold the old runtime."""
+        if (now := installation(self._config)) != self._installation:
+            self._installation, self._known = now, {}
+            self._executor.close()
+
+    def check(self, name: str, heartbeat: Callable[[], object] = int) -> ProviderFacts | Failure:
+        known = self._known.get(name)
+        # A failure is checked again, since a driver may come up later than we do.
+        if not isinstance(known, ProviderFacts):
+            request = CheckProvider(replace(self._config.session(name), cache_option=""))
+            with tempfile.TemporaryDirectory() as scratch:
+                log = Path(scratch, "check.log")
+                invocation = Invocation(
+                    None, log, 120, name, lambda _: heartbeat(), lambda _: heartbeat()
+                )
+                try:
+                    known = self._executor.run(request, ProviderFacts, invocation)
+                except StageError as error:
+                    known = _with_last_words(error.failure, invocation.log)
+            self._known[name] = known
+        return known
+
+    def survey(self, heartbeat: Callable[[], object] = int) -> dict[str, ProviderFacts | Failure]:
+        """Every provider, as it was last found."""
+        self.notice_upgrade()
+        return {n: self._known.get(n) or self.check(n, heartbeat) for n in self._config.providers}
+
+    def offered(self, heartbeat: Callable[[], object] = int) -> Offered:
+        return as_offered(self.survey(heartbeat))
+
+
+def as_offered(survey: dict[str, ProviderFacts | Failure]) -> Offered:
+    return {
+        name: [own.environment] for name, own in survey.items() if isinstance(own, ProviderFacts)
+    }
+
+
+def survey_aside(config: Config) -> dict[str, ProviderFacts | Failure]:
+    """The same for a command, which may not be able to write to the state folder."""
+    with (
+        tempfile.TemporaryDirectory() as sandboxes,
+        contextlib.closing(LocalExecutor(config, Path(sandboxes))) as executor,
+    ):
+        return Providers(config, executor).survey()
+
+
+def _with_last_words(failure: Failure, log: Path) -> Failure:
+    if failure.kind != "crash":
+        return failure
+    last = log.read_text(errors="replace").strip().rpartition("\n")[2]
+    hint = "Its environment needs Python 3.11 or later, numpy, onnx and its runtime."
+    return Failure(failure.kind, f"its worker does not start: {last or failure.message}", hint)

@@ -1,0 +1,169 @@
+"""Send one job's requests to the executor, and record each as a stage."""
+
+from __future__ import annotations
+
+import itertools
+import platform
+import re
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Protocol, Self, TypeVar
+
+import structlog
+
+from onnxd import messages as m
+from onnxd.config import Config
+from onnxd.executors import Executor, Invocation, without_command
+from onnxd.executors.stage_cache import StageCache
+from onnxd.messages import Compile, Failure, ProviderRequest, Request, StageError, Train
+from onnxd.store import disk
+from onnxd.store.queue import Job, Place
+
+T = TypeVar("T")
+log = structlog.get_logger()
+
+_PROGRESS_SECONDS = 15
+
+
+class CancelledError(Exception):
+    pass
+
+
+class Recorder(Protocol):
+    """The queue, or on a fleet's worker the way back to it."""
+
+    def enter(self, job_id: int, place: Place, progress: str = "") -> bool: ...
+
+    def is_in(self, job_id: int, state: str) -> bool: ...
+
+    def record_stage(self, job_id: int, place: Place, seconds: float, outcome: str) -> None: ...
+
+    def record_failure(
+        self, job_id: int, place: Place, failure: Failure, log: Path | None
+    ) -> None: ...
+
+
+class Stages:
+    def __init__(
+        self, job: Job, config: Config, queue: Recorder, heartbeat: Callable[[], None]
+    ) -> None:
+        self.job, self.config, self.queue, self.heartbeat = job, config, queue, heartbeat
+        self.folder = config.paths.job(job.id)
+        self.cache = StageCache(self.folder)
+        self._numbers = itertools.count(len(list(self.folder.glob("logs/*.log"))) + 1)
+        self.place = Place("options")
+        self.log: Path | None = None
+        self.host = platform.node()
+        # Seconds spent waiting for the machine.
+        self.waited = 0.0
+
+    def through(self, executor: Executor) -> Self:
+        """Needed before `run`. A fleet's daemon has no executor, and asks nothing."""
+        self._executor = executor
+        return self
+
+    def enter(self, place: Place) -> None:
+        self.place, self.log = place, None
+        self.heartbeat()
+        if not self.queue.enter(self.job.id, place):
+            raise CancelledError
+        structlog.contextvars.unbind_contextvars("provider", "variant")
+        structlog.contextvars.bind_contextvars(**{k: v for k, v in asdict(place).items() if v})
+
+    def run(
+        self, place: Place, request: Request, outcome: type[T], files: Sequence[str] | None = None
+    ) -> T:
+        """With `files`, an interrupted attempt's outcome stands while those are as it left them."""
+        self.enter(place)
+        if files is not None and (earlier := self.cache.recall(request, outcome, files)):
+            log.info("resumed")
+            self.queue.record_stage(self.job.id, place, 0, "resumed")
+            return earlier
+        began, summary = time.monotonic(), "failed"
+        try:
+            try:
+                result = self._execute(request, outcome)
+            except StageError as error:
+                if error.failure.kind != "crash":
+                    raise
+                # Something else may have killed it, such as the kernel in want of memory.
+                log.warning("crashed, so it runs once more", cause=error.failure.message)
+                result = self._execute(request, outcome)
+            summary = _summary(result)
+        finally:
+            self.queue.record_stage(self.job.id, place, time.monotonic() - began, summary)
+        if files is not None:
+            self.cache.remember(request, result, files)
+        return result
+
+    def _execute(self, request: Request, outcome: type[T]) -> T:
+        label = re.sub(r"[^\w+-]", "_", "-".join(filter(None, asdict(self.place).values())))
+        self.log = self.folder / "logs" / f"{next(self._numbers):02}-{label}.log"
+        limits = self.config.limits
+        own = {Train: limits.train_seconds, Compile: limits.build_seconds}
+        seconds = own.get(type(request), limits.stage_seconds)
+        theirs = isinstance(request, ProviderRequest) and self.place.provider != "portable"
+        provider = self.place.provider if theirs else None
+        tick, before = self._ticker(type(request) in own), self.waited
+
+        def waiting(moment: float) -> None:
+            if self.waited - before <= 2 < self.waited - before + moment:
+                self.queue.enter(self.job.id, self.place, "(waiting for the machine)")
+            self.waited += moment
+            tick("")
+
+        invocation = Invocation(self.folder, self.log, seconds, provider, tick, waiting)
+        try:
+            return self._executor.run(request, outcome, invocation)
+        except StageError as error:
+            disk.check_complaint(self.folder, error.failure.message)
+            raise
+
+    def _ticker(self, shows_progress: bool) -> Callable[[str], None]:
+        began = looked = shown = time.monotonic()
+
+        def tick(line: str) -> None:
+            nonlocal looked, shown
+            self.heartbeat()
+            if (now := time.monotonic()) - looked < 1:
+                return
+            looked = now
+            disk.require_room(self.config.paths.state)
+            if not self.queue.is_in(self.job.id, "running"):
+                raise CancelledError
+            if shows_progress and now - shown > _PROGRESS_SECONDS:
+                shown = now
+                log.info("working", seconds=round(now - began), output=line)
+                self.queue.enter(self.job.id, self.place, f"({now - began:.0f} s: {line[-60:]})")
+
+        return tick
+
+    def record_failure(self, error: StageError) -> Failure:
+        """Record that the last request failed, where that does not end the job."""
+        failure = without_command(error.failure)
+        self.queue.record_failure(self.job.id, self.place, failure, self.log)
+        return failure
+
+
+def _summary(outcome: object) -> str:
+    """A few words for whoever watches the job."""
+    match outcome:
+        case m.Tried(refusal=str(why)) | m.Quality(refusal=str(why)):
+            return f"rejected: {why}"
+        case m.Built(skipped=str(why)):
+            return f"skipped: {why}"
+        case m.Exported():
+            return f"{outcome.format}, {outcome.evidence} evidence"
+        case m.Quality(agreement=float(share)):
+            return f"{share:.1%} agree on {outcome.samples}"
+        case m.Quality(cosine=float(cosine)):
+            return f"cosine {cosine:.4f} on {outcome.samples}"
+        case (
+            m.Tried(timing=m.Timing(speedup=float(speed)))
+            | m.Proof(timings=(m.Timing(speedup=float(speed)), *_))
+            | m.Compared(timing=m.Timing(speedup=float(speed)))
+        ):
+            return f"{speed:.2f}×"
+    return ""

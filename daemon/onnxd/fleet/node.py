@@ -1,0 +1,239 @@
+"""A worker's side of a lease: take a job's files, carry out orders, and hand back the work."""
+
+from __future__ import annotations
+
+import contextlib
+import queue
+import shutil
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import TypeVar
+
+import structlog
+
+from onnxd.config import Config, Options
+from onnxd.executors import Executor, Invocation, sandbox, without_command
+from onnxd.executors.local import SANDBOXES, LocalExecutor
+from onnxd.executors.machine_lock import between_timings
+from onnxd.executors.mounts import recover_mounts
+from onnxd.executors.providers import Providers
+from onnxd.executors.stages import CancelledError, Stages
+from onnxd.fleet import files
+from onnxd.fleet.protocol import EXPORTED, Ended, Entered, Event, Failed, Order, Timed
+from onnxd.jobs import phases
+from onnxd.messages import SNAPSHOT, VERSION, WORK, Failure, Request, StageError, wire
+from onnxd.store import disk
+from onnxd.store.queue import Place
+
+T = TypeVar("T")
+log = structlog.get_logger()
+
+_POLL_SECONDS = 0.02
+_NEWS_SECONDS = 5
+# The sandbox and the offer were made for the devices that this worker names.
+_DEVICE_OPTIONS = ("device_type", "device_id")
+
+
+class Node:
+    def __init__(self, config: Config, name: str, hidden: Sequence[Path]) -> None:
+        self.config, self.name = config, name
+        recover_mounts(config.paths.state / SANDBOXES)
+        shutil.rmtree(config.paths.state / "jobs", ignore_errors=True)
+        self.executor = LocalExecutor(config, hidden=hidden)
+        self.providers = Providers(config, self.executor)
+        self.cache = files.Cache(config.paths.state / "cache", config.fleet.cache_gb * 1e9)
+        self.leases: dict[str, Lease] = {}
+        # After the scheduler restarts, a new lease may begin before the last has wound up.
+        self.busy = threading.Lock()
+
+    def has_room(self) -> bool:
+        """On a full disk it gives up its cache."""
+        if not self.leases and disk.free_bytes(self.config.paths.state) < disk.RESERVE_BYTES:
+            self.cache.trim(0)
+        return disk.free_bytes(self.config.paths.state) >= disk.RESERVE_BYTES
+
+    def serve(
+        self, key: str, job_id: int, lasts: Callable[[], bool], announce: Callable[[], None]
+    ) -> None:
+        with self.busy, structlog.contextvars.bound_contextvars(job=job_id):
+            self.leases[key] = lease = Lease(self, self.config.paths.job(job_id), lasts)
+            try:
+                announce()
+                lease.serve()
+            finally:
+                del self.leases[key]
+                lease.close()
+                structlog.contextvars.clear_contextvars()
+
+
+def _failed(place: Place, failure: Failure, log: Path | None) -> Failed:
+    return Failed(place, failure, log.name if log else None)
+
+
+class _EventQueue:
+    """Stands in for the queue, and keeps what the daemon should record until it asks."""
+
+    def __init__(self, lasts: Callable[[], bool]) -> None:
+        self._lasts = lasts
+        self.news: queue.Queue[Event] = queue.Queue()
+
+    def enter(self, job_id: int, place: Place, progress: str = "") -> bool:
+        self.news.put(Entered(place, progress))
+        return self._lasts()
+
+    def is_in(self, job_id: int, state: str) -> bool:
+        return self._lasts()
+
+    def record_stage(self, job_id: int, place: Place, seconds: float, outcome: str) -> None:
+        self.news.put(Timed(place, seconds, outcome))
+
+    def record_failure(self, job_id: int, place: Place, failure: Failure, log: Path | None) -> None:
+        self.news.put(_failed(place, failure, log))
+
+
+class _Renamed:
+    """The daemon's "cuda-h100" runs in the environment that is "cuda" here."""
+
+    def __init__(self, executor: Executor, provider: str) -> None:
+        self._executor, self._provider = executor, provider
+
+    def run(self, request: Request, outcome: type[T], invocation: Invocation) -> T:
+        own = replace(invocation, provider=invocation.provider and self._provider)
+        return self._executor.run(request, outcome, own)
+
+
+class Lease:
+    """The daemon calls `place`, `receive`, `begin`, `news` and `send`, from other threads."""
+
+    def __init__(self, node: Node, folder: Path, lasts: Callable[[], bool]) -> None:
+        self._node, self._folder, self._lasts = node, folder, lasts
+        self._events, self._orders = _EventQueue(lasts), queue.Queue[Order]()
+        self._placed: dict[str, str] = {}
+        self._made: dict[str, str] = {}
+        self._handling = threading.Lock()
+
+    def _heartbeat(self, _: object = None) -> None:
+        if not self._lasts():
+            raise CancelledError
+
+    @contextlib.contextmanager
+    def _moving_files(self) -> Iterator[None]:
+        with self._handling, between_timings(self._node.config.lock, self._heartbeat):
+            self._heartbeat()
+            yield
+
+    def place(self, wanted: dict[str, str]) -> list[str]:
+        """Put these files into the job's folder, by their digests. Return those it lacks."""
+        with self._moving_files():
+            for name, digest in wanted.items():
+                self._heartbeat()
+                target = files.inside(self._folder, name)
+                if self._placed.get(name) != digest and self._node.cache.copy_out(digest, target):
+                    self._placed[name] = digest
+        return [name for name, digest in wanted.items() if self._placed.get(name) != digest]
+
+    def receive(self, pieces: Sequence[tuple[str, int, bytes]]) -> None:
+        with self._moving_files():
+            self._node.cache.receive(pieces)
+
+    def send(self, pieces: Sequence[files.Piece]) -> list[bytes]:
+        with self._moving_files():
+            return [files.read_piece(files.inside(self._folder, n), *span) for n, *span in pieces]
+
+    def begin(self, order: str) -> None:
+        self._orders.put(wire.loads(order, Order))
+
+    def news(self) -> list[str]:
+        """It waits a while for the first, so that asking costs a timing next to nothing."""
+        found = []
+        with contextlib.suppress(queue.Empty):
+            found.append(self._events.news.get(timeout=_NEWS_SECONDS))
+            while True:
+                found.append(self._events.news.get_nowait())
+        return [wire.dumps(item) for item in found]
+
+    def serve(self) -> None:
+        while self._lasts():
+            try:
+                self._events.news.put(self._carry_out(self._orders.get(timeout=_POLL_SECONDS)))
+            except queue.Empty:
+                continue
+            except CancelledError:
+                log.info("called off")
+            except Exception as error:
+                log.exception("the worker itself failed")
+                self._events.news.put(Ended(fault=f"{type(error).__name__}: {error}"))
+
+    def close(self) -> None:
+        """What was made here stays in the cache, for the next provider or the next version."""
+        with self._handling:
+            for name, digest in self._made.items():
+                self._node.cache.move_in(digest, self._folder / name)
+            shutil.rmtree(self._folder, ignore_errors=True)
+            self._node.cache.trim()
+
+    def _carry_out(self, order: Order) -> Ended:
+        node = self._node
+        for name in (SNAPSHOT, WORK, "logs", "finished"):
+            (self._folder / name).mkdir(parents=True, exist_ok=True)
+        disk.require_room(self._folder)
+        stages = Stages(order.job, self._settings(order), self._events, self._heartbeat)
+        stages.through(_Renamed(node.executor, order.provider)).host = node.name
+        log.info(
+            "started", model=order.job.drop.model, part="search" if order.assignment else "export"
+        )
+        try:
+            ended, made = self._run(order, stages)
+        except StageError as error:
+            failure = without_command(error.failure)
+            log.error("failed", cause=failure.message)
+            ended, made = (
+                Ended(failed=_failed(stages.place, failure, stages.log)),
+                [],
+            )
+        logs = {f"logs/{path.name}" for path in self._folder.glob("logs/*")} - self._placed.keys()
+        with self._moving_files():
+            blobs = {name: files.describe(self._folder / name) for name in [*made, *sorted(logs)]}
+        self._placed |= {name: blob.digest for name, blob in blobs.items()}
+        self._made |= {name: blobs[name].digest for name in made}
+        return replace(ended, files=blobs)
+
+    def _settings(self, order: Order) -> Config:
+        """This worker's own, with the daemon's name and options for the provider."""
+        config, update = self._node.config, dict[str, object]()
+        if order.code == "refuse":
+            update["security"] = config.security.model_copy(update={"code": "refuse"})
+        if order.assignment:
+            own = config.providers[order.provider]
+            changes = {
+                "name": config.session(order.provider).provider,
+                "options": own.options
+                | {k: v for k, v in order.provider_options.items() if k not in _DEVICE_OPTIONS},
+            }
+            update["providers"] = {order.assignment.provider: own.model_copy(update=changes)}
+        return config.model_copy(update=update)
+
+    def _run(self, order: Order, stages: Stages) -> tuple[Ended, list[str]]:
+        options, providers = Options.model_validate(order.options), self._node.providers
+        providers.notice_upgrade()
+        if not (assignment := order.assignment):
+            prepared = phases.prepare(stages, options)
+            return Ended(prepared=prepared), self._files(*EXPORTED)
+        name = assignment.provider
+        stages.enter(Place("providers", name))
+        if assignment.prepared.exported.libraries and not sandbox.lets_code_run(stages.config):
+            message = f"the worker {stages.host} may not run the model's operator library"
+            hint = "Check security.code and bubblewrap there, with `onnxd doctor`."
+            return Ended(unavailable=Failure("code-refused", message, hint)), []
+        if isinstance(facts := providers.check(order.provider, self._heartbeat), Failure):
+            return Ended(unavailable=facts), []
+        optimized = phases.optimize(stages, options, assignment, facts)
+        made = self._files(*(f"{VERSION}/{artifact}" for artifact in optimized.artifacts))
+        return Ended(optimized=optimized), made
+
+    def _files(self, *names: str) -> list[str]:
+        tops = [self._folder / name for name in names]
+        paths = (path for top in tops for path in (top, *sorted(top.rglob("*"))))
+        return [path.relative_to(self._folder).as_posix() for path in paths if path.is_file()]

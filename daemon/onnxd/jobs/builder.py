@@ -1,0 +1,168 @@
+"""One job on its way to a version: hand out its parts, gather their outcomes, and publish."""
+
+from __future__ import annotations
+
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+from onnxd import __version__
+from onnxd import messages as m
+from onnxd.config import ConfigError, Options, load_options
+from onnxd.executors.stages import Stages
+from onnxd.files import digest
+from onnxd.jobs import version_files
+from onnxd.jobs.phases import Assignment, Optimized, Prepared
+from onnxd.messages import PREVIOUS, SNAPSHOT, StageError, wire
+from onnxd.outbox.publish import ModelFolder
+from onnxd.search.candidate import NOISE
+from onnxd.store.queue import Place, Queue, now
+from onnxd.store.tables import Change, Result
+from onnxd.versions.regression import Previous
+
+
+class VersionBuilder:
+    """Its methods raise StageError as soon as the job cannot succeed."""
+
+    def __init__(self, stages: Stages, queue: Queue, results: list[Result]) -> None:
+        """`results` fills as it goes, since a failure keeps them."""
+        self.stages, self._queue, self._results = stages, queue, results
+        self.options = _options(stages)
+        self.wanted = list(dict.fromkeys(self.options.providers or stages.config.providers))
+        self._outbox = ModelFolder(stages.config.paths.outbox, stages.job.drop.model)
+        self._skipped: list[str] = []
+        self._done: dict[str, Optimized] = {}
+        # What `latest` names is what this version would replace.
+        self._previous = self._outbox.latest_manifest() if queue.is_newest(stages.job) else None
+
+    def skip(self, name: str, failure: m.Failure, host: str) -> None:
+        self._results.append(Result(name, None, "skipped", failure.message, host))
+        self._skipped.append(name)
+        required = self.stages.config.providers[name].required
+        if required or len(self._skipped) == len(self.wanted):
+            self.stages.enter(Place("providers", name))
+            why = "is required, but" if required else "is the only choice left, but"
+            message = f"The provider {name} {why} {failure.message}."
+            raise StageError(failure.kind, message, failure.hint)
+
+    def begin(self, context: object) -> None:
+        """`context` is whatever else an interrupted attempt's work depends on."""
+        stages = self.stages
+        (stages.folder / "logs").mkdir(exist_ok=True)
+        code, options = stages.config.security.code, self.options.model_dump()
+        stages.cache.begin([__version__, code, options, context])
+
+    def adopt(self, prepared: Prepared) -> None:
+        self._prepared, exported = prepared, prepared.exported
+        self._architecture = _architecture(exported, self.options)
+        recorded = {k: v for k, v in asdict(exported).items() if k != "sample_hints"}
+        self._queue.record_export(self.stages.job.id, recorded, self._architecture)
+
+    def assignment(self, name: str) -> tuple[Assignment, dict[str, tuple[Path, str]]]:
+        """With the previous version's files that it needs: where each is, and its digest."""
+        previous, files = None, {}
+        if (old := self._previous) and name in old["artifacts"]:
+            entry, folder = old["artifacts"][name], self._outbox.path / str(old["version"])
+            # Its operator libraries are code, which only a drop that brings its own may run.
+            session = replace(
+                wire.decode(m.Session, entry["session"]),
+                libraries=self._prepared.exported.libraries,
+            )
+            files = {
+                f"{PREVIOUS}/{file}": (folder / file, sha)
+                for file, sha in old["files"].items()
+                if file.startswith((f"{name}/model.onnx", f"{name}/cache/"))
+                if (folder / file).is_file()
+            }
+            graph = f"{PREVIOUS}/{entry['files']['onnx']}"
+            degraded = any(c["is_less_accurate"] for c in old["changes"] if c["provider"] == name)
+            degraded = degraded and not self._queue.is_chosen(old["model"])
+            previous = Previous(old["version"], m.Runnable(graph, session), degraded)
+        recipe, environment = self._queue.last_winner(self._architecture, name)
+        return Assignment(name, self._prepared, recipe, environment, previous), files
+
+    def add(self, optimized: Optimized) -> None:
+        self._done[optimized.provider] = optimized
+        self._results += optimized.results
+        if optimized.p50_ms is None and self.stages.config.providers[optimized.provider].required:
+            raise self._no_candidate(optimized)
+
+    def _no_candidate(self, optimized: Optimized) -> StageError:
+        name, first = optimized.provider, optimized.results[0].reason
+        self.stages.enter(Place("verify", name))
+        hint = f"`onnxd show {self.stages.job.id}` has every reason."
+        return StageError(
+            "no-candidate", f"No candidate passed on {name}. The first: {first}", hint
+        )
+
+    def publish(self) -> Path:
+        done = [self._done[name] for name in self.wanted if name in self._done]
+        if all(part.p50_ms is None for part in done):
+            raise self._no_candidate(done[-1])
+        stages = self.stages
+        stages.enter(Place("publish"))
+        number = (
+            max([self._queue.last_version(stages.job.drop.model), *self._outbox.versions()]) + 1
+        )
+        folder = version_files.finalize(
+            stages, self._prepared.exported, self._description(number, done)
+        )
+        return self._outbox.publish(folder, number, stages.heartbeat)
+
+    def _changes(self, done: list[Optimized], artifacts: dict[str, Any]) -> list[Change]:
+        changes = [part.change for part in done if part.change]
+        for name in self.wanted:
+            if (old := self._previous) and name in old["artifacts"] and name not in artifacts:
+                loss = f"no artifact, where version {old['version']} has one"
+                changes.append(Change(name, old["version"], loss, loss))
+        return changes
+
+    def _description(self, number: int, done: list[Optimized]) -> dict[str, Any]:
+        job, export = self.stages.job, asdict(self._prepared.exported)
+        shown = ("inputs", "outputs", "evidence", "kv_cache", "notes")
+        artifacts = {"portable": self._prepared.entry}
+        artifacts |= {name: entry for part in done for name, entry in part.artifacts.items()}
+        latencies = {part.provider: part.p50_ms for part in done if part.p50_ms is not None}
+        changes = self._changes(done, artifacts)
+        results = sorted(self._results, key=lambda result: self.wanted.index(result.provider))
+        return {
+            "model": job.drop.model,
+            "version": number,
+            "published_at": now(),
+            "job": {"id": job.id, "created_at": job.created_at},
+            "source": {"path": job.drop.source, "digest": job.digest, "files": job.files},
+            **{key: export.pop(key) for key in shown},
+            "versions": {"onnxd": __version__} | export.pop("versions"),
+            "provider_versions": {part.provider: part.facts.versions for part in done},
+            "hardware": {part.provider: part.facts.hardware for part in done},
+            "export": {key: value for key, value in export.items() if key != "libraries"},
+            "options": self.options.model_dump(),
+            "noise": NOISE,
+            "results": [asdict(result) for result in results],
+            "changes": [asdict(change) for change in changes],
+            "held": self.options.on_regression == "hold" and any(c.regression for c in changes),
+            "preference": [*sorted(latencies, key=latencies.__getitem__), "portable"],
+            "artifacts": artifacts,
+        }
+
+
+def _options(stages: Stages) -> Options:
+    stages.enter(Place("options"))
+    if not (stages.folder / SNAPSHOT).is_dir():
+        message = f"There is no copy of {stages.job.drop.source} in the state folder."
+        raise StageError("no-snapshot", message, "Change the drop, or drop it under a new name.")
+    if not (name := stages.job.drop.options):
+        return stages.config.model
+    try:
+        return load_options(stages.config, stages.folder / SNAPSHOT / name, name)
+    except ConfigError as error:
+        hint = f"Correct {name}; that starts a new job."
+        raise StageError("options", f"{error}.", hint) from error
+
+
+def _architecture(exported: m.Exported, options: Options) -> str:
+    """A key for all that decides which candidate wins, but the weights and the machine."""
+    graph = [exported.operators, exported.shapes[0], round(exported.size_bytes, -4)]
+    ports = [asdict(port) for port in (*exported.inputs, *exported.outputs)]
+    enough = exported.judge_samples >= options.accuracy.min_samples
+    return digest([__version__, graph, ports, enough, options.model_dump()])

@@ -1,0 +1,52 @@
+"""Who runs a job's parts. Without a fleet it is this machine, one part after another."""
+
+from __future__ import annotations
+
+import shutil
+from collections.abc import Callable
+from typing import Protocol
+
+from onnxd.config import Config
+from onnxd.executors.local import LocalExecutor
+from onnxd.executors.providers import Offered, Providers
+from onnxd.jobs import phases
+from onnxd.jobs.builder import VersionBuilder
+from onnxd.messages import PREVIOUS, Failure, ProviderFacts
+from onnxd.store.queue import Place
+
+
+class Dispatcher(Protocol):
+    def run(self, builder: VersionBuilder) -> None:
+        """Give the assembly its export, and for each provider an outcome or a reason to skip."""
+
+    def offered(self, heartbeat: Callable[[], None]) -> Offered:
+        """What a job would be built with now."""
+
+
+class LocalDispatcher:
+    def __init__(self, config: Config, executor: LocalExecutor) -> None:
+        self._executor, self._providers = executor, Providers(config, executor)
+
+    def offered(self, heartbeat: Callable[[], None]) -> Offered:
+        return self._providers.offered(heartbeat)
+
+    def run(self, builder: VersionBuilder) -> None:
+        steps, working = builder.stages.through(self._executor), dict[str, ProviderFacts]()
+        self._providers.notice_upgrade()
+        for name in builder.wanted:
+            steps.enter(Place("providers", name))
+            facts = self._providers.check(name, steps.heartbeat)
+            if isinstance(facts, Failure):
+                builder.skip(name, facts, steps.host)
+            else:
+                working[name] = facts
+        builder.begin(working)
+        builder.adopt(phases.prepare(steps, builder.options))
+        for name, facts in working.items():
+            assignment, files = builder.assignment(name)
+            shutil.rmtree(steps.folder / PREVIOUS, ignore_errors=True)
+            for target, (source, _) in files.items():
+                steps.heartbeat()
+                (steps.folder / target).parent.mkdir(parents=True, exist_ok=True)
+                shutil.copyfile(source, steps.folder / target)
+            builder.add(phases.optimize(steps, builder.options, assignment, facts))

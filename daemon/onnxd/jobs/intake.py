@@ -1,0 +1,159 @@
+"""Turn what has settled in the inbox into queued jobs."""
+
+from __future__ import annotations
+
+import errno
+import shutil
+import time
+from collections import Counter
+from collections.abc import Callable
+
+import structlog
+
+from onnxd.files import sync_tree
+from onnxd.inbox import consume, snapshot
+from onnxd.inbox.group import Group, find_drops
+from onnxd.inbox.listing import DropChangedError, Listing, list_inbox
+from onnxd.inbox.settle import Settler, fingerprint
+from onnxd.jobs.lifecycle import Lifecycle
+from onnxd.messages import SNAPSHOT, Failure, StageError
+from onnxd.store import disk
+from onnxd.store.queue import Job, Place
+
+log = structlog.get_logger()
+
+_TRANSIENT = (errno.EIO, errno.ESTALE, errno.ETIMEDOUT)
+_MAX_RETRIES = 60
+
+
+class Intake:
+    def __init__(
+        self, lifecycle: Lifecycle, grace_seconds: float, on_queued: Callable[[], None]
+    ) -> None:
+        self.lifecycle, self.config, self.queue = lifecycle, lifecycle.config, lifecycle.queue
+        self._settler = Settler(self.config.inbox.settle_seconds, grace_seconds)
+        self._seen = self.queue.fingerprints()
+        self._on_queued = on_queued
+        self._quiet_at: int | None = None
+        self._mentioned: set[str] = set()
+        self._stuck: set[str] = set()
+        self._retries: Counter[str] = Counter()
+        # Whether any drop is not queued yet, and whether one is about to be.
+        self.waiting = self.settling = False
+        self.obstacle: str | None = None
+
+    def scan(self) -> None:
+        inbox, max_files = self.config.inbox, self.config.limits.drop_files
+        listing = list_inbox(self.config.paths.inbox, inbox.ignore, inbox.link_targets, max_files)
+        state = hash(tuple(listing.files.items()))
+        if state == self._quiet_at and not inbox.consume:
+            return
+        groups = find_drops(listing)
+        changed = [g for g in groups if self._seen.get(g.drop.source) != fingerprint(listing, g)]
+        ready = list(self._settler.ready(listing, changed, time.monotonic()))
+        obstacles, taken, held = [], 0, set[str]()
+        # `latest` follows the jobs' numbers, so a checkpoint waits for those before it.
+        for group in (group for group in ready if group.drop.model not in held):
+            held.add(group.drop.model)
+            try:
+                if self._take(listing, group):
+                    held.remove(group.drop.model)
+                    taken += 1
+            except OSError as error:
+                obstacles.append(self._explain(listing, group, error))
+        self.obstacle = next(iter(obstacles), None)
+        self.waiting = len(changed) > taken
+        self.settling = self._settler.settling
+        self._quiet_at = None if changed else state
+        self._mention_leftovers(listing, groups)
+        if inbox.consume:
+            self._consume(listing, groups)
+
+    def _explain(self, listing: Listing, group: Group, error: OSError) -> str:
+        if error.errno not in disk.FULL:
+            return f"cannot take a snapshot of {group.drop.source}: {error}"
+        return (
+            f"the disk of {self.config.paths.state} is full: {group.drop.source} needs "
+            f"{(snapshot.size(listing, group) + disk.RESERVE_BYTES) / 1e6:,.0f} MB"
+        )
+
+    def _consume(self, listing: Listing, groups: list[Group]) -> None:
+        users = Counter(path for group in groups for path in group.files)
+        for group in groups:
+            source, stamp = group.drop.source, fingerprint(listing, group)
+            if self._seen.get(source) != stamp or stamp in self._stuck:
+                continue
+            job_id = self.queue.published_copy(source)
+            if not job_id or not (self.config.paths.job(job_id) / SNAPSHOT).is_dir():
+                continue
+            if not listing.is_unchanged(group.files):  # The listing may be minutes old.
+                continue
+            users.subtract(group.files)
+            own = [path for path in group.files - group.lasting if not users[path]]
+            try:
+                # The model first: without its options or samples it would be a new drop.
+                consume.remove(listing, sorted(own, key=lambda path: path != source))
+                log.info("consumed", job=job_id, stage="consume", source=source)
+            except OSError as error:
+                self._stuck.add(stamp)
+                log.warning("cannot be consumed", source=source, cause=error.strerror)
+
+    def _mention_leftovers(self, listing: Listing, groups: list[Group]) -> None:
+        """Say once what is not part of any drop, so that silence is never the only answer."""
+        used = {path.partition("/")[0] for group in groups for path in group.files}
+        unused = {path.partition("/")[0] for path in listing.files} - used
+        if names := sorted(unused - self._mentioned):
+            log.info("no model yet, so left alone", names=names[:5], count=len(names))
+        if names := sorted(set(listing.unreadable) - self._mentioned):
+            log.warning(
+                "cannot be listed: check its name, or run chmod a+rX on it", names=names[:5]
+            )
+        self._mentioned = unused | set(listing.unreadable)
+
+    def _take(self, listing: Listing, group: Group) -> bool:
+        """Snapshot and queue a drop. False means that it changed meanwhile."""
+        paths, stamp = self.config.paths, fingerprint(listing, group)
+        staging = paths.state / "incoming"
+        files: dict[str, str] = {}
+        refusal = None
+
+        def keep(job: Job) -> None:
+            if refusal:
+                self.lifecycle.explain(job, Place("snapshot"), refusal, None)
+                return
+            disk.place_snapshot(staging, paths.job(job.id))
+
+        try:
+            shutil.rmtree(staging, ignore_errors=True)
+            try:
+                snapshot.check(listing, group, self.config.limits)
+                disk.require_room(paths.state, snapshot.size(listing, group))
+                files = snapshot.take_snapshot(listing, group, staging)
+                sync_tree(staging)
+            except DropChangedError:
+                return False
+            except StageError as error:
+                refusal = error.failure
+            except OSError as error:
+                ours = str(error.filename).startswith(str(staging))
+                if error.errno in disk.FULL or (ours and error.errno != errno.ENAMETOOLONG):
+                    raise
+                # A network folder's hiccup passes; one that lasts is reported like any other.
+                self._retries[stamp] += 1
+                if error.errno in _TRANSIENT and self._retries[stamp] < _MAX_RETRIES:
+                    return False
+                hint = "Check the disk or the share that holds the inbox."
+                refusal = Failure("unreadable", f"It cannot be copied: {error}.", hint)
+            digest = None if refusal else snapshot.drop_digest(files)
+            job = self.queue.offer(group.drop, stamp, digest, files, keep, refusal)
+        finally:
+            shutil.rmtree(staging, ignore_errors=True)
+        self._seen[group.drop.source] = stamp
+        if job and refusal:
+            self.lifecycle.ended.set()
+        elif job:
+            log.info(
+                "queued", job=job.id, stage="snapshot", model=job.drop.model, source=job.drop.source
+            )
+            self._on_queued()
+        return True

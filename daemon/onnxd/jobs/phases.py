@@ -1,0 +1,125 @@
+"""The parts of a job that each run on one machine: its export, and its work on one provider."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import structlog
+
+from onnxd import messages as m
+from onnxd.config import Options
+from onnxd.config.effort import EFFORTS
+from onnxd.executors.stages import Stages
+from onnxd.jobs.version_files import write_support_files
+from onnxd.messages import PORTABLE, SNAPSHOT, VERSION, WORK, StageError
+from onnxd.search import plans
+from onnxd.search.search import Search, plan_from
+from onnxd.search.winner import Artifacts
+from onnxd.store.queue import Place
+from onnxd.store.tables import Change, Result
+from onnxd.versions import regression
+from onnxd.versions.regression import Previous
+
+log = structlog.get_logger()
+
+# What the export leaves for every later request to be verified against.
+EVIDENCE = (f"{WORK}/reference.npz", f"{WORK}/rules.npz")
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """The portable model: its manifest entry, and the settings that give its true answers."""
+
+    exported: m.Exported
+    entry: dict[str, Any]
+    reference: m.Session
+
+
+@dataclass(frozen=True)
+class Assignment:
+    """`last_winner` is a recipe that counts only in `last_environment`."""
+
+    provider: str
+    prepared: Prepared
+    last_winner: Any
+    last_environment: Any
+    previous: Previous | None
+
+
+@dataclass(frozen=True)
+class Optimized:
+    """No `p50_ms` if no candidate passed."""
+
+    provider: str
+    facts: m.ProviderFacts
+    results: tuple[Result, ...]
+    artifacts: dict[str, dict[str, Any]]
+    p50_ms: float | None
+    change: Change | None
+
+
+def prepare(stages: Stages, options: Options) -> Prepared:
+    exported = _export(stages, options)
+    log.info(
+        "exported", format=exported.format, evidence=exported.evidence, shapes=list(exported.shapes)
+    )
+    for note in exported.notes:
+        log.info("note", note=note)
+    write_support_files(stages, exported, ["portable"])
+    artifacts, exact = Artifacts(stages, exported), exported.precision == "float32"
+    reference = artifacts.add_portable(
+        options.tolerance.float32 if exact else options.tolerance.float16
+    )
+    if exported.precision == "quantized":  # The runtime's fusions change how it rounds.
+        reference = replace(reference, optimization="disabled")
+    return Prepared(exported, artifacts.entries["portable"], reference)
+
+
+def optimize(
+    stages: Stages, options: Options, assignment: Assignment, facts: m.ProviderFacts
+) -> Optimized:
+    """Search, and leave the proven winner in the version's folder."""
+    name, exported = assignment.provider, assignment.prepared.exported
+    search = Search(stages, name, facts, assignment.prepared.reference, options, exported)
+    known = options.keep == "winner" and assignment.last_environment == facts.environment
+    plans.explore(search, plan_from(assignment.last_winner) if known else None)
+    artifacts, change = Artifacts(stages, exported), None
+    winner = artifacts.add_winner(search)
+    if winner and winner.tried and assignment.previous:
+        new = m.Runnable(f"{VERSION}/{name}/model.onnx", winner.tried.session)
+        change = regression.compare(stages, name, new, assignment.previous, search.effort)
+    results = tuple(
+        row for c in search.candidates for row in c.results(name, exported, stages.host)
+    )
+    p50_ms = winner.timing.p50_ms if winner and winner.timing else None
+    return Optimized(name, facts, results, artifacts.entries, p50_ms, change)
+
+
+def _export(stages: Stages, options: Options) -> m.Exported:
+    drop, code, trained = stages.job.drop, stages.config.security.code, None
+    if drop.kind == "script":
+        trained = stages.run(Place("train"), m.Train(drop, code), m.Trained, files=()).path
+    request = m.Export(
+        drop=drop,
+        code=code,
+        trained=trained,
+        architecture=options.architecture,
+        weights=options.weights,
+        opset=options.opset,
+        custom_ops=options.custom_ops,
+        shapes=options.ranges(),
+        preprocess=options.preprocess.message(),
+        accuracy=options.accuracy.message(),
+        tolerance=options.tolerance.float32,
+        half_tolerance=options.tolerance.float16,
+        seconds=EFFORTS[options.effort].samples,
+    )
+    exported = stages.run(Place("export"), request, m.Exported, [PORTABLE, *EVIDENCE])
+    # The daemon copies these into the version, on the word of a worker that may have run code.
+    dropped = {Path(SNAPSHOT, path) for path in stages.job.files} if options.custom_ops else set()
+    if not dropped.issuperset(map(Path, exported.libraries)):
+        message = "The export names an operator library that is not in the drop."
+        raise StageError("outside-drop", message, "Name it by custom_ops in the options file.")
+    return exported

@@ -1,1 +1,0 @@
-"""The order of a job's stages, the search over candidates, and the choice of winner."""

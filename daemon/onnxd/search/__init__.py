@@ -1,0 +1,1 @@
+"""Try candidates on one provider, and choose the winner."""

@@ -1,0 +1,27 @@
+"""`onnxd worker` as a service: its own folder in the state, its lock, and systemd."""
+
+from __future__ import annotations
+
+import re
+
+from onnxd.config import NAME, Config, ConfigError, require_fleet
+from onnxd.service.pidfile import only_daemon
+from onnxd.service.systemd import Notifier
+
+
+def run(config: Config, name: str, host: str | None) -> None:
+    if not config.fleet.scheduler:
+        raise ConfigError('a worker needs [fleet] scheduler = "…" in its configuration.')
+    if not re.fullmatch(NAME, name):
+        raise ConfigError(f'"{name}" cannot name a worker; use letters, digits, "_", "." and "-".')
+    require_fleet()
+    from onnxd.fleet import transport, worker
+    from onnxd.fleet.node import Node
+
+    address = worker.listening_address(config, host)
+    transport.configure(config.fleet)
+    # Apart from a daemon's files and other workers', which may share the configuration.
+    paths = config.paths.model_copy(update={"state": config.paths.state / "workers" / name})
+    with only_daemon(paths.state):
+        own = config.model_copy(update={"paths": paths})
+        worker.run(Node(own, name, config.private), address, lambda: Notifier().send(READY=1))

@@ -1,0 +1,1 @@
+"""What concerns several versions: regressions, staleness, retention and `compare`."""

@@ -1,0 +1,241 @@
+"""Score and time the subjects. Those that take the same inputs are timed in turns, in one round."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import os
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TypeVar
+
+from onnxd import messages as m
+from onnxd.config import Config
+from onnxd.executors import Invocation, sandbox, without_command
+from onnxd.executors.local import LocalExecutor
+from onnxd.executors.providers import Providers
+from onnxd.messages import SNAPSHOT, WORK, StageError
+from onnxd.versions.subjects import Entry, Subject
+
+T = TypeVar("T")
+_TIMING_SECONDS = 2
+_MAX_DEPTH = 8
+# Of models that are in memory at once.
+_MAX_BYTES = 2_000_000_000
+
+
+@dataclass(frozen=True)
+class Settings:
+    data: Path | None
+    threads: int | None
+    limit: int | None
+    batch_size: int
+    use_cpu: bool
+
+
+@dataclass
+class Score:
+    """`reference` names the model whose answers it was held against, unless that is itself."""
+
+    subject: Subject
+    entry: Entry
+    round: int
+    reference: str | None = None
+    is_real: bool = False
+    quality: m.Quality | None = None
+    size_bytes: int | None = None
+    timing: m.Timing | None = None
+    problem: str | None = None
+
+
+class Comparison:
+    def __init__(self, config: Config, settings: Settings, tell: Callable[[str], object]) -> None:
+        self._config, self._settings, self._tell = config, settings, tell
+        self.notes: list[str] = []
+
+    def run(self, subjects: Sequence[Subject]) -> list[Score]:
+        scores: list[Score] = []
+        with tempfile.TemporaryDirectory(prefix="onnxd-compare-") as scratch:
+            self._scratch = Path(scratch)
+            self._executor = LocalExecutor(
+                self._showing(subjects), self._scratch / "slots", hidden=()
+            )
+            with contextlib.closing(self._executor):
+                # A file with no tokenizer of its own can then borrow one.
+                pending = sorted(self._placed(subjects), key=lambda s: not (s.version or s.assets))
+                for number in itertools.count():
+                    if not pending:
+                        break
+                    scores += self._round(number, pending)
+                    pending = [s for s in pending if not any(own.subject is s for own in scores)]
+        return scores
+
+    def _showing(self, subjects: Sequence[Subject]) -> Config:
+        """The configuration, with a sandbox that shows these files."""
+        shown = {path for subject in subjects for path in (subject.folder, *subject.assets)}
+        shown |= {Path(e.runnable.graph) for subject in subjects for e in subject.entries}
+        shown |= {target for path in shown for target in _link_targets(path, 1)}
+        for data in {data for subject in subjects if (data := self._samples(subject))}:
+            shown |= {data, *_link_targets(data, _MAX_DEPTH)}
+        shown = {path for path in shown if path != path.parent}
+        outermost = sorted(path for path in shown if not shown.intersection(path.parents))
+        security = self._config.security
+        security = security.model_copy(update={"readable": (*security.readable, *outermost)})
+        return self._config.model_copy(update={"security": security})
+
+    def _samples(self, subject: Subject) -> Path | None:
+        return self._settings.data or subject.samples
+
+    def _placed(self, subjects: Sequence[Subject]) -> Iterator[Subject]:
+        """With the threads that were asked for, and lone files on the GPU if one works."""
+        config, settings = self._config, self._settings
+        wants_gpu = not settings.use_cpu and "cuda" in config.providers
+        wants_gpu = wants_gpu and not all(subject.version for subject in subjects)
+        facts = Providers(config, self._executor).check("cuda") if wants_gpu else None
+        for subject in subjects:
+            entries = []
+            for entry in subject.entries:
+                session = entry.runnable.session
+                if isinstance(facts, m.ProviderFacts) and not subject.version:
+                    entry, session = replace(entry, provider="cuda"), config.session("cuda")
+                session = replace(session, threads=settings.threads or session.threads)
+                if session.provider == m.CPU or not settings.use_cpu:
+                    entries.append(
+                        replace(entry, runnable=replace(entry.runnable, session=session))
+                    )
+            yield replace(subject, entries=tuple(entries))
+
+    def _ask(self, label: str, entry: Entry, request: m.Request, outcome: type[T]) -> T:
+        if entry.runnable.session.libraries and not sandbox.lets_code_run(self._config):
+            raise StageError("code", "Its operator library is code, which may not run here.", "")
+        self._tell(label)
+        provider = entry.provider if entry.provider in self._config.providers else None
+
+        def waiting(_: float) -> None:
+            self._tell("waiting for a job to end its stage")
+
+        log, seconds = self._scratch / "request.log", self._config.limits.train_seconds
+        invocation = Invocation(self._scratch / "job", log, seconds, provider, waiting=waiting)
+        return self._executor.run(request, outcome, invocation)
+
+    def _feed(self, lead: Subject) -> None:
+        folder, samples = self._scratch / "job", self._samples(lead)
+        shutil.rmtree(folder, ignore_errors=True)
+        (folder / WORK).mkdir(parents=True)
+        (folder / SNAPSHOT).mkdir()
+        if samples:
+            (folder / SNAPSHOT / samples.name).symlink_to(samples)
+        request = m.Feed(
+            lead.entries[0].runnable,
+            samples.name if samples else None,
+            tuple(map(str, lead.assets)),
+            lead.options.preprocess.message(),
+            lead.options.accuracy.message(),
+            lead.hints,
+            lead.options.ranges(),
+            self._settings.batch_size,
+            self._settings.limit,
+        )
+        # On the CPU, in onnxd's own environment, which has the tokenizers.
+        plain = replace(request.graph.session, provider=m.CPU, provider_options={})
+        request = replace(request, graph=replace(request.graph, session=plain))
+        entry = replace(lead.entries[0], provider="")
+        fed = self._ask(f"reading samples for {lead.model}", entry, request, m.Fed)
+        self.notes += [f"{lead.model}: {note}" for note in fed.notes]
+        if samples and not self._settings.data:
+            self.notes.append(f"{lead.model}: on its own samples, some of which tuned any int8.")
+
+    def _round(self, number: int, pending: Sequence[Subject]) -> list[Score]:
+        lead = pending[0]
+        try:
+            self._feed(lead)
+        except StageError as error:
+            return [Score(lead, lead.entries[0], number, problem=_problem(error))]
+        scores = []
+        for subject in pending:
+            if subject is not lead and not self._reads_alike(subject, lead):
+                continue
+            source = subject if subject.version and subject.model != lead.model else lead
+            first = self._score(Score(subject, subject.entries[0], number), source, lead)
+            if first.quality or first.problem or subject is lead:
+                others = (Score(subject, entry, number) for entry in subject.entries[1:])
+                scores += [first, *(self._score(score, source, lead) for score in others)]
+        for score in scores:
+            score.problem = score.problem or (
+                None if score.quality else "It fails on these inputs."
+            )
+        self._time([score for score in scores if score.quality])
+        return scores
+
+    def _reads_alike(self, subject: Subject, lead: Subject) -> bool:
+        related = not subject.version or subject.model == lead.model
+        same_data = (
+            self._settings.data
+            or subject.samples_key == lead.samples_key
+            or (related and subject.samples_key is None)
+        )
+        unset = subject.options.preprocess == self._config.model.preprocess
+        borrows = not subject.version and not subject.assets and unset
+        return bool(same_data) and (borrows or subject.reading == lead.reading)
+
+    def _score(self, score: Score, source: Subject, lead: Subject) -> Score:
+        reference, entry = source.entries[0], score.entry
+        request = m.Evaluate(entry.runnable, reference.runnable, source.options.accuracy.message())
+        try:
+            found = self._ask(
+                f"scoring {score.subject.model} {entry.variant}", entry, request, m.Evaluated
+            )
+        except StageError as error:
+            score.problem = _problem(error)
+            return score
+        score.quality, score.size_bytes = found.quality, found.size_bytes
+        score.problem = found.quality.refusal if found.quality else None
+        score.is_real = self._samples(lead) is not None
+        if reference is not entry:
+            score.reference = f"{source.name} {reference.variant}".strip()
+        if found.fixed_batch and found.quality and entry is score.subject.entries[0]:
+            self.notes.append(
+                f"{score.subject.name}: it takes {found.fixed_batch} samples at a time."
+            )
+        return score
+
+    def _time(self, scores: list[Score]) -> None:
+        heats: list[list[Score]] = []
+        for score in sorted(scores, key=lambda own: self._environment(own.entry)):
+            last = heats[-1] if heats else []
+            alike = last and self._environment(last[0].entry) == self._environment(score.entry)
+            if alike and sum(own.size_bytes or 0 for own in (*last, score)) < _MAX_BYTES:
+                last.append(score)
+            else:
+                heats.append([score])
+        for heat in heats:
+            request = m.Pace(tuple(s.entry.runnable for s in heat), _TIMING_SECONDS * len(heat))
+            try:
+                timings = self._ask("timing", heat[0].entry, request, m.Raced).timings
+            except StageError as error:
+                for score in heat:
+                    score.problem = f"It was not timed: {_problem(error)}"
+                continue
+            for score, timing in zip(heat, timings, strict=True):
+                score.timing = timing
+
+    def _environment(self, entry: Entry) -> str:
+        table = self._config.providers.get(entry.provider)
+        return f"{entry.runnable.session.provider} {table and table.python}"
+
+
+def _link_targets(path: Path, depth: int) -> Iterator[Path]:
+    """The folders that links at or under `path` lead into, which a sandbox must show too."""
+    if path.is_symlink():
+        yield target if (target := path.resolve()).is_dir() else target.parent
+    for inner in path.iterdir() if depth and os.access(path, os.R_OK) and path.is_dir() else ():
+        yield from _link_targets(inner, depth - 1)
+
+
+def _problem(error: StageError) -> str:
+    # The log and the request go with the temporary folder.
+    hint = without_command(error.failure).hint
+    return f"{error.failure.message} {'' if ' log' in hint else hint}".strip()

@@ -1,0 +1,53 @@
+"""Remove what `[retention]` no longer keeps. `latest` always stays, with its snapshot."""
+
+from __future__ import annotations
+
+import shutil
+import time
+from datetime import UTC, datetime, timedelta
+from pathlib import Path
+
+from sqlalchemy import Engine
+
+from onnxd.config import Config
+from onnxd.outbox.publish import ModelFolder
+from onnxd.store import expiry
+
+
+def prune(
+    config: Config, engine: Engine, model: str | None = None, dry_run: bool = False
+) -> list[Path]:
+    """Prune one model or all, and return what went."""
+    paths, (count, days) = config.paths, (config.retention.versions, config.retention.days)
+    removed, trash = [], paths.state / "jobs" / ".removed"
+    before = (datetime.now(UTC) - timedelta(days=min(days, 1e5))).isoformat()
+    for job_id, name, version in expiry.old_versions(engine, count, model):
+        outbox = ModelFolder(paths.outbox, name)
+        if version != outbox.latest() and paths.outbox.is_dir():
+            removed.append(outbox.path / str(version))
+            if not dry_run:
+                outbox.remove(version)
+                expiry.forget_version(engine, job_id)
+    for job_id, name in expiry.old_jobs(engine, count, before, model):
+        if not dry_run:
+            # Moved while the row is locked, so that `retry` cannot queue a job without files.
+            with expiry.forgetting_folder(engine, job_id) as still_finished:
+                if not still_finished:
+                    continue
+                trash.mkdir(parents=True, exist_ok=True)
+                if paths.job(job_id).exists():
+                    paths.job(job_id).rename(trash / str(job_id))
+                if len(name.encode()) < 256:
+                    ModelFolder(paths.outbox, name).failure_note(job_id).unlink(missing_ok=True)
+        removed.append(paths.job(job_id))
+    caches = () if model else paths.timing_cache.glob("*")
+    for left in () if model or dry_run else paths.submitted.glob("*"):
+        if left.stat().st_mtime < time.time() - 86400:  # A `submit` was killed while it copied.
+            shutil.rmtree(left, ignore_errors=True)
+    for file in [file for file in caches if file.stat().st_mtime < time.time() - days * 86400]:
+        removed.append(file)
+        if not dry_run:
+            file.unlink()
+    if not dry_run:
+        shutil.rmtree(trash, ignore_errors=True)
+    return removed

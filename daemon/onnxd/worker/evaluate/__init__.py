@@ -1,0 +1,1 @@
+"""Hold a model's answers against the source's."""

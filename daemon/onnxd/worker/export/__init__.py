@@ -1,0 +1,1 @@
+"""Turn a drop into the portable model."""

@@ -1,0 +1,110 @@
+"""The inputs of `compare`: a data set in batches, in the form that one model takes."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import onnx
+
+from onnxd.messages import Fed, Feed, Port, StageError
+from onnxd.worker import sessions
+from onnxd.worker.errors import explained
+from onnxd.worker.evaluate.adapter import Rebatched
+from onnxd.worker.evaluate.reference import Probe, Reference, Run
+from onnxd.worker.export import outputs
+from onnxd.worker.export.formats import sniff
+from onnxd.worker.graph.facts import GraphFacts
+from onnxd.worker.inputs.dimensions import Dimensions
+from onnxd.worker.inputs.fill import Filler
+from onnxd.worker.inputs.search import InputSearch
+from onnxd.worker.samples import split
+from onnxd.worker.samples.batches import Batch, Samples, write_batch
+from onnxd.worker.samples.context import Context, gather_assets
+from onnxd.worker.values import Values
+
+_GIVE_DATA = "Give samples with --data."
+
+
+def feed(request: Feed) -> Fed:
+    path = Path(request.graph.graph)
+    gather_assets(request.assets)
+    if sniff(path) != "onnx":
+        raise StageError("not-onnx", f"{path.name} is not an ONNX file.", "Submit it first.")
+    with explained("does-not-run", f"{path.name} does not load", "Submit it, to learn why."):
+        model = sessions.open_model(path, request.graph.session)
+        facts = GraphFacts(onnx.load(path, format="protobuf", load_external_data=False))
+    run = Rebatched(model).run
+    if request.samples and facts.inputs:
+        hints, classes = request.hints, outputs.class_count(facts)
+        ports = _with_any_batch(facts.inputs)
+        context = Context(request.samples, ports, classes, hints.image_defaults, hints.label_names)
+        samples = split.read_samples(context, request.preprocess)
+        timed, notes = _write_samples(request, samples, context), context.notes
+        if not (labelled := samples.labels is not None) and not notes:
+            why = "the samples have no labels" if classes else "its outputs are no class scores"
+            notes.append(f"There is no accuracy, as {why}.")
+    else:
+        timed, labelled = _write_made_up(request, facts, run), False
+        notes = [f"The inputs were made up, so only latency and size tell much. {_GIVE_DATA}"]
+    with explained("samples", f"{path.name} does not run on the samples", "Check their values."):
+        probes = [Probe(timed, run(timed))]
+    rules = outputs.learn_rules(facts, probes, run)
+    rules.measures = outputs.measures(facts, request.accuracy, request.hints.classifier or labelled)
+    Reference(probes, rules).save()
+    return Fed(tuple(notes))
+
+
+def _with_any_batch(ports: list[Port]) -> list[Port]:
+    batch = (ports[0].shape or ())[:1]
+    return [
+        replace(port, shape=("batch", *port.shape[1:]))
+        if port.shape and port.shape[:1] == batch
+        else port
+        for port in ports
+    ]
+
+
+def _chosen(samples: Samples, limit: int | None) -> list[int]:
+    count = len(samples.identities)
+    wanted = min(limit or count, count)
+    # The first of samples that are sorted by class would all be of one.
+    if samples.labels is not None and (np.diff(samples.labels) >= 0).all():
+        return [index * count // wanted for index in range(wanted)]
+    return list(range(wanted))
+
+
+def _write_samples(request: Feed, samples: Samples, context: Context) -> Values:
+    """Return the batch to time."""
+    if not (rows := _chosen(samples, request.limit)):
+        raise StageError("samples", f"{context.name} holds no samples.", context.npz_hint())
+    size = 1 if samples.one_at_a_time else request.batch_size
+    timed = split.fit(samples.feeds(rows[:size]), context)
+    if samples.lengths:
+        rows.sort(key=samples.lengths.__getitem__)
+    for index, start in enumerate(range(0, len(rows), size)):
+        group = rows[start : start + size]
+        labels = None if samples.labels is None else samples.labels[group]
+        feeds = split.fit(samples.feeds(group), context)
+        write_batch("judge", index, Batch(feeds, labels, len(group)))
+    return timed
+
+
+def _write_made_up(request: Feed, facts: GraphFacts, run: Run) -> Values:
+    dimensions = Dimensions(facts, request.shapes, {})
+    search = InputSearch(dimensions, Filler(facts, {}), run)
+    if not (probes := search.probes({}, [])):
+        raise StageError("no-inputs", f"No made-up inputs suit it: {search.problem}.", _GIVE_DATA)
+    feeds = probes[0].feeds
+    write_batch("judge", 0, Batch(feeds, None, 1))
+    batched = {
+        name: np.resize(value, (request.batch_size, *value.shape[1:]))
+        for name, value in feeds.items()
+        if getattr(value, "ndim", 0) > 1 and len(value) == 1
+    }
+    try:
+        run(feeds | batched)
+    except Exception:  # Its first axis is not one of samples.
+        return feeds
+    return feeds | batched

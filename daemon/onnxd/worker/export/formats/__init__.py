@@ -1,0 +1,87 @@
+"""Tell formats apart by content, and open each as a `Source`."""
+
+from __future__ import annotations
+
+import pkgutil
+import zipfile
+from pathlib import Path
+
+from onnxd.messages import SNAPSHOT, Export, StageError
+from onnxd.worker.export.formats.source import Source
+
+# Named, not imported: an ONNX file must not pay for importing torch.
+OPENERS = {
+    "onnx": "onnxd.worker.export.formats.onnx_file:OnnxFile",
+    "checkpoint": "onnxd.worker.export.formats.checkpoint:open_checkpoint",
+    "safetensors": "onnxd.worker.export.formats.checkpoint:open_checkpoint",
+    "torchscript": "onnxd.worker.export.formats.programs:open_torchscript",
+    "pt2": "onnxd.worker.export.formats.programs:open_program",
+    "pretrained": "onnxd.worker.export.formats.pretrained:open_pretrained",
+}
+_ACCEPTED = "Drop an ONNX file, a PyTorch checkpoint, or a Hugging Face or timm folder."
+_AGAIN = "Copy or download it again, and compare its size with the original's."
+_FOREIGN = {
+    b"\x89HDF": ("a Keras or HDF5 file", "Convert it to ONNX, for example with tf2onnx."),
+    b"GGUF": ("a GGUF file", "Drop the Hugging Face folder that it was made from."),
+    b"TFL3": ("a TensorFlow Lite file", "Convert it to ONNX, for example with tf2onnx."),
+    b"ORTM": ("in the .ort format, which cannot be changed", "Drop the .onnx file behind it."),
+    b"\x1f\x8b": ("a compressed archive", "Unpack it, and drop what it holds."),
+    b"<!DO": ("a web page", "The download gave a page in place of the model: use the raw link."),
+    b"<htm": ("a web page", "The download gave a page in place of the model: use the raw link."),
+}
+
+
+def open_source(request: Export) -> Source:
+    name = request.drop.source
+    path = Path(request.trained) if request.trained else Path(SNAPSHOT, name)
+    kind = "pretrained" if request.drop.kind == "pretrained" else sniff(path)
+    source: Source = pkgutil.resolve_name(OPENERS[kind])(request, path)
+    return source
+
+
+def shown(path: Path) -> str:
+    """The name by which the user knows a file."""
+    return str(path.relative_to(SNAPSHOT)) if path.is_relative_to(SNAPSHOT) else path.name
+
+
+def sniff(path: Path) -> str:
+    name = shown(path)
+    if not path.is_file():
+        raise StageError("missing-part", f"{name} is missing.", "Add it to the drop.")
+    with path.open("rb") as file:
+        head = file.read(512)
+    if not head:
+        raise StageError("empty", f"{name} is empty.", _AGAIN)
+    if head.startswith(b"version https://git-lfs"):
+        message = f"{name} is a Git LFS pointer, not the model itself."
+        raise StageError("lfs-pointer", message, "Run `git lfs pull`, and drop the real file.")
+    if head.startswith(b"PK\x03\x04"):
+        return _sniff_archive(path, name)
+    if path.name.endswith(".index.json") or (head[8:9] == b"{" and not any(head[4:8])):
+        return "safetensors"
+    if head[:1] == b"\x80" and b"\x8a\x0al\xfc\x9cF\xf9 j\xa8P\x19" in head[:32]:
+        return "checkpoint"  # The magic number of torch.save before zip archives.
+    for magic, (what, hint) in _FOREIGN.items():
+        if head.startswith(magic) or head[4:8] == magic:
+            raise StageError("unknown-format", f"{name} is {what}.", hint)
+    if head[:1] == b"\x80":
+        message = f"{name} is a pickle that torch.save did not write."
+        hint = "Use torch.save, or convert it to ONNX (skl2onnx does so for scikit-learn)."
+        raise StageError("unknown-format", message, hint)
+    if head[:1] in b"\x08\x12\x3a\x42":  # The fields with which a ModelProto can start.
+        return "onnx"
+    raise StageError("unknown-format", f"{name} is not a model that onnxd knows.", _ACCEPTED)
+
+
+def _sniff_archive(path: Path, name: str) -> str:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            members = {member.rpartition("/")[2] for member in archive.namelist()}
+    except (zipfile.BadZipFile, OSError) as error:
+        raise StageError("corrupt", f"{name} is truncated or damaged.", _AGAIN) from error
+    markers = {"archive_format": "pt2", "constants.pkl": "torchscript", "data.pkl": "checkpoint"}
+    for marker, kind in markers.items():
+        if marker in members:
+            return kind
+    message = f"{name} is a zip archive, but not one that PyTorch wrote."
+    raise StageError("unknown-format", message, f"Unpack it if it holds a model. {_ACCEPTED}")

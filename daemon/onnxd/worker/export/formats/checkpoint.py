@@ -1,0 +1,138 @@
+"""Weights in any PyTorch container, and whole pickled modules."""
+
+from __future__ import annotations
+
+import importlib.util
+import json
+import sys
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+
+from onnxd.messages import Export, StageError
+from onnxd.worker.errors import explained, listed, require_trust
+from onnxd.worker.export.formats import architectures, shown, sniff, unpickle, weights
+from onnxd.worker.export.formats.definition import TEMPLATE, Script
+from onnxd.worker.export.formats.examples import example_inputs
+from onnxd.worker.export.formats.torch_source import TorchSource
+from onnxd.worker.export.formats.unpickle import Inert
+
+
+def read_checkpoint(path: Path) -> Any:
+    kind = sniff(path)
+    hint = "Copy it again, and compare its size with the original's."
+    with explained("corrupt", f"{shown(path)} is truncated or damaged", hint):
+        if path.name.endswith(".index.json"):
+            shards = sorted(set(json.loads(path.read_bytes())["weight_map"].values()))
+            parts = [read_checkpoint(path.with_name(shard)) for shard in shards]
+            return {key: tensor for part in parts for key, tensor in part.items()}
+        return (
+            safetensors.torch.load_file(path)
+            if kind == "safetensors"
+            else unpickle.load_inert(path)
+        )
+
+
+def open_checkpoint(request: Export, path: Path) -> TorchSource:
+    checkpoint = read_checkpoint(path)
+    modules = dict(_modules(checkpoint))
+    has_weights = any("." in key for _, state in weights.state_dicts(checkpoint) for key in state)
+    if modules and ("" in modules or request.weights in modules or not has_weights):
+        place = request.weights if request.weights in modules else next(iter(modules))
+        return _whole_module(request, path, place or "", modules[place or ""])
+    return from_weights(request, shown(path), checkpoint, request.architecture)
+
+
+def _definition_name(request: Export) -> str:
+    drop = request.drop
+    return "model.py" if "/" in drop.source else f"{drop.model}.py"
+
+
+def from_weights(
+    request: Export, name: str, checkpoint: Any, architecture: str | None, **arguments: Any
+) -> TorchSource:
+    options = weights.choose(checkpoint, request.weights, name)
+    state = next(iter(options.values()))
+    if not request.drop.definition and not architecture:
+        raise _undefined(request, name, state)
+    # Plain weights of a known architecture never need code, whatever script lies beside them.
+    use_script = request.drop.definition and (not architecture or request.code == "trust")
+    script = Script(request.drop.definition or "", request.code) if use_script else None
+    if architecture:
+        built = architectures.build_architecture(architecture, state, request.code, **arguments)
+    else:
+        assert script
+        built = architectures.Architecture(script.call("build_model"))
+    if not isinstance(built.module, torch.nn.Module):
+        message = f"The model was built as {type(built.module).__name__}, not a torch.nn.Module."
+        raise StageError("definition", message, "Return the module itself.")
+    notes = weights.load_strictly(built.module, options, name)
+    example = example_inputs(request, built.module, script, built.image_size)
+    source = TorchSource("state dict", name, request, built.module, example)
+    source.notes += notes + built.notes
+    source.hints.classifier = (
+        built.image_size is not None and getattr(built.module, "num_classes", 1) != 0
+    )
+    source.hints.image_defaults, source.hints.label_names = built.image_defaults, built.label_names
+    return source
+
+
+def _undefined(request: Export, name: str, state: weights.State) -> StageError:
+    message = f"{name} holds weights, but nothing says what model they belong to."
+    options = "onnxd.toml" if "/" in request.drop.source else f"{request.drop.model}.toml"
+    hint = (
+        f"Add {_definition_name(request)} beside it, with {TEMPLATE}; or for a torchvision or "
+        f'timm model add {options} with a line such as architecture = "torchvision:resnet50".'
+    )
+    if found := architectures.matching(state):
+        message += f" Their keys and shapes match {listed(found, 12)}."
+        hint = (
+            f'Add {options} beside it with the line architecture = "{found[0]}", or with the '
+            "other match that it was trained as: the same weights can compute different things."
+        )
+    return StageError("no-definition", message, hint)
+
+
+def _modules(checkpoint: Any) -> Iterator[tuple[str, Inert]]:
+    if isinstance(checkpoint, Inert) and "_modules" in checkpoint:
+        yield "", checkpoint
+    elif isinstance(checkpoint, Mapping):
+        for key in sorted(checkpoint, key=lambda key: key != "model"):
+            if isinstance(checkpoint[key], Inert) and "_modules" in checkpoint[key]:
+                yield key, checkpoint[key]
+
+
+def _classes(module: Inert) -> Iterator[tuple[str, str]]:
+    yield module.origin
+    for child in module.get("_modules", {}).values():
+        if isinstance(child, Inert):
+            yield from _classes(child)
+
+
+def _whole_module(request: Export, path: Path, place: str, inert: Inert) -> TorchSource:
+    name, definition = shown(path), request.drop.definition
+    script = Script(definition, request.code) if definition else None
+    for home, kind in _classes(inert):
+        package = home.partition(".")[0]
+        importable = package != "__main__" and (
+            package in sys.modules or importlib.util.find_spec(package)
+        )
+        if not importable and not (script and script.has(kind)):
+            raise StageError(
+                "no-definition",
+                f"{name} is a whole pickled model, and its class {kind} (from {home}) is not here.",
+                f"Add the class {kind} to {definition or _definition_name(request)} beside it, "
+                "with example_inputs(), which returns a tuple of tensors.",
+            )
+    require_trust(request.code, f"{name}, a whole pickled model,")
+    with explained("corrupt", f"{name} cannot be unpickled", "Save model.state_dict() instead."):
+        loaded = unpickle.load_trusted(path, script.module if script else None)
+    module = loaded[place] if place else loaded
+    while isinstance(module, torch.nn.DataParallel | torch.nn.parallel.DistributedDataParallel):
+        module = module.module
+    return TorchSource(
+        "pickled module", name, request, module, example_inputs(request, module, script)
+    )

@@ -1,0 +1,96 @@
+"""Example inputs for a PyTorch model: from its definition, its samples or its options."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from onnxd.messages import SNAPSHOT, Export, StageError
+from onnxd.worker.export.formats.definition import Script
+from onnxd.worker.samples.arrays import load_arrays
+
+
+@dataclass
+class Example:
+    """Arguments by name. The first `positional` of them are passed by position."""
+
+    arguments: dict[str, Any]
+    positional: int
+    # Dynamic axes by input, where the format knows them; else they are found by trial.
+    axes: dict[str, dict[int, str]] | None = None
+    constants: dict[str, Any] = field(default_factory=dict)
+
+
+def parameter_names(module: Any) -> list[str]:
+    if isinstance(module, torch.jit.ScriptModule):
+        return [argument.name for argument in module.forward.schema.arguments[1:]]  # type: ignore[attr-defined]
+    parameters = inspect.signature(module.forward).parameters.values()
+    return [p.name for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+
+
+def named(module: Any, values: tuple[Any, ...], keywords: Mapping[str, Any]) -> Example:
+    names = parameter_names(module)
+    names += [f"input_{i}" if len(values) > 1 else "input" for i in range(len(names), len(values))]
+    return Example(dict(zip(names, values, strict=False)) | dict(keywords), len(values))
+
+
+def _from_mapping(module: Any, given: Mapping[str, Any]) -> Example:
+    if set(given) <= set(parameter_names(module)):
+        return Example(dict(given), 0)
+    return Example(dict(given), len(given))
+
+
+def example_inputs(
+    request: Export, module: Any, script: Script | None, image: tuple[int, ...] | None = None
+) -> Example:
+    if script and script.has("example_inputs"):
+        given = script.call("example_inputs")
+        if isinstance(given, Mapping):
+            takes_keywords = (
+                set(given) <= set(parameter_names(module)) or len(parameter_names(module)) != 1
+            )
+            return named(module, (), given) if takes_keywords else named(module, (given,), {})
+        return named(module, tuple(given) if isinstance(given, tuple | list) else (given,), {})
+    samples = request.drop.samples
+    if samples and samples.endswith(".npz"):
+        arrays = load_arrays(Path(SNAPSHOT, samples), samples)
+        arrays.pop("labels", None)
+        tensors = {
+            name: torch.tensor(a[:2] if a.ndim else a)
+            for name, a in arrays.items()
+            if a.dtype.kind in "biuf"
+        }
+        tensors = {n: t.float() if t.is_floating_point() else t for n, t in tensors.items()}
+        if len(tensors) == 1:
+            return named(module, tuple(tensors.values()), {})
+        return _from_mapping(module, tensors)
+    if request.shapes:
+        # A model that starts with a table takes indices.
+        leaves = (inner for inner in module.modules() if not any(inner.children()))
+        first = next(leaves, module)
+        indexed = getattr(first, "original_name", type(first).__name__) == "Embedding"
+        return _from_mapping(
+            module,
+            {
+                name: torch.ones(shape.opt, dtype=torch.int64)
+                if indexed
+                else torch.randn(shape.opt)
+                for name, shape in request.shapes.items()
+            },
+        )
+    if image:
+        size = request.preprocess.crop or request.preprocess.resize or image[1:]
+        return named(module, (torch.randn(2, image[0], size[0], size[-1]),), {})
+    first_name = next(iter(parameter_names(module)), "input")
+    raise StageError(
+        "no-example",
+        f"Nothing says what inputs {request.drop.source} takes.",
+        f"Define example_inputs() in {request.drop.definition or 'a .py file of the same name'}, "
+        f"or drop an .npz of samples, or give [shapes] in the options file, such as "
+        f"{first_name} = [1, 3, 224, 224].",
+    )

@@ -1,0 +1,29 @@
+"""Run a training script, whose ONNX file goes on through the pipeline."""
+
+from __future__ import annotations
+
+import os
+import shutil
+from pathlib import Path
+
+from onnxd.messages import WORK, StageError, Train, Trained
+from onnxd.worker.export.formats.definition import Script
+
+
+def train(request: Train) -> Trained:
+    script = Script(request.drop.source, request.code, Path(WORK, "script").absolute())
+    output, scratch = Path(WORK, "trained").absolute(), Path(WORK, "scratch").absolute()
+    for folder in (output, scratch):
+        shutil.rmtree(folder, ignore_errors=True)  # From an attempt that was interrupted.
+        folder.mkdir(parents=True)
+    returned = script.call("train_and_export", str(output), str(scratch))
+    places = (output, script.folder) if isinstance(returned, str | os.PathLike) else ()
+    for path in ((place / returned).resolve() for place in places):
+        if path.is_file() and path.is_relative_to(Path.cwd()):
+            return Trained(str(path.relative_to(Path.cwd())))
+    raise StageError(
+        "script",
+        f"train_and_export() in {script.name} returned {returned!r:.200}, which is no file in "
+        "output_dir.",
+        "Write the ONNX file under output_dir, and return its path.",
+    )

@@ -1,0 +1,169 @@
+"""Turn a drop into the portable model, and prove it against the source."""
+
+from __future__ import annotations
+
+import itertools
+import shutil
+import time
+import traceback
+from collections import Counter
+from pathlib import Path
+from typing import Literal
+
+import onnx
+
+from onnxd.messages import PORTABLE, Export, Exported, SampleHints, StageError
+from onnxd.worker import sessions
+from onnxd.worker.errors import brief
+from onnxd.worker.evaluate.reference import Reference
+from onnxd.worker.export import outputs
+from onnxd.worker.export.formats import open_source
+from onnxd.worker.export.formats.source import Source
+from onnxd.worker.export.probing import REAL_PROBES, Probing
+from onnxd.worker.graph import protos
+from onnxd.worker.graph.facts import GraphFacts
+from onnxd.worker.samples.batches import read_batches
+from onnxd.worker.samples.context import gather_assets
+
+_QUANTIZED = (
+    *("QLinear", "QuantizeLinear", "DequantizeLinear", "MatMulInteger", "ConvInteger"),
+    *("DynamicQuantize", "MatMulNBits", "QAttention", "QGemm"),
+)
+
+
+def export(request: Export) -> Exported:
+    gather_assets(request.drop.assets)
+    source, path = open_source(request), Path(PORTABLE)
+    errors: dict[str, str] = {}
+    for strategy, write in source.strategies():
+        shutil.rmtree(path.parent, ignore_errors=True)
+        path.parent.mkdir(parents=True)
+        try:
+            write(path)
+            return _Verification(request, source, path).run(strategy, errors)
+        except StageError:
+            raise
+        except Exception as error:
+            print(f"--- {strategy} failed", flush=True)
+            traceback.print_exc()
+            # The exporter wraps the error that matters in advice about itself.
+            cause = error
+            while type(cause).__module__.startswith("torch.onnx") and isinstance(
+                cause.__cause__, Exception
+            ):
+                cause = cause.__cause__
+            errors[strategy] = brief(cause, 300)
+    raise source.failure(errors)
+
+
+def _check(path: Path) -> str:
+    """The checker errs both ways, so its verdict is recorded and the runtime decides."""
+    try:
+        onnx.checker.check_model(path)
+    except Exception as error:
+        return brief(error, 200).removeprefix("ValidationError: ")
+    return "passed"
+
+
+def _precision(model: onnx.ModelProto) -> Literal["float32", "half", "quantized"]:
+    nodes = list(protos.all_nodes(model.graph))
+    if any(node.op_type.startswith(_QUANTIZED) for node in nodes):
+        return "quantized"
+    types = {tensor.data_type for _, tensor in protos.all_tensors(model.graph)}
+    types |= {protos.element(v.type).elem_type for v in (*model.graph.input, *model.graph.output)}
+    types |= {protos.attribute(node, "to", 0) for node in nodes if node.op_type == "Cast"}
+    return "half" if types & {onnx.TensorProto.FLOAT16, onnx.TensorProto.BFLOAT16} else "float32"
+
+
+def _attention_blocks(facts: GraphFacts) -> int:
+    """Softmaxes that feed a product of two activations, and blocks that came fused."""
+
+    def attends(name: str) -> bool:
+        products = (use.node for use in facts.uses(name) if use.node.op_type == "MatMul")
+        return any(node.input[1] not in facts.weights for node in products)
+
+    nodes = {id(node): node for node in facts.producers.values()}.values()
+    return sum(
+        node.op_type.endswith("Attention")
+        or (node.op_type == "Softmax" and attends(node.output[0]))
+        for node in nodes
+    )
+
+
+class _Verification:
+    def __init__(self, request: Export, source: Source, path: Path) -> None:
+        self.request, self.source, self.path = request, source, path
+        model = onnx.load(path, load_external_data=False)
+        self.opset, self.precision = protos.default_opset(model), _precision(model)
+        self.ir_version = model.ir_version
+        self.operators = Counter(node.op_type for node in protos.all_nodes(model.graph))
+        self.facts = GraphFacts(model)
+        self.probing = Probing(request, source, self.facts)
+        self.notes = self.probing.notes
+
+    def run(self, strategy: str, earlier: dict[str, str]) -> Exported:
+        request, source, facts = self.request, self.source, self.facts
+        checker = _check(self.path)
+        if checker != "passed":
+            self.notes.append(
+                f"Warning: the ONNX checker objects, but the runtime runs it: {checker}"
+            )
+        run = sessions.open_plain(self.path, source.hints.libraries).run
+        probes = self.probing.probes()
+        rules = outputs.learn_rules(facts, probes, source.run)
+        rules.measures = outputs.measures(
+            facts, request.accuracy, source.hints.classifier or self.probing.labelled
+        )
+        outputs.add_scores(self.path, facts, probes, rules, source.hints.libraries)
+        reference = Reference(probes, rules)
+        tolerance = request.tolerance if self.precision == "float32" else request.half_tolerance
+        errors = reference.verify(run, tolerance)
+
+        # The other samples too, as far as time allows: the gate takes this model for the source.
+        end = time.monotonic() + request.seconds
+        for batch in itertools.chain(
+            itertools.islice(read_batches("judge"), REAL_PROBES, None), read_batches("tune")
+        ):
+            if time.monotonic() > end:
+                break
+            probe = self.probing.real_probe(batch)
+            # Ties cannot be told without the scores, so indices are left to the probes.
+            probe.expected = {k: v for k, v in probe.expected.items() if k not in rules.picks}
+            reference.check(probe, run, tolerance)
+        reference.save()
+
+        evidence, why = outputs.evidence(probes, rules)
+        self.notes += [why] if why else []
+        self.notes += [
+            f'Output "{name}" is random, so its values were not compared.' for name in rules.random
+        ]
+        if source.format != "onnx":
+            self.notes += [f"Export by {name} failed: {text}" for name, text in earlier.items()]
+        return Exported(
+            format=source.format,
+            strategy=strategy,
+            opset=self.opset,
+            ir_version=self.ir_version,
+            checker=checker,
+            inputs=tuple(facts.inputs),
+            outputs=tuple(facts.outputs),
+            precision=self.precision,
+            operators=dict(self.operators),
+            attention_blocks=_attention_blocks(facts),
+            size_bytes=protos.size_on_disk(self.path),
+            evidence=evidence,
+            error=max(errors.values()),
+            shapes=tuple(probe.shape for probe in reference.timed()),
+            random_outputs=tuple(rules.random),
+            tune_samples=self.probing.tuning,
+            judge_samples=self.probing.judging,
+            kv_cache=source.hints.kv_cache,
+            libraries=source.hints.libraries,
+            notes=tuple(self.notes),
+            versions=sessions.versions() | {"onnx": onnx.__version__} | source.hints.versions,
+            sample_hints=SampleHints(
+                source.hints.classifier or self.probing.labelled,
+                tuple(source.hints.label_names),
+                source.hints.image_defaults,
+            ),
+        )

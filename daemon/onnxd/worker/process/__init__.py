@@ -1,0 +1,1 @@
+"""Start a worker, and hand its request to the right function."""

@@ -1,0 +1,1 @@
+"""Prove that a provider works, and compile for it."""

@@ -1,0 +1,60 @@
+"""Save a graph as the runtime has optimized it, so that loading it optimizes nothing."""
+
+from __future__ import annotations
+
+import platform
+import shutil
+from collections import Counter
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import onnx
+import onnxruntime as ort
+
+from onnxd import runtime
+from onnxd.messages import Session
+from onnxd.worker import sessions
+from onnxd.worker.graph.protos import LARGE, all_nodes, size_on_disk
+
+
+def save_optimized(graph: Path, folder: Path, session: Session) -> tuple[Session, Counter[str]]:
+    """Write `folder`/model.onnx. Return the settings that run it, and its operators."""
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir(parents=True)
+    options = ort.SessionOptions()
+    options.optimized_model_filepath = str(folder / "model.onnx")
+    config = {"session.disable_prepacking": "1"}
+    if size_on_disk(graph) > LARGE:
+        # Without this the saved graph would go on pointing at the source's data file.
+        config["session.optimized_model_external_initializers_file_name"] = "model.onnx.data"
+        config["session.optimized_model_external_initializers_min_size_in_bytes"] = "1024"
+    sessions.open_model(graph, replace(session, config=session.config | config), options)
+    nodes = list(all_nodes(onnx.load(folder / "model.onnx", load_external_data=False).graph))
+    requires = session.requires | (_requirements(nodes) if session.provider == runtime.CPU else {})
+    operators = Counter(node.op_type for node in nodes)
+    return replace(session, optimization="disabled", requires=requires), operators
+
+
+def save_ort(folder: Path, session: Session) -> None:
+    options = ort.SessionOptions()
+    options.optimized_model_filepath = str(folder / "model.ort")
+    options.add_session_config_entry("session.save_model_format", "ORT")
+    sessions.open_model(folder / "model.onnx", session, options)
+
+
+def _requirements(nodes: list[onnx.NodeProto]) -> dict[str, Any]:
+    """What of this processor the optimizer has built into the graph."""
+    features = []
+    if any(node.domain == "com.microsoft.nchwc" for node in nodes):
+        features.append("avx512f")  # Weights are laid out in blocks of 16 with it, and 8 without.
+    elif not any(node.domain == "com.ms.internal.nhwc" or "Nhwc" in node.op_type for node in nodes):
+        return {}
+    here = runtime.cpu_features()
+    return {"machine": platform.machine(), "cpu_features": {f: f in here for f in features}}
+
+
+def stamps(cache: Path) -> dict[str, int]:
+    """What changes when a provider compiles again in spite of its cache."""
+    files = (path for path in cache.rglob("*") if path.is_file())
+    return {str(path.relative_to(cache)): path.stat().st_mtime_ns for path in files}

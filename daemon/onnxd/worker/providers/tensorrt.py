@@ -1,0 +1,104 @@
+"""Build a TensorRT engine, with a profile for every dynamic input of every subgraph."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from pathlib import Path
+
+from onnxd import runtime
+from onnxd.messages import TIMING_CACHE, Compile, Session, ShapeRange, StageError
+from onnxd.worker.errors import brief, listed
+from onnxd.worker.providers import probe
+from onnxd.worker.providers.compile import stamps
+from onnxd.worker.providers.profiles import Profile
+
+_MISSING = re.compile(r"Following input\(s\) has no associated shape profiles provided: (.*)")
+_OPTIONS = {limit: f"trt_profile_{limit}_shapes" for limit in ("min", "opt", "max")}
+
+
+def profile_options(ranges: dict[str, ShapeRange], given: dict[str, str]) -> dict[str, str]:
+    """The three options. What the administrator has `given` for a tensor stands."""
+    options: dict[str, str] = {}
+    for limit, option in _OPTIONS.items():
+        entries = [entry for entry in given.get(option, "").split(",") if entry]
+        named = {entry.partition(":")[0] for entry in entries}
+        for name, shapes in ranges.items():
+            if name not in named:
+                entries.append(f"{name}:{'x'.join(map(str, getattr(shapes, limit)))}")
+        options |= {option: ",".join(entries)} if entries else {}
+    return options
+
+
+def _uncovered(names: list[str], why: str) -> StageError:
+    return StageError(
+        "profile",
+        f"TensorRT needs the shapes of {listed(names)}, but {why}.",
+        f"Give them in {', '.join(_OPTIONS.values())} under [probe.tensorrt.options], or "
+        "keep their operators out of TensorRT with trt_op_types_to_exclude.",
+    )
+
+
+def cover(
+    profile: Profile, given: dict[str, str], build: Callable[[dict[str, str]], None]
+) -> dict[str, ShapeRange]:
+    """Build until no subgraph lacks a profile: the provider names those of one at a time."""
+    ranges = dict(profile.inputs)
+    while True:
+        if odd := [name for name in ranges if re.search("[:,]", name)]:
+            message = f"TensorRT's profiles cannot name {listed(odd)}, for the colon or comma."
+            raise StageError("profile", message, "Rename them in the model.")
+        print(f"Building the engine, with profiles for {listed(list(ranges))}", flush=True)
+        try:
+            build(profile_options(ranges, given))
+            return ranges
+        except Exception as error:
+            if not (found := _MISSING.search(str(error))):
+                raise
+        names = [name.strip() for name in found[1].split(",")]
+        if ranges.keys() >= set(names):
+            raise _uncovered(names, "it does not accept those that the model gives")
+        try:
+            ranges |= profile.inner(names)
+        except Exception as error:
+            raise _uncovered(names, f"they cannot be measured: {brief(error, 150)}") from error
+
+
+def build_engine(
+    path: Path, request: Compile, cache: Path, build: Callable[[Session, dict[str, str]], None]
+) -> Session:
+    given, key = request.session.provider_options, cache.parent.name
+    options = given | {"trt_engine_cache_enable": "True", "trt_engine_cache_prefix": key}
+    session = replace(request.session, provider_options=options)
+    Path(TIMING_CACHE).mkdir(exist_ok=True)
+    while_building = {
+        "trt_timing_cache_enable": "True",
+        "trt_timing_cache_path": str(Path(TIMING_CACHE).absolute()),
+        "trt_detailed_build_log": "True",
+    }
+    profile = Profile(path, request.shapes, session.libraries)
+    ranges = cover(profile, given, lambda shapes: build(session, shapes | while_building))
+    profiles = profile_options(ranges, given)
+    # A subgraph that finds other names here than in its cached profile is built again. Without
+    # the options, it takes the cached profile as it is.
+    cached = stamps(cache)
+    build(session, profiles | while_building)
+    options = {name: value for name, value in options.items() if name not in profiles}
+    if stamps(cache) == cached:
+        options |= profiles
+    requires = {
+        "gpu": probe.hardware(session)["name"],
+        "tensorrt": runtime.tensorrt_version(),
+        "shapes": limits(profiles, profile.inputs),
+    }
+    return replace(session, provider_options=options, requires=requires)
+
+
+def limits(profiles: dict[str, str], inputs: Iterable[str]) -> dict[str, list[list[int]]]:
+    """The least and the greatest shape of each input, as the engine was really built."""
+    ends = [
+        dict(entry.split(":") for entry in profiles.get(_OPTIONS[end], "").split(",") if entry)
+        for end in ("min", "max")
+    ]
+    return {name: [list(map(int, end[name].split("x"))) for end in ends] for name in inputs}
