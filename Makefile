@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: install run test lock
+.PHONY: install run test unit lock
 
 install: .venv/installed
 
@@ -10,6 +10,7 @@ install: .venv/installed
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --requirement requirements.lock
 	$(BIN)/pip install --no-deps --no-build-isolation --editable .
+	$(BIN)/python -m compileall -q daemon  # The sandbox cannot write bytecode.
 	touch $@
 
 run: install
@@ -21,6 +22,9 @@ test: install
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	$(BIN)/pytest --numprocesses 3 --dist loadfile
+
+unit: install
+	$(BIN)/pytest tests/unit
 
 # Pin what .venv holds. Run it on Linux x86-64, where the most packages apply.
 lock:

@@ -18,3 +18,10 @@ def site(tmp_path):
 def shared_site(tmp_path_factory):
     """One site for a whole file, so that many drops share one start of the daemon."""
     return Site(tmp_path_factory.mktemp("site"))
+
+
+@pytest.fixture
+def job_folder(tmp_path, monkeypatch):
+    """The working folder of a worker."""
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "snapshot").mkdir()

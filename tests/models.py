@@ -1,5 +1,8 @@
 """Tiny generated ONNX models."""
 
+import json
+from dataclasses import asdict
+
 import numpy as np
 import onnx
 import onnxruntime as ort
@@ -49,3 +52,14 @@ def confident_samples(model, count, width=32):
     (logits,) = run(model, features=features)
     keep = np.argsort(-np.diff(np.sort(logits)[:, -2:])[:, 0])[:count]
     return {"features": features[keep], "labels": logits[keep].argmax(1)}
+
+
+def publish(folder, model=None, **sessions):
+    """The least of a version that run.py loads."""
+    onnx.save(model or perceptron(), folder / "model.onnx")
+    artifacts = {
+        n: {"files": {"onnx": "model.onnx"}, "session": asdict(s)} for n, s in sessions.items()
+    }
+    (folder / "manifest.json").write_text(
+        json.dumps({"preference": list(sessions), "artifacts": artifacts})
+    )

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import runpy
+import shutil
 import sqlite3
 import subprocess
 import sys
@@ -27,6 +28,7 @@ class Site:
     def configure(
         self, code="sandbox", effort="quick", settle=0.2, grace=30, inbox="", security="", more=""
     ):
+        more += "\n[providers.cpu]" * ("[providers." not in more)
         (self.root / "config.toml").write_text(
             f"[inbox]\nsettle_seconds = {settle}\ngrace_seconds = {grace}\n{inbox}\n"
             f'[security]\ncode = "{code}"\n{security}\n[model]\neffort = "{effort}"\n'
@@ -43,9 +45,23 @@ class Site:
     def start(self, *words, **pipes):
         return subprocess.Popen(self._arguments(*words), cwd=self.root, text=True, **pipes)
 
+    def moved_from(self, old):
+        """The database holds full paths."""
+        with closing(sqlite3.connect(self.state / "onnxd.db")) as db, db:
+            for table, column in (("job", "path"), ("failure", "log")):
+                moved = f"UPDATE {table} SET {column} = replace({column}, ?, ?)"
+                db.execute(moved, [str(old), str(self.root)])
+        return self
+
+    def copy(self, root):
+        """For a test that changes a site which others share."""
+        copy = Site(root)
+        shutil.copytree(self.root, root, symlinks=True, dirs_exist_ok=True)
+        return copy.moved_from(self.root)
+
     def gate(self, **settings):
         (self.root / "gate").mkdir()
-        self.configure(security='readable = ["gate"]', more="[providers.cpu]", **settings)
+        self.configure(security='readable = ["gate"]', **settings)
         return Gate(self)
 
     def require(self, provider):

@@ -1,8 +1,17 @@
 """Tiny generated PyTorch and Hugging Face models."""
 
+import importlib
 import textwrap
 
-import torch
+
+class _Torch:
+    """Imported on first use, since every process of a test run collects every file."""
+
+    def __getattr__(self, name):
+        return getattr(importlib.import_module("torch"), name)
+
+
+torch = _Torch()
 
 PERCEPTRON = "self.layers = nn.Sequential(nn.Linear(16, 32), nn.ReLU(), nn.Linear(32, 4))"
 WORDS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "good", "bad", "film", "plot", "very", "not"]

@@ -6,7 +6,7 @@ import os
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from onnxd.runtime import Model
+    from onnxd.runtime.session import Model
 
 __version__ = "0.1.0"
 

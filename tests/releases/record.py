@@ -1,4 +1,4 @@
-"""Record what the installed onnxd stores and offers, for `test_releases.py` to hold it to.
+"""Record what the installed onnxd stores and offers, for `e2e/test_releases.py` to hold it to.
 
     PYTHONPATH=tests python tests/releases/record.py NAME
 

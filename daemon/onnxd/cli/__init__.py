@@ -2,7 +2,20 @@
 
 import typer
 
-from onnxd.cli import asking, operating, running
+from onnxd.cli import (
+    compare,
+    doctor,
+    init,
+    prune,
+    query,
+    reproduce,
+    retry,
+    rollback,
+    run,
+    show,
+    status,
+    submit,
+)
 
 app = typer.Typer(
     help="Drop a model into a folder; get back the fastest artifact that gives the same answers.",
@@ -12,9 +25,8 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 for command in (
-    *(running.run, operating.submit),
-    *(asking.status, asking.show, asking.query, asking.compare),
-    *(operating.retry, operating.cancel, operating.rollback, operating.prune),
-    *(running.reproduce, running.doctor, running.init, running.worker),
+    *(run.run, submit.submit, status.status, show.show, query.query, compare.compare),
+    *(retry.retry, retry.cancel, rollback.rollback, prune.prune),
+    *(reproduce.reproduce, doctor.doctor, init.init, run.worker),
 ):
     app.command()(command)

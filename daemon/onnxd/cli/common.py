@@ -97,3 +97,10 @@ def find_job(settings: Config, name: str, by_number: bool = True) -> dict[str, A
         nearest = difflib.get_close_matches(name, reports.models(db), n=1)
     hint = f'Did you mean "{nearest[0]}"?' if nearest else "`onnxd status` lists them."
     stop(f'there is no {"job or " * by_number}model "{name}". {hint}', 1)
+
+
+def mention_absent_daemon(settings: Config) -> None:
+    from onnxd.service.pidfile import running_daemon
+
+    if not running_daemon(settings.paths.state):
+        say("No daemon is running, so the queue waits for `onnxd run`.", err=True)

@@ -1,30 +1,91 @@
-"""What `onnxd compare` prints and writes."""
+"""`onnxd compare`."""
 
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Iterator, Sequence
+from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Annotated, Any
 
-from onnxd.cli.output import console, grid, write_csv
+import typer
+
+from onnxd.cli.common import (
+    ConfigFile,
+    configured,
+    stop,
+)
+from onnxd.cli.output import console, grid, spinner, write_csv
 from onnxd.outbox import phrases
-from onnxd.versions.compare import Score
+
+if TYPE_CHECKING:
+    from onnxd.versions.compare import Score
+
+
+def compare(
+    names: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="[MODEL|PATH]...",
+            help="MODEL, MODEL/VERSION, an ONNX file or a folder. Default: the whole outbox.",
+        ),
+    ] = None,
+    config: ConfigFile = None,
+    data: Annotated[
+        Path | None,
+        typer.Option(exists=True, help="Samples in any format. Default: each model's own."),
+    ] = None,
+    threads: Annotated[int | None, typer.Option(min=1, max=1024, help="For every model.")] = None,
+    limit: Annotated[int | None, typer.Option(min=1, help="Use only this many samples.")] = None,
+    batch_size: Annotated[int, typer.Option(min=1, help="Samples in one run.")] = 64,
+    output_csv: Annotated[
+        Path | None, typer.Option(dir_okay=False, help="Write the figures here too.")
+    ] = None,
+    use_cpu: Annotated[bool, typer.Option("--use-cpu", help="Use no other provider.")] = False,
+    latency_multiplier: Annotated[
+        float, typer.Option(help="Scale latency, to estimate a slower device.")
+    ] = 1,
+    include_old_folders: Annotated[
+        bool, typer.Option("--include-old-folders", help="Look into folders named old_* too.")
+    ] = False,
+) -> None:
+    """Set accuracy, agreement, latency and size side by side."""
+    from onnxd.versions import subjects
+    from onnxd.versions.compare import Comparison, Settings
+
+    if not 0 < latency_multiplier < math.inf:
+        stop("--latency-multiplier must be above 0.")
+    if output_csv and not output_csv.absolute().parent.is_dir():
+        stop(f"there is no folder {output_csv.parent} for --output-csv.")
+    with configured(config) as settings:
+        try:
+            found = subjects.find(settings, names or [], include_old_folders)
+        except LookupError as error:
+            stop(error)
+        chosen = Settings(data and data.absolute(), threads, limit, batch_size, use_cpu)
+        with spinner() as tell:
+            comparison = Comparison(settings, chosen, tell)
+            scores = comparison.run(found)
+        _show(scores, comparison.notes, latency_multiplier)
+        if output_csv:
+            _save(output_csv, scores, latency_multiplier)
+    # Of a whole outbox, only some may suit the data.
+    measured = {score.subject.entries[0].runnable.bundle for score in scores if score.timing}
+    raise typer.Exit(0 if len(measured) >= (len(found) if names else 1) else 1)
 
 
 def _row(score: Score, multiplier: float) -> dict[str, Any]:
-    quality, timing = score.quality if score.is_real else None, score.timing
+    found, timing = score.evaluation, score.timing
+    scores = found.columns() if found and score.is_real else {}
     return {
         "model": score.subject.model,
         "version": score.subject.version,
         "variant": score.entry.variant,
         "is_winner": score.entry.is_winner,
         "provider": score.entry.provider,
-        "samples": quality and quality.samples,
-        "accuracy": quality and quality.accuracy,
-        "agreement": quality and quality.agreement,
-        "cosine": quality and quality.cosine,
-        "error": score.quality and score.quality.error,
+        **{key: scores.get(key) for key in ("samples", "accuracy", "agreement", "cosine")},
+        "error": found and found.error,
         "reference": score.reference,
         "batch_size": timing and timing.batch,
         "latency_ms": timing and timing.p50_ms * multiplier,
@@ -32,12 +93,12 @@ def _row(score: Score, multiplier: float) -> dict[str, Any]:
         "latency_is_estimate": multiplier != 1,
         "latency_multiplier": multiplier,
         "size_bytes": score.size_bytes,
-        "path": score.entry.runnable.graph,
+        "path": str(score.entry.runnable.bundle.main),
         "problem": score.problem,
     }
 
 
-def save(path: Path, scores: Sequence[Score], multiplier: float) -> None:
+def _save(path: Path, scores: Sequence[Score], multiplier: float) -> None:
     rows = [_row(score, multiplier) for score in scores]
     with path.open("w", encoding="utf-8", newline="") as file:
         write_csv(file, list(rows[0]), (list(row.values()) for row in rows))
@@ -52,6 +113,14 @@ def _name(score: Score) -> str:
     )
 
 
+def _likeness(score: Score) -> str:
+    assert score.evaluation
+    found = phrases.leading(map(asdict, score.evaluation.metrics)) if score.is_real else None
+    if found and found["metric"] == "agreement":  # The column's heading names it.
+        return phrases.percent(found["value"])
+    return phrases.likeness({"metrics": [found] if found else [], "error": score.evaluation.error})
+
+
 def _cells(scores: Sequence[Score], multiplier: float) -> Iterator[Sequence[str]]:
     first = _row(scores[0], multiplier)
     for score in scores:
@@ -60,26 +129,20 @@ def _cells(scores: Sequence[Score], multiplier: float) -> Iterator[Sequence[str]
         yield (
             _name(score),
             phrases.percent(row["accuracy"]),
-            phrases.likeness(row).removesuffix(" agree") if score.reference else "reference",
+            _likeness(score) if score.reference else "reference",
             "~" * (multiplier != 1) + phrases.ms(row["latency_ms"]),
             phrases.times(first["latency_ms"] / row["latency_ms"] if timed else None),
             phrases.size(score.size_bytes),
         )
 
 
-def show(scores: Sequence[Score], notes: Sequence[str], multiplier: float) -> None:
+def _show(scores: Sequence[Score], notes: Sequence[str], multiplier: float) -> None:
     out = console()
-    headings = (
-        "model",
-        "accuracy",
-        "agreement",
-        "est. ms" if multiplier != 1 else "ms",
-        "speed",
-        "size",
-    )
-    for _, group in itertools.groupby((s for s in scores if s.quality), key=lambda s: s.round):
+    ms = "est. ms" if multiplier != 1 else "ms"
+    headings = ("model", "accuracy", "agreement", ms, "speed", "size")
+    for _, group in itertools.groupby((s for s in scores if s.evaluation), key=lambda s: s.round):
         own = list(group)
-        quality, timing = own[0].quality, next((s.timing for s in own if s.timing), None)
+        quality, timing = own[0].evaluation, next((s.timing for s in own if s.timing), None)
         count = f"{quality.samples} samples" if quality and own[0].is_real else "Made-up inputs"
         out.print(
             count + (f"; ms is for one batch of {timing.shape}" if timing else ""), style="bold"

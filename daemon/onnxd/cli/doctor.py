@@ -6,15 +6,29 @@ import os
 from collections.abc import Iterator
 from contextlib import closing
 from importlib import metadata
+from typing import TYPE_CHECKING
 
+import typer
+
+from onnxd.cli.common import (
+    ConfigFile,
+    configured,
+)
 from onnxd.cli.output import console, grid
-from onnxd.config import Config, require_fleet
-from onnxd.executors import sandbox
-from onnxd.executors.providers import survey_aside
 from onnxd.messages import Failure
+
+if TYPE_CHECKING:
+    from onnxd.config import Config
+
 
 Finding = tuple[str, str, str]
 _EXTRAS = {"transformers": "huggingface", "torchvision": "vision", "timm": "vision"}
+
+
+def doctor(config: ConfigFile = None) -> None:
+    """Check which providers really work here, and say how to mend the rest."""
+    with configured(config) as settings:
+        raise typer.Exit(0 if _examine(settings) else 1)
 
 
 def _version(package: str) -> str | None:
@@ -22,6 +36,8 @@ def _version(package: str) -> str | None:
 
 
 def _providers(config: Config) -> list[Finding]:
+    from onnxd.executors.providers import survey_aside
+
     findings = []
     checks = survey_aside(config)
     none_works = all(isinstance(facts, Failure) for facts in checks.values())
@@ -61,6 +77,8 @@ def _surroundings(config: Config) -> Iterator[Finding]:
 
 
 def _code(policy: str) -> Finding:
+    from onnxd.executors import sandbox
+
     if policy == "trust":
         return "code", "trusted", "anyone who can write to the inbox can run code as this user"
     if obstacle := sandbox.obstacle():
@@ -74,6 +92,8 @@ def _code(policy: str) -> Finding:
 
 
 def _fleet(config: Config) -> Iterator[Finding]:
+    from onnxd.config import require_fleet
+
     require_fleet()
     from onnxd.fleet.link import Link
     from onnxd.fleet.protocol import wanted_resource
@@ -111,7 +131,7 @@ def _fleet(config: Config) -> Iterator[Finding]:
         yield name, verdict, ", ".join(workers) or "no worker offers it"
 
 
-def examine(config: Config) -> bool:
+def _examine(config: Config) -> bool:
     """Print the findings, and tell whether jobs can succeed."""
     findings = [*_providers(config), *_surroundings(config), _code(config.security.code)]
     out = console()

@@ -1,7 +1,5 @@
 """Rows as a table of 80 columns, as CSV and as JSON. Text from drops stays text in each."""
 
-from __future__ import annotations
-
 import contextlib
 import csv
 import json
@@ -33,15 +31,15 @@ def console(stderr: bool = False) -> Console:
 
 
 @contextlib.contextmanager
-def spinner(out: Console | None = None) -> Iterator[Callable[[str], None]]:
+def spinner(out: Console | None = None) -> Iterator[Callable[..., None]]:
     """Yield a way to say what goes on now. Off a terminal, only waits are worth a line."""
     err, told = out or console(stderr=True), [""]
     with err.status("") if err.is_terminal else contextlib.nullcontext() as status:
 
-        def tell(text: str) -> None:
+        def tell(text: str, waiting: bool = False) -> None:
             if status:
                 status.update(Text(printable(text)))
-            elif text != told[0] and ("waiting" in text or text.startswith("paused")):
+            elif waiting and text != told[0]:
                 err.print(text, soft_wrap=True)
             told[0] = text
 

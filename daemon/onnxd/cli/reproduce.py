@@ -1,39 +1,50 @@
 """`onnxd reproduce`: one request again, through the executor that the daemon uses."""
 
-from __future__ import annotations
-
 import tempfile
+from contextlib import closing
 from pathlib import Path
-from typing import get_args
+from typing import Annotated, Any
 
 import typer
 
-from onnxd.config import Config
-from onnxd.executors import Invocation
-from onnxd.executors.local import LocalExecutor
-from onnxd.messages import OUTCOMES, Request, StageError, wire
+from onnxd.cli.common import (
+    ConfigFile,
+    configured,
+    find_job,
+    require_owner,
+    stop,
+)
+from onnxd.messages import Request, StageError, wire
 from onnxd.outbox.phrases import printable
-from onnxd.store import reading, reports
 
 
-def run_again(config: Config, path: Path, provider: str | None) -> bool:
-    request: Request = wire.read(path, *get_args(Request))
-    folder = path.resolve().parents[1]
-    job = reports.find_job(reading.open_for_reading(config.paths.state), folder.name)
-    if not job or job["state"] != "failed" or folder != config.paths.job(job["id"]):
-        raise ValueError(f"{path} is not in the logs of a failed job")
-    executor = LocalExecutor(config)
-    with tempfile.TemporaryDirectory() as scratch:
-        log = Path(scratch, path.name).with_suffix(".log")
-        log.touch()
-        invocation = Invocation(folder, log, config.limits.train_seconds, provider)
-        failure = None
+def reproduce(
+    request: Annotated[Path, typer.Argument(help="A .json file in a job's logs folder.")],
+    provider: Annotated[str | None, typer.Option(help="Use this provider's environment.")] = None,
+    config: ConfigFile = None,
+) -> None:
+    """Run one stage of a failed job again, confined as it was, and print its output."""
+    from onnxd.executors import Invocation
+    from onnxd.executors.local import LocalExecutor
+
+    with configured(config) as settings, tempfile.TemporaryDirectory() as scratch:
+        require_owner(settings)
+        if provider and provider not in settings.providers:
+            stop(f'there is no provider "{provider}" in the configuration.')
+        folder = request.resolve().parents[1]
+        job = find_job(settings, folder.name) if folder.name.isdecimal() else None
+        if not job or job["state"] != "failed" or folder != settings.paths.job(job["id"]):
+            stop(f"{request} is not in the logs of a failed job")
         try:
-            executor.run(request, OUTCOMES[type(request)], invocation)
+            again: Request[Any] = wire.read(request, *Request.__subclasses__())
+        except ValueError as error:
+            stop(f"this onnxd cannot read {request} ({error}); `onnxd retry` runs the job again.")
+        (log := Path(scratch, request.name).with_suffix(".log")).touch()
+        invocation, failure = Invocation(folder, log, settings.limits.train_seconds, provider), None
+        try:
+            with closing(LocalExecutor(settings)) as executor:
+                executor.run(again, invocation)
         except StageError as error:
-            failure = error.failure
-        finally:
-            executor.close()
-        output = f"{log.read_text(errors='replace')}{failure.message if failure else 'It worked.'}"
-    typer.echo(printable(output, keep="\n\t"))
-    return failure is None
+            failure = error.failure.message
+        typer.echo(printable(log.read_text(errors="replace") + (failure or "It worked."), "\n\t"))
+    raise typer.Exit(1 if failure else 0)

@@ -1,22 +1,45 @@
 """`onnxd show`, on a terminal of 80 columns."""
 
-from __future__ import annotations
-
 import itertools
+import json
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import closing
+from typing import Annotated
 
 from rich.table import Table
 
+from onnxd.cli.common import (
+    JOB_NAME,
+    AsJson,
+    ConfigFile,
+    configured,
+    find_job,
+)
 from onnxd.cli.output import console, grid
-from onnxd.outbox.phrases import kind, ms, size, times
+from onnxd.outbox.phrases import kind, ms, size, times, with_certainty
+from onnxd.store import reading, reports
 from onnxd.store.reports import Row
+
+
+def show(
+    name: Annotated[str, JOB_NAME], config: ConfigFile = None, as_json: AsJson = False
+) -> None:
+    """Show one job's stages, candidates and reasons."""
+
+    with configured(config) as settings:
+        job = find_job(settings, name)
+        with closing(reading.open_for_reading(settings.paths.state)) as db:
+            report = reports.details(db, job)
+        print(json.dumps(report, indent=2)) if as_json else _print_job(report)
 
 
 def _summary(job: Row) -> Iterator[tuple[str, str]]:
     yield "source", job["source"]
     if export := job["export"]:
         yield "export", f"{export['format']}, {export['strategy']}, opset {export['opset']}"
+        if task := export.get("task"):
+            yield "task", f"{task['name']}: {task['grounds']}"
         for side in ("inputs", "outputs"):
             for index, port in enumerate(export[side][:8]):
                 yield side * (not index), f"{port['name']}: {kind(port)}"
@@ -56,17 +79,8 @@ def _winner(rows: list[Row], path: str | None) -> Iterator[tuple[str, str]]:
     if best["gpu_bytes"] is not None:
         copies = "" if best["copies"] is None else f", {best['copies']} copies to or from the CPU"
         yield "GPU", f"{size(best['gpu_bytes'])} at its peak{copies}"
-    quality = [f"relative error {best['error']:.1e}"]
-    if best["agreement"] is not None:
-        quality.append(f"{best['agreement']:.1%} agree (at least {best['agreement_low']:.1%})")
-    if best["cosine"] is not None:
-        quality.append(f"cosine {best['cosine']:.4f} (at least {best['cosine_low']:.4f})")
-    if best["accuracy"] is not None:
-        quality.append(f"accuracy {best['accuracy']:.1%} (float32: {best['source_accuracy']:.1%})")
-    yield (
-        "quality",
-        ", ".join(quality) + (f", on {best['samples']} samples" if best["samples"] else ""),
-    )
+    quality = ", ".join(map(with_certainty, best["metrics"])) + f", on {best['samples']} samples"
+    yield "quality", quality if best["metrics"] else f"relative error {best['error']:.1e}"
     if best["attention_blocks"]:
         yield "attention", f"{best['attention_fused']} of {best['attention_blocks']} blocks fused"
     starts = {"baseline": "baseline_", ".onnx": "", ".ort": "ort_"}
@@ -87,7 +101,7 @@ def _winner(rows: list[Row], path: str | None) -> Iterator[tuple[str, str]]:
     yield "use", use if path else "this version was pruned"
 
 
-def print_job(job: Row) -> None:
+def _print_job(job: Row) -> None:
     out = console()
     state = f"published as version {job['version']}" if job["version"] else job["state"]
     state += ", which is latest" * job["is_latest"]

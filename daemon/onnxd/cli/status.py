@@ -8,26 +8,50 @@ import shlex
 import time
 from collections.abc import Iterator
 from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
 
+import typer
 from rich.console import Group, RenderableType
 from rich.text import Text
 
+from onnxd.cli.common import (
+    AsJson,
+    ConfigFile,
+    configured,
+)
 from onnxd.cli.output import console, grid
-from onnxd.config import Config
 from onnxd.outbox import phrases
-from onnxd.service.pidfile import running_daemon
 from onnxd.store import reading, reports
 from onnxd.store.reports import Row
-from onnxd.versions import staleness
+
+if TYPE_CHECKING:
+    from onnxd.config import Config
+
 
 _MAX_LISTED = 10
 
 
-class Status:
+def status(
+    config: ConfigFile = None,
+    as_json: AsJson = False,
+    limit: Annotated[int, typer.Option(min=1, help="How many recent jobs to list.")] = 20,
+    watch: Annotated[bool, typer.Option("--watch", help="Keep it up to date.")] = False,
+) -> None:
+    """List the queue, the recent jobs, regressions and what is stale."""
+
+    with configured(config) as settings:
+        view = _Status(settings, limit)
+        view.watch(as_json) if watch else view.print(as_json)
+
+
+class _Status:
     def __init__(self, config: Config, limit: int) -> None:
         self._config, self._limit = config, limit
 
     def read(self) -> Row:
+        from onnxd.service.pidfile import running_daemon
+        from onnxd.versions import staleness
+
         state, report, latest = self._config.paths.state, reports.NO_JOBS, []
         if (state / reading.FILE).exists():
             with contextlib.closing(reading.open_for_reading(state)) as db:
@@ -69,9 +93,8 @@ def _line(text: str, style: str = "") -> Text:
 
 def _outcome(job: Row) -> str:
     def winner(row: Row) -> str:
-        gain = phrases.times(row["speedup"]) if "×" in row["reason"] else "no gain"
         accuracy = "" if row["accuracy"] is None else f", accuracy {row['accuracy']:.1%}"
-        return f"{row['provider']}: {phrases.ms(row['p50_ms'])} ms, {gain}{accuracy}"
+        return f"{row['provider']}: {phrases.ms(row['p50_ms'])} ms, {phrases.speed(row)}{accuracy}"
 
     winners = "; ".join(map(winner, job["published"])) + "; REGRESSION" * bool(job["regression"])
     return winners or job["failure"] or job["stage"] or ""

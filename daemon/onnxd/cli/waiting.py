@@ -1,8 +1,7 @@
 """`onnxd submit --wait`: follow jobs to their end, running them if no daemon does."""
 
-from __future__ import annotations
-
 import contextlib
+import os
 import subprocess
 import sys
 import tempfile
@@ -44,12 +43,11 @@ class _Runner:
         ours = self._process and self._process.poll() is None
         if daemon := running_daemon(self._state):
             return daemon["paused"] and f"paused: {daemon['paused']}"
-        if self._process and not ours:
+        # With that status, another daemon had the lock, and has gone since.
+        if self._process and not ours and self._process.returncode != os.EX_TEMPFAIL:
             self._log.seek(0)
             said = self._log.read().decode(errors="replace").strip().splitlines()
-            if not any("already running" in line for line in said[-1:]):
-                reasons = [line for line in said if '"paused"' in line] or said or ["it was killed"]
-                raise StalledError(reasons[-1])
+            raise StalledError(said[-1] if said else "it was killed")
         if not ours:
             console(stderr=True).print("No daemon is running, so this command runs the job.")
             self._process = subprocess.Popen(
@@ -98,12 +96,15 @@ def _follow(db: Connection, job_id: int, runner: _Runner) -> None:
             if job["ended"]:
                 return
             try:
-                now = runner.ensure() or job["stage"] or job["state"]
+                paused = runner.ensure()
             except StalledError:
                 if reports.progress(db, job_id)["ended"]:
                     continue
                 raise
-            tell(now)
+            tell(
+                paused or job["stage"] or job["state"],
+                paused or (job["stage"] and job["is_waiting"]),
+            )
             time.sleep(_POLL_SECONDS)
 
 
@@ -125,13 +126,11 @@ def _conclude(job: Row) -> int:
             out.print(f"REGRESSION on {change['provider']}: {change['regression']}.", style="red")
         else:
             out.print(f"On {change['provider']}: {change['summary']}.")
-    if manifest["held"]:
+    if manifest.held:
         out.print("`latest` was not moved to it.", style="red")
     for failure in job["failures"]:
         if failure["stage"] in ("hook", "triton"):
             out.print(failure_grid(failure))
     out.print(f"Report: {job['path']}/report.html\n", soft_wrap=True)
-    out.print(
-        phrases.snippet(job["path"], manifest["preference"][0], manifest["inputs"]), soft_wrap=True
-    )
-    return HELD if manifest["held"] else PUBLISHED
+    out.print(phrases.snippet(job["path"], manifest.preference[0], manifest.inputs), soft_wrap=True)
+    return HELD if manifest.held else PUBLISHED

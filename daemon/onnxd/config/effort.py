@@ -1,7 +1,5 @@
 """How much time each effort spends, in seconds."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 
@@ -10,17 +8,25 @@ class Effort:
     search: float  # For one provider; no new candidate starts after it.
     samples: float  # Comparing an exact model on the real samples.
     judge: float  # The gate, for one lossy finalist.
-    sensitivity: float  # Finding the layers that int8 harms.
+    sensitivity: float  # Finding the layers that are sensitive to int8.
     screen: float  # Timing one candidate. Each timing ends early once it is precise.
-    race: float  # Timing the close calls.
+    retime: float  # Timing again those that are too close to tell apart.
     prove: float  # Timing the winner afresh.
-    versus: float  # Scoring the winner and the previous version's on the samples.
+    regression: float  # Scoring the winner and the previous version's on the samples.
     finalists: int  # How many int8 candidates may be judged.
 
 
 EFFORTS = {
     "quick": Effort(
-        0, samples=1, judge=0, sensitivity=0, screen=0, race=0, prove=0.2, versus=5, finalists=0
+        0,
+        samples=1,
+        judge=0,
+        sensitivity=0,
+        screen=0,
+        retime=0,
+        prove=0.2,
+        regression=5,
+        finalists=0,
     ),
     "standard": Effort(
         170,
@@ -28,9 +34,9 @@ EFFORTS = {
         judge=70,
         sensitivity=20,
         screen=2.5,
-        race=8,
+        retime=8,
         prove=12,
-        versus=25,
+        regression=25,
         finalists=3,
     ),
     "thorough": Effort(
@@ -39,9 +45,9 @@ EFFORTS = {
         judge=300,
         sensitivity=90,
         screen=6,
-        race=25,
+        retime=25,
         prove=30,
-        versus=300,
+        regression=300,
         finalists=5,
     ),
 }

@@ -1,15 +1,11 @@
 """Read a configuration or options file, and say what is wrong with it."""
 
-from __future__ import annotations
-
 import difflib
 import tomllib
 from pathlib import Path
 from typing import Any, TypeVar, get_args
 
-from pydantic import (
-    ValidationError,
-)
+from pydantic import ValidationError
 
 from onnxd.config.schema import (
     MAX_OPTIONS_BYTES,

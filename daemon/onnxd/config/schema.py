@@ -1,10 +1,7 @@
 """The keys of config.toml and of a drop's options file, with their defaults."""
 
-from __future__ import annotations
-
 import importlib.util
 import ipaddress
-import math
 import re
 import shlex
 from pathlib import Path
@@ -19,18 +16,14 @@ from pydantic import (
     NonNegativeFloat,
     NonNegativeInt,
     PositiveFloat,
+    create_model,
     model_validator,
 )
 
 from onnxd import messages
+from onnxd.catalog.metrics import METRICS
+from onnxd.catalog.providers import PROVIDERS, provider_of
 
-EXECUTION_PROVIDERS = {
-    "cpu": messages.CPU,
-    "cuda": messages.CUDA,
-    "tensorrt": messages.TENSORRT,
-    "openvino": messages.OPENVINO,
-}
-_CACHE_OPTIONS = {messages.TENSORRT: "trt_engine_cache_path", messages.OPENVINO: "cache_dir"}
 # A provider's artifact is a folder of its name, beside these.
 _TAKEN_NAMES = ("portable", "variants", "lib")
 
@@ -76,19 +69,29 @@ class Shape(Table):
         return self
 
 
-class Accuracy(Table):
-    min_agreement: Share = 0.99
-    min_cosine: Share = 0.995
-    max_relative_error: PositiveFloat | None = None
+_BOUNDS: dict[str, Any] = {
+    metric.key: (PositiveFloat | None, None)
+    if callable(metric.bound)
+    else (Share if metric.higher_is_better else PositiveFloat, metric.bound)
+    for metric in METRICS.values()
+    if metric.bound is not None
+}
+
+
+class Accuracy(create_model("Bounds", __base__=Table, **_BOUNDS)):  # type: ignore[misc]
+    """With a key for each metric that has a bound."""
+
     min_samples: Count = 100
     measure: Literal["auto", "agreement", "cosine"] = "auto"
 
-    def message(self) -> messages.Accuracy:
-        # Half as much again as the error that the cosine bound allows at equal scale.
-        bound = self.max_relative_error or max(1.5 * math.sqrt(2 * (1 - self.min_cosine)), 0.01)
-        return messages.Accuracy(
-            self.min_agreement, self.min_cosine, bound, self.min_samples, self.measure
-        )
+    def gate(self) -> messages.Gate:
+        bounds: dict[str, float] = {}
+        for name, metric in METRICS.items():
+            if callable(metric.bound):
+                bounds[name] = getattr(self, metric.key) or metric.bound(bounds)
+            elif metric.bound is not None:
+                bounds[name] = getattr(self, metric.key)
+        return messages.Gate(self.min_samples, self.measure, bounds)
 
 
 class Tolerance(Table):
@@ -255,7 +258,9 @@ class Config(Table):
     triton: Triton = Triton()
     hook: Hook = Hook()
     metrics: Metrics = Metrics()
-    providers: dict[str, Provider] = {name: Provider() for name in ("cpu", "cuda", "tensorrt")}
+    providers: dict[str, Provider] = {
+        name: Provider() for name, row in PROVIDERS.items() if row.is_default
+    }
     model: Options = Options()
     fleet: Fleet = Fleet()
     _file: Path | None = None
@@ -266,7 +271,7 @@ class Config(Table):
 
     @property
     def lock(self) -> Path:
-        """Where all that runs a model on this machine takes turns."""
+        """Where all that runs a model on this machine waits for a timing."""
         return self.fleet.lock if self.fleet.scheduler else self.paths.state / "turns"
 
     @property
@@ -279,7 +284,7 @@ class Config(Table):
         table = self.providers[provider]
         if not table.worker_class:
             return provider
-        usual = (key for key, name in EXECUTION_PROVIDERS.items() if name == table.name)
+        usual = (key for key, row in PROVIDERS.items() if row.name == table.name)
         short = provider.removesuffix(f"-{table.worker_class}")
         return short if short != provider else next(usual, provider)
 
@@ -290,10 +295,10 @@ class Config(Table):
                 raise ValueError(f'providers: "{key}" cannot name a folder in a version')
             if provider.worker_class and not self.fleet.scheduler:
                 raise ValueError(f"providers.{key}.worker_class needs a [fleet] table")
-            if not provider.name and self.offered_as(key) not in EXECUTION_PROVIDERS:
+            if not provider.name and self.offered_as(key) not in PROVIDERS:
                 raise ValueError(
                     f'providers: unknown provider "{key}"; choose from '
-                    f"{', '.join(EXECUTION_PROVIDERS)}, or give its table ONNX Runtime's name "
+                    f"{', '.join(PROVIDERS)}, or give its table ONNX Runtime's name "
                     'for it, such as name = "DnnlExecutionProvider"'
                 )
         check_names("model.providers", self.model.providers or (), list(self.providers))
@@ -305,18 +310,16 @@ class Config(Table):
 
     def session(self, provider: str) -> messages.Session:
         table = self.providers[provider]
-        name = table.name or EXECUTION_PROVIDERS[self.offered_as(provider)]
-        # CUDA reads a switch as 0 or 1, TensorRT and OpenVINO as True or False.
-        options = {
-            key: str(int(value) if isinstance(value, bool) and name == messages.CUDA else value)
+        row = provider_of(messages.Session(table.name or PROVIDERS[self.offered_as(provider)].name))
+        options = row.options | {
+            key: row.switches[value] if isinstance(value, bool) else str(value)
             for key, value in table.options.items()
         }
         if table.device_id is not None:
             options["device_id"] = str(table.device_id)
-        if name == messages.OPENVINO:
-            options.setdefault("device_type", "CPU")
-        cache_option = table.cache_option or _CACHE_OPTIONS.get(name, "")
-        return messages.Session(name, options, cache_option=cache_option)
+        return messages.Session(
+            row.name, options, cache_option=table.cache_option or row.cache_option
+        )
 
 
 def check_names(key: str, names: Any, known: list[str]) -> None:

@@ -1,21 +1,11 @@
 """Run one request in a process of its own."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol, TypeVar
+from typing import Protocol
 
-from onnxd.messages import Failure, Request
-
-T = TypeVar("T")
-REPRODUCE = " To reproduce it: "
-
-
-def without_command(failure: Failure) -> Failure:
-    """For a request whose files are about to go, so that it cannot be reproduced."""
-    return replace(failure, hint=failure.hint.partition(REPRODUCE)[0])
+from onnxd.messages import Outcome, Request
 
 
 @dataclass(frozen=True)
@@ -24,7 +14,7 @@ class Invocation:
 
     `provider` picks that provider's environment and devices. `tick` is called a few times a
     second with the worker's last line of output, and may raise to have the worker killed.
-    `waiting` is told of each moment that passes before it is the request's turn on the machine.
+    `waiting` is told of each moment that passes before the machine is free for it.
     """
 
     folder: Path | None
@@ -36,5 +26,5 @@ class Invocation:
 
 
 class Executor(Protocol):
-    def run(self, request: Request, outcome: type[T], invocation: Invocation) -> T:
+    def run(self, request: Request[Outcome], invocation: Invocation) -> Outcome:
         """Raise StageError if it fails, crashes, or passes a limit."""

@@ -4,8 +4,6 @@ Importing onnx takes two seconds and a fork a few milliseconds, so every request
 process: a crash costs one request, and all of its memory comes back.
 """
 
-from __future__ import annotations
-
 import contextlib
 import os
 import shlex
@@ -14,31 +12,20 @@ import signal
 import subprocess
 import sys
 from collections.abc import Sequence
+from dataclasses import asdict
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import psutil
 
 import onnxd
+from onnxd.catalog.providers import provider_of
 from onnxd.config import Config
-from onnxd.executors import REPRODUCE, Invocation, sandbox
-from onnxd.executors.machine_lock import turn
+from onnxd.executors import Invocation, sandbox
+from onnxd.executors.machine_lock import machine_lock
 from onnxd.executors.mounts import Mounts, sanitize
 from onnxd.executors.server import Log, Server
-from onnxd.messages import (
-    CPU,
-    IN_SANDBOX,
-    OPENVINO,
-    TIMED,
-    WORK,
-    Export,
-    Failure,
-    Request,
-    StageError,
-    wire,
-)
-
-T = TypeVar("T")
+from onnxd.messages import IN_SANDBOX, WORK, Export, Failure, Outcome, Request, StageError, wire
 
 SANDBOXES = "sandboxes"
 _OUTCOME = "outcome.json"
@@ -89,8 +76,9 @@ class LocalExecutor:
         if not provider or not self._sandboxed:
             return ()
         session = self._config.session(provider)
-        on_cpu = session.provider == OPENVINO and session.provider_options["device_type"] == "CPU"
-        return () if on_cpu or session.provider == CPU else sandbox.accelerators()
+        on_cpu_with = provider_of(session).on_cpu_with
+        on_cpu = on_cpu_with is not None and on_cpu_with.items() <= session.provider_options.items()
+        return () if on_cpu else sandbox.accelerators()
 
     def _start(self, python: Path, devices: tuple[Path, ...], preload: str) -> Server:
         assert self._mounts
@@ -124,40 +112,32 @@ class LocalExecutor:
             self._mounts.remove()
             self._mounts = None
 
-    def run(self, request: Request, outcome: type[T], invocation: Invocation) -> T:
-        path, answer = (
-            invocation.log.with_suffix(".json"),
-            invocation.log.with_suffix(".outcome.json"),
-        )
+    def run(self, request: Request[Outcome], invocation: Invocation) -> Outcome:
+        path, answer = (invocation.log.with_suffix(end) for end in (".json", ".outcome.json"))
         wire.write(path, request)
         answer.unlink(missing_ok=True)
-        again = self._again(path, invocation)
+        again = self._reproduce_command(path, invocation)
         try:
-            with turn(self._config.lock, isinstance(request, TIMED), invocation.waiting):
+            with machine_lock(self._config.lock, request.is_timed, invocation.waiting):
                 status = self._exchange(path, answer, invocation, self._preload(request))
         except TimeoutError:
-            raise StageError(
-                "timeout",
-                f"The worker did not finish within {invocation.seconds:g} s.",
-                f"Raise the deadline under [limits] in config.toml if it needs longer.{again}",
-            ) from None
+            message = f"The worker did not finish within {invocation.seconds:g} s."
+            hint = "Raise the deadline under [limits] in config.toml if it needs longer."
+            raise StageError("timeout", message, hint, command=again) from None
         except MemoryError:
-            raise StageError(
-                "memory",
-                f"The worker passed its memory limit of {self._memory / 1e9:.3g} GB.",
-                f"Raise limits.memory_gb in config.toml if it needs more.{again}",
-            ) from None
+            message = f"The worker passed its memory limit of {self._memory / 1e9:.3g} GB."
+            hint = "Raise limits.memory_gb in config.toml if it needs more."
+            raise StageError("memory", message, hint, command=again) from None
         try:
-            kinds: tuple[type[Any], ...] = (outcome, Failure)
-            result: T | Failure = wire.read(answer, *kinds)
+            kinds: tuple[type[Any], ...] = (request.outcome, Failure)
+            result: Outcome | Failure = wire.read(answer, *kinds)
         except (OSError, ValueError, RecursionError):
-            raise StageError("crash", _death(status), f"Read its log.{again}") from None
+            raise StageError("crash", _death(status), "Read its log.", command=again) from None
         if isinstance(result, Failure):
-            hint = result.hint + again * (result.kind == "unexpected")
-            raise StageError(result.kind, result.message, hint)
+            raise StageError(**asdict(result) | {"command": again * (result.kind == "unexpected")})
         return result
 
-    def _preload(self, request: Request) -> str:
+    def _preload(self, request: object) -> str:
         """Importing the exporter takes ten seconds. A backlog is worth a server that holds it."""
         if not isinstance(request, Export) or request.drop.kind == "script":
             return ""
@@ -167,11 +147,11 @@ class LocalExecutor:
         self._exports.add(request.drop.kind)
         return request.drop.kind * again
 
-    def _again(self, request: Path, invocation: Invocation) -> str:
+    def _reproduce_command(self, request: Path, invocation: Invocation) -> str:
         words = [sys.executable, "-m", "onnxd", "reproduce", str(request)]
         words += ["--provider", invocation.provider] if invocation.provider else []
         words += ["--config", str(self._config.file)] if self._config.file else []
-        return REPRODUCE + shlex.join(words) if invocation.folder else ""
+        return shlex.join(words) if invocation.folder else ""
 
     def _exchange(self, request: Path, answer: Path, invocation: Invocation, preload: str) -> int:
         server, mounts = self.warm(invocation.provider, preload), self._mounts

@@ -1,7 +1,5 @@
 """A timing has the machine to itself, across processes; all other work shares it."""
 
-from __future__ import annotations
-
 import contextlib
 import fcntl
 import os
@@ -37,7 +35,9 @@ def _locks(descriptor: int, mode: int) -> bool:
 
 
 @contextlib.contextmanager
-def turn(lock: Path, alone: bool, waiting: Callable[[float], object] = float) -> Iterator[None]:
+def machine_lock(
+    lock: Path, alone: bool, waiting: Callable[[float], object] = float
+) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         # Whoever waits holds the gate, so that a run of short requests cannot keep it out.
         with _held(lock.with_name(f"{lock.name}-gate"), fcntl.LOCK_EX, waiting):

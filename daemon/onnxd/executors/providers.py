@@ -1,7 +1,5 @@
 """Which providers really work here. Each is proven once, by running a graph on it."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import re
@@ -68,9 +66,9 @@ class Providers:
                     None, log, 120, name, lambda _: heartbeat(), lambda _: heartbeat()
                 )
                 try:
-                    known = self._executor.run(request, ProviderFacts, invocation)
+                    known = self._executor.run(request, invocation)
                 except StageError as error:
-                    known = _with_last_words(error.failure, invocation.log)
+                    known = _with_last_line(error.failure, invocation.log)
             self._known[name] = known
         return known
 
@@ -98,7 +96,7 @@ def survey_aside(config: Config) -> dict[str, ProviderFacts | Failure]:
         return Providers(config, executor).survey()
 
 
-def _with_last_words(failure: Failure, log: Path) -> Failure:
+def _with_last_line(failure: Failure, log: Path) -> Failure:
     if failure.kind != "crash":
         return failure
     last = log.read_text(errors="replace").strip().rpartition("\n")[2]

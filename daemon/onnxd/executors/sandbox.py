@@ -1,7 +1,5 @@
 """What a worker sees under bubblewrap: Python, the system's libraries, and one job's files."""
 
-from __future__ import annotations
-
 import json
 import os
 import shutil

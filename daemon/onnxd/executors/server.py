@@ -1,7 +1,5 @@
 """The daemon's end of a fork server: give it an order, and watch the worker until it ends."""
 
-from __future__ import annotations
-
 import contextlib
 import json
 import os

@@ -1,7 +1,5 @@
 """The stages that a job has finished, so that after an interruption it need not repeat them."""
 
-from __future__ import annotations
-
 import contextlib
 import shutil
 from collections.abc import Sequence
@@ -10,7 +8,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from onnxd.files import BOOT_ID, digest
-from onnxd.messages import WORK, wire
+from onnxd.messages import PROTOCOL, WORK, wire
 
 T = TypeVar("T")
 
@@ -22,7 +20,7 @@ class StageCache:
     def begin(self, context: object) -> None:
         """Start over unless `context`, which is all that the outcomes depend on, is the same."""
         # Work files are not synced, so they count only until the machine restarts.
-        marker = self._records / digest([context, BOOT_ID.read_text()])
+        marker = self._records / digest([PROTOCOL, context, BOOT_ID.read_text()])
         if not marker.exists():
             self.forget(with_work=True)
             (self._job / WORK).mkdir()
@@ -34,17 +32,17 @@ class StageCache:
         if with_work:
             shutil.rmtree(self._job / WORK, ignore_errors=True)
 
-    def _record(self, request: Any, files: Sequence[str]) -> Path:
+    def _record(self, request: Any, files: Sequence[str | Path]) -> Path:
         statuses = [(self._job / name).stat() for name in files]
         asked: dict[str, Any] = asdict(request) | {"seconds": None}
         stamps = [(status.st_ino, status.st_size, status.st_mtime_ns) for status in statuses]
         return self._records / f"{digest([type(request).__name__, asked, stamps])}.json"
 
-    def remember(self, request: Any, outcome: object, files: Sequence[str]) -> None:
+    def remember(self, request: Any, outcome: object, files: Sequence[str | Path]) -> None:
         with contextlib.suppress(FileNotFoundError):  # A recipe that had nothing to do.
             wire.write(self._record(request, files), outcome)
 
-    def recall(self, request: Any, outcome: type[T], files: Sequence[str]) -> T | None:
+    def recall(self, request: Any, outcome: type[T], files: Sequence[str | Path]) -> T | None:
         try:
             return wire.read(self._record(request, files), outcome)
         except (FileNotFoundError, ValueError):

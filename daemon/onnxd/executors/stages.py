@@ -1,7 +1,5 @@
 """Send one job's requests to the executor, and record each as a stage."""
 
-from __future__ import annotations
-
 import itertools
 import platform
 import re
@@ -9,19 +7,19 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from pathlib import Path
-from typing import Protocol, Self, TypeVar
+from typing import Protocol, Self
 
 import structlog
 
 from onnxd import messages as m
 from onnxd.config import Config
-from onnxd.executors import Executor, Invocation, without_command
+from onnxd.executors import Executor, Invocation
 from onnxd.executors.stage_cache import StageCache
-from onnxd.messages import Compile, Failure, ProviderRequest, Request, StageError, Train
+from onnxd.messages import Compile, Failure, Outcome, Request, StageError, Train
+from onnxd.outbox import phrases
 from onnxd.store import disk
 from onnxd.store.queue import Job, Place
 
-T = TypeVar("T")
 log = structlog.get_logger()
 
 _PROGRESS_SECONDS = 15
@@ -34,7 +32,9 @@ class CancelledError(Exception):
 class Recorder(Protocol):
     """The queue, or on a fleet's worker the way back to it."""
 
-    def enter(self, job_id: int, place: Place, progress: str = "") -> bool: ...
+    def enter(
+        self, job_id: int, place: Place, progress: str = "", waiting: bool = False
+    ) -> bool: ...
 
     def is_in(self, job_id: int, state: str) -> bool: ...
 
@@ -60,7 +60,7 @@ class Stages:
         self.waited = 0.0
 
     def through(self, executor: Executor) -> Self:
-        """Needed before `run`. A fleet's daemon has no executor, and asks nothing."""
+        """Needed before `run`. A fleet's daemon has no executor, and runs no request."""
         self._executor = executor
         return self
 
@@ -73,24 +73,26 @@ class Stages:
         structlog.contextvars.bind_contextvars(**{k: v for k, v in asdict(place).items() if v})
 
     def run(
-        self, place: Place, request: Request, outcome: type[T], files: Sequence[str] | None = None
-    ) -> T:
+        self, place: Place, request: Request[Outcome], files: Sequence[Path] | None = None
+    ) -> Outcome:
         """With `files`, an interrupted attempt's outcome stands while those are as it left them."""
         self.enter(place)
-        if files is not None and (earlier := self.cache.recall(request, outcome, files)):
+        if files is not None and (earlier := self.cache.recall(request, request.outcome, files)):
             log.info("resumed")
             self.queue.record_stage(self.job.id, place, 0, "resumed")
             return earlier
         began, summary = time.monotonic(), "failed"
         try:
             try:
-                result = self._execute(request, outcome)
+                result = self._execute(request)
             except StageError as error:
+                if error.failure.kind == "incompatible":
+                    summary = f"skipped: {error.failure.message}"
                 if error.failure.kind != "crash":
                     raise
                 # Something else may have killed it, such as the kernel in want of memory.
                 log.warning("crashed, so it runs once more", cause=error.failure.message)
-                result = self._execute(request, outcome)
+                result = self._execute(request)
             summary = _summary(result)
         finally:
             self.queue.record_stage(self.job.id, place, time.monotonic() - began, summary)
@@ -98,27 +100,27 @@ class Stages:
             self.cache.remember(request, result, files)
         return result
 
-    def _execute(self, request: Request, outcome: type[T]) -> T:
+    def _execute(self, request: Request[Outcome]) -> Outcome:
         label = re.sub(r"[^\w+-]", "_", "-".join(filter(None, asdict(self.place).values())))
         self.log = self.folder / "logs" / f"{next(self._numbers):02}-{label}.log"
         limits = self.config.limits
         own = {Train: limits.train_seconds, Compile: limits.build_seconds}
         seconds = own.get(type(request), limits.stage_seconds)
-        theirs = isinstance(request, ProviderRequest) and self.place.provider != "portable"
+        theirs = request.on_provider and self.place.provider != "portable"
         provider = self.place.provider if theirs else None
         tick, before = self._ticker(type(request) in own), self.waited
 
         def waiting(moment: float) -> None:
             if self.waited - before <= 2 < self.waited - before + moment:
-                self.queue.enter(self.job.id, self.place, "(waiting for the machine)")
+                self.queue.enter(self.job.id, self.place, "(waiting for the machine)", True)
             self.waited += moment
             tick("")
 
         invocation = Invocation(self.folder, self.log, seconds, provider, tick, waiting)
         try:
-            return self._executor.run(request, outcome, invocation)
+            return self._executor.run(request, invocation)
         except StageError as error:
-            disk.check_complaint(self.folder, error.failure.message)
+            disk.check_complaint(self.folder, error.failure.blames_disk)
             raise
 
     def _ticker(self, shows_progress: bool) -> Callable[[str], None]:
@@ -142,28 +144,25 @@ class Stages:
 
     def record_failure(self, error: StageError) -> Failure:
         """Record that the last request failed, where that does not end the job."""
-        failure = without_command(error.failure)
-        self.queue.record_failure(self.job.id, self.place, failure, self.log)
-        return failure
+        self.queue.record_failure(self.job.id, self.place, error.failure, self.log)
+        return error.failure
 
 
 def _summary(outcome: object) -> str:
     """A few words for whoever watches the job."""
     match outcome:
-        case m.Tried(refusal=str(why)) | m.Quality(refusal=str(why)):
+        case m.Evaluation(passed=False):
+            return f"rejected: {phrases.refusal(outcome)}"
+        case m.Evaluation() if leading := phrases.leading(map(asdict, outcome.metrics)):
+            return f"{phrases.measurement(leading)} on {outcome.samples}"
+        case m.Tried(refusal=str(why)):
             return f"rejected: {why}"
+        case m.Tried():
+            return _summary(outcome.benchmarked)
         case m.Built(skipped=str(why)):
             return f"skipped: {why}"
         case m.Exported():
             return f"{outcome.format}, {outcome.evidence} evidence"
-        case m.Quality(agreement=float(share)):
-            return f"{share:.1%} agree on {outcome.samples}"
-        case m.Quality(cosine=float(cosine)):
-            return f"cosine {cosine:.4f} on {outcome.samples}"
-        case (
-            m.Tried(timing=m.Timing(speedup=float(speed)))
-            | m.Proof(timings=(m.Timing(speedup=float(speed)), *_))
-            | m.Compared(timing=m.Timing(speedup=float(speed)))
-        ):
-            return f"{speed:.2f}×"
+        case m.Proof(timings=(timing, *_)) | m.Benchmarked(timings=(timing,)):
+            return phrases.times(timing.speedup)
     return ""

@@ -1,7 +1,5 @@
 """A job on the fleet: each provider on a worker that offers it, and the export on the first."""
 
-from __future__ import annotations
-
 import contextlib
 import contextvars
 import math
@@ -23,14 +21,14 @@ from onnxd.fleet.remote import RemoteCall, RemoteError
 from onnxd.jobs import phases
 from onnxd.jobs.builder import VersionBuilder
 from onnxd.jobs.lifecycle import StoppedError
-from onnxd.messages import PORTABLE, SNAPSHOT, VERSION, WORK, Failure, StageError
+from onnxd.messages import SNAPSHOT, VERSION, WORK, Failure, StageError
 from onnxd.store.queue import Place
 
 log = structlog.get_logger()
 
 MAX_LOSSES = 5
-# Sealing writes run.py anew, and from then on the export is no longer whole.
-_SIGNS = (PORTABLE, f"{VERSION}/run.py", *phases.EVIDENCE)
+# Finalizing writes run.py anew, and from then on the export is no longer whole.
+_RESUMABLE_WITH = (f"{VERSION}/run.py", *phases.EXPORT_FILES)
 _TICK_SECONDS = 0.25
 # By then the link knows who has gone.
 _SETTLE_SECONDS = 1.2
@@ -87,10 +85,10 @@ class _Job:
         self._resources = {name: wanted_resource(self._config, name) for name in builder.wanted}
         self._over, self._exporting = threading.Event(), threading.Lock()
         self._export_order = self._order("", None)
-        self._export = self._stages.cache.recall(self._export_order, Ended, _SIGNS)
+        self._export = self._stages.cache.recall(self._export_order, Ended, _RESUMABLE_WITH)
 
     def run(self) -> None:
-        steps, builder = self._stages, self._builder
+        stages, builder = self._stages, self._builder
         if self._export and self._export.prepared:
             log.info("resumed", stage="export")
             builder.adopt(self._export.prepared)
@@ -101,7 +99,7 @@ class _Job:
             }
             try:
                 while pending:
-                    if not steps.queue.is_in(steps.job.id, "running"):
+                    if not stages.queue.is_in(stages.job.id, "running"):
                         raise CancelledError
                     for done in wait(pending, 1, FIRST_COMPLETED).done:
                         name, outcome = pending.pop(done), done.result()
@@ -110,7 +108,7 @@ class _Job:
                         else:
                             builder.add(outcome)
             except RemoteError as error:
-                steps.place, steps.log = error.place, error.log
+                stages.place, stages.log = error.place, error.log
                 raise
             finally:
                 self._over.set()
@@ -127,7 +125,7 @@ class _Job:
         return Order(job, options, config.security.code, *own, assignment)
 
     def _say(self, name: str | None, why: str) -> None:
-        self._stages.queue.enter(self._stages.job.id, Place("waiting", name), f"({why})")
+        self._stages.queue.enter(self._stages.job.id, Place("waiting", name), f"({why})", True)
 
     def _provider(self, name: str) -> phases.Optimized | _Skipped:
         # A worker that fails quickly is always the idle one, which Dask would pick again.
@@ -224,35 +222,35 @@ class _Job:
             raise
 
     def _prepare(self, lease: Lease, name: str) -> None:
-        steps = self._stages
+        stages = self._stages
         snapshot = {
-            f"{SNAPSHOT}/{path}": (steps.folder / SNAPSHOT / path, digest)
-            for path, digest in steps.job.files.items()
+            f"{SNAPSHOT}/{path}": (stages.folder / SNAPSHOT / path, digest)
+            for path, digest in stages.job.files.items()
         }
-        shutil.rmtree(steps.folder / WORK, ignore_errors=True)
-        ended = RemoteCall(steps, lease, name).run(self._export_order, snapshot, EXPORTED)
+        shutil.rmtree(stages.folder / WORK, ignore_errors=True)
+        ended = RemoteCall(stages, lease, name).run(self._export_order, snapshot, EXPORTED)
         assert ended.prepared
         self._builder.adopt(ended.prepared)
-        steps.finished.remember(self._export_order, ended, _SIGNS)
+        stages.cache.remember(self._export_order, ended, _RESUMABLE_WITH)
         self._export = ended
         self._exporting.release()
 
     def _optimize(self, lease: Lease, name: str) -> phases.Optimized | _Skipped:
-        steps, export = self._stages, self._export
+        stages, export = self._stages, self._export
         assert export and export.prepared
         assignment, inputs = self._builder.assignment(name)
         digests = {n: blob.digest for n, blob in export.files.items() if n.startswith(f"{WORK}/")}
         for library in export.prepared.exported.libraries:
-            digests[library] = steps.job.files[library.removeprefix(f"{SNAPSHOT}/")]
-        inputs |= {file: (steps.folder / file, digest) for file, digest in digests.items()}
+            digests[library] = stages.job.files[library.removeprefix(f"{SNAPSHOT}/")]
+        inputs |= {file: (stages.folder / file, digest) for file, digest in digests.items()}
         takes = (f"{VERSION}/{name}/", f"{VERSION}/variants/{name}/")
         for own in takes:
-            shutil.rmtree(steps.folder / own, ignore_errors=True)
-        ended = RemoteCall(steps, lease, name).run(self._order(name, assignment), inputs, takes)
+            shutil.rmtree(stages.folder / own, ignore_errors=True)
+        ended = RemoteCall(stages, lease, name).run(self._order(name, assignment), inputs, takes)
         if ended.unavailable:
             return _Skipped(ended.unavailable, lease.name)
         assert ended.optimized
         for artifact, entry in ended.optimized.artifacts.items():
-            if entry["session"]["cache_option"]:  # Only files cross, and it may hold none.
-                (steps.folder / VERSION / artifact / "cache").mkdir(exist_ok=True)
+            if entry.session.cache_option:  # Only files cross, and it may hold none.
+                (stages.folder / VERSION / artifact / "cache").mkdir(exist_ok=True)
         return ended.optimized

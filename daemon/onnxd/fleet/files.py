@@ -1,7 +1,5 @@
 """Files by digest: cut into chunks, and kept in a worker's bounded cache."""
 
-from __future__ import annotations
-
 import contextlib
 import hashlib
 import os
@@ -9,6 +7,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
+from onnxd.files import file_digest
 from onnxd.fleet.protocol import CHUNK_BYTES, Blob
 
 # A file's name, and where in it the piece starts and how long it is.
@@ -46,8 +45,7 @@ def write_piece(path: Path, offset: int, data: bytes) -> None:
 
 
 def describe(path: Path) -> Blob:
-    with path.open("rb") as file:
-        return Blob(hashlib.file_digest(file, "sha256").hexdigest(), file.tell())
+    return Blob(file_digest(path), path.stat().st_size)
 
 
 def inside(folder: Path, name: str) -> Path:

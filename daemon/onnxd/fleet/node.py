@@ -1,7 +1,5 @@
 """A worker's side of a lease: take a job's files, carry out orders, and hand back the work."""
 
-from __future__ import annotations
-
 import contextlib
 import queue
 import shutil
@@ -9,12 +7,11 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import TypeVar
 
 import structlog
 
 from onnxd.config import Config, Options
-from onnxd.executors import Executor, Invocation, sandbox, without_command
+from onnxd.executors import Executor, Invocation, sandbox
 from onnxd.executors.local import SANDBOXES, LocalExecutor
 from onnxd.executors.machine_lock import between_timings
 from onnxd.executors.mounts import recover_mounts
@@ -23,15 +20,14 @@ from onnxd.executors.stages import CancelledError, Stages
 from onnxd.fleet import files
 from onnxd.fleet.protocol import EXPORTED, Ended, Entered, Event, Failed, Order, Timed
 from onnxd.jobs import phases
-from onnxd.messages import SNAPSHOT, VERSION, WORK, Failure, Request, StageError, wire
+from onnxd.messages import SNAPSHOT, VERSION, WORK, Failure, Outcome, Request, StageError, wire
 from onnxd.store import disk
 from onnxd.store.queue import Place
 
-T = TypeVar("T")
 log = structlog.get_logger()
 
 _POLL_SECONDS = 0.02
-_NEWS_SECONDS = 5
+_EVENT_SECONDS = 5
 # The sandbox and the offer were made for the devices that this worker names.
 _DEVICE_OPTIONS = ("device_type", "device_id")
 
@@ -77,20 +73,20 @@ class _EventQueue:
 
     def __init__(self, lasts: Callable[[], bool]) -> None:
         self._lasts = lasts
-        self.news: queue.Queue[Event] = queue.Queue()
+        self.pending: queue.Queue[Event] = queue.Queue()
 
-    def enter(self, job_id: int, place: Place, progress: str = "") -> bool:
-        self.news.put(Entered(place, progress))
+    def enter(self, job_id: int, place: Place, progress: str = "", waiting: bool = False) -> bool:
+        self.pending.put(Entered(place, progress, waiting))
         return self._lasts()
 
     def is_in(self, job_id: int, state: str) -> bool:
         return self._lasts()
 
     def record_stage(self, job_id: int, place: Place, seconds: float, outcome: str) -> None:
-        self.news.put(Timed(place, seconds, outcome))
+        self.pending.put(Timed(place, seconds, outcome))
 
     def record_failure(self, job_id: int, place: Place, failure: Failure, log: Path | None) -> None:
-        self.news.put(_failed(place, failure, log))
+        self.pending.put(_failed(place, failure, log))
 
 
 class _Renamed:
@@ -99,13 +95,13 @@ class _Renamed:
     def __init__(self, executor: Executor, provider: str) -> None:
         self._executor, self._provider = executor, provider
 
-    def run(self, request: Request, outcome: type[T], invocation: Invocation) -> T:
+    def run(self, request: Request[Outcome], invocation: Invocation) -> Outcome:
         own = replace(invocation, provider=invocation.provider and self._provider)
-        return self._executor.run(request, outcome, own)
+        return self._executor.run(request, own)
 
 
 class Lease:
-    """The daemon calls `place`, `receive`, `begin`, `news` and `send`, from other threads."""
+    """The daemon calls `place`, `receive`, `begin`, `events` and `send`, from other threads."""
 
     def __init__(self, node: Node, folder: Path, lasts: Callable[[], bool]) -> None:
         self._node, self._folder, self._lasts = node, folder, lasts
@@ -145,26 +141,26 @@ class Lease:
     def begin(self, order: str) -> None:
         self._orders.put(wire.loads(order, Order))
 
-    def news(self) -> list[str]:
+    def events(self) -> list[str]:
         """It waits a while for the first, so that asking costs a timing next to nothing."""
         found = []
         with contextlib.suppress(queue.Empty):
-            found.append(self._events.news.get(timeout=_NEWS_SECONDS))
+            found.append(self._events.pending.get(timeout=_EVENT_SECONDS))
             while True:
-                found.append(self._events.news.get_nowait())
+                found.append(self._events.pending.get_nowait())
         return [wire.dumps(item) for item in found]
 
     def serve(self) -> None:
         while self._lasts():
             try:
-                self._events.news.put(self._carry_out(self._orders.get(timeout=_POLL_SECONDS)))
+                self._events.pending.put(self._execute(self._orders.get(timeout=_POLL_SECONDS)))
             except queue.Empty:
                 continue
             except CancelledError:
                 log.info("called off")
             except Exception as error:
                 log.exception("the worker itself failed")
-                self._events.news.put(Ended(fault=f"{type(error).__name__}: {error}"))
+                self._events.pending.put(Ended(fault=f"{type(error).__name__}: {error}"))
 
     def close(self) -> None:
         """What was made here stays in the cache, for the next provider or the next version."""
@@ -174,7 +170,7 @@ class Lease:
             shutil.rmtree(self._folder, ignore_errors=True)
             self._node.cache.trim()
 
-    def _carry_out(self, order: Order) -> Ended:
+    def _execute(self, order: Order) -> Ended:
         node = self._node
         for name in (SNAPSHOT, WORK, "logs", "finished"):
             (self._folder / name).mkdir(parents=True, exist_ok=True)
@@ -187,12 +183,9 @@ class Lease:
         try:
             ended, made = self._run(order, stages)
         except StageError as error:
-            failure = without_command(error.failure)
+            failure = replace(error.failure, command="")  # Its files here are about to go.
             log.error("failed", cause=failure.message)
-            ended, made = (
-                Ended(failed=_failed(stages.place, failure, stages.log)),
-                [],
-            )
+            ended, made = Ended(failed=_failed(stages.place, failure, stages.log)), []
         logs = {f"logs/{path.name}" for path in self._folder.glob("logs/*")} - self._placed.keys()
         with self._moving_files():
             blobs = {name: files.describe(self._folder / name) for name in [*made, *sorted(logs)]}

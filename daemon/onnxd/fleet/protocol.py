@@ -1,23 +1,21 @@
 """What the daemon and its workers say to each other."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field
 from typing import Any
 
-from onnxd import __version__
+from onnxd import __version__, messages
 from onnxd.config import Config
-from onnxd.jobs.phases import EVIDENCE, Assignment, Optimized, Prepared
+from onnxd.jobs.phases import EXPORT_FILES, Assignment, Optimized, Prepared
 from onnxd.messages import VERSION, WORK, CodePolicy, Failure
 from onnxd.store.queue import Job, Place
 
 # With onnxd's version, since a worker runs the search and proves the run.py that the daemon ships.
-PROTOCOL = f"1/{__version__}"
+PROTOCOL = f"{messages.PROTOCOL}/{__version__}"
 CHUNK_BYTES = 8 << 20
 # What a search needs of the export. The daemon adds the rest of the version itself.
 EXPORTED = (
     *(f"{VERSION}/{name}" for name in ("portable", "lib", "run.py")),
-    *(f"{WORK}/samples", *EVIDENCE),
+    *(f"{WORK}/samples", *EXPORT_FILES),
 )
 
 
@@ -52,6 +50,7 @@ class Order:
 class Entered:
     place: Place
     progress: str
+    waiting: bool
 
 
 @dataclass(frozen=True)

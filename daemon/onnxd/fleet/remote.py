@@ -1,6 +1,4 @@
-"""The daemon's side of one order: send its files, record its news, and fetch what it has made."""
-
-from __future__ import annotations
+"""The daemon's side of one order: send its files, record its events, and fetch what it has made."""
 
 import hashlib
 from collections.abc import Mapping
@@ -50,9 +48,9 @@ class RemoteCall:
             raise RemoteError(ended.failed, self._log(ended.failed))
         return ended
 
-    def _enter(self, place: Place, progress: str = "") -> None:
+    def _enter(self, place: Place, progress: str = "", waiting: bool = False) -> None:
         label = f"on {self._lease.name} {progress}".strip()
-        if not self._stages.queue.enter(self._stages.job.id, place, label):
+        if not self._stages.queue.enter(self._stages.job.id, place, label, waiting):
             raise CancelledError
 
     def _send(self, inputs: Files) -> None:
@@ -74,13 +72,13 @@ class RemoteCall:
     def _follow(self) -> Ended:
         queue, job_id = self._stages.queue, self._stages.job.id
         while True:
-            news: list[Event] = [
-                wire.loads(text, *get_args(Event)) for text in self._lease.call("news")
+            events: list[Event] = [
+                wire.loads(text, *get_args(Event)) for text in self._lease.call("events")
             ]
-            for item in news:
+            for item in events:
                 match item:
                     case Entered():
-                        self._enter(item.place, item.progress)
+                        self._enter(item.place, item.progress, item.waiting)
                     case Timed():
                         queue.record_stage(job_id, item.place, item.seconds, item.outcome)
                     case Failed():

@@ -1,7 +1,5 @@
 """Dask's settings, alike for the daemon and a worker."""
 
-from __future__ import annotations
-
 import logging
 import ssl
 

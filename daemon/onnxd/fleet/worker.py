@@ -1,7 +1,5 @@
 """`onnxd worker`: a Dask worker that offers the providers here, and outlives its scheduler."""
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 import ipaddress
@@ -149,12 +147,12 @@ async def _take_part(
     try:
         await worker
         log.info("joined", name=node.name, address=worker.address, providers=list(working))
-        for turn in itertools.count(1):
+        for tick in itertools.count(1):
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(worker.finished(), _RETRY_SECONDS)
                 log.warning("lost the scheduler")
                 break
-            looks = turn % _UPGRADE_SECONDS == 0 and not node.leases
+            looks = tick % _UPGRADE_SECONDS == 0 and not node.leases
             if not node.has_room() or (looks and installed != installation(config)):
                 break
     finally:

@@ -1,7 +1,5 @@
 """Remove a published drop from the inbox, for `inbox.consume`."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 from collections.abc import Iterable, Iterator

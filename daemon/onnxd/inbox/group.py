@@ -1,32 +1,22 @@
 """Decide which files belong to which model. docs/drops.md states these rules for users."""
 
-from __future__ import annotations
-
 import posixpath
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
+from typing import Literal
 
 from onnxd.inbox import references
 from onnxd.inbox.listing import CLOSED_FOLDER, OUTSIDE_FOLDER, TOO_MANY, Listing
+from onnxd.inbox.parts import model_stem, with_parts
 from onnxd.messages import Drop
 
-# Each of a folder's models is weighed against each of its files, at every scan.
+# Each of a folder's models is matched against each of its files, at every scan.
 MAX_MODELS_BY_FILES = 10_000_000
-# The last line is formats that we cannot read: their jobs fail with a way to convert them.
-_MODEL = re.compile(
-    r"(?i)(.+?)\.(onnx|pt|pth|ckpt|bin|safetensors|pt2|torchscript|jit|pth\.tar"
-    r"|(?:safetensors|bin)\.index\.json"
-    r"|h5|keras|pb|tflite|gguf|joblib|ort|engine|mlmodel|zip|tar|tar\.gz|tgz)$"
-)
 _SHARD = re.compile(r"(.+)-\d{5}-of-\d{5}\.(safetensors|bin)$")
 _WEIGHTS = re.compile(
     r"(pytorch_)?model(-\d{5}-of-\d{5})?(\.\w+)?\.(safetensors|bin)(\.index\.json)?$"
-)
-ASSET = re.compile(
-    r"((\w+_)?config\.json|tokenizer\.\w+|vocab\.\w+|merges\.txt|special_tokens_map\.json"
-    r"|added_tokens\.json|normalizer\.json|[\w.]+\.(model|spm|tiktoken)|chat_template\.jinja)$"
 )
 _TRAINING_STATE = re.compile(r"(optimizer|scheduler|scaler|rng_state(_\d+)?|training_args)\.\w+$")
 _NUMBERED = re.compile(r"(?i)(epoch|step|checkpoint|ckpt|iter)[-_=]?\d+")
@@ -83,11 +73,6 @@ def _order(group: Group) -> tuple[object, ...]:
     return group.drop.model, len(parts) == 1, numbered
 
 
-def model_stem(path: str) -> str | None:
-    match = _MODEL.match(posixpath.basename(path))
-    return match[1] if match else None
-
-
 def _beside(path: str, name: str) -> str:
     return posixpath.normpath(posixpath.join(posixpath.dirname(path), name))
 
@@ -120,9 +105,6 @@ def _group(listing: Listing, drop: Drop, parts: Iterable[str], arriving: Iterabl
 
 
 def _loose(listing: Listing, loose: list[str], tops: dict[str, list[str]]) -> Iterator[Group]:
-    def first(*names: str) -> str | None:
-        return next((name for name in names if name in tops), None)
-
     models = _models(listing, loose)
     drops = [
         (Drop(model_stem(path) or path, path, "file"), parts) for path, parts in models.items()
@@ -132,24 +114,18 @@ def _loose(listing: Listing, loose: list[str], tops: dict[str, list[str]]) -> It
         if path.endswith(".py") and path[:-3] not in named and references.trains(listing, path):
             drops.append((Drop(path[:-3], path, "script"), {path}))
     for drop, parts in drops:
-        name = drop.model
-        samples = first(f"{name}.npz", f"{name}.samples")
-        defined = drop.kind == "file" and not drop.source.lower().endswith(".onnx")
-        definition = first(f"{name}.py") if defined else None
-        drop = replace(drop, definition=definition, options=first(f"{name}.toml"), samples=samples)
-        arriving = [path for path in listing.partial if path.lstrip(".").startswith(f"{name}.")]
-        yield _group(listing, drop, [*parts, *tops.get(samples or "", ())], arriving)
+        drop, own = with_parts(drop, "", listing.entries), f"{drop.model}."
+        arriving = [path for path in listing.partial if path.lstrip(".").startswith(own)]
+        yield _group(listing, drop, [*parts, *tops.get(drop.samples or "", ())], arriving)
 
 
 class _Folder:
     def __init__(self, listing: Listing, name: str, paths: list[str]) -> None:
         self.listing, self.name = listing, name
-        self.samples = [p for p in paths if f"{p}/".startswith(f"{name}/samples/")]
+        self._all = paths
         self.paths = [p for p in paths if not p.startswith(f"{name}/samples/")]
-        samples = f"{name}/samples" if self.samples else None
-        if archive := self._has("samples.npz"):
-            samples, self.samples = archive, [archive]
-        self.base = Drop(name, name, "file", options=self._has("onnxd.toml"), samples=samples)
+        self.whole = self._drop(name, "pretrained")
+        self.samples = self._under(self.whole.samples)
         self.scripts = [path for path in self.paths if path.endswith(".py")]
 
     def _has(self, name: str) -> str | None:
@@ -160,10 +136,11 @@ class _Folder:
         split = (posixpath.split(path) for path in self.paths)
         return [f"{head}/{tail}" for head, tail in split if head == folder and pattern.match(tail)]
 
-    def _assets(self, folder: str) -> tuple[str, ...]:
-        """Tokenizer and preprocessor files: the folder's own win over those of the whole drop."""
-        found = self._inside(self.name, ASSET) + self._inside(folder, ASSET)
-        return tuple(sorted({posixpath.basename(path): path for path in found}.values()))
+    def _under(self, part: str | None) -> list[str]:
+        return [path for path in self._all if f"{path}/".startswith(f"{part}/")]
+
+    def _drop(self, source: str, kind: Literal["file", "pretrained", "script"]) -> Drop:
+        return with_parts(Drop(self.name, source, kind), self.name, self.listing.entries)
 
     def _group(self, drop: Drop, parts: Iterable[str], watched: str) -> Group:
         watch = (watched, f"{self.name}/samples", f"{self.name}/.samples")
@@ -185,8 +162,7 @@ class _Folder:
     def drops(self) -> list[Group]:
         script = self._has("train.py")
         if script and references.trains(self.listing, script):
-            drop = replace(self.base, source=script, kind="script", assets=self._assets(self.name))
-            return [self._group(drop, self.paths, f"{self.name}/")]
+            return [self._group(self._drop(script, "script"), self.paths, f"{self.name}/")]
         configs = [path for path in self.paths if path.endswith("/config.json")]
         folders = [
             posixpath.dirname(p) for p in configs if references.describes_model(self.listing, p)
@@ -216,20 +192,15 @@ class _Folder:
         parts |= {path for path in self.scripts if posixpath.dirname(path) == folder}
         inner = folder.removeprefix(self.name)
         model = self.name if "/snapshots/" in inner else self._version_of(folder)
-        drop = replace(
-            self.base, model=model, source=folder, kind="pretrained", assets=self._assets(folder)
-        )
+        drop = replace(self._drop(folder, "pretrained"), model=model)
         expected = [] if weights else [f"{folder}/model.safetensors"]
         return self._group(drop, [*parts, *expected], f"{folder}/")
 
     def _file(self, path: str, parts: set[str]) -> Group:
-        stem = model_stem(path)
-        is_onnx = path.lower().endswith(".onnx")
-        definition = None if is_onnx else self._has(f"{stem}.py") or self._has("model.py")
-        options = self._has(f"{stem}.toml") or self.base.options
-        shared = definition == f"{self.name}/model.py" or (
-            not is_onnx
-            and "architecture" in references.options(self.listing, self.base.options or "")
+        drop, stem = self._drop(path, "file"), model_stem(path)
+        shared = drop.definition == f"{self.name}/model.py" or (
+            not path.lower().endswith(".onnx")
+            and "architecture" in references.options(self.listing, self.whole.options or "")
         )
         numbered = _NUMBERED.search(path.removeprefix(self.name))
         if shared or (stem == "model" and not numbered):
@@ -240,20 +211,12 @@ class _Folder:
                 if numbered
                 else f"{self.name}-{stem}"
             )
-        if definition:
+        if drop.definition:
             quoted = {n for p in self.scripts for n in references.quoted_names(self.listing, p)}
             settings = [p for p in self.paths if posixpath.basename(p) in quoted]
             parts = parts | {*self.scripts, *filter(_SETTINGS.match, settings)}
-        assets = self._assets(posixpath.dirname(path))
-        drop = replace(
-            self.base,
-            model=model,
-            source=path,
-            definition=definition,
-            options=options,
-            assets=assets,
-        )
-        if samples := self._has(f"{stem}.npz"):
-            drop, parts = replace(drop, samples=samples), parts | {samples}
+        if drop.samples != self.whole.samples:
+            parts = parts | {*self._under(drop.samples)}
         # A training run is never quiet, so its checkpoints do not wait for the whole folder.
-        return self._group(drop, parts, path if numbered or shared else f"{self.name}/")
+        watched = path if numbered or shared else f"{self.name}/"
+        return self._group(replace(drop, model=model), parts, watched)

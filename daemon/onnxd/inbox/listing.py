@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import fnmatch
+import functools
 import os
 import re
 import stat
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -49,6 +50,22 @@ class Listing:
     files: dict[str, Stamp] = field(default_factory=dict)
     partial: dict[str, Stamp] = field(default_factory=dict)
     unreadable: list[str] = field(default_factory=list)
+
+    @functools.cached_property
+    def _tree(self) -> dict[str, dict[str, bool]]:
+        tree: dict[str, dict[str, bool]] = defaultdict(dict)
+        for path in self.files:
+            folder, _, name = path.rpartition("/")
+            tree[folder][name] = True
+        for path in list(tree):
+            while path:
+                path, _, name = path.rpartition("/")
+                tree[path][name] = False
+        return tree
+
+    def entries(self, folder: str) -> dict[str, bool]:
+        """The names in a folder, and whether each is a file."""
+        return self._tree.get(folder, {})
 
     def may_reach(self, path: str, target: Path) -> bool:
         """A folder's links stay in that folder, and a loose file's among the loose files."""

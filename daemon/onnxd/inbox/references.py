@@ -1,7 +1,5 @@
 """Read from a dropped file what grouping needs to know, without loading any model library."""
 
-from __future__ import annotations
-
 import functools
 import json
 import re

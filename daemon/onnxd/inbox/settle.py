@@ -1,7 +1,5 @@
 """Tell when a drop is whole: its files hold still, nobody writes them, and no part is missing."""
 
-from __future__ import annotations
-
 import fcntl
 import hashlib
 import os

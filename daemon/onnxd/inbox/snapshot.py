@@ -1,7 +1,5 @@
 """Copy a drop out of the inbox, so that its job sees the same bytes from start to end."""
 
-from __future__ import annotations
-
 import hashlib
 import shlex
 from pathlib import Path

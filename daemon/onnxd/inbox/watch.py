@@ -1,7 +1,5 @@
 """Wake the scan when the inbox changes. Events decide nothing: they can be lost."""
 
-from __future__ import annotations
-
 import contextlib
 import stat
 import threading

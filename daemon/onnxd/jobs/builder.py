@@ -1,10 +1,7 @@
-"""One job on its way to a version: hand out its parts, gather their outcomes, and publish."""
-
-from __future__ import annotations
+"""One job on its way to a version: hand out its phases, gather their outcomes, and publish."""
 
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any
 
 from onnxd import __version__
 from onnxd import messages as m
@@ -13,11 +10,9 @@ from onnxd.executors.stages import Stages
 from onnxd.files import digest
 from onnxd.jobs import version_files
 from onnxd.jobs.phases import Assignment, Optimized, Prepared
-from onnxd.messages import PREVIOUS, SNAPSHOT, StageError, wire
+from onnxd.messages import PREVIOUS, SNAPSHOT, Change, Result, StageError, wire
 from onnxd.outbox.publish import ModelFolder
-from onnxd.search.candidate import NOISE
 from onnxd.store.queue import Place, Queue, now
-from onnxd.store.tables import Change, Result
 from onnxd.versions.regression import Previous
 
 
@@ -55,29 +50,26 @@ class VersionBuilder:
     def adopt(self, prepared: Prepared) -> None:
         self._prepared, exported = prepared, prepared.exported
         self._architecture = _architecture(exported, self.options)
-        recorded = {k: v for k, v in asdict(exported).items() if k != "sample_hints"}
-        self._queue.record_export(self.stages.job.id, recorded, self._architecture)
+        self._queue.record_export(self.stages.job.id, exported, self._architecture)
 
     def assignment(self, name: str) -> tuple[Assignment, dict[str, tuple[Path, str]]]:
         """With the previous version's files that it needs: where each is, and its digest."""
         previous, files = None, {}
-        if (old := self._previous) and name in old["artifacts"]:
-            entry, folder = old["artifacts"][name], self._outbox.path / str(old["version"])
+        if (old := self._previous) and name in old.artifacts:
+            bundle, folder = old.bundle(name), self._outbox.path / str(old.version)
             # Its operator libraries are code, which only a drop that brings its own may run.
             session = replace(
-                wire.decode(m.Session, entry["session"]),
-                libraries=self._prepared.exported.libraries,
+                old.artifacts[name].session, libraries=self._prepared.exported.libraries
             )
             files = {
                 f"{PREVIOUS}/{file}": (folder / file, sha)
-                for file, sha in old["files"].items()
-                if file.startswith((f"{name}/model.onnx", f"{name}/cache/"))
+                for file, sha in old.files_of(bundle).items()
                 if (folder / file).is_file()
             }
-            graph = f"{PREVIOUS}/{entry['files']['onnx']}"
-            degraded = any(c["is_less_accurate"] for c in old["changes"] if c["provider"] == name)
-            degraded = degraded and not self._queue.is_chosen(old["model"])
-            previous = Previous(old["version"], m.Runnable(graph, session), degraded)
+            degraded = any(c.is_less_accurate for c in old.changes if c.provider == name)
+            degraded = degraded and not self._queue.is_chosen(old.model)
+            artifact = m.Runnable(bundle.at(f"{PREVIOUS}/{name}"), session)
+            previous = Previous(old.version, artifact, degraded)
         recipe, environment = self._queue.last_winner(self._architecture, name)
         return Assignment(name, self._prepared, recipe, environment, previous), files
 
@@ -105,45 +97,43 @@ class VersionBuilder:
             max([self._queue.last_version(stages.job.drop.model), *self._outbox.versions()]) + 1
         )
         folder = version_files.finalize(
-            stages, self._prepared.exported, self._description(number, done)
+            stages, self._prepared.exported, self._manifest(number, done)
         )
         return self._outbox.publish(folder, number, stages.heartbeat)
 
-    def _changes(self, done: list[Optimized], artifacts: dict[str, Any]) -> list[Change]:
+    def _changes(self, done: list[Optimized], artifacts: dict[str, m.Artifact]) -> list[Change]:
         changes = [part.change for part in done if part.change]
         for name in self.wanted:
-            if (old := self._previous) and name in old["artifacts"] and name not in artifacts:
-                loss = f"no artifact, where version {old['version']} has one"
-                changes.append(Change(name, old["version"], loss, loss))
+            if (old := self._previous) and name in old.artifacts and name not in artifacts:
+                loss = f"no artifact, where version {old.version} has one"
+                changes.append(Change(name, old.version, loss, loss))
         return changes
 
-    def _description(self, number: int, done: list[Optimized]) -> dict[str, Any]:
-        job, export = self.stages.job, asdict(self._prepared.exported)
-        shown = ("inputs", "outputs", "evidence", "kv_cache", "notes")
+    def _manifest(self, number: int, done: list[Optimized]) -> m.Manifest:
+        job, exported = self.stages.job, self._prepared.exported
         artifacts = {"portable": self._prepared.entry}
         artifacts |= {name: entry for part in done for name, entry in part.artifacts.items()}
         latencies = {part.provider: part.p50_ms for part in done if part.p50_ms is not None}
         changes = self._changes(done, artifacts)
-        results = sorted(self._results, key=lambda result: self.wanted.index(result.provider))
-        return {
-            "model": job.drop.model,
-            "version": number,
-            "published_at": now(),
-            "job": {"id": job.id, "created_at": job.created_at},
-            "source": {"path": job.drop.source, "digest": job.digest, "files": job.files},
-            **{key: export.pop(key) for key in shown},
-            "versions": {"onnxd": __version__} | export.pop("versions"),
-            "provider_versions": {part.provider: part.facts.versions for part in done},
-            "hardware": {part.provider: part.facts.hardware for part in done},
-            "export": {key: value for key, value in export.items() if key != "libraries"},
-            "options": self.options.model_dump(),
-            "noise": NOISE,
-            "results": [asdict(result) for result in results],
-            "changes": [asdict(change) for change in changes],
-            "held": self.options.on_regression == "hold" and any(c.regression for c in changes),
-            "preference": [*sorted(latencies, key=latencies.__getitem__), "portable"],
-            "artifacts": artifacts,
-        }
+        shown = ("task", "inputs", "outputs", "evidence", "kv_cache", "notes")
+        return m.Manifest(
+            model=job.drop.model,
+            version=number,
+            published_at=now(),
+            job=m.PublishingJob(job.id, job.created_at),
+            source=m.Origin(job.drop.source, job.digest, job.files),
+            **{key: getattr(exported, key) for key in shown},
+            versions={"onnxd": __version__} | exported.versions,
+            provider_versions={part.provider: part.facts.versions for part in done},
+            hardware={part.provider: part.facts.hardware for part in done},
+            export=wire.decode(m.ExportFacts, asdict(exported)),
+            options=self.options.model_dump(),
+            results=tuple(sorted(self._results, key=lambda row: self.wanted.index(row.provider))),
+            changes=tuple(changes),
+            held=self.options.on_regression == "hold" and any(c.regression for c in changes),
+            preference=(*sorted(latencies, key=latencies.__getitem__), "portable"),
+            artifacts=artifacts,
+        )
 
 
 def _options(stages: Stages) -> Options:

@@ -1,6 +1,4 @@
-"""Who runs a job's parts. Without a fleet it is this machine, one part after another."""
-
-from __future__ import annotations
+"""Who runs a job's phases. Without a fleet it is this machine, one after another."""
 
 import shutil
 from collections.abc import Callable
@@ -17,7 +15,7 @@ from onnxd.store.queue import Place
 
 class Dispatcher(Protocol):
     def run(self, builder: VersionBuilder) -> None:
-        """Give the assembly its export, and for each provider an outcome or a reason to skip."""
+        """Give the builder its export, and for each provider an outcome or a reason to skip."""
 
     def offered(self, heartbeat: Callable[[], None]) -> Offered:
         """What a job would be built with now."""
@@ -31,22 +29,22 @@ class LocalDispatcher:
         return self._providers.offered(heartbeat)
 
     def run(self, builder: VersionBuilder) -> None:
-        steps, working = builder.stages.through(self._executor), dict[str, ProviderFacts]()
+        stages, working = builder.stages.through(self._executor), dict[str, ProviderFacts]()
         self._providers.notice_upgrade()
         for name in builder.wanted:
-            steps.enter(Place("providers", name))
-            facts = self._providers.check(name, steps.heartbeat)
+            stages.enter(Place("providers", name))
+            facts = self._providers.check(name, stages.heartbeat)
             if isinstance(facts, Failure):
-                builder.skip(name, facts, steps.host)
+                builder.skip(name, facts, stages.host)
             else:
                 working[name] = facts
         builder.begin(working)
-        builder.adopt(phases.prepare(steps, builder.options))
+        builder.adopt(phases.prepare(stages, builder.options))
         for name, facts in working.items():
             assignment, files = builder.assignment(name)
-            shutil.rmtree(steps.folder / PREVIOUS, ignore_errors=True)
+            shutil.rmtree(stages.folder / PREVIOUS, ignore_errors=True)
             for target, (source, _) in files.items():
-                steps.heartbeat()
-                (steps.folder / target).parent.mkdir(parents=True, exist_ok=True)
-                shutil.copyfile(source, steps.folder / target)
-            builder.add(phases.optimize(steps, builder.options, assignment, facts))
+                stages.heartbeat()
+                (stages.folder / target).parent.mkdir(parents=True, exist_ok=True)
+                shutil.copyfile(source, stages.folder / target)
+            builder.add(phases.optimize(stages, builder.options, assignment, facts))

@@ -1,7 +1,5 @@
 """Turn what has settled in the inbox into queued jobs."""
 
-from __future__ import annotations
-
 import errno
 import shutil
 import time

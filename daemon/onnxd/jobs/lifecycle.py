@@ -1,12 +1,10 @@
 """What becomes of a job: published, failed, cancelled, or back in the queue after a fault."""
 
-from __future__ import annotations
-
 import errno
 import threading
 import time
 from collections.abc import Callable, Collection
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from sqlite3 import SQLITE_FULL
 
@@ -18,12 +16,12 @@ from onnxd.executors.stage_cache import StageCache
 from onnxd.executors.stages import CancelledError, Stages
 from onnxd.jobs.builder import VersionBuilder
 from onnxd.jobs.dispatch import Dispatcher
-from onnxd.messages import Failure, StageError
+from onnxd.messages import Failure, Result, StageError
 from onnxd.outbox.manifest import read_manifest
 from onnxd.outbox.publish import ModelFolder
 from onnxd.store import disk
 from onnxd.store.queue import Job, Place, Published, Queue, regression_among
-from onnxd.store.tables import Change, File, Result
+from onnxd.store.tables import File
 
 log = structlog.get_logger()
 
@@ -136,6 +134,8 @@ class Lifecycle:
         if not self.queue.is_in(job.id, "running"):
             return
         StageCache(self.config.paths.job(job.id)).forget(with_work=False)
+        if failure.command:
+            failure = replace(failure, hint=f"{failure.hint} To reproduce it: {failure.command}")
         self.explain(job, place, failure, log_file)
         self.queue.fail(job.id, place, failure, log_file, results)
         self.ended.set()
@@ -170,18 +170,18 @@ def _published(folder: Path) -> Published:
     """From the manifest alone, which is all that there is after a crash."""
     manifest = read_manifest(folder)
     files = [
-        File(name, sha, artifact, entry["variant"], entry.get("recipe", []))
-        for artifact, entry in manifest["artifacts"].items()
-        for name, sha in manifest["files"].items()
-        if name.startswith((f"{artifact}/model.", f"{artifact}/cache/"))
+        File(name, sha, artifact, entry.variant, [asdict(step) for step in entry.recipe])
+        for artifact, entry in manifest.artifacts.items()
+        for bundle in [manifest.bundle(artifact)]
+        for name, sha in (
+            manifest.files_of(bundle) | manifest.files_of(bundle.in_ort_format())
+        ).items()
     ]
-    results = [Result(**row) for row in manifest["results"]]
-    environment = dict.fromkeys(result.provider for result in results) | {
-        name: {"hardware": hardware, "versions": manifest["provider_versions"][name]}
-        for name, hardware in manifest["hardware"].items()
+    environment = dict.fromkeys(result.provider for result in manifest.results) | {
+        name: {"hardware": hardware, "versions": manifest.provider_versions[name]}
+        for name, hardware in manifest.hardware.items()
     }
-    changes = [Change(**row) for row in manifest["changes"]]
-    return Published(folder, results, changes, files, environment, manifest["held"])
+    return Published(folder, manifest.results, manifest.changes, files, environment, manifest.held)
 
 
 def as_failure(error: Exception, storage_hint: str) -> Failure:

@@ -1,7 +1,5 @@
 """Tell the world what has happened: the index, Triton, the hook and the metrics."""
 
-from __future__ import annotations
-
 import contextlib
 import sqlite3
 from collections.abc import Callable, Iterator
@@ -32,7 +30,7 @@ class Notifications:
         return contextlib.closing(reading.open_for_reading(self._config.paths.state))
 
     @contextlib.contextmanager
-    def _surviving(self, stage: str, job_id: int | None = None) -> Iterator[None]:
+    def _recording_failures(self, stage: str, job_id: int | None = None) -> Iterator[None]:
         try:
             yield
         except (StoppedError, sqlite3.OperationalError):
@@ -45,7 +43,7 @@ class Notifications:
                 self._queue.record_failure(job_id, Place(stage), failure, None)
 
     def catch_up(self) -> None:
-        """With what happened while the daemon was away, or before an outlet was configured."""
+        """With what happened while the daemon was away, or before one of them was configured."""
         self.write_index()
         with self._reading() as db:
             models = [job["model"] for job in reports.latest(db)]
@@ -53,31 +51,31 @@ class Notifications:
             self._serve(model)
 
     def send_pending(self) -> None:
-        """A job stays news until all have heard, so a crash may repeat a hook but not lose it."""
-        if news := self._queue.news():
+        """A job is marked once all have heard, so a crash may repeat a hook but not lose it."""
+        if ended := self._queue.unannounced():
             self.write_index()
-        for job_id in news:
-            self.tell(job_id)
-            self._queue.told(job_id)
+        for job_id in ended:
+            self.send(job_id)
+            self._queue.mark_announced(job_id)
 
-    def tell(self, job_id: int, name: str | None = None) -> None:
+    def send(self, job_id: int, name: str | None = None) -> None:
         with self._reading() as db:
             event = overview.event(db, job_id)
         event["event"] = name or event["event"]
         if event["is_latest"]:
             self._serve(event["model"], job_id)
         if self._config.hook.command:
-            with self._surviving("hook", job_id):
+            with self._recording_failures("hook", job_id):
                 hook.run_hook(self._config, event, self._heartbeat)
 
     def _serve(self, model: str, job_id: int | None = None) -> None:
         if repository := self._config.triton.repository:
             outbox = ModelFolder(self._config.paths.outbox, model)
-            with self._surviving("triton", job_id):
+            with self._recording_failures("triton", job_id):
                 triton.update(repository, outbox, self._config.triton.provider, self._heartbeat)
 
     def write_index(self) -> None:
-        with self._surviving("index"), self._reading() as db:
+        with self._recording_failures("index"), self._reading() as db:
             index.write_index(self._config.paths.outbox, overview.page(db, index.MAX_TRENDS))
 
     def write_metrics(self, paused: str | None) -> None:
@@ -85,7 +83,7 @@ class Notifications:
             return
         from onnxd.outbox.prometheus import write_metrics
 
-        with self._surviving("metrics"), self._reading() as db:
+        with self._recording_failures("metrics"), self._reading() as db:
             offered = staleness.recorded(self._config) or {}
             state: dict[str, Any] = {
                 "paused": paused,

@@ -1,6 +1,4 @@
-"""The parts of a job that each run on one machine: its export, and its work on one provider."""
-
-from __future__ import annotations
+"""The phases of a job that each run on one machine: its export, and its work on one provider."""
 
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -9,23 +7,24 @@ from typing import Any
 import structlog
 
 from onnxd import messages as m
+from onnxd.catalog.tasks import TASKS
 from onnxd.config import Options
 from onnxd.config.effort import EFFORTS
 from onnxd.executors.stages import Stages
 from onnxd.jobs.version_files import write_support_files
-from onnxd.messages import PORTABLE, SNAPSHOT, VERSION, WORK, StageError
+from onnxd.messages import PORTABLE, SNAPSHOT, VERSION, WORK, Change, Result, StageError, wire
 from onnxd.search import plans
-from onnxd.search.search import Search, plan_from
+from onnxd.search.candidate import Plan
+from onnxd.search.search import Search
 from onnxd.search.winner import Artifacts
 from onnxd.store.queue import Place
-from onnxd.store.tables import Change, Result
 from onnxd.versions import regression
 from onnxd.versions.regression import Previous
 
 log = structlog.get_logger()
 
 # What the export leaves for every later request to be verified against.
-EVIDENCE = (f"{WORK}/reference.npz", f"{WORK}/rules.npz")
+EXPORT_FILES = (f"{PORTABLE}/{m.MAIN}", f"{WORK}/reference.npz", f"{WORK}/rules.npz")
 
 
 @dataclass(frozen=True)
@@ -33,7 +32,7 @@ class Prepared:
     """The portable model: its manifest entry, and the settings that give its true answers."""
 
     exported: m.Exported
-    entry: dict[str, Any]
+    entry: m.Artifact
     reference: m.Session
 
 
@@ -55,7 +54,7 @@ class Optimized:
     provider: str
     facts: m.ProviderFacts
     results: tuple[Result, ...]
-    artifacts: dict[str, dict[str, Any]]
+    artifacts: dict[str, m.Artifact]
     p50_ms: float | None
     change: Change | None
 
@@ -67,7 +66,7 @@ def prepare(stages: Stages, options: Options) -> Prepared:
     )
     for note in exported.notes:
         log.info("note", note=note)
-    write_support_files(stages, exported, ["portable"])
+    write_support_files(stages, exported, [m.Bundle("portable", TASKS[exported.task.name].graphs)])
     artifacts, exact = Artifacts(stages, exported), exported.precision == "float32"
     reference = artifacts.add_portable(
         options.tolerance.float32 if exact else options.tolerance.float16
@@ -84,12 +83,13 @@ def optimize(
     name, exported = assignment.provider, assignment.prepared.exported
     search = Search(stages, name, facts, assignment.prepared.reference, options, exported)
     known = options.keep == "winner" and assignment.last_environment == facts.environment
-    plans.explore(search, plan_from(assignment.last_winner) if known else None)
+    plans.explore(search, wire.decode(Plan, assignment.last_winner) if known else None)
     artifacts, change = Artifacts(stages, exported), None
     winner = artifacts.add_winner(search)
-    if winner and winner.tried and assignment.previous:
-        new = m.Runnable(f"{VERSION}/{name}/model.onnx", winner.tried.session)
-        change = regression.compare(stages, name, new, assignment.previous, search.effort)
+    if winner and (previous := assignment.previous):
+        won = search.runnable(winner)
+        new = replace(won, bundle=won.bundle.at(f"{VERSION}/{name}"))
+        change = regression.compare(stages, name, new, previous, search.effort, exported)
     results = tuple(
         row for c in search.candidates for row in c.results(name, exported, stages.host)
     )
@@ -100,7 +100,7 @@ def optimize(
 def _export(stages: Stages, options: Options) -> m.Exported:
     drop, code, trained = stages.job.drop, stages.config.security.code, None
     if drop.kind == "script":
-        trained = stages.run(Place("train"), m.Train(drop, code), m.Trained, files=()).path
+        trained = stages.run(Place("train"), m.Train(drop, code), files=()).path
     request = m.Export(
         drop=drop,
         code=code,
@@ -111,12 +111,14 @@ def _export(stages: Stages, options: Options) -> m.Exported:
         custom_ops=options.custom_ops,
         shapes=options.ranges(),
         preprocess=options.preprocess.message(),
-        accuracy=options.accuracy.message(),
+        accuracy=options.accuracy.gate(),
         tolerance=options.tolerance.float32,
         half_tolerance=options.tolerance.float16,
         seconds=EFFORTS[options.effort].samples,
     )
-    exported = stages.run(Place("export"), request, m.Exported, [PORTABLE, *EVIDENCE])
+    exported = stages.run(Place("export"), request, [*map(Path, EXPORT_FILES)])
+    if exported.task.name not in TASKS:
+        raise StageError("export", "The export names a task that onnxd lacks.", "Drop it again.")
     # The daemon copies these into the version, on the word of a worker that may have run code.
     dropped = {Path(SNAPSHOT, path) for path in stages.job.files} if options.custom_ops else set()
     if not dropped.issuperset(map(Path, exported.libraries)):

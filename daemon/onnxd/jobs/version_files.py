@@ -1,23 +1,39 @@
 """The files of a version that the daemon writes itself, since no worker is trusted with them."""
 
-from __future__ import annotations
-
+import re
 import shutil
-from collections.abc import Iterable
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from onnxd.executors.stages import Stages
-from onnxd.messages import SNAPSHOT, VERSION, Exported, StageError
-from onnxd.outbox import manifest, report
+from onnxd.files import file_digest
+from onnxd.messages import SNAPSHOT, VERSION, Bundle, Exported, Manifest, StageError
+from onnxd.outbox import report
+from onnxd.outbox.manifest import write_manifest
+from onnxd.outbox.run_py import write_run_py
 from onnxd.store.disk import total_bytes
 
+_MODULE = re.compile(r"\.(py.?|so)$")
 
-def write_support_files(stages: Stages, exported: Exported, artifacts: Iterable[str]) -> None:
-    """Leave only the artifacts, and write afresh all that does not come from a worker."""
+
+def write_support_files(stages: Stages, exported: Exported, bundles: Sequence[Bundle]) -> None:
+    """Leave only these bundles, and copy in the tokenizer and the like from the drop."""
     root, folder = stages.folder, stages.folder / VERSION
-    manifest.keep_only(folder, artifacts)
-    manifest.add_support_files(folder, [root / SNAPSHOT / a for a in stages.job.drop.assets])
+
+    def is_kept(name: Path) -> bool:
+        # Users put a version on their import path, so a worker must not leave a module in it.
+        return not _MODULE.search(name.name) and any(
+            own.holds(name)
+            or name in (*own.in_ort_format().paths, own.cache, Path(own.folder, "profile.json"))
+            for own in bundles
+        )
+
+    for path in sorted(folder.rglob("*"), reverse=True):
+        if not is_kept(path.relative_to(folder)) and not (path.is_dir() and any(path.iterdir())):
+            path.rmdir() if path.is_dir() else path.unlink()
+    for asset in map(Path, stages.job.drop.assets):
+        shutil.copyfile(root / SNAPSHOT / asset, folder / asset.name)
     for library in map(Path, exported.libraries):
         (folder / "lib").mkdir(exist_ok=True)
         shutil.copyfile(root / library, folder / "lib" / library.name)
@@ -29,12 +45,17 @@ def check_size(stages: Stages, subject: str, size: int) -> None:
         raise StageError("too-large", message, "Keep fewer variants, or have that limit raised.")
 
 
-def finalize(stages: Stages, exported: Exported, description: dict[str, Any]) -> Path:
+def finalize(stages: Stages, exported: Exported, manifest: Manifest) -> Path:
     folder = stages.folder / VERSION
-    write_support_files(stages, exported, description["artifacts"])
+    write_support_files(stages, exported, [*map(manifest.bundle, manifest.artifacts)])
     # A sparse file costs a worker nothing, and would cost the daemon hours.
     check_size(stages, "The version holds", total_bytes(folder))
-    report.write_report(folder, description)
-    files = manifest.file_digests(folder, stages.heartbeat)
-    manifest.write_manifest(folder, description | {"files": files})
+    write_run_py(folder, exported.task.name, (own.session for own in manifest.artifacts.values()))
+    report.write_report(folder, manifest)
+    files = {
+        path.relative_to(folder).as_posix(): file_digest(path, stages.heartbeat)
+        for path in sorted(folder.rglob("*"))
+        if path.is_file()
+    }
+    write_manifest(folder, replace(manifest, files=files))
     return folder

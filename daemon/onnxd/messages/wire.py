@@ -1,6 +1,7 @@
-"""Messages as JSON. Decoding checks every type, since a worker may have run users' code."""
+"""Messages as JSON. Decoding checks every type, since a worker may have run users' code.
 
-from __future__ import annotations
+A key that the type does not have is left out, so a message may hold more than its reader needs.
+"""
 
 import dataclasses
 import functools
@@ -57,8 +58,10 @@ def _decode(kind: Any, value: Any) -> Any:
     elif isinstance(kind, type) and dataclasses.is_dataclass(kind) and isinstance(value, dict):
         hints = _hints(kind)
         try:
-            return kind(**{key: _decode(hints[key], item) for key, item in value.items()})
-        except (KeyError, TypeError) as error:
+            return kind(
+                **{key: _decode(hints[key], item) for key, item in value.items() if key in hints}
+            )
+        except TypeError as error:
             raise ValueError(f"not a {kind.__name__}: {error}") from error
     elif kind is str and type(value) is str:
         return value[:_MAX_CHARACTERS].encode(errors="replace").decode()  # No lone surrogates.

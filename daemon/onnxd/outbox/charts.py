@@ -1,7 +1,5 @@
 """Charts as inline SVG, drawn by pygal. The pages' style sheet colours them."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """Run the administrator's command, with an event as JSON on its standard input."""
 
-from __future__ import annotations
-
 import contextlib
 import json
 import os

@@ -1,7 +1,5 @@
 """outbox/index.html: the models, their trends, and the failures."""
 
-from __future__ import annotations
-
 import functools
 import itertools
 from collections.abc import Iterator, Sequence

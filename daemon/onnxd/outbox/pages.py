@@ -1,7 +1,5 @@
 """Fill the templates. Whatever comes from a drop is escaped, and the pages may load nothing."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import jinja2
@@ -27,7 +25,17 @@ _TEMPLATES = jinja2.Environment(
 )
 _TEMPLATES.filters |= {
     name: getattr(phrases, name)
-    for name in ("ms", "size", "times", "percent", "likeness", "verdict", "kind")
+    for name in (
+        "ms",
+        "size",
+        "times",
+        "percent",
+        "likeness",
+        "with_certainty",
+        "speed",
+        "verdict",
+        "kind",
+    )
 }
 
 

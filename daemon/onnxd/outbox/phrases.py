@@ -1,11 +1,13 @@
 """Figures and verdicts in words, alike on the terminal and in the pages."""
 
-from __future__ import annotations
-
 import json
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import asdict
 from typing import Any
+
+from onnxd.catalog.metrics import METRICS, Metric
+from onnxd.messages import Evaluation, Port, is_gain
 
 Row = Mapping[str, Any]
 
@@ -37,34 +39,78 @@ def percent(share: float | None) -> str:
     return "" if share is None else f"{share:.1%}"
 
 
+def figure(metric: Metric, value: float, missed: bool = False) -> str:
+    """One that has `missed` its bound must not be rounded up to it."""
+    if missed and metric.higher_is_better:
+        value = math.floor(value / metric.resolution + 1e-9) * metric.resolution
+    return format(value, metric.format)
+
+
+def measurement(found: Row) -> str:
+    metric = METRICS[found["metric"]]
+    value = figure(metric, found["value"], found["bound"] is not None and not found["passed"])
+    return metric.phrase.format(name=metric.words, value=value)
+
+
+def with_certainty(found: Row) -> str:
+    """With the source's own figure, or else with the worse end of its interval."""
+    metric, text = METRICS[found["metric"]], measurement(found)
+    word, end = ("least", found["low"]) if metric.higher_is_better else ("most", found["high"])
+    if found["source_value"] is not None:
+        return f"{text} (float32: {figure(metric, found['source_value'])})"
+    return text if end is None else f"{text} (at {word} {figure(metric, end)})"
+
+
+def leading(measurements: Iterable[Row]) -> Row | None:
+    """The measurement that says the most about a result."""
+    return next((found for found in measurements if METRICS[found["metric"]].verdict), None)
+
+
+def refusal(evaluation: Evaluation) -> str:
+    """Why it misses the gate; nothing if it does not."""
+    for found in evaluation.metrics if not evaluation.fault else ():
+        if found.bound is not None and not found.passed:
+            metric = METRICS[found.metric]
+            percentage = metric.format.endswith("%")
+            bound = f"{found.bound * 100:g}%" if percentage else f"{found.bound:.4g}"
+            word = "needed" if metric.higher_is_better else "allowed"
+            return f"{measurement(asdict(found))}, {bound} {word}"
+    return evaluation.fault or ""
+
+
 def likeness(row: Row) -> str:
-    """How close a result is to the source, by the measure that matters most."""
-    # One that missed the gate must not be rounded up to it.
-    rounded = math.floor if row.get("status") == "rejected" else round
-    if row["agreement"] is not None:
-        return f"{rounded(row['agreement'] * 1e3) / 1e3:.1%} agree"
-    if row["cosine"] is not None:
-        return f"cosine {rounded(row['cosine'] * 1e4) / 1e4:.4f}"
+    """How close a result is to the source."""
+    if found := leading(row["metrics"]):
+        return measurement(found)
     return "" if row["error"] is None else f"error {row['error']:.1e}"
+
+
+def speed(row: Row) -> str:
+    return times(row["speedup"]) if is_gain(row["speedup_low"]) else "no gain"
+
+
+def gain(row: Row) -> str:
+    if row["speedup"] is None:
+        return "the baseline does not run, so there is no speedup to give"
+    return speed(row) + " as fast as the baseline" * is_gain(row["speedup_low"])
 
 
 def verdict(winner: Row) -> str:
     """One sentence on a published result."""
-    pace = f"takes {duration(winner['p50_ms'])}, {winner['reason'].partition(';')[0]}"
-    samples = f"{winner['samples']} real samples"
     if winner["evidence"] == "none":
         proof = "but its outputs prove nothing about its answers"
-    elif winner["agreement"] is not None:
-        proof = f"and agrees with the source on {winner['agreement']:.1%} of {samples}"
-    elif winner["cosine"] is not None:
-        proof = f"at cosine {winner['cosine']:.4f} with the source on {samples}"
+    elif found := leading(winner["metrics"]):
+        metric, samples = METRICS[found["metric"]], f"{winner['samples']} real samples"
+        value = figure(metric, found["value"])
+        proof = metric.verdict.format(name=metric.words, value=value, samples=samples)
     else:
         inputs = "real samples" if winner["evidence"] == "real" else "made-up inputs only"
         proof = f"and matches the source on {inputs}"
+    pace = f"takes {duration(winner['p50_ms'])}, {gain(winner)}"
     return f"On {winner['provider']}, {winner['variant']} {pace}, {proof}."
 
 
-def snippet(folder: str, provider: str, inputs: Sequence[Row]) -> str:
+def snippet(folder: str, provider: str, inputs: Sequence[Port]) -> str:
     """Python that loads an artifact."""
 
     def quoted(text: str) -> str:
@@ -76,7 +122,7 @@ def snippet(folder: str, provider: str, inputs: Sequence[Row]) -> str:
         "import run",
         f"model = run.load({quoted(provider)})",
         "outputs = model.run({",
-        *(f"    {quoted(port['name'])}: ...,  # {printable(kind(port))}" for port in inputs),
+        *(f"    {quoted(port.name)}: ...,  # {printable(kind(asdict(port)))}" for port in inputs),
         "})",
     ]
     return "\n".join(lines)

@@ -1,7 +1,5 @@
 """Prometheus metrics, as a file for the node exporter's textfile collector."""
 
-from __future__ import annotations
-
 import time
 from pathlib import Path
 from typing import Any

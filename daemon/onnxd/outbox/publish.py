@@ -1,14 +1,11 @@
 """One model's folder in the outbox."""
 
-from __future__ import annotations
-
 import shutil
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 from onnxd.files import replace_text, sync
-from onnxd.messages import Failure
+from onnxd.messages import Failure, Manifest, PublishingJob
 from onnxd.outbox.manifest import read_manifest
 
 
@@ -40,7 +37,7 @@ class ModelFolder:
         name = link.readlink().name if link.is_symlink() else ""
         return int(name) if name.isdecimal() else None
 
-    def latest_manifest(self) -> dict[str, Any] | None:
+    def latest_manifest(self) -> Manifest | None:
         try:
             return read_manifest(self.path / "latest")
         except (FileNotFoundError, NotADirectoryError, ValueError):
@@ -83,10 +80,10 @@ class ModelFolder:
         for version in self.versions()[-1:]:
             folder = self.path / str(version)
             try:
-                job = read_manifest(folder)["job"]
-            except (OSError, ValueError, KeyError):
+                job = read_manifest(folder).job
+            except (OSError, ValueError):
                 return None
-            if job == {"id": job_id, "created_at": created_at}:
+            if job == PublishingJob(job_id, created_at):
                 return folder
         return None
 

@@ -1,14 +1,15 @@
 """report.html: what a version's manifest says, for people."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from markupsafe import Markup
 
+from onnxd.catalog.metrics import METRICS
+from onnxd.messages import NOISE, Manifest
 from onnxd.outbox import charts, pages, phrases
 from onnxd.outbox.phrases import Row
 
@@ -20,23 +21,16 @@ _LEVELS = {
     "all": "baseline",
 }
 _ORDER = ("published", "passed", "rejected", "failed", "skipped")
-# For each measure of quality, its labels and the smallest span of its axis.
-_AXES: dict[str, tuple[charts.Format, float]] = {
-    "agreement": (lambda y: f"{y:.1%}" * (y < 1.0001), 0.006),
-    "cosine": (lambda y: f"{y:.4f}" * (y < 1.00001), 0.001),
-    "error": (lambda y: f"{10**-y:.0e}", 3),
-}
 
 
-def write_report(folder: Path, manifest: dict[str, Any]) -> None:
-    providers = [_provider(name, manifest) for name in manifest["preference"][:-1]]
-    place = f"outbox/{manifest['model']}/{manifest['version']}"
+def write_report(folder: Path, typed: Manifest) -> None:
+    manifest, place = asdict(typed), f"outbox/{typed.model}/{typed.version}"
     page = pages.render(
-        "report.html",
+        FILE,
         manifest=manifest,
-        providers=providers,
-        unpublished=[r for r in manifest["results"] if r["provider"] not in manifest["artifacts"]],
-        snippet=phrases.snippet(place, providers[0]["name"], manifest["inputs"]),
+        providers=[_provider(name, manifest) for name in typed.preference[:-1]],
+        unpublished=[r for r in manifest["results"] if r["provider"] not in typed.artifacts],
+        snippet=phrases.snippet(place, typed.preference[0], typed.inputs),
     )
     (folder / FILE).write_text(page, encoding="utf-8")
 
@@ -49,7 +43,7 @@ def _provider(name: str, manifest: dict[str, Any]) -> dict[str, Any]:
     )
     winner, by_name = candidates[0], {row["variant"]: row for row in candidates}
     levels = {level: by_name.get(variant) for level, variant in _LEVELS.items()}
-    measure, scatter = _scatter(candidates, manifest)
+    measure, scatter = _scatter(candidates)
     return {
         "name": name,
         "winner": winner,
@@ -66,39 +60,35 @@ def _provider(name: str, manifest: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _scatter(candidates: Sequence[Row], manifest: dict[str, Any]) -> tuple[str, Markup | None]:
+def _scatter(candidates: Sequence[Row]) -> tuple[str, Markup | None]:
+    """Upward is the leading metric, or without samples the error on the probes."""
     timed = {n: r for n, r in enumerate(candidates, 1) if r["speedup"] and r["error"] is not None}
-    scored = (
-        key for key in ("agreement", "cosine") if any(r[key] is not None for r in timed.values())
-    )
-    measure = next(scored, "error")
-    if not timed:
-        return measure, None
+    lead = phrases.leading(found for row in timed.values() for found in row["metrics"])
+    metric = METRICS[lead["metric"]] if lead else None
+    sign = -1 if metric and not metric.higher_is_better else 1
 
-    def height(error: float) -> float:
-        return -math.log10(max(error, 1e-8))
+    def height(value: float) -> float:
+        return sign * value if metric else -math.log10(max(value, 1e-8))
+
+    def label(y: float) -> str:
+        if not metric:
+            return f"{10**-y:.0e}"
+        return phrases.figure(metric, sign * y) * (y < metric.higher_is_better + 1e-5)
 
     dots = []
     for number, row in timed.items():
-        spread = row["speedup_low"], row["speedup_high"]
-        if measure == "error":
-            y, kind = height(row["error"]), row["status"]
-        elif row[measure] is not None:
-            y, kind = row[measure], row["status"]
-        elif row["status"] == "passed":
-            y, kind = 1.0, "exact"
-        else:  # It was too slow to be judged, so it has no place on this axis.
-            continue
-        dots.append(charts.Dot(row["speedup"], y, kind, number, spread))
-    if measure == "error":
-        gates = [height(row["recipe"]["tolerance"]) for row in timed.values()]
-    else:
-        gates = [manifest["options"]["accuracy"][f"min_{measure}"]]
-    title = f"Each candidate's speed against its {measure}"
-    unit, min_span = _AXES[measure]
-    return measure, charts.scatter(
-        title, dots, sorted(set(gates)), manifest["noise"], min_span, unit
-    )
+        values = {found["metric"]: found["value"] for found in row["metrics"]}
+        value, kind = values.get(metric.name) if metric else row["error"], row["status"]
+        if metric and value is None and kind == "passed":
+            value, kind = float(metric.higher_is_better), "exact"
+        if value is not None:  # Else it was too slow to be judged, and has no place on this axis.
+            spread = row["speedup_low"], row["speedup_high"]
+            dots.append(charts.Dot(row["speedup"], height(value), kind, number, spread))
+    bounds = [lead["bound"]] if lead else [row["recipe"]["tolerance"] for row in timed.values()]
+    gates = sorted({height(bound) for bound in bounds if bound is not None})
+    name, min_span = (metric.words, 8 * metric.resolution) if metric else ("error", 3)
+    title = f"Each candidate's speed against its {name}"
+    return name, charts.scatter(title, dots, gates, NOISE, min_span, label) if dots else None
 
 
 def _bars(

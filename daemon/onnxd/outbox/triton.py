@@ -1,17 +1,15 @@
 """Keep a Triton model repository at each model's `latest`."""
 
-from __future__ import annotations
-
 import fcntl
 import os
 import re
 import shutil
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
 
+from onnxd.catalog.providers import provider_of
 from onnxd.files import replace_text, sync, sync_tree
-from onnxd.messages import CPU, CUDA, StageError
+from onnxd.messages import Manifest, Port, StageError
 from onnxd.outbox.publish import ModelFolder
 
 _CONFIG = "config.pbtxt"
@@ -30,42 +28,41 @@ def _quoted(text: str) -> str:
     return f'"{plain.decode()}"'
 
 
-def _port(side: str, port: dict[str, Any]) -> str:
-    kind, shape = port["type"], port["shape"]
+def _port(side: str, port: Port) -> str:
+    kind, shape = port.type, port.shape
     known = kind in _TYPES or re.fullmatch(r"bool|string|u?int(8|16|32|64)", kind)
     if not known or shape is None or 0 in shape or (side == "input" and not shape):
-        what = f"{kind} of shape {'unknown' if shape is None else shape}"
-        raise _refusal(f'Triton cannot declare the {side} "{port["name"]}", which is {what}.')
+        what = f"{kind} of shape {'unknown' if shape is None else list(shape)}"
+        raise _refusal(f'Triton cannot declare the {side} "{port.name}", which is {what}.')
     dims = [dim if isinstance(dim, int) else -1 for dim in shape] or [1]
     data_type = f"TYPE_{_TYPES.get(kind, kind.upper())}"
-    return f"{side} {{ name: {_quoted(port['name'])} data_type: {data_type} dims: {dims} }}"
+    return f"{side} {{ name: {_quoted(port.name)} data_type: {data_type} dims: {dims} }}"
 
 
-def _artifact(manifest: dict[str, Any], wanted: str | None) -> str:
+def _artifact(manifest: Manifest, wanted: str | None) -> str:
     """Only a graph that needs no compiled cache is, under Triton, what was verified."""
-    artifacts = manifest["artifacts"]
-    names = [wanted, "portable"] if wanted else manifest["preference"]
-    plain = (
-        n for n in names if n in artifacts and artifacts[n]["session"]["provider"] in (CPU, CUDA)
-    )
-    return str(next(plain))
+    artifacts = manifest.artifacts
+    names = [wanted, "portable"] if wanted else manifest.preference
+    plain = (n for n in names if n in artifacts and not provider_of(artifacts[n].session).compiles)
+    return next(plain)
 
 
-def _lines(manifest: dict[str, Any], name: str) -> Iterator[str]:
-    entry = manifest["artifacts"][name]
-    session = entry["session"]
-    if session["libraries"]:
+def _lines(manifest: Manifest, name: str) -> Iterator[str]:
+    entry = manifest.artifacts[name]
+    session = entry.session
+    if session.libraries:
         raise _refusal("It needs an operator library, which Triton would run unconfined.")
     yield _HEADER
-    yield f"# The {name} artifact, {entry['variant']}, published at {manifest['published_at']}."
-    yield f"name: {_quoted(manifest['model'])}"
+    yield f"# The {name} artifact, {entry.variant}, published at {manifest.published_at}."
+    yield f"name: {_quoted(manifest.model)}"
     yield 'backend: "onnxruntime"'
     yield "max_batch_size: 0"
-    yield f"version_policy {{ specific {{ versions: {manifest['version']} }} }}"
-    yield from (_port(side, port) for side in ("input", "output") for port in manifest[f"{side}s"])
-    yield f"instance_group {{ kind: KIND_{'GPU' if session['provider'] == CUDA else 'CPU'} }}"
-    yield f"optimization {{ graph {{ level: {_LEVELS[session['optimization']]} }} }}"
-    if threads := session["threads"]:
+    yield f"version_policy {{ specific {{ versions: {manifest.version} }} }}"
+    yield from (_port("input", port) for port in manifest.inputs)
+    yield from (_port("output", port) for port in manifest.outputs)
+    yield f"instance_group {{ kind: KIND_{'GPU' if provider_of(session).on_gpu else 'CPU'} }}"
+    yield f"optimization {{ graph {{ level: {_LEVELS[session.optimization]} }} }}"
+    if threads := session.threads:
         yield f'parameters {{ key: "intra_op_thread_count" value {{ string_value: "{threads}" }} }}'
 
 
@@ -86,18 +83,16 @@ def update(
 def _update(
     repository: Path,
     outbox: ModelFolder,
-    manifest: dict[str, Any],
+    manifest: Manifest,
     artifact: str,
     heartbeat: Callable[[], object],
 ) -> None:
-    folder, version = repository / outbox.path.name, str(manifest["version"])
+    folder, version = repository / outbox.path.name, str(manifest.version)
     # In the model's own folder once there is one, since Triton takes any other for a model.
     staging, current = (folder if folder.exists() else repository) / ".staging", folder / _CONFIG
     # Other bytes get another name, so that they never take the place of files that are in use.
-    own = [
-        sha for file, sha in manifest["files"].items() if file.startswith(f"{artifact}/model.onnx")
-    ]
-    name = f"{artifact}-{''.join(sha[:8] for sha in own)}.onnx"
+    own = manifest.files_of(manifest.bundle(artifact))
+    name = f"{artifact}-{''.join(sha[:8] for sha in own.values())}.onnx"
     text = "\n".join([*_lines(manifest, artifact), f"default_model_filename: {_quoted(name)}", ""])
     old = current.read_text(errors="replace") if current.exists() else ""
     if folder.exists() and not old.startswith(_HEADER):
@@ -107,7 +102,7 @@ def _update(
         if old != text or not (folder / version / name).exists():
             # As a folder, the one form in which Triton keeps a model's data file with it.
             (staging / version / name).mkdir(parents=True)
-            for file in (outbox.path / version / artifact).glob("model.onnx*"):
+            for file in (outbox.path / version / file for file in own):
                 heartbeat()
                 shutil.copyfile(file, staging / version / name / file.name)
             (staging / _CONFIG).write_text(text, encoding="utf-8")

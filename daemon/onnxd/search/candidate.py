@@ -3,22 +3,24 @@
 from __future__ import annotations
 
 from dataclasses import asdict, dataclass, field, replace
-from typing import Any, Literal
+from typing import Any
 
-from onnxd.messages import Converted, Exported, Proof, Quality, Session, Timing, Tried
-from onnxd.store.tables import Result
+from onnxd.catalog.recipes import RECIPES, Recipe
+from onnxd.messages import (
+    Converted,
+    Evaluation,
+    Exported,
+    Proof,
+    Result,
+    Session,
+    Status,
+    Step,
+    Timing,
+    Tried,
+    is_gain,
+)
 
 BASELINE = "baseline"
-# Two sessions of one model differ by this much, through where their memory happens to lie.
-NOISE = 1.03
-
-Status = Literal["published", "passed", "rejected", "skipped", "failed"]
-
-
-@dataclass(frozen=True)
-class Step:
-    recipe: str
-    settings: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -29,18 +31,26 @@ class Plan:
     steps: tuple[Step, ...] = ()
     session: dict[str, Any] = field(default_factory=dict)
 
-    def then(self, name: str, step: Step | None = None, **session: Any) -> Plan:
+    def then(self, recipe: Recipe, name: str = "", **settings: Any) -> Plan:
+        """`name` and `settings` lie over the recipe's own."""
+        step = [Step(recipe.name, recipe.settings | settings)] if recipe.rewrite else []
         merged = {
-            k: self.session.get(k, {}) | v if isinstance(v, dict) else v for k, v in session.items()
+            key: self.session.get(key, {}) | value if isinstance(value, dict) else value
+            for key, value in recipe.session.items()
         }
-        return Plan(
-            name if self.name == BASELINE else f"{self.name}+{name}",
-            (*self.steps, step) if step else self.steps,
-            self.session | merged,
-        )
+        joined = "+".join([*self.applied, name or recipe.name])
+        return Plan(joined, (*self.steps, *step), self.session | merged)
 
-    def uses(self, recipe: str) -> bool:
-        return any(step.recipe == recipe for step in self.steps)
+    def before_last_step(self) -> Plan:
+        return Plan("+".join(self.applied[:-1]) or BASELINE, self.steps[:-1], self.session)
+
+    @property
+    def applied(self) -> list[str]:
+        return [] if self.name == BASELINE else self.name.split("+")
+
+    @property
+    def losses(self) -> set[str]:
+        return {RECIPES[step.recipe].loss for step in self.steps}
 
     def settings(self, baseline: Session) -> Session:
         changes = {
@@ -48,10 +58,6 @@ class Plan:
             for k, v in self.session.items()
         }
         return replace(baseline, **changes)
-
-
-def is_gain(timing: Timing | None) -> bool:
-    return timing is not None and (timing.speedup_low or 0) > NOISE
 
 
 @dataclass(eq=False)
@@ -64,7 +70,7 @@ class Candidate:
     facts: dict[str, Any] = field(default_factory=dict)
     tried: Tried | None = None
     timing: Timing | None = None
-    quality: Quality | None = None
+    evaluation: Evaluation | None = None
     converted: Converted = field(default_factory=Converted)
     proof: Proof | None = None
 
@@ -78,6 +84,10 @@ class Candidate:
             return 0
         return self.timing.speedup or 1 / self.timing.p50_ms  # The latter if no baseline runs.
 
+    @property
+    def gains(self) -> bool:
+        return self.timing is not None and is_gain(self.timing.speedup_low)
+
     def end(self, status: Status, reason: str) -> Candidate:
         self.status, self.reason = status, reason
         return self
@@ -87,27 +97,26 @@ class Candidate:
         recipe = asdict(self.plan) | {"facts": self.facts, "tolerance": self.tolerance or None}
         row: dict[str, Any] = {"recipe": recipe}
         if tried := self.tried:
-            row |= {
-                "error": tried.error,
-                "size_bytes": tried.size_bytes,
-                "shape": exported.shapes[0],
-            }
-            row |= {"gpu_bytes": tried.gpu_bytes, "copies": tried.copies}
-            row |= {"placement": tried.placement, "evidence": exported.evidence}
+            measured = (
+                "error",
+                "size_bytes",
+                "gpu_bytes",
+                "copies",
+                "placement",
+                "attention_fused",
+            )
+            row |= {key: getattr(tried, key) for key in measured}
+            row |= {"shape": exported.shapes[0], "attention_blocks": exported.attention_blocks}
             starts = {
                 "": tried.startup,
                 "ort_": self.converted.startup,
-                "baseline_": tried.baseline_startup,
+                "baseline_": tried.benchmarked.baseline_startup,
             }
             for prefix, startup in starts.items():
                 row |= {prefix + k: v for k, v in asdict(startup).items()} if startup else {}
-            row["attention_blocks"] = exported.attention_blocks
-            row["attention_fused"] = tried.attention_fused
-        if self.quality:
-            row |= {
-                k: v for k, v in asdict(self.quality).items() if k not in ("budget_used", "refusal")
-            }
-            row["evidence"] = exported.evidence
+        if self.evaluation:
+            row |= self.evaluation.columns() | {"metrics": self.evaluation.metrics}
+        row["evidence"] = exported.evidence if self.tried or self.evaluation else None
         reason = self.reason
         if self.status == "published" and self.converted.obstacle:
             reason += f"; no .ort: {self.converted.obstacle}"
@@ -127,5 +136,8 @@ class Candidate:
                 operators=[asdict(operator) for operator in proof.operators[:10]],
                 baseline_operators=[asdict(operator) for operator in proof.baseline_operators[:10]],
             ),
-            *(replace(row, is_opt=0, error=proof.errors[row.shape or ""]) for row in others),
+            *(
+                replace(row, is_opt=0, metrics=(), error=proof.errors[row.shape or ""])
+                for row in others
+            ),
         ]

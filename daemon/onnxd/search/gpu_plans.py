@@ -1,24 +1,20 @@
 """Which candidates to try on CUDA and on TensorRT."""
 
-from __future__ import annotations
-
 import re
+from dataclasses import replace
 
-from onnxd.search.candidate import NOISE, Candidate, Plan, Step
+from onnxd.catalog.recipes import RECIPES
+from onnxd.messages import NOISE
+from onnxd.search.candidate import Candidate, Plan
 from onnxd.search.search import Search
 
 # A replayed CUDA graph repeats the same kernels, on the same shapes, with the same random numbers.
 _NOT_REPLAYABLE = {"If", "Loop", "Scan", "NonZero", "NonMaxSuppression", "Unique", "Compress"}
-_CONVOLUTION_SETTINGS = {
-    "nhwc": {"prefer_nhwc": "1"},
-    "conv-bias": {"fuse_conv_bias": "1"},
-    "conv-heuristic": {"cudnn_conv_algo_search": "HEURISTIC"},
-}
-# The kernels that may run: flash, memory-efficient, cuDNN's, and the unfused one.
-_ATTENTION_SETTINGS = {"cudnn-attention": {"sdpa_kernel": str(1 + 2 + 8 + 16)}}
+# Only the rewrite: on CUDA the runtime should fuse the layer norms again.
+_UNPACKED = replace(RECIPES["unpacked"], session={})
 
 
-def _travels(search: Search) -> bool:
+def _can_pin(search: Search) -> bool:
     """Whether every input and output is a plain array, which pinned memory can hold."""
     ports = (*search.exported.inputs, *search.exported.outputs)
     return all(re.fullmatch(r"bool|u?int(8|16|32|64)|float(16|32|64)", p.type) for p in ports)
@@ -26,7 +22,7 @@ def _travels(search: Search) -> bool:
 
 def _works(candidate: Candidate) -> bool:
     """It gives the answers, although it may have been too slow to be worth judging."""
-    refused = candidate.quality and candidate.quality.refusal
+    refused = candidate.evaluation and not candidate.evaluation.passed
     return bool(candidate.tried and not candidate.tried.refusal and not refused)
 
 
@@ -35,15 +31,12 @@ def _with_transfers(search: Search, plan: Plan) -> Candidate:
     exported = search.exported
     if plan.steps and search.facts(plan) is None:
         return search.once(plan)
-    if _travels(search):
+    if _can_pin(search):
         if exported.random_outputs or exported.operators.keys() & _NOT_REPLAYABLE:
             search.skip(Plan("cuda-graph"), "its work depends on chance or on its inputs' values")
-        else:
-            options = {"enable_cuda_graph": "1"}
-            found = search.attempt(plan.then("cuda-graph", provider_options=options, pinned=True))
-            if _works(found):
-                return found
-        if _works(found := search.attempt(plan.then("pinned", pinned=True))):
+        elif _works(found := search.attempt(plan.then(RECIPES["cuda-graph"]))):
+            return found
+        if _works(found := search.attempt(plan.then(RECIPES["pinned"]))):
             return found
     return search.once(plan)
 
@@ -54,42 +47,33 @@ def _better(one: Candidate, other: Candidate) -> Candidate:
 
 
 def _in_best_precision(search: Search, exact: Plan) -> Candidate:
-    if (precision := search.exported.precision) != "float32":
-        search.skip(Plan("fp16"), f"the model is already {precision}")
+    if not search.allows(RECIPES["fp16"], exact):
         return _with_transfers(search, exact)
-    best = _with_transfers(search, exact.then("fp16", Step("fp16")))
+    best = _with_transfers(search, exact.then(RECIPES["fp16"]))
     # bf16 is no faster and is less precise, so it is only for what fp16 cannot hold.
     if out_of_range := not _works(best) or best.facts["out_of_range_nodes"]:
-        best = _better(best, _with_transfers(search, exact.then("bf16", Step("bf16"))))
+        best = _better(best, _with_transfers(search, exact.then(RECIPES["bf16"])))
     if out_of_range or search.options.keep == "passed":
         best = _better(best, _with_transfers(search, exact))
     return best
 
 
 def explore_cuda(search: Search, exact: Plan) -> None:
-    exported, best = search.exported, _in_best_precision(search, exact)
-    if search.may_slice:
-        # Slicing has to reach the projections. The runtime fuses the layer norms again.
-        unpacked = exact.then("unpacked", Step("unpacked"))
+    best = _in_best_precision(search, exact)
+    if search.allows(RECIPES["sliced"], exact):
+        unpacked = exact.then(_UNPACKED)  # Slicing has to reach the projections.
         base = unpacked if exact.steps and search.facts(unpacked) is not None else exact
-        if search.facts(sliced := base.then("sliced", Step("sliced"))) is not None:
+        if search.facts(sliced := base.then(RECIPES["sliced"])) is not None:
             best = _better(best, _in_best_precision(search, sliced))
-    changes = _CONVOLUTION_SETTINGS if "Conv" in exported.operators else {}
-    changes = changes | (_ATTENTION_SETTINGS if exported.attention_blocks else {})
-    for name, options in changes.items():
-        # Channels first, the fused kernel may add what an earlier run left in its output.
-        if name == "conv-bias" and "prefer_nhwc" not in best.plan.session.get(
-            "provider_options", {}
-        ):
-            continue
-        best = _better(best, search.attempt(best.plan.then(name, provider_options=options)))
+    for recipe in search.traits.recipes:
+        if search.allows(recipe, best.plan):
+            best = _better(best, search.attempt(best.plan.then(recipe)))
 
 
 def explore_tensorrt(search: Search) -> None:
     plan = Plan()
-    if search.exported.precision == "float32":
-        options = {"trt_fp16_enable": "True", "trt_layer_norm_fp32_fallback": "True"}
-        if _works(half := search.attempt(plan.then("fp16", provider_options=options))):
-            plan = half.plan
-    if _travels(search):
-        search.attempt(plan.then("pinned", pinned=True))
+    for recipe in search.traits.recipes:
+        if search.allows(recipe, plan) and _works(search.attempt(plan.then(recipe))):
+            plan = plan.then(recipe)
+    if _can_pin(search):
+        search.attempt(plan.then(RECIPES["pinned"]))

@@ -1,7 +1,5 @@
 """Which layers to keep in float32, for the least loss of speed."""
 
-from __future__ import annotations
-
 from onnxd.messages import Sensitivity
 
 # Between int8 and float32 convolutions, an activation is converted and laid out anew. That takes
@@ -10,19 +8,21 @@ _SWITCH = 0.04
 
 
 def _cheapest(sensitivity: Sensitivity, price: float) -> tuple[int, ...]:
-    """The choice that costs least, where harm is paid for in arithmetic at this price."""
+    """The choice that costs least, where error is paid for in arithmetic at this price."""
     never: tuple[float, tuple[int, ...]] = float("inf"), ()
     ends_float, ends_int8 = (0.0, tuple[int, ...]()), never
-    for index, (error, gain) in enumerate(zip(sensitivity.errors, sensitivity.gains, strict=True)):
-        if not gain:
+    for index, (error, share) in enumerate(
+        zip(sensitivity.errors, sensitivity.shares, strict=True)
+    ):
+        if not share:
             continue
         if index <= sensitivity.first_convolution:  # A product starts from float32, and ends in it.
             ends_float, ends_int8 = min(ends_float, ends_int8), never
         switch = _SWITCH if index >= sensitivity.first_convolution else 0
         cost, kept = min(ends_float, (ends_int8[0] + switch, ends_int8[1]))
         other, others_kept = min(ends_int8, (ends_float[0] + switch, ends_float[1]))
-        ends_float, ends_int8 = (cost + gain, (*kept, index)), (other + price * error, others_kept)
-    switch = _SWITCH if sensitivity.first_convolution < len(sensitivity.gains) else 0
+        ends_float, ends_int8 = (cost + share, (*kept, index)), (other + price * error, others_kept)
+    switch = _SWITCH if sensitivity.first_convolution < len(sensitivity.shares) else 0
     return min(ends_float, (ends_int8[0] + switch, ends_int8[1]))[1]
 
 
@@ -37,4 +37,4 @@ def float_layers(sensitivity: Sensitivity, error_share: float, at_least: int) ->
         left = total - sum(sensitivity.errors[index] for index in kept)
         if left <= total * error_share**2 and len(kept) >= at_least:
             return list(kept)
-    return [index for index, gain in enumerate(sensitivity.gains) if gain]
+    return [index for index, share in enumerate(sensitivity.shares) if share]

@@ -4,23 +4,23 @@ Settings are chosen on the tuning samples, by a smooth measure. Only a few final
 judging samples, each with more layers in float32 than the last, so that none passes by luck.
 """
 
-from __future__ import annotations
-
 import math
 from dataclasses import replace
 from typing import Any
 
 from onnxd import messages as m
+from onnxd.catalog.recipes import RECIPES
 from onnxd.messages import StageError
-from onnxd.search.candidate import BASELINE, Candidate, Plan, Step
+from onnxd.outbox import phrases
+from onnxd.search.candidate import Candidate, Plan
 from onnxd.search.layer_choice import float_layers
-from onnxd.search.search import Search
+from onnxd.search.search import MIN_TUNING, Search
 
+_INT8 = RECIPES["int8"]
 _USUAL = {"smoothing": 0.5, "calibration": "mse", "sharing": 3}
-_MIN_TUNING = 4
 # How much of its error a rejected finalist's successor keeps.
 _NEXT_ERROR = 0.75
-# The estimate of strain rests on a few close calls, so a candidate a little past 1 gets its chance.
+# The budget used is estimated from a few close calls, so a candidate a little past 1 is judged.
 _HOPEFUL = 1.25
 # The first mixed finalist aims past the gate too: a miss is cut short, and caution costs speed.
 _AIM = 1.4
@@ -30,29 +30,6 @@ _MIN_FIRST_ERROR = 0.36
 _LEAD = 0.85
 # Below this, other settings are not worth their time.
 _SAFE = 0.7
-
-
-def obstacle(search: Search) -> str | None:
-    exported, needed = search.exported, search.options.accuracy.min_samples
-    drop = search.stages.job.drop
-    if not search.options.int8:
-        return "int8 = false in the options"
-    if exported.precision != "float32":
-        state = "in half precision" if exported.precision == "half" else "quantized"
-        return f"the model is already {state}"
-    if not exported.judge_samples:
-        folder = "/" in drop.source or drop.kind == "pretrained"
-        where = (
-            "samples.npz or samples/" if folder else f"{drop.model}.npz or {drop.model}.samples/"
-        )
-        return f"int8 needs real samples: drop {needed + needed // 4} or more as {where}"
-    if exported.judge_samples < needed or exported.tune_samples < _MIN_TUNING:
-        total = exported.judge_samples + exported.tune_samples
-        return (
-            f"{total} distinct samples are too few: int8 is judged on {needed} "
-            f"(accuracy.min_samples) and tuned on others, so drop {needed + needed // 4} or more"
-        )
-    return None
 
 
 def _settings(search: Search) -> dict[str, dict[str, Any]]:
@@ -69,24 +46,20 @@ def _settings(search: Search) -> dict[str, dict[str, Any]]:
     return {name: _USUAL | own for name, own in options.items()}
 
 
-def explore_int8(search: Search, base: Plan, config: dict[str, str]) -> None:
-    def plan(name: str, settings: dict[str, Any]) -> Plan:
-        return base.then(name, Step("int8", settings), config=config)
-
-    if reason := obstacle(search):
-        search.skip(Plan("int8"), reason)
-        return
+def explore_int8(search: Search, base: Plan) -> None:
     tuned: list[Candidate] = []
     for name, settings in _settings(search).items():
         if tuned and (
             _budget_used(tuned[0]) < _SAFE or search.seconds_left < search.effort.search / 2
         ):
             break
-        candidate = _tune(search, plan(name, settings))
-        if candidate.quality is None:
+        candidate = _tune(search, base.then(_INT8, name, **settings))
+        if candidate.evaluation is None:
             break
         leads = (
-            tuned and tuned[0].quality and candidate.quality.error < _LEAD * tuned[0].quality.error
+            tuned
+            and tuned[0].evaluation
+            and candidate.evaluation.error < _LEAD * tuned[0].evaluation.error
         )
         tuned.insert(0 if leads else len(tuned), candidate)
     if not tuned:
@@ -98,13 +71,14 @@ def explore_int8(search: Search, base: Plan, config: dict[str, str]) -> None:
     if (budget_used := _budget_used(best)) <= _HOPEFUL:
         add_float(search, search.attempt(best.plan, always=True))
     else:
-        assert best.quality
-        why = best.quality.refusal or f"{budget_used:.1f} times the error that the gate allows"
+        assert best.evaluation
+        why = phrases.refusal(best.evaluation)
+        why = why or f"{budget_used:.1f} times the error that the gate allows"
         best.end("rejected", f"{why}, on the tuning samples")
         share = min(max(_AIM / budget_used, _MIN_FIRST_ERROR), _NEXT_ERROR)
         mixed = _mix(search, best.plan, share, search.effort.finalists)
         # With no mixture to try, an estimate alone should not have the last word.
-        if mixed and mixed.status == "skipped" and not best.quality.refusal:
+        if mixed and mixed.status == "skipped" and best.evaluation.passed:
             search.attempt(best.plan)
 
 
@@ -117,8 +91,7 @@ def add_float(search: Search, judged: Candidate) -> Candidate:
 
 def _mix(search: Search, plan: Plan, share: float, finalists: int) -> Candidate | None:
     """Try finalists, of which the first keeps this share of the error that `plan` has."""
-    *steps, last = plan.steps
-    base = Plan(plan.name.rpartition("+")[0] or BASELINE, tuple(steps), plan.session)
+    base, last = plan.before_last_step(), plan.steps[-1]
     if (sensitivity := _sensitivity(search, base, plan)) is None:
         return None
     kept, candidate = last.settings.get("float_layers", []), None
@@ -126,8 +99,8 @@ def _mix(search: Search, plan: Plan, share: float, finalists: int) -> Candidate 
     share *= math.sqrt(left / (sum(sensitivity.errors) or 1))
     for _ in range(finalists):
         kept = float_layers(sensitivity, share, at_least=len(kept) + 1)
-        step = Step("int8", last.settings | {"float_layers": kept})
-        candidate = search.attempt(base.then(f"int8-mixed{len(kept)}", step))
+        settings = last.settings | {"float_layers": kept}
+        candidate = search.attempt(base.then(_INT8, f"int8-mixed{len(kept)}", **settings))
         if not _worth_more_float(search, candidate):
             break
         share *= _NEXT_ERROR
@@ -135,8 +108,8 @@ def _mix(search: Search, plan: Plan, share: float, finalists: int) -> Candidate 
 
 
 def _budget_used(candidate: Candidate) -> float:
-    assert candidate.quality
-    return max(candidate.quality.budget_used, 1e-9)
+    assert candidate.evaluation
+    return max(candidate.evaluation.budget_used, 1e-9)
 
 
 def _worth_more_float(search: Search, candidate: Candidate) -> bool:
@@ -149,34 +122,28 @@ def _tune(search: Search, plan: Plan) -> Candidate:
         return search.attempt(plan)
     candidate = search.add(plan)
     try:
-        if graph := search.build(candidate):
-            session = replace(plan.settings(search.session), cache_option="")
+        if bundle := search.build(candidate):
+            model = m.Runnable(bundle, replace(plan.settings(search.session), cache_option=""))
             # Every setting sees the same samples, so that their errors compare.
-            seen = [
-                c.quality.samples for c in search.candidates if c.quality and c.plan.uses("int8")
-            ]
-            seconds, fewest = (0, seen[0]) if seen else (2 * search.effort.samples, _MIN_TUNING)
-            candidate.quality = search.score(plan, graph, session, "tune", seconds, fewest)
+            others = (c.evaluation for c in search.candidates if "quantized" in c.plan.losses)
+            seen = [own.samples for own in others if own]
+            seconds, count = (0, seen[0]) if seen else (2 * search.effort.samples, MIN_TUNING)
+            candidate.evaluation = search.evaluate(plan, model, "tune", seconds, count)
     except StageError as error:
         candidate.end("failed", search.stages.record_failure(error).message)
     return candidate
 
 
 def _sensitivity(search: Search, base: Plan, plan: Plan) -> m.Sensitivity | None:
-    if search.seconds_left < 1.5 * search.effort.sensitivity:
-        search.skip(
-            base.then("int8-mixed"), 'too little time was left; effort = "thorough" has more'
-        )
+    mixed, seconds = Plan("+".join([*base.applied, "int8-mixed"])), search.effort.sensitivity
+    if search.seconds_left < 1.5 * seconds:
+        search.skip(mixed, 'too little time was left; effort = "thorough" has more')
         return None
     try:
-        graph = search.build(Candidate(base, ""))
-        assert graph
-        request = m.MeasureSensitivity(
-            graph, plan.steps[-1].settings, search.session.libraries, search.effort.sensitivity
-        )
-        return search.stages.run(search.place("weigh", plan), request, m.Sensitivity, [graph])
+        bundle, libraries = search.build(Candidate(base, "")), search.session.libraries
+        assert bundle
+        request = m.MeasureSensitivity(bundle, plan.steps[-1].settings, libraries, seconds)
+        return search.stages.run(search.place("sensitivity", plan), request, bundle.paths)
     except StageError as error:
-        search.add(base.then("int8-mixed")).end(
-            "failed", search.stages.record_failure(error).message
-        )
+        search.add(mixed).end("failed", search.stages.record_failure(error).message)
         return None

@@ -1,31 +1,34 @@
 """Build, gate and time candidates on one provider, within a time budget."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import math
 import shutil
 import time
 from dataclasses import asdict, replace
-from typing import Any, Literal
+from typing import Any
 
 import structlog
 
 from onnxd import messages as m
+from onnxd.catalog.providers import provider_of
+from onnxd.catalog.recipes import Recipe
+from onnxd.catalog.tasks import TASKS
 from onnxd.config import Options
 from onnxd.config.effort import EFFORTS
 from onnxd.executors.stages import Stages
 from onnxd.files import digest
-from onnxd.messages import PORTABLE, WORK, StageError
+from onnxd.messages import NOISE, PORTABLE, WORK, StageError, Step
+from onnxd.outbox import phrases
 from onnxd.search import timing_cache
-from onnxd.search.candidate import BASELINE, NOISE, Candidate, Plan, Step
+from onnxd.search.candidate import BASELINE, Candidate, Plan
 from onnxd.store.queue import Place
 
 log = structlog.get_logger()
 
-# int8 is judged on real samples. On made-up inputs it need only show that every shape works.
-_INT8_ON_MADE_UP = 0.75
+# A quantized model is judged on real samples. On made-up inputs it need only work at every shape.
+_QUANTIZED_ON_MADE_UP = 0.75
+MIN_TUNING = 4
 
 
 class Search:
@@ -45,41 +48,47 @@ class Search:
             threads=options.threads or 0,
             libraries=exported.libraries,
         )
-        # Any other provider compiles the nodes that it takes, and such a graph cannot be saved.
-        self.compiles = self.session.provider not in (m.CPU, m.CUDA)
+        self.traits = provider_of(self.session)
+        self._portable = m.Bundle(PORTABLE, TASKS[exported.task.name].graphs)
         self.candidates: list[Candidate] = []
         self._reference, self._failed_at = reference, 0
         limits = {"opset": facts.opset, "ir_version": facts.ir_version}
         too_new = exported.opset > facts.opset or exported.ir_version > facts.ir_version
         self._first_steps = (Step("lowered", limits),) if too_new else ()
         self._end = self._clock() + self.effort.search
-        self._graphs: dict[str, tuple[str, m.Built]] = {}
+        self._built: dict[str, tuple[m.Bundle, m.Built]] = {}
 
     @functools.cached_property
-    def plain(self) -> str:
+    def plain(self) -> m.Bundle:
         """The portable model, in a form that this provider's runtime loads."""
-        graph = self.build(Candidate(Plan(), ""))
-        assert graph
-        return graph
+        bundle = self.build(Candidate(Plan(), ""))
+        assert bundle
+        return bundle
 
     @functools.cached_property
     def baseline(self) -> m.Runnable | None:
-        if not self.compiles:
-            return m.Runnable(self.plain, self.session)
         try:
-            return self._compile(Plan(), self.plain, f"{WORK}/baselines/{self.provider}")
+            plain = self._compiled(Plan(), self.plain, f"{WORK}/baselines/{self.provider}")
         except StageError:  # The candidate of that name meets the same error, and records it.
             return None
+        return replace(plain, call="session")
 
-    def _compile(self, plan: Plan, graph: str, folder: str) -> m.Runnable:
-        request = m.Compile(graph, folder, plan.settings(self.session), self.options.ranges())
-        files, began = [graph, f"{folder}/model.onnx"], self._clock()
-        builds_engine = request.session.provider == m.TENSORRT
-        with timing_cache.mounted(self.stages) if builds_engine else contextlib.nullcontext():
-            session = self.stages.run(self.place("build", plan), request, m.Session, files)
+    def _compiled(self, plan: Plan, bundle: m.Bundle, folder: str) -> m.Runnable:
+        model = m.Runnable(bundle, plan.settings(self.session))
+        if not self.traits.compiles:
+            return model
+        request, began = m.Compile(model, folder, self.options.ranges()), self._clock()
+        builds_engine = self.traits.search == "tensorrt"
+        with timing_cache.shared(self.stages) if builds_engine else contextlib.nullcontext():
+            files = [*bundle.paths, *bundle.at(folder).paths]
+            session = self.stages.run(self.place("build", plan), request, files)
         if builds_engine:
             self._end += self._clock() - began  # Builds have a deadline of their own.
-        return m.Runnable(files[1], session)
+        return m.Runnable(bundle.at(folder), session)
+
+    def runnable(self, candidate: Candidate) -> m.Runnable:
+        assert candidate.tried
+        return m.Runnable(self._portable.at(candidate.folder), candidate.tried.session)
 
     def _clock(self) -> float:
         """It stands still while something else has the machine."""
@@ -89,10 +98,37 @@ class Search:
     def seconds_left(self) -> float:
         return self._end - self._clock()
 
-    @property
-    def may_slice(self) -> bool:
-        operators = self.exported.operators
-        return bool(operators.keys() & {"Gather", "Slice"}) and "MatMul" in operators
+    def allows(self, recipe: Recipe, plan: Plan) -> bool:
+        """Whether the recipe may follow `plan`. If not, a result may say why."""
+        if recipe.loss == "quantized" and not self.options.int8:
+            reason = "int8 = false in the options"
+        elif not recipe.applies(self.exported, plan.applied):
+            reason = recipe.otherwise(self.exported)
+        elif not (reason := self._lack_of_samples() if recipe.loss == "quantized" else ""):
+            return True
+        if reason:
+            self.skip(Plan(recipe.name), reason)
+        return False
+
+    def _lack_of_samples(self) -> str:
+        exported, needed, drop = (
+            self.exported,
+            self.options.accuracy.min_samples,
+            self.stages.job.drop,
+        )
+        enough = f"drop {needed + needed // 4} or more"
+        if not exported.judge_samples:
+            in_folder = "/" in drop.source or drop.kind == "pretrained"
+            name = "" if in_folder else drop.model
+            where = f"{name}.npz or {name}.samples/" if name else "samples.npz or samples/"
+            return f"int8 needs real samples: {enough} as {where}"
+        if exported.judge_samples < needed or exported.tune_samples < MIN_TUNING:
+            return (
+                f"{exported.judge_samples + exported.tune_samples} distinct samples are too few: "
+                f"int8 is judged on {needed} (accuracy.min_samples) and tuned on others, "
+                f"so {enough}"
+            )
+        return ""
 
     def place(self, stage: str, plan: Plan | None = None) -> Place:
         return Place(stage, self.provider, plan.name if plan else None)
@@ -112,10 +148,10 @@ class Search:
         if self.seconds_left <= 0 and not always:
             return self.skip(plan, f'the time for effort = "{self.options.effort}" was spent')
         candidate = self.add(plan)
-        lossy = self._is_half(plan) or plan.uses("int8") or self.exported.precision == "quantized"
+        lossy = bool(self._losses(plan)) or self.exported.precision == "quantized"
         try:
-            if graph := self.build(candidate):
-                self.trial(candidate, graph)
+            if bundle := self.build(candidate):
+                self._trial(candidate, bundle)
                 if candidate.passed and lossy and self.exported.judge_samples:
                     if self._worth_judging(candidate):
                         self.judge(candidate)
@@ -163,91 +199,71 @@ class Search:
         kept = self.options.keep == "passed" or not candidate.plan.steps
         return cheap or kept or self.may_win(candidate)
 
-    def build(self, candidate: Candidate) -> str | None:
-        """The candidate's graph, or None if its last recipe had nothing to do."""
-        graph, plan = PORTABLE, candidate.plan
+    def build(self, candidate: Candidate) -> m.Bundle | None:
+        """The candidate's graphs, or None if its last recipe had nothing to do."""
+        bundle, plan = self._portable, candidate.plan
         chain = (*self._first_steps, *plan.steps)
         for count, step in enumerate(chain, 1):
             key = digest([asdict(step) for step in chain[:count]])[:16]
-            if key not in self._graphs:
-                folder = f"{WORK}/graphs/{key}"
-                request = m.Build(graph, folder, step.recipe, step.settings, self.session.libraries)
-                files = [graph, f"{folder}/model.onnx"]
-                built = self.stages.run(self.place("optimize", plan), request, m.Built, files)
-                self._graphs[key] = f"{folder}/model.onnx", built
-            graph, built = self._graphs[key]
+            if key not in self._built:
+                made, libraries = bundle.at(f"{WORK}/graphs/{key}"), self.session.libraries
+                request = m.Build(bundle, made.folder, step.recipe, step.settings, libraries)
+                files = [*bundle.paths, *made.paths]
+                self._built[key] = (
+                    made,
+                    self.stages.run(self.place("optimize", plan), request, files),
+                )
+            bundle, built = self._built[key]
             if built.skipped and step in self._first_steps:
                 raise StageError("opset", built.skipped, "Export it with an older opset.")
             if built.skipped:
                 candidate.end("skipped", built.skipped)
                 return None
             candidate.facts |= built.facts
-        return graph
+        return bundle
 
-    def _is_half(self, plan: Plan) -> bool:
-        options = plan.settings(self.session).provider_options
-        asked = (
-            options.get("trt_fp16_enable") in ("True", "1") or options.get("precision") == "FP16"
-        )
-        return asked or plan.uses("fp16") or plan.uses("bf16")
+    def _losses(self, plan: Plan) -> set[str]:
+        options = plan.settings(self.session).provider_options.items()
+        return plan.losses - {"exact"} | ({"half"} if options & self.traits.half else set())
 
     def _tolerance(self, plan: Plan) -> float:
-        tolerance = self.options.tolerance
-        if plan.uses("int8"):
-            return _INT8_ON_MADE_UP
-        if self._is_half(plan) or self.exported.precision != "float32":
+        tolerance, losses = self.options.tolerance, self._losses(plan)
+        if "quantized" in losses:
+            return _QUANTIZED_ON_MADE_UP
+        if losses or self.exported.precision != "float32":
             return tolerance.float16
         # CUDA multiplies float32 as TF32 unless it is told not to.
-        tf32 = self.session.on_gpu and self.session.provider_options.get("use_tf32") != "0"
+        tf32 = self.traits.on_gpu and self.session.provider_options.get("use_tf32") != "0"
         return tolerance.approximate if tf32 else tolerance.float32
 
-    def trial(self, candidate: Candidate, graph: str) -> None:
-        plan = candidate.plan
-        candidate.tolerance = self._tolerance(plan)
-        runnable = m.Runnable(graph, plan.settings(self.session))
-        if self.compiles:
-            runnable = self._compile(plan, graph, candidate.folder)
-        request = m.Trial(
-            runnable.graph,
-            candidate.folder,
-            runnable.session,
-            self.baseline,
-            candidate.tolerance,
-            self.effort.screen,
-        )
-        files = [graph, f"{candidate.folder}/model.onnx"]
-        tried = self.stages.run(self.place("verify", plan), request, m.Tried, files)
-        candidate.tried = tried
-        candidate.timing = tried.timing
+    def _trial(self, candidate: Candidate, bundle: m.Bundle) -> None:
+        plan, folder = candidate.plan, candidate.folder
+        candidate.tolerance, model = self._tolerance(plan), self._compiled(plan, bundle, folder)
+        first_look = m.Benchmark((), self.baseline, self.effort.screen, "rough")
+        request = m.Trial(model, folder, candidate.tolerance, first_look)
+        files = [*bundle.paths, *bundle.at(folder).paths]
+        candidate.tried = tried = self.stages.run(self.place("verify", plan), request, files)
+        candidate.timing = next(iter(tried.benchmarked.timings), None)
         candidate.end("rejected" if tried.refusal else "passed", tried.refusal or "")
 
-    def score(
-        self,
-        plan: Plan,
-        graph: str,
-        session: m.Session,
-        share: Literal["tune", "judge"],
-        seconds: float,
-        fewest: int,
-    ) -> m.Quality:
-        reference, gate = m.Runnable(self.plain, self._reference), self.options.accuracy.message()
-        most = self.exported.judge_samples if share == "judge" else None
-        request = m.Judge(graph, session, reference, share, gate, seconds, fewest, most)
-        return self.stages.run(self.place(share, plan), request, m.Quality, [graph])
+    def evaluate(
+        self, plan: Plan, model: m.Runnable, split: m.Split, seconds: float, min_samples: int
+    ) -> m.Evaluation:
+        reference, gate = m.Runnable(self.plain, self._reference), self.options.accuracy.gate()
+        total = self.exported.judge_samples if split == "judge" else None
+        request = m.Evaluate(model, reference, gate, split, seconds, min_samples, total=total)
+        return self.stages.run(self.place(split, plan), request, model.bundle.paths)
 
     def judge(self, candidate: Candidate, lossy: bool = True) -> None:
         """Hold it to the gate on the judging samples: a `lossy` one on many, others on a few."""
-        assert candidate.tried
         seconds = min(self.effort.judge, self.seconds_left) if lossy else self.effort.samples
         # However late, a finalist meets the samples that an earlier one has failed on.
-        fewest = max(self.options.accuracy.min_samples, self._failed_at) if lossy else 1
-        graph = f"{candidate.folder}/model.onnx"
-        candidate.quality = self.score(
-            candidate.plan, graph, candidate.tried.session, "judge", seconds, fewest
-        )
-        if candidate.quality.refusal:
-            self._failed_at = max(self._failed_at, candidate.quality.samples)
-            candidate.end("rejected", candidate.quality.refusal)
+        count = max(self.options.accuracy.min_samples, self._failed_at) if lossy else 1
+        found = self.evaluate(candidate.plan, self.runnable(candidate), "judge", seconds, count)
+        candidate.evaluation = found
+        if not found.passed:
+            self._failed_at = max(self._failed_at, found.samples)
+            candidate.end("rejected", phrases.refusal(found))
 
     def ranking(self) -> list[Candidate]:
         """Those that passed, best first. The baseline comes before any that shows no gain."""
@@ -261,26 +277,20 @@ class Search:
         def order(candidate: Candidate) -> tuple[int, float]:
             if candidate.plan.name == BASELINE:
                 return 2, 0
-            return 3 if candidate.speedup <= NOISE else int(
-                candidate not in close
-            ), -candidate.speedup
+            group = 3 if candidate.speedup <= NOISE else int(candidate not in close)
+            return group, -candidate.speedup
 
         return sorted(passed, key=order)
 
     def _retime(self, close: list[Candidate]) -> None:
-        # Every runner is in memory at once, beside the baseline.
-        if self.exported.size_bytes * len(close) > 2e9:
+        """Time again, against each other, those that are too close to tell apart."""
+        if self.exported.size_bytes * len(close) > 2e9:  # All are in memory at once.
             return
-        runners = [m.Runnable(f"{c.folder}/model.onnx", c.tried.session) for c in close if c.tried]
-        request = m.Race(tuple(runners), self.baseline, self.effort.race)
+        request = m.Benchmark(tuple(map(self.runnable, close)), self.baseline, self.effort.retime)
         try:
-            raced = self.stages.run(self.place("benchmark"), request, m.Raced)
+            timings = self.stages.run(self.place("benchmark"), request).timings
         except StageError as error:
             self.stages.record_failure(error)
             return
-        for candidate, timing in zip(close, raced.timings, strict=True):
+        for candidate, timing in zip(close, timings, strict=True):
             candidate.timing = timing
-
-
-def plan_from(recipe: dict[str, Any]) -> Plan:
-    return Plan(recipe["name"], tuple(Step(**step) for step in recipe["steps"]), recipe["session"])

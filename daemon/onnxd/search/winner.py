@@ -1,16 +1,16 @@
 """Move a search's winners into the version, and prove each through the version's run.py."""
 
-from __future__ import annotations
-
 import shutil
-from dataclasses import asdict
-from typing import Any
+from dataclasses import asdict, replace
+from pathlib import Path
 
 from onnxd import messages as m
+from onnxd.catalog.tasks import TASKS
 from onnxd.executors.stages import Stages
 from onnxd.messages import PORTABLE, VERSION, StageError
-from onnxd.outbox import manifest
-from onnxd.search.candidate import BASELINE, Candidate, Plan, is_gain
+from onnxd.outbox import manifest, phrases
+from onnxd.outbox.run_py import write_run_py
+from onnxd.search.candidate import BASELINE, Candidate, Plan
 from onnxd.search.search import Search
 from onnxd.store.queue import Place
 
@@ -18,14 +18,21 @@ from onnxd.store.queue import Place
 class Artifacts:
     def __init__(self, stages: Stages, exported: m.Exported) -> None:
         self.stages, self.exported = stages, exported
-        self.folder = stages.folder / VERSION
-        self.entries: dict[str, dict[str, Any]] = {}
+        self.folder, self._graphs = stages.folder / VERSION, TASKS[exported.task.name].graphs
+        self.entries: dict[str, m.Artifact] = {}
 
-    def _prove(self, place: Place, name: str, request: m.Prove) -> m.Proof:
-        entry = manifest.artifact_entry(self.folder, name, place.variant or "", request.session)
-        manifest.write_manifest(self.folder, {"artifacts": {name: entry}})
-        proof = self.stages.run(place, request, m.Proof, [PORTABLE] if name == "portable" else None)
-        self.entries[name] = entry | {"errors": proof.errors}
+    def _prove(self, place: Place, plan: Plan, request: m.Prove) -> m.Proof:
+        name, task = request.artifact, self.exported.task
+        files = {kind: f"{name}/model.{kind}" for kind in ("onnx", "ort")}
+        files = {kind: path for kind, path in files.items() if (self.folder / path).exists()}
+        libraries = tuple(f"lib/{Path(library).name}" for library in request.session.libraries)
+        session = replace(request.session, libraries=libraries)
+        entry = m.Artifact(plan.name, files, session, {}, plan.steps, self._graphs)
+        write_run_py(self.folder, task.name, [session])
+        manifest.write_draft(self.folder, task, {name: entry})
+        unchanged = m.Bundle(PORTABLE, self._graphs).paths if name == "portable" else None
+        proof = self.stages.run(place, request, unchanged)
+        self.entries[name] = replace(entry, errors=proof.errors)
         return proof
 
     def add_portable(self, tolerance: float) -> m.Session:
@@ -33,8 +40,8 @@ class Artifacts:
 
         def proven(level: m.Level) -> m.Session:
             session = m.Session(optimization=level, libraries=self.exported.libraries)
-            request = m.Prove("portable", session, None, tolerance, 0)
-            self._prove(Place("verify", "portable", "plain"), "portable", request)
+            request = m.Prove("portable", session, tolerance)
+            self._prove(Place("verify", "portable", "plain"), Plan("plain"), request)
             return session
 
         try:
@@ -46,12 +53,12 @@ class Artifacts:
         ranking = search.ranking()
         doubted = False
         for candidate in ranking:
-            if doubted and candidate.plan.name != BASELINE and not is_gain(candidate.timing):
+            if doubted and candidate.plan.name != BASELINE and not candidate.gains:
                 continue
             if not self._add(search, candidate, search.provider, search.effort.prove):
                 continue
             # Its own first timing chose it, so only this fresh one counts.
-            if candidate.plan.name != BASELINE and not is_gain(candidate.timing):
+            if candidate.plan.name != BASELINE and not candidate.gains:
                 plain = search.find(Plan()) or search.attempt(Plan(), always=True)
                 if plain.passed:
                     self._withdraw(candidate, search.provider)
@@ -66,27 +73,24 @@ class Artifacts:
         return None
 
     def _add(self, search: Search, candidate: Candidate, name: str, seconds: float) -> bool:
-        assert candidate.tried
-        request = m.Prove(
-            name, candidate.tried.session, search.baseline, candidate.tolerance, seconds
-        )
+        model, plan = search.runnable(candidate), candidate.plan
+        final = m.Benchmark((), search.baseline, seconds, "final", min_runs=2) if seconds else None
         try:
-            if search.exported.judge_samples and candidate.quality is None:
+            if search.exported.judge_samples and candidate.evaluation is None:
                 search.judge(candidate, lossy=False)
             if not candidate.passed:
                 return False
-            if not search.compiles:
-                convert = m.Convert(candidate.folder, request.session, candidate.tolerance)
-                place = search.place("convert", candidate.plan)
-                candidate.converted = self.stages.run(place, convert, m.Converted)
+            if not search.traits.compiles:
+                convert = m.Convert(model, candidate.tolerance)
+                candidate.converted = self.stages.run(search.place("convert", plan), convert)
             (self.folder / name).parent.mkdir(parents=True, exist_ok=True)
             (self.stages.folder / candidate.folder).rename(self.folder / name)
-            proof = self._prove(search.place("prove", candidate.plan), name, request)
+            request = m.Prove(name, model.session, candidate.tolerance, final)
+            proof = self._prove(search.place("prove", plan), plan, request)
         except StageError as error:
             candidate.end("failed", self.stages.record_failure(error).message)
             shutil.rmtree(self.folder / name, ignore_errors=True)
             return False
-        self.entries[name]["recipe"] = [asdict(step) for step in candidate.plan.steps]
         if seconds:
             candidate.proof, candidate.timing = proof, proof.timings[0]
         return True
@@ -99,16 +103,11 @@ class Artifacts:
 
     def _explain(self, search: Search, winner: Candidate) -> None:
         assert winner.timing
-        gain = is_gain(winner.timing)
-        if winner.timing.speedup is None:
-            winner.end("published", "the baseline does not run, so there is no speedup to give")
-        elif gain or winner.plan.name == BASELINE:
-            winner.end(
-                "published", f"{winner.speedup:.2f}× as fast as the baseline" if gain else "no gain"
-            )
-        else:
-            winner.end("published", "no gain; the baseline itself did not pass")
+        reason = phrases.gain(asdict(winner.timing))
+        if winner.timing.speedup and not winner.gains and winner.plan.name != BASELINE:
+            reason += "; the baseline itself did not pass"
+        winner.end("published", reason)
         for candidate in search.candidates:
             if candidate.status == "passed":
                 slower = f"not faster than {winner.plan.name}"
-                candidate.reason = slower if gain and is_gain(candidate.timing) else "no gain"
+                candidate.reason = slower if winner.gains and candidate.gains else "no gain"

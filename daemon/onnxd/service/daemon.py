@@ -1,10 +1,9 @@
 """The loop that runs the jobs, and answers signals."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import signal
+import sys
 import threading
 import time
 from collections.abc import Sequence
@@ -133,6 +132,8 @@ class _Daemon:
             self.maintenance.measure(self.paused, at_once=True)
             database.close(self.queue.engine, paths.state)
         log.info("stopped")
+        if self.only and self.paused:  # `submit --wait` shows the last line.
+            print(self.paused, file=sys.stderr)
         failed = self.failed or self.lifecycle.failed or self.scanner.failed or self.paused
         return not (self.once and failed)
 

@@ -1,7 +1,5 @@
 """`onnxd worker` as a service: its own folder in the state, its lock, and systemd."""
 
-from __future__ import annotations
-
 import re
 
 from onnxd.config import NAME, Config, ConfigError, require_fleet

@@ -1,7 +1,5 @@
 """The daemon's log."""
 
-from __future__ import annotations
-
 import logging
 import sys
 from typing import Any

@@ -1,6 +1,4 @@
-"""What the daemon does between jobs: prune, notice upgrades, and keep the outlets up to date."""
-
-from __future__ import annotations
+"""What the daemon does between jobs: prune, notice upgrades, and send notifications."""
 
 import contextlib
 import math

@@ -1,7 +1,5 @@
 """One daemon for each state folder, and what it tells `status` even when the disk is full."""
 
-from __future__ import annotations
-
 import contextlib
 import fcntl
 import json

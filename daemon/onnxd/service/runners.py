@@ -1,7 +1,5 @@
 """How the daemon runs its jobs: here and one at a time, or side by side on a fleet."""
 
-from __future__ import annotations
-
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor

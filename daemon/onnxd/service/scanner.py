@@ -1,7 +1,5 @@
 """The thread that scans the inbox."""
 
-from __future__ import annotations
-
 import threading
 import time
 

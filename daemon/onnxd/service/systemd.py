@@ -1,7 +1,5 @@
 """Speak to systemd, where it has started the daemon."""
 
-from __future__ import annotations
-
 import contextlib
 import ctypes
 import os

@@ -1,14 +1,12 @@
 """Open the database for writing, which migrates it, and close it."""
 
-from __future__ import annotations
-
 import contextlib
 import sqlite3
 from pathlib import Path
 
-from sqlalchemy import Connection, Engine, QueuePool, create_engine, event
+from sqlalchemy import Connection, Engine, QueuePool, StaticPool, create_engine, event
 
-from onnxd.store.reading import FILE, DatabaseError, open_for_reading
+from onnxd.store.reading import FILE, REVISION, DatabaseError, open_for_reading, revision
 
 # The limit lets the log shrink again after a slow reader has made it grow.
 _PRAGMAS = (
@@ -17,10 +15,6 @@ _PRAGMAS = (
 
 
 def open_for_writing(state: Path) -> Engine:
-    from alembic import command
-    from alembic.config import Config
-    from alembic.util import CommandError
-
     def connect() -> sqlite3.Connection:
         connection = sqlite3.connect(
             state / FILE, timeout=60, isolation_level=None, check_same_thread=False
@@ -36,6 +30,18 @@ def open_for_writing(state: Path) -> Engine:
         # Take the write lock at once: a reader that upgrades fails instead of waiting.
         connection.exec_driver_sql("BEGIN IMMEDIATE")
 
+    with contextlib.closing(engine.raw_connection()) as db:
+        current = revision(db) == REVISION
+    if not current:  # Importing Alembic is a fifth of a start.
+        migrate(engine, state)
+    return engine
+
+
+def migrate(engine: Engine, state: Path) -> None:
+    from alembic import command
+    from alembic.config import Config
+    from alembic.util import CommandError
+
     config = Config()
     config.set_main_option("script_location", "onnxd.store:migrations")
     with engine.begin() as connection:
@@ -46,7 +52,14 @@ def open_for_writing(state: Path) -> Engine:
             raise DatabaseError(
                 f"{state / FILE} was written by a newer onnxd ({error}). Upgrade onnxd."
             ) from error
-    return engine
+
+
+def migrated_copy(old: sqlite3.Connection, state: Path) -> sqlite3.Connection:
+    """In a temporary file, so that a reader needs no right to write."""
+    copy = sqlite3.connect("", isolation_level=None)
+    old.backup(copy)
+    migrate(create_engine("sqlite://", creator=lambda: copy, poolclass=StaticPool), state)
+    return copy
 
 
 def close(engine: Engine, state: Path) -> None:

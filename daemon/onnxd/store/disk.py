@@ -1,7 +1,5 @@
 """Tell a fault of the disks, which pauses the queue, from a fault of a job."""
 
-from __future__ import annotations
-
 import errno
 import os
 import shutil
@@ -34,10 +32,10 @@ def require_room(folder: Path, needed: int = 0) -> None:
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), str(folder))
 
 
-def check_complaint(job_folder: Path, failure: str) -> None:
+def check_complaint(job_folder: Path, blames_disk: bool) -> None:
     """Raise OSError if a full disk is behind a worker's failure. Its word alone is no proof."""
     require_room(job_folder)
-    if any(os.strerror(code) in failure for code in FULL):
+    if blames_disk:
         # It may have removed the copy of the model that did not fit.
         require_room(job_folder, 2 * total_bytes(job_folder / SNAPSHOT))
         with tempfile.TemporaryFile(dir=job_folder) as probe:  # For quotas, and inodes.

@@ -1,7 +1,5 @@
 """Which jobs' files have outlived the retention. Their rows stay."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Iterator
 from typing import Any

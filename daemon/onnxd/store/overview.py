@@ -1,7 +1,5 @@
 """What the index page, the metrics and the hook read."""
 
-from __future__ import annotations
-
 from sqlite3 import Connection
 
 from onnxd.store import reports
@@ -9,12 +7,12 @@ from onnxd.store.reports import Row, rows
 
 _MAX_VERSIONS = 30
 _MAX_FAILURES = 50
-_FIGURES = """provider, variant, reason, shape, p50_ms, speedup, size_bytes,
+_FIGURES = """provider, variant, reason, shape, p50_ms, speedup, speedup_low, size_bytes,
               error, agreement, cosine, accuracy, evidence, host"""
 
 
 def best(db: Connection) -> list[Row]:
-    return rows(db, f"SELECT model, version, {_FIGURES} FROM best ORDER BY model, p50_ms")
+    return rows(db, f"SELECT job_id, model, version, {_FIGURES} FROM best ORDER BY model, p50_ms")
 
 
 def page(db: Connection, max_histories: int) -> Row:
@@ -35,7 +33,7 @@ def page(db: Connection, max_histories: int) -> Row:
         ORDER BY j.version DESC, r.provider"""
     failed = "SELECT id, source FROM job WHERE state = 'failed' ORDER BY turn DESC LIMIT :limit"
     return {
-        "best": best(db),
+        "best": reports.with_metrics(db, best(db)),
         "regressions": reports.regressions(db),
         "histories": {
             row["model"]: rows(db, history, model=row["model"], limit=_MAX_VERSIONS)

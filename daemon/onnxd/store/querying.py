@@ -1,7 +1,5 @@
 """A user's own SQL, which can change nothing."""
 
-from __future__ import annotations
-
 import sqlite3
 from pathlib import Path
 

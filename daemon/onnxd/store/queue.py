@@ -1,7 +1,5 @@
 """Every state transition of a job, each in one transaction."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import asdict, dataclass
 from datetime import UTC, datetime
@@ -10,9 +8,9 @@ from typing import Any
 
 from sqlalchemy import Connection, Engine, Table, delete, func, insert, select, update
 
-from onnxd.messages import Drop, Failure, wire
+from onnxd.messages import Change, Drop, Exported, Failure, Result, wire
 from onnxd.store import tables
-from onnxd.store.tables import Change, File, Result, job
+from onnxd.store.tables import File, job
 
 
 def now() -> str:
@@ -59,17 +57,24 @@ def _job(row: Any) -> Job:
     return Job(row.id, drop, row.digest, row.files, row.interruptions, row.created_at)
 
 
-def _last_turn() -> Any:
-    return select(func.coalesce(func.max(job.c.turn), 0) + 1).scalar_subquery()
+def _last_position() -> Any:
+    return select(func.coalesce(func.max(job.c.position), 0) + 1).scalar_subquery()
 
 
 def _put(db: Connection, table: Table, **values: Any) -> None:
     db.execute(insert(table).prefix_with("OR REPLACE").values(**values))
 
 
-def _insert(db: Connection, table: Table, job_id: int, rows: Sequence[Any]) -> None:
+def _insert(db: Connection, table: Table, job_id: int, rows: Sequence[Any], **more: int) -> None:
     if rows:
-        db.execute(insert(table), [{"job_id": job_id, **asdict(row)} for row in rows])
+        db.execute(insert(table), [{"job_id": job_id, **asdict(row), **more} for row in rows])
+
+
+def _insert_results(db: Connection, job_id: int, results: Sequence[Result]) -> None:
+    for result in results:
+        columns = {key: value for key, value in asdict(result).items() if key != "metrics"}
+        number = db.execute(insert(tables.result).values(job_id=job_id, **columns)).lastrowid
+        _insert(db, tables.metric, job_id, result.metrics, result_id=number)
 
 
 def _is_newest(db: Connection, candidate: Job) -> bool:
@@ -138,7 +143,7 @@ class Queue:
             state="queued",
             attempts=0,
             interruptions=0,
-            turn=_last_turn(),
+            position=_last_position(),
             kept=1,
             is_news=0,
             created_at=now(),
@@ -159,13 +164,13 @@ class Queue:
         queued = select(job.c.id).where(job.c.state == "queued", job.c.id.not_in(but))
         queued = queued.where(job.c.model.not_in(busy))
         queued = queued.where(job.c.id.in_(only)) if only else queued
-        first = queued.order_by(job.c.turn).limit(1).scalar_subquery()
+        first = queued.order_by(job.c.position).limit(1).scalar_subquery()
         start = {"state": "running", "attempts": job.c.attempts + 1, "started_at": now()}
         with self.engine.begin() as db:
             statement = update(job).where(job.c.id == first).values(start).returning(job)
             if (row := db.execute(statement).first()) is None:
                 return None
-            for table in (tables.stage, tables.failure, tables.result):
+            for table in (tables.stage, tables.failure, tables.metric, tables.result):
                 db.execute(delete(table).where(table.c.job_id == row.id))
             return _job(row)
 
@@ -191,13 +196,18 @@ class Queue:
 
     def requeue(self, job_id: int, interrupted: bool = False) -> None:
         """An interrupted job goes to the back, in case it is what brought the daemon down."""
-        back = {"turn": _last_turn(), "interruptions": job.c.interruptions + 1}
+        back = {"position": _last_position(), "interruptions": job.c.interruptions + 1}
         with self.engine.begin() as db:
             self._leave(db, job_id, ["running"], state="queued", **back if interrupted else {})
 
     def retry(self, job_id: int) -> None:
         """Queue a failed or cancelled job again, or raise LookupError."""
-        again = {"finished_at": None, "interruptions": 0, "is_news": 0, "turn": _last_turn()}
+        again = {
+            "finished_at": None,
+            "interruptions": 0,
+            "is_news": 0,
+            "position": _last_position(),
+        }
         with self.engine.begin() as db:
             self._leave(db, job_id, ["failed", "cancelled"], state="queued", **again)
             row = db.execute(select(job).where(job.c.id == job_id)).one()
@@ -211,19 +221,20 @@ class Queue:
                 raise LookupError(f"job {job_id} is being published")
             self._leave(db, job_id, ["queued", "running"], state="cancelled", finished_at=now())
 
-    def enter(self, job_id: int, place: Place, progress: str = "") -> bool:
+    def enter(self, job_id: int, place: Place, progress: str = "", waiting: bool = False) -> bool:
         """False if the job has been cancelled."""
         label = " ".join(filter(None, [*asdict(place).values(), progress]))
         statement = update(job).where(job.c.id == job_id, job.c.state == "running")
         with self.engine.begin() as db:
-            return bool(db.execute(statement.values(stage=label)).rowcount)
+            return bool(db.execute(statement.values(stage=label, is_waiting=waiting)).rowcount)
 
     def record_stage(self, job_id: int, place: Place, seconds: float, outcome: str) -> None:
         with self.engine.begin() as db:
             _put(db, tables.stage, job_id=job_id, seconds=seconds, outcome=outcome, **asdict(place))
 
-    def record_export(self, job_id: int, export: dict[str, Any], architecture: str) -> None:
-        values = {"export": export, "architecture": architecture}
+    def record_export(self, job_id: int, exported: Exported, architecture: str) -> None:
+        export = {key: value for key, value in asdict(exported).items() if key != "sample_hints"}
+        values = {"export": export, "architecture": architecture, "task": exported.task.name}
         with self.engine.begin() as db:
             db.execute(update(job).where(job.c.id == job_id).values(values))
 
@@ -274,7 +285,7 @@ class Queue:
                 regression=regression_among(changes),
                 held=published.held,
             )
-            _insert(db, tables.result, done.id, published.results)
+            _insert_results(db, done.id, published.results)
             _insert(db, tables.change, done.id, changes)
             _insert(db, tables.file, done.id, published.files)
             if not published.held and _is_newest(db, done):
@@ -306,13 +317,13 @@ class Queue:
             _put(db, tables.latest, model=model, job_id=jobs[after], reviewed=max(jobs))
             return jobs[after], before, after
 
-    def news(self) -> list[int]:
-        """The jobs that have ended since `told` was last said of them, in that order."""
+    def unannounced(self) -> list[int]:
+        """The jobs whose end the index, Triton and the hook have yet to hear of, in order."""
         query = select(job.c.id).where(job.c.is_news == 1).order_by(job.c.finished_at)
         with self.engine.begin() as db:
             return list(db.scalars(query))
 
-    def told(self, job_id: int) -> None:
+    def mark_announced(self, job_id: int) -> None:
         with self.engine.begin() as db:
             db.execute(update(job).where(job.c.id == job_id).values(is_news=0))
 
@@ -327,12 +338,14 @@ class Queue:
         with self.engine.begin() as db:
             self._failure(db, job_id, place, failure, log)
             self._finish(db, job_id, state="failed")
-            _insert(db, tables.result, job_id, results)
+            _insert_results(db, job_id, results)
 
     def _failure(
         self, db: Connection, job_id: int, place: Place, failure: Failure, log: Path | None
     ) -> None:
-        details = asdict(place) | asdict(failure)
+        details = asdict(place) | {
+            key: getattr(failure, key) for key in ("kind", "message", "hint")
+        }
         _put(db, tables.failure, job_id=job_id, log=str(log) if log else None, **details)
 
     def _finish(self, db: Connection, job_id: int, before: str = "running", **values: Any) -> None:

@@ -1,11 +1,13 @@
 """Open the database to read it, without SQLAlchemy, whose import is most of a `status`."""
 
-from __future__ import annotations
-
+import contextlib
 import sqlite3
 from pathlib import Path
+from typing import Any
 
 FILE = "onnxd.db"
+# The newest migration.
+REVISION = "0002"
 
 
 class DatabaseError(Exception):
@@ -17,5 +19,16 @@ def open_for_reading(state: Path) -> sqlite3.Connection:
     if not path.exists():
         raise DatabaseError(f"There is no {path} yet. Start `onnxd run`, or give --config FILE.")
     connection = sqlite3.connect(f"{path.as_uri()}?mode=ro", uri=True, timeout=10)
+    if revision(connection) < REVISION:  # No daemon has started since an upgrade.
+        from onnxd.store.database import migrated_copy
+
+        with contextlib.closing(connection) as old:
+            connection = migrated_copy(old, state)
     connection.row_factory = sqlite3.Row
     return connection
+
+
+def revision(db: Any) -> str:
+    if not db.execute("SELECT 1 FROM sqlite_master WHERE name = 'alembic_version'").fetchone():
+        return ""
+    return str(db.execute("SELECT version_num FROM alembic_version").fetchone()[0])

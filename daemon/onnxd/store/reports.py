@@ -1,7 +1,5 @@
 """What `status` and `show` read."""
 
-from __future__ import annotations
-
 import json
 import unicodedata
 from sqlite3 import Connection
@@ -13,11 +11,18 @@ _STATES = ("queued", "running", "succeeded", "failed", "cancelled")
 NO_JOBS: Row = {"counts": dict.fromkeys(_STATES, 0), "jobs": [], "regressions": []}
 
 
-def rows(db: Connection, sql: str, **parameters: Any) -> list[Row]:
+def rows(db: Connection, sql: str, /, **parameters: Any) -> list[Row]:
     return [
         {key: json.loads(v) if key in _DOCUMENTS and v else v for key, v in dict(row).items()}
         for row in db.execute(sql, parameters)
     ]
+
+
+def with_metrics(db: Connection, results: list[Row]) -> list[Row]:
+    """Each result with the rows that the `metrics` view has for it."""
+    own = """SELECT metric, value, low, high, source_value, bound, passed, samples FROM metrics
+             WHERE job_id = :job_id AND provider = :provider AND variant = :variant"""
+    return [result | {"metrics": rows(db, own, **result)} for result in results]
 
 
 def counts(db: Connection) -> dict[str, int]:
@@ -67,7 +72,7 @@ def status(db: Connection, limit: int) -> Row:
     for job in jobs:
         job["published"] = rows(
             db,
-            """SELECT provider, variant, reason, p50_ms, speedup, accuracy FROM results
+            """SELECT provider, variant, reason, p50_ms, speedup, speedup_low, accuracy FROM results
                WHERE job_id = :id AND status = 'published' AND is_opt""",
             id=job["id"],
         )
@@ -76,14 +81,16 @@ def status(db: Connection, limit: int) -> Row:
 
 
 def progress(db: Connection, job_id: int) -> Row:
-    """A job's state, and its finished stages. It has `ended` once the outlets have heard too."""
-    (job,) = rows(db, "SELECT state, stage, attempts, is_news FROM job WHERE id = :id", id=job_id)
+    """A job's state, and its finished stages. It has `ended` once that has been announced too."""
+    (job,) = rows(
+        db, "SELECT state, stage, attempts, is_news, is_waiting FROM job WHERE id = :id", id=job_id
+    )
     stages = rows(db, "SELECT * FROM stage WHERE job_id = :id ORDER BY id", id=job_id)
     ended = job["state"] not in ("queued", "running") and not job["is_news"]
     return job | {"stages": stages, "ended": ended}
 
 
-def samples_of(db: Connection, job_id: int, digest: str) -> str | None:
+def samples_of(db: Connection, job_id: int, digest: str | None) -> str | None:
     query = "SELECT json_extract(parts, '$.samples') FROM job WHERE id = ? AND digest = ?"
     return next((row[0] for row in db.execute(query, [job_id, digest])), None)
 
@@ -118,7 +125,8 @@ def details(db: Connection, job: Row) -> Row:
         "failures": "SELECT * FROM failures WHERE job_id = :id",
     }
     export = rows(db, "SELECT export FROM job WHERE id = :id", id=job["id"])[0]
-    return job | export | {key: rows(db, sql, id=job["id"]) for key, sql in queries.items()}
+    found = {key: rows(db, sql, id=job["id"]) for key, sql in queries.items()}
+    return job | export | found | {"results": with_metrics(db, found["results"])}
 
 
 def models(db: Connection) -> list[str]:

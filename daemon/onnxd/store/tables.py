@@ -1,11 +1,12 @@
 """The private tables. Users query the views, which the migrations define."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, get_args, get_type_hints
 
 from sqlalchemy import JSON, Column, Float, ForeignKey, Index, Integer, MetaData, Table, Text, text
+from sqlalchemy.schema import SchemaItem
+
+from onnxd.messages import Change, Measurement, Result
 
 metadata = MetaData()
 
@@ -28,10 +29,12 @@ job = Table(
     Column("attempts", Integer, nullable=False),
     Column("interruptions", Integer, nullable=False),
     # Its place in the queue, and whether its folder in the state is still there.
-    Column("turn", Integer, nullable=False, index=True),
+    Column("turn", Integer, nullable=False, key="position"),
     Column("kept", Integer, nullable=False),
     Column("version", Integer),
     Column("path", Text),
+    Column("task", Text),
+    Column("is_waiting", Integer),
     Column("export", JSON),
     Column("architecture", Text, index=True),
     # By provider, the hardware and versions that built it; null for one that did not work.
@@ -43,7 +46,8 @@ job = Table(
     Column("created_at", Text, nullable=False),
     Column("started_at", Text),
     Column("finished_at", Text),
-    Index("job_state", "state", "turn"),
+    Index("ix_job_turn", "position"),
+    Index("job_state", "state", "position"),
     Index("job_source", "source", "id"),
     Index("job_kept", "kept", "finished_at"),
     Index("job_model", "model", "id"),
@@ -92,74 +96,6 @@ failure = Table(
 
 
 @dataclass(frozen=True)
-class Result:
-    """A row of `result`, and an entry of a manifest's "results". docs/sql.md has the meanings."""
-
-    provider: str
-    variant: str | None
-    status: Literal["published", "passed", "rejected", "skipped", "failed"]
-    reason: str
-    host: str
-    shape: str | None = None
-    batch: int | None = None
-    is_opt: int = 1
-    evidence: str | None = None
-    p50_ms: float | None = None
-    p95_ms: float | None = None
-    throughput: float | None = None
-    baseline_p50_ms: float | None = None
-    speedup: float | None = None
-    speedup_low: float | None = None
-    speedup_high: float | None = None
-    device_p50_ms: float | None = None
-    load_ms: float | None = None
-    first_run_ms: float | None = None
-    ort_load_ms: float | None = None
-    ort_first_run_ms: float | None = None
-    baseline_load_ms: float | None = None
-    baseline_first_run_ms: float | None = None
-    size_bytes: int | None = None
-    gpu_bytes: int | None = None
-    copies: int | None = None
-    error: float | None = None
-    samples: int | None = None
-    agreement: float | None = None
-    agreement_low: float | None = None
-    cosine: float | None = None
-    cosine_low: float | None = None
-    accuracy: float | None = None
-    source_accuracy: float | None = None
-    attention_fused: int | None = None
-    attention_blocks: int | None = None
-    recipe: Any = None
-    placement: Any = None
-    operators: Any = None
-    baseline_operators: Any = None
-
-
-@dataclass(frozen=True)
-class Change:
-    """A row of `change`, and an entry of a manifest's "changes"."""
-
-    provider: str
-    previous_version: int
-    summary: str
-    regression: str | None = None
-    is_slower: int = 0
-    is_less_accurate: int = 0
-    p50_ms: float | None = None
-    previous_p50_ms: float | None = None
-    speed: float | None = None
-    speed_low: float | None = None
-    speed_high: float | None = None
-    samples: int | None = None
-    agreement: float | None = None
-    cosine: float | None = None
-    accuracy: float | None = None
-    previous_accuracy: float | None = None
-
-
-@dataclass(frozen=True)
 class File:
     """A published file that holds a model or a part of one."""
 
@@ -170,18 +106,20 @@ class File:
     recipe: Any
 
 
-_TYPES: dict[str, Any] = {"float": Float, "int": Integer, "Any": JSON(none_as_null=True)}
+_TYPES: dict[Any, Any] = {float: Float, int: Integer, bool: Integer, Any: JSON(none_as_null=True)}
 
 
-def _rows_of_jobs(name: str, row: type, *indexes: Index) -> Table:
+def _rows_of_jobs(name: str, row: type, *more: SchemaItem) -> Table:
     columns = (
-        Column(field, _TYPES.get(annotation.split()[0], Text))
-        for field, annotation in row.__annotations__.items()
+        Column(field, _TYPES.get((get_args(kind) or [kind])[0], Text))
+        for field, kind in get_type_hints(row).items()
+        if field != "metrics"
     )
     key = Column("id", Integer, primary_key=True)
-    return Table(name, metadata, key, _job_id(index=True), *columns, *indexes)
+    return Table(name, metadata, key, _job_id(index=True), *columns, *more)
 
 
 result = _rows_of_jobs("result", Result, Index("result_status", "status", "job_id"))
+metric = _rows_of_jobs("metric", Measurement, Column("result_id", Integer, nullable=False))
 change = _rows_of_jobs("change", Change)
 file = _rows_of_jobs("file", File, Index("file_digest", "digest"))

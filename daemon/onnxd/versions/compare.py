@@ -1,6 +1,4 @@
-"""Score and time the subjects. Those that take the same inputs are timed in turns, in one round."""
-
-from __future__ import annotations
+"""Score and time the subjects. Those that take the same inputs are timed together."""
 
 import contextlib
 import itertools
@@ -10,17 +8,15 @@ import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TypeVar
 
 from onnxd import messages as m
 from onnxd.config import Config
-from onnxd.executors import Invocation, sandbox, without_command
+from onnxd.executors import Invocation, sandbox
 from onnxd.executors.local import LocalExecutor
 from onnxd.executors.providers import Providers
 from onnxd.messages import SNAPSHOT, WORK, StageError
 from onnxd.versions.subjects import Entry, Subject
 
-T = TypeVar("T")
 _TIMING_SECONDS = 2
 _MAX_DEPTH = 8
 # Of models that are in memory at once.
@@ -45,14 +41,18 @@ class Score:
     round: int
     reference: str | None = None
     is_real: bool = False
-    quality: m.Quality | None = None
-    size_bytes: int | None = None
+    evaluation: m.Evaluation | None = None
     timing: m.Timing | None = None
     problem: str | None = None
+    takes_other_inputs: bool = False
+
+    @property
+    def size_bytes(self) -> int | None:
+        return self.evaluation.size_bytes if self.evaluation else None
 
 
 class Comparison:
-    def __init__(self, config: Config, settings: Settings, tell: Callable[[str], object]) -> None:
+    def __init__(self, config: Config, settings: Settings, tell: Callable[..., object]) -> None:
         self._config, self._settings, self._tell = config, settings, tell
         self.notes: list[str] = []
 
@@ -61,7 +61,7 @@ class Comparison:
         with tempfile.TemporaryDirectory(prefix="onnxd-compare-") as scratch:
             self._scratch = Path(scratch)
             self._executor = LocalExecutor(
-                self._showing(subjects), self._scratch / "slots", hidden=()
+                self._showing(subjects), self._scratch / "sandboxes", hidden=()
             )
             with contextlib.closing(self._executor):
                 # A file with no tokenizer of its own can then borrow one.
@@ -76,7 +76,7 @@ class Comparison:
     def _showing(self, subjects: Sequence[Subject]) -> Config:
         """The configuration, with a sandbox that shows these files."""
         shown = {path for subject in subjects for path in (subject.folder, *subject.assets)}
-        shown |= {Path(e.runnable.graph) for subject in subjects for e in subject.entries}
+        shown |= {e.runnable.bundle.main for subject in subjects for e in subject.entries}
         shown |= {target for path in shown for target in _link_targets(path, 1)}
         for data in {data for subject in subjects if (data := self._samples(subject))}:
             shown |= {data, *_link_targets(data, _MAX_DEPTH)}
@@ -108,50 +108,49 @@ class Comparison:
                     )
             yield replace(subject, entries=tuple(entries))
 
-    def _ask(self, label: str, entry: Entry, request: m.Request, outcome: type[T]) -> T:
+    def _run(self, label: str, entry: Entry, request: m.Request[m.Outcome]) -> m.Outcome:
         if entry.runnable.session.libraries and not sandbox.lets_code_run(self._config):
             raise StageError("code", "Its operator library is code, which may not run here.", "")
         self._tell(label)
         provider = entry.provider if entry.provider in self._config.providers else None
 
         def waiting(_: float) -> None:
-            self._tell("waiting for a job to end its stage")
+            self._tell("waiting for a job to end its stage", waiting=True)
 
         log, seconds = self._scratch / "request.log", self._config.limits.train_seconds
         invocation = Invocation(self._scratch / "job", log, seconds, provider, waiting=waiting)
-        return self._executor.run(request, outcome, invocation)
+        return self._executor.run(request, invocation)
 
-    def _feed(self, lead: Subject) -> None:
+    def _prepare(self, lead: Subject) -> None:
         folder, samples = self._scratch / "job", self._samples(lead)
         shutil.rmtree(folder, ignore_errors=True)
         (folder / WORK).mkdir(parents=True)
         (folder / SNAPSHOT).mkdir()
         if samples:
             (folder / SNAPSHOT / samples.name).symlink_to(samples)
-        request = m.Feed(
-            lead.entries[0].runnable,
+        # On the CPU, in onnxd's own environment, which has the tokenizers.
+        entry = replace(lead.entries[0], provider="")
+        plain = replace(entry.runnable.session, provider=m.CPU, provider_options={})
+        request = m.PrepareDataset(
+            replace(entry.runnable, session=plain),
             samples.name if samples else None,
             tuple(map(str, lead.assets)),
             lead.options.preprocess.message(),
-            lead.options.accuracy.message(),
+            lead.options.accuracy.gate(),
             lead.hints,
             lead.options.ranges(),
             self._settings.batch_size,
             self._settings.limit,
         )
-        # On the CPU, in onnxd's own environment, which has the tokenizers.
-        plain = replace(request.graph.session, provider=m.CPU, provider_options={})
-        request = replace(request, graph=replace(request.graph, session=plain))
-        entry = replace(lead.entries[0], provider="")
-        fed = self._ask(f"reading samples for {lead.model}", entry, request, m.Fed)
-        self.notes += [f"{lead.model}: {note}" for note in fed.notes]
+        dataset = self._run(f"reading samples for {lead.model}", entry, request)
+        self.notes += [f"{lead.model}: {note}" for note in dataset.notes]
         if samples and not self._settings.data:
             self.notes.append(f"{lead.model}: on its own samples, some of which tuned any int8.")
 
     def _round(self, number: int, pending: Sequence[Subject]) -> list[Score]:
         lead = pending[0]
         try:
-            self._feed(lead)
+            self._prepare(lead)
         except StageError as error:
             return [Score(lead, lead.entries[0], number, problem=_problem(error))]
         scores = []
@@ -160,14 +159,10 @@ class Comparison:
                 continue
             source = subject if subject.version and subject.model != lead.model else lead
             first = self._score(Score(subject, subject.entries[0], number), source, lead)
-            if first.quality or first.problem or subject is lead:
+            if not first.takes_other_inputs or subject is lead:
                 others = (Score(subject, entry, number) for entry in subject.entries[1:])
                 scores += [first, *(self._score(score, source, lead) for score in others)]
-        for score in scores:
-            score.problem = score.problem or (
-                None if score.quality else "It fails on these inputs."
-            )
-        self._time([score for score in scores if score.quality])
+        self._time([score for score in scores if score.evaluation])
         return scores
 
     def _reads_alike(self, subject: Subject, lead: Subject) -> bool:
@@ -183,44 +178,50 @@ class Comparison:
 
     def _score(self, score: Score, source: Subject, lead: Subject) -> Score:
         reference, entry = source.entries[0], score.entry
-        request = m.Evaluate(entry.runnable, reference.runnable, source.options.accuracy.message())
+        label = f"scoring {score.subject.model} {entry.variant}"
         try:
-            found = self._ask(
-                f"scoring {score.subject.model} {entry.variant}", entry, request, m.Evaluated
-            )
+            found = self._run(label, entry, m.Evaluate(entry.runnable, reference.runnable))
         except StageError as error:
             score.problem = _problem(error)
+            score.takes_other_inputs = error.failure.kind == "incompatible"
             return score
-        score.quality, score.size_bytes = found.quality, found.size_bytes
-        score.problem = found.quality.refusal if found.quality else None
+        score.evaluation, score.problem = found, found.fault
         score.is_real = self._samples(lead) is not None
         if reference is not entry:
             score.reference = f"{source.name} {reference.variant}".strip()
-        if found.fixed_batch and found.quality and entry is score.subject.entries[0]:
+        if found.fixed_batch and entry is score.subject.entries[0]:
             self.notes.append(
                 f"{score.subject.name}: it takes {found.fixed_batch} samples at a time."
             )
         return score
 
     def _time(self, scores: list[Score]) -> None:
-        heats: list[list[Score]] = []
+        groups: list[list[Score]] = []
         for score in sorted(scores, key=lambda own: self._environment(own.entry)):
-            last = heats[-1] if heats else []
+            last = groups[-1] if groups else []
             alike = last and self._environment(last[0].entry) == self._environment(score.entry)
             if alike and sum(own.size_bytes or 0 for own in (*last, score)) < _MAX_BYTES:
                 last.append(score)
             else:
-                heats.append([score])
-        for heat in heats:
-            request = m.Pace(tuple(s.entry.runnable for s in heat), _TIMING_SECONDS * len(heat))
+                groups.append([score])
+        for group in groups:
+            first, *others = (score.entry.runnable for score in group)
+            request = m.Benchmark(
+                tuple(others) or (first,),
+                first if others else None,
+                _TIMING_SECONDS * len(group),
+                min_rounds=3,
+            )
             try:
-                timings = self._ask("timing", heat[0].entry, request, m.Raced).timings
+                timings = self._run("timing", group[0].entry, request).timings
             except StageError as error:
-                for score in heat:
+                for score in group:
                     score.problem = f"It was not timed: {_problem(error)}"
                 continue
-            for score, timing in zip(heat, timings, strict=True):
+            for score, timing in zip(group[-len(timings) :], timings, strict=True):
                 score.timing = timing
+            if p50_ms := timings[0].baseline_p50_ms:
+                group[0].timing = replace(timings[0], p50_ms=p50_ms)
 
     def _environment(self, entry: Entry) -> str:
         table = self._config.providers.get(entry.provider)
@@ -236,6 +237,7 @@ def _link_targets(path: Path, depth: int) -> Iterator[Path]:
 
 
 def _problem(error: StageError) -> str:
-    # The log and the request go with the temporary folder.
-    hint = without_command(error.failure).hint
-    return f"{error.failure.message} {'' if ' log' in hint else hint}".strip()
+    failure = error.failure  # The hint of these kinds is the log, which is about to go.
+    return (
+        f"{failure.message} {failure.hint * (failure.kind not in ('unexpected', 'crash'))}".strip()
+    )

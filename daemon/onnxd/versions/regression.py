@@ -1,18 +1,20 @@
 """Compare a winner with the previous version's, and tell a real loss from chance."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass
 
 from onnxd import messages as m
 from onnxd.config.effort import Effort
 from onnxd.executors.stages import Stages
+from onnxd.messages import Change
 from onnxd.store.queue import Place
-from onnxd.store.tables import Change
 
 # How often two equally accurate versions may be taken for a loss.
 _FALSE_ALARMS = 0.01
+# A new version is a regression once it is surely no faster than this share of the previous one.
+_SLOWER = 0.95
+# Without labels the samples show only how alike the two are, which a few tell well enough.
+_UNLABELLED = 100
 
 
 @dataclass(frozen=True)
@@ -30,32 +32,64 @@ def is_loss(lost: int, won: int) -> bool:
     return bool(chance < _FALSE_ALARMS)
 
 
+def _is_slower(timing: m.Timing) -> bool:
+    return (timing.speedup_high or 1) < _SLOWER
+
+
+def _timed(stages: Stages, place: Place, request: m.Benchmark) -> m.Timing:
+    found = stages.run(place, request)
+    if found.baseline_error:
+        message = f"it does not run on these inputs here: {found.baseline_error}"
+        raise m.StageError("incompatible", message, "")
+    return found.timings[0]
+
+
+def _obstacle(stages: Stages, error: m.StageError) -> str:
+    """That two versions differ too much to be compared is no failure."""
+    if error.failure.kind != "incompatible":
+        stages.record_failure(error)
+    return error.failure.message
+
+
 def compare(
-    stages: Stages, provider: str, new: m.Runnable, previous: Previous, effort: Effort
+    stages: Stages,
+    provider: str,
+    new: m.Runnable,
+    previous: Previous,
+    effort: Effort,
+    exported: m.Exported,
 ) -> Change:
+    place, old = Place("compare", provider), f"version {previous.version}"
     if previous.artifact.session.cache_option:  # Only files were copied, and it may hold none.
-        (stages.folder / previous.artifact.graph).with_name("cache").mkdir(
-            parents=True, exist_ok=True
-        )
-    request = m.Versus(new, previous.artifact, effort.prove / 2, effort.versus)
+        (stages.folder / previous.artifact.bundle.cache).mkdir(parents=True, exist_ok=True)
+    benchmark = m.Benchmark((new,), previous.artifact, effort.prove / 2, min_runs=2)
     try:
-        found = stages.run(Place("compare", provider), request, m.Compared)
+        timing = _timed(stages, place, benchmark)
+        # Where a session's memory lies can slow it, so a loss has to show in a fresh process too.
+        timing = _timed(stages, place, benchmark) if _is_slower(timing) else timing
     except m.StageError as error:
-        found = m.Compared(obstacle=stages.record_failure(error).message)
-    timing, quality, old = found.timing, found.quality, f"version {previous.version}"
-    if not timing or not timing.speedup or not timing.speedup_high:
-        return Change(provider, previous.version, f"not compared with {old}: {found.obstacle}")
+        return Change(
+            provider, previous.version, f"not compared with {old}: {_obstacle(stages, error)}"
+        )
+    found, why = None, "that needs samples with labels"
+    request = m.Evaluate(
+        new, previous.artifact, seconds=effort.regression, max_unlabelled=_UNLABELLED
+    )
+    try:
+        found = stages.run(place, request) if exported.judge_samples else None
+    except m.StageError as error:
+        why = _obstacle(stages, error)
+    scores = found.columns() if found else {}
     facts = [f"{timing.speedup:.2f}× the speed of {old}"]
-    slower, worse = facts * (timing.speedup_high < m.SLOWER), []
-    if quality and quality.accuracy is not None and quality.source_accuracy is not None:
-        accuracy = f"accuracy {quality.accuracy:.1%} against {quality.source_accuracy:.1%}"
-        facts.append(f"{accuracy} on {quality.samples} samples")
+    slower, worse = facts * _is_slower(timing), []
+    if found and scores["accuracy"] is not None:
+        accuracy = f"accuracy {scores['accuracy']:.1%} against {scores['source_accuracy']:.1%}"
+        facts.append(f"{accuracy} on {found.samples} samples")
         if is_loss(found.lost, found.won):
             worse = [f"{accuracy} in {old}"]
         elif previous.is_degraded and not is_loss(found.won, found.lost):
             worse = [f"{accuracy} in {old}, which had already lost accuracy"]
     else:
-        why = found.obstacle or "that needs samples with labels"
         facts.append(f"accuracy was not compared, as {why}")
     return Change(
         provider,
@@ -69,9 +103,6 @@ def compare(
         speed=timing.speedup,
         speed_low=timing.speedup_low,
         speed_high=timing.speedup_high,
-        samples=quality.samples if quality else None,
-        agreement=quality.agreement if quality else None,
-        cosine=quality.cosine if quality else None,
-        accuracy=quality.accuracy if quality else None,
-        previous_accuracy=quality.source_accuracy if quality else None,
+        previous_accuracy=scores.get("source_accuracy"),
+        **{key: scores.get(key) for key in ("samples", "agreement", "cosine", "accuracy")},
     )

@@ -1,7 +1,5 @@
 """Remove what `[retention]` no longer keeps. `latest` always stays, with its snapshot."""
 
-from __future__ import annotations
-
 import shutil
 import time
 from datetime import UTC, datetime, timedelta

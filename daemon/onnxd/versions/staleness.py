@@ -1,7 +1,5 @@
 """Which versions were built with a runtime, a driver or hardware that has since changed."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Iterable, Iterator
 from typing import Any

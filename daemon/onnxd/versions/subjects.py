@@ -1,19 +1,16 @@
 """What `compare` is given, as versions and lone files with what each needs to read samples."""
 
-from __future__ import annotations
-
 import contextlib
 import difflib
 import hashlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
 
 from onnxd import messages as m
 from onnxd.config import Config, ConfigError, Options, load_options
-from onnxd.inbox.group import ASSET
-from onnxd.messages import SNAPSHOT, wire
+from onnxd.inbox.parts import with_parts
+from onnxd.messages import SNAPSHOT
 from onnxd.outbox import manifest as manifests
 from onnxd.store import reading, reports
 
@@ -40,18 +37,12 @@ class Subject:
     samples: Path | None
     # Equal for versions that came with the same samples.
     samples_key: object
+    assets: tuple[Path, ...]
     hints: m.SampleHints = field(default_factory=m.SampleHints)
 
     @property
     def name(self) -> str:
         return f"{self.model}/{self.version}" if self.version else self.model
-
-    @property
-    def assets(self) -> list[Path]:
-        # A Hugging Face repository keeps its ONNX files in a folder below its tokenizer.
-        folders = [self.folder.parent] * (self.folder.name == "onnx") + [self.folder]
-        found = {p.name: p for f in folders for p in sorted(f.iterdir()) if ASSET.match(p.name)}
-        return [path for path in found.values() if path.is_file()]
 
     @property
     def reading(self) -> object:
@@ -74,7 +65,7 @@ def find(config: Config, names: Sequence[str], include_old: bool) -> list[Subjec
         if not (found := list(_under(config, path, shown, include_old, frozenset()))):
             raise LookupError(f"{path} holds no published version and no .onnx file.")
         subjects += found
-    return list({subject.entries[0].runnable.graph: subject for subject in subjects}.values())
+    return list({subject.entries[0].runnable.bundle.main: subject for subject in subjects}.values())
 
 
 def _under(
@@ -94,70 +85,76 @@ def _under(
                 yield from _under(config, inner, shown, include_old, above | {path.resolve()})
 
 
-def _file(config: Config, path: Path, shown: Path) -> Subject:
-    def beside(*names: str) -> Path | None:
-        return next((path.with_name(name) for name in names if path.with_name(name).exists()), None)
+def _entries(folder: str) -> dict[str, bool]:
+    return {path.name: path.is_file() for path in Path(folder).iterdir()}
 
+
+def _runnable(bundle: m.Bundle, session: m.Session) -> m.Runnable:
+    return m.Runnable(bundle, session, "adapted" if len(bundle.graphs) == 1 else "run.py")
+
+
+def _file(config: Config, path: Path, shown: Path) -> Subject:
     name = str(path.relative_to(shown) if path.is_relative_to(shown) else path)
-    written = beside(f"{path.stem}.toml", "onnxd.toml")
+    drop = m.Drop(name, str(path), "file")
+    # A Hugging Face repository keeps its ONNX files in a folder below its tokenizer.
+    for folder in path.parents[: 1 + (path.parent.name == "onnx")]:
+        drop = with_parts(drop, str(folder), _entries)
+    written, samples = (Path(part) if part else None for part in (drop.options, drop.samples))
     try:
         options = load_options(config, written, written.name) if written else config.model
     except ConfigError as error:
         raise LookupError(error) from error
-    samples = beside(f"{path.stem}.npz", f"{path.stem}.samples", "samples.npz", "samples")
-    entry = Entry("", "cpu", m.Runnable(str(path), m.Session(threads=options.threads or 0)))
-    return Subject(name, None, path.parent, (entry,), options, samples, samples)
+    bundle, session = (
+        m.Bundle(str(path.parent), (path.name,)),
+        m.Session(threads=options.threads or 0),
+    )
+    entries, assets = (Entry("", "cpu", _runnable(bundle, session)),), tuple(map(Path, drop.assets))
+    return Subject(name, None, path.parent, entries, options, samples, samples, assets)
 
 
 def _version(config: Config, folder: Path) -> Subject:
     try:
         manifest = manifests.read_manifest(folder)
-        entries = [_entry(folder, name, entry) for name, entry in manifest["artifacts"].items()]
-        options = Options.model_validate(manifest["options"])
-        hints = wire.decode(m.SampleHints, manifest["export"]["sample_hints"])
-    except (KeyError, ValueError) as error:
+        options = Options.model_validate(manifest.options)
+    except ValueError as error:
         raise LookupError(f"{folder} is not a whole version: {error}") from error
-    # The plain model is timed as the winner was.
-    plain = entries[0].runnable
-    plain = replace(plain, session=replace(plain.session, threads=options.threads or 0))
-    entries[0] = replace(entries[0], runnable=plain)
+    entries = []
+    for name, artifact in manifest.artifacts.items():
+        libraries = tuple(str(folder / library) for library in artifact.session.libraries)
+        # The plain model is timed as the winner was.
+        session = replace(artifact.session, libraries=libraries, threads=options.threads or 0)
+        runnable = _runnable(manifest.bundle(name).at(str(folder / name)), session)
+        if name == "portable":
+            entries.append(Entry(name, "cpu", runnable))
+        else:  # A winner lies in <provider>, and the others in variants/<provider>/<variant>.
+            provider = Path(name).parent.name or name
+            entries.append(Entry(artifact.variant, provider, runnable, provider == name))
     samples = _dropped_samples(config, manifest)
-    name = samples and samples.as_posix().rpartition(f"/{SNAPSHOT}/")[2]
+    path = config.paths.job(manifest.job.id) / SNAPSHOT / samples if samples else None
     key = [
-        sha
-        for file, sha in manifest["source"]["files"].items()
-        if f"{file}/".startswith(f"{name}/")
+        sha for file, sha in manifest.source.files.items() if f"{file}/".startswith(f"{samples}/")
     ]
+    assets = with_parts(m.Drop("", str(folder), "pretrained"), str(folder), _entries).assets
     return Subject(
-        manifest["model"],
-        manifest["version"],
+        manifest.model,
+        manifest.version,
         folder,
         tuple(entries),
         options,
-        samples,
+        path,
         key or None,
-        hints,
+        tuple(map(Path, assets)),
+        manifest.export.sample_hints,
     )
 
 
-def _entry(folder: Path, name: str, entry: dict[str, Any]) -> Entry:
-    session = wire.decode(m.Session, entry["session"])
-    session = replace(session, libraries=tuple(str(folder / lib) for lib in session.libraries))
-    runnable = m.Runnable(str(folder / entry["files"]["onnx"]), session)
-    if name == "portable":
-        return Entry("portable", "cpu", runnable)
-    is_winner = not name.startswith("variants/")
-    return Entry(entry["variant"], name if is_winner else name.split("/")[1], runnable, is_winner)
-
-
-def _dropped_samples(config: Config, manifest: dict[str, Any]) -> Path | None:
+def _dropped_samples(config: Config, manifest: m.Manifest) -> str | None:
     """Those that came with the drop, while its snapshot is kept and this user may read it."""
-    job_id = manifest["job"]["id"]
     with (
         contextlib.suppress(reading.DatabaseError, OSError),
         contextlib.closing(reading.open_for_reading(config.paths.state)) as db,
     ):
-        name = reports.samples_of(db, job_id, manifest["source"]["digest"])
-        if name and (path := config.paths.job(job_id) / SNAPSHOT / name).exists():
-            return path
+        name = reports.samples_of(db, manifest.job.id, manifest.source.digest)
+        if name and (config.paths.job(manifest.job.id) / SNAPSHOT / name).exists():
+            return name
     return None

@@ -1,7 +1,5 @@
 """Turn libraries' exceptions into words for the user."""
 
-from __future__ import annotations
-
 import errno
 import os
 import re
@@ -29,6 +27,12 @@ def brief(error: BaseException, limit: int = 400) -> str:
     if not type(error).__module__.startswith(("onnxruntime", "onnxd")):
         text = f"{type(error).__name__}: {text}".rstrip(": ")
     return text if len(text) <= limit else text[: limit - 1] + "…"
+
+
+def blames_disk(error: BaseException | None) -> bool:
+    """The runtime and PyTorch tell of a full disk only in the system's words."""
+    words = (os.strerror(code) for code in (errno.ENOSPC, errno.EDQUOT))
+    return bool(error and (any(own in str(error) for own in words) or blames_disk(error.__cause__)))
 
 
 def listed(names: list[str], limit: int = 6) -> str:

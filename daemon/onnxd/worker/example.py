@@ -1,7 +1,5 @@
 """`python -m onnxd.worker.example DIR` writes a small classifier, with samples for it."""
 
-from __future__ import annotations
-
 import sys
 from pathlib import Path
 

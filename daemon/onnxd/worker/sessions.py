@@ -1,7 +1,5 @@
 """Open graphs through the same code that is published as run.py."""
 
-from __future__ import annotations
-
 import functools
 import platform
 from collections import Counter
@@ -14,7 +12,7 @@ import onnx
 import onnxruntime as ort
 
 from onnxd import runtime
-from onnxd.messages import Runnable, Session
+from onnxd.messages import Session
 
 
 def open_model(path: Path | str, session: Session, options: Any = None) -> runtime.Model:
@@ -26,12 +24,8 @@ def gpu_of(session: Session) -> runtime.Gpu:
 
 
 def without_spinning(session: Session) -> Session:
-    """The same, with threads that stop spinning when a run ends: for taking turns with others."""
+    """The same, with threads that stop spinning when a run ends: for alternating with others."""
     return replace(session, config=session.config | {"session.force_spinning_stop": "1"})
-
-
-def open_runnable(runnable: Runnable) -> runtime.Model:
-    return open_model(runnable.graph, without_spinning(runnable.session))
 
 
 def open_plain(path: Path | str, libraries: tuple[str, ...] = ()) -> runtime.Model:

@@ -1,7 +1,5 @@
 """Store models' inputs and outputs (arrays, sequences, maps) on disk, without pickle."""
 
-from __future__ import annotations
-
 import json
 from pathlib import Path
 from typing import Any

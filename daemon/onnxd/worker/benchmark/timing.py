@@ -1,7 +1,5 @@
 """Time models against a baseline in alternating blocks, so that drift falls on all alike."""
 
-from __future__ import annotations
-
 import contextlib
 import gc
 import itertools

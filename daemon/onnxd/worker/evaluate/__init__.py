@@ -1,1 +1,64 @@
-"""Hold a model's answers against the source's."""
+"""The evaluate request: a candidate against a reference, sample by sample."""
+
+import math
+import time
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+from onnxd.files import digest
+from onnxd.messages import WORK, Evaluate, Evaluation, StageError
+from onnxd.worker import values
+from onnxd.worker.errors import explained
+from onnxd.worker.evaluate.loading import Loaded
+from onnxd.worker.evaluate.score import Score
+from onnxd.worker.graph.protos import size_with_data
+from onnxd.worker.reference.probes import load_rules
+from onnxd.worker.samples.batches import Batch, read_batches
+from onnxd.worker.values import Values
+
+_MAX_CACHED = 16 << 20
+_HINT = "Other models are not affected."
+
+
+def evaluate(request: Evaluate) -> Evaluation:
+    rules = load_rules()
+    with explained("does-not-run", "It does not load here", _HINT):
+        candidate = Loaded(request.candidate, rules.task)
+    end = time.monotonic() + (math.inf if request.seconds is None else request.seconds)
+
+    def enough(score: Score) -> object:
+        return (
+            (time.monotonic() > end and score.samples >= request.min_samples)
+            or (score.samples >= (request.max_unlabelled or math.inf) and not score.rights)
+            or (request.total and score.is_hopeless(request.total))
+        )
+
+    found = Score(rules, request.gate.bounds).over(_outputs(request, candidate, rules.task), enough)
+    if adapter := candidate.adapter:
+        size = size_with_data(request.candidate.bundle.main)
+        return replace(found, size_bytes=size, fixed_batch=adapter.model.size)
+    return replace(found, size_bytes=request.candidate.bundle.size())
+
+
+def _outputs(
+    request: Evaluate, candidate: Loaded, task: str
+) -> Iterator[tuple[Batch, Values, Values]]:
+    """The reference's are cached, since every candidate meets the same ones."""
+    reference, written = None, request.reference.bundle.main.stat().st_mtime_ns
+    key = digest([request.reference.bundle, written, request.split])[:16]
+    for index, batch in enumerate(read_batches(request.split)):
+        with explained("does-not-run", "It fails on the samples", _HINT):
+            expected = actual = candidate.run(batch.feeds)
+        if (cache := Path(WORK, "answers", f"{key}-{index}.npz")).exists():
+            expected = values.load(cache)
+        else:
+            if request.reference != request.candidate:
+                with explained("incompatible", "the other model fails on the samples", ""):
+                    reference = reference or Loaded(request.reference, task)
+                    expected = reference.run(batch.feeds)
+            if sum(leaf.nbytes for leaf in values.leaves(list(expected.values()))) < _MAX_CACHED:
+                values.save(cache, expected)
+        if not candidate.adapter and expected.keys() != actual.keys():
+            raise StageError("incompatible", "its outputs have other names", "")
+        yield batch, {name: expected[name] for name in expected if name in actual}, actual

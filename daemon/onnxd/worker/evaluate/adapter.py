@@ -1,27 +1,14 @@
-"""Score and time any models on the batches that `compare` has fed, whatever batch each takes."""
+"""Run any model on the batches that `compare` has prepared, whatever batch and names it takes."""
 
-from __future__ import annotations
-
-import hashlib
-from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
-import onnx
 
 from onnxd import runtime
-from onnxd.messages import WORK, Evaluate, Evaluated, Pace, Raced, Runnable
-from onnxd.worker import sessions, values
-from onnxd.worker.benchmark import timing
-from onnxd.worker.errors import explained
-from onnxd.worker.evaluate.reference import Probe, Reference
-from onnxd.worker.evaluate.score import Score
-from onnxd.worker.graph import protos
-from onnxd.worker.samples.batches import read_batches
+from onnxd.worker import values
+from onnxd.worker.reference.probes import Probe
 from onnxd.worker.values import Values
 
-_MAX_CACHED = 32 << 20
 _TYPES = {"tensor(float)": "float32", "tensor(double)": "float64", "tensor(string)": "object"}
 
 
@@ -73,8 +60,7 @@ def _renamed(own: list[str], fed: list[str]) -> dict[str, str]:
 class Adapter:
     """A model under the names and types of the one that was fed."""
 
-    def __init__(self, runnable: Runnable, fed: Probe) -> None:
-        model = sessions.open_runnable(runnable)
+    def __init__(self, model: runtime.Model, fed: Probe) -> None:
         self.model, self._fed = Rebatched(model), fed
         self._inputs = _renamed(model.inputs, list(fed.feeds))
         self._outputs = _renamed(model.outputs, list(fed.expected))
@@ -107,44 +93,3 @@ class Adapter:
 
     def _cast(self, name: str, value: Any) -> Any:
         return value.astype(self._types[name], copy=False) if hasattr(value, "astype") else value
-
-
-def _size(path: Path) -> int:
-    graph = onnx.load(path, format="protobuf", load_external_data=False).graph
-    entries = (entry for _, tensor in protos.all_tensors(graph) for entry in tensor.external_data)
-    files = {path, *(path.parent / entry.value for entry in entries if entry.key == "location")}
-    return sum(file.stat().st_size for file in files)
-
-
-def evaluate(request: Evaluate) -> Evaluated:
-    fed, source = Reference.load(), None
-    with explained("does-not-run", "It does not load here", ""):
-        contender = Adapter(request.contender, fed.probes[0])
-    size = _size(Path(request.contender.graph))
-    if not contender.fits():
-        return Evaluated(None, size)
-    score, key = Score(fed.rules), hashlib.sha256(request.reference.graph.encode()).hexdigest()
-    for index, batch in enumerate(read_batches("judge")):
-        with explained("does-not-run", "It fails on the samples", ""):
-            actual = contender.run(batch.feeds)
-        if (cache := Path(WORK, "answers", f"{key}-{index}.npz")).exists():
-            expected = values.load(cache)
-        elif request.reference == request.contender:
-            expected = actual
-            if sum(leaf.nbytes for leaf in values.leaves(list(actual.values()))) < _MAX_CACHED:
-                values.save(cache, actual)
-        else:
-            source = source or Adapter(request.reference, fed.probes[0])
-            expected = source.run(batch.feeds)
-        score.add(batch, {name: expected[name] for name in actual if name in expected}, actual)
-    quality = score.quality(request.accuracy)
-    return Evaluated(replace(quality, refusal=score.broken), size, contender.model.size)
-
-
-def pace(request: Pace) -> Raced:
-    fed = Reference.load().probes[0]
-    first, *others = (Adapter(runner, fed).run for runner in request.runners)
-    if not others:
-        return Raced(tuple(timing.measure(None, [first], fed.feeds, request.seconds)))
-    timings = timing.measure(first, others, fed.feeds, request.seconds, min_rounds=3)
-    return Raced((replace(timings[0], p50_ms=timings[0].baseline_p50_ms or 0), *timings))

@@ -1,59 +1,57 @@
 """The inputs of `compare`: a data set in batches, in the form that one model takes."""
 
-from __future__ import annotations
-
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 import onnx
 
-from onnxd.messages import Fed, Feed, Port, StageError
-from onnxd.worker import sessions
+from onnxd.messages import Dataset, Port, PrepareDataset, StageError
+from onnxd.worker import sessions, tasks
 from onnxd.worker.errors import explained
 from onnxd.worker.evaluate.adapter import Rebatched
-from onnxd.worker.evaluate.reference import Probe, Reference, Run
 from onnxd.worker.export import outputs
 from onnxd.worker.export.formats import sniff
 from onnxd.worker.graph.facts import GraphFacts
 from onnxd.worker.inputs.dimensions import Dimensions
 from onnxd.worker.inputs.fill import Filler
 from onnxd.worker.inputs.search import InputSearch
+from onnxd.worker.reference.probes import Probe, Reference, Run
 from onnxd.worker.samples import split
 from onnxd.worker.samples.batches import Batch, Samples, write_batch
 from onnxd.worker.samples.context import Context, gather_assets
+from onnxd.worker.tasks.base import Clues
 from onnxd.worker.values import Values
 
 _GIVE_DATA = "Give samples with --data."
 
 
-def feed(request: Feed) -> Fed:
-    path = Path(request.graph.graph)
+def prepare_dataset(request: PrepareDataset) -> Dataset:
+    path = request.model.bundle.main
     gather_assets(request.assets)
     if sniff(path) != "onnx":
         raise StageError("not-onnx", f"{path.name} is not an ONNX file.", "Submit it first.")
     with explained("does-not-run", f"{path.name} does not load", "Submit it, to learn why."):
-        model = sessions.open_model(path, request.graph.session)
+        model = sessions.open_model(path, request.model.session)
         facts = GraphFacts(onnx.load(path, format="protobuf", load_external_data=False))
-    run = Rebatched(model).run
+    run, clues = Rebatched(model).run, Clues(request.gate.measure, request.hints.classifier, facts)
     if request.samples and facts.inputs:
         hints, classes = request.hints, outputs.class_count(facts)
         ports = _with_any_batch(facts.inputs)
         context = Context(request.samples, ports, classes, hints.image_defaults, hints.label_names)
-        samples = split.read_samples(context, request.preprocess)
+        task = tasks.load(tasks.recognize(clues).name)
+        samples = task.read_samples(context, request.preprocess)
+        clues.classifier |= samples.labels is not None
         timed, notes = _write_samples(request, samples, context), context.notes
-        if not (labelled := samples.labels is not None) and not notes:
+        if samples.labels is None and not notes:
             why = "the samples have no labels" if classes else "its outputs are no class scores"
             notes.append(f"There is no accuracy, as {why}.")
     else:
-        timed, labelled = _write_made_up(request, facts, run), False
+        timed = _write_made_up(request, facts, run)
         notes = [f"The inputs were made up, so only latency and size tell much. {_GIVE_DATA}"]
     with explained("samples", f"{path.name} does not run on the samples", "Check their values."):
         probes = [Probe(timed, run(timed))]
-    rules = outputs.learn_rules(facts, probes, run)
-    rules.measures = outputs.measures(facts, request.accuracy, request.hints.classifier or labelled)
-    Reference(probes, rules).save()
-    return Fed(tuple(notes))
+    Reference(probes, outputs.learn_rules(clues, probes, run)).save()
+    return Dataset(tuple(notes))
 
 
 def _with_any_batch(ports: list[Port]) -> list[Port]:
@@ -75,7 +73,7 @@ def _chosen(samples: Samples, limit: int | None) -> list[int]:
     return list(range(wanted))
 
 
-def _write_samples(request: Feed, samples: Samples, context: Context) -> Values:
+def _write_samples(request: PrepareDataset, samples: Samples, context: Context) -> Values:
     """Return the batch to time."""
     if not (rows := _chosen(samples, request.limit)):
         raise StageError("samples", f"{context.name} holds no samples.", context.npz_hint())
@@ -91,7 +89,7 @@ def _write_samples(request: Feed, samples: Samples, context: Context) -> Values:
     return timed
 
 
-def _write_made_up(request: Feed, facts: GraphFacts, run: Run) -> Values:
+def _write_made_up(request: PrepareDataset, facts: GraphFacts, run: Run) -> Values:
     dimensions = Dimensions(facts, request.shapes, {})
     search = InputSearch(dimensions, Filler(facts, {}), run)
     if not (probes := search.probes({}, [])):

@@ -1,23 +1,20 @@
-"""Learn how each output must be compared: random, padded, picked from ties, or a class."""
-
-from __future__ import annotations
+"""Learn how each output must be compared: random, padded, or picked from ties."""
 
 import re
 from pathlib import Path
 
 import numpy as np
-import onnx
 
-from onnxd.messages import Accuracy, Evidence, Port
-from onnxd.worker import sessions
-from onnxd.worker.evaluate.reference import Probe, Run
-from onnxd.worker.evaluate.tolerance import SENTINEL, Rules
+from onnxd.messages import Evidence, Port
+from onnxd.worker import tasks
 from onnxd.worker.graph import protos
 from onnxd.worker.graph.facts import GraphFacts
+from onnxd.worker.graph.watch import open_watching
+from onnxd.worker.reference.probes import Probe, Run
+from onnxd.worker.reference.tolerance import SENTINEL, Rules
+from onnxd.worker.tasks.base import VECTORS, Clues
 from onnxd.worker.values import is_float, leaves
 
-_CLASSES = re.compile(r"(?i)logit|prob|score|class|pred_?label|softmax")
-_EMBEDDING = re.compile(r"(?i)embed|hidden|pool|feature|box")
 _RANDOM = re.compile(r"Random|Bernoulli|Multinomial|Dropout")
 
 
@@ -49,8 +46,11 @@ def random_outputs(facts: GraphFacts, probes: list[Probe], run: Run) -> list[str
     return sorted(found)
 
 
-def learn_rules(facts: GraphFacts, probes: list[Probe], run: Run) -> Rules:
-    rules = Rules(random=random_outputs(facts, probes, run))
+def learn_rules(clues: Clues, probes: list[Probe], run: Run) -> Rules:
+    facts = clues.graph
+    assert facts
+    rules = Rules(tasks.recognize(clues).name, random_outputs(facts, probes, run))
+    rules.kinds = {port.name: clues.kinds(port) for port in facts.outputs}
     masks = [port for port in facts.inputs if port.name in facts.mask_inputs()]
     for port in facts.outputs:
         if mask := next((mask for mask in masks if _runs_along(port, mask, probes)), None):
@@ -76,28 +76,10 @@ def _runs_along(output: Port, mask: Port, probes: list[Probe]) -> bool:
     return pairs[0][1].ndim > 2 or len({own.shape[1] for own, _ in pairs}) > 1
 
 
-def measures(facts: GraphFacts, accuracy: Accuracy, classifier: bool) -> dict[str, str]:
-    """Agreement for classes, cosine for the rest, and both where the graph does not tell."""
-
-    def measure(port: Port) -> str:
-        producer = facts.producers.get(port.name)
-        if accuracy.measure != "auto":
-            return accuracy.measure
-        if _CLASSES.search(port.name) or (producer and "Softmax" in producer.op_type):
-            return "agreement"
-        if _EMBEDDING.search(port.name):
-            return "cosine"
-        if classifier and port is facts.outputs[0]:
-            return "agreement"
-        return "both" if len(port.shape or "??") == 2 else "cosine"
-
-    return {port.name: measure(port) for port in facts.outputs}
-
-
 def class_count(facts: GraphFacts) -> int | None:
     """How many classes labels could name, if any output could be a classifier's."""
     for port in facts.outputs:
-        scores = "float" in port.type and not _EMBEDDING.search(port.name)
+        scores = "float" in port.type and not VECTORS.search(port.name)
         if scores and port.shape and len(port.shape) == 2 and isinstance(port.shape[1], int):
             return max(port.shape[1], 2)
     return None
@@ -117,20 +99,10 @@ def add_scores(
             scores[port.name] = node.input[0]
     if not scores:
         return
-    model = onnx.load(path, load_external_data=False)
-    known = {value.name for value in model.graph.output}
-    model.graph.output.extend(
-        onnx.ValueInfoProto(name=name) for name in set(scores.values()) - known
-    )
-    scratch = path.with_name("scores.onnx")
-    try:
-        onnx.save(model, scratch)
-        run = sessions.open_plain(scratch, libraries).run
-        for probe in probes:
-            found = run(probe.feeds)
-            probe.scores = {output: found[name] for output, name in scores.items()}
-    finally:
-        scratch.unlink()
+    run = open_watching(path, dict.fromkeys(scores.values()), libraries).run
+    for probe in probes:
+        found = run(probe.feeds)
+        probe.scores = {output: found[name] for output, name in scores.items()}
 
 
 def evidence(probes: list[Probe], rules: Rules) -> tuple[Evidence, str | None]:

@@ -1,7 +1,5 @@
 """Turn a drop into the portable model, and prove it against the source."""
 
-from __future__ import annotations
-
 import itertools
 import shutil
 import time
@@ -12,18 +10,20 @@ from typing import Literal
 
 import onnx
 
-from onnxd.messages import PORTABLE, Export, Exported, SampleHints, StageError
-from onnxd.worker import sessions
-from onnxd.worker.errors import brief
-from onnxd.worker.evaluate.reference import Reference
+from onnxd.catalog.tasks import TASKS
+from onnxd.messages import PORTABLE, Bundle, Export, Exported, SampleHints, StageError
+from onnxd.worker import sessions, tasks
+from onnxd.worker.errors import blames_disk, brief
 from onnxd.worker.export import outputs
 from onnxd.worker.export.formats import open_source
-from onnxd.worker.export.formats.source import Source
 from onnxd.worker.export.probing import REAL_PROBES, Probing
 from onnxd.worker.graph import protos
 from onnxd.worker.graph.facts import GraphFacts
+from onnxd.worker.reference.probes import Reference
+from onnxd.worker.reference.source import Source
 from onnxd.worker.samples.batches import read_batches
 from onnxd.worker.samples.context import gather_assets
+from onnxd.worker.tasks.base import Clues
 
 _QUANTIZED = (
     *("QLinear", "QuantizeLinear", "DequantizeLinear", "MatMulInteger", "ConvInteger"),
@@ -33,9 +33,10 @@ _QUANTIZED = (
 
 def export(request: Export) -> Exported:
     gather_assets(request.drop.assets)
-    source, path = open_source(request), Path(PORTABLE)
+    source, path = open_source(request), Bundle(PORTABLE).main
+    task = tasks.recognize(Clues(request.accuracy.measure, source.hints.classifier))
     errors: dict[str, str] = {}
-    for strategy, write in source.strategies():
+    for strategy, write in tasks.load(task.name).exporters(source):
         shutil.rmtree(path.parent, ignore_errors=True)
         path.parent.mkdir(parents=True)
         try:
@@ -44,6 +45,8 @@ def export(request: Export) -> Exported:
         except StageError:
             raise
         except Exception as error:
+            if blames_disk(error):
+                raise
             print(f"--- {strategy} failed", flush=True)
             traceback.print_exc()
             # The exporter wraps the error that matters in advice about itself.
@@ -108,12 +111,10 @@ class _Verification:
             self.notes.append(
                 f"Warning: the ONNX checker objects, but the runtime runs it: {checker}"
             )
-        run = sessions.open_plain(self.path, source.hints.libraries).run
-        probes = self.probing.probes()
-        rules = outputs.learn_rules(facts, probes, source.run)
-        rules.measures = outputs.measures(
-            facts, request.accuracy, source.hints.classifier or self.probing.labelled
-        )
+        model = sessions.open_plain(self.path, source.hints.libraries)
+        probes, clues = self.probing.probes(), self.probing.clues
+        rules = outputs.learn_rules(clues, probes, source.run)
+        run = tasks.load(rules.task).drive(model)
         outputs.add_scores(self.path, facts, probes, rules, source.hints.libraries)
         reference = Reference(probes, rules)
         tolerance = request.tolerance if self.precision == "float32" else request.half_tolerance
@@ -140,6 +141,7 @@ class _Verification:
         if source.format != "onnx":
             self.notes += [f"Export by {name} failed: {text}" for name, text in earlier.items()]
         return Exported(
+            task=tasks.recognize(clues),
             format=source.format,
             strategy=strategy,
             opset=self.opset,
@@ -150,7 +152,7 @@ class _Verification:
             precision=self.precision,
             operators=dict(self.operators),
             attention_blocks=_attention_blocks(facts),
-            size_bytes=protos.size_on_disk(self.path),
+            size_bytes=Bundle(PORTABLE, TASKS[rules.task].graphs).size(),
             evidence=evidence,
             error=max(errors.values()),
             shapes=tuple(probe.shape for probe in reference.timed()),
@@ -162,7 +164,7 @@ class _Verification:
             notes=tuple(self.notes),
             versions=sessions.versions() | {"onnx": onnx.__version__} | source.hints.versions,
             sample_hints=SampleHints(
-                source.hints.classifier or self.probing.labelled,
+                clues.classifier,
                 tuple(source.hints.label_names),
                 source.hints.image_defaults,
             ),

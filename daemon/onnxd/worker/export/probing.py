@@ -1,23 +1,23 @@
 """Choose the inputs on which an export is verified: made-up ones, and the first real samples."""
 
-from __future__ import annotations
-
 import itertools
 
 import numpy as np
 
 from onnxd.messages import Export, StageError
+from onnxd.worker import tasks
 from onnxd.worker.errors import explained
-from onnxd.worker.evaluate.reference import Probe
 from onnxd.worker.export import outputs
-from onnxd.worker.export.formats.source import Source
 from onnxd.worker.graph.facts import GraphFacts
 from onnxd.worker.inputs.dimensions import Dimensions
 from onnxd.worker.inputs.fill import Filler
 from onnxd.worker.inputs.search import InputSearch, feed_shapes
+from onnxd.worker.reference.probes import Probe
+from onnxd.worker.reference.source import Source
 from onnxd.worker.samples import split
 from onnxd.worker.samples.batches import Batch, read_batches
 from onnxd.worker.samples.context import Context, npz_hint
+from onnxd.worker.tasks.base import Clues
 from onnxd.worker.values import is_float, leaves, shape_label
 
 REAL_PROBES = 3
@@ -29,7 +29,7 @@ class Probing:
         self.dimensions = Dimensions(facts, request.shapes, source.hints.sizes)
         self.notes = list(source.notes)
         self.tuning = self.judging = 0
-        self.labelled = False
+        self.clues = Clues(request.accuracy.measure, source.hints.classifier, facts)
         self.fixed_rows: int | None = None
 
     def probes(self) -> list[Probe]:
@@ -80,15 +80,16 @@ class Probing:
             hints.image_defaults,
             hints.label_names,
         )
-        samples = split.read_samples(context, request.preprocess)
+        task = tasks.load(tasks.recognize(self.clues).name)
+        samples = task.read_samples(context, request.preprocess)
         leading = (self.facts.inputs[0].shape or ("?",))[0]
         fixed = self.fixed_rows or (
             leading if isinstance(leading, int) and not samples.one_at_a_time else None
         )
-        self.tuning, self.judging = split.write_shares(
+        self.tuning, self.judging = split.write_splits(
             samples, context, fixed, request.accuracy.min_samples
         )
-        self.labelled = samples.labels is not None
+        self.clues.classifier |= samples.labels is not None
         self.notes += [note for note in context.notes if note not in self.notes]
         return list(itertools.islice(read_batches("judge"), REAL_PROBES))
 

@@ -1,7 +1,5 @@
 """Save and edit graphs with onnx-ir."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any

@@ -1,7 +1,5 @@
 """Follow an input through the graph to the operators that give it a meaning."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -12,7 +10,7 @@ from onnx import NodeProto
 from onnxd.worker.graph import protos
 
 # These hand their first input's values on, more or less unchanged.
-_TRANSIENT = {
+_PASSING = {
     *("Cast", "CastLike", "Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose"),
     *("Expand", "Slice", "Gather", "Tile", "Split", "Pad"),
 }
@@ -53,7 +51,7 @@ class GraphFacts:
             for use in self.consumers[pending.pop(0)]:
                 yield use
                 kind = use.node.op_type
-                if (kind in _TRANSIENT and use.index == 0) or kind in _JOINING:
+                if (kind in _PASSING and use.index == 0) or kind in _JOINING:
                     fresh = [output for output in use.node.output if output not in seen]
                     seen.update(fresh)
                     pending += fresh

@@ -1,7 +1,5 @@
 """Read-only questions about an ONNX file, which need only the onnx package."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -12,10 +10,6 @@ from onnxd.messages import Port
 
 # Past this, weights go into a data file: protobuf and .ort both stop at 2 GB.
 LARGE = 1_900_000_000
-
-
-def size_on_disk(model: Path) -> int:
-    return sum(path.stat().st_size for path in model.parent.glob(f"{model.name}*"))
 
 
 def all_graphs(graph: GraphProto) -> Iterator[GraphProto]:
@@ -87,3 +81,11 @@ def port(value: ValueInfoProto) -> Port:
         for dim in tensor.shape.dim
     )
     return Port(value.name, _type_name(value.type), dims if tensor.HasField("shape") else None)
+
+
+def size_with_data(path: Path) -> int:
+    """Of a file from anywhere, whose external data may have any name."""
+    graph = onnx.load(path, format="protobuf", load_external_data=False).graph
+    entries = (entry for _, tensor in all_tensors(graph) for entry in tensor.external_data)
+    files = {path, *(path.parent / entry.value for entry in entries if entry.key == "location")}
+    return sum(file.stat().st_size for file in files)

@@ -1,7 +1,5 @@
 """Run a graph with some of its inner values among its outputs."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from pathlib import Path
 

@@ -1,7 +1,5 @@
 """Choose sizes for the dynamic dimensions of a model's inputs."""
 
-from __future__ import annotations
-
 import itertools
 import math
 import re

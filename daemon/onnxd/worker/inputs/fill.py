@@ -1,7 +1,5 @@
 """Fill inputs of given shapes with values. Each input has a list of ways, likeliest first."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -31,16 +29,16 @@ class Filler:
         sizes: Mapping[str, int],
         ways: Mapping[str, int],
         style: int,
-        turn: int,
+        attempt: int,
     ) -> Values:
-        """`turn` seeds the values, and makes flags and masks take each of their forms."""
-        rng = np.random.default_rng([20261, turn])
+        """`attempt` seeds the values, and makes flags and masks take each of their forms."""
+        rng = np.random.default_rng([20261, attempt])
         feeds: Values = {}
         for name, kind in self.facts.input_types.items():
             dtype = onnx.helper.tensor_dtype_to_np_dtype(protos.element(kind).elem_type)
 
             def tensor(name: str = name, dtype: np.dtype[Any] = dtype) -> Array:
-                options = self._ways(name, dtype, shapes[name], sizes, rng, style, turn)
+                options = self._ways(name, dtype, shapes[name], sizes, rng, style, attempt)
                 self.way_counts[name] = len(options)
                 return np.asarray(options[ways.get(name, 0) % len(options)]).astype(dtype)
 
@@ -67,7 +65,7 @@ class Filler:
         sizes: Mapping[str, int],
         rng: np.random.Generator,
         style: int,
-        turn: int,
+        attempt: int,
     ) -> list[Any]:
         if dtype.kind == "O":
             words = [rng.choice([*self._vocabulary(name)[:50], *_WORDS], shape)]
@@ -80,13 +78,13 @@ class Filler:
             and len(shape) == 2
             and not (example is not None and np.abs(example.astype(float)).max() > 1)
         ):
-            ways.append(_padding_mask(shape, turn, example))
+            ways.append(_padding_mask(shape, attempt, example))
         for use in self.facts.consumers[name] if floating else self.facts.uses(name):
             ways += operands.proposals(operands.Site(self.facts, use, shape, sizes, rng))
         if floating:
             return [*ways, _floats(shape, rng, style, example)]
         if dtype.kind == "b":
-            flag = turn >> self.flags.index(name) % 2 if name in self.flags else turn
+            flag = attempt >> self.flags.index(name) % 2 if name in self.flags else attempt
             varied = (
                 rng.random(shape) < 0.5 if np.prod(shape) > 1 else np.full(shape, flag % 2 == 0)
             )
@@ -125,10 +123,10 @@ class Filler:
         return ways
 
 
-def _padding_mask(shape: tuple[int, ...], turn: int, example: Array | None) -> Array:
-    """No padding on the first turn, which is timed; then rows of different lengths."""
+def _padding_mask(shape: tuple[int, ...], attempt: int, example: Array | None) -> Array:
+    """No padding on the first attempt, which is timed; then rows of different lengths."""
     rows, length = shape
-    padding = (np.arange(rows) + 1) * length // (2 * rows + 1) if turn else np.zeros(rows)
+    padding = (np.arange(rows) + 1) * length // (2 * rows + 1) if attempt else np.zeros(rows)
     mask = np.arange(length) < length - padding[:, None]
     # PyTorch's own attention marks the padding, not the tokens.
     inverted = example is not None and example.size and not example[:, 0].any()

@@ -4,8 +4,6 @@ Each rule proposes values, likeliest first. The search keeps those on which the 
 gives its declared output shapes, so a rule may guess.
 """
 
-from __future__ import annotations
-
 import itertools
 import math
 from collections.abc import Callable, Iterable, Mapping

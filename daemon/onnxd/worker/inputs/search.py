@@ -1,7 +1,5 @@
 """Search for inputs on which the source runs and says something, then vary their shapes."""
 
-from __future__ import annotations
-
 import itertools
 import math
 import time
@@ -12,9 +10,9 @@ import numpy as np
 
 from onnxd.messages import StageError
 from onnxd.worker.errors import brief
-from onnxd.worker.evaluate.reference import Probe, Run
 from onnxd.worker.inputs.dimensions import Dimensions, Sizes
 from onnxd.worker.inputs.fill import FLOAT_STYLES, Filler
+from onnxd.worker.reference.probes import Probe, Run
 from onnxd.worker.values import Values, is_float, leaves
 
 MAX_ELEMENTS = 2**29
@@ -37,14 +35,14 @@ class InputSearch:
         self.problem: str | None = None
         self.gave_nan = False
 
-    def _try(self, choice: Choice, turn: int) -> tuple[int, Probe | None]:
+    def _try(self, choice: Choice, attempt: int) -> tuple[int, Probe | None]:
         shapes = self.dimensions.shapes(choice.sizes)
         if (count := sum(map(math.prod, shapes.values()))) > MAX_ELEMENTS:
             self.problem = (
                 self.problem or f"{count:,} input elements pass the limit of {MAX_ELEMENTS:,}"
             )
             return FAILED, None
-        feeds = self.filler.fill(shapes, choice.sizes, choice.ways, choice.style, turn)
+        feeds = self.filler.fill(shapes, choice.sizes, choice.ways, choice.style, attempt)
         try:
             outputs = self.run(feeds)
         except StageError:
@@ -109,19 +107,19 @@ class InputSearch:
         """Probes at `opt` first, then at the other shapes that the source takes."""
         if (opt := self._opt(seen)) is None:
             return []
-        turns = itertools.count()
-        found = [self._try(opt, next(turns))[1] for _ in range(4 if self.filler.flags else 2)]
+        attempts = itertools.count()
+        found = [self._try(opt, next(attempts))[1] for _ in range(4 if self.filler.flags else 2)]
         taken = [opt.sizes]
         edge_options = ([opt.sizes | sizes] for sizes in edges)
         for options in (*self.dimensions.others(opt.sizes), *edge_options):
             for sizes in options:
                 if sizes in taken:
                     break
-                if probe := self._try(replace(opt, sizes=sizes), next(turns))[1]:
+                if probe := self._try(replace(opt, sizes=sizes), next(attempts))[1]:
                     found.append(probe)
                     taken.append(sizes)
                     break
-        found += [self._try(opt, next(turns))[1] for _ in range(4 - len(found))]
+        found += [self._try(opt, next(attempts))[1] for _ in range(4 - len(found))]
         return [probe for probe in found if probe]
 
 

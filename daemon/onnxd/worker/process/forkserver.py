@@ -4,8 +4,6 @@ An order is a JSON line of folder, request and outcome; the answer is a line wit
 The server itself never reads a drop, so every fork is a fresh process.
 """
 
-from __future__ import annotations
-
 import contextlib
 import ctypes
 import importlib
@@ -23,13 +21,7 @@ import onnx
 from onnxd.messages import IN_SANDBOX
 from onnxd.worker.process.handlers import handle
 
-_PRELOAD = (
-    "evaluate.prove",
-    "evaluate.score",
-    "providers.probe",
-    "export.portable",
-    "export.formats.onnx_file",
-)
+_PRELOAD = ("verify.prove", "providers.probe", "export.portable", "export.formats.onnx_file")
 _EXPORTER = (
     *("torch._dynamo", "torch.onnx._internal.exporter._compat"),
     "onnxscript.function_libs.torch_lib.ops",

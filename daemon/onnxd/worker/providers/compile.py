@@ -1,7 +1,5 @@
 """Save a graph as the runtime has optimized it, so that loading it optimizes nothing."""
 
-from __future__ import annotations
-
 import platform
 import shutil
 from collections import Counter
@@ -13,34 +11,39 @@ import onnx
 import onnxruntime as ort
 
 from onnxd import runtime
-from onnxd.messages import Session
+from onnxd.messages import Bundle, Runnable, Session
 from onnxd.worker import sessions
-from onnxd.worker.graph.protos import LARGE, all_nodes, size_on_disk
+from onnxd.worker.graph.protos import LARGE, all_nodes
 
 
-def save_optimized(graph: Path, folder: Path, session: Session) -> tuple[Session, Counter[str]]:
-    """Write `folder`/model.onnx. Return the settings that run it, and its operators."""
-    shutil.rmtree(folder, ignore_errors=True)
-    folder.mkdir(parents=True)
-    options = ort.SessionOptions()
-    options.optimized_model_filepath = str(folder / "model.onnx")
-    config = {"session.disable_prepacking": "1"}
-    if size_on_disk(graph) > LARGE:
-        # Without this the saved graph would go on pointing at the source's data file.
-        config["session.optimized_model_external_initializers_file_name"] = "model.onnx.data"
-        config["session.optimized_model_external_initializers_min_size_in_bytes"] = "1024"
-    sessions.open_model(graph, replace(session, config=session.config | config), options)
-    nodes = list(all_nodes(onnx.load(folder / "model.onnx", load_external_data=False).graph))
+def save_optimized(model: Runnable, saved: Bundle) -> tuple[Session, Counter[str]]:
+    """Return the settings that run `saved`, and its operators."""
+    shutil.rmtree(saved.folder, ignore_errors=True)
+    Path(saved.folder).mkdir(parents=True)
+    session, nodes = model.session, list[onnx.NodeProto]()
+    for graph, target in zip(model.bundle.paths, saved.paths, strict=True):
+        options = ort.SessionOptions()
+        options.optimized_model_filepath = str(target)
+        config = {"session.disable_prepacking": "1"}
+        if model.bundle.size() > LARGE:
+            # Without this the saved graph would go on pointing at the source's data file.
+            config["session.optimized_model_external_initializers_file_name"] = (
+                f"{target.name}.data"
+            )
+            config["session.optimized_model_external_initializers_min_size_in_bytes"] = "1024"
+        sessions.open_model(graph, replace(session, config=session.config | config), options)
+        nodes += all_nodes(onnx.load(target, load_external_data=False).graph)
     requires = session.requires | (_requirements(nodes) if session.provider == runtime.CPU else {})
     operators = Counter(node.op_type for node in nodes)
     return replace(session, optimization="disabled", requires=requires), operators
 
 
-def save_ort(folder: Path, session: Session) -> None:
-    options = ort.SessionOptions()
-    options.optimized_model_filepath = str(folder / "model.ort")
-    options.add_session_config_entry("session.save_model_format", "ORT")
-    sessions.open_model(folder / "model.onnx", session, options)
+def save_ort(model: Runnable) -> None:
+    for graph in model.bundle.paths:
+        options = ort.SessionOptions()
+        options.optimized_model_filepath = str(graph.with_suffix(".ort"))
+        options.add_session_config_entry("session.save_model_format", "ORT")
+        sessions.open_model(graph, model.session, options)
 
 
 def _requirements(nodes: list[onnx.NodeProto]) -> dict[str, Any]:

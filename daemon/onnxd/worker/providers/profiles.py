@@ -1,7 +1,5 @@
 """The range of shapes that an engine is built for, at its inputs and inside the graph."""
 
-from __future__ import annotations
-
 import contextlib
 import itertools
 from collections.abc import Mapping, Sequence
@@ -12,11 +10,11 @@ import onnx
 
 from onnxd.messages import ShapeRange, StageError
 from onnxd.worker import sessions
-from onnxd.worker.evaluate.reference import Reference
 from onnxd.worker.graph.facts import GraphFacts
 from onnxd.worker.graph.watch import open_watching
 from onnxd.worker.inputs.dimensions import Dimensions, Sizes
 from onnxd.worker.inputs.search import feed_shapes
+from onnxd.worker.reference.probes import Reference
 from onnxd.worker.samples.batches import read_batches
 from onnxd.worker.values import Values
 
@@ -36,7 +34,7 @@ class Profile:
         self._dimensions = dimensions = Dimensions(facts, wanted, {})
         probes = [probe.feeds for probe in Reference.load().probes]
         self._example = probes[0]
-        samples = (batch.feeds for share in ("tune", "judge") for batch in read_batches(share))
+        samples = (batch.feeds for split in ("tune", "judge") for batch in read_batches(split))
         found = [dimensions.sizes_of(feed_shapes(f)) for f in itertools.chain(probes, samples)]
         seen = {s: [own.get(s, usual) for own in found] for s, usual in dimensions.defaults.items()}
         low, opt, high = ({s: pick(n) for s, n in seen.items()} for pick in (min, _first, max))

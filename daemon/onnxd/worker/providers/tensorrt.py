@@ -1,17 +1,17 @@
 """Build a TensorRT engine, with a profile for every dynamic input of every subgraph."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Callable, Iterable
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 
 from onnxd import runtime
+from onnxd.catalog.providers import provider_of
 from onnxd.messages import TIMING_CACHE, Compile, Session, ShapeRange, StageError
 from onnxd.worker.errors import brief, listed
 from onnxd.worker.providers import probe
 from onnxd.worker.providers.compile import stamps
+from onnxd.worker.providers.engines import Open
 from onnxd.worker.providers.profiles import Profile
 
 _MISSING = re.compile(r"Following input\(s\) has no associated shape profiles provided: (.*)")
@@ -65,19 +65,25 @@ def cover(
             raise _uncovered(names, f"they cannot be measured: {brief(error, 150)}") from error
 
 
-def build_engine(
-    path: Path, request: Compile, cache: Path, build: Callable[[Session, dict[str, str]], None]
-) -> Session:
-    given, key = request.session.provider_options, cache.parent.name
+def describe(session: Session) -> probe.Description:
+    try:
+        version = runtime.tensorrt_version()
+    except runtime.UnavailableError as error:
+        raise StageError("provider-unavailable", str(error), provider_of(session).hint) from None
+    return probe.describe_gpu(session)[0], {"tensorrt": str(version)}
+
+
+def build_engine(request: Compile, cache: Path, build: Open) -> Session:
+    given, key = request.model.session.provider_options, cache.parent.name
     options = given | {"trt_engine_cache_enable": "True", "trt_engine_cache_prefix": key}
-    session = replace(request.session, provider_options=options)
+    session = replace(request.model.session, provider_options=options)
     Path(TIMING_CACHE).mkdir(exist_ok=True)
     while_building = {
         "trt_timing_cache_enable": "True",
         "trt_timing_cache_path": str(Path(TIMING_CACHE).absolute()),
         "trt_detailed_build_log": "True",
     }
-    profile = Profile(path, request.shapes, session.libraries)
+    profile = Profile(request.model.bundle.main, request.shapes, session.libraries)
     ranges = cover(profile, given, lambda shapes: build(session, shapes | while_building))
     profiles = profile_options(ranges, given)
     # A subgraph that finds other names here than in its cached profile is built again. Without
@@ -88,7 +94,7 @@ def build_engine(
     if stamps(cache) == cached:
         options |= profiles
     requires = {
-        "gpu": probe.hardware(session)["name"],
+        "gpu": runtime.hardware_name(asdict(session)),
         "tensorrt": runtime.tensorrt_version(),
         "shapes": limits(profiles, profile.inputs),
     }

@@ -1,33 +1,22 @@
 """Recipes rewrite a graph into a candidate. None depends on a model's or a node's name."""
 
-from __future__ import annotations
-
 import pkgutil
+import shutil
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 import onnx_ir as ir
 from onnx_ir.passes import common as passes
 
+from onnxd.catalog.recipes import RECIPES
 from onnxd.messages import Build, Built
 from onnxd.worker.errors import brief, explained
 from onnxd.worker.graph import editing
 
-# A recipe returns the changed model and facts about it, or raises NothingToDoError.
+# A rewrite returns the changed model and facts about it, or raises NothingToDoError.
 Rewritten = tuple[ir.Model, dict[str, object]]
-Recipe = Callable[[ir.Model, Build], Rewritten]
-
-# Named, not imported: the fusion libraries take a second to load.
-RECIPES = {
-    "lowered": "lower:lower",
-    "fused": "fusion:fuse",
-    "fused-classic": "fusion:fuse_classic",
-    "unpacked": "unpack:unpack",
-    "sliced": "slicing:push_slices",
-    "int8": "int8:quantize",
-    "fp16": "half:to_float16",
-    "bf16": "half:to_bfloat16",
-}
+Rewrite = Callable[[ir.Model, Build], Rewritten]
 
 
 class NothingToDoError(Exception):
@@ -35,19 +24,33 @@ class NothingToDoError(Exception):
 
 
 def build(request: Build) -> Built:
-    recipe: Recipe = pkgutil.resolve_name(f"{__name__}.{RECIPES[request.recipe]}")
+    rewrite: Rewrite = pkgutil.resolve_name(f"{__name__}.{RECIPES[request.recipe].rewrite}")
+    built, unchanged = Built(), {}
+    for path in request.bundle.paths:
+        alone = replace(request, bundle=replace(request.bundle, graphs=(path.name,)))
+        if (own := _apply(rewrite, alone)).skipped:
+            unchanged[alone.bundle] = own
+        else:  # The main graph comes first, and its facts stand.
+            built = Built(None, own.facts | built.facts)
+    if len(unchanged) == len(request.bundle.graphs):
+        return next(iter(unchanged.values()))
+    for file in (file for bundle in unchanged for file in bundle.files()):
+        shutil.copyfile(file, Path(request.folder, file.name))
+    return built
+
+
+def _apply(rewrite: Rewrite, request: Build) -> Built:
     try:
-        model = ir.load(request.graph)
+        model = ir.load(request.bundle.main)
     except Exception as error:
-        return Built(
-            f"the graph tools cannot represent this model: {brief(error.__cause__ or error, 120)}"
-        )
+        cause = brief(error.__cause__ or error, 120)
+        return Built(f"the graph tools cannot represent this model: {cause}")
     with explained("recipe", "The recipe failed", "Other candidates are not affected."):
         try:
-            model, facts = recipe(model, request)
+            model, facts = rewrite(model, request)
         except NothingToDoError as reason:
             return Built(str(reason))
-        editing.save(tidy(model), Path(request.folder, "model.onnx"))
+        editing.save(tidy(model), request.bundle.at(request.folder).main)
     return Built(None, facts)
 
 

@@ -45,7 +45,7 @@ def calibrate(
     graph: Path, axes: Mapping[str, int], libraries: tuple[str, ...]
 ) -> dict[str, Channels]:
     """Statistics of the values in `axes`, which gives the channel axis of each."""
-    cache = Path(WORK, "calibration", f"{graph.parent.name}.npz")
+    cache = Path(WORK, "calibration", f"{graph.parent.name}-{graph.stem}.npz")
     if not cache.exists():
         values.save(
             cache, {name: vars(seen) for name, seen in _watch(graph, axes, libraries).items()}

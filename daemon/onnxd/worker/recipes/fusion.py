@@ -1,7 +1,5 @@
 """Fuse attention and layer normalization. Each library matches what the other misses."""
 
-from __future__ import annotations
-
 from collections import Counter
 
 import onnx_ir as ir

@@ -1,7 +1,5 @@
 """Compute in 16 bits wherever the range allows, behind inputs and outputs that keep their types."""
 
-from __future__ import annotations
-
 from pathlib import Path
 
 import numpy as np

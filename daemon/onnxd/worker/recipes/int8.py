@@ -1,7 +1,5 @@
 """The int8 recipe: which layers there are, and quantizing all but those kept in float32."""
 
-from __future__ import annotations
-
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any
@@ -30,10 +28,8 @@ class Layers:
             raise NothingToDoError("it has no large product or convolution outside control flow")
         self.seen: dict[ir.Value, Channels] = {}
 
-    def calibrate(self, graph: str, libraries: tuple[str, ...]) -> dict[str, Channels]:
-        named = calibrate(
-            Path(graph), {v.name or "": axis for v, axis in self.axes.items()}, libraries
-        )
+    def calibrate(self, graph: Path, libraries: tuple[str, ...]) -> dict[str, Channels]:
+        named = calibrate(graph, {v.name or "": axis for v, axis in self.axes.items()}, libraries)
         self.use(named)
         return named
 
@@ -85,7 +81,7 @@ def prepared(model: ir.Model) -> ir.Model:
 
 def quantize(model: ir.Model, request: Build) -> Rewritten:
     layers = Layers(prepared(model))
-    layers.calibrate(request.graph, request.libraries)
+    layers.calibrate(request.bundle.main, request.libraries)
     shares, kept = layers.shares(), request.settings.get("float_layers", ())
     chosen = {index for index, share in enumerate(shares) if share and index not in kept}
     if not chosen:

@@ -1,7 +1,5 @@
 """Static int8 for convolutions, written as quantize/dequantize pairs that the runtime fuses."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import numpy as np

@@ -5,8 +5,6 @@ norm no row can dwarf the others, so there the rows may share one, which is fast
 scale would clip on inputs longer than the samples.
 """
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 import numpy as np

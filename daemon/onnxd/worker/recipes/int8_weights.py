@@ -1,7 +1,5 @@
 """Round weights to int8 so that no processor can saturate on them."""
 
-from __future__ import annotations
-
 import numpy as np
 
 from onnxd.worker.values import Array

@@ -1,7 +1,5 @@
 """Rewrite a graph for a runtime that is older than the main environment's."""
 
-from __future__ import annotations
-
 import onnx_ir as ir
 from onnxscript import version_converter
 

@@ -1,7 +1,5 @@
 """The largest finite magnitude of every float32 value, in the float32 run."""
 
-from __future__ import annotations
-
 import itertools
 import time
 from pathlib import Path
@@ -10,8 +8,8 @@ import numpy as np
 import onnx
 from onnx.helper import make_node
 
-from onnxd.worker.evaluate.reference import Reference
 from onnxd.worker.graph.watch import open_watching
+from onnxd.worker.reference.probes import Reference
 from onnxd.worker.samples.batches import read_batches
 from onnxd.worker.values import Array
 

@@ -1,6 +1,4 @@
-"""Measure each layer's harm, by quantizing it alone and watching the model's outputs."""
-
-from __future__ import annotations
+"""Measure each layer's error, by quantizing it alone and watching the model's outputs."""
 
 import shutil
 import time
@@ -10,21 +8,21 @@ import onnx_ir as ir
 
 from onnxd.messages import WORK, MeasureSensitivity, Sensitivity
 from onnxd.worker import sessions
-from onnxd.worker.evaluate.reference import load_rules
 from onnxd.worker.evaluate.score import Score
 from onnxd.worker.recipes import tidy
 from onnxd.worker.recipes.int8 import Layers, prepared
+from onnxd.worker.reference.probes import load_rules
 from onnxd.worker.samples.batches import Batch, read_batches
 from onnxd.worker.values import Values
 
 
-def sensitivity(request: MeasureSensitivity) -> Sensitivity:
-    folder = Path(WORK, "weigh")
+def measure(request: MeasureSensitivity) -> Sensitivity:
+    folder = Path(WORK, "sensitivity")
     folder.mkdir(exist_ok=True)
     base, variant = folder / "base.onnx", folder / "variant.onnx"
-    layers = Layers(prepared(ir.load(request.graph)))
-    layers.calibrate(request.graph, request.libraries)
-    gains = layers.shares()
+    layers = Layers(prepared(ir.load(request.bundle.main)))
+    layers.calibrate(request.bundle.main, request.libraries)
+    shares = layers.shares()
     layers.equalize(request.settings)
     named = {value.name or "": seen for value, seen in layers.seen.items()}
     # Weights stay in this file, so that opening each variant of the graph costs next to nothing.
@@ -32,7 +30,7 @@ def sensitivity(request: MeasureSensitivity) -> Sensitivity:
 
     run = sessions.open_plain(base, request.libraries).run
     answers: list[tuple[Batch, Values]] = []
-    allowance = request.seconds / sum(map(bool, gains))
+    allowance = request.seconds / sum(map(bool, shares))
     # Smallest first, so that a slow model is held to a single sample for each layer.
     for batch in sorted(read_batches("tune"), key=lambda batch: batch.rows):
         began = time.monotonic()
@@ -41,15 +39,14 @@ def sensitivity(request: MeasureSensitivity) -> Sensitivity:
         if (allowance := allowance - spent) < spent:
             break
 
-    errors, rules = [0.0] * len(gains), load_rules()
-    for index in (index for index, gain in enumerate(gains) if gain):
+    errors, rules = [0.0] * len(shares), load_rules()
+    for index in (index for index, gain in enumerate(shares) if gain):
         layers = Layers(ir.load(base))
         layers.use(named)
         layers.quantize({index}, request.settings)
         ir.save(tidy(layers.model), variant)
-        run, score = sessions.open_plain(variant, request.libraries).run, Score(rules)
-        for batch, expected in answers:
-            score.add(batch, expected, run(batch.feeds))
-        errors[index] = 1e6 if score.broken else score.error() ** 2
+        run = sessions.open_plain(variant, request.libraries).run
+        found = Score(rules, {}).over((batch, own, run(batch.feeds)) for batch, own in answers)
+        errors[index] = 1e6 if found.fault else found.error**2
     shutil.rmtree(folder)
-    return Sensitivity(tuple(errors), tuple(gains), len(layers.products))
+    return Sensitivity(tuple(errors), tuple(shares), len(layers.products))

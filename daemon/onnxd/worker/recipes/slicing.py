@@ -4,8 +4,6 @@ Where only some rows of a value are taken (a classifier's first token), the slic
 every operator that treats rows separately, and through an attention's query. This is exact.
 """
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 import numpy as np

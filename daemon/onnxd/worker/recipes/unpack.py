@@ -5,8 +5,6 @@ LayerNormalization. Attention hides its projections, which int8 and slicing need
 attention itself stays fused, as MultiHeadAttention.
 """
 
-from __future__ import annotations
-
 import numpy as np
 import onnx_ir as ir
 

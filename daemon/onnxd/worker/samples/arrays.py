@@ -1,7 +1,5 @@
 """Samples in an .npz: one array per input, rows first, and optionally `labels`."""
 
-from __future__ import annotations
-
 import hashlib
 from pathlib import Path
 

@@ -1,7 +1,5 @@
 """Samples as batches on disk, ready to feed."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
@@ -33,10 +31,10 @@ class Batch:
     rows: int
 
 
-def write_batch(share: str, index: int, batch: Batch) -> None:
-    values.save(FOLDER / f"{share}-{index}.npz", vars(batch))
+def write_batch(split: str, index: int, batch: Batch) -> None:
+    values.save(FOLDER / f"{split}-{index}.npz", vars(batch))
 
 
-def read_batches(share: str) -> Iterator[Batch]:
-    paths = (FOLDER / f"{share}-{index}.npz" for index in itertools.count())
+def read_batches(split: str) -> Iterator[Batch]:
+    paths = (FOLDER / f"{split}-{index}.npz" for index in itertools.count())
     return (Batch(**values.load(path)) for path in itertools.takewhile(Path.exists, paths))

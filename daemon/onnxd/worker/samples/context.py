@@ -1,7 +1,5 @@
 """What a reader of samples knows about the model: its inputs, label names and assets."""
 
-from __future__ import annotations
-
 import json
 import shutil
 from collections.abc import Sequence

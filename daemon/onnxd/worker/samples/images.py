@@ -1,7 +1,5 @@
 """Images in class folders, through the model's preprocessor or the `[preprocess]` options."""
 
-from __future__ import annotations
-
 import hashlib
 from collections.abc import Callable
 from pathlib import Path

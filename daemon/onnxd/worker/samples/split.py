@@ -1,7 +1,5 @@
 """Choose the reader for a drop's samples, split them with a seed, and write the batches."""
 
-from __future__ import annotations
-
 import itertools
 import shutil
 from collections.abc import Iterator, Sequence
@@ -42,7 +40,7 @@ def _visible_files(folder: Path) -> Iterator[Path]:
         yield from _visible_files(path) if path.is_dir() else [path]
 
 
-def write_shares(
+def write_splits(
     samples: Samples, context: Context, rows_per_batch: int | None, min_samples: int
 ) -> tuple[int, int]:
     """Return how many samples tune and judge. `rows_per_batch` is set if the model fixes it."""
@@ -60,7 +58,7 @@ def write_shares(
 
     shutil.rmtree(batches.FOLDER, ignore_errors=True)
     counts = []
-    for share, own in (("tune", rows[:tuning]), ("judge", rows[tuning:])):
+    for split, own in (("tune", rows[:tuning]), ("judge", rows[tuning:])):
         if samples.lengths:
             own.sort(key=samples.lengths.__getitem__)
         groups = list(_groups(own, 1 if samples.one_at_a_time else rows_per_batch))
@@ -69,7 +67,7 @@ def write_shares(
             group = groups[place]
             feeds = fit(samples.feeds(group), context)
             labels = None if samples.labels is None else samples.labels[group]
-            batches.write_batch(share, index, Batch(feeds, labels, len(group)))
+            batches.write_batch(split, index, Batch(feeds, labels, len(group)))
         counts.append(sum(map(len, groups)))
     if not counts[1]:
         raise StageError(

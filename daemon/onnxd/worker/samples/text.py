@@ -1,7 +1,5 @@
 """Text samples, through the model's own tokenizer."""
 
-from __future__ import annotations
-
 from pathlib import Path
 from typing import Any
 

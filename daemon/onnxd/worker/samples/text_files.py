@@ -1,7 +1,5 @@
 """Sentences and their labels from .txt, .tsv, .csv and .jsonl files."""
 
-from __future__ import annotations
-
 import csv
 import io
 import json

@@ -1,13 +1,11 @@
 """Tell formats apart by content, and open each as a `Source`."""
 
-from __future__ import annotations
-
 import pkgutil
 import zipfile
 from pathlib import Path
 
 from onnxd.messages import SNAPSHOT, Export, StageError
-from onnxd.worker.export.formats.source import Source
+from onnxd.worker.reference.source import Source
 
 # Named, not imported: an ONNX file must not pay for importing torch.
 OPENERS = {

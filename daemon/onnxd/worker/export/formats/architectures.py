@@ -1,7 +1,5 @@
 """Build a model from `architecture = "…"`, and name the architectures that fit bare weights."""
 
-from __future__ import annotations
-
 import difflib
 import importlib.util
 import inspect

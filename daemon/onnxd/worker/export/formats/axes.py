@@ -1,7 +1,5 @@
 """Find which axes of a module's inputs are dynamic, by running it at other sizes."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 
 import torch

@@ -1,7 +1,5 @@
 """Weights in any PyTorch container, and whole pickled modules."""
 
-from __future__ import annotations
-
 import importlib.util
 import json
 import sys

@@ -1,7 +1,5 @@
 """Import a drop's own Python: a model's definition, or a training script."""
 
-from __future__ import annotations
-
 import contextlib
 import importlib.util
 import os

@@ -1,7 +1,5 @@
 """Example inputs for a PyTorch model: from its definition, its samples or its options."""
 
-from __future__ import annotations
-
 import inspect
 from collections.abc import Mapping
 from dataclasses import dataclass, field

@@ -1,7 +1,5 @@
 """Present any module as one that takes and returns a flat list of named tensors."""
 
-from __future__ import annotations
-
 import copy
 import dataclasses
 import itertools

@@ -1,7 +1,5 @@
 """An ONNX file from any producer. It is converted only as far as the runtime needs."""
 
-from __future__ import annotations
-
 import functools
 import re
 import shutil
@@ -17,10 +15,10 @@ from onnx.reference import ReferenceEvaluator
 from onnxd.messages import SNAPSHOT, Export, StageError
 from onnxd.worker import sessions
 from onnxd.worker.errors import listed, require_trust
-from onnxd.worker.evaluate.reference import Run
 from onnxd.worker.export.formats import shown
-from onnxd.worker.export.formats.source import Source, Strategy
 from onnxd.worker.graph import editing, protos
+from onnxd.worker.reference.probes import Run
+from onnxd.worker.reference.source import Source, Strategy
 from onnxd.worker.sessions import runtime_limits
 from onnxd.worker.values import Values
 

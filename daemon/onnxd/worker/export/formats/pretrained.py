@@ -1,7 +1,5 @@
 """A Hugging Face or timm folder, with the head that its configuration names."""
 
-from __future__ import annotations
-
 import inspect
 import json
 import re
@@ -16,9 +14,9 @@ from onnxd.messages import Export, StageError
 from onnxd.worker.errors import explained, listed, require_trust
 from onnxd.worker.export.formats import checkpoint, shown, sniff
 from onnxd.worker.export.formats.examples import Example
-from onnxd.worker.export.formats.source import Strategy
 from onnxd.worker.export.formats.torch_source import TorchSource
 from onnxd.worker.inputs.dimensions import BATCH
+from onnxd.worker.reference.source import Strategy
 from onnxd.worker.samples import images
 from onnxd.worker.samples.context import ASSETS
 

@@ -1,7 +1,5 @@
 """Captured programs: TorchScript archives and torch.export's .pt2."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -14,9 +12,9 @@ from onnxd.worker.export.formats import shown
 from onnxd.worker.export.formats.definition import Script
 from onnxd.worker.export.formats.examples import example_inputs, named
 from onnxd.worker.export.formats.flat import flatten
-from onnxd.worker.export.formats.source import Strategy
 from onnxd.worker.export.formats.torch_source import TorchSource
 from onnxd.worker.inputs.dimensions import BATCH
+from onnxd.worker.reference.source import Strategy
 
 _RESAVE = "Copy it again, or save it with a torch no newer than onnxd's."
 

@@ -1,7 +1,5 @@
 """Run a training script, whose ONNX file goes on through the pipeline."""
 
-from __future__ import annotations
-
 import os
 import shutil
 from pathlib import Path

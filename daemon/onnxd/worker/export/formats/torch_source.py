@@ -1,7 +1,5 @@
 """Export a PyTorch module, falling back through strategies that cannot hide a wrong graph."""
 
-from __future__ import annotations
-
 import functools
 import re
 import sys
@@ -21,9 +19,9 @@ from onnxd.worker.errors import explained
 from onnxd.worker.export.formats.axes import Axes, find_axes, resized
 from onnxd.worker.export.formats.examples import Example
 from onnxd.worker.export.formats.flat import Flat
-from onnxd.worker.export.formats.source import Source, Strategy
 from onnxd.worker.graph import editing
 from onnxd.worker.inputs.dimensions import BATCH
+from onnxd.worker.reference.source import Source, Strategy
 from onnxd.worker.sessions import runtime_limits
 from onnxd.worker.values import Values
 

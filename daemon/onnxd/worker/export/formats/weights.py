@@ -1,7 +1,5 @@
 """Find a model's weights in a checkpoint, and load them strictly."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterator, Mapping
 from typing import Any

@@ -1,0 +1,137 @@
+"""Execution providers: their settings, their probe and their recipes."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Literal
+
+from onnxd.catalog.recipes import RECIPES, Recipe
+from onnxd.messages import CPU, Session
+
+
+def _recipes(*names: str) -> tuple[Recipe, ...]:
+    return tuple(RECIPES[name] for name in names)
+
+
+@dataclass(frozen=True)
+class Provider:
+    """The defaults suit a provider that onnxd knows only by ONNX Runtime's `name` for it."""
+
+    name: str
+    # In the order in which they are tried, by this function of search/plans.py.
+    recipes: tuple[Recipe, ...] = _recipes("sliced")
+    search: Literal["stack", "cuda", "tensorrt"] = "stack"
+    tries_levels: bool = True
+    # Whether a configuration with no [providers.*] table uses it.
+    is_default: bool = False
+    # A graph with compiled nodes cannot be saved, so it ships as it is, with the provider's cache.
+    compiles: bool = True
+    on_gpu: bool = False
+    # Functions under worker/providers/. One describes the hardware, or raises if there is none.
+    probe: str = "probe:describe_cpu"
+    build: str = "engines:build_once"
+    # The modules under runtime/ that its artifacts need in run.py.
+    runtime: tuple[str, ...] = ()
+    options: dict[str, str] = field(default_factory=dict)
+    cache_option: str = ""
+    threads_option: str = ""
+    # How it spells false and true, and the options with which it computes in half precision.
+    switches: tuple[str, str] = ("False", "True")
+    half: tuple[tuple[str, str], ...] = (("precision", "FP16"),)
+    # With these options it needs no device in the sandbox. With None it always does.
+    on_cpu_with: Mapping[str, str] | None = None
+    hint: str = (
+        "Check `name` and `options` in its table, and set `python` to an environment that has it."
+    )
+
+
+PROVIDERS = {
+    "cpu": Provider(
+        CPU,
+        (
+            *_recipes("fused", "unpacked", "sliced", "plain-norm", "unsigned"),
+            Recipe(  # It never pays here, but whoever drops such a model looks for its result.
+                "fp16",
+                loss="half",
+                applies=lambda *_: False,
+                otherwise=lambda model: (
+                    RECIPES["fp16"].otherwise(model) * (model.precision == "half")
+                ),
+            ),
+            RECIPES["int8"],
+        ),
+        is_default=True,
+        compiles=False,
+        on_cpu_with={},
+        hint="Reinstall ONNX Runtime: only one onnxruntime package may be installed.",
+    ),
+    "cuda": Provider(
+        "CUDAExecutionProvider",
+        _recipes("nhwc", "conv-bias", "conv-heuristic", "cudnn-attention"),
+        search="cuda",
+        is_default=True,
+        compiles=False,
+        on_gpu=True,
+        probe="probe:describe_gpu",
+        runtime=("cuda_driver", "cuda"),
+        switches=("0", "1"),
+        hint="CUDA needs onnxruntime-gpu, a driver for CUDA 13, and CUDA 13 with cuDNN 9 "
+        "(PyTorch's Linux wheels bring both). Check `nvidia-smi` and [providers.cuda] options.",
+    ),
+    "tensorrt": Provider(
+        "TensorrtExecutionProvider",
+        (
+            Recipe(
+                "fp16",
+                session={
+                    "provider_options": {
+                        "trt_fp16_enable": "True",
+                        "trt_layer_norm_fp32_fallback": "True",
+                    }
+                },
+                applies=RECIPES["fp16"].applies,
+            ),
+        ),
+        search="tensorrt",
+        tries_levels=False,  # Each would cost a build, and it optimizes the graph by itself.
+        is_default=True,
+        on_gpu=True,
+        probe="tensorrt:describe",
+        build="tensorrt:build_engine",
+        runtime=("cuda_driver", "cuda", "tensorrt"),
+        cache_option="trt_engine_cache_path",
+        half=(("trt_fp16_enable", "True"), ("trt_fp16_enable", "1")),
+        hint='TensorRT needs working CUDA and TensorRT 10: install onnxd\'s "tensorrt" extra, or '
+        "put libnvinfer.so.10 on the library path.",
+    ),
+    "openvino": Provider(
+        "OpenVINOExecutionProvider",
+        (
+            # It fuses better than the runtime, whose own fused operators it may not take.
+            *_recipes("level-disabled", "sliced"),
+            replace(
+                RECIPES["int8"],
+                applies=lambda model, _: (
+                    model.precision == "float32"
+                    and "Conv" in model.operators
+                    and not model.attention_blocks
+                ),
+                otherwise=lambda model: (
+                    "OpenVINO takes onnxd's int8 convolutions, but not its products"
+                    if model.precision == "float32"
+                    else RECIPES["int8"].otherwise(model)
+                ),
+            ),
+        ),
+        options={"device_type": "CPU"},
+        cache_option="cache_dir",
+        threads_option="num_of_threads",
+        on_cpu_with={"device_type": "CPU"},
+        hint="Make an environment with `pip install onnx onnxruntime-openvino`, and name its "
+        "interpreter as `python` in the provider's table.",
+    ),
+}
+
+
+def provider_of(session: Session) -> Provider:
+    known = (row for row in PROVIDERS.values() if row.name == session.provider)
+    return next(known, Provider(session.provider))

@@ -1,0 +1,72 @@
+"""The drops at any path, as if the folder around them were the inbox."""
+
+import re
+from collections.abc import Collection
+from dataclasses import replace
+from pathlib import Path
+
+from onnxd.config import Config
+from onnxd.inbox.group import Group, find_drops
+from onnxd.inbox.listing import Listing, list_inbox
+from onnxd.inbox.parts import PARTS, model_stem
+from onnxd.messages import StageError
+
+_Found = tuple[Listing, list[Group]]
+# Names that say nothing of the model, so the folder around them does.
+_PLAIN = re.compile(r"(pytorch_)?model(-\d{5}-of-\d{5})?|checkpoint-\d+|checkpoints|onnx")
+
+
+def _drops(config: Config, path: Path, top: Path, beside: Collection[str] = ()) -> _Found:
+    """Those at `path`, if the folder that holds `top` were the inbox."""
+
+    def enters(name: str) -> bool:
+        return name in (top.name, *beside) or (top == path and name.endswith(".samples"))
+
+    # Whoever submits reads with their own rights, so their links may lead anywhere.
+    listing = list_inbox(top.parent, (), [Path("/")], config.limits.drop_files, enters)
+    name, groups = path.relative_to(top.parent).as_posix(), find_drops(listing)
+    own = [group for group in groups if f"{group.drop.source}/".startswith(f"{name}/")]
+    # Or it is the weights of a Hugging Face folder, or a shard.
+    whole = [g for g in groups if name in g.files and g.drop.kind != "script" and model_stem(name)]
+    return listing, own or whole[:1]
+
+
+def _enclosing(path: Path) -> Path | None:
+    """The folder that a user would drop whole, if `path` is only a part of one."""
+    folder, stem = path.parent, model_stem(path.name) or path.stem
+    if not _PLAIN.fullmatch(stem):
+        has_own = any(
+            (folder / f"{stem}{ending}").exists()
+            for endings, _ in PARTS.values()
+            for ending in endings
+        )
+        if path.is_dir() or (has_own and path.name != "train.py"):
+            return None
+    elif path.is_dir() and not stem.startswith("checkpoint"):
+        return None
+    if _PLAIN.fullmatch(folder.name) and folder.name != "model":
+        folder = folder.parent
+    is_drop = _PLAIN.fullmatch(stem) or any(
+        (folder / name).exists() for _, names in PARTS.values() for name in names
+    )
+    return folder if (is_drop or path.name == "train.py") and folder.name else None
+
+
+def find(config: Config, path: Path) -> _Found:
+    """The drops that `path` would be in an inbox, with the parts that lie around it."""
+    if (folder := _enclosing(path)) and (found := _drops(config, path, folder))[1]:
+        return found
+    listing, groups = _drops(config, path, path)
+    # External data may lie in a folder beside the file.
+    if lacking := {part.partition("/")[0] for group in groups for part in group.missing}:
+        listing, groups = _drops(config, path, path, lacking)
+    if not groups:
+        hint = "Give an ONNX file, a checkpoint, a training script, or a folder that holds one."
+        raise StageError("unknown-format", f"{path} is no model that onnxd knows.", hint)
+    if folder and _PLAIN.fullmatch(groups[0].drop.model):
+        groups = [named(group, folder.name) for group in groups]
+    return listing, groups
+
+
+def named(group: Group, model: str) -> Group:
+    return replace(group, drop=replace(group.drop, model=model))

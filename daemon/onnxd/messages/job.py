@@ -1,0 +1,46 @@
+"""A job's drop, its folders and its failures."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+# Set in the environment of a worker that is confined.
+IN_SANDBOX = "ONNXD_SANDBOX"
+SNAPSHOT = "snapshot"
+WORK = "work"
+TIMING_CACHE = f"{WORK}/timing-cache"
+VERSION = f"{WORK}/version"
+PREVIOUS = f"{WORK}/previous"
+PORTABLE = f"{VERSION}/portable"
+
+CodePolicy = Literal["sandbox", "trust", "refuse"]
+
+
+@dataclass(frozen=True)
+class Drop:
+    """The files of one model by role, relative to the inbox and to the snapshot alike."""
+
+    model: str
+    source: str
+    kind: Literal["file", "pretrained", "script"]
+    definition: str | None = None
+    options: str | None = None
+    samples: str | None = None
+    assets: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Failure:
+    """What went wrong (`message`) and what to do next (`hint`), in the user's terms."""
+
+    kind: str
+    message: str
+    hint: str
+    # It runs the request again, for as long as the job's files are kept.
+    command: str = ""
+    blames_disk: bool = False
+
+
+class StageError(Exception):
+    def __init__(self, kind: str, message: str, hint: str, **more: Any) -> None:
+        super().__init__(message)
+        self.failure = Failure(kind, message, hint, **more)

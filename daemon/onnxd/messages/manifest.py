@@ -1,0 +1,77 @@
+"""manifest.json: what run.py needs to load a version, and the evidence behind it.
+
+A key that a release did not write needs a default here. docs/outbox.md has the meanings.
+"""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from onnxd.messages.bundle import MAIN, Bundle, Port, Session
+from onnxd.messages.outcomes import ChosenTask, Evidence, ExportFacts
+from onnxd.messages.results import NOISE, Change, Result
+
+
+@dataclass(frozen=True)
+class Step:
+    recipe: str
+    settings: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Artifact:
+    """`files` has the main graph by format, and `errors` the final proof's by shape."""
+
+    variant: str
+    files: dict[str, str]
+    session: Session
+    errors: dict[str, float] = field(default_factory=dict)
+    recipe: tuple[Step, ...] = ()
+    graphs: tuple[str, ...] = (MAIN,)
+
+
+@dataclass(frozen=True)
+class PublishingJob:
+    id: int
+    created_at: str
+
+
+@dataclass(frozen=True)
+class Origin:
+    path: str
+    digest: str | None
+    files: dict[str, str]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Manifest:
+    format: int = 1
+    model: str
+    version: int
+    task: ChosenTask | None = None
+    published_at: str
+    job: PublishingJob
+    source: Origin
+    inputs: tuple[Port, ...]
+    outputs: tuple[Port, ...]
+    evidence: Evidence
+    kv_cache: bool | None
+    notes: tuple[str, ...]
+    versions: dict[str, str]
+    provider_versions: dict[str, dict[str, str]]
+    hardware: dict[str, dict[str, Any]]
+    export: ExportFacts
+    options: dict[str, Any]
+    noise: float = NOISE
+    results: tuple[Result, ...]
+    changes: tuple[Change, ...]
+    held: bool
+    preference: tuple[str, ...]
+    artifacts: dict[str, Artifact]
+    files: dict[str, str] = field(default_factory=dict)
+
+    def bundle(self, artifact: str) -> Bundle:
+        """Relative to the version's folder."""
+        return Bundle(artifact, self.artifacts[artifact].graphs)
+
+    def files_of(self, bundle: Bundle) -> dict[str, str]:
+        return {name: digest for name, digest in self.files.items() if bundle.holds(name)}

@@ -1,0 +1,183 @@
+"""What a worker is asked. Each request names the type of its outcome."""
+
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Generic, Literal, TypeVar, get_args
+
+from onnxd.messages import outcomes
+from onnxd.messages.bundle import Bundle, Runnable, Session, ShapeRange
+from onnxd.messages.job import CodePolicy, Drop
+
+Outcome = TypeVar("Outcome")
+Split = Literal["tune", "judge"]
+
+
+@dataclass(frozen=True)
+class Preprocess:
+    resize: tuple[int, ...] | None = None
+    crop: tuple[int, ...] | None = None
+    mean: tuple[float, ...] | None = None
+    std: tuple[float, ...] | None = None
+
+
+@dataclass(frozen=True)
+class Gate:
+    """`bounds` are by metric. One without a bound is measured, and decides nothing."""
+
+    min_samples: int = 0
+    measure: Literal["auto", "agreement", "cosine"] = "auto"
+    bounds: dict[str, float] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Request(Generic[Outcome]):
+    # Whether it runs in its provider's environment, and whether it needs the machine to itself.
+    on_provider: ClassVar[bool] = False
+    is_timed: ClassVar[bool] = False
+
+    @property
+    def outcome(self) -> type[Outcome]:
+        return get_args(self.__orig_bases__[0])[0]  # type: ignore[attr-defined, no-any-return]
+
+
+@dataclass(frozen=True)
+class CheckProvider(Request[outcomes.ProviderFacts]):
+    on_provider = True
+    session: Session
+
+
+@dataclass(frozen=True)
+class Train(Request[outcomes.Trained]):
+    drop: Drop
+    code: CodePolicy
+
+
+@dataclass(frozen=True)
+class Export(Request[outcomes.Exported]):
+    drop: Drop
+    code: CodePolicy
+    trained: str | None
+    architecture: str | None
+    weights: str | None
+    opset: int | None
+    custom_ops: str | None
+    shapes: dict[str, ShapeRange]
+    preprocess: Preprocess
+    accuracy: Gate
+    tolerance: float
+    half_tolerance: float
+    seconds: float
+
+
+@dataclass(frozen=True)
+class PrepareDataset(Request[outcomes.Dataset]):
+    """Write `model`'s inputs for `compare`: the `samples` in batches, or else made-up ones."""
+
+    model: Runnable
+    samples: str | None
+    assets: tuple[str, ...]
+    preprocess: Preprocess
+    gate: Gate
+    hints: outcomes.SampleHints
+    shapes: dict[str, ShapeRange]
+    batch_size: int
+    limit: int | None
+
+
+@dataclass(frozen=True)
+class Build(Request[outcomes.Built]):
+    """Apply one recipe to each graph of `bundle`, writing into `folder`."""
+
+    bundle: Bundle
+    folder: str
+    recipe: str
+    settings: dict[str, Any]
+    libraries: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class MeasureSensitivity(Request[outcomes.Sensitivity]):
+    """Measure what quantizing each layer of the main graph alone does to its outputs."""
+
+    bundle: Bundle
+    settings: dict[str, Any]
+    libraries: tuple[str, ...]
+    seconds: float
+
+
+@dataclass(frozen=True)
+class Compile(Request[Session]):
+    """Put `model` into `folder` as it is, with what its provider has compiled from it."""
+
+    on_provider = is_timed = True
+    model: Runnable
+    folder: str
+    shapes: dict[str, ShapeRange]
+
+
+@dataclass(frozen=True)
+class Evaluate(Request[outcomes.Evaluation]):
+    """Score `candidate` against `reference` on one split of the samples.
+
+    It stops past `seconds`, once it has seen `min_samples`; at `max_unlabelled`, if there are no
+    labels; and once it could not meet the gate even if the rest of `total` samples were perfect.
+    """
+
+    on_provider = True
+    candidate: Runnable
+    reference: Runnable
+    gate: Gate = field(default_factory=Gate)
+    split: Split = "judge"
+    seconds: float | None = None
+    min_samples: int = 1
+    max_unlabelled: int | None = None
+    total: int | None = None
+
+
+@dataclass(frozen=True)
+class Benchmark(Request[outcomes.Benchmarked]):
+    """Time `candidates` in alternation with `baseline`, until `goal` is met or `seconds` are up.
+
+    A "final" one also times the other shapes, and lets idle threads spin, as in production.
+    """
+
+    on_provider = is_timed = True
+    candidates: tuple[Runnable, ...]
+    baseline: Runnable | None
+    seconds: float
+    goal: Literal["rough", "precise", "final"] = "precise"
+    min_runs: int = 1
+    min_rounds: int = 5
+
+
+@dataclass(frozen=True)
+class Trial(Request[outcomes.Tried]):
+    """Save `model` optimized into `folder`, unless it lies there, and verify it on the probes.
+
+    It then joins `benchmark`, in the process that has already loaded it.
+    """
+
+    on_provider = is_timed = True
+    model: Runnable
+    folder: str
+    tolerance: float
+    benchmark: Benchmark
+
+
+@dataclass(frozen=True)
+class Convert(Request[outcomes.Converted]):
+    """Add the .ort format beside `model`."""
+
+    on_provider = is_timed = True
+    model: Runnable
+    tolerance: float
+
+
+@dataclass(frozen=True)
+class Prove(Request[outcomes.Proof]):
+    """Load an artifact through the version's own run.py and verify it; then time and profile it."""
+
+    on_provider = is_timed = True
+    artifact: str
+    session: Session
+    tolerance: float
+    benchmark: Benchmark | None = None

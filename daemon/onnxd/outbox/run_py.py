@@ -1,0 +1,39 @@
+"""Join a version's run.py from the modules under runtime/ that it needs."""
+
+import ast
+import itertools
+from collections.abc import Iterable
+from importlib import resources
+from pathlib import Path
+
+from onnxd.catalog.providers import provider_of
+from onnxd.catalog.tasks import TASKS
+from onnxd.messages import Session
+
+_HEAD = """from __future__ import annotations
+
+import os
+
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+"""
+
+
+def write_run_py(folder: Path, task: str, sessions: Iterable[Session]) -> None:
+    needed = [name for session in sessions for name in provider_of(session).runtime]
+    imports, bodies = set[str](), []
+    for name in dict.fromkeys(["session", *needed, *TASKS[task].runtime, "loading"]):
+        text = resources.files("onnxd").joinpath(f"runtime/{name}.py").read_text(encoding="utf-8")
+        docstring, *nodes = ast.parse(text).body
+        head = list(
+            itertools.takewhile(lambda n: isinstance(n, ast.Import | ast.ImportFrom), nodes)
+        )
+        imports |= {
+            ast.unparse(node)
+            for node in head
+            if not getattr(node, "module", "").startswith(("onnxd", "__future__"))
+        }
+        bodies.append("\n".join(text.splitlines()[head[-1].end_lineno :]).strip())
+    top = [ast.get_source_segment(text, docstring) or "", _HEAD, *sorted(imports)]
+    (folder / "run.py").write_text(
+        "\n\n\n".join(["\n".join(top), *bodies]) + "\n", encoding="utf-8"
+    )

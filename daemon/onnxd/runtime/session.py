@@ -1,0 +1,152 @@
+"""Open one graph with the settings that it was verified with."""
+
+from __future__ import annotations
+
+import platform
+import shutil
+import tempfile
+import weakref
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnxruntime as ort
+
+CPU = "CPUExecutionProvider"
+Settings = Mapping[str, Any]
+_LEVELS = {
+    "disabled": ort.GraphOptimizationLevel.ORT_DISABLE_ALL,
+    "basic": ort.GraphOptimizationLevel.ORT_ENABLE_BASIC,
+    "extended": ort.GraphOptimizationLevel.ORT_ENABLE_EXTENDED,
+    "all": ort.GraphOptimizationLevel.ORT_ENABLE_ALL,
+}
+
+
+class UnavailableError(RuntimeError):
+    """The artifact does not exist, or this machine cannot run it as it was verified."""
+
+
+def _cpu_info(*keys: str) -> str:
+    """What Linux reports; empty elsewhere."""
+    info = Path("/proc/cpuinfo")
+    lines = info.read_text().splitlines() if info.exists() else ()
+    return next((line.partition(":")[2].strip() for line in lines if line.startswith(keys)), "")
+
+
+def cpu_features() -> set[str]:
+    return set(_cpu_info("flags", "Features").split())
+
+
+class Device:
+    """What a provider computes on: the processor, unless DEVICES has a class for it."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.settings, self.requires = settings, settings["requires"]
+
+    def name(self) -> str:
+        return _cpu_info("model name") or platform.processor()
+
+    def mismatch(self) -> str | None:
+        """What the artifact was built for, if this hardware is not that."""
+        if self.requires.get("machine", platform.machine()) != platform.machine():
+            return f"{self.requires['machine']} processors"
+        for feature, needed in self.requires.get("cpu_features", {}).items():
+            if (feature in cpu_features()) != needed:
+                return f"a processor {'with' if needed else 'without'} {feature}"
+        return None
+
+    def providers(self, options: dict[str, str]) -> list[tuple[str, dict[str, str]]]:
+        return [(self.settings["provider"], options)]
+
+    def run(self, model: Model, inputs: Mapping[str, Any], device_outputs: bool) -> dict[str, Any]:
+        if device_outputs:
+            self.transfers()
+        return dict(zip(model.outputs, model.session.run(model.outputs, inputs), strict=True))
+
+    def transfers(self) -> Any:
+        raise UnavailableError("Device arrays and pinned memory need a GPU's artifact.")
+
+    def open(self, path: Path, options: Any, more: Mapping[str, str]) -> Any:
+        settings = self.settings
+        if built_for := self.mismatch():
+            mend = 'Run onnxd on this hardware, or use load("portable").'
+            raise UnavailableError(f"The artifact is for {built_for}. {mend}")
+        if settings["provider"] not in ort.get_available_providers():
+            raise UnavailableError(f"This build of ONNX Runtime has no {settings['provider']}.")
+        providers = self.providers({**settings["provider_options"], **more})
+        options = options or ort.SessionOptions()
+        options.log_severity_level = 3
+        options.graph_optimization_level = _LEVELS[settings["optimization"]]
+        options.intra_op_num_threads = settings["threads"]
+        for key, value in settings["config"].items():
+            options.add_session_config_entry(key, value)
+        for library in settings["libraries"]:
+            options.register_custom_ops_library(str(Path(library).absolute()))
+        session = ort.InferenceSession(str(path), options, providers, enable_fallback=False)
+        # A provider whose libraries are missing is dropped with only a log line.
+        for name, _ in providers:
+            if name not in session.get_providers():
+                raise UnavailableError(
+                    f"{name} did not start: its libraries or device are missing."
+                )
+        return session
+
+
+DEVICES: dict[str, type[Device]] = {}
+
+
+def _device(settings: Settings) -> Device:
+    return DEVICES.get(settings["provider"], Device)(settings)
+
+
+def hardware_name(settings: Settings) -> str:
+    return _device(settings).name()
+
+
+def open_session(path: Path, settings: Settings, options: Any = None, **more: str) -> Any:
+    """Create a session on the provider in `settings`, or raise. It never falls back."""
+    return _device(settings).open(path, options, more)
+
+
+class Model:
+    """A loaded artifact. `inputs` and `outputs` are names; `provider` is the artifact's name."""
+
+    def __init__(
+        self, path: Path, settings: Settings, provider: str = "", options: Any = None
+    ) -> None:
+        self.path, self.settings, self.provider = path, settings, provider
+        self.cache: Path | None = None
+        self._device, more = _device(settings), {}
+        self._graphs: dict[str, Model] = {}
+        if settings["cache_option"]:
+            # A copy, because a provider may write to its cache, and a version never changes.
+            scratch = tempfile.mkdtemp(prefix="onnxd-")
+            weakref.finalize(self, shutil.rmtree, scratch)
+            self.cache = Path(shutil.copytree(path.parent / "cache", Path(scratch, "cache")))
+            more[settings["cache_option"]] = str(self.cache)
+        self.session = self._device.open(path, options, more)
+        self.inputs = [port.name for port in self.session.get_inputs()]
+        self.outputs = [port.name for port in self.session.get_outputs()]
+
+    def run(self, inputs: Mapping[str, Any], device_outputs: bool = False) -> dict[str, Any]:
+        """Outputs by name. On a GPU, inputs may be device arrays, and on request outputs are."""
+        return self._device.run(self, inputs, device_outputs)
+
+    def graph(self, role: str) -> Model:
+        """Another graph of the same artifact, such as "encoder", opened on first use."""
+        if role not in self._graphs:
+            self._graphs[role] = Model(self.path.with_stem(role), self.settings, self.provider)
+        return self._graphs[role]
+
+    def pinned(self, shape: Sequence[int], dtype: Any = np.float32) -> Any:
+        """An empty array in pinned memory. Filled and passed to `run`, it saves a copy."""
+        return self._device.transfers().pinned(shape, dtype)
+
+    def to_device(self, array: Any) -> Any:
+        """A copy of a host array on the model's GPU."""
+        return self._device.transfers().to_device(array)
+
+
+# By task, the class with its methods.
+MODELS: dict[str, type[Model]] = {}

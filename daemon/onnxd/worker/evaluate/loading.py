@@ -1,0 +1,34 @@
+"""Open a runnable, and call it in the way that it asks for."""
+
+import time
+from typing import Any
+
+from onnxd.messages import Runnable, StageError, Startup
+from onnxd.worker import sessions, tasks
+from onnxd.worker.evaluate.adapter import Adapter
+from onnxd.worker.reference.probes import Reference, Run
+from onnxd.worker.values import Values
+
+
+class Loaded:
+    def __init__(
+        self, runnable: Runnable, task: str, spinning: bool = False, options: Any = None
+    ) -> None:
+        session = runnable.session if spinning else sessions.without_spinning(runnable.session)
+        began = time.perf_counter()
+        self.model = model = sessions.open_model(runnable.bundle.main, session, options)
+        self._load_ms = (time.perf_counter() - began) * 1000
+        self.adapter: Adapter | None = None
+        self.run: Run = tasks.load(task).drive(model)
+        if runnable.call == "session" and self.run == model.run:
+            self.run = lambda feeds: model.session.run(None, feeds)
+        elif runnable.call == "adapted":
+            self.adapter = Adapter(model, Reference.load().probes[0])
+            self.run = self.adapter.run
+            if not self.adapter.fits():
+                raise StageError("incompatible", "It fails on these inputs.", "")
+
+    def first_run(self, feeds: Values) -> Startup:
+        began = time.perf_counter()
+        self.run(feeds)
+        return Startup(self._load_ms, (time.perf_counter() - began) * 1000)

@@ -1,0 +1,127 @@
+"""How far one run's outputs are from the source's, in the way that suits each output."""
+
+import math
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from onnxd.worker.values import Array, Values, is_float, leaves
+
+# Rounding can flip a close call anywhere in a large map of labels.
+_ROUNDED_LABELS = 1e-3
+# Models mark what is masked with values such as -1e9, beside which any error would look small.
+SENTINEL = 1e4
+
+
+class MismatchError(Exception):
+    """The outputs differ in a way that no tolerance would excuse."""
+
+
+@dataclass
+class Rules:
+    """What export has learned about the outputs."""
+
+    task: str = "tensors"
+    random: list[str] = field(default_factory=list)
+    # Output to the mask input whose zeros mark positions that mean nothing.
+    masks: dict[str, str] = field(default_factory=dict)
+    # Output of indices to the axis of the scores that they were picked from.
+    picks: dict[str, int] = field(default_factory=dict)
+    # Output to its usual root mean square: a value that happens to be near zero is no yardstick.
+    scales: dict[str, float] = field(default_factory=dict)
+    # Output to the kinds of answer that the task reads from it.
+    kinds: dict[str, list[str]] = field(default_factory=dict)
+    # Outputs that stay within 0 to 1, so that a lone score decides at one half.
+    probabilities: list[str] = field(default_factory=list)
+
+    def mask(self, name: str, feeds: Values, output: Array) -> Array | None:
+        mask = feeds.get(self.masks.get(name, ""))
+        fits = mask is not None and output.shape[:2] == mask.shape
+        return np.asarray(mask, dtype=bool) if fits else None
+
+
+def relative_error(expected: Array, actual: Array, scale: float = 0) -> float:
+    """Relative L2 error. An infinity must be matched exactly."""
+    if expected.dtype == np.float32 and expected.size > 100_000:
+        # A language model's logits run to tens of millions; spare them the copies below.
+        peak = max(max(array.max(), -array.min()) for array in (actual, expected))
+        size = max(float(np.linalg.norm(expected)), scale * math.sqrt(expected.size))
+        off = float(np.linalg.norm(actual - expected))
+        if 1e-6 < peak < SENTINEL and size and math.isfinite(off):
+            return off / size
+    kind = np.complex128 if expected.dtype.kind == "c" else np.float64
+    expected, actual = expected.astype(kind).ravel(), actual.astype(kind).ravel()
+    finite = np.isfinite(expected) & np.isfinite(actual)
+    if not finite.all():
+        if np.isnan(actual).any() or np.isnan(expected).any():
+            raise MismatchError("holds NaN")
+        if not np.array_equal(expected[~finite], actual[~finite]):
+            raise MismatchError("is infinite where the source is not, or the reverse")
+        expected, actual = expected[finite], actual[finite]
+    counted = (np.abs(expected) < SENTINEL) | (expected != actual)
+    expected, actual = expected[counted], actual[counted]
+    difference = float(np.linalg.norm(actual - expected))
+    size = max(float(np.linalg.norm(expected)), scale * math.sqrt(expected.size))
+    # Against all zeros there is only the absolute error.
+    error = difference / size if size else difference
+    if not math.isfinite(error):
+        raise MismatchError("is too large to compare")
+    return error
+
+
+def output_errors(
+    rules: Rules, feeds: Values, expected: Values, actual: Values, scores: Values
+) -> dict[str, float]:
+    errors = {}
+    for name, value in expected.items():
+        try:
+            if name not in actual:
+                raise MismatchError("is missing")
+            wanted, got = leaves(value), leaves(actual[name])
+            if len(wanted) != len(got):
+                raise MismatchError(f"has {len(got)} parts, and the source's has {len(wanted)}")
+            pairs = zip(wanted, got, strict=True)
+            found = [_leaf_error(rules, name, feeds, a, b, scores.get(name)) for a, b in pairs]
+            errors[name] = max(found, default=0.0)
+        except MismatchError as error:
+            raise MismatchError(f'output "{name}" {error}') from None
+    return errors
+
+
+def _leaf_error(
+    rules: Rules, name: str, feeds: Values, expected: Array, actual: Array, scores: Array | None
+) -> float:
+    if expected.dtype != actual.dtype and not {expected.dtype.kind, actual.dtype.kind} <= set("OU"):
+        raise MismatchError(f"is {actual.dtype}, and the source's is {expected.dtype}")
+    if name in rules.random:
+        if is_float(actual) and np.isnan(actual).any():
+            raise MismatchError("holds NaN")
+        if expected.ndim != actual.ndim:
+            raise MismatchError(f"has {actual.ndim} axes, and the source's has {expected.ndim}")
+        return 0.0
+    if expected.shape != actual.shape:
+        raise MismatchError(f"has shape {list(actual.shape)}, not {list(expected.shape)}")
+    if scores is not None and not np.array_equal(expected, actual):
+        return _pick_error(scores, rules.picks[name], expected, actual)
+    if (mask := rules.mask(name, feeds, expected)) is not None:
+        if is_float(actual) and (np.isnan(actual) & ~np.isnan(expected)).any():
+            raise MismatchError("holds NaN")
+        expected, actual = expected[mask], actual[mask]
+    if is_float(expected):
+        return relative_error(expected, actual, rules.scales.get(name, 0))
+    differing = float(np.mean(expected != actual)) if expected.size else 0.0
+    # Scaled so that rounding passes the float32 tolerance, and anything more passes no float one.
+    return differing / 10 if differing <= _ROUNDED_LABELS else max(differing, 0.1)
+
+
+def _pick_error(scores: Array, axis: int, expected: Array, actual: Array) -> float:
+    """Another index is as good as the source's if its score ties with the source's pick."""
+    if expected.ndim < scores.ndim:
+        expected, actual = np.expand_dims(expected, axis), np.expand_dims(actual, axis)
+    expected, actual = expected.astype(np.int64), actual.astype(np.int64)
+    repeated = (np.diff(np.sort(actual, axis), axis=axis) == 0).any()
+    if repeated or actual.min() < 0 or actual.max() >= scores.shape[axis]:
+        raise MismatchError("holds repeated or impossible indices")
+    wanted, got = (np.take_along_axis(scores, picks, axis) for picks in (expected, actual))
+    moved = expected != actual
+    return relative_error(wanted[moved], got[moved])

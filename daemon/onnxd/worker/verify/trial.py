@@ -1,0 +1,82 @@
+"""Save a candidate for its provider, verify it, and take a first look at its speed."""
+
+from collections import Counter
+from dataclasses import replace
+
+from onnxd import runtime
+from onnxd.catalog.providers import provider_of
+from onnxd.messages import Convert, Converted, Runnable, Session, Trial, Tried
+from onnxd.worker import sessions
+from onnxd.worker.benchmark import benchmark
+from onnxd.worker.errors import brief, explained
+from onnxd.worker.evaluate.loading import Loaded
+from onnxd.worker.graph.protos import LARGE
+from onnxd.worker.providers.compile import save_optimized, save_ort, stamps
+from onnxd.worker.reference.probes import Reference
+from onnxd.worker.reference.tolerance import MismatchError
+
+_HINT = "Other candidates are not affected. The log has the details."
+
+
+def trial(request: Trial) -> Tried:
+    reference, session = Reference.load(), request.model.session
+    bundle, task = request.model.bundle.at(request.folder), reference.rules.task
+    operators: Counter[str] | None = None
+    with explained("compile", "The runtime cannot run this candidate", _HINT):
+        gpu = sessions.gpu_of(session) if provider_of(session).on_gpu else None
+        free = gpu.free_bytes() if gpu else 0
+        if bundle != request.model.bundle:
+            session, operators = save_optimized(request.model, bundle)
+        loaded = Loaded(Runnable(bundle, session), task, options=sessions.recording_placement())
+        model, startup = loaded.model, loaded.first_run(reference.probes[0].feeds)
+    fused = sum(n for kind, n in (operators or {}).items() if kind.endswith("Attention"))
+    tried = Tried(session, None, None, bundle.size(), sessions.placement(model), fused, startup)
+    if gpu and operators is not None:
+        tried = replace(tried, copies=operators["MemcpyToHost"] + operators["MemcpyFromHost"])
+    if refusal := _misplaced(model, tried):
+        return replace(tried, refusal=refusal)
+    try:
+        errors = reference.verify(loaded.run, request.tolerance, rounds(session))
+    except MismatchError as error:
+        return replace(tried, refusal=str(error))
+    # The runtime's arena never shrinks, so what is taken now is the peak.
+    tried = replace(tried, gpu_bytes=max(free - gpu.free_bytes(), 0) if gpu else None)
+    if model.cache:
+        tried = replace(tried, compiles_again=stamps(model.cache) != stamps(bundle.cache))
+    timed = benchmark(request.benchmark, [loaded.run], reference)
+    return replace(tried, error=max(errors.values()), benchmarked=timed)
+
+
+def _misplaced(model: runtime.Model, tried: Tried) -> str | None:
+    session = tried.session
+    if tried.placement and session.provider not in tried.placement:
+        return f"no node ran on {session.provider}"
+    if session.provider_options.get("enable_cuda_graph") == "1":
+        # Such an input is read once, when it is bound; such an output from memory that is freed.
+        places = [*model.session.get_input_memory_infos(), *model.session.get_output_memory_infos()]
+        for name, place in zip([*model.inputs, *model.outputs], places, strict=True):
+            if place.name.lower() == "cpu":
+                return f'"{name}" is handled on the CPU, which a replay would not do again'
+    return None
+
+
+def rounds(session: Session) -> int:
+    """A bound shape runs normally, then is captured, then replayed: verify all three."""
+    return 3 if session.pinned else 1
+
+
+def convert(request: Convert) -> Converted:
+    reference, bundle = Reference.load(), request.model.bundle
+    if bundle.size() > LARGE:
+        return Converted(obstacle="the .ort format cannot hold more than 2 GB")
+    converted = replace(request.model, bundle=bundle.in_ort_format())
+    try:
+        save_ort(request.model)
+        loaded = Loaded(converted, reference.rules.task, spinning=True)
+        startup = loaded.first_run(reference.probes[0].feeds)
+        reference.check(reference.probes[0], loaded.run, request.tolerance)
+    except Exception as error:
+        for path in converted.bundle.paths:
+            path.unlink(missing_ok=True)
+        return Converted(obstacle=brief(error, 200))
+    return Converted(startup)

@@ -1,0 +1,78 @@
+import numpy as np
+import pytest
+
+from models import perceptron, save_with_data
+from onnxd.inbox.group import find_drops
+from onnxd.inbox.listing import list_inbox
+from sites import normal
+
+CONFIG = '{"model_type": "bert"}'
+INDEX = (
+    '{"weight_map": {"a": "model-00001-of-00002.safetensors", "b": '
+    '"model-00002-of-00002.safetensors"}}'
+)
+
+
+@pytest.mark.parametrize(
+    ("files", "expected"),
+    [
+        ("a.pt a.py a.toml a.npz b.txt", {"a.pt": ("a", 4)}),
+        ("a.v1.2.ONNX a.v1.2.samples/x/1.jpg", {"a.v1.2.ONNX": ("a.v1.2", 2)}),
+        (
+            "m/model.onnx m/small.onnx m/onnxd.toml",
+            {"m/model.onnx": ("m", 2), "m/small.onnx": ("m-small", 2)},
+        ),
+        (
+            "m/model.py m/last.ckpt m/epoch-10.ckpt m/epoch-2.ckpt m/events.log",
+            {f"m/{name}.ckpt": ("m", 2) for name in ("epoch-2", "epoch-10", "last")},
+        ),
+        (
+            "m/config.json m/model.safetensors m/optimizer.pt m/training_args.bin "
+            "m/onnx/model.onnx",
+            {"m": ("m", 2)},
+        ),
+        (
+            "m/tokenizer.json m/checkpoint-20/config.json m/checkpoint-20/model.safetensors "
+            "m/checkpoint-20/optimizer.pt m/checkpoint-3/config.json "
+            "m/checkpoint-3/model.safetensors",
+            {"m/checkpoint-3": ("m", 3), "m/checkpoint-20": ("m", 3)},
+        ),
+        ("m/config.json m/tokenizer.json m/onnx/model.onnx", {"m/onnx/model.onnx": ("m", 3)}),
+        (
+            "m/encoder_epoch5.onnx m/decoder_epoch5.onnx m/checkpoints/epoch=1-loss=0.3.ckpt",
+            {
+                "m/checkpoints/epoch=1-loss=0.3.ckpt": ("m", 1),
+                "m/decoder_epoch5.onnx": ("m-decoder", 1),
+                "m/encoder_epoch5.onnx": ("m-encoder", 1),
+            },
+        ),
+        ("m/train.py m/data/rows.csv m/start.pt", {"m/train.py": ("m", 3)}),
+        (
+            "m/a.onnx m/a.samples/1.txt m/b.onnx m/b.npz m/model.py",
+            {"m/a.onnx": ("m-a", 2), "m/b.onnx": ("m-b", 2)},
+        ),
+        ("train.py helper.py", {"train.py": ("train", 1)}),
+    ],
+)
+def test_grouping(tmp_path, files, expected):
+    for name in files.split():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        known = {"config.json": CONFIG, "train.py": "def train_and_export(a, b): ..."}
+        (tmp_path / name).write_text(known.get(name.rpartition("/")[2], ""))
+    groups = find_drops(list_inbox(tmp_path, (), (), 100))
+    assert [(g.drop.source, (g.drop.model, len(g.files))) for g in groups] == list(expected.items())
+
+
+def test_a_file_that_another_refers_to_belongs_to_it(tmp_path):
+    save_with_data(perceptron(), tmp_path / "net.onnx", "weights/tensors.bin")
+    np.savez(tmp_path / "net.npz", features=normal(1, 32))
+    (tmp_path / "m").mkdir()
+    (tmp_path / "m/config.json").write_text(CONFIG)
+    (tmp_path / "m/model-00001-of-00002.safetensors").touch()
+
+    def missing():
+        return {g.drop.source: g.missing for g in find_drops(list_inbox(tmp_path, (), (), 100))}
+
+    assert missing() == {"m": ("m/model.safetensors.index.json",), "net.onnx": ()}
+    (tmp_path / "m/model.safetensors.index.json").write_text(INDEX)
+    assert missing()["m"] == ("m/model-00002-of-00002.safetensors",)

@@ -1,0 +1,75 @@
+"""int8, with as few layers in float32 as the gate needs."""
+
+import numpy as np
+
+from jobs import Job
+from models import confident_samples, parse, perceptron
+from onnxd import messages as m
+from sites import normal
+
+FAST = {"int8": 2}
+
+
+def one_sensitive_layer():
+    """The second of its three layers takes a small difference of two large numbers."""
+    twin = normal(64, 32)
+    return parse(
+        """(float[n, 64] x) => (float[n, 64] embedding) { a = MatMul(x, w1)  b = Add(a, offset)
+        c = MatMul(b, w2)  embedding = MatMul(c, w3) }""",
+        w1=normal(64, 64, seed=1) / 8,
+        offset=np.full(64, 30, "f"),
+        w2=np.tile(twin - twin.mean(0), 2),
+        w3=normal(64, 64, seed=2),
+    )
+
+
+def judged(job):
+    return [r for r in job.requests if isinstance(r, m.Evaluate) and r.split == "judge"]
+
+
+def test_harmless_int8_wins_whole_and_is_judged_once(tmp_path):
+    job = Job(tmp_path, perceptron(), confident_samples(perceptron(), 150), FAST)
+    job.optimize()
+    assert (job.winner.variant, job.winner.samples, len(judged(job))) == ("int8", 120, 1)
+    assert not any(isinstance(request, m.MeasureSensitivity) for request in job.requests)
+
+
+def test_only_the_sensitive_layer_stays_in_float32(tmp_path):
+    job = Job(tmp_path, one_sensitive_layer(), {"x": normal(150, 64)}, FAST)
+    assert "on the tuning samples" in job.optimize()["int8"].reason
+    assert job.winner.variant == "int8-mixed1" and job.winner.cosine > 0.995
+    assert job.winner.recipe["steps"][0]["settings"]["float_layers"] == [1]
+
+
+def test_a_last_winner_that_misses_the_gate_gets_more_float32(tmp_path):
+    settings = {"smoothing": 0.5, "calibration": "mse"}
+    last = {"name": "int8", "steps": [{"recipe": "int8", "settings": settings}], "session": {}}
+    job = Job(tmp_path, one_sensitive_layer(), {"x": normal(150, 64)}, FAST)
+    assert list(job.optimize(last_winner=last)) == ["int8", "int8-mixed1", "search"]
+    assert job.winner.variant == "int8-mixed1"
+
+
+def test_few_finalists_meet_the_judging_samples_and_none_wins_if_all_miss(tmp_path):
+    layers = "".join(f"v{n + 1} = MatMul(v{n}, w{n})  " for n in range(8))
+    model = parse(
+        f"(float[n, 32] v0) => (float[n, 32] embedding) {{ {layers} embedding = Identity(v8) }}",
+        **{f"w{n}": np.linalg.qr(normal(32, 32, seed=n))[0] for n in range(8)},
+    )
+    job = Job(tmp_path, model, {"x": normal(150, 32)}, FAST, accuracy={"min_cosine": 0.999999})
+    mixed = [row for name, row in job.optimize().items() if "mixed" in name and row.samples]
+    kept = [len(row.recipe["steps"][0]["settings"]["float_layers"]) for row in mixed]
+    assert 1 <= len(mixed) <= 3 and kept == sorted(set(kept))
+    assert {row.status for row in mixed} == {"rejected"} and job.winner.variant == "baseline"
+
+
+def test_a_candidate_that_can_no_longer_agree_enough_stops_early(tmp_path):
+    close = parse(
+        "(float[n, 64] x) => (float[n, 32] logits) { logits = MatMul(x, w) }",
+        w=normal(64, 1) + normal(64, 32, seed=1) / 1000,
+    )
+    job = Job(tmp_path, close, {"x": normal(500, 64)}, FAST)
+    plain, int8 = (m.Runnable(m.Bundle(name), m.Session()) for name in (m.PORTABLE, "work/int8"))
+    job.work(m.Build(plain.bundle, "work/int8", "int8", {"smoothing": 0, "calibration": "mse"}, ()))
+    gate = job.options.accuracy.gate()
+    whole, early = (job.work(m.Evaluate(int8, plain, gate, total=n)) for n in (None, 400))
+    assert not whole.passed and not early.passed and early.samples < 40 < whole.samples == 400

@@ -1,0 +1,71 @@
+"""The timing's statistics, on a clock that only the models move."""
+
+import itertools
+import types
+
+import numpy as np
+import pytest
+
+from onnxd.messages import is_gain
+from onnxd.worker.benchmark import timing
+
+FEEDS = {"x": np.zeros((4, 2))}
+
+
+class Machine:
+    """`pace` stretches every run, as a function of the time; `jitter` stretches each by chance."""
+
+    def __init__(self, monkeypatch, seed=0, jitter=0.0, pace=lambda now: 1):
+        self.now, self.rng, self.jitter, self.pace = 0.0, np.random.default_rng(seed), jitter, pace
+        monkeypatch.setattr(timing, "time", types.SimpleNamespace(perf_counter=lambda: self.now))
+        monkeypatch.setattr(timing, "_let_threads_rest", int)
+
+    def model(self, ms):
+        def run(_):
+            self.now += ms / 1000 * self.pace(self.now) * np.exp(self.rng.normal(0, self.jitter))
+
+        return run
+
+
+def test_a_quiet_machine_gives_the_true_figures_and_ends_early(monkeypatch):
+    machine = Machine(monkeypatch)
+    fast, slow = timing.measure(machine.model(4), [machine.model(2), machine.model(8)], FEEDS, 60)
+    assert (fast.p50_ms, fast.baseline_p50_ms, fast.throughput) == pytest.approx((2, 4, 2000))
+    assert (fast.speedup_low, fast.speedup_high, slow.speedup) == pytest.approx((2, 2, 0.5))
+    assert (fast.shape, fast.batch) == ("4x2", 4) and machine.now < 1
+
+
+@pytest.mark.parametrize(
+    "pace", [lambda now: 1 + 3 * now, lambda now: 9 if now % 0.3 < 0.03 else 1]
+)
+def test_drift_and_bursts_fall_on_both_alike(monkeypatch, pace):
+    machine = Machine(monkeypatch, pace=pace)
+    (found,) = timing.measure(machine.model(3), [machine.model(2)], FEEDS, 60)
+    assert found.speedup == pytest.approx(1.5, rel=0.02)
+
+
+def test_the_interval_holds_the_true_ratio_and_equals_show_no_gain(monkeypatch):
+    found = []
+    for seed in range(200):
+        machine = Machine(monkeypatch, seed, jitter=0.2)
+        found += timing.measure(machine.model(10), [machine.model(10)], FEEDS, 0.5)
+    assert 180 <= sum(own.speedup_low <= 1 <= own.speedup_high for own in found) <= 198
+    assert sum(is_gain(own.speedup_low) for own in found) <= 5
+
+
+def test_a_noisy_timing_ends_at_its_time_or_its_rounds_and_a_first_look_sooner(monkeypatch):
+    def spent(seconds, enough, ms=10):
+        machine = Machine(monkeypatch, jitter=0.3)
+        timing.measure(machine.model(10), [machine.model(ms)], FEEDS, seconds, enough)
+        return machine.now
+
+    assert 1 < spent(1, timing.is_precise) < 1.1
+    assert 2.2 < spent(60, timing.is_precise) < 4.8  # 120 rounds of one or two runs each.
+    assert spent(60, timing.is_decided, ms=20) < 0.5
+
+
+def test_a_slow_model_still_gets_its_rounds_and_needs_no_baseline(monkeypatch):
+    machine, runs = Machine(monkeypatch), itertools.count()
+    slow = machine.model(1000)
+    (found,) = timing.measure(None, [lambda x: (next(runs), slow(x))], FEEDS, 0.1, min_rounds=3)
+    assert next(runs) == 1 + 3 and found.speedup is None and found.p50_ms == pytest.approx(1000)

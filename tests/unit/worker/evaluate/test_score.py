@@ -1,0 +1,73 @@
+"""The gate: each metric must be able to fail."""
+
+import numpy as np
+import pytest
+
+from onnxd.config import Accuracy
+from onnxd.outbox.phrases import refusal
+from onnxd.worker.evaluate.score import Score
+from onnxd.worker.reference.tolerance import Rules
+from onnxd.worker.samples.batches import Batch
+from sites import normal
+
+Y = normal(2, 3, 4)
+MASK = {"mask": np.array([[1, 1, 1], [1, 1, 0]])}
+
+
+def changed(index, value):
+    array = Y.copy()
+    array[index] = value
+    return array
+
+
+def scored(kind, expected, actual, feeds=None, labels=None, task="tensors"):
+    expected, actual = (own if isinstance(own, dict) else {"y": own} for own in (expected, actual))
+    rules = Rules(task, kinds=dict.fromkeys(expected, (kind,)), masks={"y": "mask"})
+    batch = Batch(feeds or {}, labels, len(expected["y"]))
+    return Score(rules, Accuracy().gate().bounds).over([(batch, expected, actual)])
+
+
+def flipped(count):
+    logits = np.tile(np.float32([9, 9.1]), (200, 1))
+    return np.r_[logits[:count, ::-1], logits[count:]]
+
+
+@pytest.mark.parametrize(("flips", "why"), [(2, ""), (3, "98.5% agree, 99% needed")])
+def test_agreement(flips, why):
+    found = scored("classes", flipped(0), flipped(flips), labels=np.ones(200, int))
+    agreement, _, accuracy = found.metrics
+    assert (refusal(found), found.passed) == (why, not why)
+    assert agreement.low < agreement.value == 1 - flips / 200 < agreement.high
+    assert (accuracy.value, accuracy.source_value) == (1 - flips / 200, 1)
+    assert (found.lost, found.won) == (flips, 0)
+
+
+def test_the_worst_output_counts_and_labels_go_to_the_first():
+    source = {"y": flipped(0), "z": flipped(0)}
+    found = scored("classes", source, source | {"z": flipped(50)}, labels=np.ones(200, int))
+    assert [found.columns()[key] for key in ("agreement", "accuracy")] == [0.75, 1]
+
+
+@pytest.mark.parametrize("shape", [(9,), (9, 1), (9, 5, 1), (9, 1, 6, 6)])
+def test_a_lone_score_agrees_by_its_sign(shape):
+    assert scored("classes", normal(*shape), normal(*shape) * 1.01).columns()["agreement"] == 1
+    assert scored("classes", normal(*shape), -normal(*shape)).columns()["agreement"] == 0
+
+
+def test_cosine_pools_unpadded_positions_and_has_a_bound_on_scale():
+    assert scored("vectors", Y, changed((1, 2), 99), MASK).columns()["cosine"] == pytest.approx(1)
+    assert "cosine" in refusal(scored("vectors", Y, changed((1, 1), 9), MASK))
+    assert "relative error" in refusal(scored("vectors", Y, Y * 2, MASK))
+    assert "NaN" in refusal(scored("vectors", Y, changed((0, 0), np.nan), MASK))
+
+
+@pytest.mark.parametrize("task", ["tensors", "classify", "embed"])
+def test_another_shape_fails_under_every_task(task):
+    assert not scored("vectors", Y, Y[:, :2], task=task).passed
+
+
+@pytest.mark.parametrize("kind", ["classes", "vectors"])
+def test_the_budget_used_grows_as_the_error_does(kind):
+    source, noise = normal(400, 10), normal(400, 10, seed=1)
+    used = [scored(kind, source, source + size * noise).budget_used for size in (0.01, 0.02, 0.3)]
+    assert used[1] / used[0] == pytest.approx(2, rel=0.15) and used[0] < 1 < used[2]
