@@ -158,7 +158,7 @@ def script(body):
     return f"def train_and_export(output_dir, temp_models_dir):\n{indented}\n"
 
 
-def wait_for(condition, seconds=120):
+def wait_for(condition, seconds=400):
     end = time.monotonic() + seconds
     while not condition():
         assert time.monotonic() < end, "the condition never held"

@@ -27,7 +27,7 @@ OPTIONS = {
     "width": ("[shapes]\nfeatures = [1, 31]", "[1, 31]|32"),
     "huge": ("[shapes]\nfeatures = [100000000, 32]", "limit"),
     "admin": ('[security]\ncode = "trust"', '"security"'),
-    "provider": ('providers = ["gpu"]', '"gpu"|cpu, cuda'),
+    "provider": ('providers = ["gpu"]', '"gpu"|choose from cpu'),
 }
 SAMPLES = {
     "narrow": ({"features": normal(9, 31)}, "[9, 31]|32"),

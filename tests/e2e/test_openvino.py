@@ -6,6 +6,7 @@ import platform
 import subprocess
 import sys
 import venv
+from importlib import metadata
 
 import numpy as np
 import onnx
@@ -38,7 +39,8 @@ def done(shared_site):
     venv.create(site.root / "venvs/openvino", symlinks=True)
     site.python = site.root / "venvs/openvino/bin/python"
     pip = [sys.executable, "-m", "pip", "--python", site.python, "install", "-q", "--no-compile"]
-    subprocess.run([*pip, "onnxruntime-openvino==1.24.1", f"onnx=={onnx.__version__}"], check=True)
+    pins = [f"{name}=={metadata.version(name)}" for name in ("onnx", "ml-dtypes")]
+    subprocess.run([*pip, "onnxruntime-openvino==1.24.1", *pins], check=True)
     site.configure(
         more='[providers.cpu]\n[providers.openvino]\npython = "venvs/openvino/bin/python"\n'
         '[providers.spare]\nname = "CPUExecutionProvider"\n'

@@ -3,11 +3,13 @@
 import itertools
 import json
 import shutil
+import types
 
 import numpy as np
 import pytest
 from PIL import Image
 
+from onnxd.messages import Drop, StageError
 from sites import assert_close, normal
 from torch_models import WORDS, bert, build, definition, drop, torch
 
@@ -72,7 +74,7 @@ def write_checkpoints(site, inbox, models):
     import torchvision
 
     models["named"] = model = torchvision.models.squeezenet1_1(num_classes=7).eval()
-    for name in ("named", "bare", "factory"):
+    for name in ("named", "factory"):
         torch.save({"model_state_dict": model.state_dict(), "epoch": 3}, inbox / f"{name}.pt")
     (inbox / "named.toml").write_text('architecture = "torchvision:squeezenet1_1"')
     (inbox / "factory.toml").write_text('architecture = "torchvision.models:squeezenet1_1"')
@@ -99,7 +101,7 @@ def done(shared_site):
     with site.daemon():
         site.models["sharded"] = bert(inbox / "sharded", max_shard_size="20KB")
         site.before = {path: path.lstat().st_ctime_ns for path in inbox.rglob("*")}
-        site.wait_until_done(15)
+        site.wait_until_done(14)
     return site
 
 
@@ -166,12 +168,21 @@ def test_an_architecture_stands_in_for_a_definition(done):
     assert_close(done.answer("named", x=images)["output"], expected)
 
 
+def test_bare_weights_fail_with_the_architecture_that_fits(done, monkeypatch):
+    from onnxd.worker.export.formats import architectures, checkpoint
+
+    monkeypatch.delitem(architectures._LIBRARIES, "timm")  # Its thousand models take 20 seconds.
+    request = types.SimpleNamespace(drop=Drop("bare", "bare.pt", "file"), weights=None)
+    with pytest.raises(StageError) as raised:
+        checkpoint.from_weights(request, "bare.pt", done.models["named"].state_dict(), None)
+    assert 'architecture = "torchvision:squeezenet1_1"' in raised.value.failure.hint
+
+
 @pytest.mark.parametrize(
     ("model", "words"),
     {
         "shallow": "unexpected: bert.encoder.layer.1",
         "unweighted": "model.safetensors",
-        "bare": 'architecture = "torchvision:squeezenet1_1"',
         "factory": "security.code",
         "undefined": "undefined.py|build_model()",
         "cut-checkpoint": "truncated",

@@ -25,7 +25,17 @@ from onnxd.executors import Invocation, sandbox
 from onnxd.executors.machine_lock import machine_lock
 from onnxd.executors.mounts import Mounts, sanitize
 from onnxd.executors.server import Log, Server
-from onnxd.messages import IN_SANDBOX, WORK, Export, Failure, Outcome, Request, StageError, wire
+from onnxd.messages import (
+    IN_SANDBOX,
+    WORK,
+    Export,
+    Exported,
+    Failure,
+    Outcome,
+    Request,
+    StageError,
+    wire,
+)
 
 SANDBOXES = "sandboxes"
 _OUTCOME = "outcome.json"
@@ -53,7 +63,7 @@ class LocalExecutor:
         self._hidden = config.private if hidden is None else hidden
         self._config, self._sandboxes = config, sandboxes or config.paths.state / SANDBOXES
         self._servers: dict[tuple[Path, tuple[Path, ...], str], Server] = {}
-        self._exports: set[str] = set()
+        self._exported: set[str] = set()
         self._mounts: Mounts | None = None
         self._sandboxed = False
         gigabytes = config.limits.memory_gb
@@ -107,7 +117,7 @@ class LocalExecutor:
 
     def close(self) -> None:
         self._kill()
-        self._exports.clear()
+        self._exported.clear()
         if self._mounts:
             self._mounts.remove()
             self._mounts = None
@@ -135,6 +145,8 @@ class LocalExecutor:
             raise StageError("crash", _death(status), "Read its log.", command=again) from None
         if isinstance(result, Failure):
             raise StageError(**asdict(result) | {"command": again * (result.kind == "unexpected")})
+        if isinstance(result, Exported) and "torch" in result.versions:
+            self._exported.add("pretrained" if "transformers" in result.versions else "file")
         return result
 
     def _preload(self, request: object) -> str:
@@ -143,9 +155,10 @@ class LocalExecutor:
             return ""
         if request.drop.source.lower().endswith(".onnx"):
             return ""
-        again = request.drop.kind in self._exports
-        self._exports.add(request.drop.kind)
-        return request.drop.kind * again
+        # The server for Hugging Face folders has all that the one for checkpoints has.
+        return next(
+            (kind for kind in ("pretrained", request.drop.kind) if kind in self._exported), ""
+        )
 
     def _reproduce_command(self, request: Path, invocation: Invocation) -> str:
         words = [sys.executable, "-m", "onnxd", "reproduce", str(request)]
