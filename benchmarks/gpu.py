@@ -14,7 +14,8 @@ import transformers as hf
 
 import onnxd
 from harness import scratch_site
-from onnxd.messages import CUDA, Session
+from onnxd.messages import Session
+from onnxd.runtime import CUDA
 from onnxd.worker import sessions
 from onnxd.worker.benchmark import timing
 

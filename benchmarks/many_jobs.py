@@ -70,9 +70,9 @@ with scratch_site() as site:
         run = {"cwd": site.root, "check": True, "capture_output": True}
         report(f"onnxd {' '.join(words)}", lambda c=command, r=run: subprocess.run(c, **r))
     config = load_config(site.root / "config.toml")
-    outlets = Notifications(config, Queue(open_for_writing(config.paths.state)))
-    outlets.write_index()
-    report("index.html again, as after each job", outlets.write_index)
-    assert not outlets.problems
+    notifications = Notifications(config, Queue(open_for_writing(config.paths.state)))
+    notifications.write_index()
+    report("index.html again, as after each job", notifications.write_index)
+    assert not notifications.problems
     for query in QUERIES:
         report(query, lambda query=query: site.rows(query))

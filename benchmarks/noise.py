@@ -8,8 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from onnxd.config.effort import EFFORTS
-from onnxd.messages import Session
-from onnxd.search.candidate import is_gain
+from onnxd.messages import Session, is_gain
 from onnxd.worker import sessions
 from onnxd.worker.benchmark import timing
 from onnxd.worker.example import write_example
@@ -26,4 +25,4 @@ with tempfile.TemporaryDirectory() as folder:
         baseline = partial(one.session.run, None)
         timings += timing.measure(baseline, [other.run], feeds, effort.prove, min_runs=2)
 print(" ".join(f"{found.speedup:.2f}" for found in timings))
-print(f'"No gain" {sum(not is_gain(found) for found in timings)} times in 20 (target: 19)')
+print(f'"No gain" {sum(not is_gain(found.speedup_low) for found in timings)} times in 20 (target: 19)')

@@ -10,11 +10,11 @@ from contextlib import ExitStack
 
 import numpy as np
 import onnx
+import onnxruntime as ort
 from onnx.backend.test.loader import load_model_tests
 
 import onnxd
 from harness import scratch_site
-from onnxd.runtime import ort
 
 CONFIG = '[providers.cpu]\n[model]\neffort = "quick"\nthreads = 1'
 

@@ -56,7 +56,7 @@ class LocalExecutor:
     def __init__(
         self, config: Config, sandboxes: Path | None = None, hidden: Sequence[Path] | None = None
     ) -> None:
-        """`slots` must be on the file system of the jobs' folders.
+        """`sandboxes` must be on the file system of the jobs' folders.
 
         Workers never see what is `hidden`, even inside a folder that is readable.
         """

@@ -1,1 +1,1 @@
-"""Assemble a version, publish it by one rename, and explain failures."""
+"""Publish a version by one rename, with its pages, and explain failures."""

@@ -46,16 +46,16 @@ class ModelFolder:
     def versions(self) -> list[int]:
         return sorted(int(p.name) for p in self.path.glob("[0-9]*") if p.name.isdecimal())
 
-    def publish(self, assembled: Path, version: int, heartbeat: Callable[[], None]) -> Path:
+    def publish(self, built: Path, version: int, heartbeat: Callable[[], None]) -> Path:
         # Staged here, because a rename cannot cross from the state's mount to the outbox's.
         staging, target = self.path / ".staging", self.path / str(version)
         self._make()
         shutil.rmtree(staging, ignore_errors=True)
         try:
             # File by file, since a copy of the whole tree would hide why it failed.
-            for source in [assembled, *sorted(assembled.rglob("*"))]:
+            for source in [built, *sorted(built.rglob("*"))]:
                 heartbeat()
-                path = staging / source.relative_to(assembled)
+                path = staging / source.relative_to(built)
                 path.mkdir() if source.is_dir() else shutil.move(source, path)
             for path in [*staging.rglob("*"), staging]:
                 path.chmod(0o755 if path.is_dir() else 0o644)

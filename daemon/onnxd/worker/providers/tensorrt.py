@@ -35,7 +35,7 @@ def _uncovered(names: list[str], why: str) -> StageError:
     return StageError(
         "profile",
         f"TensorRT needs the shapes of {listed(names)}, but {why}.",
-        f"Give them in {', '.join(_OPTIONS.values())} under [probe.tensorrt.options], or "
+        f"Give them in {', '.join(_OPTIONS.values())} under [providers.tensorrt.options], or "
         "keep their operators out of TensorRT with trt_op_types_to_exclude.",
     )
 
