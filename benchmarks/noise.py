@@ -25,4 +25,6 @@ with tempfile.TemporaryDirectory() as folder:
         baseline = partial(one.session.run, None)
         timings += timing.measure(baseline, [other.run], feeds, effort.prove, min_runs=2)
 print(" ".join(f"{found.speedup:.2f}" for found in timings))
-print(f'"No gain" {sum(not is_gain(found.speedup_low) for found in timings)} times in 20 (target: 19)')
+print(
+    f'"No gain" {sum(not is_gain(found.speedup_low) for found in timings)} times in 20 (target: 19)'
+)

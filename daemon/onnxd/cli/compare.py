@@ -11,11 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from onnxd.cli.common import (
-    ConfigFile,
-    configured,
-    stop,
-)
+from onnxd.cli.common import ConfigFile, configured, stop
 from onnxd.cli.output import console, grid, spinner, write_csv
 from onnxd.outbox import phrases
 

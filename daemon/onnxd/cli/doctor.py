@@ -10,10 +10,7 @@ from typing import TYPE_CHECKING
 
 import typer
 
-from onnxd.cli.common import (
-    ConfigFile,
-    configured,
-)
+from onnxd.cli.common import ConfigFile, configured
 from onnxd.cli.output import console, grid
 from onnxd.messages import Failure
 

@@ -7,10 +7,7 @@ from typing import Annotated
 
 import typer
 
-from onnxd.cli.common import (
-    configured,
-    stop,
-)
+from onnxd.cli.common import configured, stop
 
 
 def init(

@@ -4,12 +4,7 @@ from typing import Annotated
 
 import typer
 
-from onnxd.cli.common import (
-    ConfigFile,
-    configured,
-    say,
-    writing,
-)
+from onnxd.cli.common import ConfigFile, configured, say, writing
 
 
 def prune(

@@ -5,11 +5,7 @@ from typing import Annotated
 
 import typer
 
-from onnxd.cli.common import (
-    ConfigFile,
-    configured,
-    stop,
-)
+from onnxd.cli.common import ConfigFile, configured, stop
 
 
 def query(

@@ -7,13 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
-from onnxd.cli.common import (
-    ConfigFile,
-    configured,
-    find_job,
-    require_owner,
-    stop,
-)
+from onnxd.cli.common import ConfigFile, configured, find_job, require_owner, stop
 from onnxd.messages import Request, StageError, wire
 from onnxd.outbox.phrases import printable
 

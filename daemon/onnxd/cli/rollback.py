@@ -4,14 +4,7 @@ from typing import Annotated
 
 import typer
 
-from onnxd.cli.common import (
-    ConfigFile,
-    configured,
-    find_job,
-    require_owner,
-    say,
-    writing,
-)
+from onnxd.cli.common import ConfigFile, configured, find_job, require_owner, say, writing
 
 
 def rollback(

@@ -8,11 +8,7 @@ from typing import Annotated
 
 import typer
 
-from onnxd.cli.common import (
-    ConfigFile,
-    configured,
-    stop,
-)
+from onnxd.cli.common import ConfigFile, configured, stop
 
 
 def run(

@@ -9,13 +9,7 @@ from typing import Annotated
 
 from rich.table import Table
 
-from onnxd.cli.common import (
-    JOB_NAME,
-    AsJson,
-    ConfigFile,
-    configured,
-    find_job,
-)
+from onnxd.cli.common import JOB_NAME, AsJson, ConfigFile, configured, find_job
 from onnxd.cli.output import console, grid
 from onnxd.outbox.phrases import kind, ms, size, times, with_certainty
 from onnxd.store import reading, reports

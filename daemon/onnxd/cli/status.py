@@ -14,11 +14,7 @@ import typer
 from rich.console import Group, RenderableType
 from rich.text import Text
 
-from onnxd.cli.common import (
-    AsJson,
-    ConfigFile,
-    configured,
-)
+from onnxd.cli.common import AsJson, ConfigFile, configured
 from onnxd.cli.output import console, grid
 from onnxd.outbox import phrases
 from onnxd.store import reading, reports

@@ -51,12 +51,7 @@ def test_the_queue_follows_its_model_under_random_operations(tmp_path, seed):
             job = jobs[rng.choice(list(jobs))]
             version = Path(str(queue.last_version(job.drop.model) + 1))
             before, after, call, arguments = {
-                "succeed": (
-                    "running",
-                    "succeeded",
-                    queue.succeed,
-                    (job, Published(version), int),
-                ),
+                "succeed": ("running", "succeeded", queue.succeed, (job, Published(version), int)),
                 "fail": (
                     "running",
                     "failed",

@@ -164,8 +164,6 @@ class _Verification:
             notes=tuple(self.notes),
             versions=sessions.versions() | {"onnx": onnx.__version__} | source.hints.versions,
             sample_hints=SampleHints(
-                clues.classifier,
-                tuple(source.hints.label_names),
-                source.hints.image_defaults,
+                clues.classifier, tuple(source.hints.label_names), source.hints.image_defaults
             ),
         )
