@@ -58,19 +58,11 @@ def _surroundings(config: Config) -> Iterator[Finding]:
         else:
             yield name, "FAILS", f"this user cannot use {nearest} as a folder; check `ls -ld` on it"
     if _version("onnxruntime") and _version("onnxruntime-gpu"):
-        yield (
-            "runtime",
-            "FAILS",
-            "onnxruntime and onnxruntime-gpu overwrite each other; uninstall both, "
-            "then install one",
-        )
+        advice = "uninstall both, then install one"
+        yield "runtime", "FAILS", f"onnxruntime and onnxruntime-gpu overwrite each other; {advice}"
     for package, extra in _EXTRAS.items():
-        version = _version(package)
-        yield (
-            package,
-            "ok" if version else "absent",
-            version or f'install the "{extra}" extra to use it',
-        )
+        version, advice = _version(package), f'install the "{extra}" extra to use it'
+        yield package, "ok" if version else "absent", version or advice
 
 
 def _code(policy: str) -> Finding:
@@ -98,11 +90,8 @@ def _fleet(config: Config) -> Iterator[Finding]:
     with closing(Link(config.fleet, logs=False)) as link:
         obstacle, members = link.obstacle, sorted(link.members.values(), key=lambda m: m.name)
     if obstacle:
-        yield (
-            "scheduler",
-            "FAILS",
-            f"{obstacle}. Check that it runs{', and the certificates' * config.fleet.uses_tls}.",
-        )
+        also = ", and the certificates" * config.fleet.uses_tls
+        yield "scheduler", "FAILS", f"{obstacle}. Check that it runs{also}."
         return
     yield "scheduler", "works", str(config.fleet.scheduler)
     if not members:
@@ -117,9 +106,7 @@ def _fleet(config: Config) -> Iterator[Finding]:
         text = member.refusal or f"{member.address}: {'; '.join(offers)}"
         yield f"worker {member.name}", "REFUSED" if member.refusal else "ready", text
     serving = {
-        name: [
-            member.name for member in members if wanted_resource(config, name) in member.resources
-        ]
+        name: [own.name for own in members if wanted_resource(config, name) in own.resources]
         for name in config.providers
     }
     for name, workers in serving.items():

@@ -24,15 +24,11 @@ def rollback(
     with configured(config) as settings:
         require_owner(settings)
         named = find_job(settings, model, by_number=False)
-        name, version = (
-            named["model"],
-            named["version"] if "/" in model and version is None else version,
-        )
+        name = named["model"]
+        version = named["version"] if "/" in model and version is None else version
         with writing(settings) as queue:
-            outbox, notifications = (
-                ModelFolder(settings.paths.outbox, name),
-                Notifications(settings, queue),
-            )
+            outbox = ModelFolder(settings.paths.outbox, name)
+            notifications = Notifications(settings, queue)
             job_id, before, after = queue.roll_back(name, version, outbox.point_latest)
             say(f"{name}: latest is now version {after}, and was {before}.")
             if loss := find_job(settings, str(job_id))["regression"]:

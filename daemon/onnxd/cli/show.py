@@ -39,10 +39,8 @@ def _summary(job: Row) -> Iterator[tuple[str, str]]:
                 yield side * (not index), f"{port['name']}: {kind(port)}"
         samples = f"; {export['tune_samples']} samples tune, {export['judge_samples']} judge"
         yield "evidence", export["evidence"] + samples * bool(export["judge_samples"])
-        yield (
-            "verified",
-            f"at {', '.join(export['shapes'])}; the export is off by {export['error']:.1e}",
-        )
+        shapes = ", ".join(export["shapes"])
+        yield "verified", f"at {shapes}; the export is off by {export['error']:.1e}"
         yield from (("note", note) for note in export["notes"])
     for change in job["changes"]:
         yield "change", f"{change['provider']}: {change['summary']}"
@@ -78,49 +76,36 @@ def _winner(rows: list[Row], path: str | None) -> Iterator[tuple[str, str]]:
     if best["attention_blocks"]:
         yield "attention", f"{best['attention_fused']} of {best['attention_blocks']} blocks fused"
     starts = {"baseline": "baseline_", ".onnx": "", ".ort": "ort_"}
-    yield (
-        "load + first run",
-        ", ".join(
-            f"{name} {ms(best[f'{key}load_ms'])} + {ms(best[f'{key}first_run_ms'])} ms"
-            for name, key in starts.items()
-            if best[f"{key}load_ms"] is not None
-        ),
+    loads = (
+        f"{name} {ms(best[f'{key}load_ms'])} + {ms(best[f'{key}first_run_ms'])} ms"
+        for name, key in starts.items()
+        if best[f"{key}load_ms"] is not None
     )
-    yield (
-        "nodes",
-        ", ".join(f"{count} on {name}" for name, count in best["placement"].items()) or "none",
-    )
+    yield "load + first run", ", ".join(loads)
+    yield "nodes", ", ".join(f"{n} on {name}" for name, n in best["placement"].items()) or "none"
     yield "slowest", ", ".join(f"{o['operator']} {o['share']:.0%}" for o in best["operators"][:4])
     use = f'onnxd.load("{path}", "{best["provider"]}"), or load() in its run.py'
     yield "use", use if path else "this version was pruned"
+
+
+def _cells(row: Row) -> tuple[str, ...]:
+    name = row["variant"].replace("+", " +")
+    return name, row["status"], ms(row["p50_ms"]), times(row["speedup"]), row["reason"]
 
 
 def _print_job(job: Row) -> None:
     out = console()
     state = f"published as version {job['version']}" if job["version"] else job["state"]
     state += ", which is latest" * job["is_latest"]
-    out.print(
-        f"Job {job['id']}: {job['model']}, {state}"
-        + (f" ({job['stage']})" if job["stage"] else ""),
-        style="bold",
-    )
+    state += f" ({job['stage']})" if job["stage"] else ""
+    out.print(f"Job {job['id']}: {job['model']}, {state}", style="bold")
     out.print(grid(_summary(job)))
     for provider, group in itertools.groupby(job["results"], key=lambda row: row["provider"]):
         rows = list(group)
         if rows[0]["variant"] is None:
             out.print(f"\n{provider}: skipped, {rows[0]['reason']}")
             continue
-        cells = [
-            (
-                r["variant"].replace("+", " +"),
-                r["status"],
-                ms(r["p50_ms"]),
-                times(r["speedup"]),
-                r["reason"],
-            )
-            for r in rows
-            if r["is_opt"]
-        ]
+        cells = [_cells(row) for row in rows if row["is_opt"]]
         out.print()
         out.print(grid(cells, (provider, "status", "ms", "speed", "reason"), right=(2, 3)))
         if published := [row for row in rows if row["status"] == "published"]:

@@ -87,13 +87,15 @@ def _line(text: str, style: str = "") -> Text:
     return Text(phrases.printable(text), style)
 
 
-def _outcome(job: Row) -> str:
+def _cells(job: Row) -> tuple[str, ...]:
     def winner(row: Row) -> str:
         accuracy = "" if row["accuracy"] is None else f", accuracy {row['accuracy']:.1%}"
         return f"{row['provider']}: {phrases.ms(row['p50_ms'])} ms, {phrases.speed(row)}{accuracy}"
 
     winners = "; ".join(map(winner, job["published"])) + "; REGRESSION" * bool(job["regression"])
-    return winners or job["failure"] or job["stage"] or ""
+    outcome = winners or job["failure"] or job["stage"] or ""
+    version = f"{job['version'] or ''}{' *'[job['is_latest']]}"
+    return str(job["id"]), job["model"], version, job["state"], outcome
 
 
 def _parts(report: Row, inbox: Path) -> Iterator[RenderableType]:
@@ -104,16 +106,7 @@ def _parts(report: Row, inbox: Path) -> Iterator[RenderableType]:
     if not report["jobs"]:
         yield _line(f"No jobs yet. Start `onnxd run`, and drop a model into {inbox}")
         return
-    rows = [
-        (
-            str(j["id"]),
-            j["model"],
-            f"{j['version'] or ''}{' *'[j['is_latest']]}",
-            j["state"],
-            _outcome(j),
-        )
-        for j in report["jobs"]
-    ]
+    rows = map(_cells, report["jobs"])
     yield grid(rows, ("job", "model", "version", "state", "result"), right=(0, 2))
     counts = ", ".join(f"{count} {state}" for state, count in report["counts"].items() if count)
     yield _line(counts + "; * is latest" * any(job["is_latest"] for job in report["jobs"]))

@@ -101,10 +101,8 @@ def _follow(db: Connection, job_id: int, runner: _Runner) -> None:
                 if reports.progress(db, job_id)["ended"]:
                     continue
                 raise
-            tell(
-                paused or job["stage"] or job["state"],
-                paused or (job["stage"] and job["is_waiting"]),
-            )
+            waiting = paused or (job["stage"] and job["is_waiting"])
+            tell(paused or job["stage"] or job["state"], waiting)
             time.sleep(_POLL_SECONDS)
 
 

@@ -21,43 +21,21 @@ from onnxd.config.schema import (
 )
 
 T = TypeVar("T", bound=Table)
-_OPTIONAL_PATHS = [
-    ("triton", "repository"),
-    ("metrics", "file"),
-    *(("fleet", key) for key in ("ca", "certificate", "key", "lock")),
-]
 
 
 def load_config(path: Path | None) -> Config:
     """Read `path`, else ./config.toml, else use the defaults. Paths come back absolute."""
     if path is None and Path("config.toml").exists():
         path = Path("config.toml")
-    config = _validate(Config, _read(path, str(path)), str(path)) if path else Config()
-    base = path.absolute().parent if path else Path.cwd()
-    paths = {key: (base / value.expanduser()).resolve() for key, value in config.paths}
+    given, base = (_read(path, str(path)), path.absolute().parent) if path else ({}, Path.cwd())
+    config = _validate(Config, {"paths": {}} | given, str(path), base)
+    paths, repository = dict(config.paths), config.triton.repository
     for key in ("outbox", "state"):
         if paths[key].is_relative_to(paths["inbox"]):
             raise ConfigError(f"{path}: paths.{key} is inside paths.inbox; give it its own folder")
-    # Not resolved: an environment's python is a link to the one that it was made from.
-    providers = {
-        key: p.model_copy(update={"python": p.python and base / p.python.expanduser()})
-        for key, p in config.providers.items()
-    }
-    update: dict[str, Any] = {"paths": Paths(**paths)}
-    update |= {"providers": providers} if "providers" in config.model_fields_set else {}
-    for table, key in (("inbox", "link_targets"), ("security", "readable")):
-        given = getattr(config, table)
-        folders = tuple((base / folder.expanduser()).resolve() for folder in getattr(given, key))
-        update[table] = given.model_copy(update={key: folders})
-    for table, key in _OPTIONAL_PATHS:
-        given = update.get(table, getattr(config, table))
-        if place := getattr(given, key, None):
-            update[table] = given.model_copy(update={key: (base / place.expanduser()).resolve()})
-    config = config.model_copy(update=update)
-    if (repository := config.triton.repository) and any(
-        repository.is_relative_to(own) or own.is_relative_to(repository) for own in paths.values()
-    ):
-        raise ConfigError(f"{path}: triton.repository overlaps [paths]; give it its own folder")
+    for own in paths.values():
+        if repository and (repository.is_relative_to(own) or own.is_relative_to(repository)):
+            raise ConfigError(f"{path}: triton.repository overlaps [paths]; give it its own folder")
     config._file = path and path.absolute()
     return config
 
@@ -94,9 +72,9 @@ def _read(path: Path, name: str) -> dict[str, Any]:
         raise ConfigError(f"{name}: is not valid TOML: {error}") from error
 
 
-def _validate(table: type[T], data: dict[str, Any], name: str) -> T:
+def _validate(table: type[T], data: dict[str, Any], name: str, base: Path | None = None) -> T:
     try:
-        return table.model_validate(data)
+        return table.model_validate(data, context=base)
     except ValidationError as error:
         problems = []
         for problem in error.errors():

@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal, Self
 from urllib.parse import urlsplit
 
 from pydantic import (
+    AfterValidator,
     BaseModel,
     BeforeValidator,
     ConfigDict,
@@ -16,6 +17,7 @@ from pydantic import (
     NonNegativeFloat,
     NonNegativeInt,
     PositiveFloat,
+    ValidationInfo,
     create_model,
     model_validator,
 )
@@ -34,7 +36,15 @@ Share = Annotated[float, Field(gt=0, le=1)]
 Effort = Literal["quick", "standard", "thorough"]
 _listed = BeforeValidator(lambda value: value if isinstance(value, list | tuple) else [value])
 _split = BeforeValidator(lambda value: shlex.split(value) if isinstance(value, str) else value)
-Folders = Annotated[tuple[Path, ...], _listed]
+
+
+def _from_base(path: Path, info: ValidationInfo) -> Path:
+    return Path(info.context or "", path.expanduser())
+
+
+Absolute = Annotated[Path, AfterValidator(_from_base)]
+Resolved = Annotated[Absolute, AfterValidator(lambda path: path.resolve())]
+Folders = Annotated[tuple[Resolved, ...], _listed]
 MAX_OPTIONS_BYTES = 16_384
 
 
@@ -133,9 +143,10 @@ class Options(Table):
 
 
 class Paths(Table):
-    inbox: Path = Path("inbox")
-    outbox: Path = Path("outbox")
-    state: Path = Path("state")
+    model_config = ConfigDict(validate_default=True)
+    inbox: Resolved = Path("inbox")
+    outbox: Resolved = Path("outbox")
+    state: Resolved = Path("state")
 
     @property
     def timing_cache(self) -> Path:
@@ -180,7 +191,7 @@ class Limits(Table):
 
 
 class Triton(Table):
-    repository: Path | None = None
+    repository: Resolved | None = None
     provider: str | None = None
 
 
@@ -190,13 +201,14 @@ class Hook(Table):
 
 
 class Metrics(Table):
-    file: Path | None = None
+    file: Resolved | None = None
 
 
 class Provider(Table):
     required: bool = False
     name: str | None = None
-    python: Path | None = None
+    # Not resolved: an environment's python is a link to the one that it was made from.
+    python: Absolute | None = None
     device_id: NonNegativeInt | None = None
     options: dict[str, str | bool | int] = {}
     cache_option: str | None = None
@@ -205,13 +217,13 @@ class Provider(Table):
 
 class Fleet(Table):
     scheduler: str | None = None
-    ca: Path | None = None
-    certificate: Path | None = None
-    key: Path | None = None
+    ca: Resolved | None = None
+    certificate: Resolved | None = None
+    key: Resolved | None = None
     wait_seconds: PositiveFloat = 600
     classes: Annotated[tuple[Name, ...], _listed] = ()
     cache_gb: NonNegativeFloat = 50
-    lock: Path = Path("/dev/shm/onnxd-turns")
+    lock: Resolved = Path("/dev/shm/onnxd-turns")
 
     @property
     def uses_tls(self) -> bool:

@@ -92,11 +92,7 @@ class LocalExecutor:
 
     def _start(self, python: Path, devices: tuple[Path, ...], preload: str) -> Server:
         assert self._mounts
-        entry = [
-            str(Path(onnxd.__path__[0], "worker", "process", "standalone.py")),
-            "--serve",
-            preload,
-        ]
+        entry = str(Path(onnxd.__path__[0], "worker", "process", "standalone.py"))
         hidden = ("NOTIFY_SOCKET", IN_SANDBOX)
         environment = {name: value for name, value in os.environ.items() if name not in hidden}
         try:
@@ -104,7 +100,7 @@ class LocalExecutor:
             if self._sandboxed:
                 around = sandbox.command(self._config, self._mounts, python, devices, self._hidden)
                 environment = sandbox.environment()
-            command = [*around, str(python), "-P", *entry]
+            command = [*around, str(python), "-P", entry, "--serve", preload]
             return Server(command, environment | _ENVIRONMENT, self._sandboxed)
         except (OSError, subprocess.CalledProcessError) as error:
             why = error.strerror if isinstance(error, OSError) else "it is not Python 3.11 or later"

@@ -24,9 +24,8 @@ def installation(config: Config) -> str:
     """Changes with whatever could change a provider's facts, and takes milliseconds to tell."""
     folders = [Path(folder) for folder in sys.path[1:] if folder]
     for provider in config.providers.values():
-        folders += (
-            provider.python.parent.parent.glob("lib/*/site-packages") if provider.python else ()
-        )
+        if provider.python:
+            folders += provider.python.parent.parent.glob("lib/*/site-packages")
     packages = {
         path.name
         for folder in folders

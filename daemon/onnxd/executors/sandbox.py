@@ -85,12 +85,6 @@ def command(
             words += [*(empty if private.is_dir() else ["--ro-bind", os.devnull]), str(private)]
     for device in devices:
         words += ["--dev-bind", str(device), str(device)]
-    words += [
-        "--ro-bind",
-        str(mounts.readable),
-        JOB,
-        "--bind",
-        str(mounts.writable),
-        f"{JOB}/{WORK}",
-    ]
+    words += ["--ro-bind", str(mounts.readable), JOB]
+    words += ["--bind", str(mounts.writable), f"{JOB}/{WORK}"]
     return [*words, "--remount-ro", "/dev", "--remount-ro", "/", "--chdir", "/"]

@@ -91,12 +91,9 @@ class RemoteCall:
 
     def _target(self, name: str) -> Path:
         """Each worker numbers its own logs."""
-        own = (
-            name.replace("logs/", f"logs/{self._lease.name}/", 1)
-            if name.startswith("logs/")
-            else name
-        )
-        return files.inside(self._stages.folder, own)
+        if name.startswith("logs/"):
+            name = name.replace("logs/", f"logs/{self._lease.name}/", 1)
+        return files.inside(self._stages.folder, name)
 
     def _fetch(self, blobs: Mapping[str, Blob]) -> None:
         self._enter(Place("fetch", self._provider))

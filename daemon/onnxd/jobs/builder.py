@@ -93,13 +93,10 @@ class VersionBuilder:
             raise self._no_candidate(done[-1])
         stages = self.stages
         stages.enter(Place("publish"))
-        number = (
-            max([self._queue.last_version(stages.job.drop.model), *self._outbox.versions()]) + 1
-        )
-        folder = version_files.finalize(
-            stages, self._prepared.exported, self._manifest(number, done)
-        )
-        return self._outbox.publish(folder, number, stages.heartbeat)
+        last = max([self._queue.last_version(stages.job.drop.model), *self._outbox.versions()])
+        manifest = self._manifest(last + 1, done)
+        folder = version_files.finalize(stages, self._prepared.exported, manifest)
+        return self._outbox.publish(folder, manifest.version, stages.heartbeat)
 
     def _changes(self, done: list[Optimized], artifacts: dict[str, m.Artifact]) -> list[Change]:
         changes = [part.change for part in done if part.change]

@@ -37,12 +37,8 @@ class Lifecycle:
     def __init__(
         self, config: Config, queue: Queue, dispatcher: Dispatcher, heartbeat: Callable[[], None]
     ) -> None:
-        self.config, self.queue, self.dispatcher, self.heartbeat = (
-            config,
-            queue,
-            dispatcher,
-            heartbeat,
-        )
+        self.config, self.queue = config, queue
+        self.dispatcher, self.heartbeat = dispatcher, heartbeat
         self.failed = 0
         # Set when a job may have ended, which spares an idle loop the question.
         self.ended = threading.Event()

@@ -1,5 +1,6 @@
 """Fill the templates. Whatever comes from a drop is escaped, and the pages may load nothing."""
 
+import inspect
 from typing import Any
 
 import jinja2
@@ -23,20 +24,7 @@ _TEMPLATES = jinja2.Environment(
     lstrip_blocks=True,
     auto_reload=False,
 )
-_TEMPLATES.filters |= {
-    name: getattr(phrases, name)
-    for name in (
-        "ms",
-        "size",
-        "times",
-        "percent",
-        "likeness",
-        "with_certainty",
-        "speed",
-        "verdict",
-        "kind",
-    )
-}
+_TEMPLATES.filters |= dict(inspect.getmembers(phrases, inspect.isfunction))
 
 
 def render(template: str, **values: Any) -> str:

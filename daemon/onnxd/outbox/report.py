@@ -14,12 +14,7 @@ from onnxd.outbox import charts, pages, phrases
 from onnxd.outbox.phrases import Row
 
 FILE = "report.html"
-_LEVELS = {
-    "disabled": "level-disabled",
-    "basic": "level-basic",
-    "extended": "level-extended",
-    "all": "baseline",
-}
+_LEVELS = {own: f"level-{own}" for own in ("disabled", "basic", "extended")} | {"all": "baseline"}
 _ORDER = ("published", "passed", "rejected", "failed", "skipped")
 
 

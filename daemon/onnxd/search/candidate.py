@@ -5,20 +5,8 @@ from __future__ import annotations
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
+from onnxd import messages as m
 from onnxd.catalog.recipes import RECIPES, Recipe
-from onnxd.messages import (
-    Converted,
-    Evaluation,
-    Exported,
-    Proof,
-    Result,
-    Session,
-    Status,
-    Step,
-    Timing,
-    Tried,
-    is_gain,
-)
 
 BASELINE = "baseline"
 
@@ -28,12 +16,12 @@ class Plan:
     """How to make a candidate. `session` holds what differs from the baseline's settings."""
 
     name: str = BASELINE
-    steps: tuple[Step, ...] = ()
+    steps: tuple[m.Step, ...] = ()
     session: dict[str, Any] = field(default_factory=dict)
 
     def then(self, recipe: Recipe, name: str = "", **settings: Any) -> Plan:
         """`name` and `settings` lie over the recipe's own."""
-        step = [Step(recipe.name, recipe.settings | settings)] if recipe.rewrite else []
+        step = [m.Step(recipe.name, recipe.settings | settings)] if recipe.rewrite else []
         merged = {
             key: self.session.get(key, {}) | value if isinstance(value, dict) else value
             for key, value in recipe.session.items()
@@ -52,7 +40,7 @@ class Plan:
     def losses(self) -> set[str]:
         return {RECIPES[step.recipe].loss for step in self.steps}
 
-    def settings(self, baseline: Session) -> Session:
+    def settings(self, baseline: m.Session) -> m.Session:
         changes = {
             k: getattr(baseline, k) | v if isinstance(v, dict) else v
             for k, v in self.session.items()
@@ -64,15 +52,15 @@ class Plan:
 class Candidate:
     plan: Plan
     folder: str
-    status: Status = "skipped"
+    status: m.Status = "skipped"
     reason: str = ""
     tolerance: float = 0
     facts: dict[str, Any] = field(default_factory=dict)
-    tried: Tried | None = None
-    timing: Timing | None = None
-    evaluation: Evaluation | None = None
-    converted: Converted = field(default_factory=Converted)
-    proof: Proof | None = None
+    tried: m.Tried | None = None
+    timing: m.Timing | None = None
+    evaluation: m.Evaluation | None = None
+    converted: m.Converted = field(default_factory=m.Converted)
+    proof: m.Proof | None = None
 
     @property
     def passed(self) -> bool:
@@ -86,26 +74,19 @@ class Candidate:
 
     @property
     def gains(self) -> bool:
-        return self.timing is not None and is_gain(self.timing.speedup_low)
+        return self.timing is not None and m.is_gain(self.timing.speedup_low)
 
-    def end(self, status: Status, reason: str) -> Candidate:
+    def end(self, status: m.Status, reason: str) -> Candidate:
         self.status, self.reason = status, reason
         return self
 
-    def results(self, provider: str, exported: Exported, host: str) -> list[Result]:
+    def results(self, provider: str, exported: m.Exported, host: str) -> list[m.Result]:
         """One row for each shape that was timed, `opt` first."""
         recipe = asdict(self.plan) | {"facts": self.facts, "tolerance": self.tolerance or None}
         row: dict[str, Any] = {"recipe": recipe}
         if tried := self.tried:
-            measured = (
-                "error",
-                "size_bytes",
-                "gpu_bytes",
-                "copies",
-                "placement",
-                "attention_fused",
-            )
-            row |= {key: getattr(tried, key) for key in measured}
+            measured = ("error", "size_bytes", "gpu_bytes", "copies", "placement")
+            row |= {key: getattr(tried, key) for key in (*measured, "attention_fused")}
             row |= {"shape": exported.shapes[0], "attention_blocks": exported.attention_blocks}
             starts = {
                 "": tried.startup,
@@ -122,7 +103,7 @@ class Candidate:
             reason += f"; no .ort: {self.converted.obstacle}"
         if self.status == "published" and self.tried and self.tried.compiles_again:
             reason += "; its runtime compiles again at each load, despite the cache"
-        first = Result(provider, self.plan.name, self.status, reason, host, **row)
+        first = m.Result(provider, self.plan.name, self.status, reason, host, **row)
         if not self.proof or not self.proof.timings:
             return [replace(first, **asdict(self.timing)) if self.timing else first]
         proof = self.proof
@@ -130,14 +111,9 @@ class Candidate:
             replace(first, **asdict(timing), device_p50_ms=proof.device_p50_ms.get(timing.shape))
             for timing in proof.timings
         )
-        return [
-            replace(
-                opt,
-                operators=[asdict(operator) for operator in proof.operators[:10]],
-                baseline_operators=[asdict(operator) for operator in proof.baseline_operators[:10]],
-            ),
-            *(
-                replace(row, is_opt=0, metrics=(), error=proof.errors[row.shape or ""])
-                for row in others
-            ),
-        ]
+        profiles: dict[str, Any] = {
+            key: [asdict(operator) for operator in getattr(proof, key)[:10]]
+            for key in ("operators", "baseline_operators")
+        }
+        rest = (replace(r, is_opt=0, metrics=(), error=proof.errors[r.shape or ""]) for r in others)
+        return [replace(opt, **profiles), *rest]

@@ -49,18 +49,14 @@ def _settings(search: Search) -> dict[str, dict[str, Any]]:
 def explore_int8(search: Search, base: Plan) -> None:
     tuned: list[Candidate] = []
     for name, settings in _settings(search).items():
-        if tuned and (
-            _budget_used(tuned[0]) < _SAFE or search.seconds_left < search.effort.search / 2
-        ):
+        is_late = search.seconds_left < search.effort.search / 2
+        if tuned and (is_late or _budget_used(tuned[0]) < _SAFE):
             break
         candidate = _tune(search, base.then(_INT8, name, **settings))
         if candidate.evaluation is None:
             break
-        leads = (
-            tuned
-            and tuned[0].evaluation
-            and candidate.evaluation.error < _LEAD * tuned[0].evaluation.error
-        )
+        so_far = tuned[0].evaluation if tuned else None
+        leads = so_far and candidate.evaluation.error < _LEAD * so_far.error
         tuned.insert(0 if leads else len(tuned), candidate)
     if not tuned:
         return

@@ -111,11 +111,8 @@ class Search:
         return False
 
     def _lack_of_samples(self) -> str:
-        exported, needed, drop = (
-            self.exported,
-            self.options.accuracy.min_samples,
-            self.stages.job.drop,
-        )
+        exported, drop = self.exported, self.stages.job.drop
+        needed = self.options.accuracy.min_samples
         enough = f"drop {needed + needed // 4} or more"
         if not exported.judge_samples:
             in_folder = "/" in drop.source or drop.kind == "pretrained"
@@ -161,11 +158,8 @@ class Search:
             candidate.end("failed", self.stages.record_failure(error).message)
         if not candidate.passed:
             shutil.rmtree(self.stages.folder / candidate.folder, ignore_errors=True)
-        outcome = (
-            f"{candidate.speedup:.2f}×"
-            if candidate.passed and candidate.timing
-            else candidate.reason
-        )
+        timed = candidate.passed and candidate.timing
+        outcome = phrases.times(candidate.speedup) if timed else candidate.reason
         log.info(candidate.status, variant=plan.name, **{"result": outcome} if outcome else {})
         return candidate
 
@@ -209,10 +203,8 @@ class Search:
                 made, libraries = bundle.at(f"{WORK}/graphs/{key}"), self.session.libraries
                 request = m.Build(bundle, made.folder, step.recipe, step.settings, libraries)
                 files = [*bundle.paths, *made.paths]
-                self._built[key] = (
-                    made,
-                    self.stages.run(self.place("optimize", plan), request, files),
-                )
+                built = self.stages.run(self.place("optimize", plan), request, files)
+                self._built[key] = made, built
             bundle, built = self._built[key]
             if built.skipped and step in self._first_steps:
                 raise StageError("opset", built.skipped, "Export it with an older opset.")

@@ -3,7 +3,6 @@
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Protocol
 
 from onnxd.config import Config, require_fleet
 from onnxd.executors.local import LocalExecutor
@@ -17,32 +16,6 @@ _JOBS_PER_WORKER = 2
 _MAX_JOBS = 256
 
 
-class Runner(Protocol):
-    dispatcher: Dispatcher
-    active: dict[int, Job]
-
-    def obstacle(self) -> str | None:
-        """Why no job could run now."""
-
-    def adopts(self, config: Config) -> bool:
-        """Take up new settings in place, if it can."""
-
-    def has_room(self) -> bool: ...
-
-    def start(self, job: Job, run: Callable[[Job], None]) -> None: ...
-
-    def reap(self) -> Iterator[Job]:
-        """Those that have ended since. It raises what they raised."""
-
-    def expect(self, more: bool) -> None: ...
-
-    def close(self) -> None: ...
-
-
-def make_runner(config: Config, wake: Callable[[], None]) -> Runner:
-    return _Parallel(config, wake) if config.fleet.scheduler else _Serial(config)
-
-
 class _Serial:
     def __init__(self, config: Config) -> None:
         self._executor, self._needed_at = LocalExecutor(config), 0.0
@@ -51,9 +24,11 @@ class _Serial:
         self._ended: list[Job] = []
 
     def obstacle(self) -> str | None:
+        """Why no job could run now."""
         return None
 
     def adopts(self, config: Config) -> bool:
+        """Take up new settings in place, if it can."""
         return False
 
     def has_room(self) -> bool:
@@ -114,6 +89,7 @@ class _Parallel:
         self._futures[job.id].add_done_callback(lambda _: self._wake())
 
     def reap(self) -> Iterator[Job]:
+        """Those that have ended since. It raises what they raised."""
         for job_id in [job_id for job_id, future in self._futures.items() if future.done()]:
             job = self.active.pop(job_id)
             self._futures.pop(job_id).result()
@@ -125,3 +101,7 @@ class _Parallel:
     def close(self) -> None:
         self._threads.shutdown()
         self._link.close()
+
+
+def make_runner(config: Config, wake: Callable[[], None]) -> _Serial | _Parallel:
+    return _Parallel(config, wake) if config.fleet.scheduler else _Serial(config)

@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from sqlalchemy import Connection, Engine, Table, delete, func, insert, select, update
+from sqlalchemy import Connection, Engine, Select, Table, delete, func, insert, select, update
 
 from onnxd.messages import Change, Drop, Exported, Failure, Result, wire
 from onnxd.store import tables
@@ -86,10 +86,20 @@ class Queue:
     def __init__(self, engine: Engine) -> None:
         self.engine = engine
 
-    def fingerprints(self) -> dict[str, str]:
+    def _rows(self, query: Select[Any]) -> Sequence[Any]:
         with self.engine.begin() as db:
-            rows = db.execute(select(tables.seen.c.source, tables.seen.c.fingerprint))
-            return {row.source: row.fingerprint for row in rows}
+            return db.execute(query).all()
+
+    def _value(self, query: Select[Any]) -> Any:
+        return next((row[0] for row in self._rows(query.limit(1))), None)
+
+    def _update(self, job_id: int, *conditions: Any, **values: Any) -> bool:
+        statement = update(job).where(job.c.id == job_id, *conditions).values(values)
+        with self.engine.begin() as db:
+            return bool(db.execute(statement).rowcount)
+
+    def fingerprints(self) -> dict[str, str]:
+        return {row.source: row.fingerprint for row in self._rows(select(tables.seen))}
 
     def offer(
         self,
@@ -151,8 +161,7 @@ class Queue:
         return _job(db.execute(statement.returning(job)).one())
 
     def find(self, job_id: int) -> Job:
-        with self.engine.begin() as db:
-            return _job(db.execute(select(job).where(job.c.id == job_id)).one())
+        return _job(*self._rows(select(job).where(job.c.id == job_id)))
 
     def claim(
         self, but: Collection[int] = (), only: Collection[int] = (), busy: Collection[str] = ()
@@ -175,24 +184,20 @@ class Queue:
             return _job(row)
 
     def running(self) -> list[Job]:
-        with self.engine.begin() as db:
-            return [_job(row) for row in db.execute(select(job).where(job.c.state == "running"))]
+        return [_job(row) for row in self._rows(select(job).where(job.c.state == "running"))]
 
     def count_queued(self) -> int:
-        with self.engine.begin() as db:
-            return db.scalar(select(func.count()).where(job.c.state == "queued")) or 0
+        return int(self._value(select(func.count()).where(job.c.state == "queued")))
 
     def is_in(self, job_id: int, state: str) -> bool:
-        with self.engine.begin() as db:
-            return bool(db.scalar(select(job.c.state).where(job.c.id == job_id)) == state)
+        return bool(self._value(select(job.c.state).where(job.c.id == job_id)) == state)
 
     def published_copy(self, source: str) -> int | None:
         """The job that holds what this path last had, if it succeeded and its snapshot is kept."""
         last = select(tables.seen.c.digest).where(tables.seen.c.source == source).scalar_subquery()
         query = select(job).where(job.c.source == source, job.c.digest == last)
-        with self.engine.begin() as db:
-            row = db.execute(query.order_by(job.c.id.desc()).limit(1)).first()
-        return row.id if row and row.state == "succeeded" and row.kept else None
+        rows = self._rows(query.order_by(job.c.id.desc()).limit(1))
+        return next((row.id for row in rows if row.state == "succeeded" and row.kept), None)
 
     def requeue(self, job_id: int, interrupted: bool = False) -> None:
         """An interrupted job goes to the back, in case it is what brought the daemon down."""
@@ -202,14 +207,10 @@ class Queue:
 
     def retry(self, job_id: int) -> None:
         """Queue a failed or cancelled job again, or raise LookupError."""
-        again = {
-            "finished_at": None,
-            "interruptions": 0,
-            "is_news": 0,
-            "position": _last_position(),
-        }
+        again = {"finished_at": None, "interruptions": 0, "is_news": 0}
         with self.engine.begin() as db:
-            self._leave(db, job_id, ["failed", "cancelled"], state="queued", **again)
+            ended = ["failed", "cancelled"]
+            self._leave(db, job_id, ended, state="queued", position=_last_position(), **again)
             row = db.execute(select(job).where(job.c.id == job_id)).one()
             if not row.kept or row.digest is None:
                 raise LookupError(f"job {job_id} has no snapshot; change the drop, to start anew")
@@ -224,9 +225,7 @@ class Queue:
     def enter(self, job_id: int, place: Place, progress: str = "", waiting: bool = False) -> bool:
         """False if the job has been cancelled."""
         label = " ".join(filter(None, [*asdict(place).values(), progress]))
-        statement = update(job).where(job.c.id == job_id, job.c.state == "running")
-        with self.engine.begin() as db:
-            return bool(db.execute(statement.values(stage=label, is_waiting=waiting)).rowcount)
+        return self._update(job_id, job.c.state == "running", stage=label, is_waiting=waiting)
 
     def record_stage(self, job_id: int, place: Place, seconds: float, outcome: str) -> None:
         with self.engine.begin() as db:
@@ -234,18 +233,15 @@ class Queue:
 
     def record_export(self, job_id: int, exported: Exported, architecture: str) -> None:
         export = {key: value for key, value in asdict(exported).items() if key != "sample_hints"}
-        values = {"export": export, "architecture": architecture, "task": exported.task.name}
-        with self.engine.begin() as db:
-            db.execute(update(job).where(job.c.id == job_id).values(values))
+        self._update(job_id, export=export, architecture=architecture, task=exported.task.name)
 
     def last_winner(self, architecture: str, provider: str) -> tuple[Any, Any]:
         """The recipe that was last published for this architecture, and what it was built with."""
         result = tables.result
         query = select(result.c.recipe, job.c.environment).join(job).order_by(job.c.id.desc())
         won = (result.c.provider == provider, result.c.status == "published")
-        with self.engine.begin() as db:
-            row = db.execute(query.where(job.c.architecture == architecture, *won).limit(1)).first()
-        return (row.recipe, row.environment[provider]) if row else (None, None)
+        rows = self._rows(query.where(job.c.architecture == architecture, *won).limit(1))
+        return next(((row.recipe, row.environment[provider]) for row in rows), (None, None))
 
     def record_failure(self, job_id: int, place: Place, failure: Failure, log: Path | None) -> None:
         """A candidate or a provider failed; the job goes on."""
@@ -253,12 +249,10 @@ class Queue:
             self._failure(db, job_id, place, failure, log)
 
     def has_published(self) -> bool:
-        with self.engine.begin() as db:
-            return db.scalar(select(tables.latest.c.job_id).limit(1)) is not None
+        return self._value(select(tables.latest.c.job_id)) is not None
 
     def last_version(self, model: str) -> int:
-        with self.engine.begin() as db:
-            return db.scalar(select(func.max(job.c.version)).where(job.c.model == model)) or 0
+        return self._value(select(func.max(job.c.version)).where(job.c.model == model)) or 0
 
     def is_newest(self, candidate: Job) -> bool:
         """Whether `latest` should name this job: it follows the drops, not the finishes."""
@@ -268,8 +262,7 @@ class Queue:
     def is_chosen(self, model: str) -> bool:
         """Whether `latest` is where a person has put it."""
         query = select(tables.latest.c.reviewed).where(tables.latest.c.model == model)
-        with self.engine.begin() as db:
-            return bool(db.scalar(query))
+        return bool(self._value(query))
 
     def succeed(self, done: Job, published: Published, point: Callable[[int], object]) -> None:
         """`point` moves the `latest` link. It runs under the write lock, as in `roll_back`."""
@@ -320,12 +313,10 @@ class Queue:
     def unannounced(self) -> list[int]:
         """The jobs whose end the index, Triton and the hook have yet to hear of, in order."""
         query = select(job.c.id).where(job.c.is_news == 1).order_by(job.c.finished_at)
-        with self.engine.begin() as db:
-            return list(db.scalars(query))
+        return [row.id for row in self._rows(query)]
 
     def mark_announced(self, job_id: int) -> None:
-        with self.engine.begin() as db:
-            db.execute(update(job).where(job.c.id == job_id).values(is_news=0))
+        self._update(job_id, is_news=0)
 
     def fail(
         self,
@@ -343,9 +334,7 @@ class Queue:
     def _failure(
         self, db: Connection, job_id: int, place: Place, failure: Failure, log: Path | None
     ) -> None:
-        details = asdict(place) | {
-            key: getattr(failure, key) for key in ("kind", "message", "hint")
-        }
+        details = asdict(place) | {k: getattr(failure, k) for k in ("kind", "message", "hint")}
         _put(db, tables.failure, job_id=job_id, log=str(log) if log else None, **details)
 
     def _finish(self, db: Connection, job_id: int, before: str = "running", **values: Any) -> None:

@@ -15,37 +15,28 @@ def _job_id(**more: Any) -> Column[int]:
     return Column("job_id", Integer, ForeignKey("job.id"), nullable=False, **more)
 
 
+def _columns(kind: Any, names: str, **more: Any) -> list[Column[Any]]:
+    return [Column(name, kind, **more) for name in names.split()]
+
+
 job = Table(
     "job",
     metadata,
     Column("id", Integer, primary_key=True),
-    Column("model", Text, nullable=False),
-    Column("source", Text, nullable=False),
-    Column("digest", Text),
-    Column("parts", JSON, nullable=False),
-    Column("files", JSON, nullable=False),
-    Column("state", Text, nullable=False),
-    Column("stage", Text),
-    Column("attempts", Integer, nullable=False),
-    Column("interruptions", Integer, nullable=False),
+    *_columns(Text, "model source state created_at", nullable=False),
+    *_columns(Text, "digest stage path task regression started_at finished_at"),
+    *_columns(JSON, "parts files", nullable=False),
+    *_columns(Integer, "attempts interruptions", nullable=False),
+    *_columns(Integer, "version is_waiting held"),
     # Its place in the queue, and whether its folder in the state is still there.
     Column("turn", Integer, nullable=False, key="position"),
     Column("kept", Integer, nullable=False),
-    Column("version", Integer),
-    Column("path", Text),
-    Column("task", Text),
-    Column("is_waiting", Integer),
     Column("export", JSON),
     Column("architecture", Text, index=True),
     # By provider, the hardware and versions that built it; null for one that did not work.
     Column("environment", JSON),
-    Column("regression", Text),
-    Column("held", Integer),
     # Whether it has ended, and the index, Triton and the hook have yet to hear of it.
     Column("is_news", Integer, nullable=False, index=True),
-    Column("created_at", Text, nullable=False),
-    Column("started_at", Text),
-    Column("finished_at", Text),
     Index("ix_job_turn", "position"),
     Index("job_state", "state", "position"),
     Index("job_source", "source", "id"),
@@ -73,27 +64,6 @@ latest = Table(
     Column("reviewed", Integer),
 )
 
-stage = Table(
-    "stage",
-    metadata,
-    Column("id", Integer, primary_key=True),
-    _job_id(index=True),
-    Column("stage", Text, nullable=False),
-    Column("provider", Text),
-    Column("variant", Text),
-    Column("seconds", Float, nullable=False),
-    Column("outcome", Text),
-)
-
-failure = Table(
-    "failure",
-    metadata,
-    Column("id", Integer, primary_key=True),
-    _job_id(index=True),
-    *(Column(name, Text, nullable=False) for name in ("stage", "kind", "message", "hint")),
-    *(Column(name, Text) for name in ("provider", "variant", "log")),
-)
-
 
 @dataclass(frozen=True)
 class File:
@@ -109,17 +79,28 @@ class File:
 _TYPES: dict[Any, Any] = {float: Float, int: Integer, bool: Integer, Any: JSON(none_as_null=True)}
 
 
-def _rows_of_jobs(name: str, row: type, *more: SchemaItem) -> Table:
-    columns = (
-        Column(field, _TYPES.get((get_args(kind) or [kind])[0], Text))
-        for field, kind in get_type_hints(row).items()
-        if field != "metrics"
-    )
+def _fields(row: type) -> list[Column[Any]]:
+    kinds = {name: (get_args(kind) or [kind])[0] for name, kind in get_type_hints(row).items()}
+    return [Column(n, _TYPES.get(kind, Text)) for n, kind in kinds.items() if n != "metrics"]
+
+
+def _of_jobs(name: str, *items: SchemaItem) -> Table:
     key = Column("id", Integer, primary_key=True)
-    return Table(name, metadata, key, _job_id(index=True), *columns, *more)
+    return Table(name, metadata, key, _job_id(index=True), *items)
 
 
-result = _rows_of_jobs("result", Result, Index("result_status", "status", "job_id"))
-metric = _rows_of_jobs("metric", Measurement, Column("result_id", Integer, nullable=False))
-change = _rows_of_jobs("change", Change)
-file = _rows_of_jobs("file", File, Index("file_digest", "digest"))
+stage = _of_jobs(
+    "stage",
+    Column("stage", Text, nullable=False),
+    Column("seconds", Float, nullable=False),
+    *_columns(Text, "provider variant outcome"),
+)
+failure = _of_jobs(
+    "failure",
+    *_columns(Text, "stage kind message hint", nullable=False),
+    *_columns(Text, "provider variant log"),
+)
+result = _of_jobs("result", *_fields(Result), Index("result_status", "status", "job_id"))
+metric = _of_jobs("metric", *_fields(Measurement), Column("result_id", Integer, nullable=False))
+change = _of_jobs("change", *_fields(Change))
+file = _of_jobs("file", *_fields(File), Index("file_digest", "digest"))

@@ -238,6 +238,5 @@ def _link_targets(path: Path, depth: int) -> Iterator[Path]:
 
 def _problem(error: StageError) -> str:
     failure = error.failure  # The hint of these kinds is the log, which is about to go.
-    return (
-        f"{failure.message} {failure.hint * (failure.kind not in ('unexpected', 'crash'))}".strip()
-    )
+    hint = failure.hint * (failure.kind not in ("unexpected", "crash"))
+    return f"{failure.message} {hint}".strip()

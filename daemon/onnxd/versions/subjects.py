@@ -104,10 +104,8 @@ def _file(config: Config, path: Path, shown: Path) -> Subject:
         options = load_options(config, written, written.name) if written else config.model
     except ConfigError as error:
         raise LookupError(error) from error
-    bundle, session = (
-        m.Bundle(str(path.parent), (path.name,)),
-        m.Session(threads=options.threads or 0),
-    )
+    bundle = m.Bundle(str(path.parent), (path.name,))
+    session = m.Session(threads=options.threads or 0)
     entries, assets = (Entry("", "cpu", _runnable(bundle, session)),), tuple(map(Path, drop.assets))
     return Subject(name, None, path.parent, entries, options, samples, samples, assets)
 

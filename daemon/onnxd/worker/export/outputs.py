@@ -116,11 +116,8 @@ def evidence(probes: list[Probe], rules: Rules) -> tuple[Evidence, str | None]:
 
     more = "Drop real samples on which the model finds something."
     if empty := [name for name in names if not any(array.size for array in arrays(name))]:
-        return (
-            "none",
-            f'Output "{empty[0]}" was empty on every input, and empty outputs prove '
-            f"nothing. {more}",
-        )
+        why = "was empty on every input, and empty outputs prove nothing"
+        return "none", f'Output "{empty[0]}" {why}. {more}'
     if not any(
         a.dtype.kind in "OU" or a.astype(bool).any() for name in names for a in arrays(name)
     ):

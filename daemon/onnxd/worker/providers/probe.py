@@ -53,9 +53,8 @@ def describe_gpu(session: Session) -> Description:
 
 
 def describe(session: Session) -> Description:
-    hardware, versions = pkgutil.resolve_name(f"{__package__}.{provider_of(session).probe}")(
-        session
-    )
+    probe = pkgutil.resolve_name(f"{__package__}.{provider_of(session).probe}")
+    hardware, versions = probe(session)
     return hardware, sessions.versions() | versions
 
 

@@ -81,11 +81,6 @@ def _watch(graph: Path, axes: Mapping[str, int], libraries: tuple[str, ...]) -> 
         if parts:
             lows, highs, sums, kept = zip(*parts, strict=True)
             mean = np.sum(sums, axis=0) / counts[name]
-            result[name] = Channels(
-                np.min(lows, 0),
-                np.max(highs, 0),
-                mean,
-                np.concatenate(kept),
-                counts[name] / samples,
-            )
+            rows, rows_per_sample = np.concatenate(kept), counts[name] / samples
+            result[name] = Channels(np.min(lows, 0), np.max(highs, 0), mean, rows, rows_per_sample)
     return result

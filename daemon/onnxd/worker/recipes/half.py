@@ -87,10 +87,8 @@ def _choose(
         if node.op_type not in ("If", "Loop", "Scan") and not data.intersection(node.inputs):
             continue
         data.update(value for value in node.outputs if value in peaks)
-        if _takes_half(node, graph.opset_imports[""], kind) and node.op_type not in (
-            "Shape",
-            "Size",
-        ):
+        reads_shape = node.op_type in ("Shape", "Size")
+        if not reads_shape and _takes_half(node, graph.opset_imports[""], kind):
             read = (v for index, v in enumerate(node.inputs) if not _is_bias(node, index))
             if outside.intersection([*read, *node.outputs]):
                 kept += 1

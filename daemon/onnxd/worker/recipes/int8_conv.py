@@ -12,16 +12,9 @@ from onnxd.worker.recipes.int8_weights import balance, round_weights
 from onnxd.worker.values import Array
 
 Seen = dict[ir.Value, Channels]
+_POOLS = ("MaxPool", "AveragePool", "GlobalAveragePool")
 # Scaling a channel before these is the same as scaling it after.
-_SCALE_FREE = (
-    "Relu",
-    "LeakyRelu",
-    "MaxPool",
-    "AveragePool",
-    "GlobalAveragePool",
-    "Add",
-    "Identity",
-)
+_SCALE_FREE = (*_POOLS, "Relu", "LeakyRelu", "Add", "Identity")
 
 
 def _weights(node: ir.Node) -> tuple[Array, Array] | None:

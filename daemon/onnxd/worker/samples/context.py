@@ -62,10 +62,8 @@ class Context:
         indices = {str(index): int(index) for index in range(self.classes)}
         indices |= {f"{index}.0": index for index in range(self.classes)}
         indices |= {"false": 0, "true": 1} if self.classes == 2 else {}
-        for (
-            index,
-            name,
-        ) in known.items():  # ImageNet's names are lists, such as "tench, Tinca tinca".
+        # ImageNet's names are lists, such as "tench, Tinca tinca".
+        for index, name in known.items():
             indices.setdefault(_plain(str(name).split(",")[0]), int(index))
         indices |= {_plain(name): int(index) for index, name in known.items()}
         if unknown := sorted({str(label) for label in given if _plain(label) not in indices}):

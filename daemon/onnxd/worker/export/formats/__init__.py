@@ -9,12 +9,12 @@ from onnxd.worker.reference.source import Source
 
 # Named, not imported: an ONNX file must not pay for importing torch.
 OPENERS = {
-    "onnx": "onnxd.worker.export.formats.onnx_file:OnnxFile",
-    "checkpoint": "onnxd.worker.export.formats.checkpoint:open_checkpoint",
-    "safetensors": "onnxd.worker.export.formats.checkpoint:open_checkpoint",
-    "torchscript": "onnxd.worker.export.formats.programs:open_torchscript",
-    "pt2": "onnxd.worker.export.formats.programs:open_program",
-    "pretrained": "onnxd.worker.export.formats.pretrained:open_pretrained",
+    "onnx": "onnx_file:OnnxFile",
+    "checkpoint": "checkpoint:open_checkpoint",
+    "safetensors": "checkpoint:open_checkpoint",
+    "torchscript": "programs:open_torchscript",
+    "pt2": "programs:open_program",
+    "pretrained": "pretrained:open_pretrained",
 }
 _ACCEPTED = "Drop an ONNX file, a PyTorch checkpoint, or a Hugging Face or timm folder."
 _AGAIN = "Copy or download it again, and compare its size with the original's."
@@ -33,7 +33,7 @@ def open_source(request: Export) -> Source:
     name = request.drop.source
     path = Path(request.trained) if request.trained else Path(SNAPSHOT, name)
     kind = "pretrained" if request.drop.kind == "pretrained" else sniff(path)
-    source: Source = pkgutil.resolve_name(OPENERS[kind])(request, path)
+    source: Source = pkgutil.resolve_name(f"{__name__}.{OPENERS[kind]}")(request, path)
     return source
 
 

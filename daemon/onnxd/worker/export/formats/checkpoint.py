@@ -27,11 +27,8 @@ def read_checkpoint(path: Path) -> Any:
             shards = sorted(set(json.loads(path.read_bytes())["weight_map"].values()))
             parts = [read_checkpoint(path.with_name(shard)) for shard in shards]
             return {key: tensor for part in parts for key, tensor in part.items()}
-        return (
-            safetensors.torch.load_file(path)
-            if kind == "safetensors"
-            else unpickle.load_inert(path)
-        )
+        load: Any = safetensors.torch.load_file if kind == "safetensors" else unpickle.load_inert
+        return load(path)
 
 
 def open_checkpoint(request: Export, path: Path) -> TorchSource:

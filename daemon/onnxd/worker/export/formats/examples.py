@@ -1,5 +1,6 @@
 """Example inputs for a PyTorch model: from its definition, its samples or its options."""
 
+import functools
 import inspect
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -72,15 +73,8 @@ def example_inputs(
         leaves = (inner for inner in module.modules() if not any(inner.children()))
         first = next(leaves, module)
         indexed = getattr(first, "original_name", type(first).__name__) == "Embedding"
-        return _from_mapping(
-            module,
-            {
-                name: torch.ones(shape.opt, dtype=torch.int64)
-                if indexed
-                else torch.randn(shape.opt)
-                for name, shape in request.shapes.items()
-            },
-        )
+        make: Any = functools.partial(torch.ones, dtype=torch.int64) if indexed else torch.randn
+        return _from_mapping(module, {name: make(own.opt) for name, own in request.shapes.items()})
     if image:
         size = request.preprocess.crop or request.preprocess.resize or image[1:]
         return named(module, (torch.randn(2, image[0], size[0], size[-1]),), {})
