@@ -1,7 +1,7 @@
 """The real models of the CPU benchmarks, their samples, and how a job on one is reported."""
 
-import csv
 import json
+import random
 import shutil
 import sys
 from functools import partial
@@ -30,40 +30,52 @@ def add_arguments(parser):
     parser.add_argument("cases", nargs="*", help=f"some of {', '.join(CASES)}")
     parser.add_argument("--text", type=Path, required=True, help="a .tsv with a text column")
     parser.add_argument("--images", type=Path, required=True, help="photos in class folders")
-    parser.add_argument("--limit", type=int, help="compare the contenders on this many samples")
+    parser.add_argument("--limit", type=int, help="score on at most this many held-out samples")
     transformers.logging.disable_progress_bar()
+
+
+def divide(task, arguments):
+    """Photos or lines of text, in a seeded order: two thirds to drop, and a third held out."""
+    if task == "image-classification":
+        items = sorted(arguments.images.glob("*/*"))
+    else:
+        items = arguments.text.read_text(encoding="utf-8").splitlines()[1:]
+    random.Random(0).shuffle(items)
+    return items[len(items) // 3 :], items[: len(items) // 3][: arguments.limit]
 
 
 def drop(site, name, arguments):
     model, task = CASES[name]
     print(f"{name}: {model}", flush=True)
     fetch(model, site.inbox / "model")
-    samples = site.inbox / "model/samples"
+    samples, (dropped, _) = site.inbox / "model/samples", divide(task, arguments)
+    samples.mkdir()
     if task == "image-classification":
-        shutil.copytree(arguments.images, samples, copy_function=shutil.copyfile)
+        for photo in dropped:
+            (samples / photo.parent.name).mkdir(exist_ok=True)
+            shutil.copyfile(photo, samples / photo.parent.name / photo.name)
     else:
-        samples.mkdir()
-        shutil.copyfile(arguments.text, samples / "text.tsv")
+        (samples / "text.tsv").write_text("\n".join([_header(arguments), *dropped]), "utf-8")
     if name.endswith("-97"):
         (site.inbox / "model/onnxd.toml").write_text("[accuracy]\nmin_agreement = 0.97")
     return task
 
 
-def read_samples(folder, task, arguments):
-    """Each sample as a batch of one, in a seeded order, and the input that is timed."""
-    rng = np.random.default_rng(0)
+def _header(arguments):
+    return arguments.text.read_text(encoding="utf-8").partition("\n")[0]
+
+
+def as_inputs(folder, task, items, arguments):
+    """Each sample as a batch of one, and the input that is timed."""
     if task == "image-classification":
         prepare = transformers.AutoImageProcessor.from_pretrained(folder)
-        files = rng.permutation(sorted(arguments.images.glob("*/*")))[: arguments.limit]
-        samples = [dict(prepare(Image.open(f).convert("RGB"), return_tensors="np")) for f in files]
+        samples = [dict(prepare(Image.open(f).convert("RGB"), return_tensors="np")) for f in items]
         return samples, samples[0]
     tokenize = partial(transformers.AutoTokenizer.from_pretrained(folder), return_tensors="np")
-    with arguments.text.open(encoding="utf-8") as file:
-        texts = [
-            row["text"] for row in csv.DictReader(file, delimiter="\t", quoting=csv.QUOTE_NONE)
-        ]
-    samples = [dict(tokenize(text)) for text in rng.permutation(texts)[: arguments.limit].tolist()]
-    return samples, dict(tokenize(" ".join(texts[:50]), truncation=True, max_length=128))
+    column = _header(arguments).split("\t").index("text")
+    texts = [line.split("\t")[column] for line in items]
+    timed = tokenize(" ".join(texts[:50]), truncation=True, max_length=128)
+    return [dict(tokenize(text)) for text in texts], dict(timed)
 
 
 def answers(run, samples):

@@ -1,6 +1,7 @@
 """Drop real models with real samples, and set onnxd beside PyTorch, Optimum and Olive.
 
-Speed is over the baseline at batch 1, in one run. Quality is against the baseline's answers.
+Speed is over the baseline at batch 1, in one run. Quality is against the baseline's answers, on
+held-out samples that no tool has seen.
 """
 
 import argparse
@@ -16,7 +17,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 import onnxd
-from cases import CASES, add_arguments, answers, describe_job, drop, quality, read_samples
+from cases import CASES, add_arguments, answers, as_inputs, describe_job, divide, drop, quality
 from harness import scratch_site
 from onnxd.messages import Session
 from onnxd.worker import sessions
@@ -48,14 +49,14 @@ def compare(site, task, arguments):
     folder, version = site.inbox / "model", site.outbox / "model/latest"
     plain = version / "portable/model.onnx"
     baseline = sessions.open_model(plain, Session())
-    samples, timed = read_samples(folder, task, arguments)
+    dropped, held_out = divide(task, arguments)
+    samples, timed = as_inputs(folder, task, held_out, arguments)
     *samples, timed = ({key: feeds[key] for key in baseline.inputs} for feeds in [*samples, timed])
     calibration = []
     if not site.manifest("model")["export"]["attention_blocks"]:
         calibration = [site.root / "calibration.npz"]
-        np.savez(
-            *calibration, pixel_values=np.concatenate([s["pixel_values"] for s in samples[:32]])
-        )
+        photos, _ = as_inputs(folder, task, dropped[:32], arguments)
+        np.savez(*calibration, pixel_values=np.concatenate([p["pixel_values"] for p in photos]))
     contenders = {"onnxd": onnxd.load(version, "cpu").run}
     contenders |= peer("optimum", site.root / "optimum", folder, task, site.root / "optimum")
     contenders |= peer("olive", site.root / "olive", plain, site.root / "olive", *calibration)

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from cases import add_arguments, describe_job, drop, read_samples
+from cases import add_arguments, as_inputs, describe_job, divide, drop
 from harness import scratch_site
 from onnxd.messages import Session
 from onnxd.worker import sessions
@@ -30,7 +30,7 @@ while sys.stdin.read(1):
 def compare(site, task, arguments):
     version = site.outbox / "model/latest"
     baseline = sessions.open_model(version / "portable/model.onnx", Session())
-    _, timed = read_samples(site.inbox / "model", task, arguments)
+    _, timed = as_inputs(site.inbox / "model", task, divide(task, arguments)[1], arguments)
     feeds = {name: timed[name] for name in baseline.inputs}
     np.savez(site.root / "feeds.npz", **feeds)
     command = [arguments.python, "-I", "-B", "-c", SERVE, version, site.root / "feeds.npz"]
@@ -54,7 +54,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     add_arguments(parser)
     parser.add_argument("--python", type=Path, required=True, help="OpenVINO's interpreter")
-    parser.set_defaults(limit=1)
+    parser.set_defaults(limit=50)
     arguments = parser.parse_args()
     for name in arguments.cases or ("distilbert", "minilm", "resnet"):
         config = f'[providers.openvino]\npython = "{arguments.python.absolute()}"'
