@@ -51,7 +51,7 @@ def drop(path, source, wrap=lambda state: state, **save):
     return model
 
 
-def bert(folder, head="BertForSequenceClassification", **save):
+def bert(folder, head="BertForSequenceClassification", labels=None, **save):
     import transformers
 
     torch.manual_seed(0)
@@ -63,7 +63,7 @@ def bert(folder, head="BertForSequenceClassification", **save):
         num_attention_heads=2,
         max_position_embeddings=64,
         initializer_range=0.2,
-        id2label={0: "negative", 1: "neutral", 2: "positive"},
+        id2label=labels or {0: "negative", 1: "neutral", 2: "positive"},
     )
     model = getattr(transformers, head)(config).eval()
     model.save_pretrained(folder, **save)

@@ -35,7 +35,7 @@ SAMPLES = {
         {"a": normal(9, 32), "b": normal(9, 32)},
         "lacks features|features: float32 [rows, 32]",
     ),
-    "holes": ({"features": np.where(np.arange(60)[:, None] == 41, np.nan, normal(60, 32))}, "NaN"),
+    "holes": ({"features": np.where(np.arange(32) == 21, np.nan, normal(60, 32))}, "NaN"),
     "objects": ({"features": np.array([{}])}, "plain arrays"),
 }
 OTHERS = {

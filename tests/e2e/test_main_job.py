@@ -144,11 +144,11 @@ def test_without_its_libraries_tensorrt_says_what_to_install(done):
 
 
 def test_the_task_and_each_metric_are_recorded(done):
-    assert done.rows("SELECT DISTINCT task FROM jobs") == [{"task": "classify"}]
+    assert done.rows("SELECT task FROM jobs") == [{"task": "tensors"}, {"task": "classify"}]
     assert done.manifest("net")["task"]["name"] == "classify"
     query = "SELECT * FROM metrics WHERE model = ? AND variant = 'int8' AND provider = 'cpu'"
     kept, refused = ({row["metric"]: row for row in done.rows(query, n)} for n in ("net", "close"))
-    assert list(kept) == ["agreement", "relative_error", "accuracy"]
+    assert list(kept) == ["agreement", "class_recall", "relative_error", "accuracy"]
     row, result = kept["agreement"], done.results("net")["int8"]
     assert (row["value"], row["low"], row["high"]) == (1, result["agreement_low"], 1)
     assert (row["bound"], row["passed"], row["samples"]) == (0.99, 1, 120)

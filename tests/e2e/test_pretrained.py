@@ -193,3 +193,21 @@ def test_bare_weights_fail_with_the_architecture_that_fits(done, monkeypatch):
 def test_the_failure_names_the_cause_and_no_code_has_run(done, model, words):
     assert all(word in done.failure(model) for word in words.split("|")), done.failure(model)
     assert not (done.root / "ran").exists()
+
+
+def test_predict_gives_what_the_pipelines_give(done):
+    from transformers import pipeline
+
+    photos = [str(path) for path in (done.inbox / "vit/samples/cat").iterdir()]
+    for name, kind, items in (
+        ("sharded", "text-classification", ["very good film", "not", "bad bad plot"]),
+        ("vit", "image-classification", photos),
+    ):
+        ours, theirs = (
+            [[own["score"] for own in sorted(row, key=lambda own: own["label"])] for row in found]
+            for found in (
+                done.load(name).predict(items),
+                pipeline(kind, str(done.inbox / name))(items, top_k=5),
+            )
+        )
+        assert_close(np.array(ours), theirs, 1e-3)

@@ -147,7 +147,14 @@ def test_code_sees_only_its_drop_and_nothing_of_the_job_before(done, job):
 
 def test_what_code_plants_is_neither_followed_nor_published(done):
     names = {path.name for path in done.version("a-first").iterdir()}
-    assert names == {"cpu", "portable", "manifest.json", "report.html", "run.py"}
+    assert names == {
+        "cpu",
+        "portable",
+        "manifest.json",
+        "report.html",
+        "requirements.txt",
+        "run.py",
+    }
     assert done.load("a-first", "cpu")
     assert [path.name for path in sorted((done.root / "private").iterdir())] == [
         "secret.onnx",

@@ -3,24 +3,34 @@
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from typing import Any
+
+Bound = Callable[[Mapping[str, float]], float]
 
 
 @dataclass(frozen=True)
 class Metric:
     name: str
-    # The kind of answer that it takes from a task, and the function that sums up its samples.
+    # The kinds of answer that it takes from a task, and the function that sums up its samples.
     reads: str
     summary: str = "mean"
     # If so, its best value is 1; else 0.
     higher_is_better: bool = True
     # The default of its key under [accuracy], which may follow from the bounds above it.
-    bound: float | Callable[[Mapping[str, float]], float] | None = None
+    bound: float | Bound | None = None
     # The distance from its best value grows with this power of the outputs' error.
     power: float = 1
     # A function of all the answers' margins, whose estimate is steadier than the count.
     forecast: str = ""
+    # Its samples' values are added up as they come, and the summary gets the total.
+    adds: bool = False
+    # It misses its bound only if its whole interval does.
+    lenient: bool = False
+    # It moves smoothly with the error, so a few samples show which layers harm it.
+    steers: bool = False
     format: str = ".4f"
     resolution: float = 1e-4
+    title: str = ""
     phrase: str = "{name} {value}"
     # How a verdict says it. A metric without one never leads a result.
     verdict: str = "at {name} {value} with the source on {samples}"
@@ -31,10 +41,10 @@ class Metric:
 
     @property
     def words(self) -> str:
-        return self.name.replace("_", " ")
+        return self.title or self.name.replace("_", " ")
 
     def loss(self, value: float) -> float:
-        return max(1 - value, 0) if self.higher_is_better else value
+        return max(1 - value if self.higher_is_better else value, 0)
 
 
 def _error_bound(bounds: Mapping[str, float]) -> float:
@@ -42,28 +52,112 @@ def _error_bound(bounds: Mapping[str, float]) -> float:
     return max(1.5 * math.sqrt(2 * (1 - bounds["cosine"])), 0.01)
 
 
+def _following(loss: float, leader: str, its_loss: float, power: float = 1) -> Bound:
+    """Whoever loosens the leader's bound loosens this one as much."""
+    return lambda bounds: loss * max((1 - bounds[leader]) / its_loss, 1) ** power
+
+
+def _at_least(allowed: Bound) -> Bound:
+    return lambda bounds: max(1 - allowed(bounds), 0)
+
+
+def _share(name: str, reads: str, summary: str, **more: Any) -> Metric:
+    more.setdefault("verdict", "")
+    return Metric(name, reads, summary, format=".1%", resolution=1e-3, **more)
+
+
+def _f1(name: str, reads: str, bound: float | Bound, what: str) -> Metric:
+    verdict = f"and {what} with an F1 of {{value}} on {{samples}}"
+    title = name.replace("_f1", " F1")
+    return _share(name, reads, "f1_score", bound=bound, adds=True, title=title, verdict=verdict)
+
+
+# docs/tasks.md says why each bound is what it is.
 _ROWS = (
-    Metric(
+    _share(
         "agreement",
-        reads="classes",
-        summary="proportion",
+        "classes",
+        "proportion",
         bound=0.99,
         forecast="expected_agreement",
-        format=".1%",
-        resolution=1e-3,
         phrase="{value} agree",
         verdict="and agrees with the source on {value} of {samples}",
     ),
-    Metric("cosine", reads="vectors", bound=0.995, power=2),
+    Metric("cosine", reads="vectors", bound=0.995, power=2, steers=True),
     Metric(
         "relative_error",
         reads="values",
         summary="root_ratio",
         higher_is_better=False,
         bound=_error_bound,
+        steers=True,
         format=".3g",
         verdict="",
     ),
-    Metric("accuracy", reads="classes", summary="with_source", format=".1%", verdict=""),
+    _share(
+        "class_recall",
+        "classes tags",
+        "worst_recall",
+        bound=_at_least(_following(0.05, "agreement", 0.01)),
+        adds=True,
+        lenient=True,
+    ),
+    _f1("tag_f1", "tags", _at_least(_following(0.02, "agreement", 0.01)), "sets the source's tags"),
+    _f1("span_f1", "spans", 0.98, "marks the source's spans"),
+    _f1("detection_f1", "detections", 0.95, "finds the source's boxes"),
+    _share(
+        "mask_iou",
+        "masks",
+        "worst_overlap",
+        bound=0.95,
+        adds=True,
+        steers=True,
+        title="mask IoU",
+        verdict="and overlaps the source's mask of each class by {value} or more on {samples}",
+    ),
+    _share(
+        "spread_error",
+        "numbers",
+        "worst_spread",
+        higher_is_better=False,
+        bound=_following(0.05, "cosine", 0.005, 0.5),
+        adds=True,
+        steers=True,
+        verdict="and differs from the source by {value} of its values' spread on {samples}",
+    ),
+    _share(
+        "order_agreement",
+        "ordered",
+        "pairs_in_order",
+        bound=_at_least(_following(0.02, "agreement", 0.01)),
+    ),
+    _share(
+        "neighbour_recall",
+        "embeddings",
+        "shared_neighbours",
+        bound=_at_least(_following(0.1, "cosine", 0.005, 0.5)),
+    ),
+    _share(
+        "top_agreement",
+        "ranking",
+        "proportion",
+        bound=0.98,
+        forecast="expected_agreement",
+        verdict="and ranks the source's best passage first for {value} of {count} queries",
+    ),
+    Metric("rank_correlation", reads="ranking", bound=0.95, verdict=""),
+    _share("accuracy", "classes", "with_source"),
+    _share("f1", "tags", "with_source", title="F1"),
+    Metric("mrr", "ranking", "with_source", format=".3f", title="MRR", verdict=""),
+    Metric("mae", "numbers", "means", False, format=".4g", title="MAE", verdict=""),
+    _share(
+        "mae_rise",
+        "numbers",
+        "rise",
+        higher_is_better=False,
+        bound=0.02,
+        lenient=True,
+        title="rise in MAE",
+    ),
 )
 METRICS = {row.name: row for row in _ROWS}

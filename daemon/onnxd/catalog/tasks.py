@@ -11,14 +11,33 @@ class Task:
     # The first that has a verdict leads its results.
     metrics: tuple[str, ...]
     graphs: tuple[str, ...] = (MAIN,)
-    # The modules under runtime/ that give its run.py more methods.
+    # The modules under runtime/ that give its run.py more methods, and the one that is proven.
     runtime: tuple[str, ...] = ()
+    method: str = ""
 
 
-# A model has the first task that recognizes it, and the last recognizes any.
+def _served(name: str, metrics: str, method: str = "predict", *needs: str) -> Task:
+    return Task(name, tuple(metrics.split()), runtime=("methods", *needs, name), method=method)
+
+
+# A model has the first task that recognizes it, and the last recognizes any. The last one's metrics
+# also judge whatever outputs another task does not read.
 _ROWS = (
-    Task("classify", ("agreement", "relative_error", "accuracy")),
-    Task("embed", ("cosine", "relative_error")),
-    Task("tensors", ("agreement", "cosine", "relative_error", "accuracy")),
+    _served("rank", "top_agreement rank_correlation mrr", "rank"),
+    _served("tag", "tag_f1 class_recall f1"),
+    _served("tokens", "span_f1", "predict", "text"),
+    _served("detect", "detection_f1"),
+    _served("segment", "mask_iou"),
+    _served("regress", "spread_error mae mae_rise"),
+    _served("classify", "agreement class_recall"),
+    _served("embed", "cosine neighbour_recall", "embed"),
+    Task(
+        "tensors",
+        (
+            *("spread_error", "agreement", "cosine", "class_recall", "tag_f1", "order_agreement"),
+            *("neighbour_recall", "relative_error", "accuracy"),
+        ),
+    ),
 )
 TASKS = {row.name: row for row in _ROWS}
+UNKNOWN = TASKS["tensors"]

@@ -11,7 +11,7 @@ from rich.table import Table
 
 from onnxd.cli.common import JOB_NAME, AsJson, ConfigFile, configured, find_job
 from onnxd.cli.output import console, grid
-from onnxd.outbox.phrases import kind, ms, size, times, with_certainty
+from onnxd.outbox.phrases import kind, ms, size, times, verdict, with_certainty
 from onnxd.store import reading, reports
 from onnxd.store.reports import Row
 
@@ -99,6 +99,9 @@ def _print_job(job: Row) -> None:
     state += ", which is latest" * job["is_latest"]
     state += f" ({job['stage']})" if job["stage"] else ""
     out.print(f"Job {job['id']}: {job['model']}, {state}", style="bold")
+    for row in job["results"]:
+        if row["status"] == "published" and row["is_opt"]:
+            out.print(verdict(row))
     out.print(grid(_summary(job)))
     for provider, group in itertools.groupby(job["results"], key=lambda row: row["provider"]):
         rows = list(group)

@@ -1,11 +1,14 @@
 """`onnxd submit`."""
 
 import os
+import tempfile
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from onnxd.catalog.tasks import TASKS
 from onnxd.cli.common import (
     ConfigFile,
     configured,
@@ -17,8 +20,16 @@ from onnxd.cli.common import (
 )
 
 
+def _located(path: Path) -> Path:
+    """Its folder is resolved but not itself, since a link's own name is the one that counts."""
+    given = Path(os.path.normpath(path.absolute()))
+    return given.parent.resolve() / given.name
+
+
 def submit(
-    path: Annotated[Path, typer.Argument(exists=True, help="A model's file, or its folder.")],
+    path: Annotated[
+        str, typer.Argument(help="A model's file, its folder, or hf://org/name[@revision].")
+    ],
     config: ConfigFile = None,
     wait: Annotated[
         bool,
@@ -27,26 +38,42 @@ def submit(
         ),
     ] = False,
     name: Annotated[str | None, typer.Option(help="Publish it as this model.")] = None,
+    samples: Annotated[
+        Path | None, typer.Option(exists=True, help="A file or a folder, in place of its own.")
+    ] = None,
+    task: Annotated[str | None, typer.Option(help="What it is for. Default: told from it.")] = None,
+    effort: Annotated[str | None, typer.Option(help="quick, standard or thorough.")] = None,
 ) -> None:
     """Queue a model from anywhere, with the parts that lie beside it."""
-    from onnxd.cli import waiting
+    from onnxd.cli import hub, waiting
+    from onnxd.config.effort import EFFORTS
     from onnxd.inbox import locate
     from onnxd.jobs import submission
 
     if name is not None and (not name.isprintable() or name[:1] in "." or "/" in name):
         stop(f'"{name}" cannot name a folder in the outbox.')
-    with configured(config) as settings:
+    for flag, value, known in (("task", task, ["auto", *TASKS]), ("effort", effort, EFFORTS)):
+        if value not in (None, *known):
+            stop(f'--{flag} cannot be "{value}"; choose from {", ".join(known)}.')
+    if not path.startswith(hub.PREFIX) and not Path(path).exists():
+        stop(f"{path} does not exist.")
+    with configured(config) as settings, tempfile.TemporaryDirectory() as scratch:
         require_owner(settings, f" Or copy it into {settings.paths.inbox}.")
-        # Its folder is resolved but not itself, since a link's own name is the model's.
-        given = Path(os.path.normpath(path.absolute()))
-        listing, groups = locate.find(settings, given.parent.resolve() / given.name)
+        is_remote = path.startswith(hub.PREFIX)
+        given, origin = hub.download(path, Path(scratch)) if is_remote else (Path(path), None)
+        listing, groups = locate.find(settings, _located(given))
         if name and len({group.drop.model for group in groups}) > 1:
             stop(f"{path} holds several models, so --name cannot name them; submit one.")
         groups = [locate.named(group, name) if name else group for group in groups]
+        groups = [
+            replace(g, drop=replace(g.drop, task=task, effort=effort, hub=origin)) for g in groups
+        ]
+        samples = samples and _located(samples)
         with writing(settings, create=True) as queue:
-            jobs = [submission.submit(settings, queue, listing, group) for group in groups]
+            jobs = [submission.submit(settings, queue, listing, group, samples) for group in groups]
         for job in jobs:
-            say(f"Job {job.id} is queued: {job.drop.model}, from {job.drop.source}.", err=wait)
+            source = path if is_remote else job.drop.source
+            say(f"Job {job.id} is queued: {job.drop.model}, from {source}.", err=wait)
         if not wait:
             mention_absent_daemon(settings)
             return

@@ -130,5 +130,5 @@ def _conclude(job: Row) -> int:
         if failure["stage"] in ("hook", "triton"):
             out.print(failure_grid(failure))
     out.print(f"Report: {job['path']}/report.html\n", soft_wrap=True)
-    out.print(phrases.snippet(job["path"], manifest.preference[0], manifest.inputs), soft_wrap=True)
+    out.print(phrases.snippet(job["path"], manifest), soft_wrap=True)
     return HELD if manifest.held else PUBLISHED

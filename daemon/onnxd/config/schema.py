@@ -25,6 +25,7 @@ from pydantic import (
 from onnxd import messages
 from onnxd.catalog.metrics import METRICS
 from onnxd.catalog.providers import PROVIDERS, provider_of
+from onnxd.catalog.tasks import TASKS
 
 # A provider's artifact is a folder of its name, beside these.
 _TAKEN_NAMES = ("portable", "variants", "lib")
@@ -80,10 +81,9 @@ class Shape(Table):
 
 
 _BOUNDS: dict[str, Any] = {
-    metric.key: (PositiveFloat | None, None)
-    if callable(metric.bound)
-    else (Share if metric.higher_is_better else PositiveFloat, metric.bound)
+    metric.key: (kind | None, None) if callable(metric.bound) else (kind, metric.bound)
     for metric in METRICS.values()
+    for kind in [Share if metric.higher_is_better else PositiveFloat]
     if metric.bound is not None
 }
 
@@ -123,6 +123,7 @@ class Preprocess(Table):
 class Options(Table):
     """What a drop may set for itself; `[model]` in config.toml gives the defaults."""
 
+    task: Literal["auto", *TASKS] = "auto"  # type: ignore[valid-type]
     effort: Effort = "standard"
     providers: Annotated[tuple[str, ...], _listed, Field(min_length=1)] | None = None
     architecture: str | None = None

@@ -10,7 +10,7 @@ from typing import Literal
 from onnxd.inbox import references
 from onnxd.inbox.listing import CLOSED_FOLDER, OUTSIDE_FOLDER, TOO_MANY, Listing
 from onnxd.inbox.parts import model_stem, with_parts
-from onnxd.messages import Drop
+from onnxd.messages import MODULE_FOLDER, Drop
 
 # Each of a folder's models is matched against each of its files, at every scan.
 MAX_MODELS_BY_FILES = 10_000_000
@@ -181,6 +181,7 @@ class _Folder:
             path
             for path in self.paths
             if not path.startswith(owned) and not _TRAINING_STATE.match(posixpath.basename(path))
+            if not MODULE_FOLDER.fullmatch(path.split("/")[-2])
         ]
         groups = [self._pretrained(folder) for folder in pretrained]
         groups += [self._file(path, parts) for path, parts in _models(self.listing, rest).items()]

@@ -6,13 +6,16 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
-from onnxd.messages import Drop
+from onnxd.messages import MODULE_FOLDER, Drop
 
 # For each part: its endings after the model's own name, then its names for a whole folder.
 PARTS = {
     "definition": ((".py",), ("model.py",)),
     "options": ((".toml",), ("onnxd.toml",)),
-    "samples": ((".npz", ".samples"), ("samples.npz", "samples")),
+    "samples": (
+        (".npz", ".samples"),
+        ("samples.npz", "samples", *(f"samples.{end}" for end in ("csv", "tsv", "jsonl"))),
+    ),
 }
 # The last line is formats that we cannot read: their jobs fail with a way to convert them.
 _MODEL = re.compile(
@@ -21,7 +24,8 @@ _MODEL = re.compile(
     r"|h5|keras|pb|tflite|gguf|joblib|ort|engine|mlmodel|zip|tar|tar\.gz|tgz)$"
 )
 _ASSET = re.compile(
-    r"((\w+_)?config\.json|tokenizer\.\w+|vocab\.\w+|merges\.txt|special_tokens_map\.json"
+    r"(?!.*\.py.?$)(modules\.json|config_sentence_transformers\.json|"
+    r"(\w+_)?config\.json|tokenizer\.\w+|vocab\.\w+|merges\.txt|special_tokens_map\.json"
     r"|added_tokens\.json|normalizer\.json|[\w.]+\.(model|spm|tiktoken)|chat_template\.jinja)$"
 )
 
@@ -52,4 +56,10 @@ def with_parts(drop: Drop, folder: str, entries: Callable[[str], Mapping[str, bo
         for name, is_file in entries(place).items()
         if is_file and _ASSET.match(name)
     }
+    for place in (folder, beside) if folder else ():
+        for module in (
+            n for n, is_file in entries(place).items() if MODULE_FOLDER.fullmatch(n) and not is_file
+        ):
+            own = entries(f"{place}/{module}").keys() & {"config.json", "model.safetensors"}
+            assets |= {f"{module}/{name}": f"{place}/{module}/{name}" for name in own}
     return replace(drop, assets=tuple(sorted(assets.values())), **found)

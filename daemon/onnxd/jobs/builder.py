@@ -112,13 +112,14 @@ class VersionBuilder:
         artifacts |= {name: entry for part in done for name, entry in part.artifacts.items()}
         latencies = {part.provider: part.p50_ms for part in done if part.p50_ms is not None}
         changes = self._changes(done, artifacts)
+        hub = job.drop.hub.split("@") if job.drop.hub else ()
         shown = ("task", "inputs", "outputs", "evidence", "kv_cache", "notes")
         return m.Manifest(
             model=job.drop.model,
             version=number,
             published_at=now(),
             job=m.PublishingJob(job.id, job.created_at),
-            source=m.Origin(job.drop.source, job.digest, job.files),
+            source=m.Origin(job.drop.source, job.digest, job.files, *hub),
             **{key: getattr(exported, key) for key in shown},
             versions={"onnxd": __version__} | exported.versions,
             provider_versions={part.provider: part.facts.versions for part in done},
@@ -138,10 +139,12 @@ def _options(stages: Stages) -> Options:
     if not (stages.folder / SNAPSHOT).is_dir():
         message = f"There is no copy of {stages.job.drop.source} in the state folder."
         raise StageError("no-snapshot", message, "Change the drop, or drop it under a new name.")
-    if not (name := stages.job.drop.options):
-        return stages.config.model
+    drop, options = stages.job.drop, stages.config.model
     try:
-        return load_options(stages.config, stages.folder / SNAPSHOT / name, name)
+        if name := drop.options:
+            options = load_options(stages.config, stages.folder / SNAPSHOT / name, name)
+        given = {"task": drop.task, "effort": drop.effort}
+        return options.model_copy(update={key: own for key, own in given.items() if own})
     except ConfigError as error:
         hint = f"Correct {name}; that starts a new job."
         raise StageError("options", f"{error}.", hint) from error

@@ -13,6 +13,7 @@ from onnxd.config.effort import EFFORTS
 from onnxd.executors.stages import Stages
 from onnxd.jobs.version_files import write_support_files
 from onnxd.messages import PORTABLE, SNAPSHOT, VERSION, WORK, Change, Result, StageError, wire
+from onnxd.outbox.run_py import READERS
 from onnxd.search import plans
 from onnxd.search.candidate import Plan
 from onnxd.search.search import Search
@@ -105,6 +106,7 @@ def _export(stages: Stages, options: Options) -> m.Exported:
         drop=drop,
         code=code,
         trained=trained,
+        task=options.task,
         architecture=options.architecture,
         weights=options.weights,
         opset=options.opset,
@@ -117,7 +119,10 @@ def _export(stages: Stages, options: Options) -> m.Exported:
         seconds=EFFORTS[options.effort].samples,
     )
     exported = stages.run(Place("export"), request, [*map(Path, EXPORT_FILES)])
-    if exported.task.name not in TASKS:
+    if exported.task.name not in TASKS or exported.task.serving.get("input") not in (
+        None,
+        *READERS,
+    ):
         raise StageError("export", "The export names a task that onnxd lacks.", "Drop it again.")
     # The daemon copies these into the version, on the word of a worker that may have run code.
     dropped = {Path(SNAPSHOT, path) for path in stages.job.files} if options.custom_ops else set()

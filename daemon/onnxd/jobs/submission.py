@@ -4,6 +4,7 @@ import contextlib
 import shutil
 import tempfile
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 from onnxd.config import Config
@@ -11,10 +12,13 @@ from onnxd.executors.machine_lock import between_timings
 from onnxd.files import sync_tree
 from onnxd.inbox import snapshot
 from onnxd.inbox.group import Group
-from onnxd.inbox.listing import DropChangedError, Listing
+from onnxd.inbox.listing import DropChangedError, Listing, list_inbox
 from onnxd.messages import SNAPSHOT, Drop, StageError
 from onnxd.store import disk
 from onnxd.store.queue import Job, Queue
+
+# No drop has a hidden folder, so this one clashes with none.
+_GIVEN = ".given/"
 
 
 @contextlib.contextmanager
@@ -34,17 +38,31 @@ def _queue(
     return queue.submit(drop, source, snapshot.drop_digest(files), files, keep)
 
 
-def submit(config: Config, queue: Queue, listing: Listing, group: Group) -> Job:
-    snapshot.check(listing, group, config.limits)
-    disk.require_room(config.paths.state, snapshot.size(listing, group))
-    source = str(listing.root / group.drop.source)
+def submit(
+    config: Config, queue: Queue, listing: Listing, group: Group, samples: Path | None = None
+) -> Job:
+    """`samples` from elsewhere take the place of the drop's own."""
+    drop, parts = group.drop, [(listing, group, "")]
+    if samples:
+        own, limit = samples.name, config.limits.drop_files
+        found = list_inbox(samples.parent, (), [Path("/")], limit, lambda name: name == own)
+        names = frozenset(path for path in found.files if path.partition("/")[0] == own)
+        parts.append((found, Group(replace(drop, source=own), names), _GIVEN))
+        drop = replace(drop, samples=f"{_GIVEN}{own}")
+    for part in parts:
+        snapshot.check(part[0], part[1], config.limits)
+    disk.require_room(config.paths.state, sum(snapshot.size(*part[:2]) for part in parts))
+    source = f"hf://{drop.hub}" if drop.hub else str(listing.root / drop.source)
+    files: dict[str, str] = {}
     with _staged(config) as staging:
         try:
-            files = snapshot.take_snapshot(listing, group, staging)
+            for listed, wanted, prefix in parts:
+                taken = snapshot.take_snapshot(listed, wanted, staging / prefix)
+                files |= {prefix + name: digest for name, digest in taken.items()}
         except DropChangedError as error:
             message = f"{source} changed while it was copied."
             raise StageError("changed", message, "Submit it once it is written.") from error
-        return _queue(config, queue, group.drop, source, files, staging)
+        return _queue(config, queue, drop, source, files, staging)
 
 
 def rebuild(config: Config, queue: Queue, job_id: int, source: str) -> Job:

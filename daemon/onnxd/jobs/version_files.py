@@ -8,10 +8,22 @@ from pathlib import Path
 
 from onnxd.executors.stages import Stages
 from onnxd.files import file_digest
-from onnxd.messages import SNAPSHOT, VERSION, Bundle, Exported, Manifest, StageError
+from onnxd.messages import (
+    MAIN,
+    SHARED,
+    SNAPSHOT,
+    TOKENIZER,
+    VERSION,
+    Bundle,
+    Exported,
+    Manifest,
+    StageError,
+    asset_name,
+)
 from onnxd.outbox import report
 from onnxd.outbox.manifest import write_manifest
 from onnxd.outbox.run_py import write_run_py
+from onnxd.search.winner import has_shared_form
 from onnxd.store.disk import total_bytes
 
 _MODULE = re.compile(r"\.(py.?|so)$")
@@ -23,17 +35,19 @@ def write_support_files(stages: Stages, exported: Exported, bundles: Sequence[Bu
 
     def is_kept(name: Path) -> bool:
         # Users put a version on their import path, so a worker must not leave a module in it.
-        return not _MODULE.search(name.name) and any(
+        is_graph = not _MODULE.search(name.name) and any(
             own.holds(name)
             or name in (*own.in_ort_format().paths, own.cache, Path(own.folder, "profile.json"))
             for own in bundles
         )
+        return is_graph or name == Path(TOKENIZER)
 
     for path in sorted(folder.rglob("*"), reverse=True):
         if not is_kept(path.relative_to(folder)) and not (path.is_dir() and any(path.iterdir())):
             path.rmdir() if path.is_dir() else path.unlink()
     for asset in map(Path, stages.job.drop.assets):
-        shutil.copyfile(root / SNAPSHOT / asset, folder / asset.name)
+        (target := folder / asset_name(asset)).parent.mkdir(exist_ok=True)
+        shutil.copyfile(root / SNAPSHOT / asset, target)
     for library in map(Path, exported.libraries):
         (folder / "lib").mkdir(exist_ok=True)
         shutil.copyfile(root / library, folder / "lib" / library.name)
@@ -45,12 +59,27 @@ def check_size(stages: Stages, subject: str, size: int) -> None:
         raise StageError("too-large", message, "Keep fewer variants, or have that limit raised.")
 
 
+def _place_shared(folder: Path, made: Bundle) -> None:
+    """sentence-transformers looks into onnx/. Optimum takes the first graph that it comes upon."""
+    if (folder / made.main).exists():
+        (folder / made.folder).rename(folder / SHARED)
+    else:
+        shutil.copytree(
+            folder / "portable", folder / SHARED, ignore=lambda *_: [Path(TOKENIZER).name]
+        )
+    if not (folder / SHARED / f"{MAIN}.data").exists():  # The runtime refuses a linked one.
+        (folder / MAIN).symlink_to(Path(SHARED, MAIN))
+
+
 def finalize(stages: Stages, exported: Exported, manifest: Manifest) -> Path:
     folder = stages.folder / VERSION
-    write_support_files(stages, exported, [*map(manifest.bundle, manifest.artifacts)])
+    bundles, made = [*map(manifest.bundle, manifest.artifacts)], Bundle(f"cpu/{SHARED}")
+    write_support_files(stages, exported, [*bundles, made])
+    if has_shared_form(stages.job.drop, exported) and SHARED not in manifest.artifacts:
+        _place_shared(folder, made)
     # A sparse file costs a worker nothing, and would cost the daemon hours.
     check_size(stages, "The version holds", total_bytes(folder))
-    write_run_py(folder, exported.task.name, (own.session for own in manifest.artifacts.values()))
+    write_run_py(folder, exported.task, (own.session for own in manifest.artifacts.values()))
     report.write_report(folder, manifest)
     files = {
         path.relative_to(folder).as_posix(): file_digest(path, stages.heartbeat)

@@ -1,6 +1,8 @@
 """A job's drop, its folders and its failures."""
 
+import re
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Literal
 
 # Set in the environment of a worker that is confined.
@@ -11,6 +13,10 @@ TIMING_CACHE = f"{WORK}/timing-cache"
 VERSION = f"{WORK}/version"
 PREVIOUS = f"{WORK}/previous"
 PORTABLE = f"{VERSION}/portable"
+
+# In a version: the tokenizer that run.py uses, and the winner in a form for other tools.
+TOKENIZER, SHARED = "portable/tokenizer.json", "onnx"
+MODULE_FOLDER = re.compile(r"\d+_(Pooling|Dense|Normalize)")
 
 CodePolicy = Literal["sandbox", "trust", "refuse"]
 
@@ -26,6 +32,16 @@ class Drop:
     options: str | None = None
     samples: str | None = None
     assets: tuple[str, ...] = ()
+    # From `submit`: options that lie over the file's, and the hub's "org/name@commit".
+    task: str | None = None
+    effort: str | None = None
+    hub: str | None = None
+
+
+def asset_name(path: str | Path) -> Path:
+    """Where it goes in a version. The modules of sentence-transformers keep their folders."""
+    folder, name = Path(path).parent.name, Path(path).name
+    return Path(folder, name) if MODULE_FOLDER.fullmatch(folder) else Path(name)
 
 
 @dataclass(frozen=True)

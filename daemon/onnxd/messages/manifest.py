@@ -40,6 +40,8 @@ class Origin:
     path: str
     digest: str | None
     files: dict[str, str]
+    repository: str | None = None
+    revision: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -39,8 +39,11 @@ class SampleHints:
 
 @dataclass(frozen=True)
 class ChosenTask:
+    """`serving` is what run.py needs for the task's method; without it there is none."""
+
     name: str
     grounds: str
+    serving: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -72,6 +75,8 @@ class Exported(ExportFacts):
     libraries: tuple[str, ...]
     notes: tuple[str, ...]
     versions: dict[str, str]
+    # The judging samples are also there in batches of this size, as the split "wide".
+    wide_batch: int = 0
 
 
 @dataclass(frozen=True)
@@ -127,7 +132,9 @@ class Evaluation:
     """A candidate against a reference on samples. `fault` is a difference that no bound excuses.
 
     `budget_used` is a smooth estimate of its error, as a multiple of what the gate allows. `lost`
-    samples are those that only the reference gets right, and `won` those that only it does.
+    samples are those on which it does worse than the reference against the labels, and `won` those
+    on which it does better. `harm` is a squared error that suits the task, and `unproven` says why
+    passing on these samples would show nothing.
     """
 
     samples: int
@@ -136,12 +143,21 @@ class Evaluation:
     budget_used: float = 0
     lost: int = 0
     won: int = 0
+    harm: float = 0
+    unproven: str | None = None
     size_bytes: int | None = None
     fixed_batch: int | None = None
 
     @property
     def passed(self) -> bool:
         return not self.fault and all(own.passed is not False for own in self.metrics)
+
+    def is_worse_than(self, other: "Evaluation") -> bool:
+        """By the first metric, whose bound says which way is better."""
+        mine, theirs = self.metrics[0], other.metrics[0]
+        if mine.value is None or theirs.value is None or mine.bound is None:
+            return False
+        return abs(mine.value - mine.bound) < abs(theirs.value - mine.bound)
 
     @property
     def error(self) -> float:
@@ -156,7 +172,7 @@ class Evaluation:
             row |= {name: own and own.value, f"{name}_low": own and own.low}
         own, error = found.get("accuracy"), found.get("relative_error")
         row |= {"accuracy": own and own.value, "source_accuracy": own and own.source_value}
-        return row | {"error": error.value if error else 0.0}
+        return row | {"error": (error and error.value) or 0.0}
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,9 @@ from onnxd.messages.bundle import Bundle, Runnable, Session, ShapeRange
 from onnxd.messages.job import CodePolicy, Drop
 
 Outcome = TypeVar("Outcome")
-Split = Literal["tune", "judge"]
+# A quantized model is judged on real samples. On made-up inputs it need only work at every shape.
+QUANTIZED_TOLERANCE = 0.75
+Split = Literal["tune", "judge", "wide"]
 
 
 @dataclass(frozen=True)
@@ -66,6 +68,7 @@ class Export(Request[outcomes.Exported]):
     tolerance: float
     half_tolerance: float
     seconds: float
+    task: str = "auto"
 
 
 @dataclass(frozen=True)
@@ -102,6 +105,7 @@ class MeasureSensitivity(Request[outcomes.Sensitivity]):
     settings: dict[str, Any]
     libraries: tuple[str, ...]
     seconds: float
+    bounds: dict[str, float]
 
 
 @dataclass(frozen=True)
@@ -170,6 +174,15 @@ class Convert(Request[outcomes.Converted]):
     on_provider = is_timed = True
     model: Runnable
     tolerance: float
+
+
+@dataclass(frozen=True)
+class Share(Request[outcomes.Converted]):
+    """Put `graph` into `folder` in a form that, with no settings, answers as `winner` does."""
+
+    graph: Runnable
+    winner: Runnable
+    folder: str
 
 
 @dataclass(frozen=True)

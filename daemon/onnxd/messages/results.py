@@ -15,11 +15,14 @@ def is_gain(speedup_low: float | None) -> bool:
 
 @dataclass(frozen=True)
 class Measurement:
-    """One metric of one result. `low` and `high` are each a one-sided 95% bound."""
+    """One metric of one result. `low` and `high` are each a one-sided 95% bound.
+
+    It has no `value` if the samples cannot support one.
+    """
 
     metric: str
     samples: int
-    value: float
+    value: float | None
     low: float | None = None
     high: float | None = None
     source_value: float | None = None

@@ -7,9 +7,13 @@ from dataclasses import asdict
 from typing import Any
 
 from onnxd.catalog.metrics import METRICS, Metric
-from onnxd.messages import Evaluation, Port, is_gain
+from onnxd.catalog.tasks import TASKS, UNKNOWN
+from onnxd.messages import Evaluation, Manifest, Measurement, is_gain
 
 Row = Mapping[str, Any]
+# A miss is near up to this many times the loss that its bound allows.
+_NEAR = 3
+_EXAMPLES = {"text": '["A text.", "Another."]', "image": '["photo.jpg"]'}
 
 
 def printable(text: object, keep: str = "") -> str:
@@ -48,6 +52,8 @@ def figure(metric: Metric, value: float, missed: bool = False) -> str:
 
 def measurement(found: Row) -> str:
     metric = METRICS[found["metric"]]
+    if found["value"] is None:
+        return f"too few samples for {metric.words}"
     value = figure(metric, found["value"], found["bound"] is not None and not found["passed"])
     return metric.phrase.format(name=metric.words, value=value)
 
@@ -58,24 +64,64 @@ def with_certainty(found: Row) -> str:
     word, end = ("least", found["low"]) if metric.higher_is_better else ("most", found["high"])
     if found["source_value"] is not None:
         return f"{text} (float32: {figure(metric, found['source_value'])})"
-    return text if end is None else f"{text} (at {word} {figure(metric, end)})"
+    return (
+        text
+        if end is None or found["value"] is None
+        else f"{text} (at {word} {figure(metric, end)})"
+    )
 
 
 def leading(measurements: Iterable[Row]) -> Row | None:
     """The measurement that says the most about a result."""
-    return next((found for found in measurements if METRICS[found["metric"]].verdict), None)
+    supported = (found for found in measurements if found["value"] is not None)
+    return next((found for found in supported if METRICS[found["metric"]].verdict), None)
 
 
-def refusal(evaluation: Evaluation) -> str:
-    """Why it misses the gate; nothing if it does not."""
-    for found in evaluation.metrics if not evaluation.fault else ():
-        if found.bound is not None and not found.passed:
-            metric = METRICS[found.metric]
-            percentage = metric.format.endswith("%")
-            bound = f"{found.bound * 100:g}%" if percentage else f"{found.bound:.4g}"
-            word = "needed" if metric.higher_is_better else "allowed"
-            return f"{measurement(asdict(found))}, {bound} {word}"
-    return evaluation.fault or ""
+def _misses(evaluation: Evaluation) -> list[tuple[Metric, Measurement, float, float]]:
+    """Each with its bound, and the figure that was held against that."""
+    misses = []
+    for found in (own for own in evaluation.metrics if own.passed is False):
+        metric = METRICS[found.metric]
+        end = found.high if metric.higher_is_better else found.low
+        misses.append(
+            (metric, found, found.bound or 0, (end if metric.lenient else found.value) or 0)
+        )
+    return misses
+
+
+def refusal(evaluation: Evaluation, where: str = "") -> str:
+    """Why it misses the gate; nothing if it does not. A near miss names bounds that it meets."""
+    if evaluation.fault or not (misses := _misses(evaluation)):
+        return evaluation.fault or ""
+    metric, found, bound, _ = misses[0]
+    shown = f"{bound * 100:.4g}%" if metric.format.endswith("%") else f"{bound:.4g}"
+    word = "needed" if metric.higher_is_better else "allowed"
+    text = f"{measurement(asdict(found))}, {shown} {word}{where}"
+    if any(own.loss(value) > _NEAR * own.loss(bound) for own, _, bound, value in misses):
+        return text
+    lines = (f"{own.key} = {_just_met(own, value):g}" for own, _, _, value in misses)
+    return f"{text}; {' and '.join(lines)} would pass those {evaluation.samples} samples"
+
+
+def _just_met(metric: Metric, value: float) -> float:
+    rounded = math.floor if metric.higher_is_better else math.ceil
+    return rounded(round(value / metric.resolution, 6)) * metric.resolution
+
+
+def task_advice(refused: Sequence[Evaluation]) -> str:
+    """For a model of no known task, whose faster candidates failed in some reading of it."""
+    passed = [{own.metric for own in evaluation.metrics if own.passed} for evaluation in refused]
+    fair = [
+        f'task = "{row.name}"'
+        for row in TASKS.values()
+        for needed in [{"relative_error", *row.metrics} - {"f1", "mae", "mae_rise"}]
+        if row is not UNKNOWN and any(needed <= own for own in passed)
+    ]
+    line = " or ".join(fair) or 'a line such as task = "regress"'
+    return (
+        "as its task is unknown, a faster candidate had to hold in every reading, and did not. "
+        f"If that is what it is for, {line} would judge it fairly"
+    )
 
 
 def likeness(row: Row) -> str:
@@ -102,7 +148,9 @@ def verdict(winner: Row) -> str:
     elif found := leading(winner["metrics"]):
         metric, samples = METRICS[found["metric"]], f"{winner['samples']} real samples"
         value = figure(metric, found["value"])
-        proof = metric.verdict.format(name=metric.words, value=value, samples=samples)
+        proof = metric.verdict.format(
+            name=metric.words, value=value, samples=samples, count=found["samples"]
+        )
     else:
         inputs = "real samples" if winner["evidence"] == "real" else "made-up inputs only"
         proof = f"and matches the source on {inputs}"
@@ -110,8 +158,8 @@ def verdict(winner: Row) -> str:
     return f"On {winner['provider']}, {winner['variant']} {pace}, {proof}."
 
 
-def snippet(folder: str, provider: str, inputs: Sequence[Port]) -> str:
-    """Python that loads an artifact."""
+def snippet(folder: str, manifest: Manifest) -> str:
+    """Python that loads the fastest artifact, and calls it."""
 
     def quoted(text: str) -> str:
         return json.dumps(text, ensure_ascii=not text.isprintable())
@@ -120,12 +168,16 @@ def snippet(folder: str, provider: str, inputs: Sequence[Port]) -> str:
         "import sys",
         f"sys.path.insert(0, {quoted(folder)})",
         "import run",
-        f"model = run.load({quoted(provider)})",
-        "outputs = model.run({",
-        *(f"    {quoted(port.name)}: ...,  # {printable(kind(asdict(port)))}" for port in inputs),
-        "})",
+        f"model = run.load({quoted(manifest.preference[0])})",
     ]
-    return "\n".join(lines)
+    serving = manifest.task.serving if manifest.task else {}
+    if items := _EXAMPLES.get(serving.get("input", "")):
+        is_pair = manifest.task and manifest.task.name == "tokens" and len(serving["outputs"]) == 2
+        items = '[("Who?", "A passage.")]' if is_pair else items
+        items = f'"A query", {items}' if serving["method"] == "rank" else items
+        return "\n".join([*lines, f"print(model.{printable(serving['method'])}({items}))"])
+    ports = (f"    {quoted(p.name)}: ...,  # {printable(kind(asdict(p)))}" for p in manifest.inputs)
+    return "\n".join([*lines, "outputs = model.run({", *ports, "})"])
 
 
 def kind(port: Row) -> str:

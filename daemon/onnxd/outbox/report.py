@@ -25,7 +25,7 @@ def write_report(folder: Path, typed: Manifest) -> None:
         manifest=manifest,
         providers=[_provider(name, manifest) for name in typed.preference[:-1]],
         unpublished=[r for r in manifest["results"] if r["provider"] not in typed.artifacts],
-        snippet=phrases.snippet(place, typed.preference[0], typed.inputs),
+        snippet=phrases.snippet(place, typed),
     )
     (folder / FILE).write_text(page, encoding="utf-8")
 

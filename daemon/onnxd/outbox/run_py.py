@@ -8,7 +8,7 @@ from pathlib import Path
 
 from onnxd.catalog.providers import provider_of
 from onnxd.catalog.tasks import TASKS
-from onnxd.messages import Session
+from onnxd.messages import ChosenTask, Session
 
 _HEAD = """from __future__ import annotations
 
@@ -18,10 +18,23 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 """
 
 
-def write_run_py(folder: Path, task: str, sessions: Iterable[Session]) -> None:
-    needed = [name for session in sessions for name in provider_of(session).runtime]
+# By what a method takes: the modules that read it, and the packages that those import.
+READERS: dict[str, tuple[tuple[str, ...], ...]] = {
+    "rows": ((), ()),
+    "text": (("text",), ("tokenizers",)),
+    "image": (("images",), ("pillow",)),
+}
+
+
+def write_run_py(folder: Path, task: ChosenTask, sessions: Iterable[Session]) -> None:
+    providers, row = [*map(provider_of, sessions)], TASKS[task.name]
+    needed = [name for provider in providers for name in provider.runtime]
+    readers, packages = READERS[task.serving.get("input", "rows")]
+    needed += [*row.runtime, *readers] if task.serving or not row.method else []
+    runtime = "onnxruntime-gpu" if any(own.on_gpu for own in providers) else "onnxruntime"
+    (folder / "requirements.txt").write_text("\n".join(["numpy", runtime, *packages, ""]))
     imports, bodies = set[str](), []
-    for name in dict.fromkeys(["session", *needed, *TASKS[task].runtime, "loading"]):
+    for name in dict.fromkeys(["session", *needed, "loading"]):
         text = resources.files("onnxd").joinpath(f"runtime/{name}.py").read_text(encoding="utf-8")
         docstring, *nodes = ast.parse(text).body
         head = list(

@@ -4,12 +4,14 @@
     model = run.load()                     # or load("cpu"), load("portable")
     outputs = model.run({"input": array})  # a dict of outputs by name
 
-Needs only numpy and onnxruntime. `python run.py` lists the inputs, outputs and artifacts.
+`run` needs only numpy and onnxruntime. requirements.txt lists what the task's method needs too.
+`python run.py INPUT...` calls that method, and `python run.py` describes the version.
 """
 
 import contextlib
 import json
 import os
+import sys
 import warnings
 from collections.abc import Mapping
 from pathlib import Path
@@ -63,13 +65,22 @@ def load(
     if format not in files:
         raise UnavailableError(f'The "{provider}" artifact has no .{format} file.')
     libraries = [root / library for library in settings["libraries"]]
-    kind = MODELS.get(manifest.get("task", {}).get("name"), Model)
-    return kind(root / files[format], {**settings, "libraries": libraries}, provider)
+    task = manifest.get("task", {})
+    kind = MODELS.get(task.get("name"), Model)
+    model = kind(root / files[format], {**settings, "libraries": libraries}, provider)
+    model.root, model.serving = root, task.get("serving", {})
+    return model
 
 
 _FOLDER = Path(__file__).resolve().parent
 
-if __name__ == "__main__":
+if __name__ == "__main__" and sys.argv[1:]:
+    _model: Any = load()
+    if not _model.serving:
+        sys.exit("This version has no method for its inputs. Import it, and call load().run().")
+    _answer = _model.command(sys.argv[1:])
+    print(json.dumps(_answer, ensure_ascii=False, default=lambda array: array.tolist()))
+elif __name__ == "__main__":
     _manifest = json.loads((_FOLDER / "manifest.json").read_bytes())
     print(f"{_manifest['model']}, version {_manifest['version']}")
     for _side in ("inputs", "outputs"):

@@ -117,6 +117,8 @@ class Model:
     ) -> None:
         self.path, self.settings, self.provider = path, settings, provider
         self.cache: Path | None = None
+        # The version's folder, and what its manifest says of the task's method.
+        self.root, self.serving = path.parent.parent, dict[str, Any]()
         self._device, more = _device(settings), {}
         self._graphs: dict[str, Model] = {}
         if settings["cache_option"]:

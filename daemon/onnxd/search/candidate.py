@@ -61,6 +61,8 @@ class Candidate:
     evaluation: m.Evaluation | None = None
     converted: m.Converted = field(default_factory=m.Converted)
     proof: m.Proof | None = None
+    # It meets the gate in small batches, and not in large ones.
+    fails_wide: bool = False
 
     @property
     def passed(self) -> bool:

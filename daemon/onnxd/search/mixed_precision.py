@@ -56,7 +56,7 @@ def explore_int8(search: Search, base: Plan) -> None:
         if candidate.evaluation is None:
             break
         so_far = tuned[0].evaluation if tuned else None
-        leads = so_far and candidate.evaluation.error < _LEAD * so_far.error
+        leads = so_far and candidate.evaluation.harm < _LEAD**2 * so_far.harm
         tuned.insert(0 if leads else len(tuned), candidate)
     if not tuned:
         return
@@ -68,9 +68,9 @@ def explore_int8(search: Search, base: Plan) -> None:
         add_float(search, search.attempt(best.plan, always=True))
     else:
         assert best.evaluation
-        why = phrases.refusal(best.evaluation)
-        why = why or f"{budget_used:.1f} times the error that the gate allows"
-        best.end("rejected", f"{why}, on the tuning samples")
+        where = ", on the tuning samples"
+        estimate = f"{budget_used:.1f} times the error that the gate allows{where}"
+        best.end("rejected", phrases.refusal(best.evaluation, where) or estimate)
         share = min(max(_AIM / budget_used, _MIN_FIRST_ERROR), _NEXT_ERROR)
         mixed = _mix(search, best.plan, share, search.effort.finalists)
         # With no mixture to try, an estimate alone should not have the last word.
@@ -80,6 +80,10 @@ def explore_int8(search: Search, base: Plan) -> None:
 
 def add_float(search: Search, judged: Candidate) -> Candidate:
     """If accuracy is what an int8 finalist lacks, give more of its layers back to float32."""
+    if judged.fails_wide:  # With a scale for each row, no answer depends on its batch.
+        plan, settings = judged.plan, judged.plan.steps[-1].settings | {"sharing": 0}
+        name = f"{plan.applied[-1]}-by-row"
+        judged = search.attempt(plan.before_last_step().then(_INT8, name, **settings), always=True)
     if not _worth_more_float(search, judged):
         return judged
     return _mix(search, judged.plan, _NEXT_ERROR, search.effort.finalists - 1) or judged
@@ -99,6 +103,9 @@ def _mix(search: Search, plan: Plan, share: float, finalists: int) -> Candidate 
         candidate = search.attempt(base.then(_INT8, f"int8-mixed{len(kept)}", **settings))
         if not _worth_more_float(search, candidate):
             break
+        last = (
+            replace(last, settings=last.settings | {"sharing": 0}) if candidate.fails_wide else last
+        )
         share *= _NEXT_ERROR
     return candidate
 
@@ -110,7 +117,8 @@ def _budget_used(candidate: Candidate) -> float:
 
 def _worth_more_float(search: Search, candidate: Candidate) -> bool:
     """Whether accuracy is what it lacks. More float32 cannot make it faster."""
-    return candidate.status == "rejected" and search.may_win(candidate)
+    unproven = candidate.evaluation and candidate.evaluation.passed
+    return candidate.status == "rejected" and not unproven and search.may_win(candidate)
 
 
 def _tune(search: Search, plan: Plan) -> Candidate:
@@ -138,7 +146,8 @@ def _sensitivity(search: Search, base: Plan, plan: Plan) -> m.Sensitivity | None
     try:
         bundle, libraries = search.build(Candidate(base, "")), search.session.libraries
         assert bundle
-        request = m.MeasureSensitivity(bundle, plan.steps[-1].settings, libraries, seconds)
+        bounds = search.options.accuracy.gate().bounds
+        request = m.MeasureSensitivity(bundle, plan.steps[-1].settings, libraries, seconds, bounds)
         return search.stages.run(search.place("sensitivity", plan), request, bundle.paths)
     except StageError as error:
         search.add(mixed).end("failed", search.stages.record_failure(error).message)

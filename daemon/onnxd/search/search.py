@@ -26,8 +26,6 @@ from onnxd.store.queue import Place
 
 log = structlog.get_logger()
 
-# A quantized model is judged on real samples. On made-up inputs it need only work at every shape.
-_QUANTIZED_ON_MADE_UP = 0.75
 MIN_TUNING = 4
 
 
@@ -221,7 +219,7 @@ class Search:
     def _tolerance(self, plan: Plan) -> float:
         tolerance, losses = self.options.tolerance, self._losses(plan)
         if "quantized" in losses:
-            return _QUANTIZED_ON_MADE_UP
+            return m.QUANTIZED_TOLERANCE
         if losses or self.exported.precision != "float32":
             return tolerance.float16
         # CUDA multiplies float32 as TF32 unless it is told not to.
@@ -242,7 +240,7 @@ class Search:
         self, plan: Plan, model: m.Runnable, split: m.Split, seconds: float, min_samples: int
     ) -> m.Evaluation:
         reference, gate = m.Runnable(self.plain, self._reference), self.options.accuracy.gate()
-        total = self.exported.judge_samples if split == "judge" else None
+        total = self.exported.judge_samples if split != "tune" else None
         request = m.Evaluate(model, reference, gate, split, seconds, min_samples, total=total)
         return self.stages.run(self.place(split, plan), request, model.bundle.paths)
 
@@ -251,11 +249,19 @@ class Search:
         seconds = min(self.effort.judge, self.seconds_left) if lossy else self.effort.samples
         # However late, a finalist meets the samples that an earlier one has failed on.
         count = max(self.options.accuracy.min_samples, self._failed_at) if lossy else 1
-        found = self.evaluate(candidate.plan, self.runnable(candidate), "judge", seconds, count)
+        plan, model, where = candidate.plan, self.runnable(candidate), ""
+        found = self.evaluate(plan, model, "judge", seconds, count)
+        if found.passed and self.exported.wide_batch and candidate.facts.get("shared_scales"):
+            wide = self.evaluate(plan, model, "wide", seconds, max(count, found.samples))
+            if not wide.passed or wide.is_worse_than(found):
+                found, where = wide, f" in batches of {self.exported.wide_batch}"
+            candidate.fails_wide = not wide.passed
         candidate.evaluation = found
         if not found.passed:
             self._failed_at = max(self._failed_at, found.samples)
-            candidate.end("rejected", phrases.refusal(found))
+            candidate.end("rejected", phrases.refusal(found, where))
+        elif found.unproven and "quantized" in self._losses(plan):
+            candidate.end("rejected", found.unproven)
 
     def ranking(self) -> list[Candidate]:
         """Those that passed, best first. The baseline comes before any that shows no gain."""

@@ -5,7 +5,7 @@ from dataclasses import asdict, replace
 from pathlib import Path
 
 from onnxd import messages as m
-from onnxd.catalog.tasks import TASKS
+from onnxd.catalog.tasks import TASKS, UNKNOWN
 from onnxd.executors.stages import Stages
 from onnxd.messages import PORTABLE, VERSION, StageError
 from onnxd.outbox import manifest, phrases
@@ -13,6 +13,12 @@ from onnxd.outbox.run_py import write_run_py
 from onnxd.search.candidate import BASELINE, Candidate, Plan
 from onnxd.search.search import Search
 from onnxd.store.queue import Place
+
+
+def has_shared_form(drop: m.Drop, exported: m.Exported) -> bool:
+    """Whether Hugging Face's tools could load the version, given a graph where they look."""
+    has_config = any(m.asset_name(asset) == Path("config.json") for asset in drop.assets)
+    return has_config and not exported.libraries and len(TASKS[exported.task.name].graphs) == 1
 
 
 class Artifacts:
@@ -28,7 +34,7 @@ class Artifacts:
         libraries = tuple(f"lib/{Path(library).name}" for library in request.session.libraries)
         session = replace(request.session, libraries=libraries)
         entry = m.Artifact(plan.name, files, session, {}, plan.steps, self._graphs)
-        write_run_py(self.folder, task.name, [session])
+        write_run_py(self.folder, task, [session])
         manifest.write_draft(self.folder, task, {name: entry})
         unchanged = m.Bundle(PORTABLE, self._graphs).paths if name == "portable" else None
         proof = self.stages.run(place, request, unchanged)
@@ -66,6 +72,8 @@ class Artifacts:
                     doubted = True
                     continue
             self._explain(search, candidate)
+            if search.provider == "cpu" and has_shared_form(self.stages.job.drop, self.exported):
+                self._share(search, candidate)
             for other in ranking if search.options.keep == "passed" else ():
                 if other is not candidate and other.passed:
                     self._add(search, other, f"variants/{search.provider}/{other.plan.name}", 0)
@@ -95,6 +103,22 @@ class Artifacts:
             candidate.proof, candidate.timing = proof, proof.timings[0]
         return True
 
+    def _share(self, search: Search, winner: Candidate) -> None:
+        graph, won = search.build(Candidate(winner.plan, "")), search.runnable(winner)
+        assert graph
+        request = m.Share(
+            m.Runnable(graph, winner.plan.settings(search.session)),
+            replace(won, bundle=won.bundle.at(f"{VERSION}/cpu")),
+            f"{VERSION}/cpu/{m.SHARED}",
+        )
+        try:
+            obstacle = self.stages.run(search.place("convert", winner.plan), request).obstacle
+        except StageError as error:
+            obstacle = self.stages.record_failure(error).message
+            shutil.rmtree(self.stages.folder / request.folder, ignore_errors=True)
+        if obstacle:
+            winner.reason += f"; {m.SHARED}/ holds the portable model in its place: {obstacle}"
+
     def _withdraw(self, candidate: Candidate, name: str) -> None:
         (self.folder / name / "profile.json").unlink()
         (self.folder / name).rename(self.stages.folder / candidate.folder)
@@ -106,6 +130,12 @@ class Artifacts:
         reason = phrases.gain(asdict(winner.timing))
         if winner.timing.speedup and not winner.gains and winner.plan.name != BASELINE:
             reason += "; the baseline itself did not pass"
+        is_guess = self.exported.task.name == UNKNOWN.name and search.options.task == "auto"
+        refused = [
+            c.evaluation for c in search.candidates if c.evaluation and not c.evaluation.passed
+        ]
+        if is_guess and refused:
+            reason += f"; {phrases.task_advice(refused)}"
         winner.end("published", reason)
         for candidate in search.candidates:
             if candidate.status == "passed":

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 
 from onnxd import messages as m
+from onnxd.catalog.metrics import METRICS
 from onnxd.config.effort import Effort
 from onnxd.executors.stages import Stages
 from onnxd.messages import Change
@@ -13,6 +14,7 @@ from onnxd.store.queue import Place
 _FALSE_ALARMS = 0.01
 # A new version is a regression once it is surely no faster than this share of the previous one.
 _SLOWER = 0.95
+_LARGER_ERROR = 1.02
 # Without labels the samples show only how alike the two are, which a few tell well enough.
 _UNLABELLED = 100
 
@@ -82,10 +84,14 @@ def compare(
     scores = found.columns() if found else {}
     facts = [f"{timing.speedup:.2f}× the speed of {old}"]
     slower, worse = facts * _is_slower(timing), []
-    if found and scores["accuracy"] is not None:
-        accuracy = f"accuracy {scores['accuracy']:.1%} against {scores['source_accuracy']:.1%}"
+    labelled = (own for own in (found.metrics if found else ()) if own.source_value is not None)
+    if found and (own := next(labelled, None)):
+        metric, after, before = METRICS[own.metric], own.value or 0, own.source_value or 0
+        accuracy = f"{metric.words} {after:{metric.format}} against {before:{metric.format}}"
         facts.append(f"{accuracy} on {found.samples} samples")
-        if is_loss(found.lost, found.won):
+        # An error that is a hair larger on most samples is sure, and still no loss to anyone.
+        matters = metric.higher_is_better or after > before * _LARGER_ERROR
+        if matters and is_loss(found.lost, found.won):
             worse = [f"{accuracy} in {old}"]
         elif previous.is_degraded and not is_loss(found.won, found.lost):
             worse = [f"{accuracy} in {old}, which had already lost accuracy"]

@@ -74,3 +74,20 @@ def shape_label(feeds: Values) -> str:
     if len(set(shapes.values())) <= 1:
         return next(iter(shapes.values()), "none")
     return " ".join(f"{name}:{shape}" for name, shape in shapes.items())
+
+
+def nan_rows(array: Array) -> Array:
+    return np.asarray(np.isnan(array).reshape(len(array), -1).any(1))
+
+
+def same(first: object, second: object) -> bool:
+    a, b = leaves(first), leaves(second)
+    return len(a) == len(b) and all(
+        x.shape == y.shape
+        and (
+            np.allclose(x.astype(float), y.astype(float), 1e-5, 1e-6, equal_nan=True)
+            if is_float(x) and x.dtype.kind != "c"
+            else np.array_equal(x, y)
+        )
+        for x, y in zip(a, b, strict=True)
+    )

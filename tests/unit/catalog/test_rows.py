@@ -14,10 +14,12 @@ from onnxd.worker.tasks.base import BaseTask
 FUNCTIONS = [
     *(f"recipes.{row.rewrite}" for row in RECIPES.values() if row.rewrite),
     *(f"providers.{name}" for row in PROVIDERS.values() for name in (row.probe, row.build)),
+    *(f"evaluate.metrics:{name}" for name in METRICS),
     *(
-        f"evaluate.metrics:{name}"
+        f"evaluate.summaries:{n}"
         for row in METRICS.values()
-        for name in filter(None, (row.name, row.summary, row.forecast))
+        for n in (row.summary, row.forecast)
+        if n
     ),
 ]
 

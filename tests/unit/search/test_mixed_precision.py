@@ -5,6 +5,7 @@ import numpy as np
 from jobs import Job
 from models import confident_samples, parse, perceptron
 from onnxd import messages as m
+from onnxd import runtime
 from sites import normal
 
 FAST = {"int8": 2}
@@ -73,3 +74,40 @@ def test_a_candidate_that_can_no_longer_agree_enough_stops_early(tmp_path):
     gate = job.options.accuracy.gate()
     whole, early = (job.work(m.Evaluate(int8, plain, gate, total=n)) for n in (None, 400))
     assert not whole.passed and not early.passed and early.samples < 40 < whole.samples == 400
+
+
+def test_a_winner_that_depends_on_its_batch_gives_way_to_one_that_does_not(tmp_path):
+    model = parse(
+        """(float[n, 256] x) => (float[n, 64] embedding) {
+        normal = LayerNormalization(x, gain)  embedding = MatMul(normal, w) }""",
+        gain=np.ones(256, "f"),
+        w=normal(256, 64),
+    )
+    # A few rows peak in one channel, and coarsen the scale of every row in their batch.
+    x = normal(600, 256)
+    x[7::60, 3] = 1000
+    job = Job(tmp_path, model, {"x": x}, FAST, accuracy={"max_relative_error": 0.016})
+    settings = {"smoothing": 0, "calibration": "mse", "sharing": 99}
+    last = {"name": "int8", "steps": [{"recipe": "int8", "settings": settings}], "session": {}}
+    assert "in batches of 64" in job.optimize(last_winner=last)["int8"].reason
+    assert job.winner.variant == "int8-by-row"
+
+
+def test_samples_that_the_source_answers_with_nan_are_left_out_and_int8_keeps_the_nan(tmp_path):
+    samples = confident_samples(perceptron(), 150)
+    samples["features"][[3, 70], 5] = np.nan
+    job = Job(tmp_path, perceptron(), samples, FAST)
+    job.optimize()
+    assert job.winner.variant == "int8" and "2 samples hold NaN" in str(job.prepared.exported.notes)
+    published = runtime.load("cpu", folder=job.folder / m.VERSION)
+    (logits,) = published.run({"features": samples["features"]}).values()
+    assert np.flatnonzero(np.isnan(logits).any(1)).tolist() == [3, 70]
+
+
+def test_an_unknown_task_says_what_it_cost(tmp_path):
+    model = parse(
+        "(float[n, 256] x) => (float[n, 16] y) { g = Sigmoid(x)  y = MatMul(g, w) }",
+        w=np.random.default_rng(0).uniform(0.5, 1, (256, 16)).astype("f"),
+    )
+    job = Job(tmp_path, model, {"x": normal(130, 256) + 3}, FAST)
+    assert job.optimize()["int8"].status == "rejected" and 'task = "' in job.winner.reason

@@ -30,7 +30,7 @@ def evaluate(request: Evaluate) -> Evaluation:
     def enough(score: Score) -> object:
         return (
             (time.monotonic() > end and score.samples >= request.min_samples)
-            or (score.samples >= (request.max_unlabelled or math.inf) and not score.rights)
+            or (score.samples >= (request.max_unlabelled or math.inf) and not score.gains)
             or (request.total and score.is_hopeless(request.total))
         )
 
@@ -59,6 +59,6 @@ def _outputs(
                     expected = reference.run(batch.feeds)
             if sum(leaf.nbytes for leaf in values.leaves(list(expected.values()))) < _MAX_CACHED:
                 values.save(cache, expected)
-        if not candidate.adapter and expected.keys() != actual.keys():
+        if not candidate.adapter and not expected.keys() <= actual.keys():
             raise StageError("incompatible", "its outputs have other names", "")
         yield batch, {name: expected[name] for name in expected if name in actual}, actual

@@ -1,15 +1,18 @@
-"""Each metric as a function of one sample's answers, and the ways to sum those up."""
+"""Each metric as a function of one sample's answers. summaries.py sums them up."""
 
-import math
-from typing import NamedTuple
+from collections import Counter
+from typing import Any
 
 import numpy as np
 
+from onnxd.runtime.detect import overlaps
 from onnxd.worker.tasks.answers import Answer
 from onnxd.worker.values import Array
 
-_Z = 1.645  # One-sided 95%.
-_PRIOR_ANSWERS = 60
+# By class: the source's answers that the candidate keeps, those it loses, and its false ones.
+Tally = Counter[tuple[Any, int]]
+KEPT, LOST, GAINED = range(3)
+_SAME_BOX = 0.75
 
 
 def agreement(answer: Answer) -> float:
@@ -27,47 +30,88 @@ def relative_error(answer: Answer) -> tuple[float, float]:
     return np.square(answer.candidate - answer.source).sum(), np.square(answer.source).sum()
 
 
+def class_recall(answer: Answer) -> Tally:
+    a, b = np.atleast_1d(answer.source, answer.candidate)
+    if answer.kind == "tags":
+        parts = [np.nonzero(own)[-1] for own in (a & b, a & ~b, b & ~a)]
+    else:
+        parts = [a[a == b], a[a != b], b[a != b]]
+    counted = (zip(*np.unique(part, return_counts=True), strict=True) for part in parts)
+    return Counter({(name, how): int(n) for how, own in enumerate(counted) for name, n in own})
+
+
+tag_f1 = mask_iou = class_recall
+
+
+def span_f1(answer: Answer) -> Tally:
+    a, b = answer.source, answer.candidate
+    return Counter({("", KEPT): len(a & b), ("", LOST): len(a - b), ("", GAINED): len(b - a)})
+
+
+def detection_f1(answer: Answer) -> Tally:
+    """A row's fifth number says whether it counts: one near the threshold need not be matched."""
+    tally: Tally = Counter()
+    free = answer.candidate
+    for box in answer.source:
+        fit = np.where((free[:, :4] == box[:4]).all(1), 1, overlaps(box, free))
+        if (fit := fit * (free[:, 5] == box[5])).max(initial=0) >= _SAME_BOX:
+            tally["", KEPT] += bool(box[4] or free[fit.argmax(), 4])
+            free = np.delete(free, fit.argmax(), 0)
+        else:
+            tally["", LOST] += bool(box[4])
+    tally["", GAINED] += int(free[:, 4].sum())
+    return tally
+
+
+def spread_error(answer: Answer) -> Array:
+    a, b = answer.source, answer.candidate
+    return np.stack([own.sum(0) for own in (np.ones_like(a), a, a**2, (b - a) ** 2)])
+
+
+def order_agreement(answer: Answer) -> Array:
+    return np.stack([answer.source, answer.candidate])
+
+
+neighbour_recall = order_agreement
+
+
+def top_agreement(answer: Answer) -> float:
+    return float(answer.source[answer.candidate.argmax()] == answer.source.max())
+
+
+def rank_correlation(answer: Answer) -> float:
+    """Spearman's, in which ties share their rank."""
+    a, b = (np.sign(own[:, None] - own).sum(1) for own in (answer.source, answer.candidate))
+    return cosine(Answer("", "", a, b))
+
+
+# Against the labels, these give the candidate's figure and then the source's.
+
+
 def accuracy(answer: Answer) -> tuple[bool, bool] | None:
     if answer.label is None:
         return None
     return answer.candidate == answer.label, answer.source == answer.label
 
 
-class Estimate(NamedTuple):
-    value: float
-    low: float | None = None
-    high: float | None = None
-    source_value: float | None = None
+def f1(answer: Answer) -> list[float] | None:
+    if (true := answer.label) is None:
+        return None
+    sizes = ((2 * (own & true).sum(), own.sum() + true.sum()) for own in answer.both)
+    return [shared / total if total else 1.0 for shared, total in sizes]
 
 
-def mean(values: Array) -> Estimate:
-    middle, margin = float(values.mean()), float(_Z * values.std() / math.sqrt(len(values)))
-    return Estimate(middle, middle - margin, middle + margin)
+def mrr(answer: Answer) -> list[float] | None:
+    if answer.label is None or np.ptp(answer.label) == 0:
+        return None
+    best = answer.label == answer.label.max()
+    return [1 / (1 + (own > own[best].max()).sum()) for own in answer.both]
 
 
-def proportion(values: Array) -> Estimate:
-    """With Wilson's interval, which keeps a width when every sample agrees."""
-    share, count = float(values.mean()), len(values)
-    middle, scale = share + _Z**2 / (2 * count), 1 + _Z**2 / count
-    margin = _Z * math.sqrt(share * (1 - share) / count + _Z**2 / (4 * count**2))
-    return Estimate(share, (middle - margin) / scale, min((middle + margin) / scale, 1))
+def mae(answer: Answer) -> list[float] | None:
+    if answer.label is None or not (known := np.isfinite(answer.label)).any():
+        return None
+    return [np.abs(own.ravel() - answer.label)[known].mean() for own in answer.both]
 
 
-def with_source(pairs: Array) -> Estimate:
-    """Of whether the candidate is right, and whether the source is."""
-    return proportion(pairs[:, 0])._replace(source_value=float(pairs[:, 1].mean()))
-
-
-def root_ratio(pairs: Array) -> Estimate:
-    off, size = pairs.sum(axis=0)
-    return Estimate(math.sqrt(off / size if size else off))
-
-
-def expected_agreement(margins: list[Array]) -> float:
-    """Try every observed shift on every lead: far steadier than counting the few that flip."""
-    leads, shifted = np.concatenate(margins, axis=1).astype(np.float64)
-    shifts = np.sort(np.abs(shifted - leads))
-    seen = np.mean(1 - np.searchsorted(shifts, leads, "right") / len(shifts))
-    # Among few leads, one close call would decide. So lean on what exponential leads would give.
-    smooth = np.mean(-np.expm1(-shifts / max(leads.mean(), 1e-30)))
-    return 1 - float(np.average([seen, smooth], weights=[len(leads), _PRIOR_ANSWERS])) / 2
+mae_rise = mae

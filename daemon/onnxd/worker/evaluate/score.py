@@ -1,29 +1,35 @@
 """Apply a task's metrics to a candidate's answers, and the gate to the metrics."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 from typing import Any, Self
 
 import numpy as np
 
 from onnxd.catalog.metrics import METRICS, Metric
-from onnxd.catalog.tasks import TASKS
+from onnxd.catalog.tasks import TASKS, UNKNOWN
 from onnxd.messages import Evaluation, Measurement
 from onnxd.worker import tasks
-from onnxd.worker.evaluate import metrics
+from onnxd.worker.evaluate import metrics, summaries
 from onnxd.worker.reference.tolerance import MismatchError, Rules
 from onnxd.worker.samples.batches import Batch
 from onnxd.worker.tasks.answers import Answer
 from onnxd.worker.values import Array, Values
 
+# An output, and the kind of answer that was read from it.
+_Reading = tuple[str, str]
+_MIN_QUERIES = 20
+
 
 class Score:
     def __init__(self, rules: Rules, bounds: dict[str, float]) -> None:
         self._rules, self._bounds, self._task = rules, bounds, tasks.load(rules.task)
-        self._metrics = [METRICS[name] for name in TASKS[rules.task].metrics]
-        # By metric and output, a value for each sample.
-        self._values: dict[Metric, dict[str, list[Any]]] = defaultdict(lambda: defaultdict(list))
-        self._margins: dict[str, list[Array]] = defaultdict(list)
+        names = dict.fromkeys([*TASKS[rules.task].metrics, *UNKNOWN.metrics])
+        self._metrics = [METRICS[name] for name in names]
+        # A value for each sample, or their total.
+        self._values: dict[Metric, dict[_Reading, Any]] = {own: {} for own in self._metrics}
+        self._counts: Counter[tuple[Metric, _Reading]] = Counter()
+        self._margins: dict[_Reading, list[Array]] = defaultdict(list)
         self.samples, self._fault = 0, ""
 
     def over(
@@ -44,48 +50,87 @@ class Score:
         return self._evaluation()
 
     def _add(self, answer: Answer) -> None:
-        if not (readers := [metric for metric in self._metrics if metric.reads == answer.kind]):
+        reading = answer.output, answer.kind
+        if not (readers := [own for own in self._metrics if answer.kind in own.reads.split()]):
             raise MismatchError(f'output "{answer.output}" cannot be judged as {self._rules.task}')
         for metric in readers:
-            if (value := getattr(metrics, metric.name)(answer)) is not None:
-                self._values[metric][answer.output].append(value)
+            if (value := getattr(metrics, metric.name)(answer)) is None:
+                continue
+            kept = self._values[metric]
+            self._counts[metric, reading] += 1
+            if metric.adds:
+                kept[reading] = kept[reading] + value if reading in kept else value
+            else:
+                kept.setdefault(reading, []).append(value)
         if answer.margins is not None:
-            self._margins[answer.output].append(answer.margins)
+            self._margins[reading].append(answer.margins)
 
     @property
-    def rights(self) -> list[Any]:
-        """For each labelled sample, whether the candidate is right, and whether the source is."""
-        return next(iter(self._values.get(METRICS["accuracy"], {}).values()), [])
+    def gains(self) -> list[float]:
+        """For each labelled sample, how much better the candidate does than the source."""
+        for metric, readings in self._values.items():
+            for pairs in readings.values() if metric.summary in ("with_source", "means") else ():
+                sign = 1 if metric.higher_is_better else -1
+                return [sign * (float(candidate) - float(source)) for candidate, source in pairs]
+        return []
 
     def is_hopeless(self, total: int) -> bool:
         """Whether it would miss a bound even if the rest of `total` samples were perfect."""
         return any(
             len(values) - sum(values) > metric.loss(self._bounds[metric.name]) * total + 1e-9
-            for metric, outputs in self._values.items()
+            for metric, readings in self._values.items()
             if metric.summary == "proportion" and metric.name in self._bounds
-            for values in outputs.values()
+            for values in readings.values()
         )
 
+    def _measure(self, metric: Metric) -> tuple[Measurement, float]:
+        """Of the worst output, with how many times the allowed error it has."""
+        summary, bound = getattr(summaries, metric.summary), self._bounds.get(metric.name)
+        estimates = {
+            reading: summary(own if metric.adds else np.array(own, float))
+            for reading, own in self._values[metric].items()
+        }
+        end = ("high" if metric.higher_is_better else "low") if metric.lenient else "value"
+        tested = {reading: getattr(own, end) for reading, own in estimates.items()}
+        losses = {own: metric.loss(value) for own, value in tested.items() if value is not None}
+        worst = max(
+            estimates, key=lambda own: (losses.get(own, -1), estimates[own].value is not None)
+        )
+        passed, used = None, 0.0
+        if bound is not None and losses:
+            passed = all(loss <= metric.loss(bound) + 1e-12 for loss in losses.values())
+            for own in losses.keys() & self._margins.keys() if metric.forecast else ():
+                losses[own] = metric.loss(getattr(summaries, metric.forecast)(self._margins[own]))
+            allowed = max(metric.loss(bound), 1e-4**metric.power)
+            used = (max(losses.values()) / allowed) ** (1 / metric.power)
+        count = self._counts[metric, worst]
+        figures = estimates[worst]._asdict()
+        return Measurement(metric.name, count, **figures, bound=bound, passed=passed), used
+
+    def _unproven(self, found: dict[Metric, Measurement]) -> str | None:
+        if self._rules.task == UNKNOWN.name:
+            return None
+        if (lead := self._metrics[0]) not in found or found[lead].value is None:
+            return f"the samples give its {lead.words} nothing to measure"
+        if lead.reads == "ranking" and found[lead].samples < _MIN_QUERIES:
+            return f"{found[lead].samples} queries are too few; {_MIN_QUERIES} must be ranked"
+        tallies = self._values[METRICS["class_recall"]].values() if lead.reads == "classes" else ()
+        if any(len({name for name, _ in tally}) < 2 for tally in tallies):
+            return "the source gives one class on every sample, so they say nothing of the others"
+        return None
+
     def _evaluation(self) -> Evaluation:
-        found, used = [], [1e6 if self._fault else 0.0]
-        for metric in (metric for metric in self._metrics if metric in self._values):
-            bound, outputs = self._bounds.get(metric.name), self._values[metric]
-            summary = getattr(metrics, metric.summary)
-            estimates = {name: summary(np.array(own, float)) for name, own in outputs.items()}
-            losses = {name: metric.loss(own.value) for name, own in estimates.items()}
-            name, passed = max(losses, key=losses.__getitem__), None  # The worst output counts.
-            if bound is not None:
-                passed = all(loss <= metric.loss(bound) + 1e-12 for loss in losses.values())
-                for own in losses.keys() & self._margins.keys() if metric.forecast else ():
-                    losses[own] = metric.loss(getattr(metrics, metric.forecast)(self._margins[own]))
-                allowed = max(metric.loss(bound), 1e-4**metric.power)
-                used.append((max(losses.values()) / allowed) ** (1 / metric.power))
-            count = len(outputs[name])
-            found.append(
-                Measurement(
-                    metric.name, count, **estimates[name]._asdict(), bound=bound, passed=passed
-                )
-            )
-        lost = sum(bool(source and not candidate) for candidate, source in self.rights)
-        won = sum(bool(candidate and not source) for candidate, source in self.rights)
-        return Evaluation(self.samples, tuple(found), self._fault or None, max(used), lost, won)
+        found, used = {}, {}
+        for metric in filter(self._values.get, self._metrics):
+            found[metric], used[metric] = self._measure(metric)
+        gains, fault = np.array(self.gains), 1e6 * bool(self._fault)
+        return Evaluation(
+            self.samples,
+            tuple(found.values()),
+            self._fault or None,
+            budget_used=max([fault, *used.values()]),
+            lost=int((gains < 0).sum()),
+            won=int((gains > 0).sum()),
+            harm=fault or sum(own**2 for metric, own in used.items() if metric.steers),
+            unproven=self._unproven(found),
+        )

@@ -33,17 +33,20 @@ def prepare_dataset(request: PrepareDataset) -> Dataset:
     with explained("does-not-run", f"{path.name} does not load", "Submit it, to learn why."):
         model = sessions.open_model(path, request.model.session)
         facts = GraphFacts(onnx.load(path, format="protobuf", load_external_data=False))
-    run, clues = Rebatched(model).run, Clues(request.gate.measure, request.hints.classifier, facts)
+    hints, run = request.hints, Rebatched(model).run
+    clues = Clues(request.gate.measure, hints.classifier, facts, label_names=hints.label_names)
     if request.samples and facts.inputs:
-        hints, classes = request.hints, outputs.class_count(facts)
-        ports = _with_any_batch(facts.inputs)
-        context = Context(request.samples, ports, classes, hints.image_defaults, hints.label_names)
-        task = tasks.load(tasks.recognize(clues).name)
-        samples = task.read_samples(context, request.preprocess)
-        clues.classifier |= samples.labels is not None
-        timed, notes = _write_samples(request, samples, context), context.notes
-        if samples.labels is None and not notes:
-            why = "the samples have no labels" if classes else "its outputs are no class scores"
+        context = outputs.sample_context(request.samples, clues, hints)
+        context.inputs = _with_any_batch(facts.inputs)
+        samples = tasks.load(tasks.recognize(clues).name).read_samples(context, request.preprocess)
+        clues.labels, clues.has_samples = samples.labels, True
+        timed, notes = (
+            _write_samples(request, replace(samples, groups=None), context),
+            context.notes,
+        )
+        if clues.label_kind != "i" and not notes:
+            lacks = context.classes and samples.labels is None
+            why = "the samples have no labels" if lacks else "its outputs are no class scores"
             notes.append(f"There is no accuracy, as {why}.")
     else:
         timed = _write_made_up(request, facts, run)
@@ -82,10 +85,7 @@ def _write_samples(request: PrepareDataset, samples: Samples, context: Context) 
     if samples.lengths:
         rows.sort(key=samples.lengths.__getitem__)
     for index, start in enumerate(range(0, len(rows), size)):
-        group = rows[start : start + size]
-        labels = None if samples.labels is None else samples.labels[group]
-        feeds = split.fit(samples.feeds(group), context)
-        write_batch("judge", index, Batch(feeds, labels, len(group)))
+        write_batch("judge", index, split.batch_of(samples, rows[start : start + size], context))
     return timed
 
 

@@ -1,34 +1,25 @@
 """Learn how each output must be compared: random, padded, or picked from ties."""
 
+import math
 import re
 from pathlib import Path
 
 import numpy as np
 
-from onnxd.messages import Evidence, Port
+from onnxd.messages import Evidence, Port, SampleHints
 from onnxd.worker import tasks
 from onnxd.worker.graph import protos
 from onnxd.worker.graph.facts import GraphFacts
 from onnxd.worker.graph.watch import open_watching
 from onnxd.worker.reference.probes import Probe, Run
 from onnxd.worker.reference.tolerance import SENTINEL, Rules
-from onnxd.worker.tasks.base import VECTORS, Clues
-from onnxd.worker.values import is_float, leaves
+from onnxd.worker.samples.context import Context
+from onnxd.worker.tasks.answers import class_axis
+from onnxd.worker.tasks.clues import VECTORS, Clues
+from onnxd.worker.values import is_float, leaves, same
 
+_MAX_CHANNELS = 4096
 _RANDOM = re.compile(r"Random|Bernoulli|Multinomial|Dropout")
-
-
-def _same(first: object, second: object) -> bool:
-    a, b = leaves(first), leaves(second)
-    return len(a) == len(b) and all(
-        x.shape == y.shape
-        and (
-            np.allclose(x.astype(float), y.astype(float), 1e-5, 1e-6, equal_nan=True)
-            if is_float(x) and x.dtype.kind != "c"
-            else np.array_equal(x, y)
-        )
-        for x, y in zip(a, b, strict=True)
-    )
 
 
 def random_outputs(facts: GraphFacts, probes: list[Probe], run: Run) -> list[str]:
@@ -42,15 +33,18 @@ def random_outputs(facts: GraphFacts, probes: list[Probe], run: Run) -> list[str
     found: set[str] = set()
     for probe in probes * 2:
         again = run(probe.feeds)
-        found |= {name for name, value in probe.expected.items() if not _same(value, again[name])}
+        found |= {name for name, value in probe.expected.items() if not same(value, again[name])}
     return sorted(found)
 
 
 def learn_rules(clues: Clues, probes: list[Probe], run: Run) -> Rules:
     facts = clues.graph
     assert facts
+    clues.examples = [probe.expected for probe in probes if probe.real] or [probes[0].expected]
     rules = Rules(tasks.recognize(clues).name, random_outputs(facts, probes, run))
-    rules.kinds = {port.name: clues.kinds(port) for port in facts.outputs}
+    task = tasks.load(rules.task)
+    rules.kinds = {port.name: task.readings(clues, port) for port in facts.outputs}
+    rules.settings = task.settings(clues)
     masks = [port for port in facts.inputs if port.name in facts.mask_inputs()]
     for port in facts.outputs:
         if mask := next((mask for mask in masks if _runs_along(port, mask, probes)), None):
@@ -60,9 +54,26 @@ def learn_rules(clues: Clues, probes: list[Probe], run: Run) -> Rules:
         finite = [size[size < SENTINEL].astype(np.float64) for size in thinned]
         if sizes := [float(np.sqrt(np.mean(np.square(a)))) for a in finite if a.size]:
             rules.scales[port.name] = float(np.median(sizes))
-        if sizes and all(a.dtype.kind != "c" and ((a >= 0) & (a <= 1)).all() for a in arrays):
+        if sizes and clues.gives_chances(port):
             rules.probabilities.append(port.name)
+        _learn_axes(port.name, probes, rules)
     return rules
+
+
+def _learn_axes(name: str, probes: list[Probe], rules: Rules) -> None:
+    shapes = [getattr(probe.expected[name], "shape", None) for probe in probes]
+    if not (known := [shape for shape in shapes if shape is not None]):
+        return
+    batches = [getattr(next(iter(p.feeds.values()), None), "shape", ())[:1] for p in probes]
+    if [shape[:1] for shape in known] != batches:
+        rules.unbatched.append(name)
+    samples = {shape if name in rules.unbatched else shape[1:] for shape in known}
+    widths = {shape[class_axis(shape)] if shape else 1 for shape in samples}
+    # Each number is a channel of its own, if every sample has the same few.
+    if len(samples) == 1 and (size := math.prod(*samples)) <= _MAX_CHANNELS:
+        rules.channels[name] = size
+    elif len(widths) == 1:
+        rules.channels[name] = min(widths)
 
 
 def _runs_along(output: Port, mask: Port, probes: list[Probe]) -> bool:
@@ -76,13 +87,18 @@ def _runs_along(output: Port, mask: Port, probes: list[Probe]) -> bool:
     return pairs[0][1].ndim > 2 or len({own.shape[1] for own, _ in pairs}) > 1
 
 
-def class_count(facts: GraphFacts) -> int | None:
-    """How many classes labels could name, if any output could be a classifier's."""
-    for port in facts.outputs:
-        scores = "float" in port.type and not VECTORS.search(port.name)
-        if scores and port.shape and len(port.shape) == 2 and isinstance(port.shape[1], int):
-            return max(port.shape[1], 2)
-    return None
+def sample_context(name: str, clues: Clues, hints: SampleHints) -> Context:
+    """With what labels could mean to the first output that holds scores or values."""
+    assert clues.graph
+    floats = (port for port in clues.outputs if "float" in port.type and port.shape)
+    dims = next((port.shape or () for port in floats if not VECTORS.search(port.name)), ("", ""))[
+        1:
+    ]
+    sizes = [size for size in dims if isinstance(size, int)]
+    width = math.prod(sizes) if len(sizes) == len(dims) else None
+    classes = max(width, 2) if width and len(dims) < 2 else None
+    known = hints.image_defaults, hints.label_names
+    return Context(name, clues.graph.inputs, classes, *known, width, clues.wanted)
 
 
 def add_scores(
@@ -123,9 +139,9 @@ def evidence(probes: list[Probe], rules: Rules) -> tuple[Evidence, str | None]:
     ):
         return "none", f"The outputs were zero on every input, which proves nothing. {more}"
     first = probes[0]
-    others = [probe for probe in probes if not _same(probe.feeds, first.feeds)]
+    others = [probe for probe in probes if not same(probe.feeds, first.feeds)]
     if others and all(
-        _same(p.expected[name], first.expected[name]) for p in others for name in names
+        same(p.expected[name], first.expected[name]) for p in others for name in names
     ):
         return "none", f"The outputs were the same on every input, which proves nothing. {more}"
     return ("real" if any(probe.real for probe in probes) else "synthetic"), None

@@ -5,8 +5,9 @@ import shutil
 import time
 import traceback
 from collections import Counter
+from dataclasses import replace
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import onnx
 
@@ -16,14 +17,16 @@ from onnxd.worker import sessions, tasks
 from onnxd.worker.errors import blames_disk, brief
 from onnxd.worker.export import outputs
 from onnxd.worker.export.formats import open_source
-from onnxd.worker.export.probing import REAL_PROBES, Probing
+from onnxd.worker.export.missing import probe_missing
+from onnxd.worker.export.probing import Probing, first_clues
+from onnxd.worker.export.serving import serve
 from onnxd.worker.graph import protos
 from onnxd.worker.graph.facts import GraphFacts
 from onnxd.worker.reference.probes import Reference
 from onnxd.worker.reference.source import Source
 from onnxd.worker.samples.batches import read_batches
 from onnxd.worker.samples.context import gather_assets
-from onnxd.worker.tasks.base import Clues
+from onnxd.worker.samples.split import REAL_PROBES
 
 _QUANTIZED = (
     *("QLinear", "QuantizeLinear", "DequantizeLinear", "MatMulInteger", "ConvInteger"),
@@ -34,7 +37,7 @@ _QUANTIZED = (
 def export(request: Export) -> Exported:
     gather_assets(request.drop.assets)
     source, path = open_source(request), Bundle(PORTABLE).main
-    task = tasks.recognize(Clues(request.accuracy.measure, source.hints.classifier))
+    task = tasks.recognize(first_clues(request, source))
     errors: dict[str, str] = {}
     for strategy, write in tasks.load(task.name).exporters(source):
         shutil.rmtree(path.parent, ignore_errors=True)
@@ -96,13 +99,18 @@ def _attention_blocks(facts: GraphFacts) -> int:
 class _Verification:
     def __init__(self, request: Export, source: Source, path: Path) -> None:
         self.request, self.source, self.path = request, source, path
-        model = onnx.load(path, load_external_data=False)
+        model, added = onnx.load(path, load_external_data=False), list[str]()
+        clues = first_clues(request, source, GraphFacts(model))
+        if derive := tasks.load(tasks.recognize(clues).name).extend(clues, path, added):
+            del model, clues
+            model = onnx.load(path, load_external_data=False)
         self.opset, self.precision = protos.default_opset(model), _precision(model)
         self.ir_version = model.ir_version
         self.operators = Counter(node.op_type for node in protos.all_nodes(model.graph))
         self.facts = GraphFacts(model)
-        self.probing = Probing(request, source, self.facts)
+        self.probing = Probing(request, source, self.facts, derive)
         self.notes = self.probing.notes
+        self.notes += added
 
     def run(self, strategy: str, earlier: dict[str, str]) -> Exported:
         request, source, facts = self.request, self.source, self.facts
@@ -113,7 +121,7 @@ class _Verification:
             )
         model = sessions.open_plain(self.path, source.hints.libraries)
         probes, clues = self.probing.probes(), self.probing.clues
-        rules = outputs.learn_rules(clues, probes, source.run)
+        rules = outputs.learn_rules(clues, probes, self.probing.run)
         run = tasks.load(rules.task).drive(model)
         outputs.add_scores(self.path, facts, probes, rules, source.hints.libraries)
         reference = Reference(probes, rules)
@@ -131,6 +139,10 @@ class _Verification:
             # Ties cannot be told without the scores, so indices are left to the probes.
             probe.expected = {k: v for k, v in probe.expected.items() if k not in rules.picks}
             reference.check(probe, run, tolerance)
+        del model, run
+        if real := sorted((probe for probe in probes if probe.real), key=lambda p: p.shape):
+            reference.missing, rules.nan_reaches = probe_missing(real[-1], self.probing.run)
+        serving = self._serve(reference)
         reference.save()
 
         evidence, why = outputs.evidence(probes, rules)
@@ -140,8 +152,10 @@ class _Verification:
         ]
         if source.format != "onnx":
             self.notes += [f"Export by {name} failed: {text}" for name, text in earlier.items()]
+        batching = self.probing.batching
         return Exported(
-            task=tasks.recognize(clues),
+            task=replace(tasks.recognize(clues), serving=serving),
+            wide_batch=batching.largest * (batching.wide and not batching.fixed),
             format=source.format,
             strategy=strategy,
             opset=self.opset,
@@ -164,6 +178,16 @@ class _Verification:
             notes=tuple(self.notes),
             versions=sessions.versions() | {"onnx": onnx.__version__} | source.hints.versions,
             sample_hints=SampleHints(
-                clues.classifier, tuple(source.hints.label_names), source.hints.image_defaults
+                rules.task == "classify",
+                tuple(source.hints.label_names),
+                source.hints.image_defaults,
             ),
         )
+
+    def _serve(self, reference: Reference) -> dict[str, Any]:
+        probing, context = self.probing, self.probing.context()
+        batches = {"batch": probing.fixed_batch(), "max_batch": probing.max_batch()}
+        preprocess, libraries = self.request.preprocess, self.source.hints.libraries
+        serving = serve(reference, context, preprocess, batches, libraries, probing.run)
+        self.notes += context.notes
+        return serving

@@ -1,10 +1,15 @@
 """Choose the inputs on which an export is verified: made-up ones, and the first real samples."""
 
+import contextlib
 import itertools
+import math
+import time
+from collections.abc import Hashable
+from dataclasses import replace
 
 import numpy as np
 
-from onnxd.messages import Export, StageError
+from onnxd.messages import Export, SampleHints, StageError
 from onnxd.worker import tasks
 from onnxd.worker.errors import explained
 from onnxd.worker.export import outputs
@@ -15,29 +20,48 @@ from onnxd.worker.inputs.search import InputSearch, feed_shapes
 from onnxd.worker.reference.probes import Probe
 from onnxd.worker.reference.source import Source
 from onnxd.worker.samples import split
-from onnxd.worker.samples.batches import Batch, read_batches
+from onnxd.worker.samples.batches import Batch, Samples, read_batches
 from onnxd.worker.samples.context import Context, npz_hint
-from onnxd.worker.tasks.base import Clues
-from onnxd.worker.values import is_float, leaves, shape_label
+from onnxd.worker.tasks.base import Clues, Derive
+from onnxd.worker.values import Values, is_float, leaves, shape_label
 
-REAL_PROBES = 3
+_MAX_ROWS = 5000
+_USUAL_LARGEST, _MAX_BATCH_NUMBERS = 64, 1 << 26
+
+
+def first_clues(request: Export, source: Source, facts: GraphFacts | None = None) -> Clues:
+    hints, measure = source.hints, request.accuracy.measure
+    return Clues(measure, hints.classifier, facts, request.task, hints.task, hints.label_names)
 
 
 class Probing:
-    def __init__(self, request: Export, source: Source, facts: GraphFacts) -> None:
+    def __init__(
+        self, request: Export, source: Source, facts: GraphFacts, derive: Derive | None
+    ) -> None:
         self.request, self.source, self.facts = request, source, facts
         self.dimensions = Dimensions(facts, request.shapes, source.hints.sizes)
         self.notes = list(source.notes)
         self.tuning = self.judging = 0
-        self.clues = Clues(request.accuracy.measure, source.hints.classifier, facts)
+        self.clues, self._derive = first_clues(request, source, facts), derive
+        self.batching = split.Batching()
         self.fixed_rows: int | None = None
+
+    def run(self, feeds: Values, made_up: bool = False) -> Values:
+        """The source's outputs, with those that the graph has gained."""
+        outputs = self.source.try_inputs(feeds) if made_up else self.source.run(feeds)
+        return outputs | self._derive(feeds, outputs) if self._derive else outputs
+
+    def context(self) -> Context:
+        hints = self.source.hints
+        known = SampleHints(hints.classifier, tuple(hints.label_names), hints.image_defaults)
+        return outputs.sample_context(self.request.drop.samples or "it", self.clues, known)
 
     def probes(self) -> list[Probe]:
         hints, dimensions = self.source.hints, self.dimensions
         samples = self._samples()
         first = samples[0].feeds if samples else {}
         filler = Filler(self.facts, first or hints.examples)
-        search = InputSearch(dimensions, filler, self.source.try_inputs)
+        search = InputSearch(dimensions, filler, lambda feeds: self.run(feeds, made_up=True))
         made = search.probes(dimensions.sizes_of(feed_shapes(first)), hints.edges)
         if not made:
             name, hint = self.source.name, npz_hint(self.facts.inputs)
@@ -69,29 +93,89 @@ class Probing:
 
     def _samples(self) -> list[Batch]:
         """Split and write the samples, and return the first few batches."""
-        request, hints = self.request, self.source.hints
+        request, clues = self.request, self.clues
         if not request.drop.samples or not self.facts.inputs:
             return []
-        classes = outputs.class_count(self.facts)
-        context = Context(
-            request.drop.samples,
-            self.facts.inputs,
-            classes,
-            hints.image_defaults,
-            hints.label_names,
-        )
-        task = tasks.load(tasks.recognize(self.clues).name)
-        samples = task.read_samples(context, request.preprocess)
-        leading = (self.facts.inputs[0].shape or ("?",))[0]
-        fixed = self.fixed_rows or (
-            leading if isinstance(leading, int) and not samples.one_at_a_time else None
-        )
+        context = replace(self.context(), max_rows=_MAX_ROWS)
+        samples = tasks.load(tasks.recognize(clues).name).read_samples(context, request.preprocess)
+        clues.labels, clues.has_samples = samples.labels, True
+        clues.grouped = samples.is_grouped
+        samples = tasks.load(tasks.recognize(clues).name).arrange(samples)
+        self.batching, left_out = self._batching(samples), self._unanswered(samples, context)
+        rare = split.rare_rows(self._answers(samples, context))
         self.tuning, self.judging = split.write_splits(
-            samples, context, fixed, request.accuracy.min_samples
+            samples, context, self.batching, request.accuracy.min_samples, rare, left_out
         )
-        self.clues.classifier |= samples.labels is not None
         self.notes += [note for note in context.notes if note not in self.notes]
-        return list(itertools.islice(read_batches("judge"), REAL_PROBES))
+        return list(itertools.islice(read_batches("judge"), split.REAL_PROBES))
+
+    def max_batch(self) -> int | None:
+        pinned = self.dimensions.pinned
+        ranged = (own for own in self.dimensions.batches if own in pinned["max"])
+        # A lone shape is the one to time, and no limit.
+        return min(
+            (pinned["max"][s] for s in ranged if pinned["max"][s] > pinned["min"][s]), default=None
+        )
+
+    def fixed_batch(self) -> int | None:
+        leading = (self.facts.inputs[0].shape or ("?",))[0] if self.facts.inputs else None
+        return self.fixed_rows or (leading if isinstance(leading, int) else None)
+
+    def _batching(self, samples: Samples) -> split.Batching:
+        if samples.one_at_a_time:
+            return split.Batching(self.fixed_rows, 1)
+        ports = (port.shape or () for port in (*self.facts.inputs, *self.facts.outputs))
+        sizes = [math.prod(d if isinstance(d, int) else 256 for d in own[1:]) for own in ports]
+        opt = (self.dimensions.pinned["opt"].get(own, 0) for own in self.dimensions.batches)
+        usual = max([min(_USUAL_LARGEST, _MAX_BATCH_NUMBERS // max(*sizes, 1)), 4, *opt])
+        # Behind a layer norm, int8 rows may share a scale, which then depends on the whole batch.
+        norms = ("LayerNormalization", "RMSNormalization", "Sqrt")
+        wide = any(node.op_type.endswith(norms) for node in self.facts.producers.values())
+        largest = self.max_batch() or usual
+        return split.Batching(self.fixed_batch(), largest, wide and largest > 4)
+
+    def _run_rows(self, samples: Samples, rows: list[int], context: Context) -> Values:
+        return self.source.run(split.fit(samples.feeds(rows), context))
+
+    def _unanswered(self, samples: Samples, context: Context) -> set[int]:
+        """Rows with a missing value, if the source answers those with NaN."""
+        if not samples.with_nan or len(samples.with_nan) == len(samples.identities):
+            return set()
+        with contextlib.suppress(Exception):  # The probes will meet that error, and explain it.
+            rows = [samples.with_nan[0]] * (self.batching.fixed or 1)
+            found = leaves(self._run_rows(samples, rows, context))
+            if not any(is_float(own) and np.isnan(own).any() for own in found):
+                return set()
+        context.notes.append(f"{len(samples.with_nan)} samples hold NaN, and were left out.")
+        return set(samples.with_nan)
+
+    def _answers(self, samples: Samples, context: Context) -> list[Hashable]:
+        """Each sample's label, or where some must be left out, the source's own answer."""
+        labels, count = samples.labels, len(samples.identities)
+        if samples.groups:
+            return []
+        if labels is not None and labels.dtype.kind in "ib":
+            rarest = (
+                labels if labels.ndim == 1 else np.where(labels, labels.sum(0), count).argmin(1)
+            )
+            return list(rarest.tolist())
+        answers: list[Hashable] = []
+        size, end = (
+            self.batching.fixed or self.batching.largest,
+            time.monotonic() + self.request.seconds,
+        )
+        with contextlib.suppress(Exception):
+            while (
+                context.classes
+                and split.MAX_SAMPLES < count > len(answers)
+                and time.monotonic() < end
+            ):
+                rows = np.minimum(np.arange(size) + len(answers), count - 1).tolist()
+                found = self._run_rows(samples, rows, context).values()
+                scores = next(own for own in found if is_float(own)).reshape(size, -1)
+                lone = np.digitize(scores[:, 0], (0, 0.5))
+                answers += (scores.argmax(1) if scores.shape[1] > 1 else lone).tolist()
+        return answers[:count]
 
     def real_probe(self, batch: Batch) -> Probe:
         name, shape = self.request.drop.samples, shape_label(batch.feeds)
@@ -100,7 +184,7 @@ class Probing:
             f"The model does not run on {name} at shape {shape}",
             npz_hint(self.facts.inputs),
         ):
-            expected = self.source.run(batch.feeds)
+            expected = self.run(batch.feeds)
         if any(is_float(a) and np.isnan(a).any() for a in leaves(list(expected.values()))):
             message = f"The source itself gives NaN on {name}, and NaN never passes."
             raise StageError("nan", message, "Check the weights and the samples for NaN.")

@@ -20,6 +20,7 @@ HANDLERS: dict[type, str] = {
     messages.Compile: "providers.engines:compile_engine",
     messages.Trial: "verify.trial:trial",
     messages.Convert: "verify.trial:convert",
+    messages.Share: "verify.share:share",
     messages.Prove: "verify.prove:prove",
     messages.Evaluate: "evaluate:evaluate",
     messages.Benchmark: "benchmark:benchmark",

@@ -8,8 +8,10 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxd.messages import Build
+from onnxd.worker.graph.editing import Builder, integers
 from onnxd.worker.recipes import NothingToDoError, Rewritten, int8_conv, int8_matmul, modernize
 from onnxd.worker.recipes.calibration import Channels, calibrate
+from onnxd.worker.reference.probes import load_rules
 
 # Below this share of the arithmetic, a layer can only add error.
 _MIN_SHARE = 0.002
@@ -79,6 +81,30 @@ def prepared(model: ir.Model) -> ir.Model:
     return modernize(model, 13 if any(node.op_type == "Conv" for node in model.graph) else 11)
 
 
+def _keep_nan(graph: ir.Graph, reaches: dict[str, list[str]], shares_scales: bool) -> None:
+    """int8 has no NaN, so a zero goes around it, which is NaN if its row holds one."""
+    for value in (own for own in graph.inputs if own.name in reaches):
+        add, readers = Builder(graph[0]), value.uses()
+        zero = np.zeros((), (value.dtype or ir.DataType.FLOAT).numpy())
+        zeros = add("Mul", value, zero)
+        if shares_scales:  # One NaN in a shared scale would spoil every row of the batch.
+            finite = add("Where", add("IsNaN", zeros), zero, value)
+            for reader, index in readers:
+                reader.replace_input_with(index, finite)
+        if graph.opset_imports[""] < 13:
+            rows = add("ReduceSum", add("Flatten", zeros), axes=[1])
+        else:
+            rows = add("ReduceSum", add("Flatten", zeros), integers([1]))
+        for index, output in enumerate(graph.outputs):
+            if (name := output.name) in reaches[value.name or ""]:
+                # These need not be in order yet: the graph is sorted before it is saved.
+                flat = add("Add", add("Flatten", output), add("Cast", rows, to=output.dtype))
+                guarded = add("Reshape", flat, add("Shape", output))
+                guarded.type, guarded.shape = output.type, output.shape
+                output.name, guarded.name = f"{name}_{len(graph)}", name
+                graph.outputs[index] = guarded
+
+
 def quantize(model: ir.Model, request: Build) -> Rewritten:
     layers = Layers(prepared(model))
     layers.calibrate(request.bundle.main, request.libraries)
@@ -88,8 +114,11 @@ def quantize(model: ir.Model, request: Build) -> Rewritten:
         raise NothingToDoError("no layer is left to quantize")
     layers.equalize(request.settings)
     layers.quantize(chosen, request.settings)
+    shared = sum(node.op_type == "DynamicQuantizeLinear" for node in model.graph)
+    _keep_nan(model.graph, load_rules().nan_reaches, bool(shared))
     return model, {
         "layers": len(shares),
         "int8_layers": len(chosen),
+        "shared_scales": shared,
         "int8_share": round(sum(shares[index] for index in chosen), 3),
     }

@@ -46,7 +46,9 @@ def measure(request: MeasureSensitivity) -> Sensitivity:
         layers.quantize({index}, request.settings)
         ir.save(tidy(layers.model), variant)
         run = sessions.open_plain(variant, request.libraries).run
-        found = Score(rules, {}).over((batch, own, run(batch.feeds)) for batch, own in answers)
-        errors[index] = 1e6 if found.fault else found.error**2
+        found = Score(rules, request.bounds).over(
+            (batch, own, run(batch.feeds)) for batch, own in answers
+        )
+        errors[index] = found.harm
     shutil.rmtree(folder)
     return Sensitivity(tuple(errors), tuple(shares), len(layers.products))

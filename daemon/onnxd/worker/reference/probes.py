@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
-from onnxd.messages import WORK
+import numpy as np
+
+from onnxd.messages import QUANTIZED_TOLERANCE, WORK
 from onnxd.worker import values
 from onnxd.worker.errors import brief
 from onnxd.worker.reference.tolerance import MismatchError, Rules, output_errors
@@ -14,6 +16,7 @@ from onnxd.worker.values import Values
 
 Run = Callable[[Values], Values]
 _FILE = Path(WORK, "reference.npz")
+_COPY_TOLERANCE = 1e-4
 _RULES = Path(WORK, "rules.npz")
 
 
@@ -39,14 +42,22 @@ class Reference:
 
     probes: list[Probe]
     rules: Rules
+    # Inputs that hold NaN, with the rows of each output that the source answers with NaN.
+    missing: list[Probe] = field(default_factory=list)
+    # A call of the task's method: the runs that it makes, its arguments and its answer.
+    served: list[Probe] = field(default_factory=list)
+    call: Values = field(default_factory=dict)
 
     def save(self) -> None:
-        values.save(_FILE, [vars(probe) for probe in self.probes])
+        lists = ([vars(probe) for probe in own] for own in (self.probes, self.missing, self.served))
+        values.save(_FILE, [*lists, self.call])
         values.save(_RULES, asdict(self.rules))
 
     @classmethod
     def load(cls) -> Reference:
-        return cls([Probe(**probe) for probe in values.load(_FILE)], load_rules())
+        *lists, call = values.load(_FILE)
+        probes, missing, served = ([Probe(**probe) for probe in own] for own in lists)
+        return cls(probes, load_rules(), missing, served, call)
 
     def timed(self) -> list[Probe]:
         """One probe for each shape that is reported, `opt` first."""
@@ -62,7 +73,21 @@ class Reference:
         for probe in self.probes * rounds:
             error = self.check(probe, run, tolerance)
             errors[probe.shape] = max(error, errors.get(probe.shape, 0.0))
+        for probe in self.missing if tolerance == QUANTIZED_TOLERANCE else ():
+            actual = run(probe.feeds)
+            for name, rows in probe.expected.items():
+                if not np.array_equal(values.nan_rows(actual[name]), rows):
+                    raise MismatchError(
+                        f'output "{name}" is not NaN in the rows where the source is'
+                    )
         return errors
+
+    def require_alike(self, original: Run, copy: Run, tolerance: float) -> None:
+        """A copy in another form was never judged, so it must answer as the original does."""
+        # The loose bound on a quantized model is for its distance from the source.
+        tolerance = _COPY_TOLERANCE if tolerance == QUANTIZED_TOLERANCE else tolerance
+        for probe in self.probes:
+            self.check(replace(probe, expected=original(probe.feeds)), copy, tolerance)
 
     def check(self, probe: Probe, run: Run, tolerance: float) -> float:
         where = f"at shape {probe.shape}" + (" on real samples" if probe.real else "")
@@ -70,8 +95,11 @@ class Reference:
             actual = run(probe.feeds)
         except Exception as error:
             raise MismatchError(f"it does not run {where}: {brief(error, 250)}") from error
+        rules = self.rules
+        if tolerance == QUANTIZED_TOLERANCE and rules.settings.get("unordered"):
+            rules = replace(rules, random=[*rules.random, *rules.settings["outputs"]])
         try:
-            errors = output_errors(self.rules, probe.feeds, probe.expected, actual, probe.scores)
+            errors = output_errors(rules, probe.feeds, probe.expected, actual, probe.scores)
         except MismatchError as error:
             raise MismatchError(f"{error} {where}") from None
         for name, found in errors.items():

@@ -21,6 +21,7 @@ class Hints:
     sizes: dict[str, int] = field(default_factory=dict)
     edges: list[dict[str, int]] = field(default_factory=list)
     classifier: bool = False
+    task: str = ""
     label_names: Sequence[str] = ()
     image_defaults: dict[str, Any] = field(default_factory=dict)
     kv_cache: bool | None = None

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
@@ -33,6 +34,13 @@ class Rules:
     kinds: dict[str, list[str]] = field(default_factory=dict)
     # Outputs that stay within 0 to 1, so that a lone score decides at one half.
     probabilities: list[str] = field(default_factory=list)
+    # Outputs whose first axis is not one of samples, and how many channels each output has.
+    unbatched: list[str] = field(default_factory=list)
+    channels: dict[str, int] = field(default_factory=dict)
+    # Input to the outputs whose row is NaN whenever that input's row holds one.
+    nan_reaches: dict[str, list[str]] = field(default_factory=dict)
+    # What the task needs to decode the outputs.
+    settings: dict[str, Any] = field(default_factory=dict)
 
     def mask(self, name: str, feeds: Values, output: Array) -> Array | None:
         mask = feeds.get(self.masks.get(name, ""))

@@ -1,7 +1,9 @@
 """Samples in an .npz: one array per input, rows first, and optionally `labels`."""
 
 import hashlib
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -9,7 +11,8 @@ from onnxd.messages import StageError
 from onnxd.worker.errors import explained
 from onnxd.worker.samples.batches import Samples
 from onnxd.worker.samples.context import Context
-from onnxd.worker.values import Values
+from onnxd.worker.samples.labels import COLUMNS, read_labels
+from onnxd.worker.values import Values, nan_rows
 
 
 def load_arrays(path: Path, name: str) -> Values:
@@ -24,8 +27,17 @@ def load_arrays(path: Path, name: str) -> Values:
 
 def read_arrays(path: Path, context: Context) -> Samples:
     arrays = load_arrays(path, context.name)
+    spare = [name for name in arrays if name not in (port.name for port in context.inputs)]
+
+    def take(names: Sequence[str]) -> Any:
+        found = (name for name in names if name in spare and len(arrays) > len(context.inputs))
+        return next(map(arrays.pop, found), None)
+
+    return from_arrays(arrays, context, take(COLUMNS), take(("groups", "query_id", "qid")))
+
+
+def from_arrays(arrays: Values, context: Context, labels: Any, groups: Any) -> Samples:
     ports = {port.name: port for port in context.inputs}
-    labels = None if "labels" in ports else arrays.pop("labels", None)
     if len(arrays) == len(ports) == 1:  # There is only one thing that it can mean.
         arrays = dict(zip(ports, arrays.values(), strict=True))
     if absent := [name for name in ports if name not in arrays]:
@@ -68,15 +80,21 @@ def read_arrays(path: Path, context: Context) -> Samples:
         picked = {n: arrays[n][rows[0] if n in stacked else rows] for n in rowed}
         return {name: picked.get(name, arrays[name]) for name in ports}
 
-    if labels is not None and labels.ndim == 2 and labels.shape[1] == 1:
-        labels = labels[:, 0]
-    if labels is not None and context.classes and labels.ndim and len(labels) != count:
-        message = f"{context.name} has {len(labels)} labels for {count} samples."
-        raise StageError("samples", message, "Give one label for each sample, or none.")
+    labels = None if isinstance(labels, np.ndarray) and not labels.ndim else labels
+    for what, own in (("labels", labels if context.classes else None), ("groups", groups)):
+        if own is not None and len(own) != count:
+            message = f"{context.name} has {len(own)} {what} for {count} samples."
+            raise StageError("samples", message, "Give one for each sample, or none.")
     identities = [
         hashlib.sha256(b"".join(arrays[name][row].tobytes() for name in rowed)).digest()
         for row in range(count)
     ]
-    usable = labels is not None and labels.ndim == 1
-    indices = context.labels(labels.astype(str).tolist()) if labels is not None and usable else None
-    return Samples(identities, feeds, indices, one_at_a_time=bool(stacked))
+    holed = [nan_rows(arrays[name]) for name in rowed if count and arrays[name].dtype.kind == "f"]
+    return Samples(
+        identities,
+        feeds,
+        read_labels(labels, context) if labels is not None and len(labels) == count else None,
+        one_at_a_time=bool(stacked),
+        groups=None if groups is None else list(map(str, groups)),
+        with_nan=np.flatnonzero(np.any(holed, 0)).tolist(),
+    )

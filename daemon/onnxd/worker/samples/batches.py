@@ -22,6 +22,13 @@ class Samples:
     # Samples of similar length go together, so that little is spent on padding.
     lengths: Sequence[int] | None = None
     one_at_a_time: bool = False
+    # For each sample, the query that it is ranked for.
+    groups: Sequence[Hashable] | None = None
+    with_nan: Sequence[int] = ()
+
+    @property
+    def is_grouped(self) -> bool:
+        return bool(self.groups and 2 * len({*self.groups}) <= len(self.groups))
 
 
 @dataclass(frozen=True)
@@ -29,6 +36,7 @@ class Batch:
     feeds: Values
     labels: Array | None
     rows: int
+    groups: Array | None = None
 
 
 def write_batch(split: str, index: int, batch: Batch) -> None:

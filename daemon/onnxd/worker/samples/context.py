@@ -7,11 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from onnxd.messages import SNAPSHOT, WORK, Port
-from onnxd.worker.errors import listed
-from onnxd.worker.values import Array
+from onnxd.messages import SNAPSHOT, WORK, Port, asset_name
 
 ASSETS = Path(WORK, "assets")
 
@@ -20,11 +16,17 @@ def gather_assets(assets: Sequence[str]) -> None:
     """Bring the tokenizer and preprocessor files, which may lie at two depths, into one folder."""
     ASSETS.mkdir(parents=True, exist_ok=True)
     for asset in assets:
-        shutil.copyfile(Path(SNAPSHOT, asset), ASSETS / Path(asset).name)
+        (target := ASSETS / asset_name(asset)).parent.mkdir(exist_ok=True)
+        shutil.copyfile(Path(SNAPSHOT, asset), target)
 
 
-def model_config() -> dict[str, Any]:
-    path = ASSETS / "config.json"
+def has_tokenizer() -> bool:
+    vocabularies = ("tokenizer.json", "vocab.*", "*.model", "*.spm", "*.tiktoken")
+    return any(any(ASSETS.glob(pattern)) for pattern in vocabularies)
+
+
+def model_config(name: str = "config.json") -> dict[str, Any]:
+    path = ASSETS / name
     config = json.loads(path.read_bytes()) if path.exists() else {}
     return config if isinstance(config, dict) else {}
 
@@ -46,36 +48,12 @@ class Context:
     # For images, the preprocessing that the architecture was trained with, if it is known.
     image_defaults: dict[str, Any] = field(default_factory=dict)
     label_names: Sequence[str] = ()
+    # How many numbers its first output has for each sample, and the `task` option.
+    width: int | None = None
+    task: str = "auto"
+    # Of a longer table, only about so many rows are kept.
+    max_rows: int | None = None
     notes: list[str] = field(default_factory=list)
 
     def npz_hint(self) -> str:
         return npz_hint(self.inputs)
-
-    def labels(self, given: Sequence[object]) -> Array | None:
-        """Class indices from indices or the model's label names; None if they are of no use."""
-        if self.classes is None or not len(given):
-            return None
-        config = model_config()
-        known = config.get("id2label") or dict(
-            enumerate(config.get("label_names") or self.label_names)
-        )
-        indices = {str(index): int(index) for index in range(self.classes)}
-        indices |= {f"{index}.0": index for index in range(self.classes)}
-        indices |= {"false": 0, "true": 1} if self.classes == 2 else {}
-        # ImageNet's names are lists, such as "tench, Tinca tinca".
-        for index, name in known.items():
-            indices.setdefault(_plain(str(name).split(",")[0]), int(index))
-        indices |= {_plain(name): int(index) for index, name in known.items()}
-        if unknown := sorted({str(label) for label in given if _plain(label) not in indices}):
-            self.notes.append(
-                "The labels were ignored, as the model has no class "
-                f"{listed([repr(u) for u in unknown], 3)}: "
-                f"use its label names, or indices below {self.classes}."
-            )
-            return None
-        return np.array([indices[_plain(label)] for label in given])
-
-
-def _plain(label: object) -> str:
-    text = str(label).strip().casefold().replace("_", " ")
-    return str(int(text)) if text.isdecimal() else text

@@ -1,28 +1,29 @@
 """Images in class folders, through the model's preprocessor or the `[preprocess]` options."""
 
+import contextlib
 import hashlib
-from collections.abc import Callable
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from onnxd.messages import SNAPSHOT, Port, Preprocess, StageError
+from onnxd.messages import SNAPSHOT, Preprocess, StageError
+from onnxd.runtime.images import open_image, prepare_image
 from onnxd.worker.errors import explained
 from onnxd.worker.samples.batches import Samples
 from onnxd.worker.samples.context import ASSETS, Context
-from onnxd.worker.values import Array, Values
+from onnxd.worker.samples.labels import read_labels
+from onnxd.worker.values import Values
 
 SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff", ".gif", ".ppm")
 
 
-def _open(path: Path, mode: str) -> Any:
+@contextlib.contextmanager
+def _reading(path: Path) -> Iterator[None]:
     name = path.relative_to(SNAPSHOT)
     with explained("samples", f"{name} cannot be read as an image", "Replace or remove it."):
-        from PIL import Image, ImageOps
-
-        with Image.open(path) as image:
-            return ImageOps.exif_transpose(image).convert(mode)
+        yield
 
 
 def image_processor() -> Any:
@@ -33,39 +34,63 @@ def image_processor() -> Any:
         return AutoImageProcessor.from_pretrained(ASSETS, trust_remote_code=False)
 
 
+def uses_processor(given: Preprocess) -> bool:
+    return given == Preprocess() and any(ASSETS.glob("*processor_config.json"))
+
+
 def read_images(root: Path, files: list[Path], context: Context, given: Preprocess) -> Samples:
     port = context.inputs[0]
-    prepare: Callable[[Path], Values]
-    if given == Preprocess() and any(ASSETS.glob("*processor_config.json")):
-        processor = image_processor()
+    processor = image_processor() if uses_processor(given) else None
+    how = processor_steps(processor) if processor else chosen_steps(context, given)
+    varies = not how.get("crop") and len(how["resize"]) != 2
 
-        def prepare(path: Path) -> Values:
-            made = processor(images=_open(path, "RGB"), return_tensors="np")
-            arrays = {name: np.asarray(value)[0] for name, value in made.items()}
-            return {port.name: arrays["pixel_values"]} | arrays
-
-        squares = getattr(processor, "do_center_crop", False) or getattr(
-            processor, "crop_pct", None
-        )
-        varies = not squares and not dict(processor.size or {}).get("height")
-    else:
-        transform = _transform(port, context, given)
-        varies = False
-
-        def prepare(path: Path) -> Values:
-            return {port.name: transform(path)}
+    def prepare(path: Path) -> Values:
+        with _reading(path):
+            if not processor:
+                return {port.name: prepare_image(path, how)[0]}
+            image = open_image(path, "RGB").convert("RGB")
+        made = processor(images=image, return_tensors="np")
+        arrays = {name: np.asarray(value)[0] for name, value in made.items()}
+        return {port.name: arrays["pixel_values"]} | arrays
 
     def feeds(picked: list[int]) -> Values:
         rows = [prepare(files[index]) for index in picked]
         return {name: np.stack([row[name] for row in rows]) for name in rows[0]}
 
     in_folders = all(file.parent != root for file in files)
-    labels = context.labels([file.parent.name for file in files]) if in_folders else None
+    labels = read_labels([file.parent.name for file in files], context) if in_folders else None
     identities = [hashlib.sha256(file.read_bytes()).digest() for file in files]
     return Samples(identities, feeds, labels, one_at_a_time=varies)
 
 
-def _transform(port: Port, context: Context, given: Preprocess) -> Callable[[Path], Array]:
+def processor_steps(processor: Any) -> dict[str, Any]:
+    """What a Hugging Face preprocessor usually does, for run.py. Export checks that it is so."""
+
+    def sides(size: Any) -> list[int]:
+        own = dict(size or {})
+        return [own[key] for key in ("height", "width", "shortest_edge") if own.get(key)]
+
+    resize = sides(processor.size)
+    crop = sides(processor.crop_size) if getattr(processor, "do_center_crop", False) else None
+    if (share := getattr(processor, "crop_pct", None)) and len(resize) == 1:
+        resize, crop = ([int(resize[0] / share)], resize) if resize[0] < 384 else (resize * 2, None)
+    normalizes = getattr(processor, "do_normalize", False)
+    return {
+        "resize": resize,
+        "longest": dict(processor.size or {}).get("longest_edge"),
+        "crop": crop or None,
+        "resample": int(getattr(processor, "resample", None) or 2),
+        "scale": processor.rescale_factor if getattr(processor, "do_rescale", False) else 1,
+        "mean": np.ravel(processor.image_mean).tolist() if normalizes else 0,
+        "std": np.ravel(processor.image_std).tolist() if normalizes else 1,
+        "channels": 3,
+        "channels_last": False,
+    }
+
+
+def chosen_steps(context: Context, given: Preprocess) -> dict[str, Any]:
+    """From the options, over what is known of the architecture."""
+    port = context.inputs[0]
     dims = port.shape or ()
     if len(dims) != 4:
         message = f'{context.name} holds images, but "{port.name}" takes {list(dims)}.'
@@ -78,7 +103,8 @@ def _transform(port: Port, context: Context, given: Preprocess) -> Callable[[Pat
     if "resize" in chosen:
         settings["crop"] = given.crop
     resize, crop = settings.get("resize") or fixed, settings.get("crop")
-    if not resize or not (settings or port.type == "uint8"):
+    is_raw = port.type in ("uint8", "uint16")
+    if not resize or not (settings or is_raw):
         raise StageError(
             "samples",
             f"{context.name} holds images, but nothing says how the model's images are prepared.",
@@ -87,23 +113,22 @@ def _transform(port: Port, context: Context, given: Preprocess) -> Callable[[Pat
             "each on its own line. Pixels run from 0 to 1 before mean and std.",
         )
     size = crop or (fixed if len(resize) == 1 and fixed else resize)
-    mode = "L" if dims[3 if channels_last else 1] == 1 else "RGB"
-    mean, std = (np.array(settings.get(key, usual)) for key, usual in (("mean", 0), ("std", 1)))
-    if not {mean.size, std.size} <= {1, len(mode)}:
+    channels = 1 if dims[3 if channels_last else 1] == 1 else 3
+    mean, std = (
+        np.ravel(settings.get(key, own)).tolist() for key, own in (("mean", 0), ("std", 1))
+    )
+    if not {len(mean), len(std)} <= {1, channels}:
         message = (
-            f"[preprocess] mean and std need one number, or one for each of {len(mode)} channels."
+            f"[preprocess] mean and std need one number, or one for each of {channels} channels."
         )
         raise StageError("options", message, "Correct the options file.")
-
-    def transform(path: Path) -> Array:
-        image = _open(path, mode)
-        scale = resize[0] / min(image.size)
-        scaled = resize[::-1] if len(resize) == 2 else [round(side * scale) for side in image.size]
-        image = image.resize(tuple(scaled), 3 if settings.get("interpolation") == "bicubic" else 2)
-        left, top = (image.width - size[-1]) // 2, (image.height - size[0]) // 2
-        pixels = np.atleast_3d(np.asarray(image.crop((left, top, left + size[-1], top + size[0]))))
-        if port.type != "uint8":
-            pixels = (pixels / 255 - mean) / std
-        return pixels if channels_last else pixels.transpose(2, 0, 1)
-
-    return transform
+    how: dict[str, Any] = {
+        "resize": list(resize),
+        "crop": list(size),
+        "letterbox": bool(settings.get("letterbox")),
+    }
+    how |= {"resample": 3 if settings.get("interpolation") == "bicubic" else 2}
+    how |= {"channels": channels, "channels_last": channels_last, "integers": is_raw}
+    if is_raw:
+        return how | {"scale": 1 if port.type == "uint8" else 257, "mean": 0, "std": 1}
+    return how | {"scale": 1 / 255, "mean": mean, "std": std}

@@ -1,92 +1,126 @@
-"""Choose the reader for a drop's samples, split them with a seed, and write the batches."""
+"""Split samples with a seed, and write them as batches."""
 
 import itertools
 import shutil
-from collections.abc import Iterator, Sequence
-from pathlib import Path
+from collections import Counter
+from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
-from onnxd.messages import SNAPSHOT, Port, Preprocess, StageError
-from onnxd.worker.samples import arrays, batches, images, text
+from onnxd.messages import Port, StageError
+from onnxd.worker.samples import batches
 from onnxd.worker.samples.batches import Batch, Samples
 from onnxd.worker.samples.context import Context
 from onnxd.worker.values import Values
 
 MAX_SAMPLES = 2000
+REAL_PROBES = 3
 _MAX_TUNING = 128
+_MAX_RARE = 500
+_MAX_PASSAGES = 50
+# Rows that stay together: one sample, or the passages of one query.
+_Unit = list[int]
 
 
-def read_samples(context: Context, preprocess: Preprocess) -> Samples:
-    path = Path(SNAPSHOT, context.name)
-    if path.is_file():
-        is_text = path.suffix.lower() in text.SUFFIXES
-        return text.read_text([path], context) if is_text else arrays.read_arrays(path, context)
-    files = sorted(_visible_files(path))
-    if pictures := [file for file in files if file.suffix.lower() in images.SUFFIXES]:
-        return images.read_images(path, pictures, context, preprocess)
-    if tables := [file for file in files if file.suffix.lower() in text.SUFFIXES]:
-        return text.read_text(tables, context)
-    raise StageError(
-        "samples",
-        f"{context.name} holds no samples that onnxd can read.",
-        f"Put text ({', '.join(text.SUFFIXES)}) or images there, or drop an .npz in its place.",
-    )
+@dataclass(frozen=True)
+class Batching:
+    """`fixed` is the model's own batch, if any. With `wide`, all are also judged at `largest`."""
+
+    fixed: int | None = None
+    largest: int = 4
+    wide: bool = False
 
 
-def _visible_files(folder: Path) -> Iterator[Path]:
-    """A snapshot has no links or hidden files, but a folder that `compare` is given may."""
-    for path in folder.glob("[!.]*"):
-        yield from _visible_files(path) if path.is_dir() else [path]
+def rare_rows(answers: Sequence[Hashable]) -> set[int]:
+    """Those whose answer is given less than a tenth as often as the commonest, rarest first."""
+    counts = Counter(answer for answer in answers if answer is not None)
+    often = max(counts.values(), default=0)
+    rare = [row for row, answer in enumerate(answers) if 0 < counts[answer] * 10 < often]
+    return set(sorted(rare, key=lambda row: counts[answers[row]])[:_MAX_RARE])
 
 
 def write_splits(
-    samples: Samples, context: Context, rows_per_batch: int | None, min_samples: int
+    samples: Samples,
+    context: Context,
+    batching: Batching,
+    min_samples: int,
+    rare: Collection[int] = (),
+    left_out: Collection[int] = (),
 ) -> tuple[int, int]:
-    """Return how many samples tune and judge. `rows_per_batch` is set if the model fixes it."""
+    """Return how many samples tune and judge. The `rare` ones all judge, and do so first."""
     # A copy of a sample is no more evidence, and could fall on both sides of the split.
     distinct = list({identity: row for row, identity in enumerate(samples.identities)}.values())
     if repeats := len(samples.identities) - len(distinct):
         context.notes.append(f"{repeats} repeated samples were left out.")
-    rng = np.random.default_rng(20262)
-    rows = rng.permutation(distinct)[: max(MAX_SAMPLES, 2 * min_samples)].tolist()
-    tuning = min(len(rows) // 5, _MAX_TUNING)
-    if len(rows) >= min_samples:
-        tuning = min(tuning, len(rows) - min_samples)
-    if rows_per_batch:
-        tuning -= tuning % rows_per_batch
+    rng, fixed = np.random.default_rng(20262), 1 if samples.one_at_a_time else batching.fixed
+    units: dict[Hashable, _Unit] = {}
+    for row in rng.permutation([row for row in distinct if row not in left_out]).tolist():
+        unit = units.setdefault(samples.groups[row] if samples.groups and not fixed else row, [])
+        unit += [row] * (len(unit) < _MAX_PASSAGES)
+    first = [unit for unit in units.values() if unit[0] in rare]
+    room = max(MAX_SAMPLES, 2 * min_samples) - _count(first)
+    usual = _up_to(room, (unit for unit in units.values() if unit[0] not in rare))
+    total = _count([*first, *usual])
+    tuning = min(total // 5, _MAX_TUNING, total - min_samples if total >= min_samples else total)
+    tune = _up_to(tuning - tuning % (batching.fixed or 1), usual)
+    judge = usual[len(tune) :]
 
+    def grouped(own: list[_Unit], *sizes: int) -> list[_Unit]:
+        """Shuffled, so that a reader who stops early has seen every length."""
+        if lengths := samples.lengths:
+            own = sorted(own, key=lambda unit: lengths[unit[0]])
+        found = list(_batches(own, [fixed] if fixed else sizes, bool(fixed)))
+        return [found[place] for place in rng.permutation(len(found))]
+
+    # Of several sizes, so that a candidate that depends on its batch is found out.
+    small = [min(size, batching.largest) for size in (1, 3, 4, 4, 4)]
+    splits = {"tune": grouped(tune, *small), "judge": grouped([*first, *judge], *small)}
+    # One batch of each size leads, since the first few become probes. The rare answers follow.
+    leaders = [*{len(rows): rows for rows in splits["judge"]}.values()][:REAL_PROBES]
+    splits["judge"].sort(key=lambda rows: (rows not in leaders, not any(r in rare for r in rows)))
+    if batching.wide and not fixed:
+        splits["wide"] = grouped([*first, *judge], batching.largest)
+    elif not fixed:  # One large batch, behind those that every candidate is verified on.
+        head, tail = splits["judge"][:REAL_PROBES], splits["judge"][REAL_PROBES:]
+        large = _up_to(batching.largest, tail)
+        splits["judge"] = [*head, *_batches(large, [batching.largest]), *tail[len(large) :]]
     shutil.rmtree(batches.FOLDER, ignore_errors=True)
-    counts = []
-    for split, own in (("tune", rows[:tuning]), ("judge", rows[tuning:])):
-        if samples.lengths:
-            own.sort(key=samples.lengths.__getitem__)
-        groups = list(_groups(own, 1 if samples.one_at_a_time else rows_per_batch))
-        # Shuffled again, so that a reader who stops early has seen every length.
-        for index, place in enumerate(rng.permutation(len(groups))):
-            group = groups[place]
-            feeds = fit(samples.feeds(group), context)
-            labels = None if samples.labels is None else samples.labels[group]
-            batches.write_batch(split, index, Batch(feeds, labels, len(group)))
-        counts.append(sum(map(len, groups)))
-    if not counts[1]:
-        raise StageError(
-            "samples",
-            f"{context.name} holds {len(rows)} samples, less than one batch of "
-            f"{rows_per_batch or 1}.",
-            "Add samples, or remove the file.",
-        )
-    return counts[0], counts[1]
+    for split, own in splits.items():
+        for index, rows in enumerate(own):
+            batches.write_batch(split, index, batch_of(samples, rows, context))
+    if not splits["judge"]:
+        message = f"{context.name} holds {total} samples, less than one batch of {fixed or 1}."
+        raise StageError("samples", message, "Add samples, or remove the file.")
+    return _count(splits["tune"]), _count(splits["judge"])
 
 
-def _groups(rows: Sequence[int], fixed: int | None) -> Iterator[list[int]]:
-    """Batches of several sizes, so that a candidate that depends on its batch is found out."""
-    remaining = iter(rows)
-    for size in itertools.cycle([fixed] if fixed else [1, 3, 4, 4, 4]):
-        group = list(itertools.islice(remaining, size))
-        if len(group) < (fixed or 1):
-            return
-        yield group
+def batch_of(samples: Samples, rows: list[int], context: Context) -> Batch:
+    labels = None if samples.labels is None else samples.labels[rows]
+    queries = [samples.groups[row] for row in rows] if samples.groups else None
+    groups = np.array([*map(queries.index, queries)]) if queries else None
+    return Batch(fit(samples.feeds(rows), context), labels, len(rows), groups)
+
+
+def _count(units: Iterable[_Unit]) -> int:
+    return sum(map(len, units))
+
+
+def _up_to(count: int, units: Iterable[_Unit]) -> list[_Unit]:
+    totals = itertools.accumulate(map(len, units := list(units)))
+    return [unit for unit, total in zip(units, totals, strict=True) if total <= count]
+
+
+def _batches(units: list[_Unit], sizes: Sequence[int], exact: bool = False) -> Iterator[_Unit]:
+    rows: _Unit = []
+    size = next(cycle := itertools.cycle(sizes))
+    for unit in units:
+        if rows and len(rows) + len(unit) > size:
+            yield rows
+            rows, size = [], next(cycle)
+        rows = rows + unit
+    if rows and (len(rows) == size or not exact):
+        yield rows
 
 
 def fit(feeds: Values, context: Context) -> Values:

@@ -1,5 +1,6 @@
 """Text samples, through the model's own tokenizer."""
 
+from collections.abc import Hashable
 from pathlib import Path
 from typing import Any
 
@@ -7,20 +8,30 @@ import numpy as np
 
 from onnxd.messages import StageError
 from onnxd.worker.errors import explained
+from onnxd.worker.samples import labels, tables
 from onnxd.worker.samples.batches import Samples
-from onnxd.worker.samples.context import ASSETS, Context, model_config
-from onnxd.worker.samples.text_files import read_rows
+from onnxd.worker.samples.context import ASSETS, Context, has_tokenizer, model_config
+from onnxd.worker.samples.text_files import Row, read_rows
 from onnxd.worker.values import Values
 
-SUFFIXES = (".txt", ".tsv", ".csv", ".jsonl")
 _MAX_TOKENS = 512
-_VOCABULARIES = ("tokenizer.json", "vocab.*", "*.model", "*.spm", "*.tiktoken")
 
 
-def _tokenizer(context: Context) -> Any:
+def token_limit(tokenizer: Any) -> int:
+    """Where the model's own library cuts a text."""
+    config, own = model_config(), model_config("sentence_bert_config.json").get("max_seq_length")
+    limits = (
+        own or tokenizer.model_max_length,
+        *map(config.get, ("max_position_embeddings", "n_positions")),
+    )
+    limit: int = min(filter(None, limits))
+    return limit if limit < 1e6 else _MAX_TOKENS
+
+
+def load_tokenizer(name: str) -> Any:
     hint = "Drop a folder with the model and the files that tokenizer.save_pretrained() writes."
-    if not any(any(ASSETS.glob(pattern)) for pattern in _VOCABULARIES):
-        raise StageError("samples", f"{context.name} holds text, but there is no tokenizer.", hint)
+    if not has_tokenizer():
+        raise StageError("samples", f"{name} holds text, but there is no tokenizer.", hint)
     with explained("samples", "The tokenizer does not load", hint):
         import transformers
 
@@ -36,28 +47,25 @@ def _tokenizer(context: Context) -> Any:
 
 
 def read_text(files: list[Path], context: Context) -> Samples:
-    rows = [row for file in files for row in read_rows(file)]
-    if not rows:
+    def key(row: Row) -> tuple[bytes, Hashable]:
+        is_class = len(row.texts) == 1 and isinstance(row.label, str)
+        return row.texts[0].encode(errors="replace"), row.label if is_class else None
+
+    names = [labels.plain(name) for name in labels.class_names(context.label_names)]
+    every = (row for file in files for row in read_rows(file, names))
+    if not (rows := tables.thinned(every, context.max_rows, key)):
         raise StageError("samples", f"{context.name} holds no text.", "Add text, or remove it.")
-    unlabelled = sum(row.label is None for row in rows)
-    if 0 < unlabelled < len(rows) and context.classes:
-        context.notes.append(f"The labels were ignored, as {unlabelled} samples have none.")
-    labels = None if unlabelled else context.labels([row.label for row in rows])
+    given = labels.read_labels([row.label for row in rows], context)
     identities = [row.texts for row in rows]
     first = context.inputs[0]
     if first.type == "string":  # The graph holds its own tokenizer.
         shape = (-1, 1) if len(first.shape or ()) == 2 else (-1,)
         texts = np.array([row.texts[0] for row in rows], dtype=object).reshape(shape)
-        return Samples(identities, lambda picked: {first.name: texts[picked]}, labels)
+        return Samples(identities, lambda picked: {first.name: texts[picked]}, given)
 
-    tokenizer, config = _tokenizer(context), model_config()
+    tokenizer, config = load_tokenizer(context.name), model_config()
     length = (first.shape or ("?",))[-1]
-    limits = (
-        tokenizer.model_max_length,
-        config.get("max_position_embeddings"),
-        config.get("n_positions"),
-    )
-    limit = length if isinstance(length, int) else min(_MAX_TOKENS, *filter(None, limits))
+    limit = length if isinstance(length, int) else min(_MAX_TOKENS, token_limit(tokenizer))
 
     def feeds(picked: list[int]) -> Values:
         texts = [rows[i].texts if len(rows[i].texts) > 1 else rows[i].texts[0] for i in picked]
@@ -83,7 +91,8 @@ def read_text(files: list[Path], context: Context) -> Samples:
     return Samples(
         identities,
         feeds,
-        labels,
+        given,
+        groups=[row.texts[0] for row in rows] if len(rows[0].texts) > 1 else None,
         lengths=[sum(map(len, row.texts)) for row in rows],
         one_at_a_time=len(context.inputs) == 1 and not isinstance(length, int),  # It has no mask.
     )

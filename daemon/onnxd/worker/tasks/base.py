@@ -1,69 +1,79 @@
 """What every task does, unless it says otherwise."""
 
-import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
 
 from onnxd.messages import Port, Preprocess
 from onnxd.runtime.session import Model
-from onnxd.worker.graph.facts import GraphFacts
 from onnxd.worker.reference.probes import Run
 from onnxd.worker.reference.source import Source, Strategy
 from onnxd.worker.reference.tolerance import Rules
-from onnxd.worker.samples import split
+from onnxd.worker.samples import readers
 from onnxd.worker.samples.batches import Batch, Samples
 from onnxd.worker.samples.context import Context
 from onnxd.worker.tasks.answers import Answer, read_output
+from onnxd.worker.tasks.clues import VECTORS
+from onnxd.worker.tasks.clues import Clues as Clues
 from onnxd.worker.values import Values
 
-CLASSES = re.compile(r"(?i)logit|prob|score|class|pred_?label|softmax")
-VECTORS = re.compile(r"(?i)embed|hidden|pool|feature|box")
-
-
-@dataclass
-class Clues:
-    """What is known of a model so far. Before its export there is no `graph`."""
-
-    measure: str = "auto"
-    # Whether its format says so, or its samples have labels that fit.
-    classifier: bool = False
-    graph: GraphFacts | None = None
-
-    @property
-    def outputs(self) -> list[Port]:
-        return self.graph.outputs if self.graph else []
-
-    def kinds(self, port: Port) -> list[str]:
-        """An output holds classes or vectors, and may be either where the graph does not tell."""
-        assert self.graph
-        producer = self.graph.producers.get(port.name)
-        if self.measure != "auto":
-            return ["classes" if self.measure == "agreement" else "vectors"]
-        if CLASSES.search(port.name) or (producer and "Softmax" in producer.op_type):
-            return ["classes"]
-        if VECTORS.search(port.name):
-            return ["vectors"]
-        if self.classifier and port is self.outputs[0]:
-            return ["classes"]
-        return ["classes", "vectors"] if len(port.shape or "??") == 2 else ["vectors"]
+# From a model's inputs and outputs to the outputs that its graph has gained.
+Derive = Callable[[Values, Values], Values]
 
 
 class BaseTask(ABC):
+    # What a model needs to have this task, in words; and how the outputs that it reads are read.
+    needs = ""
+    reads: tuple[str, ...] = ()
+
+    def outputs(self, clues: Clues) -> list[Port]:
+        """Those that the task reads. None means that the model cannot have it."""
+        return clues.outputs
+
     @abstractmethod
     def recognize(self, clues: Clues) -> str | None:
-        """The grounds on which the model has this task, if it has."""
+        """The grounds on which a model with such outputs has this task, if it has."""
 
     def exporters(self, source: Source) -> Iterator[Strategy]:
         """Each writes the main graph to a path, and any others beside it."""
         return source.strategies()
 
+    def extend(self, clues: Clues, graph: Path, notes: list[str]) -> Derive | None:
+        """Add outputs to the exported graph, and return how to get them from the source's."""
+        return None
+
     def read_samples(self, context: Context, preprocess: Preprocess) -> Samples:
-        return split.read_samples(context, preprocess)
+        return readers.read_samples(context, preprocess)
+
+    def arrange(self, samples: Samples) -> Samples:
+        """Once the samples have had their say in the choice of task. Only some use `groups`."""
+        return replace(samples, groups=None)
 
     def drive(self, model: Model) -> Run:
         """The call that is verified, judged and timed. `model.graph(role)` opens other graphs."""
         return model.run
+
+    def readings(self, clues: Clues, port: Port) -> list[str]:
+        if not self.needs or clues.measure != "auto":
+            return clues.readings(port)
+        if port in self.outputs(clues):
+            return list(self.reads)
+        return [] if VECTORS.search(port.name) else clues.readings(port)
+
+    def settings(self, clues: Clues) -> dict[str, Any]:
+        """What decoding its outputs needs, for `answers` and for its method in run.py."""
+        ports = self.outputs(clues)
+        return {
+            "outputs": [port.name for port in ports],
+            "labels": clues.names(),
+            "probabilities": bool(self.needs) and clues.gives_chances(ports[0]),
+        }
+
+    def arguments(self, items: Any, settings: dict[str, Any]) -> list[Any]:
+        """A call of its method on these texts, images or rows."""
+        return [items]
 
     def answers(
         self, rules: Rules, batch: Batch, source: Values, candidate: Values

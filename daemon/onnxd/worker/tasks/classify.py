@@ -1,11 +1,31 @@
 """One class for each sample."""
 
+from onnxd.messages import Port
 from onnxd.worker.tasks.base import BaseTask, Clues
 
 
 class Task(BaseTask):
+    needs = "a first output with a score for each class"
+
+    def outputs(self, clues: Clues) -> list[Port]:
+        return [port] if (port := clues.first(1, 2)) else []
+
     def recognize(self, clues: Clues) -> str | None:
-        match clues.outputs:
-            case [port] if len(port.shape or ()) == 2 and clues.kinds(port) == ["classes"]:
-                return f'its output "{port.name}" is read as one score for each class'
-        return None
+        if clues.measure == "agreement":
+            return 'its options have measure = "agreement"'
+        if clues.head.endswith("Classification") and not clues.is_lone(clues.outputs[0]):
+            return f"it is a {clues.head}"
+        if clues.label_kind == "i":
+            return "its samples are labelled with classes"
+        if clues.stated == "classify" or (clues.classifier and not clues.head):
+            return "its architecture or metadata is a classifier's"
+        return (
+            "it ends in a softmax" if "Softmax" in clues.last_operator(clues.outputs[0]) else None
+        )
+
+    def readings(self, clues: Clues, port: Port) -> list[str]:
+        if port is not clues.outputs[0] or clues.measure != "auto":
+            return super().readings(clues, port)
+        # Whoever has one score may set its threshold anywhere. Sigmoids may each be read alone.
+        is_sigmoid = clues.last_operator(port) == "Sigmoid"
+        return ["classes", *["ordered"] * clues.is_lone(port), *["tags"] * is_sigmoid]

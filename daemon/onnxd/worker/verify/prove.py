@@ -1,17 +1,57 @@
 """The last word on an artifact: loaded as its user will, verified, timed afresh and profiled."""
 
+import contextlib
+import copy
 import runpy
-from dataclasses import asdict
+from collections.abc import Iterator
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 from onnxd.catalog.providers import provider_of
-from onnxd.messages import VERSION, WORK, Proof, Prove, StageError
+from onnxd.messages import CPU, VERSION, WORK, Proof, Prove, StageError
 from onnxd.worker import tasks
 from onnxd.worker.benchmark import benchmark, profile
 from onnxd.worker.reference.probes import Reference
 from onnxd.worker.reference.tolerance import MismatchError
+from onnxd.worker.values import Values, same
 from onnxd.worker.verify.trial import rounds
+
+
+@contextlib.contextmanager
+def _published(request: Prove, problem: str) -> Iterator[None]:
+    try:
+        yield
+    except MismatchError as error:
+        message = f"{request.artifact}/{problem}: {error}"
+        raise StageError("mismatch", message, "It was not published.") from error
+
+
+def _prove_method(model: Any, reference: Reference, tolerance: float) -> None:
+    """The method must make the same runs as at export, and turn the source's outputs into the
+    same answer. Each run is verified as a probe is."""
+    if not reference.call:
+        return
+    probes, real = iter(reference.served), model.run
+
+    def run(feeds: Values) -> Values:
+        if not (probe := next(probes, None)) or not same(feeds, probe.feeds):
+            raise MismatchError("it prepares other inputs")
+        # Ties cannot be told without the scores, so indices are left to the other probes.
+        compared = {n: v for n, v in probe.expected.items() if n not in reference.rules.picks}
+        reference.check(replace(probe, expected=compared), real, tolerance)
+        return probe.expected
+
+    # The batches that were recorded are the CPU's.
+    twin = copy.copy(model)
+    twin.run, twin.settings = run, {**model.settings, "provider": CPU}
+    try:
+        answer = getattr(twin, reference.call["method"])(*reference.call["arguments"])
+    except ModuleNotFoundError as error:  # A provider's own environment may lack it.
+        print(f"The method was proven only on the portable model: {error}")
+        return
+    if not same(answer, reference.call["answer"]):
+        raise MismatchError("it reads another answer from the same outputs")
 
 
 def prove(request: Prove) -> Proof:
@@ -22,15 +62,15 @@ def prove(request: Prove) -> Proof:
 
     def verified(format: str) -> tuple[Any, dict[str, float]]:
         model = published["load"](request.artifact, format=format)
-        try:
+        with _published(request, f"model.{format} differs from the source"):
             return model, reference.verify(drive(model), request.tolerance, rounds(request.session))
-        except MismatchError as error:
-            message = f"{request.artifact}/model.{format} differs from the source: {error}"
-            raise StageError("mismatch", message, "It was not published.") from error
 
-    if Path(VERSION, request.artifact, "model.ort").exists():
-        verified("ort")
     model, errors = verified("onnx")
+    if Path(VERSION, request.artifact, "model.ort").exists():
+        with _published(request, "model.ort differs from model.onnx"):
+            reference.require_alike(drive(model), drive(verified("ort")[0]), request.tolerance)
+    with _published(request, "model.onnx fails in its method"):
+        _prove_method(model, reference, request.tolerance)
     if not request.benchmark:
         return Proof(errors)
     timed = benchmark(request.benchmark, [drive(model)], reference)

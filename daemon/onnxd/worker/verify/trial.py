@@ -74,7 +74,8 @@ def convert(request: Convert) -> Converted:
         save_ort(request.model)
         loaded = Loaded(converted, reference.rules.task, spinning=True)
         startup = loaded.first_run(reference.probes[0].feeds)
-        reference.check(reference.probes[0], loaded.run, request.tolerance)
+        original = Loaded(request.model, reference.rules.task)
+        reference.require_alike(original.run, loaded.run, request.tolerance)
     except Exception as error:
         for path in converted.bundle.paths:
             path.unlink(missing_ok=True)

@@ -24,7 +24,9 @@ def scored(kind, expected, actual, feeds=None, labels=None, task="tensors"):
     expected, actual = (own if isinstance(own, dict) else {"y": own} for own in (expected, actual))
     rules = Rules(task, kinds=dict.fromkeys(expected, (kind,)), masks={"y": "mask"})
     batch = Batch(feeds or {}, labels, len(expected["y"]))
-    return Score(rules, Accuracy().gate().bounds).over([(batch, expected, actual)])
+    return Score(rules, Accuracy(min_class_recall=1e-9).gate().bounds).over(
+        [(batch, expected, actual)]
+    )
 
 
 def flipped(count):
@@ -32,10 +34,13 @@ def flipped(count):
     return np.r_[logits[:count, ::-1], logits[count:]]
 
 
-@pytest.mark.parametrize(("flips", "why"), [(2, ""), (3, "98.5% agree, 99% needed")])
+@pytest.mark.parametrize(
+    ("flips", "why"),
+    [(2, ""), (3, "98.5% agree, 99% needed; min_agreement = 0.985 would pass those 200 samples")],
+)
 def test_agreement(flips, why):
     found = scored("classes", flipped(0), flipped(flips), labels=np.ones(200, int))
-    agreement, _, accuracy = found.metrics
+    agreement, *_, accuracy = found.metrics
     assert (refusal(found), found.passed) == (why, not why)
     assert agreement.low < agreement.value == 1 - flips / 200 < agreement.high
     assert (accuracy.value, accuracy.source_value) == (1 - flips / 200, 1)

@@ -29,7 +29,8 @@ def rewritten(model, recipe, **settings):
     return (None if built.skipped else onnx.load("out/model.onnx")), built.facts
 
 
-def tune_on(x):
+def tune_on(x, **rules):
+    Reference([], Rules(**rules)).save()
     for index, rows in enumerate(np.array_split(x, 8)):
         write_batch("tune", index, Batch({"x": rows}, None, len(rows)))
 
@@ -220,10 +221,9 @@ def test_the_most_harmful_layer_goes_back_to_float_first():
         w3=normal(64, 64, seed=2),
     )
     tune_on(normal(64, 64))
-    Reference([], Rules()).save()
     Path("g").mkdir()
     onnx.save(model, "g/model.onnx")
-    found = measure(MeasureSensitivity(Bundle("g"), INT8, (), 5))
+    found = measure(MeasureSensitivity(Bundle("g"), INT8, (), 5, {"cosine": 0.995}))
     assert found.shares == pytest.approx([1 / 3] * 3)
     assert float_layers(found, 0.5, at_least=1) == [1]
 
@@ -346,3 +346,23 @@ def test_a_recipe_rewrites_each_graph_of_a_bundle_and_copies_those_it_cannot():
     main, encoder = map(onnx.load, bundle.at("out").paths)
     assert main == plain and "Attention" not in {node.op_type for node in encoder.graph.node}
     assert_close(run(encoder, x=x)[0], run(attention_block(0), x=x)[0])
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_int8_answers_nan_in_just_the_rows_that_hold_one(seed):
+    rng = np.random.default_rng(seed)
+    shape, body = [
+        ("64", "h = LayerNormalization(x, gain)  y = MatMul(h, w)"),
+        ("3, 64", "y = MatMul(x, w)"),
+        ("4, 6, 6", "y = Conv(x, kernel)"),
+    ][seed % 3]
+    weights = {"w": normal(64, 32), "gain": np.ones(64, "f"), "kernel": normal(8, 4, 3, 3)}
+    model = parse(f"(float[n, {shape}] x) => (float[] y) {{ {body} }}", **weights)
+    x = normal(32, *map(int, shape.split(",")), seed=seed)
+    tune_on(x, nan_reaches={"x": ["y"]})
+    int8, _ = rewritten(model, "int8", **INT8, sharing=3)
+    holed = rng.random(32) < 0.3
+    x.reshape(32, -1)[holed, rng.integers(x[0].size, size=holed.sum())] = np.nan
+    (y,) = run(int8, x=x)
+    assert holed.any() and np.array_equal(np.isnan(y).reshape(32, -1).any(1), holed)
+    assert_close(y[~holed], run(model, x=x)[0][~holed], 0.05)

@@ -9,8 +9,10 @@ from PIL import Image
 
 from onnxd.messages import SNAPSHOT, Port, Preprocess, StageError
 from onnxd.worker.samples import arrays, images, split
-from onnxd.worker.samples.batches import read_batches
+from onnxd.worker.samples.batches import Samples, read_batches
 from onnxd.worker.samples.context import ASSETS, Context
+from onnxd.worker.samples.labels import read_labels
+from onnxd.worker.samples.readers import read_samples
 from onnxd.worker.samples.text_files import Row, read_rows
 from sites import normal
 
@@ -22,7 +24,7 @@ def rows(name, content):
     (path := Path(SNAPSHOT, name)).write_bytes(
         content if isinstance(content, bytes) else content.encode()
     )
-    return read_rows(path)
+    return list(read_rows(path))
 
 
 @pytest.mark.parametrize(
@@ -52,9 +54,10 @@ def test_a_table_gives_the_clean_files_rows(name, content):
     [
         ("a.csv", "text,label\ngood, I think,1", "line 2, has 3 cells"),
         ("a.csv", "good,1\nbad,0", "no text column"),
-        ("a.csv", 'text,label\n"open,1\nbad,0', "line 3"),
-        ("a.csv", "text\ncafé".encode("cp1252"), "not UTF-8"),
+        ("a.csv", 'text,label\n"open,1\nbad,0', "line 2, has a stray quote"),
+        ("a.csv", "text\ncafé".encode("cp1252"), "line 2, is not UTF-8"),
         ("a.txt", "good".encode("utf-16"), "not UTF-8"),
+        ("a.jsonl", '["a", "b"]', "line 1, has a list"),
         ("a.jsonl", '{"text": "a"}\n{"text": ', "line 2"),
     ],
 )
@@ -69,9 +72,9 @@ def test_labels_are_indices_or_names_and_useless_ones_are_ignored():
         json.dumps({"id2label": {"0": "NEGATIVE", "1": "tench, Tinca"}})
     )
     context = Context("samples", [], classes=2)
-    assert context.labels(["negative", "01", "1.0", "Tench"]).tolist() == [0, 1, 1, 1]
-    assert context.labels(["0", "2"]) is None and "no class '2'" in context.notes[0]
-    assert Context("samples", [], classes=None).labels(["0"]) is None
+    assert read_labels(["negative", "01", "1.0", "Tench"], context).tolist() == [0, 1, 1, 1]
+    assert read_labels(["0", "2"], context) is None and "no class '2'" in context.notes[0]
+    assert read_labels(["0"], Context("samples", [], classes=None)) is None
 
 
 def test_the_split_is_seeded_and_no_sample_both_tunes_and_judges():
@@ -81,7 +84,7 @@ def test_the_split_is_seeded_and_no_sample_both_tunes_and_judges():
 
     def shares():
         assert split.write_splits(
-            arrays.read_arrays(Path("s.npz"), context), context, None, 100
+            arrays.read_arrays(Path("s.npz"), context), context, split.Batching(), 100
         ) == (30, 120)
         return [
             [float(r[0]) for b in read_batches(s) for r in b.feeds["x"]] for s in ("tune", "judge")
@@ -103,3 +106,133 @@ def test_images_are_prepared_as_the_options_say(shape):
     assert samples.labels.tolist() == [1]
     with pytest.raises(StageError, match="nothing says how"):
         images.read_images(Path(SNAPSHOT), [folder / "a.png"], context, Preprocess())
+
+
+@pytest.mark.parametrize(
+    ("content", "texts"),
+    [
+        (
+            'text\tlabel\n"Jaws is long\t0\nbut good"\t1\n"Great"\t1\n',
+            ['"Jaws is long', 'but good"', '"Great"'],
+        ),
+        ('label\ttext\n0\t"so it begins\n1\tand "ends\n', ['"so it begins', 'and "ends']),
+        ('label\ttext\n0\t"two\nlines"\n1\tone\n', ["two\nlines", "one"]),
+        ('text\tlabel\n"a\n\nb ""c"""\t0\n"d\te"\t1', ['a\n\nb "c"', "d\te"]),
+        ('label\ttext\n1\t"never closed\n0\n1\tthird', ['"never closed', "third"]),
+        ('"text"\t"label"\n"plain"\t"0"\n', ["plain"]),
+    ],
+)
+def test_a_quote_in_a_tsv_is_text_unless_it_quotes(content, texts):
+    assert [row.texts[0] for row in rows("a.tsv", content)] == texts
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.csv", "query,passage,label\nq,yes,1\nq,no,0"),
+        ("a.jsonl", '{"query": "q", "passages": ["yes", "no"], "labels": [1, 0]}'),
+        ("a.jsonl", '{"query": "q", "passage": ["yes", "no"], "labels": [1, 0]}'),
+        ("a.jsonl", '{"question": "q", "positive": "yes", "negative": ["no"]}'),
+    ],
+)
+def test_queries_with_their_passages(name, content):
+    assert rows(name, content) == [Row(("q", "yes"), "1"), Row(("q", "no"), "0")]
+
+
+@pytest.mark.parametrize(
+    ("given", "width", "expected"),
+    [
+        (["0;2", "", "1"], 3, [[True, False, True], [False] * 3, [False, True, False]]),
+        ([[0, 2], [1]], 3, [[True, False, True], [False, True, False]]),
+        (np.eye(3)[[2, 0]], 3, [2, 0]),
+        (np.array([[1, 1], [0, 0]]), 2, [[True, True], [False, False]]),
+        (["1", "-1"], 1, [1, 0]),
+        (["1", "2"], 1, [0, 1]),
+        (["1", "4", "2"], 1, [[1.0], [4.0], [2.0]]),
+    ],
+)
+def test_labels_are_classes_tags_or_targets(given, width, expected):
+    found = read_labels(given, Context("s", [], max(width, 2), width=width))
+    assert found.tolist() == expected and found.dtype == np.array(expected).dtype
+
+
+def numbers(content, name="n.csv", **more):
+    Path(SNAPSHOT, name).write_text(content)
+    context = Context(name, [Port("x", "float32", ("n", 2))], 2, width=1, **more)
+    return read_samples(context, Preprocess())
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "a,b,target\n1.5,2,7.5\n3,,9",
+        ",Target_price,a,b\n0,7.5,1.5,2\n1,9,3,NA\n",
+        "\ufeffsep=;\r\nID;a;b;y\r\n\r\nx1;1,5;2;7,5\r\nx2;3;;9\r\n",
+        "Prices\ndate\ta\tb\tlabel\n2026-01-01\t1.5\t2\t7.5\n2026-01-02\t3\tnan\t9",
+    ],
+)
+def test_a_table_of_numbers_gives_the_clean_files_samples(content):
+    samples = numbers(content)
+    assert np.array_equal(samples.feeds([0, 1])["x"], [[1.5, 2], [3, np.nan]], equal_nan=True)
+    assert (samples.labels.tolist(), samples.with_nan) == ([[7.5], [9]], [1])
+
+
+@pytest.mark.parametrize(
+    ("content", "words"),
+    [
+        ("a,b,price\n1,2,3", "has 3 features, ending in 'a', 'b', 'price'; the model takes 2"),
+        ("a,b\n1,2\n3,red", "line 3, has 'red' under .b."),
+        ('a,b\n"1,200",2', "line 2, has '1,200'"),
+        ("a,b\n1,2\n3", "line 3, has 1 cells"),
+        ("id,a,target\n1,2,3", "has 1 features"),
+        ("a\n1", "no line with the model's 2 features"),
+    ],
+)
+def test_an_ambiguous_table_of_numbers_names_the_cause(content, words):
+    with pytest.raises(StageError, match=words):
+        numbers(content)
+
+
+def test_a_long_table_is_thinned_evenly_and_keeps_its_rare_label():
+    lines = (f"{row},0,{int(row % 1000 == 7)}" for row in range(20_000))
+    samples = numbers("a,b,label\n" + "\n".join(lines), max_rows=500)
+    kept = samples.feeds(list(range(len(samples.identities))))["x"][:, 0]
+    assert 400 < len(kept) <= 1000 and samples.labels.sum() == 20
+    assert np.median(kept) == pytest.approx(10_000, rel=0.25)
+
+
+def written(samples, batching, **more):
+    context = Context("s", [Port("x", "float32", ("n", 1))], 2)
+    split.write_splits(samples, context, batching, 100, **more)
+    splits = ("tune", "judge", "wide")
+    return [[b.feeds["x"][:, 0].astype(int).tolist() for b in read_batches(s)] for s in splits]
+
+
+def counted(count, **more):
+    return Samples(range(count), lambda picked: {"x": np.c_[picked]}, **more)
+
+
+def test_rare_answers_outlast_the_cap_and_are_judged_first():
+    rare = split.rare_rows([row % 500 == 3 for row in range(5000)])
+    tune, judge, _ = written(counted(5000), split.Batching(largest=32), rare=rare)
+    assert len(rare) == 10 and rare <= {row for batch in judge[:13] for row in batch}
+    assert sum(map(len, tune + judge)) == 2000 and 28 < max(map(len, judge)) <= 32
+
+
+def test_a_querys_passages_stay_together_in_small_batches_and_in_wide_ones():
+    samples = counted(300, groups=[row // 5 for row in range(300)])
+    tune, judge, wide = written(samples, split.Batching(largest=64, wide=True))
+    assert {len({row // 5 for row in batch}) for batch in tune + judge} == {1}
+    assert sorted(np.concatenate(wide)) == sorted(np.concatenate(judge)) and len(wide) == 4
+
+
+def test_an_image_of_16_bits_runs_from_0_to_1_and_keeps_its_depth():
+    pixels = np.arange(16, dtype=np.uint16).reshape(4, 4) * 11 + 3000
+    Image.fromarray(pixels).save(path := Path(SNAPSHOT, "a.png"))
+    context = Context("samples", [Port("x", "float32", ("n", 1, 4, 4))], 2)
+    samples = images.read_images(Path(SNAPSHOT), [path], context, Preprocess(resize=(4, 4)))
+    assert np.allclose(samples.feeds([0])["x"], pixels / 65535, atol=1e-6)
+
+
+def test_a_blank_label_does_not_turn_classes_into_targets():
+    assert numbers("x,y,label\n1,2,0\n3,4,\n5,6,1").labels is None

@@ -1,25 +1,65 @@
+import numpy as np
 import pytest
 
 from models import parse
+from onnxd.messages import StageError
 from onnxd.worker import tasks
 from onnxd.worker.graph.facts import GraphFacts
 from onnxd.worker.tasks.base import Clues
 
+LOGITS, SCORE = "float[n, 3] logits", "float[n, 1] logits"
+BOXES = np.array([[[0, 0, 5, 5, 0.9]]])
+
+
+def head(name, **more):
+    return {"config": {"architectures": [name], **more}}
+
+
+def clues(outputs, body="", **known):
+    graph = GraphFacts(parse(f"(float[n] x) => ({outputs}) {{ {body} }}"))
+    return Clues(graph=graph, **{"config": {}} | known)
+
 
 @pytest.mark.parametrize(
-    ("outputs", "known", "task", "kinds"),
+    ("outputs", "known", "task"),
     [
-        ("float[n, 3] logits", {}, "classify", "classes"),
-        ("float[n, 3] y", {"classifier": True}, "classify", "classes"),
-        ("float[n, 3] y", {}, "tensors", "classes vectors"),
-        ("float[n, s, 3] logits", {}, "tensors", "classes"),
-        ("float[n, s, 8] last_hidden_state, float[n, 8] pooled", {}, "embed", "vectors"),
-        ("float[n, 8] embedding", {"measure": "agreement"}, "classify", "classes"),
-        ("float[n, 3] logits", {"measure": "cosine"}, "tensors", "vectors"),
-        ("float[n, 9, 4] boxes, float[n, 9, 3] logits", {}, "tensors", "vectors"),
+        (LOGITS, {}, "tensors"),
+        (LOGITS, {"body": "logits = Softmax(x)"}, "classify"),
+        (LOGITS, {"classifier": True}, "classify"),
+        (LOGITS, {"labels": np.array([1])}, "classify"),
+        (LOGITS, {"labels": np.ones((1, 3), bool)}, "tag"),
+        (LOGITS, {"labels": np.ones((1, 3))}, "regress"),
+        (LOGITS, {"wanted": "tag"}, "tag"),
+        (LOGITS, head("BertForSequenceClassification"), "classify"),
+        (
+            LOGITS,
+            head("ViTForImageClassification", problem_type="multi_label_classification"),
+            "tag",
+        ),
+        (SCORE, head("BertForSequenceClassification"), "rank"),
+        (SCORE, head("BertForSequenceClassification", problem_type="regression"), "regress"),
+        (SCORE, {"grouped": True, "labels": np.array([1])}, "rank"),
+        (SCORE, {"grouped": True, "labels": np.array([[990.0]])}, "regress"),
+        (SCORE, {"config": {"sentence_transformers": None, "model_type": None}}, "tensors"),
+        ("float[1, 300, 84] output0", {"stated": "detect"}, "tensors"),
+        ("float[n, 4] boxes, float[n] scores, string[n] labels", {}, "tensors"),
+        ("float[n, s, 3] logits", head("BertForTokenClassification"), "tokens"),
+        ("float[n, s, 3] logits", head("GPT2LMHeadModel"), "tensors"),
+        ("float[n, s] start_logits, float[n, s] end_logits", {}, "tokens"),
+        ("float[n, s, 8] last_hidden_state, float[n, 8] pooled", {}, "embed"),
+        ("float[n, 9, 3] logits, float[n, 9, 4] pred_boxes", {}, "detect"),
+        ("float[n, 84, 90] output0", {"stated": "detect"}, "detect"),
+        ("float[n, 1, 5] detections", {"examples": [{"detections": BOXES}]}, "detect"),
+        ("float[n, 1, 5] detections", {"examples": [{"detections": -BOXES}]}, "tensors"),
+        ("float[n, 4, 8, 8] logits", head("SegformerForSemanticSegmentation"), "segment"),
+        ("float[n, 8] embedding", {"measure": "agreement"}, "classify"),
+        (LOGITS, {"measure": "cosine", "classifier": True}, "tensors"),
     ],
 )
-def test_the_task_follows_from_the_outputs(outputs, known, task, kinds):
-    clues = Clues(graph=GraphFacts(parse(f"(float[n] x) => ({outputs}) {{}}")), **known)
-    assert tasks.recognize(clues).name == task
-    assert clues.kinds(clues.outputs[0]) == kinds.split()
+def test_the_task_follows_from_the_clues(outputs, known, task):
+    assert tasks.recognize(clues(outputs, **known)).name == task
+
+
+def test_a_task_that_the_outputs_cannot_have_is_refused():
+    with pytest.raises(StageError, match=r'task = "segment" needs .* logits \[.n., 3\]'):
+        tasks.recognize(clues(LOGITS, wanted="segment"))

@@ -1,9 +1,10 @@
 import onnx
 import pytest
+from onnx.numpy_helper import to_array
 
 from jobs import Job
 from models import perceptron
-from onnxd.messages import VERSION, Prove, Session, StageError
+from onnxd.messages import QUANTIZED_TOLERANCE, VERSION, Prove, Session, StageError
 
 
 def test_the_last_proof_refuses_a_file_that_is_not_the_model(tmp_path):
@@ -14,3 +15,22 @@ def test_the_last_proof_refuses_a_file_that_is_not_the_model(tmp_path):
     onnx.save(perceptron(seed=3), job.folder / VERSION / "cpu/model.onnx")
     with pytest.raises(StageError, match="differs from the source"):
         job.work(request)
+
+
+def test_an_ort_file_must_match_its_onnx_however_loose_the_tolerance(tmp_path):
+    job = Job(tmp_path, perceptron(), effort="quick")
+    job.optimize()
+    near = perceptron()
+    near.graph.initializer[1].raw_data = (to_array(near.graph.initializer[1]) * 1.05).tobytes()
+    onnx.save(near, job.folder / VERSION / "cpu/model.onnx")
+    with pytest.raises(StageError, match=r"model.ort differs from model.onnx"):
+        job.work(Prove("cpu", Session(), QUANTIZED_TOLERANCE))
+
+
+def test_the_last_proof_goes_through_the_method(tmp_path):
+    job = Job(tmp_path, perceptron(), effort="quick", task="classify")
+    job.optimize()
+    script = job.folder / VERSION / "run.py"
+    script.write_text(script.read_text().replace("argsort(-scores", "argsort(scores"))
+    with pytest.raises(StageError, match="reads another answer"):
+        job.work(Prove("cpu", Session(), 1e-4))

@@ -12,6 +12,7 @@ import torch
 from onnxd.messages import SNAPSHOT, Export, StageError
 from onnxd.worker.export.formats.definition import Script
 from onnxd.worker.samples.arrays import load_arrays
+from onnxd.worker.samples.labels import COLUMNS
 
 
 @dataclass
@@ -59,6 +60,10 @@ def example_inputs(
     if samples and samples.endswith(".npz"):
         arrays = load_arrays(Path(SNAPSHOT, samples), samples)
         arrays.pop("labels", None)
+        if len(arrays) > len(takes := parameter_names(module)):
+            arrays = {
+                n: a for n, a in arrays.items() if n in takes or n not in (*COLUMNS, "groups")
+            }
         tensors = {
             name: torch.tensor(a[:2] if a.ndim else a)
             for name, a in arrays.items()

@@ -1,5 +1,7 @@
 """An ONNX file from any producer. It is converted only as far as the runtime needs."""
 
+import ast
+import contextlib
 import functools
 import re
 import shutil
@@ -53,8 +55,23 @@ class OnnxFile(Source):
         names = [value.name for value in model.graph.input]
         if any(re.search(r"(?i)past_?key|^past[_.]|cache", name) for name in names):
             self.hints.kv_cache = True
+        self._read_metadata({entry.key: entry.value for entry in model.metadata_props})
         self._written: Run | None = None
         self._source: Run | None = None
+
+    def _read_metadata(self, metadata: dict[str, str]) -> None:
+        """As Ultralytics writes it: Python's literals, under these keys."""
+        hints = self.hints
+        with contextlib.suppress(KeyError, TypeError, ValueError, SyntaxError):
+            names = ast.literal_eval(metadata["names"])
+            numbered = names if isinstance(names, dict) else dict(enumerate(names))
+            hints.label_names = [str(numbered[key]) for key in sorted(numbered, key=int)]
+        with contextlib.suppress(KeyError, TypeError, ValueError, SyntaxError):
+            height, width = map(int, ast.literal_eval(metadata["imgsz"]))
+            hints.task, hints.sizes = metadata["task"], {"height": height, "width": width}
+            resize = (min(height, width),) if hints.task == "classify" else (height, width)
+            hints.image_defaults = {"resize": resize, "crop": (height, width)}
+            hints.image_defaults["letterbox"] = hints.task != "classify"
 
     def _read(self) -> onnx.ModelProto:
         again = "Export or copy it again, and compare its size with the original's."

@@ -1,0 +1,54 @@
+"""Download a model from the Hugging Face hub. The daemon itself never uses the network."""
+
+import os
+import re
+from pathlib import Path
+
+from onnxd.messages import StageError
+
+PREFIX = "hf://"
+_SUPPORT = ["*.json", "*.txt", "*.model", "*.spm", "*.tiktoken", "*.jinja", "?_Dense/*.safetensors"]
+_OTHER_RUNTIMES = ["onnx/*", "openvino/*", "coreml/*"]
+# The first kind that the repository has is taken.
+_WEIGHTS = (
+    ["model.safetensors", "model-*-of-*.safetensors"],
+    ["pytorch_model.bin", "pytorch_model-*-of-*.bin"],
+    ["model.onnx*"],
+    ["onnx/model.onnx*"],
+)
+
+
+def download(address: str, folder: Path) -> tuple[Path, str]:
+    """Return a drop in `folder`, made of links into the hub's cache, and "org/name@commit"."""
+    found = re.fullmatch(r"((?:\w[\w.-]*/)?(\w[\w.-]*))/?(?:@(.+))?", address.removeprefix(PREFIX))
+    if not found:
+        raise StageError("hub", f"{address} names no model.", "Write hf://org/name[@revision].")
+    os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+    repository, name, revision = found.groups()
+    try:
+        from huggingface_hub import snapshot_download
+        from huggingface_hub.utils import disable_progress_bars
+
+        if not os.isatty(2):
+            disable_progress_bars()
+        how = {"allow_patterns": _SUPPORT, "ignore_patterns": _OTHER_RUNTIMES}
+        cached = Path(snapshot_download(repository, revision=revision, **how))
+        for weights in _WEIGHTS:
+            snapshot_download(repository, revision=revision, allow_patterns=weights)
+            if any(any(cached.glob(pattern)) for pattern in weights):
+                break
+    except ModuleNotFoundError as error:
+        hint = 'Install onnxd\'s "huggingface" extra.'
+        raise StageError("hub", f"{PREFIX} needs {error.name}.", hint) from error
+    except Exception as error:
+        message = f"{address} cannot be downloaded: {str(error).strip().splitlines()[0][:200]}"
+        hint = "Check its name and the network; a private model needs `hf auth login`."
+        raise StageError("hub", message, hint) from error
+    # Only these, since the cache may hold more from earlier downloads.
+    for pattern in (*_SUPPORT, "?_*/config.json", *weights):
+        for file in cached.glob(pattern):
+            (link := folder / name / file.relative_to(cached)).parent.mkdir(
+                parents=True, exist_ok=True
+            )
+            link.symlink_to(file)
+    return folder / name, f"{repository}@{cached.name}"

@@ -1,0 +1,95 @@
+"""Labels as the model could use them: classes as integers, tags as booleans, targets as floats."""
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from onnxd.worker.errors import listed
+from onnxd.worker.samples.context import Context, model_config
+from onnxd.worker.values import Array
+
+COLUMNS = ("label", "labels", "class", "target", "targets", "y", "sentiment", "category", "tags")
+_PROBLEMS = {"regression": "regress", "multi_label_classification": "tag"}
+
+
+def plain(label: object) -> str:
+    text = str(label).strip().casefold().replace("_", " ")
+    return str(int(text)) if text.isdecimal() else text
+
+
+def class_names(known: Sequence[str] = ()) -> list[str]:
+    """Those of config.json, else the `known` ones."""
+    config = model_config()
+    given = config.get("id2label") or config.get("label_names") or known
+    if isinstance(given, dict):
+        return [str(given.get(str(index), index)) for index in range(len(given))]
+    return list(map(str, given))
+
+
+def _indices(context: Context, classes: int) -> dict[str, int]:
+    indices = {text: index for index in range(classes) for text in (str(index), f"{index}.0")}
+    indices |= {"false": 0, "true": 1} if classes == 2 else {}
+    names = dict(enumerate(class_names(context.label_names)))
+    for index, name in names.items():  # ImageNet's names are lists, such as "tench, Tinca tinca".
+        indices.setdefault(plain(name.split(",")[0]), index)
+    return indices | {plain(name): index for index, name in names.items()}
+
+
+def _as_outputs(given: Any, width: int | None, task: str) -> Array | None:
+    """Labels that are numbers, one for each of the output's."""
+    try:
+        rows = np.asarray(given, float).reshape(len(given), -1)
+    except (TypeError, ValueError):
+        return None
+    if rows.shape[1] != width:
+        return None
+    if task == "regress":
+        return rows
+    if width > 1 and task != "tag" and (rows >= 0).all() and np.allclose(rows.sum(1), 1):
+        return np.asarray(rows.argmax(1))
+    if len(kinds := np.unique(rows[~np.isnan(rows)])) > 2 or (kinds % 1).any():
+        return rows
+    if np.isnan(rows).any():
+        return None
+    chosen = rows == (kinds[1] if len(kinds) == 2 else 1)
+    return np.asarray(chosen if width > 1 or task == "tag" else chosen[:, 0].astype(np.int64))
+
+
+def read_labels(given: Sequence[Any] | Array, context: Context) -> Array | None:
+    """None, perhaps with a note, if they are of no use."""
+    task = _PROBLEMS.get(model_config().get("problem_type") or "", "auto")
+    task = task if context.task == "auto" else context.task
+    if not (absent := sum(own is None for own in given)) < len(given):
+        return None
+    if (found := None if absent else _as_outputs(given, context.width, task)) is not None:
+        return found
+    if isinstance(given, np.ndarray):
+        given = given.reshape(len(given)).tolist() if given.size == len(given) else []
+    if context.classes is None or not len(given):
+        return None
+    indices = _indices(context, context.classes)
+
+    def parts(label: Any) -> list[Any]:
+        if isinstance(label, list) or plain(label) in indices:
+            return label if isinstance(label, list) else [label]
+        return [own for own in re.split(r"\s*[][;|,'\"]+\s*", str(label or "")) if own]
+
+    rows = [[] if str(label) in ("None", "nan") else parts(label) for label in given]
+    if unknown := sorted({str(own) for row in rows for own in row if plain(own) not in indices}):
+        names = listed([*map(repr, unknown)], 3)
+        context.notes.append(
+            f"The labels were ignored, as the model has no class {names}: "
+            f"use its label names, or indices below {context.classes}."
+        )
+        return None
+    if task == "tag" or max(map(len, rows)) > 1:
+        tags = np.zeros((len(rows), context.classes), bool)
+        for place, row in enumerate(rows):
+            tags[place, [indices[plain(own)] for own in row]] = True
+        return tags
+    if absent := sum(not row for row in rows):
+        context.notes.append(f"The labels were ignored, as {absent} samples have none.")
+        return None
+    return np.array([indices[plain(row[0])] for row in rows])

@@ -1,0 +1,74 @@
+"""A score for each passage, by which the passages of one query are sorted."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from onnxd.messages import Port
+from onnxd.runtime.rank import relevance
+from onnxd.worker.reference.tolerance import Rules
+from onnxd.worker.samples.batches import Batch, Samples
+from onnxd.worker.samples.context import model_config
+from onnxd.worker.tasks.answers import Answer, margins
+from onnxd.worker.tasks.base import BaseTask, Clues
+from onnxd.worker.values import Values
+
+_MADE_UP_GROUP = 5
+_MAX_GRADE = 10
+
+
+def _activation(clues: Clues) -> str | None:
+    """Where each release of sentence-transformers has noted a cross-encoder's."""
+    places = (
+        model_config("config_sentence_transformers.json").get("activation_fn"),
+        (clues.config.get("sentence_transformers") or {}).get("activation_fn"),
+        clues.config.get("sbert_ce_default_activation_function"),
+    )
+    return next(filter(None, places), None)
+
+
+class Task(BaseTask):
+    needs = "a first output with one score for each row, or two"
+
+    def outputs(self, clues: Clues) -> list[Port]:
+        port = clues.first(1, 2)
+        return [port] if port and clues.shape(port)[1:] in ((), (1,), (2,)) else []
+
+    def recognize(self, clues: Clues) -> str | None:
+        if not clues.is_lone(clues.outputs[0]):
+            return None
+        if _activation(clues):
+            return "it is a sentence-transformers cross-encoder"
+        is_graded = clues.labels is None or np.isin(clues.labels, range(_MAX_GRADE + 1)).all()
+        if clues.grouped and is_graded and clues.config.get("problem_type") != "regression":
+            return "it gives one score, and its samples are queries with their passages"
+        scores_text = clues.head.endswith("SequenceClassification") and not clues.has_samples
+        is_open = scores_text and clues.config.get("problem_type") is None
+        return f"it is a {clues.head} with one score" if is_open else None
+
+    def arrange(self, samples: Samples) -> Samples:
+        if samples.is_grouped:
+            return samples
+        # With no queries, any few rows might be ranked against each other.
+        order = np.random.default_rng(0).permutation(len(samples.identities))
+        return replace(samples, groups=(order // _MADE_UP_GROUP).tolist(), labels=None)
+
+    def settings(self, clues: Clues) -> dict[str, Any]:
+        activation = _activation(clues) or ("Sigmoid" if clues.head else "")
+        return super().settings(clues) | {"sigmoid": activation.endswith("Sigmoid")}
+
+    def arguments(self, items: Any, settings: dict[str, Any]) -> list[Any]:
+        return [items[0] if settings["input"] == "text" else None, items]
+
+    def answers(
+        self, rules: Rules, batch: Batch, source: Values, candidate: Values
+    ) -> Iterator[Answer]:
+        yield from super().answers(rules, replace(batch, labels=None), source, candidate)
+        (name,) = rules.settings["outputs"]
+        a, b = (relevance(own[name].reshape(batch.rows, -1)) for own in (source, candidate))
+        for group in () if batch.groups is None else np.unique(batch.groups):
+            if (own := batch.groups == group).sum() > 1:
+                labels = None if batch.labels is None else batch.labels[own].astype(float).ravel()
+                yield Answer(name, "ranking", a[own], b[own], labels, margins(a[own], b[own]))

@@ -1,0 +1,16 @@
+"""Numbers for each sample."""
+
+from onnxd.messages import Port
+from onnxd.worker.tasks.base import BaseTask, Clues
+
+
+class Task(BaseTask):
+    needs, reads = "a first output of floats", ("numbers",)
+
+    def outputs(self, clues: Clues) -> list[Port]:
+        return [port] if (port := clues.first(1, 2, 3, 4, 5)) else []
+
+    def recognize(self, clues: Clues) -> str | None:
+        if clues.config.get("problem_type") == "regression":
+            return "its configuration says regression"
+        return "its samples have numbers as targets" if clues.label_kind == "f" else None

@@ -1,0 +1,191 @@
+"""For each task, a change that is small as an error and spoils the decision; and a harmless one."""
+
+import numpy as np
+import pytest
+
+from models import parse
+from onnxd.config import Accuracy
+from onnxd.outbox import phrases
+from onnxd.worker.evaluate.score import Score
+from onnxd.worker.export.outputs import learn_rules
+from onnxd.worker.graph.facts import GraphFacts
+from onnxd.worker.reference.probes import Probe
+from onnxd.worker.samples.batches import Batch
+from onnxd.worker.tasks.base import Clues
+from sites import normal
+
+
+def judged(task, source, candidate, labels=None, groups=None, **known):
+    source, candidate = (
+        {"y": own} if hasattr(own, "shape") else own for own in (source, candidate)
+    )
+    ports = (f"float[{', '.join('?' * own.ndim)}] {name}" for name, own in source.items())
+    first = next(iter(source.values()))
+    feeds = {"x": np.zeros(first.shape[:2])}
+    graph = GraphFacts(parse(f"(float[n] x) => ({', '.join(ports)}) {{}}"))
+    clues = Clues(graph=graph, wanted=task, config={}, **known)
+    rules = learn_rules(clues, [Probe(feeds, source, real=True)], None)
+    batch = Batch(feeds, labels, len(first), groups)
+    return Score(rules, Accuracy().gate().bounds).over([(batch, source, candidate)])
+
+
+def missed(*arguments, **known):
+    found = judged(*arguments, **known)
+    assert not found.fault and not found.unproven
+    return {own.metric for own in found.metrics if own.passed is False}
+
+
+def with_(array, place, value):
+    changed = array.copy()
+    changed[place] = value
+    return changed
+
+
+def rare_class():
+    source = np.float32([[9, 8]] * 1985 + [[8, 9]] * 15)
+    return source, with_(source, slice(1990, None), [9, 8]), "class_recall"
+
+
+def false_alarms():
+    source = rare_class()[0]
+    return source, with_(source, slice(12), [8, 9]), "class_recall"
+
+
+def rare_tag():
+    source = np.c_[np.full((400, 9), 9), np.where(np.arange(400) < 12, 0.3, -0.3)]
+    return source, with_(source, (..., 9), -0.3), "class_recall"
+
+
+def small_channel():
+    source = normal(200, 3) * [500, 500, 0.1] + 1000
+    return source, source + normal(200, 3, seed=1) * 0.02, "spread_error"
+
+
+def hidden_by_an_outlier():
+    source = with_(normal(300, 1) + 9, 0, 1e4)
+    return source, source + normal(300, 1, seed=1) / 2, "order_agreement"
+
+
+def best_row():
+    source = np.stack([normal(200, 8) * 100, np.tile([0.5, 0.501, 0, 0, 0, 0, 0, 0], (200, 1))], -1)
+    source[..., 1] += normal(200, 1) / 10
+    return source, with_(source, (..., 0, 1), source[:, 0, 1] + 0.002), "agreement"
+
+
+def crowded_vectors():
+    source = normal(200, 32) / 50 + 1
+    return source, source + normal(200, 32, seed=1) / 50, "neighbour_recall"
+
+
+def small_region(axis=-1):
+    classes = with_(np.arange(16).repeat(16).reshape(1, 16, 16).repeat(30, 0) % 2, (..., 0, 0), 2)
+    source, candidate = (
+        np.moveaxis(np.eye(3)[own] + 9, -1, axis) for own in (classes, classes % 2)
+    )
+    return source, candidate, "mask_iou"
+
+
+def split_entities():
+    tags = np.tile([0] * 57 + [1, 2, 2], (40, 1))
+    return np.eye(3)[tags] + 9, np.eye(3)[with_(tags, (slice(5), -1), 1)] + 9, "span_f1"
+
+
+def moved_answers():
+    ends = np.eye(30)[np.arange(40) % 9 + 10] + 9
+    source = {"start_logits": np.eye(30)[[5] * 40] + 9, "end_logits": ends}
+    return source, source | {"end_logits": with_(ends, slice(3), ends[1:4])}, "span_f1"
+
+
+def boxes(count=60):
+    corners = normal(count, 4, 2) * 20 + np.arange(4)[:, None] * 150
+    scores, classes = np.tile([[0.9], [0.7], [0.6], [0.1]], (count, 1, 1)), np.ones((count, 4, 1))
+    return np.concatenate([corners, corners + 20, scores, classes], -1)
+
+
+def shifted_boxes():
+    return boxes(), boxes() + np.array([3, 3, 3, 3, 0, 0]), "detection_f1"
+
+
+def fainter_boxes():
+    return boxes(), with_(boxes(), (slice(None), 2, 4), 0.4), "detection_f1"
+
+
+@pytest.mark.parametrize(
+    ("task", "case"),
+    [
+        ("classify", rare_class),
+        ("classify", false_alarms),
+        ("tag", rare_tag),
+        ("regress", small_channel),
+        ("embed", crowded_vectors),
+        ("segment", small_region),
+        ("segment", lambda: small_region(1)),
+        ("tokens", split_entities),
+        ("tokens", moved_answers),
+        ("detect", shifted_boxes),
+        ("detect", fainter_boxes),
+        *(
+            ("tensors", own)
+            for own in (rare_class, rare_tag, small_channel, hidden_by_an_outlier, best_row)
+        ),
+    ],
+)
+def test_a_small_error_that_changes_the_decision_is_refused(task, case):
+    source, candidate, metric = case()
+    names = {"label_names": ["O", "B-PER", "I-PER"]} if task == "tokens" else {}
+    found = missed(task, source, candidate, **names)
+    assert metric in found and "relative_error" not in found
+    assert not missed(task, source, source, **names)
+
+
+def test_a_ranking_is_judged_within_each_query():
+    source, groups = normal(200, 1) + np.arange(200)[:, None] // 5 * 10, np.arange(200) // 5
+    labels = (np.arange(200) % 5 == 0).astype(int)
+    assert not missed("rank", source, source + groups[:, None] % 2, labels, groups)
+    noisy = source + normal(200, 1, seed=1) / 2
+    assert missed("rank", source, noisy, labels, groups) == {"top_agreement", "rank_correlation"}
+
+
+def test_boxes_may_come_in_another_order_and_hover_at_a_threshold():
+    source = with_(boxes(), (slice(None), 2, 4), 0.51)
+    assert not missed("detect", source, with_(source, (slice(None), 2, 4), 0.49)[:, ::-1])
+
+
+def test_a_lone_box_is_judged_as_a_box():
+    source = {"boxes": np.array([[100.0, 100, 110, 110]]), "scores": np.array([0.9])}
+    assert missed("detect", source, source | {"boxes": source["boxes"] + 4}) == {"detection_f1"}
+    none = {name: own[:0] for name, own in source.items()}
+    assert missed("detect", source, none) == {"detection_f1"}
+
+
+def test_a_sure_rise_in_the_error_against_the_targets_is_refused():
+    targets = normal(500, 1).astype(float)
+    source = targets + normal(500, 1, seed=1) / 50
+    assert missed("regress", source, source + normal(500, 1, seed=2) / 50, targets) == {"mae_rise"}
+
+
+def test_one_miss_among_many_classes_is_chance():
+    source = np.eye(400) + 9
+    found = judged("classify", source, with_(source, 0, source[1]))
+    (recall,) = (own for own in found.metrics if own.metric == "class_recall")
+    assert found.passed and recall.value is None
+    assert phrases.with_certainty(vars(recall)) == "too few samples for class recall"
+
+
+@pytest.mark.parametrize(
+    ("task", "source"),
+    [
+        ("classify", np.float32([[9, 1]] * 200)),
+        ("tag", normal(200, 3) - 9),
+        ("detect", boxes() * 0),
+    ],
+)
+def test_samples_on_which_the_source_finds_nothing_prove_nothing(task, source):
+    assert judged(task, source, source).unproven
+
+
+def test_a_few_queries_prove_nothing():
+    assert (
+        "too few"
+        in judged("rank", normal(200, 1), normal(200, 1), None, np.arange(200) // 50).unproven
+    )
