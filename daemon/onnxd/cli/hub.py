@@ -1,10 +1,11 @@
 """Download a model from the Hugging Face hub. The daemon itself never uses the network."""
 
+import json
 import os
 import re
 from pathlib import Path
 
-from onnxd.messages import StageError
+from onnxd.messages import ADAPTER_CONFIG, StageError
 
 PREFIX = "hf://"
 _SUPPORT = ["*.json", "*.txt", "*.model", "*.spm", "*.tiktoken", "*.jinja", "?_Dense/*.safetensors"]
@@ -13,6 +14,7 @@ _OTHER_RUNTIMES = ["onnx/*", "openvino/*", "coreml/*"]
 _WEIGHTS = (
     ["model.safetensors", "model-*-of-*.safetensors"],
     ["pytorch_model.bin", "pytorch_model-*-of-*.bin"],
+    ["adapter_model.safetensors", "adapter_model.bin"],
     ["model.onnx*"],
     ["onnx/model.onnx*"],
 )
@@ -51,4 +53,7 @@ def download(address: str, folder: Path) -> tuple[Path, str]:
                 parents=True, exist_ok=True
             )
             link.symlink_to(file)
+    if weights[0].startswith("adapter") and (cached / ADAPTER_CONFIG).exists():
+        base = json.loads((cached / ADAPTER_CONFIG).read_bytes())["base_model_name_or_path"]
+        download(base, folder / ".base")[0].rename(folder / name / "base")
     return folder / name, f"{repository}@{cached.name}"

@@ -128,6 +128,7 @@ class Options(Table):
     providers: Annotated[tuple[str, ...], _listed, Field(min_length=1)] | None = None
     architecture: str | None = None
     weights: str | None = None
+    base: str | None = None
     opset: Count | None = None
     threads: Annotated[Count, Field(le=1024)] | None = None
     int8: bool = True

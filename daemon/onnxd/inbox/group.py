@@ -10,13 +10,13 @@ from typing import Literal
 from onnxd.inbox import references
 from onnxd.inbox.listing import CLOSED_FOLDER, OUTSIDE_FOLDER, TOO_MANY, Listing
 from onnxd.inbox.parts import model_stem, with_parts
-from onnxd.messages import MODULE_FOLDER, Drop
+from onnxd.messages import ADAPTER_CONFIG, MODULE_FOLDER, Drop
 
 # Each of a folder's models is matched against each of its files, at every scan.
 MAX_MODELS_BY_FILES = 10_000_000
 _SHARD = re.compile(r"(.+)-\d{5}-of-\d{5}\.(safetensors|bin)$")
 _WEIGHTS = re.compile(
-    r"(pytorch_)?model(-\d{5}-of-\d{5})?(\.\w+)?\.(safetensors|bin)(\.index\.json)?$"
+    r"(pytorch_|adapter_)?model(-\d{5}-of-\d{5})?(\.\w+)?\.(safetensors|bin)(\.index\.json)?$"
 )
 _TRAINING_STATE = re.compile(r"(optimizer|scheduler|scaler|rng_state(_\d+)?|training_args)\.\w+$")
 _NUMBERED = re.compile(r"(?i)(epoch|step|checkpoint|ckpt|iter)[-_=]?\d+")
@@ -167,6 +167,10 @@ class _Folder:
         folders = [
             posixpath.dirname(p) for p in configs if references.describes_model(self.listing, p)
         ]
+        adapters = (posixpath.split(path) for path in self.paths)
+        folders += [
+            head for head, tail in adapters if tail == ADAPTER_CONFIG and head not in folders
+        ]
         if self.name in folders and self._inside(self.name, _WEIGHTS) and not self._has("model.py"):
             return [self._pretrained(self.name)]
         # A subfolder without weights may be a checkpoint that is still being written.
@@ -195,7 +199,24 @@ class _Folder:
         model = self.name if "/snapshots/" in inner else self._version_of(folder)
         drop = replace(self._drop(folder, "pretrained"), model=model)
         expected = [] if weights else [f"{folder}/model.safetensors"]
+        if any(posixpath.basename(path).startswith("adapter_") for path in weights):
+            parts.add(f"{folder}/{ADAPTER_CONFIG}")
+        if f"{folder}/{ADAPTER_CONFIG}" in self.listing.files:
+            parts.add(f"{folder}/{ADAPTER_CONFIG}")
+            if base := self._base(drop):
+                drop = with_parts(replace(drop, base=base), self.name, self.listing.entries)
+                own = (
+                    f"{base}/{name}" for name in self.listing.entries(base) if _WEIGHTS.match(name)
+                )
+                parts = parts.union(*_models(self.listing, own).values())
+                parts.add(f"{base}/config.json")
         return self._group(drop, [*parts, *expected], f"{folder}/")
+
+    def _base(self, drop: Drop) -> str | None:
+        """An adapter's: named from its own folder or from the inbox, or else its base/."""
+        named = references.options(self.listing, drop.options or "").get("base", "base")
+        places = (posixpath.normpath(f"{start}{named}") for start in (f"{self.name}/", ""))
+        return next((own for own in places if f"{own}/config.json" in self.listing.files), None)
 
     def _file(self, path: str, parts: set[str]) -> Group:
         drop, stem = self._drop(path, "file"), model_stem(path)

@@ -24,7 +24,7 @@ _MODEL = re.compile(
     r"|h5|keras|pb|tflite|gguf|joblib|ort|engine|mlmodel|zip|tar|tar\.gz|tgz)$"
 )
 _ASSET = re.compile(
-    r"(?!.*\.py.?$)(modules\.json|config_sentence_transformers\.json|"
+    r"(?!.*\.py.?$|adapter_config)(modules\.json|config_sentence_transformers\.json|"
     r"(\w+_)?config\.json|tokenizer\.\w+|vocab\.\w+|merges\.txt|special_tokens_map\.json"
     r"|added_tokens\.json|normalizer\.json|[\w.]+\.(model|spm|tiktoken)|chat_template\.jinja)$"
 )
@@ -52,7 +52,7 @@ def with_parts(drop: Drop, folder: str, entries: Callable[[str], Mapping[str, bo
     beside = drop.source if drop.kind == "pretrained" else posixpath.dirname(drop.source)
     assets = {
         name: f"{place}/{name}"
-        for place in ((folder, beside) if folder else ())
+        for place in ((drop.base or folder, folder, beside) if folder else ())
         for name, is_file in entries(place).items()
         if is_file and _ASSET.match(name)
     }

@@ -168,4 +168,4 @@ def describes_model(file: _LimitedReader) -> bool:
 @_once_per_change(dict[str, Any]())
 def options(file: _LimitedReader) -> dict[str, Any]:
     given = tomllib.loads(_text(file, MAX_OPTIONS_BYTES))
-    return {key: given[key] for key in ("architecture", "custom_ops") if key in given}
+    return {key: given[key] for key in ("architecture", "custom_ops", "base") if key in given}

@@ -109,6 +109,7 @@ def _export(stages: Stages, options: Options) -> m.Exported:
         task=options.task,
         architecture=options.architecture,
         weights=options.weights,
+        base=options.base,
         opset=options.opset,
         custom_ops=options.custom_ops,
         shapes=options.ranges(),

@@ -16,6 +16,7 @@ PORTABLE = f"{VERSION}/portable"
 
 # In a version: the tokenizer that run.py uses, and the winner in a form for other tools.
 TOKENIZER, SHARED = "portable/tokenizer.json", "onnx"
+ADAPTER_CONFIG = "adapter_config.json"
 MODULE_FOLDER = re.compile(r"\d+_(Pooling|Dense|Normalize)")
 
 CodePolicy = Literal["sandbox", "trust", "refuse"]
@@ -36,6 +37,8 @@ class Drop:
     task: str | None = None
     effort: str | None = None
     hub: str | None = None
+    # The folder of the model that an adapter tunes.
+    base: str | None = None
 
 
 def asset_name(path: str | Path) -> Path:

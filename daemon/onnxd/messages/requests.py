@@ -69,6 +69,7 @@ class Export(Request[outcomes.Exported]):
     half_tolerance: float
     seconds: float
     task: str = "auto"
+    base: str | None = None
 
 
 @dataclass(frozen=True)

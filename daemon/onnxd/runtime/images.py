@@ -35,6 +35,8 @@ def open_image(item: Any, mode: str) -> Any:
 
 
 def _resized(width: int, height: int, how: Mapping[str, Any]) -> tuple[int, int]:
+    if not how["resize"]:
+        return width, height
     if len(how["resize"]) == 2 and not how.get("letterbox"):
         return how["resize"][1], how["resize"][0]
     if how.get("letterbox"):

@@ -53,10 +53,12 @@ class TaskModel(Model):
         for places, feeds, known in batches:
             # A fixed batch is filled with its last row.
             rows = np.minimum(np.arange(self.serving["batch"] or len(places)), len(places) - 1)
+            rows = rows[0] if self.serving.get("image", {}).get("lone") else rows
             outputs = self.run(
                 {
                     n: feeds[n][rows].astype(_PORT_TYPES.get(t, t), copy=False)
                     for n, t in types.items()
+                    if n in feeds
                 }
             )
             for row, place in enumerate(places):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import platform
 import shutil
 import tempfile
@@ -14,6 +15,8 @@ import numpy as np
 import onnxruntime as ort
 
 CPU = "CPUExecutionProvider"
+# The key of the ONNX metadata that names the optional inputs, each with the number that fills it.
+DEFAULTS = "onnxd.defaults"
 Settings = Mapping[str, Any]
 _LEVELS = {
     "disabled": ort.GraphOptimizationLevel.ORT_DISABLE_ALL,
@@ -109,6 +112,19 @@ def open_session(path: Path, settings: Settings, options: Any = None, **more: st
     return _device(settings).open(path, options, more)
 
 
+def with_defaults(
+    inputs: Mapping[str, Any], ports: Sequence[Any], defaults: Mapping[str, int]
+) -> dict[str, Any]:
+    """An optional input that is left out takes its sizes from the inputs that were given."""
+    given = [port for port in ports if port.name in inputs]
+    sizes = {d: n for p in given for d, n in zip(p.shape, np.shape(inputs[p.name]), strict=False)}
+    return dict(inputs) | {
+        port.name: np.full([sizes.get(d, d) for d in port.shape], defaults[port.name], np.int64)
+        for port in ports
+        if given and port.name in defaults and port.name not in inputs
+    }
+
+
 class Model:
     """A loaded artifact. `inputs` and `outputs` are names; `provider` is the artifact's name."""
 
@@ -130,9 +146,18 @@ class Model:
         self.session = self._device.open(path, options, more)
         self.inputs = [port.name for port in self.session.get_inputs()]
         self.outputs = [port.name for port in self.session.get_outputs()]
+        self._ports = self.session.get_inputs()
+        self._doubles = [port.name for port in self._ports if port.type == "tensor(double)"]
+        metadata = self.session.get_modelmeta().custom_metadata_map
+        self.defaults: dict[str, int] = json.loads(metadata.get(DEFAULTS, "{}"))
 
     def run(self, inputs: Mapping[str, Any], device_outputs: bool = False) -> dict[str, Any]:
         """Outputs by name. On a GPU, inputs may be device arrays, and on request outputs are."""
+        if self.defaults:
+            inputs = with_defaults(inputs, self._ports, self.defaults)
+        for name in self._doubles:
+            if getattr(inputs.get(name), "dtype", None) == np.float32:
+                inputs = {**inputs, name: inputs[name].astype(np.float64)}
         return self._device.run(self, inputs, device_outputs)
 
     def graph(self, role: str) -> Model:

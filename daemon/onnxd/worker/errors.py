@@ -71,6 +71,7 @@ def explained(kind: str, what: str, hint: str) -> Iterator[None]:
 
 _EXTRAS = {
     "transformers": "huggingface",
+    "peft": "huggingface",
     "PIL": "vision",
     "torchvision": "vision",
     "timm": "vision",

@@ -1,5 +1,6 @@
 """The benchmark request: models against a baseline, on the probes' inputs."""
 
+import functools
 from collections.abc import Sequence
 
 from onnxd.messages import Benchmark, Benchmarked
@@ -26,10 +27,10 @@ def benchmark(
     if not request.seconds:
         return Benchmarked((), startup, problem)
     enough = timing.is_decided if request.goal == "rough" else timing.is_precise
-    timings = timing.measure(
-        baseline, calls, opt.feeds, request.seconds, enough, request.min_runs, request.min_rounds
-    )
+    axes = reference.rules.batch_axes
+    measure = functools.partial(timing.measure, baseline, calls, batch_axes=axes)
+    timings = measure(opt.feeds, request.seconds, enough, request.min_runs, request.min_rounds)
     # Only reported, so a slow model gets a wide interval, not a long wait.
     for probe in others if final else ():
-        timings += timing.measure(baseline, calls, probe.feeds, request.seconds / 20, min_rounds=2)
+        timings += measure(probe.feeds, request.seconds / 20, min_rounds=2)
     return Benchmarked(tuple(timings), startup, problem)

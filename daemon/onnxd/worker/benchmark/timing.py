@@ -6,7 +6,7 @@ import itertools
 import math
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -78,6 +78,7 @@ def measure(
     enough: Callable[[Interval], bool] = is_precise,
     min_runs: int = 1,
     min_rounds: int = 5,
+    batch_axes: Mapping[str, int] | None = None,
 ) -> list[Timing]:
     """Time until every speedup is known well `enough`, or for `seconds`."""
     calls = [*candidates, *([baseline] if baseline else [])]
@@ -107,6 +108,9 @@ def measure(
         gc.enable()
 
     rows = next((len(value) for value in feeds.values() if getattr(value, "ndim", 0) > 1), 1)
+    if batch_axes is not None:
+        sizes = (np.shape(feeds[name])[axis : axis + 1] for name, axis in batch_axes.items())
+        rows = next((own[0] for own in sizes if own), 1)
     pooled = [np.concatenate(own) * 1000 for own in blocks]
     intervals = speedups() or [(None, None, None)] * len(candidates)  # type: ignore[list-item]
     return [

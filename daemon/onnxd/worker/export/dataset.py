@@ -92,7 +92,7 @@ def _write_samples(request: PrepareDataset, samples: Samples, context: Context) 
 def _write_made_up(request: PrepareDataset, facts: GraphFacts, run: Run) -> Values:
     dimensions = Dimensions(facts, request.shapes, {})
     search = InputSearch(dimensions, Filler(facts, {}), run)
-    if not (probes := search.probes({}, [])):
+    if not (probes := search.probes({})):
         raise StageError("no-inputs", f"No made-up inputs suit it: {search.problem}.", _GIVE_DATA)
     feeds = probes[0].feeds
     write_batch("judge", 0, Batch(feeds, None, 1))

@@ -57,6 +57,13 @@ def learn_rules(clues: Clues, probes: list[Probe], run: Run) -> Rules:
         if sizes and clues.gives_chances(port):
             rules.probabilities.append(port.name)
         _learn_axes(port.name, probes, rules)
+    if rules.settings.get("layout") == "rows":
+        axes, boxes = 1 if rules.settings["unbatched"] else 2, rules.settings["outputs"][0]
+        counts = {
+            port.name: [np.shape(probe.expected[port.name])[:axes] for probe in probes]
+            for port in facts.outputs
+        }
+        rules.rows = [name for name, own in counts.items() if own == counts[boxes]]
     return rules
 
 
@@ -98,7 +105,10 @@ def sample_context(name: str, clues: Clues, hints: SampleHints) -> Context:
     width = math.prod(sizes) if len(sizes) == len(dims) else None
     classes = max(width, 2) if width and len(dims) < 2 else None
     known = hints.image_defaults, hints.label_names
-    return Context(name, clues.graph.inputs, classes, *known, width, clues.wanted)
+    graph = clues.graph
+    return Context(
+        name, graph.inputs, classes, *known, width, clues.wanted, defaults=graph.defaults
+    )
 
 
 def add_scores(

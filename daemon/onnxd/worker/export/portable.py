@@ -1,5 +1,6 @@
 """Turn a drop into the portable model, and prove it against the source."""
 
+import contextlib
 import itertools
 import shutil
 import time
@@ -22,8 +23,11 @@ from onnxd.worker.export.probing import Probing, first_clues
 from onnxd.worker.export.serving import serve
 from onnxd.worker.graph import protos
 from onnxd.worker.graph.facts import GraphFacts
-from onnxd.worker.reference.probes import Reference
+from onnxd.worker.inputs.search import TIES
+from onnxd.worker.reference.noise import learn_floors
+from onnxd.worker.reference.probes import Reference, Run
 from onnxd.worker.reference.source import Source
+from onnxd.worker.reference.tolerance import MismatchError
 from onnxd.worker.samples.batches import read_batches
 from onnxd.worker.samples.context import gather_assets
 from onnxd.worker.samples.split import REAL_PROBES
@@ -32,6 +36,7 @@ _QUANTIZED = (
     *("QLinear", "QuantizeLinear", "DequantizeLinear", "MatMulInteger", "ConvInteger"),
     *("DynamicQuantize", "MatMulNBits", "QAttention", "QGemm"),
 )
+_BREAK_TIES = {"TopK", "ArgMax", "ArgMin", "NonMaxSuppression", "MaxUnpool"}
 
 
 def export(request: Export) -> Exported:
@@ -126,7 +131,9 @@ class _Verification:
         outputs.add_scores(self.path, facts, probes, rules, source.hints.libraries)
         reference = Reference(probes, rules)
         tolerance = request.tolerance if self.precision == "float32" else request.half_tolerance
-        errors = reference.verify(run, tolerance)
+        rules.batch_axes = self.probing.dimensions.batch_axes()
+        errors = self._verify(reference, run, tolerance)
+        self._verify_awkward(reference, run, tolerance)
 
         # The other samples too, as far as time allows: the gate takes this model for the source.
         end = time.monotonic() + request.seconds
@@ -183,6 +190,27 @@ class _Verification:
                 source.hints.image_defaults,
             ),
         )
+
+    def _verify(self, reference: Reference, run: Run, tolerance: float) -> dict[str, float]:
+        # An ONNX file equals itself exactly, so only its candidates would meet its noise.
+        with contextlib.suppress(MismatchError):
+            errors = reference.verify(run, tolerance) if self.source.hints.examples else {}
+            if errors and max(errors.values()) < tolerance / 3:
+                return errors
+        if variant := self.source.harmless_variant():
+            self.notes += learn_floors(reference.probes, reference.rules, tolerance, *variant)
+        return reference.verify(run, tolerance)
+
+    def _verify_awkward(self, reference: Reference, run: Run, tolerance: float) -> None:
+        libraries = self.source.hints.libraries
+        for probe in self.probing.awkward():
+            outputs.add_scores(self.path, self.facts, [probe], reference.rules, libraries)
+            try:
+                reference.check(probe, run, tolerance)
+            except MismatchError:
+                if probe.about != TIES or not self.operators.keys() & _BREAK_TIES:
+                    raise
+                self.notes.append("Where inputs tie exactly, it may pick another than PyTorch.")
 
     def _serve(self, reference: Reference) -> dict[str, Any]:
         probing, context = self.probing, self.probing.context()

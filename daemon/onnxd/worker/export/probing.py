@@ -1,10 +1,11 @@
 """Choose the inputs on which an export is verified: made-up ones, and the first real samples."""
 
 import contextlib
+import functools
 import itertools
 import math
 import time
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from dataclasses import replace
 
 import numpy as np
@@ -40,7 +41,7 @@ class Probing:
     ) -> None:
         self.request, self.source, self.facts = request, source, facts
         self.dimensions = Dimensions(facts, request.shapes, source.hints.sizes)
-        self.notes = list(source.notes)
+        self.notes = [*source.notes, *source.export_notes]
         self.tuning = self.judging = 0
         self.clues, self._derive = first_clues(request, source, facts), derive
         self.batching = split.Batching()
@@ -61,8 +62,11 @@ class Probing:
         samples = self._samples()
         first = samples[0].feeds if samples else {}
         filler = Filler(self.facts, first or hints.examples)
-        search = InputSearch(dimensions, filler, lambda feeds: self.run(feeds, made_up=True))
-        made = search.probes(dimensions.sizes_of(feed_shapes(first)), hints.edges)
+        run = functools.partial(self.run, made_up=True)
+        self._search = search = InputSearch(dimensions, filler, run, hints.limits)
+        if not hints.examples and not samples:
+            search.learn_batch()
+        made = search.probes(dimensions.sizes_of(feed_shapes(first)))
         if not made:
             name, hint = self.source.name, npz_hint(self.facts.inputs)
             if search.gave_nan and not samples:
@@ -80,7 +84,10 @@ class Probing:
             if not any(dimensions.pinned[limit].items() <= own.items() for own in sizes):
                 self.notes.append(f"The source does not run at the {limit} shape in [shapes].")
         rows = {own[symbol] for own in sizes for symbol in dimensions.batches if symbol in own}
-        if len(rows) == 1:
+        is_guess = not samples and not any(map(dimensions.is_named_batch, dimensions.batches))
+        if len(rows) == 1 and min(rows) > 1 and is_guess:  # Such as the channels of a lone image.
+            dimensions.set_batches(set())
+        elif len(rows) == 1:
             self.fixed_rows = min(rows)
             self.notes.append(
                 f"Only batch {min(rows)} runs, although the batch axis is declared dynamic."
@@ -90,6 +97,17 @@ class Probing:
         # Time real data where it has the right shape: some models' work depends on their input.
         opt = next((p for p in probes if p.real and p.shape == probes[0].shape), probes[0])
         return [opt, *(probe for probe in probes if probe is not opt)]
+
+    def awkward(self) -> Iterator[Probe]:
+        """More probes, for a graph that an exporter has made. Candidates are spared them."""
+        if not (examples := self.source.hints.examples):
+            return
+        if self._search.opt.sizes or not self.dimensions.defaults:
+            yield from self._search.awkward(self.source.hints.edges)
+        feeds = {port.name: examples[port.name] for port in self.facts.inputs}
+        expected = self.run(feeds)
+        if not any(is_float(own) and np.isnan(own).any() for own in expected.values()):
+            yield Probe(feeds, expected, about="on its example")
 
     def _samples(self) -> list[Batch]:
         """Split and write the samples, and return the first few batches."""

@@ -73,9 +73,8 @@ def _items(model: TaskModel, reference: Reference, context: Context, preprocess:
     if first.type.startswith("int") and has_tokenizer():
         return _for_text(model)
     says_how = images.uses_processor(preprocess) or preprocess != Preprocess()
-    if len(first.shape or ()) == 4 and (
-        says_how or context.image_defaults or first.type == "uint8"
-    ):
+    is_image = len(first.shape or ()) == 4 and (says_how or first.type == "uint8")
+    if is_image or context.image_defaults:
         return _for_images(model, context, preprocess)
     model.serving["input"] = "rows"
     return reference.probes[0].feeds

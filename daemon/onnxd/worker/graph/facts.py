@@ -1,5 +1,6 @@
 """Follow an input through the graph to the operators that give it a meaning."""
 
+import json
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -7,6 +8,7 @@ from dataclasses import dataclass
 import onnx
 from onnx import NodeProto
 
+from onnxd.runtime.session import DEFAULTS
 from onnxd.worker.graph import protos
 
 # These hand their first input's values on, more or less unchanged.
@@ -29,6 +31,8 @@ class GraphFacts:
         self.input_types = {value.name: value.type for value in protos.graph_inputs(graph)}
         self.inputs = [protos.port(value) for value in protos.graph_inputs(graph)]
         self.outputs = [protos.port(value) for value in graph.output]
+        metadata = {entry.key: entry.value for entry in model.metadata_props}
+        self.defaults: dict[str, int] = json.loads(metadata.get(DEFAULTS, "{}"))
         self.shapes: dict[str, tuple[int | str, ...] | None] = {}
         self.consumers: dict[str, list[Use]] = defaultdict(list)
         self.producers: dict[str, NodeProto] = {}

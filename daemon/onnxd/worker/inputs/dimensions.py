@@ -25,7 +25,8 @@ def _evaluate(expression: str, sizes: Sizes) -> int:
 
 class Dimensions:
     def __init__(self, facts: GraphFacts, ranges: Mapping[str, ShapeRange], hints: Sizes) -> None:
-        self.facts = facts
+        self.facts, self._hints = facts, hints
+        self._unnamed: set[str] = set()
         self.dims: dict[str, list[int | str]] = {}
         self.defaults: Sizes = {}
         self.pinned: dict[str, Sizes] = {"min": {}, "opt": {}, "max": {}}
@@ -37,7 +38,13 @@ class Dimensions:
                     len(ranges[port.name].opt) if port.name in ranges else self._rank(port.name)
                 )
             self.dims[port.name] = [self._symbol(port.name, shape, i) for i in range(len(shape))]
-        for port in facts.inputs:
+        self.set_batches(self.batches)
+        for name, wanted in ranges.items():
+            self._pin(name, wanted)
+
+    def set_batches(self, symbols: set[str]) -> None:
+        self.batches, self.defaults, hints = symbols, {}, self._hints
+        for port in self.facts.inputs:
             for axis, dim in enumerate(self.dims[port.name]):
                 if isinstance(dim, str):
                     for symbol in (
@@ -45,8 +52,25 @@ class Dimensions:
                     ):
                         usual = self._usual(port.name, port.type, axis, symbol)
                         self.defaults.setdefault(symbol, hints.get(symbol, usual))
-        for name, wanted in ranges.items():
-            self._pin(name, wanted)
+
+    def possible_batches(self) -> list[set[str]]:
+        """The first guess; that with the second axis of a state; and second axes alone."""
+        guess = self.batches
+        seconds = {n: d[1] for n, d in self.dims.items() if len(d) > 2 and isinstance(d[1], str)}
+        states = {own for name, own in seconds.items() if not guess & {*self.dims[name]}}
+        options = [guess, guess | (states & self._unnamed)]
+        if not any(map(self.is_named_batch, guess)):
+            options.append({*seconds.values()})
+        return [own for place, own in enumerate(options) if own not in options[:place]]
+
+    def is_named_batch(self, symbol: str) -> bool:
+        return "batch" in symbol.lower() and symbol not in self._unnamed
+
+    def batch_axes(self) -> dict[str, int] | None:
+        places = ((n, axis, d) for n, dims in self.dims.items() for axis, d in enumerate(dims))
+        found = {name: axis for name, axis, dim in places if dim in self.batches}
+        is_fixed = all(isinstance(dim, int) for dims in self.dims.values() for dim in dims[:1])
+        return None if is_fixed and not found else found
 
     def _rank(self, name: str) -> int:
         image = any(use.node.op_type in ("Conv", "MaxPool") for use in self.facts.uses(name))
@@ -61,7 +85,9 @@ class Dimensions:
             r"\?|-1|None|unk__\d+|p2o\.\w+\.\d+|DynamicDimension\.\d+|.*_dynamic_axes_\d+", dim
         ):
             dim = BATCH if axis == 0 else f"{name}[{axis}]"
-        if "batch" in dim.lower() or (axis == 0 and not re.search("(?i)seq|len|time", dim)):
+            self._unnamed.add(dim)
+        is_other = dim in self._hints or re.search("(?i)seq|len|time|channel", dim)
+        if "batch" in dim.lower() or (axis == 0 and not is_other):
             self.batches.add(dim)
         return dim
 

@@ -38,7 +38,8 @@ class Filler:
             dtype = onnx.helper.tensor_dtype_to_np_dtype(protos.element(kind).elem_type)
 
             def tensor(name: str = name, dtype: np.dtype[Any] = dtype) -> Array:
-                options = self._ways(name, dtype, shapes[name], sizes, rng, style, attempt)
+                options = self._positions(name, shapes)
+                options += self._ways(name, dtype, shapes[name], sizes, rng, style, attempt)
                 self.way_counts[name] = len(options)
                 return np.asarray(options[ways.get(name, 0) % len(options)]).astype(dtype)
 
@@ -50,6 +51,49 @@ class Filler:
                     [tensor() for _ in range(3)] if inner.HasField("sequence_type") else tensor()
                 )
         return feeds
+
+    def with_repeats(self, feeds: Values) -> Values:
+        """The inputs that say where to scatter, with each place named more than once."""
+        shapes = {name: own.shape for name, own in feeds.items()}
+        return {
+            name: own // 2
+            for name, own in feeds.items()
+            if own.dtype.kind == "i" and not self._positions(name, shapes)
+            if any(
+                "Scatter" in use.node.op_type and use.index == 1 for use in self.facts.uses(name)
+            )
+        }
+
+    def with_ties(self, feeds: Values) -> Values:
+        """The floats on a coarse grid. Its step is a power of two, so that sums stay exact."""
+        spreads = {n: a.std() for n, a in feeds.items() if a.dtype.kind == "f" and a.size > 1}
+        steps = {
+            name: 2.0 ** round(np.log2(own)) for name, own in spreads.items() if 0 < own < 1e30
+        }
+        return {name: (feeds[name] / step).round() * step + 0.0 for name, step in steps.items()}
+
+    def _positions(self, name: str, shapes: Mapping[str, tuple[int, ...]]) -> list[Any]:
+        """Lengths and offsets: the example's, stretched with the axis that they count along."""
+        own = self.examples.get(name)
+        if own is None or own.dtype.kind != "i" or not own.ndim == len(shapes[name]) == 1:
+            return []
+        axes = [
+            pair
+            for other, example in self.examples.items()
+            if other != name and other in shapes
+            for pair in zip(np.shape(example), shapes[other], strict=False)
+            if pair[0] >= own.max(initial=1)
+        ]
+        steps = np.diff(own)
+        is_sorted = own.size > 1 and ((steps > 0).all() or (steps < 0).all())
+        if not axes or not (re.search(r"(?i)len(s|gths?)?$|offset|ptr", name) or is_sorted):
+            return []
+        before, after = min(axes, key=lambda pair: pair[0])
+        places = np.linspace(0, own.size - 1, shapes[name][0])
+        stretched = np.interp(places, np.arange(own.size), own) * after / before
+        if own.min() == 0 and own.max() < before:  # An index must stay inside its axis.
+            stretched = stretched.clip(max=after - 1)
+        return [stretched.round().clip(min=min(own.min(), 1))]
 
     def _vocabulary(self, name: str) -> list[Any]:
         """The strings or keys that the operators on this input know."""
@@ -75,7 +119,7 @@ class Filler:
         ways: list[Any] = []
         if (
             "mask" in name.lower()
-            and len(shape) == 2
+            and len(shape) == 2 + (name == "pixel_mask")
             and not (example is not None and np.abs(example.astype(float)).max() > 1)
         ):
             ways.append(_padding_mask(shape, attempt, example))
@@ -125,6 +169,9 @@ class Filler:
 
 def _padding_mask(shape: tuple[int, ...], attempt: int, example: Array | None) -> Array:
     """No padding on the first attempt, which is timed; then rows of different lengths."""
+    if len(shape) == 3:
+        down, across = (_padding_mask((shape[0], side), attempt, None) for side in shape[1:])
+        return down[:, :, None] & across[::-1, None]
     rows, length = shape
     padding = (np.arange(rows) + 1) * length // (2 * rows + 1) if attempt else np.zeros(rows)
     mask = np.arange(length) < length - padding[:, None]

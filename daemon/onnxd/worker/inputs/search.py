@@ -10,6 +10,7 @@ import numpy as np
 
 from onnxd.messages import StageError
 from onnxd.worker.errors import brief
+from onnxd.worker.inputs.batch_axis import rows_are_independent
 from onnxd.worker.inputs.dimensions import Dimensions, Sizes
 from onnxd.worker.inputs.fill import FLOAT_STYLES, Filler
 from onnxd.worker.reference.probes import Probe, Run
@@ -18,6 +19,8 @@ from onnxd.worker.values import Values, is_float, leaves
 MAX_ELEMENTS = 2**29
 _MAX_VALUE_TRIES = 400
 _SECONDS = 30
+_MANY_ROWS = 7
+TIES = "with exact zeros and ties"
 # How useful a run was.
 FAILED, HAS_NAN, EMPTY, INFINITE, UNDECLARED, GOOD = range(6)
 
@@ -30,12 +33,18 @@ class Choice:
 
 
 class InputSearch:
-    def __init__(self, dimensions: Dimensions, filler: Filler, run: Run) -> None:
+    def __init__(
+        self, dimensions: Dimensions, filler: Filler, run: Run, limits: Sizes | None = None
+    ) -> None:
+        """The graph refuses sizes from `limits` on."""
+        self.limits, self.opt = limits or {}, Choice({})
         self.dimensions, self.filler, self.run = dimensions, filler, run
         self.problem: str | None = None
         self.gave_nan = False
 
     def _try(self, choice: Choice, attempt: int) -> tuple[int, Probe | None]:
+        if any(choice.sizes.get(symbol, 0) >= size for symbol, size in self.limits.items()):
+            return FAILED, None
         shapes = self.dimensions.shapes(choice.sizes)
         if (count := sum(map(math.prod, shapes.values()))) > MAX_ELEMENTS:
             self.problem = (
@@ -43,6 +52,9 @@ class InputSearch:
             )
             return FAILED, None
         feeds = self.filler.fill(shapes, choice.sizes, choice.ways, choice.style, attempt)
+        return self._run(feeds)
+
+    def _run(self, feeds: Values) -> tuple[int, Probe | None]:
         try:
             outputs = self.run(feeds)
         except StageError:
@@ -103,15 +115,49 @@ class InputSearch:
                 improves(choice)
         return best
 
-    def probes(self, seen: Sizes, edges: list[Sizes]) -> list[Probe]:
+    def learn_batch(self) -> None:
+        """Of the axes that may be the batch, take those along which rows are independent."""
+        dimensions = self.dimensions
+        options = dimensions.possible_batches()
+        for symbols in options if len(options) > 1 else ():
+            dimensions.set_batches(symbols)
+            sizes = dimensions.defaults | dimensions.pinned["opt"] | dict.fromkeys(symbols, 3)
+            probe, axes = self._try(Choice(sizes), 0)[1], dimensions.batch_axes()
+            values = [*probe.feeds.values(), *probe.expected.values()] if probe else []
+            are_arrays = all(isinstance(own, np.ndarray) for own in values)
+            if probe and axes and are_arrays and rows_are_independent(self.run, probe.feeds, axes):
+                return
+        dimensions.set_batches(options[0])
+        self.problem, self.gave_nan = None, False
+
+    def awkward(self, edges: list[Sizes]) -> Iterator[Probe]:
+        """After `probes`: inputs on which exporters go wrong, and the sizes in `edges`."""
+        filler, opt = self.filler, self.opt
+        for sizes in edges:
+            for style in dict.fromkeys([opt.style, 1]):
+                if probe := self._try(Choice(opt.sizes | sizes, opt.ways, style), 1)[1]:
+                    yield probe
+                    break
+        many = replace(opt, sizes=opt.sizes | dict.fromkeys(self.dimensions.batches, _MANY_ROWS))
+        if not (base := self._try(many, 1)[1] or self._try(opt, 1)[1]):
+            return
+        yield base
+        others = {
+            "with repeated indices": filler.with_repeats(base.feeds),
+            TIES: filler.with_ties(base.feeds),
+        }
+        for about, changed in others.items():
+            if changed and (probe := self._run(base.feeds | changed)[1]):
+                yield replace(probe, about=about)
+
+    def probes(self, seen: Sizes) -> list[Probe]:
         """Probes at `opt` first, then at the other shapes that the source takes."""
         if (opt := self._opt(seen)) is None:
             return []
-        attempts = itertools.count()
+        self.opt, attempts = opt, itertools.count()
         found = [self._try(opt, next(attempts))[1] for _ in range(4 if self.filler.flags else 2)]
         taken = [opt.sizes]
-        edge_options = ([opt.sizes | sizes] for sizes in edges)
-        for options in (*self.dimensions.others(opt.sizes), *edge_options):
+        for options in self.dimensions.others(opt.sizes):
             for sizes in options:
                 if sizes in taken:
                     break

@@ -11,6 +11,7 @@ import numpy as np
 from onnxd.messages import QUANTIZED_TOLERANCE, WORK
 from onnxd.worker import values
 from onnxd.worker.errors import brief
+from onnxd.worker.reference.rows import paired
 from onnxd.worker.reference.tolerance import MismatchError, Rules, output_errors
 from onnxd.worker.values import Values
 
@@ -26,6 +27,8 @@ class Probe:
     expected: Values
     real: bool = False
     scores: Values = field(default_factory=dict)
+    # What is special about its inputs, such as "with repeated indices".
+    about: str = ""
 
     @property
     def shape(self) -> str:
@@ -91,20 +94,31 @@ class Reference:
 
     def check(self, probe: Probe, run: Run, tolerance: float) -> float:
         where = f"at shape {probe.shape}" + (" on real samples" if probe.real else "")
+        where = f"{where} {probe.about}".rstrip()
         try:
             actual = run(probe.feeds)
         except Exception as error:
             raise MismatchError(f"it does not run {where}: {brief(error, 250)}") from error
         rules = self.rules
         if tolerance == QUANTIZED_TOLERANCE and rules.settings.get("unordered"):
-            rules = replace(rules, random=[*rules.random, *rules.settings["outputs"]])
+            rules = replace(rules, random=[*rules.random, *rules.rows, *rules.settings["outputs"]])
         try:
-            errors = output_errors(rules, probe.feeds, probe.expected, actual, probe.scores)
+            try:
+                return _within(rules, probe, actual, tolerance)
+            except MismatchError:
+                if not rules.rows or not actual.keys() >= {*rules.rows} or rules.random:
+                    raise
+                expected, actual = paired(rules, probe.expected, actual, tolerance)
+                return _within(rules, replace(probe, expected=expected), actual, tolerance)
         except MismatchError as error:
-            raise MismatchError(f"{error} {where}") from None
-        for name, found in errors.items():
-            if not found <= tolerance:
-                raise MismatchError(
-                    f'output "{name}" is off by {found:.2g} {where}, {tolerance:g} allowed'
-                )
-        return max(errors.values(), default=0.0)
+            problem, *more = error.args
+            raise MismatchError(", ".join([f"{problem} {where}", *more])) from None
+
+
+def _within(rules: Rules, probe: Probe, actual: Values, tolerance: float) -> float:
+    errors = output_errors(rules, probe.feeds, probe.expected, actual, probe.scores)
+    for name, found in errors.items():
+        if not found <= (allowed := max(tolerance, rules.floors.get(name, 0))):
+            why = f"{allowed:.2g} allowed. {rules.unstable.get(name, '')}".rstrip(". ")
+            raise MismatchError(f'output "{name}" is off by {found:.2g}', why)
+    return max(errors.values(), default=0.0)

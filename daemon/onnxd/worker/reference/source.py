@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from onnxd.messages import StageError
+from onnxd.worker.reference.probes import Run
 from onnxd.worker.values import Values
 
 Strategy = tuple[str, Callable[[Path], None]]
@@ -20,6 +21,9 @@ class Hints:
     # Default sizes of dynamic dimensions, and sizes at which the export may change its behaviour.
     sizes: dict[str, int] = field(default_factory=dict)
     edges: list[dict[str, int]] = field(default_factory=list)
+    # The sizes from which the graph refuses to run, and what fills each optional input.
+    limits: dict[str, int] = field(default_factory=dict)
+    defaults: dict[str, int] = field(default_factory=dict)
     classifier: bool = False
     task: str = ""
     label_names: Sequence[str] = ()
@@ -29,11 +33,18 @@ class Hints:
     versions: dict[str, str] = field(default_factory=dict)
 
 
+def ultralytics_images(task: str, height: int, width: int) -> dict[str, Any]:
+    resize = (min(height, width),) if task == "classify" else (height, width)
+    return {"resize": resize, "crop": (height, width), "letterbox": task != "classify"}
+
+
 class Source(ABC):
     def __init__(self, format: str, name: str) -> None:
         self.format, self.name = format, name
         self.hints = Hints()
+        # On the source, and on the graph that was last written.
         self.notes: list[str] = []
+        self.export_notes: list[str] = []
 
     @abstractmethod
     def strategies(self) -> Iterator[Strategy]:
@@ -46,6 +57,10 @@ class Source(ABC):
     def try_inputs(self, feeds: Values) -> Values:
         """As `run`, for made-up inputs: raising means that they are not valid."""
         return self.run(feeds)
+
+    def harmless_variant(self) -> tuple[str, Run] | None:
+        """A run that differs from `run` only in its rounding, and when that happens, in words."""
+        return None
 
     @abstractmethod
     def failure(self, errors: dict[str, str]) -> StageError:

@@ -39,6 +39,14 @@ class Rules:
     channels: dict[str, int] = field(default_factory=dict)
     # Input to the outputs whose row is NaN whenever that input's row holds one.
     nan_reaches: dict[str, list[str]] = field(default_factory=dict)
+    # Outputs that have one row for each detected box.
+    rows: list[str] = field(default_factory=list)
+    # By noisy output, its own tolerance; those that it applies to as spectrograms; and the rest.
+    floors: dict[str, float] = field(default_factory=dict)
+    spectral: list[str] = field(default_factory=list)
+    unstable: dict[str, str] = field(default_factory=dict)
+    # By input, the axis of its batch. None if the shapes are fixed, and so say nothing.
+    batch_axes: dict[str, int] | None = None
     # What the task needs to decode the outputs.
     settings: dict[str, Any] = field(default_factory=dict)
 
@@ -75,6 +83,33 @@ def relative_error(expected: Array, actual: Array, scale: float = 0) -> float:
     if not math.isfinite(error):
         raise MismatchError("is too large to compare")
     return error
+
+
+def spectral_error(expected: Array, actual: Array) -> float:
+    """The median log ratio of magnitudes, in 16 spans by 16 bands, at the worst half of either.
+
+    A waveform whose phase drifts keeps these. Silence, a wrong gain or another sound does not.
+    """
+    if not np.isfinite(actual).all():
+        raise MismatchError("holds NaN or an infinity")
+    if (size := min(256, np.atleast_1d(expected).shape[-1] // 4)) < 32:
+        return relative_error(expected, actual)
+
+    def cells(signal: Array) -> Array:
+        frames = signal[..., : signal.shape[-1] // size * size].reshape(
+            *signal.shape[:-1], -1, size
+        )
+        power = np.abs(np.fft.rfft(frames * np.hanning(size))) ** 2
+        for axis in (-1, -2):
+            parts = np.array_split(power, min(16, power.shape[axis]), axis)
+            power = np.stack([part.mean(axis) for part in parts], axis)
+        return power
+
+    a, b = cells(expected), cells(actual)
+    quiet = 1e-6 * a.mean() + 1e-30
+    ratios = np.abs(np.log((b + quiet) / (a + quiet))) / 2
+    halves = (half for axis in (-1, -2) for half in np.array_split(ratios, 2, axis))
+    return max(float(np.median(half, (-1, -2)).max()) for half in halves)
 
 
 def output_errors(
@@ -115,6 +150,8 @@ def _leaf_error(
         if is_float(actual) and (np.isnan(actual) & ~np.isnan(expected)).any():
             raise MismatchError("holds NaN")
         expected, actual = expected[mask], actual[mask]
+    if name in rules.spectral:
+        return spectral_error(expected, actual)
     if is_float(expected):
         return relative_error(expected, actual, rules.scales.get(name, 0))
     differing = float(np.mean(expected != actual)) if expected.size else 0.0

@@ -28,16 +28,19 @@ def load_arrays(path: Path, name: str) -> Values:
 def read_arrays(path: Path, context: Context) -> Samples:
     arrays = load_arrays(path, context.name)
     spare = [name for name in arrays if name not in (port.name for port in context.inputs)]
+    needed = len(context.inputs) - len(context.defaults)
 
     def take(names: Sequence[str]) -> Any:
-        found = (name for name in names if name in spare and len(arrays) > len(context.inputs))
+        found = (name for name in names if name in spare and len(arrays) > needed)
         return next(map(arrays.pop, found), None)
 
     return from_arrays(arrays, context, take(COLUMNS), take(("groups", "query_id", "qid")))
 
 
 def from_arrays(arrays: Values, context: Context, labels: Any, groups: Any) -> Samples:
-    ports = {port.name: port for port in context.inputs}
+    ports = {
+        p.name: p for p in context.inputs if p.name in arrays or p.name not in context.defaults
+    }
     if len(arrays) == len(ports) == 1:  # There is only one thing that it can mean.
         arrays = dict(zip(ports, arrays.values(), strict=True))
     if absent := [name for name in ports if name not in arrays]:

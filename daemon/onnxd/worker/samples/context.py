@@ -54,6 +54,8 @@ class Context:
     # Of a longer table, only about so many rows are kept.
     max_rows: int | None = None
     notes: list[str] = field(default_factory=list)
+    # What fills each optional input that the samples lack.
+    defaults: dict[str, int] = field(default_factory=dict)
 
     def npz_hint(self) -> str:
         return npz_hint(self.inputs)

@@ -42,7 +42,7 @@ def read_images(root: Path, files: list[Path], context: Context, given: Preproce
     port = context.inputs[0]
     processor = image_processor() if uses_processor(given) else None
     how = processor_steps(processor) if processor else chosen_steps(context, given)
-    varies = not how.get("crop") and len(how["resize"]) != 2
+    varies = how.get("lone") or (not how.get("crop") and len(how["resize"]) != 2)
 
     def prepare(path: Path) -> Values:
         with _reading(path):
@@ -55,12 +55,14 @@ def read_images(root: Path, files: list[Path], context: Context, given: Preproce
 
     def feeds(picked: list[int]) -> Values:
         rows = [prepare(files[index]) for index in picked]
+        if how.get("lone"):
+            return rows[0]
         return {name: np.stack([row[name] for row in rows]) for name in rows[0]}
 
     in_folders = all(file.parent != root for file in files)
     labels = read_labels([file.parent.name for file in files], context) if in_folders else None
     identities = [hashlib.sha256(file.read_bytes()).digest() for file in files]
-    return Samples(identities, feeds, labels, one_at_a_time=varies)
+    return Samples(identities, feeds, labels, one_at_a_time=bool(varies))
 
 
 def processor_steps(processor: Any) -> dict[str, Any]:
@@ -92,6 +94,9 @@ def chosen_steps(context: Context, given: Preprocess) -> dict[str, Any]:
     """From the options, over what is known of the architecture."""
     port = context.inputs[0]
     dims = port.shape or ()
+    takes_any_size = context.image_defaults.get("resize") in ((), [])
+    if is_lone := takes_any_size and len(dims) == 3:
+        dims = (1, *dims)
     if len(dims) != 4:
         message = f'{context.name} holds images, but "{port.name}" takes {list(dims)}.'
         raise StageError("samples", message, context.npz_hint())
@@ -104,7 +109,9 @@ def chosen_steps(context: Context, given: Preprocess) -> dict[str, Any]:
         settings["crop"] = given.crop
     resize, crop = settings.get("resize") or fixed, settings.get("crop")
     is_raw = port.type in ("uint8", "uint16")
-    if not resize or not (settings or is_raw):
+    if takes_any_size and not resize:
+        resize = ()
+    elif not resize or not (settings or is_raw):
         raise StageError(
             "samples",
             f"{context.name} holds images, but nothing says how the model's images are prepared.",
@@ -129,6 +136,7 @@ def chosen_steps(context: Context, given: Preprocess) -> dict[str, Any]:
     }
     how |= {"resample": 3 if settings.get("interpolation") == "bicubic" else 2}
     how |= {"channels": channels, "channels_last": channels_last, "integers": is_raw}
+    how |= {"lone": True} if is_lone else {}
     if is_raw:
         return how | {"scale": 1 if port.type == "uint8" else 257, "mean": 0, "std": 1}
     return how | {"scale": 1 / 255, "mean": mean, "std": std}

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from onnxd.messages import Port, StageError
+from onnxd.runtime.session import with_defaults
 from onnxd.worker.samples import batches
 from onnxd.worker.samples.batches import Batch, Samples
 from onnxd.worker.samples.context import Context
@@ -125,6 +126,7 @@ def _batches(units: list[_Unit], sizes: Sequence[int], exact: bool = False) -> I
 
 def fit(feeds: Values, context: Context) -> Values:
     """The model's inputs from `feeds`, in its types, or a failure that gives both shapes."""
+    feeds = with_defaults(feeds, context.inputs, context.defaults) if context.defaults else feeds
     if absent := [port.name for port in context.inputs if port.name not in feeds]:
         raise StageError(
             "samples",

@@ -59,7 +59,7 @@ class Task(BaseTask):
     def recognize(self, clues: Clues) -> str | None:
         layout, ports = _layout(clues)
         if clues.stated:
-            return "its metadata says so" if clues.stated == "detect" else None
+            return "its metadata or architecture says so" if clues.stated == "detect" else None
         if layout != "rows":
             return "its outputs are DETR's logits and boxes"
         how = self.settings(clues)
@@ -78,7 +78,7 @@ class Task(BaseTask):
         return super().settings(clues) | {
             "obstacle": "its boxes are not in pixels" if is_relative else "",
             "layout": layout,
-            "threshold": 0.25 if clues.stated == "detect" else 0.5,
+            "threshold": 0.25 if clues.stated == "detect" and len(ports) == 1 else 0.5,
             "unbatched": len(clues.shape(ports[0])) == 2,
             "unordered": True,
         }

@@ -12,10 +12,13 @@ from onnxd.catalog.providers import provider_of
 from onnxd.messages import CPU, VERSION, WORK, Proof, Prove, StageError
 from onnxd.worker import tasks
 from onnxd.worker.benchmark import benchmark, profile
+from onnxd.worker.errors import explained
 from onnxd.worker.reference.probes import Reference
 from onnxd.worker.reference.tolerance import MismatchError
 from onnxd.worker.values import Values, same
 from onnxd.worker.verify.trial import rounds
+
+_UNPUBLISHED = "It was not published."
 
 
 @contextlib.contextmanager
@@ -24,7 +27,7 @@ def _published(request: Prove, problem: str) -> Iterator[None]:
         yield
     except MismatchError as error:
         message = f"{request.artifact}/{problem}: {error}"
-        raise StageError("mismatch", message, "It was not published.") from error
+        raise StageError("mismatch", message, _UNPUBLISHED) from error
 
 
 def _prove_method(model: Any, reference: Reference, tolerance: float) -> None:
@@ -71,6 +74,10 @@ def prove(request: Prove) -> Proof:
             reference.require_alike(drive(model), drive(verified("ort")[0]), request.tolerance)
     with _published(request, "model.onnx fails in its method"):
         _prove_method(model, reference, request.tolerance)
+    if model.defaults:
+        given = {name: own for name, own in feeds.items() if name not in model.defaults}
+        with explained("mismatch", "It does not run without its optional inputs", _UNPUBLISHED):
+            model.run(given)
     if not request.benchmark:
         return Proof(errors)
     timed = benchmark(request.benchmark, [drive(model)], reference)

@@ -19,6 +19,7 @@ from onnxd.worker.export.formats import weights
 from onnxd.worker.export.formats.weights import State
 
 _SEARCH_SECONDS = 45
+_COCO_CLASSES = 91
 _FORMS = 'Write "torchvision:NAME", "timm:NAME" or "package.module:factory".'
 
 
@@ -65,7 +66,12 @@ def _arguments(state: State, expected: State, library: str) -> dict[str, Any]:
     arguments: dict[str, Any] = {}
     shared = [key for key in expected if key in state and state[key].ndim == expected[key].ndim > 0]
     if resized := [key for key in shared if len(state[key]) != len(expected[key])]:
-        arguments["num_classes"] = len(state[resized[-1]])
+        last = resized[-1]
+        if any(key.startswith(("roi_heads.", "head.classification_head.")) for key in resized):
+            last = min(resized, key=lambda key: len(expected[key]))
+        # A detector's head has a row for each class of each anchor.
+        anchors = len(expected[last]) // _COCO_CLASSES if "classification_head" in last else 1
+        arguments["num_classes"] = len(state[last]) // max(anchors, 1)
     if library == "timm":
         if expected and list(expected)[-1] not in state:
             arguments["num_classes"] = 0
@@ -107,7 +113,9 @@ def build_architecture(spec: str, state: State, policy: CodePolicy, **given: Any
         module = build()
         if arguments := _arguments(state, weights.tensors_of(module), library):
             module = build(**arguments)
-        return _describe_timm(module) if library == "timm" else _describe_torchvision(module, name)
+        if library == "timm":
+            return _describe_timm(module)
+        return _describe_torchvision(module, name, "num_classes" not in arguments)
 
 
 def _channels(module: torch.nn.Module) -> int:
@@ -124,7 +132,7 @@ def _describe_timm(module: Any) -> Architecture:
     return Architecture(module, (_channels(module), *size), defaults)
 
 
-def _describe_torchvision(module: torch.nn.Module, name: str) -> Architecture:
+def _describe_torchvision(module: torch.nn.Module, name: str, same_head: bool) -> Architecture:
     from torchvision import models
 
     trained = models.get_model_weights(name).DEFAULT
@@ -136,8 +144,12 @@ def _describe_torchvision(module: torch.nn.Module, name: str) -> Architecture:
         "crop": (side, side),
     }
     names = trained.meta.get("categories", [])
-    same_head = len(list(module.parameters())[-1]) == len(names)
     built = Architecture(module, (3, side, side), defaults, names if same_head else [])
+    if re.fullmatch(r"(\w+rcnn|retinanet)_resnet50_fpn", name):
+        built.notes.append(
+            "Its batch norms have eps=1e-5. torchvision sets 0 when it loads its first COCO "
+            "weights: if yours were tuned from those, drop a definition that calls overwrite_eps."
+        )
     if getattr(module, "transform_input", False):
         built.notes.append(
             "It was built with transform_input=True, as torchvision's own weights expect. "
@@ -154,8 +166,9 @@ def _families(library: str) -> Iterator[list[str]]:
         from torchvision.models import get_model_builder as builder
     families: dict[str, list[str]] = {}
     for name in _names(library):
-        if builder(name).__module__.count(".") == 2:  # Detectors and the like lie deeper.
-            families.setdefault(builder(name).__module__, []).append(name)
+        home = builder(name).__module__
+        if home.count(".") == 2 or ".detection." in home or ".segmentation." in home:
+            families.setdefault(home, []).append(name)
     yield from families.values()
 
 

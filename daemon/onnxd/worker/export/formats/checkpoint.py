@@ -12,7 +12,7 @@ import torch
 
 from onnxd.messages import Export, StageError
 from onnxd.worker.errors import explained, listed, require_trust
-from onnxd.worker.export.formats import architectures, shown, sniff, unpickle, weights
+from onnxd.worker.export.formats import architectures, shown, sniff, unpickle, weights, yolo
 from onnxd.worker.export.formats.definition import TEMPLATE, Script
 from onnxd.worker.export.formats.examples import example_inputs
 from onnxd.worker.export.formats.torch_source import TorchSource
@@ -68,10 +68,10 @@ def from_weights(
     example = example_inputs(request, built.module, script, built.image_size)
     source = TorchSource("state dict", name, request, built.module, example)
     source.notes += notes + built.notes
-    source.hints.classifier = (
-        built.image_size is not None and getattr(built.module, "num_classes", 1) != 0
-    )
-    source.hints.image_defaults, source.hints.label_names = built.image_defaults, built.label_names
+    source.hints.label_names = built.label_names
+    if built.image_size and not source.flat.is_detector:
+        source.hints.classifier = getattr(built.module, "num_classes", 1) != 0
+        source.hints.image_defaults = built.image_defaults
     return source
 
 
@@ -110,6 +110,9 @@ def _classes(module: Inert) -> Iterator[tuple[str, str]]:
 def _whole_module(request: Export, path: Path, place: str, inert: Inert) -> TorchSource:
     name, definition = shown(path), request.drop.definition
     script = Script(definition, request.code) if definition else None
+    is_yolo = inert.origin[0].partition(".")[0] == "ultralytics"
+    if is_yolo or inert.origin[0] == "models.yolo":
+        yolo.require_package(name, is_yolo)
     for home, kind in _classes(inert):
         package = home.partition(".")[0]
         importable = package != "__main__" and (
@@ -128,6 +131,8 @@ def _whole_module(request: Export, path: Path, place: str, inert: Inert) -> Torc
     module = loaded[place] if place else loaded
     while isinstance(module, torch.nn.DataParallel | torch.nn.parallel.DistributedDataParallel):
         module = module.module
+    if is_yolo:
+        return yolo.open_model(request, name, module, loaded.get("train_args") if place else None)
     return TorchSource(
         "pickled module", name, request, module, example_inputs(request, module, script)
     )

@@ -14,6 +14,8 @@ from onnxd.worker.export.formats.definition import Script
 from onnxd.worker.samples.arrays import load_arrays
 from onnxd.worker.samples.labels import COLUMNS
 
+_PHOTO = (480, 640)
+
 
 @dataclass
 class Example:
@@ -24,6 +26,11 @@ class Example:
     # Dynamic axes by input, where the format knows them; else they are found by trial.
     axes: dict[str, dict[int, str]] | None = None
     constants: dict[str, Any] = field(default_factory=dict)
+
+
+def is_detector(module: Any) -> bool:
+    """One of torchvision's, which resizes and normalizes its images itself."""
+    return any(type(layer).__name__ == "GeneralizedRCNNTransform" for layer in module.modules())
 
 
 def parameter_names(module: Any) -> list[str]:
@@ -69,7 +76,6 @@ def example_inputs(
             for name, a in arrays.items()
             if a.dtype.kind in "biuf"
         }
-        tensors = {n: t.float() if t.is_floating_point() else t for n, t in tensors.items()}
         if len(tensors) == 1:
             return named(module, tuple(tensors.values()), {})
         return _from_mapping(module, tensors)
@@ -82,6 +88,8 @@ def example_inputs(
         return _from_mapping(module, {name: make(own.opt) for name, own in request.shapes.items()})
     if image:
         size = request.preprocess.crop or request.preprocess.resize or image[1:]
+        if is_detector(module):  # Its answer is a list, with an entry for each image.
+            return named(module, (torch.rand(1, image[0], *_PHOTO),), {})
         return named(module, (torch.randn(2, image[0], size[0], size[-1]),), {})
     first_name = next(iter(parameter_names(module)), "input")
     raise StageError(

@@ -1,31 +1,47 @@
 """Present any module as one that takes and returns a flat list of named tensors."""
 
+import contextlib
 import copy
 import dataclasses
 import itertools
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import numpy as np
 import torch
+from torch.overrides import TorchFunctionMode
 
-from onnxd.worker.export.formats.examples import Example
+from onnxd.worker.export.formats.examples import Example, is_detector
+from onnxd.worker.values import Values
 
 
-def flatten(value: Any, name: str = "") -> Iterator[tuple[str, torch.Tensor]]:
-    """Tensors by their keys and positions. None, caches and other objects are left out."""
-    if isinstance(value, torch.Tensor):
-        yield name, value
-        return
-    items: Any = ()
+def leaves(value: Any, name: str = "") -> Iterator[tuple[str, Any]]:
+    """What lies inside dictionaries, dataclasses and sequences, by its keys and positions."""
+    items: Any
     if isinstance(value, Mapping):
         items = value.items()
     elif dataclasses.is_dataclass(value):
         items = vars(value).items()
     elif isinstance(value, tuple | list):
         items = zip(getattr(value, "_fields", itertools.count()), value, strict=False)
+    else:
+        yield name, value
+        return
     for key, item in items:
         outer = name or ("output" if isinstance(key, int) else "")
-        yield from flatten(item, f"{outer}_{key}" if outer else str(key))
+        yield from leaves(item, f"{outer}_{key}" if outer else str(key))
+
+
+def flatten(value: Any) -> Iterator[tuple[str, torch.Tensor]]:
+    return ((name, own) for name, own in leaves(value) if isinstance(own, torch.Tensor))
+
+
+def varied(tensor: torch.Tensor, shift: float = 0) -> torch.Tensor:
+    """Other floats with the same signs, so that copies of a row differ."""
+    if not tensor.is_floating_point():
+        return tensor
+    noise = torch.randn(tensor.shape, generator=torch.Generator().manual_seed(0))
+    return (tensor + shift) * (noise / 4).exp()
 
 
 def _refill(value: Any, tensors: Iterator[torch.Tensor]) -> Any:
@@ -48,14 +64,32 @@ class Flat(torch.nn.Module):
         self.model, self.example = module, example
         self.training = False
         self.inputs = {name: tensor.detach() for name, tensor in flatten(example.arguments)}
+        self.outputs: list[str] = []
+        # From its first run: whether it draws random numbers, and the size of what goes in and out.
+        self.is_random, self.numbers = False, 0
+        self.is_detector = is_detector(module)
+        # What `forward`, which only exporters call, runs under.
+        self.modes: list[TorchFunctionMode] = []
 
-    def named_outputs(self, *tensors: torch.Tensor) -> dict[str, torch.Tensor]:
+    def call(self, *tensors: torch.Tensor) -> Any:
         arguments = list(_refill(self.example.arguments, iter(tensors)).items())
         split = self.example.positional
         positional = [value for _, value in arguments[:split]]
-        outputs = self.model(*positional, **dict(arguments[split:]), **self.example.constants)
-        named = ((name or "output", tensor) for name, tensor in flatten(outputs))
-        return {f"{name}_out" if name in self.inputs else name: tensor for name, tensor in named}
+        return self.model(*positional, **dict(arguments[split:]), **self.example.constants)
+
+    def run(self, feeds: Values) -> Values:
+        with torch.no_grad():
+            results = self.call(
+                *(torch.from_numpy(np.asarray(feeds[n]).copy()) for n in self.inputs)
+            )
+        named = ((name or "output", tensor) for name, tensor in flatten(results))
+        return {
+            f"{name}_out" if name in self.inputs else name: tensor.detach().numpy().copy()
+            for name, tensor in named
+        }
 
     def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        return tuple(self.named_outputs(*tensors).values())
+        with contextlib.ExitStack() as stack:
+            for mode in self.modes:
+                stack.enter_context(mode)
+            return tuple(tensor for _, tensor in flatten(self.call(*tensors)))

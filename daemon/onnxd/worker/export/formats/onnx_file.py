@@ -14,13 +14,14 @@ import onnx_ir as ir
 from google.protobuf.message import DecodeError
 from onnx.reference import ReferenceEvaluator
 
-from onnxd.messages import SNAPSHOT, Export, StageError
+from onnxd.messages import SNAPSHOT, Export, Session, StageError
 from onnxd.worker import sessions
 from onnxd.worker.errors import listed, require_trust
 from onnxd.worker.export.formats import shown
 from onnxd.worker.graph import editing, protos
+from onnxd.worker.graph.narrow import narrow_doubles
 from onnxd.worker.reference.probes import Run
-from onnxd.worker.reference.source import Source, Strategy
+from onnxd.worker.reference.source import Source, Strategy, ultralytics_images
 from onnxd.worker.sessions import runtime_limits
 from onnxd.worker.values import Values
 
@@ -69,9 +70,7 @@ class OnnxFile(Source):
         with contextlib.suppress(KeyError, TypeError, ValueError, SyntaxError):
             height, width = map(int, ast.literal_eval(metadata["imgsz"]))
             hints.task, hints.sizes = metadata["task"], {"height": height, "width": width}
-            resize = (min(height, width),) if hints.task == "classify" else (height, width)
-            hints.image_defaults = {"resize": resize, "crop": (height, width)}
-            hints.image_defaults["letterbox"] = hints.task != "classify"
+            hints.image_defaults = ultralytics_images(hints.task, height, width)
 
     def _read(self) -> onnx.ModelProto:
         again = "Export or copy it again, and compare its size with the original's."
@@ -126,6 +125,17 @@ class OnnxFile(Source):
             targets += [opset for opset in (13, 21, newest) if opset != self.opset]
         for opset in targets if self.opset else [0]:
             yield f"converted to opset {opset}", functools.partial(self._write, opset)
+        yield "with float32 where there is no float64 kernel", self._narrow
+
+    def _narrow(self, target: Path) -> None:
+        model = ir.load(self.path, format="protobuf")
+        model.ir_version = max(min(model.ir_version, runtime_limits()[1]), 4)
+        if not (notes := narrow_doubles(model)):
+            raise ValueError("it has no such operator")
+        editing.save(model, target)
+        self._written = sessions.open_plain(target, self.hints.libraries).run
+        self._source = self._reference()
+        self.export_notes = [*notes, "It was compared with the original on onnx.reference."]
 
     def _write(self, opset: int | None, target: Path) -> None:
         self._written = self._source = None
@@ -145,12 +155,12 @@ class OnnxFile(Source):
             else:
                 onnx.save(model, target)
         written = sessions.open_plain(target, self.hints.libraries).run
-        self.notes = []
+        self.export_notes = []
         try:
             self._source = sessions.open_plain(self.path, self.hints.libraries).run
         except Exception:
             self._source, self._written = self._reference(), written
-            self.notes.append(
+            self.export_notes.append(
                 f"The runtime cannot load the file as it is (opset {self.opset}, IR version "
                 f"{self.ir_version}), so it was converted to opset {opset} and compared with the "
                 "original on onnx.reference."
@@ -173,6 +183,15 @@ class OnnxFile(Source):
         if self._written:  # The reference evaluator accepts inputs that no runtime would.
             self._written(feeds)
         return self.run(feeds)
+
+    def harmless_variant(self) -> tuple[str, Run] | None:
+        if self._written or protos.size_with_data(self.path) > protos.LARGE / 2:
+            return (
+                None  # The runtime cannot load it, or a second copy would double the job's memory.
+            )
+        packed = Session(optimization="disabled", libraries=self.hints.libraries)
+        model = sessions.open_model(self.path, sessions.without_spinning(packed))
+        return "when the runtime prepacks its weights", model.run
 
     def failure(self, errors: dict[str, str]) -> StageError:
         first, *_ = errors.values()

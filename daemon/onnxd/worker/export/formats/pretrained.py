@@ -1,24 +1,21 @@
 """A Hugging Face or timm folder, with the head that its configuration names."""
 
-import inspect
+import functools
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 
-from onnxd.messages import Export, StageError
+from onnxd.messages import ADAPTER_CONFIG, Export, StageError
 from onnxd.worker.errors import explained, listed, require_trust
-from onnxd.worker.export.formats import checkpoint, shown, sniff
-from onnxd.worker.export.formats.examples import Example
+from onnxd.worker.export.formats import checkpoint, departures, shown, sniff
+from onnxd.worker.export.formats.adapters import Adapter
+from onnxd.worker.export.formats.model_inputs import Inputs
 from onnxd.worker.export.formats.torch_source import TorchSource
-from onnxd.worker.inputs.dimensions import BATCH
 from onnxd.worker.reference.source import Strategy
-from onnxd.worker.samples import images
-from onnxd.worker.samples.context import ASSETS
 
 _FILES = ("model.safetensors", "pytorch_model.bin")
 # Left over from pre-training, or used in training only: no output depends on them.
@@ -31,19 +28,32 @@ _RESAVE = "Save the folder again with save_pretrained(), with a transformers no 
 
 class _Transformer(TorchSource):
     def strategies(self) -> Iterator[Strategy]:
-        (name, first), *rest = super().strategies()
+        rest = super().strategies()
+        name, first = next(rest)
         yield name, first
         # Some models' default attention defeats torch.export, and tracing is the weaker proof.
-        model: Any = self.flat.model
-        for part in model.modules():
-            if hasattr(part, "set_attn_implementation"):
+        yield f"{name}, with eager attention", functools.partial(self._eagerly, first)
+        yield from ((name, functools.partial(self._eagerly, write)) for name, write in rest)
+
+    def _eagerly(self, write: Callable[[Path], None], target: Path) -> None:
+        parts: list[Any] = [
+            p for p in self.flat.model.modules() if hasattr(p, "set_attn_implementation")
+        ]
+        usual = [part.config._attn_implementation for part in parts]
+        try:
+            for part in parts:
                 part.set_attn_implementation("eager")
-        yield f"{name}, with eager attention", first
-        yield from rest
+            write(target)
+        finally:
+            for part, own in zip(parts, usual, strict=True):
+                part.set_attn_implementation(own)
 
 
 def open_pretrained(request: Export, folder: Path) -> TorchSource:
-    name = shown(folder)
+    name, notes = shown(folder), list[str]()
+    adapter = Adapter(folder) if (folder / ADAPTER_CONFIG).exists() else None
+    if adapter:
+        folder = adapter.base(request)
     config = json.loads((folder / "config.json").read_bytes())
     files = [folder / f"{file}{index}" for file in _FILES for index in ("", ".index.json")]
     weights = next((file for file in files if file.exists()), None)
@@ -56,6 +66,8 @@ def open_pretrained(request: Export, folder: Path) -> TorchSource:
     if weights.suffix == ".json":
         for shard in set(json.loads(weights.read_bytes())["weight_map"].values()):
             sniff(folder / shard)
+    if "pretrained_cfg" in config and adapter:
+        raise adapter.refusal("its base is a timm model")
     if "pretrained_cfg" in config:
         arguments = config.get("model_args", {}) | {
             "pretrained_cfg_overlay": config["pretrained_cfg"]
@@ -74,10 +86,15 @@ def open_pretrained(request: Export, folder: Path) -> TorchSource:
     with explained("huggingface", f"{name} does not load", _RESAVE):
         import transformers
 
-        model = _load(transformers, request, folder, config)
-        example, sizes = _example(model)
-    source = _Transformer("huggingface", name, request, model, example)
-    source.hints.sizes |= sizes
+        model = _load(transformers, request, name, folder, config, adapter, notes)
+        inputs = Inputs(model)
+        if adapter:
+            model = adapter.merge(model, inputs.example, notes)
+        notes += inputs.settle(model)
+    source = _Transformer("huggingface", name, request, model, inputs.example)
+    source.notes += notes
+    source.hints.sizes |= inputs.sizes
+    source.hints.defaults = inputs.defaults
     source.hints.classifier = "Classification" in type(model).__name__
     source.hints.versions["transformers"] = transformers.__version__
     if model.can_generate():
@@ -86,13 +103,25 @@ def open_pretrained(request: Export, folder: Path) -> TorchSource:
     return source
 
 
-def _load(transformers: Any, request: Export, folder: Path, config: dict[str, Any]) -> Any:
-    name = shown(folder)
+def _load(
+    transformers: Any,
+    request: Export,
+    name: str,
+    folder: Path,
+    config: dict[str, Any],
+    adapter: Adapter | None,
+    notes: list[str],
+) -> Any:
     head = next(iter(config.get("architectures") or ()), "AutoModel")
     remote = [
         auto for auto, own in config.get("auto_map", {}).items() if str(own).endswith(f".{head}")
     ]
-    arguments: dict[str, Any] = {"dtype": torch.float32, "output_loading_info": True}
+    stored = str(config.get("dtype") or config.get("torch_dtype"))
+    dtype = torch.float64 if stored == "float64" else torch.float32
+    notes += [departures.widened({stored})] * stored.endswith("float16")
+    arguments: dict[str, Any] = {"dtype": dtype, "output_loading_info": True}
+    if tuned := adapter and adapter.head(head):
+        head, arguments = tuned[0], arguments | tuned[1]
     if remote:
         require_trust(request.code, f"{name}, whose model class is its own,")
         head, arguments["trust_remote_code"] = remote[0], True
@@ -111,6 +140,11 @@ def _load(transformers: Any, request: Export, folder: Path, config: dict[str, An
     arguments.setdefault("trust_remote_code", False)
     model, report = getattr(transformers, head).from_pretrained(folder, **arguments)
     keys = {kind: sorted(report[f"{kind}_keys"]) for kind in ("missing", "unexpected")}
+    if adapter:  # It brings its own head, and the base's has no use then.
+        keys["missing"] += [own[0] for own in report["mismatched_keys"]]
+        keys["missing"] = [key for key in keys["missing"] if not adapter.holds(key)]
+        inside = f"{model.base_model_prefix}."
+        keys["unexpected"] = [k for k in keys["unexpected"] if not tuned or k.startswith(inside)]
     if any(key.startswith("pooler.") for key in keys["missing"]):
         model.pooler = None  # Saved without one; a random pooler must not become an output.
     wrong = {
@@ -128,80 +162,8 @@ def _load(transformers: Any, request: Export, folder: Path, config: dict[str, An
             "Correct `architectures` in config.json, or save the folder from the "
             "model that you mean.",
         )
+    if keys["unexpected"]:
+        notes.append(
+            f"No output uses these weights, so they were left out: {listed(keys['unexpected'], 3)}."
+        )
     return model
-
-
-def _example(model: Any) -> tuple[Example, dict[str, int]]:
-    """Inputs for the modalities that `forward` takes, and the usual size of each dynamic axis."""
-    config, takes = model.config, inspect.signature(model.forward).parameters
-    text = config.get_text_config()
-    inputs: dict[str, tuple[torch.Tensor, dict[int, str]]] = {}
-    sizes: dict[str, int] = {}
-
-    def tokens(symbol: str, usual: int) -> tuple[torch.Tensor, dict[int, str]]:
-        limits = (
-            getattr(text, key, None) for key in ("max_position_embeddings", "max_target_positions")
-        )
-        # Some models spend two positions on padding.
-        sizes[symbol] = min(
-            [usual, *(n if n > usual + 1 else n // 2 for n in limits if n and n > 0)]
-        )
-        return torch.randint(3, min(text.vocab_size, 100), (2, min(sizes[symbol], 11))), {1: symbol}
-
-    main = model.main_input_name
-    both = {"input_ids", "pixel_values"} <= takes.keys() and hasattr(config, "vision_config")
-    if main == "input_ids" or both:
-        inputs["input_ids"] = ids, axes = tokens("sequence", 128)
-        if "attention_mask" in takes:
-            inputs["attention_mask"] = torch.ones_like(ids), axes
-        if "token_type_ids" in takes and getattr(text, "type_vocab_size", 0) > 1:
-            inputs["token_type_ids"] = torch.zeros_like(ids), axes
-        if "MultipleChoice" in type(model).__name__:
-            choices = {1: "choices", 2: "sequence"}
-            inputs = {k: (v[:, None].repeat(1, 3, 1), choices) for k, (v, _) in inputs.items()}
-    if main == "pixel_values" or both:
-        inputs["pixel_values"] = _pixels(
-            getattr(config, "vision_config", None) or getattr(config, "encoder", config)
-        )
-    elif main == "input_values":
-        inputs[main] = torch.randn(2, 16000), {1: "samples"}
-    elif main == "input_features":
-        frames = 2 * getattr(config, "max_source_positions", 100)
-        bins = getattr(config, "num_mel_bins", None) or config.input_feat_per_channel
-        whisper = hasattr(config, "num_mel_bins")
-        inputs[main] = torch.randn(2, *((bins, frames) if whisper else (frames, bins))), {}
-    elif main != "input_ids":
-        message = f"onnxd has no example inputs for a model that takes {main}."
-        raise StageError(
-            "huggingface", message, "Add a model.py with build_model() and example_inputs()."
-        )
-    # A classifier on an encoder-decoder makes its own decoder inputs.
-    if "decoder_input_ids" in takes and not re.search(
-        "Classification|Answering", type(model).__name__
-    ):
-        inputs["decoder_input_ids"] = tokens("decoder_sequence", 32)
-    config.use_cache = text.use_cache = False
-    arguments = {name: tensor for name, (tensor, _) in inputs.items()}
-    dynamic = {name: {0: BATCH, **axes} for name, (_, axes) in inputs.items()}
-    if both:  # One image may be scored against many texts.
-        dynamic["pixel_values"][0], sizes["image_batch"] = "image_batch", 1
-    constants = {"use_cache": False} if "use_cache" in takes else {}
-    return Example(arguments, 0, dynamic, constants), sizes
-
-
-def _pixels(config: Any) -> tuple[torch.Tensor, dict[int, str]]:
-    """The size that the preprocessor gives; dynamic if that depends on the photo."""
-    channels = getattr(config, "num_channels", 3)
-    if not any(ASSETS.glob("*processor_config.json")):
-        size = getattr(config, "image_size", 224)
-        return torch.randn(
-            2, channels, *(size if isinstance(size, list | tuple) else (size, size))
-        ), {}
-    processor = images.image_processor()
-    square, wide = (
-        processor(images=np.zeros((300, width, channels), np.uint8), return_tensors="pt")[
-            "pixel_values"
-        ].shape
-        for width in (300, 400)
-    )
-    return torch.randn(2, *square[1:]), {} if square == wide else {2: "height", 3: "width"}

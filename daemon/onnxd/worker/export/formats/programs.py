@@ -1,5 +1,6 @@
 """Captured programs: TorchScript archives and torch.export's .pt2."""
 
+import functools
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -61,17 +62,16 @@ class _Program(TorchSource):
 
     program: torch.export.ExportedProgram
 
-    def prepared(self, module: torch.nn.Module) -> torch.nn.Module:
-        return module
-
     def strategies(self) -> Iterator[Strategy]:
         yield "the captured program", self._convert
+        # Captured again, it gets the translations of operators that the exporter lacks.
+        yield "torch.export", functools.partial(self._write, self._captured, self.axes)
 
     def _convert(self, target: Path) -> None:
         converted = torch.onnx.export(
             self.program,
             input_names=list(self.flat.inputs),
-            output_names=self.outputs,
+            output_names=self.flat.outputs,
             opset_version=self.opset,
             verbose=False,
         )

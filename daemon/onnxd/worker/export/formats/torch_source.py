@@ -1,54 +1,38 @@
 """Export a PyTorch module, falling back through strategies that cannot hide a wrong graph."""
 
 import functools
+import json
 import re
-import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import onnx_ir as ir
 import torch
 from onnx_ir.passes import common as passes
-from torch.overrides import TorchFunctionMode
 
 from onnxd.messages import Export, StageError
-from onnxd.worker.errors import explained
+from onnxd.runtime.session import DEFAULTS
+from onnxd.worker.errors import explained, listed
+from onnxd.worker.export.formats import branches, departures
 from onnxd.worker.export.formats.axes import Axes, find_axes, resized
 from onnxd.worker.export.formats.examples import Example
 from onnxd.worker.export.formats.flat import Flat
+from onnxd.worker.export.formats.layers import exportable
+from onnxd.worker.export.formats.operators import TRANSLATIONS, Translating
+from onnxd.worker.export.formats.reads import Watch, only_validates
 from onnxd.worker.graph import editing
+from onnxd.worker.graph.narrow import narrow_doubles
 from onnxd.worker.inputs.dimensions import BATCH
+from onnxd.worker.reference.probes import Run
 from onnxd.worker.reference.source import Source, Strategy
 from onnxd.worker.sessions import runtime_limits
 from onnxd.worker.values import Values
 
 DEFAULT_OPSET = 20
-_LONGEST_EDGE = 4096
-
-
-class _ValueReads(TorchFunctionMode):
-    """Notes the lines at which Python reads a tensor's values, which a trace would freeze."""
-
-    READS = frozenset(
-        {"__bool__", "__int__", "__float__", "__index__", "__array__", "__contains__"}
-        | {"item", "tolist", "numpy", "equal", "allclose", "is_nonzero"}
-    )
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.lines: set[tuple[str, int]] = set()
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if getattr(func, "__name__", "") in self.READS:
-            frame: Any = sys._getframe(1)
-            while frame:
-                self.lines.add((frame.f_code.co_filename, frame.f_lineno))
-                inside_torch = frame.f_globals.get("__name__", "").startswith("torch.")
-                frame = frame.f_back if inside_torch else None
-        return func(*args, **(kwargs or {}))
+# Attention grows with the square of a length, so a large model is probed less far.
+_LONGEST_PROBE, _LONGEST_IF_LARGE, _LARGE_MODEL, _MAX_PROBE_NUMBERS = 8193, 1025, 10**7, 10**8
 
 
 class TorchSource(Source):
@@ -63,66 +47,147 @@ class TorchSource(Source):
                 "the runtime loads."
             )
             raise StageError("options", message, "Lower `opset` in the options file, or remove it.")
-        self.flat = Flat(self.prepared(module), example)
-        self.flat.inputs = {
-            name: tensor.float() if tensor.is_floating_point() and format != "pt2" else tensor
-            for name, tensor in self.flat.inputs.items()
-        }
-        self.hints.examples = {name: t.numpy() for name, t in self.flat.inputs.items()}
-        self._guards_on_data = False
-        self.hints.versions["torch"] = str(torch.__version__)
-        hint = "Check that the example inputs or samples have the shapes and types that it takes."
-        shapes = ", ".join(f"{name} {list(t.shape)}" for name, t in self.flat.inputs.items())
-        with explained("definition", f"The model does not run on {shapes or 'no inputs'}", hint):
-            self.outputs = list(self.run(self.hints.examples))
-        if not self.outputs:
-            raise StageError("definition", "The model returns no tensor.", "Return its results.")
-        self.axes = example.axes or find_axes(self.flat, request.shapes)
-        for input_name, own in self.axes.items():
-            shape = self.flat.inputs[input_name].shape
-            self.hints.sizes |= {s: shape[axis] for axis, s in own.items() if s != BATCH}
-
-    def prepared(self, module: torch.nn.Module) -> torch.nn.Module:
         # The fast path of PyTorch's transformer layers zeroes padding, and cannot be exported.
         torch.backends.mha.set_fastpath_enabled(False)
-        return module.float().eval()
+        self.flat = flat = Flat(module, example)
+        if format != "pt2":  # A program's mode and types were settled when it was captured.
+            self.notes += departures.prepare(module)
+            departures.settle_input_types(flat)
+        self.hints.examples = {name: t.numpy() for name, t in flat.inputs.items()}
+        self.hints.versions["torch"] = str(torch.__version__)
+        self._branches: set[branches.Branch] = set()
+        self._cause: StageError | None = None
+        self._guards_on_data = False
+        # An export that fixed some sizes, and sizes at which to verify a trace.
+        self._lenient: ir.Model | None = None
+        self._far: list[dict[str, int]] = []
+        self._operators = self._survey()
+        self.axes = example.axes or find_axes(flat, request.shapes, bool(request.drop.samples))
+        for input_name, own in self.axes.items():
+            shape = flat.inputs[input_name].shape
+            self.hints.sizes |= {s: shape[axis] for axis, s in own.items() if s != BATCH}
+        if flat.inputs and not any(BATCH in own.values() for own in self.axes.values()):
+            self.notes.append("No axis of its inputs is a dynamic batch of independent rows.")
+        if flat.is_detector:
+            self.hints.task, self.hints.image_defaults = "detect", {"resize": ()}
+
+    def _survey(self) -> set[str]:
+        """Run the example, and return the operators that it called."""
+        flat, watch = self.flat, Watch()
+        hint = "Check that the example inputs or samples have the shapes and types that it takes."
+        shapes = ", ".join(f"{name} {list(t.shape)}" for name, t in flat.inputs.items())
+        with explained("definition", f"The model does not run on {shapes or 'no inputs'}", hint):
+            try:
+                flat.outputs = departures.first_run(flat)
+                with watch:
+                    self.notes += departures.frozen_and_dropped(flat)
+            except RuntimeError as error:
+                raise departures.AUTOGRAD if "require grad" in str(error) else error from None
+        if not flat.outputs:
+            raise StageError("definition", "The model returns no tensor.", "Return its results.")
+        if watch.operators & {"grad", "backward"}:
+            self._cause = departures.AUTOGRAD
+        layers = flat.model.named_modules()
+        if packed := [name for name, own in layers if ".quantized." in type(own).__module__]:
+            self._cause = departures.quantized(self.name, packed)
+        return watch.operators
 
     def run(self, feeds: Values) -> Values:
-        tensors = [torch.from_numpy(np.array(feeds[name])) for name in self.flat.inputs]
-        with torch.no_grad():
-            outputs = self.flat.named_outputs(*tensors)
-        return {name: tensor.detach().numpy().copy() for name, tensor in outputs.items()}
+        return self.flat.run(feeds)
+
+    def harmless_variant(self) -> tuple[str, Run]:
+        def run(feeds: Values) -> Values:
+            with departures.Rounding():
+                return self.flat.run(feeds)
+
+        return "when the last bit of each product changes", run
 
     def strategies(self) -> Iterator[Strategy]:
         batch_only = {
             n: {a: s for a, s in own.items() if s == BATCH} for n, own in self.axes.items()
         }
-        scripted = isinstance(self.flat.model, torch.jit.ScriptModule)
-        exporters = {"torch.export": self._captured, "tracing": self._traced}
-        for axes in [self.axes] + [batch_only] * (batch_only != self.axes):
-            for name, exporter in list(exporters.items())[scripted:]:
-                label = name if axes is self.axes else f"{name}, with only the batch dynamic"
-                yield label, functools.partial(self._write, exporter, axes)
+        exporters: dict[str, Any] = {"torch.export": self._captured, "tracing": self._traced}
+        # torchvision's detectors have code of their own for the tracer.
+        if isinstance(self.flat.model, torch.jit.ScriptModule) or self.flat.is_detector:
+            del exporters["torch.export"]
+        for name, exporter in exporters.items():
+            yield name, functools.partial(self._write, exporter, self.axes)
+        if model := self._lenient:
+            yield "torch.export, with fixed sizes", functools.partial(self.finish, model, self.axes)
+        for name, exporter in exporters.items() if batch_only != self.axes else ():
+            label = f"{name}, with only the batch dynamic"
+            yield label, functools.partial(self._write, exporter, batch_only)
+
+    def _example_sizes(self) -> dict[str, int]:
+        # An axis of size one is taken for fixed, whatever the exporter is told.
+        return {BATCH: 2} | {
+            symbol: size if (size := self.flat.inputs[name].shape[axis]) > 1 else 5
+            for name, own in self.axes.items()
+            for axis, symbol in own.items()
+            if symbol != BATCH
+        }
 
     def _example(self, axes: Axes) -> tuple[torch.Tensor, ...]:
-        # An axis of size one is taken for fixed, whatever the exporter is told.
-        sizes = {symbol: 5 for symbol, size in self.hints.sizes.items() if size == 1}
-        return tuple(resized(self.flat.inputs, axes, {BATCH: 2, **sizes}))
+        return tuple(resized(self.flat.inputs, axes, self._example_sizes()))
 
     def _write(self, exporter: Any, axes: Axes, target: Path) -> None:
+        self.flat.modes = [Translating()] * bool(self._operators & TRANSLATIONS.keys())
         try:
-            self.finish(exporter(axes, target), axes, target)
+            with exportable(self.flat.model):
+                model = exporter(axes, target)
         except torch.onnx.OnnxExporterError as error:
             self._guards_on_data |= "GuardOnDataDependentSymNode" in str(error)
             raise
+        if fixed := self._fixed(model, axes):
+            self._lenient = None if BATCH in fixed or axes is not self.axes else model
+            raise ValueError(f"it fixed {listed([f'{s} at {n}' for s, n in fixed.items()])}")
+        self.finish(model, axes, target)
+
+    def _fixed(self, model: ir.Model, axes: Axes) -> dict[str, int]:
+        return {
+            symbol: size
+            for value in model.graph.inputs
+            for axis, symbol in axes.get(value.name or "", {}).items()
+            if value.shape and isinstance(size := value.shape[axis], int)
+        }
 
     def finish(self, model: ir.Model, axes: Axes, target: Path) -> None:
         self._name_dimensions(model, axes)
+        self.export_notes = narrow_doubles(model)
+        kept = {s for own in axes.values() for s in own.values()} - self._fixed(model, axes).keys()
+        if lost := {s for own in self.axes.values() for s in own.values()} - kept:
+            self.export_notes.append(
+                f"The source takes any {listed(sorted(lost))}, and the graph only the example's."
+            )
+        self._probe_or_refuse(model, axes, (own for own in self._branches if own[0] in kept))
         passes.ClearMetadataAndDocStringPass()(model)  # It holds this machine's paths.
+        if self.hints.defaults:
+            model.metadata_props[DEFAULTS] = json.dumps(self.hints.defaults)
         model.ir_version = min(model.ir_version, runtime_limits()[1])
         if self.request.opset and model.opset_imports[""] != self.opset:
             raise ValueError(f"it gave opset {model.opset_imports['']}, not {self.opset}")
         editing.save(model, target)
+
+    def _probe_or_refuse(
+        self, model: ir.Model, axes: Axes, found: Iterable[branches.Branch]
+    ) -> None:
+        """A graph keeps one side of a branch on a size. The other is verified, or else refused."""
+        is_large = sum(own.numel() for own in self.flat.model.parameters()) > _LARGE_MODEL
+        longest, example = _LONGEST_IF_LARGE if is_large else _LONGEST_PROBE, self._example_sizes()
+        self.hints.edges, self.hints.limits = list(self._far), {}
+        for symbol, size in sorted(found):
+            times = size / example[symbol]
+            is_near = times <= 4 or size <= (
+                longest // 16 if symbol == BATCH and is_large else longest
+            )
+            if is_near and times * self.flat.numbers <= _MAX_PROBE_NUMBERS:
+                self.hints.edges.append(example | {symbol: size})
+            elif self.hints.limits.setdefault(symbol, size) == size:
+                branches.refuse_from(model, axes, symbol, size)
+                self.export_notes.append(
+                    f"The graph refuses a {symbol} of {size:,} or more. The source's code "
+                    "branches there, and that is too large to verify."
+                )
 
     def _captured(self, axes: Axes, _: Path) -> ir.Model:
         dynamic = tuple(
@@ -132,61 +197,67 @@ class TorchSource(Source):
             self.flat,
             self._example(axes),
             input_names=list(self.flat.inputs),
-            output_names=self.outputs,
+            output_names=self.flat.outputs,
             dynamic_shapes=(dynamic,),
             opset_version=self.opset,
             verbose=False,
         )
         assert program is not None and program.exported_program is not None
-        limits = {str(k): v for k, v in program.exported_program.range_constraints.items()}
-        # A branch on a size becomes a range that ONNX does not enforce, so verify just outside it.
-        # The edges stay for later strategies, since a trace freezes the same branch.
-        for value in program.model.graph.inputs:
-            for axis, symbol in axes.get(value.name or "", {}).items():
-                if value.shape and (limit := limits.get(str(value.shape[axis]))):
-                    outside = [limit.lower - 1] * bool(limit.lower > 2)
-                    outside += [limit.upper + 1] * bool(limit.upper < _LONGEST_EDGE)
-                    self.hints.edges += [{symbol: int(size)} for size in outside]
+        # They stay for later strategies, since a trace freezes the same branches.
+        self._branches.update(branches.guarded(program.exported_program, axes))
         return program.model
 
     def _traced(self, axes: Axes, target: Path) -> ir.Model:
-        example = self._example(axes)
-        with _ValueReads() as reads, torch.no_grad():
-            self.flat(*(tensor.clone() for tensor in example))
+        example, flat, traced = self._example(axes), self.flat, Watch()
         scratch = target.parent.parent.with_name("traced") / "model.onnx"
         scratch.parent.mkdir(exist_ok=True)
-        scripted = isinstance(self.flat.model, torch.jit.ScriptModule)
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            torch.onnx.export(
-                torch.jit.trace(self.flat, example, check_trace=False) if scripted else self.flat,  # type: ignore[no-untyped-call]
-                example,
-                scratch,
-                input_names=list(self.flat.inputs),
-                output_names=self.outputs,
-                dynamic_axes=axes,
-                opset_version=self.opset,
-                dynamo=False,
-            )
-        frozen = {(w.filename, w.lineno) for w in caught if w.category.__name__ == "TracerWarning"}
-        # A size can depend on values too, as after a mask; torch.export tells when one does.
-        own = {place for place in frozen if "site-packages" not in place[0]}
-        for file, line in sorted(frozen & reads.lines or (own if self._guards_on_data else ())):
-            raise StageError(
-                "data-dependent",
-                f"The model has a branch on tensor values, or reads them into Python "
-                f"({Path(file).name}, line {line}). An export would freeze the example's side.",
-                "Use torch.where or torch.cond there, or drop the model as "
-                "torch.jit.script(model).",
-            )
-        if frozen:  # It branches on sizes somewhere, so verify far from the example as well.
-            far = (
-                (symbol, size * times)
-                for symbol, size in self.hints.sizes.items()
-                for times in (4, 16)
-            )
-            self.hints.edges += [{BATCH: 17}, *({s: n} for s, n in far if n <= _LONGEST_EDGE // 4)]
+        scripted = isinstance(flat.model, torch.jit.ScriptModule)
+        flat.modes.append(traced)
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                torch.onnx.export(
+                    torch.jit.trace(flat, example, check_trace=False) if scripted else flat,  # type: ignore[no-untyped-call]
+                    example,
+                    scratch,
+                    input_names=list(flat.inputs),
+                    output_names=flat.outputs,
+                    dynamic_axes=axes,
+                    opset_version=self.opset,
+                    dynamo=False,
+                )
+        finally:
+            self._refuse_frozen_reads(example, traced)
+        sizes = self._example_sizes()
+        self._branches.update(branches.compared(traced.compared, sizes))
+        if traced.reads:  # It branches on sizes somewhere, so verify far from the example as well.
+            far = ((s, size * times) for s, size in self.hints.sizes.items() for times in (4, 16))
+            self._far = [{BATCH: 17}, *({s: n} for s, n in far if n < _LONGEST_IF_LARGE)]
         return ir.load(scratch)
+
+    def _refuse_frozen_reads(self, example: tuple[torch.Tensor, ...], traced: Watch) -> None:
+        def run(watch: Watch, tensors: Iterable[torch.Tensor] | None = None) -> Watch:
+            tensors = tensors or [own.clone() for own in example]
+            with torch.no_grad(), watch:
+                self.flat.call(*tensors)
+            return watch
+
+        eager = run(Watch(inputs := [own.clone() for own in example]), inputs)
+        frozen = {own for own in traced.reads & eager.input_reads if not only_validates(own, run)}
+        if not frozen and self._guards_on_data and eager.has_data_sizes:
+            # A size depends on values too, as after a mask.
+            frozen = {
+                own for own in traced.reads - eager.input_reads if "site-packages" not in own.file
+            }
+        for file, line in sorted(frozen):
+            message = (
+                f"The model has a branch on tensor values, or reads them into Python "
+                f"({Path(file).name}, line {line}). An export would freeze the example's side."
+            )
+            hint = (
+                "Use torch.where or torch.cond there, or drop the model as torch.jit.script(model)."
+            )
+            self._cause = self._cause or StageError("data-dependent", message, hint)
+            raise ValueError(message)
 
     def _name_dimensions(self, model: ir.Model, axes: Axes) -> None:
         names: dict[Any, str] = {}
@@ -195,8 +266,6 @@ class TorchSource(Source):
                 assert value.shape is not None
                 if not isinstance(value.shape[axis], int):
                     names[str(value.shape[axis])] = symbol
-                elif symbol == BATCH:
-                    raise ValueError(f'it fixed the batch of "{value.name}" at {value.shape[axis]}')
         made = (output for node in model.graph.all_nodes() for output in node.outputs)
         for value in (*model.graph.inputs, *made):
             if value.shape is not None:
@@ -211,7 +280,7 @@ class TorchSource(Source):
         attempts = " ".join(
             f"({n}) {name}: {text}" for n, (name, text) in enumerate(errors.items(), 1)
         )
-        return StageError(
+        return self._cause or StageError(
             "export",
             f"No export of {self.name} gives PyTorch's answers. {attempts}",
             "Rewrite what the errors name with operators that ONNX has, and without branches on "

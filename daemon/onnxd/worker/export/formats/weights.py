@@ -1,6 +1,7 @@
 """Find a model's weights in a checkpoint, and load them strictly."""
 
 import re
+from collections import OrderedDict
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -8,11 +9,13 @@ import torch
 
 from onnxd.messages import StageError
 from onnxd.worker.errors import listed
+from onnxd.worker.export.formats import departures, leftovers
 
 State = dict[str, torch.Tensor]
 
 _USUAL = ("", "state_dict", "model_state_dict", "model", "model_state", "net", "module", "weights")
 _NOT_WEIGHTS = re.compile(r"(?i)optim|sched|scaler|rng|callback|loops|hyper_param|^_")
+_QUANTIZED = re.compile(r"(zero_point|qweight|SCB|absmax)$")
 _AVERAGE = re.compile(r"(?i)(^|[._])(ema|swa|averaged?)([._]|$)")
 
 
@@ -73,8 +76,10 @@ def unwrap(state: State, expected: Mapping[str, Any]) -> tuple[State, list[str]]
         for depth in range(min(key.count("."), 4) + 1)
     }
 
+    have, wanted = ({*map(leftovers.plain_name, keys)} for keys in (state, expected))
+
     def merit(prefix: str) -> tuple[int, bool, int, str]:
-        found = sum(prefix + key in state for key in expected)
+        found = sum(prefix + key in have for key in wanted)
         return found, not _AVERAGE.search(prefix), -len(prefix), prefix
 
     prefix = max(prefixes, key=merit)
@@ -88,6 +93,7 @@ def unwrap(state: State, expected: Mapping[str, Any]) -> tuple[State, list[str]]
 
 
 def mismatches(state: State, outside: list[str], expected: State) -> list[str]:
+    """By names and shapes alone."""
     # safetensors stores a tied weight under one of its names only.
     loaded = {id(tensor) for key, tensor in expected.items() if key in state}
     missing = [
@@ -113,16 +119,66 @@ def tensors_of(module: torch.nn.Module) -> State:
     }
 
 
-def load_strictly(module: torch.nn.Module, options: dict[str, State], name: str) -> list[str]:
-    """Load the one state dict that fits, and return notes on the choice."""
+def _load(module: torch.nn.Module, whole: State, notes: list[str]) -> list[str]:
+    """Load it through the module's own hooks, and return what does not fit."""
     expected = tensors_of(module)
+    state, outside = unwrap(whole, expected)
+    state = leftovers.fold(state, expected, notes)
+    # Layers rename or resize by the version that saved them: first today's, then the oldest.
+    for versions in (getattr(module.state_dict(), "_metadata", None), None):
+        given: Any = OrderedDict(state)
+        given._metadata = versions
+        try:
+            missing, unexpected = module.load_state_dict(given, strict=False)
+        except (RuntimeError, KeyError):
+            continue
+        loaded = {key: own for key, own in tensors_of(module).items() if key not in missing}
+        idle: list[str] = []
+        if not mismatches(loaded, leftovers.without_idle(unexpected + outside, idle), expected):
+            notes += [*idle, *_casts(state, expected)]
+            return []
+    spare = leftovers.without_idle([key for key in state if key not in expected], [])
+    state = {key: own for key, own in state.items() if key in expected or key in spare}
+    problems = mismatches(state, leftovers.without_idle(outside, []), expected)
+    return problems or ["its layers refuse them"]
+
+
+def _casts(state: State, expected: State) -> Iterator[str]:
+    shared = (key for key in state if key in expected and state[key].is_floating_point())
+    pairs = {(state[key].dtype, expected[key].dtype) for key in shared}
+    if narrow := {str(a) for a, b in pairs if a.itemsize < b.itemsize}:
+        yield departures.widened(narrow)
+    for a, b in sorted((str(a), str(b)) for a, b in pairs if a.itemsize > b.itemsize):
+        yield f"Its {a} weights were rounded to {b}, the type that its definition builds."
+
+
+def _refuse_quantized(whole: State, expected: State, name: str) -> None:
+    state, _ = unwrap(whole, expected)
+    floats = [key for key, own in expected.items() if own.is_floating_point()]
+    keys = [k for k in floats if k in state and state[k].dtype in (torch.int8, torch.uint8)]
+    if any(key not in state for key in floats) and len(state) < 2 * len(expected):
+        keys += [key for key in state if key not in expected and _QUANTIZED.search(key)]
+    if keys:
+        raise departures.quantized(name, keys)
+
+
+def load_strictly(module: torch.nn.Module, options: dict[str, State], name: str) -> list[str]:
+    """Load the one state dict that fits, and return notes on it."""
+    expected = tensors_of(module)
+    if extra := [key for key in module.state_dict() if key not in expected]:
+        if any("_packed_params" in key for key in extra):
+            raise departures.quantized(name, extra)
+        message = f"The model keeps state that is no tensor, which is not loaded: {listed(extra)}."
+        raise StageError(
+            "weights-mismatch", message, "Set it in build_model(), or export to ONNX yourself."
+        )
     fitting, problems = {}, {}
-    for place, whole in options.items():
-        state, outside = unwrap(whole, expected)
-        if found := mismatches(state, outside, expected):
-            problems[place] = len(state.keys() & expected.keys()), found
+    for place, whole in reversed(options.items()):  # The likeliest is loaded last.
+        if found := _load(module, whole, notes := list[str]()):
+            problems[place] = len(unwrap(whole, expected)[0].keys() & expected.keys()), found
         else:
-            fitting[place] = state
+            fitting = {place: notes} | fitting
+    _refuse_quantized(options[next(iter(fitting or options))], expected, name)
     if not fitting:
         _, nearest = max(problems.values(), key=lambda problem: problem[0])
         raise StageError(
@@ -137,18 +193,12 @@ def load_strictly(module: torch.nn.Module, options: dict[str, State], name: str)
         raise StageError(
             "ambiguous", message, f'Choose one in the options file: weights = "{place}"'
         )
-    # The module's own dictionary carries the versions by which some layers read their weights.
-    complete = module.state_dict()
-    if extra := [key for key in complete if key not in expected]:
-        message = f"The model keeps state that is no tensor, which is not loaded: {listed(extra)}."
-        raise StageError(
-            "weights-mismatch", message, "Set it in build_model(), or export to ONNX yourself."
-        )
-    complete.clear()
-    complete.update(fitting[place])
-    module.load_state_dict(complete, strict=False)
+    if place != next(iter(options)):
+        _load(module, options[place], [])
     averaged = [p for p in options if p != place and _AVERAGE.search(p)]
     averaged += [key.split(".")[0] for key in options[place] if _AVERAGE.search(key.split(".")[0])]
     if averaged and not _AVERAGE.search(place):
-        return [f'The averaged weights were not used; weights = "{averaged[0]}" chooses them.']
-    return []
+        fitting[place].append(
+            f'The averaged weights were not used; weights = "{averaged[0]}" chooses them.'
+        )
+    return fitting[place]

@@ -1,0 +1,76 @@
+"""Stock layers that read their tensors into Python, replaced while a module is exported."""
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import Tensor
+
+
+def _fake_quantize(layer: Any, is_enabled: bool, X: Tensor) -> Tensor:
+    if not is_enabled:
+        return X
+    shape = [-1 if layer.is_per_channel and axis == layer.ch_axis else 1 for axis in range(X.ndim)]
+    scale, zero = (own.reshape(shape).to(X.dtype) for own in (layer.scale, layer.zero_point))
+    steps = ((X * (1 / scale)).round() + zero).clamp(layer.quant_min, layer.quant_max)
+    return (steps - zero) * scale  # type: ignore[no-any-return]
+
+
+def _experts(layer: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Any:
+    """Every expert of a transformers layer, each on the tokens that were sent to it."""
+
+    def product(rows: Tensor, name: str, expert: int) -> Any:
+        weight = getattr(layer, name)[expert]
+        found = rows @ (weight if layer.is_transposed else weight.t())
+        return found + getattr(layer, f"{name}_bias")[expert] if layer.has_bias else found
+
+    total, is_first = torch.zeros_like(hidden_states), torch.arange(hidden_states.shape[0]) == 0
+    for expert in range(layer.down_proj.shape[0]):
+        sent = top_k_index == expert
+        # The first token always comes too, at no weight: some kernels refuse an empty tensor.
+        tokens = (sent.any(1) | is_first).nonzero()[:, 0]
+        rows = product(
+            hidden_states[tokens], "gate_up_proj" if layer.has_gate else "up_proj", expert
+        )
+        rows = layer._apply_gate(rows) if layer.has_gate else layer.act_fn(rows)
+        rows = product(rows, "down_proj", expert)
+        if getattr(layer, "has_post_expert_norm", False):
+            rows = layer._apply_post_expert_norm(rows, torch.full_like(tokens, expert))
+        rows = rows * (top_k_weights * sent).sum(1)[tokens, None]
+        total = total.scatter_add(0, tokens[:, None].expand_as(rows), rows)
+    return total
+
+
+def stop_observers(module: torch.nn.Module) -> bool:
+    """Whether any was on. It would go on learning from each input, even in eval()."""
+    flags = (getattr(layer, "observer_enabled", None) for layer in module.modules())
+    watching = [flag for flag in flags if isinstance(flag, Tensor) and flag.any()]
+    for flag in watching:
+        flag.zero_()
+    return bool(watching)
+
+
+@contextlib.contextmanager
+def exportable(module: torch.nn.Module) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+
+        def patch(owner: Any, name: str, value: Any) -> None:
+            stack.enter_context(mock.patch.object(owner, name, value))
+
+        # Both only look: one to raise on bad arguments, and one to pick a faster kernel.
+        patch(torch.distributions.Distribution, "_validate_args", False)
+        patch(
+            torch.nn.modules.transformer,
+            "_detect_is_causal_mask",
+            lambda mask, is_causal=None, size=None: is_causal is True,
+        )
+        for layer in () if isinstance(module, torch.jit.ScriptModule) else module.modules():
+            if isinstance(layer, torch.ao.quantization.FakeQuantize):
+                is_enabled = bool(layer.fake_quant_enabled)
+                patch(layer, "forward", functools.partial(_fake_quantize, layer, is_enabled))
+            elif hasattr(layer, "is_transposed") and hasattr(layer, "_apply_gate"):
+                patch(layer, "forward", functools.partial(_experts, layer))
+        yield

@@ -1,0 +1,54 @@
+"""A checkpoint of Ultralytics. That package is AGPL, so only the user installs it."""
+
+import importlib.util
+import os
+from typing import Any
+
+import torch
+
+from onnxd.messages import Export, StageError
+from onnxd.worker.export.formats.examples import Example
+from onnxd.worker.export.formats.flat import flatten
+from onnxd.worker.export.formats.torch_source import TorchSource
+from onnxd.worker.reference.source import ultralytics_images
+
+
+def require_package(name: str, is_current: bool) -> None:
+    os.environ |= {"YOLO_OFFLINE": "true", "YOLO_AUTOINSTALL": "false"}
+    if not is_current:
+        hint = f"Run `python export.py --weights {name} --include onnx` there, and drop that file."
+        raise StageError("no-definition", f"{name} needs the code of the YOLOv5 repository.", hint)
+    if not importlib.util.find_spec("ultralytics"):
+        raise StageError(
+            "no-definition",
+            f"{name} is an Ultralytics checkpoint, and the package ultralytics is not installed.",
+            f"Run `yolo export model={name} format=onnx`, and drop the .onnx file. Or install "
+            "ultralytics into onnxd's environment, and run `onnxd retry`.",
+        )
+
+
+class _Predictions(torch.nn.Module):
+    """Without the feature maps that only its loss reads, and named as its own export does."""
+
+    def __init__(self, model: Any) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, images: torch.Tensor) -> dict[str, torch.Tensor]:
+        found = self.model(images)
+        kept = found[0] if isinstance(found, tuple | list) else found
+        return {f"output{place}": own for place, (_, own) in enumerate(flatten(kept))}
+
+
+def open_model(request: Export, name: str, model: Any, trained: Any) -> TorchSource:
+    size = (trained or {}).get("imgsz", 640)
+    height, width = (size, size) if isinstance(size, int) else (size[0], size[-1])
+    example = Example({"images": torch.rand(1, model.yaml.get("channels", 3), height, width)}, 1)
+    source = TorchSource("ultralytics", name, request, _Predictions(model), example)
+    hints = source.hints
+    hints.task = type(model).__name__.removesuffix("Model").lower()
+    hints.task = {"detection": "detect", "classification": "classify"}.get(hints.task, hints.task)
+    hints.label_names = [str(model.names[key]) for key in sorted(model.names)]
+    hints.image_defaults = ultralytics_images(hints.task, height, width)
+    source.notes.append("The feature maps that it returns for training were left out.")
+    return source
