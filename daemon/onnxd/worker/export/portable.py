@@ -1,6 +1,7 @@
 """Turn a drop into the portable model, and prove it against the source."""
 
 import contextlib
+import copy
 import itertools
 import shutil
 import time
@@ -205,8 +206,18 @@ class _Verification:
         libraries = self.source.hints.libraries
         for probe in self.probing.awkward():
             outputs.add_scores(self.path, self.facts, [probe], reference.rules, libraries)
-            try:
+            with contextlib.suppress(MismatchError):
                 reference.check(probe, run, tolerance)
+                continue
+            # An input this odd may have a noise floor of its own, which excuses nothing elsewhere.
+            alone = Reference([probe], copy.deepcopy(reference.rules))
+            if variant := self.source.harmless_variant():
+                said = learn_floors([probe], alone.rules, tolerance, *variant)
+                self.notes += [
+                    f"At shape {probe.shape} {probe.about}".rstrip() + f": {own}" for own in said
+                ]
+            try:
+                alone.verify(run, tolerance)
             except MismatchError:
                 if probe.about != TIES or not self.operators.keys() & _BREAK_TIES:
                     raise

@@ -67,6 +67,8 @@ class Probing:
         if not hints.examples and not samples:
             search.learn_batch()
         made = search.probes(dimensions.sizes_of(feed_shapes(first)))
+        if hints.task == "detect":  # One pixel is resized to a flat image, where every box ties.
+            made = [own for own in made if not own.shape.endswith("x1x1")]
         if not made:
             name, hint = self.source.name, npz_hint(self.facts.inputs)
             if search.gave_nan and not samples:

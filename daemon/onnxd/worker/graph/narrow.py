@@ -1,10 +1,8 @@
 """Keep float64 wherever the runtime has a kernel for it, and use float32 only where it has none."""
 
-import functools
-
 import onnx_ir as ir
+import onnxruntime as ort
 from onnx_ir.passes import common as passes
-from onnxruntime.capi import _pybind_state
 
 from onnxd.messages import CPU
 from onnxd.worker.graph import editing
@@ -12,15 +10,22 @@ from onnxd.worker.graph import editing
 _DOUBLE, _FLOAT = ir.DataType.DOUBLE, ir.DataType.FLOAT
 
 
-@functools.cache
-def _take_doubles(opset: int) -> set[str]:
-    return {"Constant"} | {
-        kernel.op_name
-        for kernel in _pybind_state.get_all_opkernel_def()
-        if kernel.provider == CPU and kernel.version_range[0] <= opset <= kernel.version_range[1]
-        if not kernel.domain
-        if any("tensor(double)" in kind for own in kernel.type_constraints.values() for kind in own)
-    }
+def _has_kernel(node: ir.Node, model: ir.Model) -> bool:
+    """Whether the runtime loads this node by itself, with inputs of these types."""
+    if node.op_type in ("LSTM", "GRU", "RNN"):  # These load, and refuse float64 when they run.
+        return False
+    inputs = [own and ir.Value(name=f"x{n}", type=own.type) for n, own in enumerate(node.inputs)]
+    alone = ir.node(node.op_type, inputs, node.attributes, num_outputs=len(node.outputs))
+    graph = ir.Graph(
+        list(filter(None, inputs)), alone.outputs, nodes=[alone], opset_imports=model.opset_imports
+    )
+    try:
+        ort.InferenceSession(
+            ir.to_proto(ir.Model(graph, ir_version=8)).SerializeToString(), providers=[CPU]
+        )
+    except Exception as error:
+        return type(error).__name__ != "NotImplemented"
+    return True
 
 
 def narrow_doubles(model: ir.Model) -> list[str]:
@@ -29,12 +34,15 @@ def narrow_doubles(model: ir.Model) -> list[str]:
     if not any(value.dtype == _DOUBLE for value in (*model.graph.inputs, *weights)):
         return []
     passes.ShapeInferencePass(strict_mode=False, check_type=False)(model)
-    # The kernels of these are registered for float64, and refuse it when they run.
-    able = _take_doubles(model.opset_imports[""]) - {"LSTM", "GRU", "RNN"}
+    able: dict[str, bool] = {}
     narrowed = set()
     for node in list(model.graph.all_nodes()):
         wide = [(i, own) for i, own in enumerate(node.inputs) if own and own.dtype == _DOUBLE]
-        if node.domain or node.op_type in able or not wide:
+        if node.domain or not wide:
+            continue
+        if node.op_type not in able:
+            able[node.op_type] = _has_kernel(node, model)
+        if able[node.op_type]:
             continue
         narrowed.add(node.op_type)
         for index, value in wide:

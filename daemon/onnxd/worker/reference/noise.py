@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from onnxd.worker.reference.probes import Probe, Run
+from onnxd.worker.reference.rows import paired
 from onnxd.worker.reference.tolerance import MismatchError, Rules, relative_error, spectral_error
 from onnxd.worker.values import is_float
 
@@ -19,11 +20,17 @@ def learn_floors(
     """Widen the tolerance of each output that moves past it in `run`, and say so."""
     pairs: dict[str, list[tuple[np.ndarray, np.ndarray]]] = {}
     for probe in probes:
-        for name, other in run(probe.feeds).items():
-            own = probe.expected.get(name)
+        expected, found = probe.expected, run(probe.feeds)
+        if rules.rows and found.keys() >= {*rules.rows}:
+            try:
+                expected, found = paired(rules, expected, found, tolerance)
+            except MismatchError:
+                continue
+        for name, other in found.items():
+            own = expected.get(name)
             if isinstance(own, np.ndarray) and is_float(own) and own.shape == other.shape:
                 pairs.setdefault(name, []).append((own, other))
-    for name in sorted(pairs.keys() - {*rules.random, *rules.rows}):
+    for name in sorted(pairs.keys() - {*rules.random}):
         try:
             floor = max(relative_error(*own, rules.scales.get(name, 0)) for own in pairs[name])
         except MismatchError:

@@ -50,7 +50,7 @@ class Adapter:
             raise StageError(
                 "missing-part",
                 f"{self.name} holds an adapter, and its base model ({wanted}) is not here.",
-                'Put that model\'s folder into the inbox, and name it in onnxd.toml: base = "NAME". '
+                'Put its folder into the inbox, and name it in onnxd.toml: base = "NAME". '
                 "A folder elsewhere must be in security.readable.",
             )
         shutil.rmtree(links := Path(WORK, "base"), ignore_errors=True)

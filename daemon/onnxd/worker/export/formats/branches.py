@@ -25,7 +25,7 @@ def guarded(program: torch.export.ExportedProgram, axes: Axes) -> Iterator[Branc
         for node, own in zip(nodes, axes.values(), strict=True)
         for axis, symbol in own.items()
     }
-    traced = {name: own.node for name, own in sizes.items() if isinstance(own, torch.SymInt)}
+    traced: dict[str, Any] = {n: s.node for n, s in sizes.items() if isinstance(s, torch.SymInt)}
     names = {node.expr: name for name, node in traced.items() if node.expr.is_Symbol}
     example = {node.expr: node.hint for node in traced.values() if node.expr.is_Symbol}
     guards = {guard.expr for node in list(traced.values())[:1] for guard in node.shape_env.guards}

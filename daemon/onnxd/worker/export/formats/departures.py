@@ -27,8 +27,8 @@ AUTOGRAD = StageError(
 def quantized(name: str, keys: list[str]) -> StageError:
     return StageError(
         "quantized-weights",
-        f"{name} holds quantized weights, which only PyTorch's own kernels read: {listed(keys, 3)}.",
-        "Drop the weights from before quantizing, with samples: onnxd quantizes them and checks it.",
+        f"{name} holds quantized weights, which only PyTorch's kernels read: {listed(keys, 3)}.",
+        "Drop the weights from before quantizing, with samples: onnxd quantizes and checks them.",
     )
 
 
@@ -149,9 +149,14 @@ def frozen_and_dropped(flat: Flat) -> Iterator[str]:
 
 
 class Rounding(TorchFunctionMode):
-    """Moves each product by its last bit, as another order of summing would."""
+    """Moves each product by its last bit, as another order of summing would.
+
+    It also resizes in float64, since float32 rounds the coordinates of a large image.
+    """
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if operator_name(func) == "interpolate" and _is(args[0], torch.float32):
+            return func(args[0].double(), *args[1:], **(kwargs or {})).float()
         found = func(*args, **(kwargs or {}))
         if operator_name(func).startswith(_PRODUCTS) and _is(found, torch.float32):
             noise = torch.randn(found.shape, generator=torch.Generator().manual_seed(0))

@@ -8,6 +8,7 @@ from unittest import mock
 
 import torch
 from torch import Tensor
+from torch.nn.utils import rnn
 
 
 def _fake_quantize(layer: Any, is_enabled: bool, X: Tensor) -> Tensor:
@@ -44,6 +45,15 @@ def _experts(layer: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weigh
     return total
 
 
+def _use_steps(_: Any, __: Any, found: Any) -> Any:
+    """The tracer translates a packed recurrence only if something reads the output of its steps."""
+    steps, state = found
+    if not isinstance(steps, rnn.PackedSequence):
+        return found
+    zero = rnn.pad_packed_sequence(steps)[0][0, 0, 0] * 0
+    return steps, tuple(own + zero for own in state) if isinstance(state, tuple) else state + zero
+
+
 def stop_observers(module: torch.nn.Module) -> bool:
     """Whether any was on. It would go on learning from each input, even in eval()."""
     flags = (getattr(layer, "observer_enabled", None) for layer in module.modules())
@@ -73,4 +83,6 @@ def exportable(module: torch.nn.Module) -> Iterator[None]:
                 patch(layer, "forward", functools.partial(_fake_quantize, layer, is_enabled))
             elif hasattr(layer, "is_transposed") and hasattr(layer, "_apply_gate"):
                 patch(layer, "forward", functools.partial(_experts, layer))
+            elif isinstance(layer, torch.nn.RNNBase):
+                stack.enter_context(layer.register_forward_hook(_use_steps))
         yield

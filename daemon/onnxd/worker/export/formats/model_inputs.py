@@ -134,7 +134,7 @@ class Inputs:
                 self._add("attention_mask", ones, "samples", is_extra=True)
 
     def _processed(self, calls: Sequence[Any], main: str, names: Sequence[str]) -> None:
-        """An axis is dynamic if it differs between the calls. Those that go together share a name."""
+        """An axis is dynamic if it differs between calls. Those that go together share a name."""
         symbols: dict[tuple[int, ...], str] = {}
         for name in sorted(calls[0], key=lambda name: name != main):
             if isinstance(tensor := calls[0][name], torch.Tensor) and name not in self._axes:

@@ -23,7 +23,7 @@ def operator_name(function: Any) -> str:
 
 
 def _atan2(input: Tensor, other: Tensor) -> Tensor:
-    y, x = torch.broadcast_tensors(input * 1.0, other * 1.0)
+    y, x = input * 1.0, other * 1.0
     # A reciprocal tells the sign of a zero, which decides between a turn up and one down.
     left, down = (x < 0) | (1 / x < 0), (y < 0) | (1 / y < 0)
     slope = torch.where(y == 0, y, y / x)

@@ -86,5 +86,6 @@ def only_validates(line: Line, run: Callable[[Watch], Any]) -> bool:
             place = place.tb_next
         code = place.tb_frame.f_code
         raises = dis.opname[code.co_code[place.tb_lasti]] == "RAISE_VARARGS"
-        return raises and code.co_filename == line.file and abs(place.tb_lineno - line.number) < 6
+        is_close = code.co_filename == line.file and abs(place.tb_lineno - line.number) < 6
+        return bool(raises and is_close)
     return False

@@ -100,7 +100,7 @@ class TorchSource(Source):
             with departures.Rounding():
                 return self.flat.run(feeds)
 
-        return "when the last bit of each product changes", run
+        return "when only its rounding changes", run
 
     def strategies(self) -> Iterator[Strategy]:
         batch_only = {

@@ -172,7 +172,8 @@ def load_strictly(module: torch.nn.Module, options: dict[str, State], name: str)
         raise StageError(
             "weights-mismatch", message, "Set it in build_model(), or export to ONNX yourself."
         )
-    fitting, problems = {}, {}
+    fitting: dict[str, list[str]] = {}
+    problems = {}
     for place, whole in reversed(options.items()):  # The likeliest is loaded last.
         if found := _load(module, whole, notes := list[str]()):
             problems[place] = len(unwrap(whole, expected)[0].keys() & expected.keys()), found
