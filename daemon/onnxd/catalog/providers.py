@@ -48,7 +48,7 @@ PROVIDERS = {
     "cpu": Provider(
         CPU,
         (
-            *_recipes("fused", "unpacked", "sliced", "plain-norm", "unsigned"),
+            *_recipes("fused", "unpacked", "sliced", "plain-norm"),
             Recipe(  # It never pays here, but whoever drops such a model looks for its result.
                 "fp16",
                 loss="half",

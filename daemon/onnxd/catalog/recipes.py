@@ -81,13 +81,6 @@ _ROWS = (
         ),
         stacks=False,
     ),
-    # Without VNNI, int8 weights from elsewhere may saturate; this makes them unsigned.
-    Recipe(
-        "unsigned",
-        session={"config": {"session.x64quantprecision": "1"}},
-        applies=lambda model, _: model.precision == "quantized",
-        stacks=False,
-    ),
     Recipe("int8", "int8:quantize", session=_KEEP_AS_WRITTEN, loss="quantized", **_FROM_FLOAT32),
     Recipe("fp16", "half:to_float16", loss="half", **_FROM_FLOAT32),
     Recipe("bf16", "half:to_bfloat16", loss="half", **_FROM_FLOAT32),

@@ -27,6 +27,8 @@ from onnxd.store.queue import Place
 log = structlog.get_logger()
 
 MIN_TUNING = 4
+# Without VNNI, int8 weights from elsewhere saturate on some inputs, which a probe may not meet.
+_UNSIGNED = {"session.x64quantprecision": "1"}
 
 
 class Search:
@@ -46,6 +48,8 @@ class Search:
             threads=options.threads or 0,
             libraries=exported.libraries,
         )
+        if exported.precision == "quantized":
+            self.session = replace(self.session, config=_UNSIGNED | self.session.config)
         self.traits = provider_of(self.session)
         self._portable = m.Bundle(PORTABLE, TASKS[exported.task.name].graphs)
         self.candidates: list[Candidate] = []

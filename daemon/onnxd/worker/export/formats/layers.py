@@ -8,6 +8,7 @@ from unittest import mock
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 from torch.nn.utils import rnn
 
 
@@ -54,6 +55,16 @@ def _use_steps(_: Any, __: Any, found: Any) -> Any:
     return steps, tuple(own + zero for own in state) if isinstance(state, tuple) else state + zero
 
 
+def _resize(layer: Any, image: Tensor, target: None = None) -> tuple[Tensor, None]:
+    """torchvision works out the size in float32 under the tracer, and so may be a pixel short."""
+    sides = torch._shape_as_tensor(image)[-2:].double()
+    # The exporter narrows a lone number too, so these stay vectors.
+    limits = torch.tensor([layer.min_size[-1], layer.max_size], dtype=torch.float64)
+    scale = (limits / torch.cat([sides.amin(0, True), sides.amax(0, True)])).amin(0, True)
+    size = (sides * scale).long()
+    return functional.interpolate(image[None], [size[0], size[1]], mode="bilinear")[0], None
+
+
 def stop_observers(module: torch.nn.Module) -> bool:
     """Whether any was on. It would go on learning from each input, even in eval()."""
     flags = (getattr(layer, "observer_enabled", None) for layer in module.modules())
@@ -83,6 +94,8 @@ def exportable(module: torch.nn.Module) -> Iterator[None]:
                 patch(layer, "forward", functools.partial(_fake_quantize, layer, is_enabled))
             elif hasattr(layer, "is_transposed") and hasattr(layer, "_apply_gate"):
                 patch(layer, "forward", functools.partial(_experts, layer))
+            elif type(layer).__name__ == "GeneralizedRCNNTransform" and not layer.fixed_size:
+                patch(layer, "resize", functools.partial(_resize, layer))
             elif isinstance(layer, torch.nn.RNNBase):
                 stack.enter_context(layer.register_forward_hook(_use_steps))
         yield
