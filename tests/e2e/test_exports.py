@@ -1,0 +1,156 @@
+"""Modules that exporters get wrong or refuse. Each is compared with PyTorch on unseen inputs."""
+
+import shutil
+
+import numpy as np
+import pytest
+
+from sites import assert_close, normal
+from torch_models import bert, definition, drop, torch
+
+HEAD = "self.head = nn.Linear(4, 2)"
+# By name: the parts of a definition, and inputs of other sizes than its example's.
+PUBLISHED = {
+    "float64": (
+        (f"{HEAD}.double()", "return self.head(x - 2e9)", "(2e9 + torch.rand(2, 4).double(),)"),
+        {"x": 2e9 + normal(5, 4).astype(float)},
+    ),
+    "time-first": (
+        ("self.gru = nn.GRU(4, 3)", "return self.gru(x)[0]", "(torch.randn(6, 2, 4),)"),
+        {"x": normal(9, 5, 4)},
+    ),
+    "packed": (
+        (
+            "self.gru = nn.GRU(4, 3, batch_first=True)",
+            "return self.gru(nn.utils.rnn.pack_padded_sequence(x, n, True, False))[1][0]",
+            "(torch.randn(3, 6, 4), torch.tensor([4, 6, 2]))",
+            "x, n",
+        ),
+        {"x": normal(4, 9, 4), "n": np.array([1, 9, 3, 7])},
+    ),
+    "pooled": (
+        ("self.pool = nn.AdaptiveAvgPool1d(3)", "return self.pool(x)", "(torch.randn(2, 4, 12),)"),
+        {"x": normal(5, 3, 17)},
+    ),
+    "number": (
+        (HEAD, "return self.head(x) / heat", "(torch.randn(2, 4), 0.5)", "x, heat=0.5"),
+        {"x": normal(3, 4)},
+    ),
+}
+REFUSED = {
+    "stateful": (
+        ('self.register_buffer("total", torch.zeros(16))', "return self.total.add_(x[0]) * x"),
+        "changes total",
+    ),
+    "gradient": (
+        (
+            HEAD,
+            "with torch.enable_grad():\n"
+            "    x = x.requires_grad_()\n"
+            "    return torch.autograd.grad(self.head(x).sum(), x)[0]",
+            "(torch.randn(2, 4),)",
+        ),
+        "calls autograd",
+    ),
+}
+LONG = definition(
+    HEAD, "return self.head(x) * (2 if x.shape[1] > 700 else 1)", "(torch.randn(2, 9, 4),)"
+)
+DETECTOR = """
+import torch
+from torchvision.models import detection
+def build_model():
+    body = torch.nn.Conv2d(3, 4, 16, 16)
+    body.out_channels = 4
+    anchors = detection.anchor_utils.AnchorGenerator(((24,),), ((1.0,),))
+    model = detection.RetinaNet(body, 2, 64, 128, anchor_generator=anchors, score_thresh=0.0)
+    model.head.classification_head.cls_logits.weight.data *= 300
+    return model
+def example_inputs():
+    return ([torch.rand(3, 64, 80)],)
+"""
+
+
+def trained(state):
+    """With a pruning mask, a loss's weights and a profiler's counter."""
+    weight = state.pop("layers.0.weight")
+    mask = (torch.rand_like(weight) > 0.5).float()
+    weight *= mask
+    pruned = {"layers.0.weight_orig": weight + 1 - mask, "layers.0.weight_mask": mask}
+    return state | pruned | {"criterion.weight": torch.ones(4), "total_ops": torch.zeros(1)}
+
+
+@pytest.fixture(scope="module")
+def done(shared_site):
+    import peft
+
+    site, inbox = shared_site, shared_site.inbox
+    site.models = models = {
+        name: drop(inbox / f"{name}.pt", definition(*parts))
+        for name, (parts, _) in (PUBLISHED | REFUSED).items()
+    }
+    models["long"] = drop(inbox / "long.pt", LONG)
+    models["detector"] = drop(inbox / "detector.pt", DETECTOR)
+    models["trained"] = drop(inbox / "trained.pt", definition(), trained)
+    drop(inbox / "extra.pt", definition(), lambda state: state | {"gate.weight": torch.ones(4)})
+
+    lora = peft.LoraConfig(task_type="SEQ_CLS", target_modules=["value"], init_lora_weights=False)
+    models["tuned"] = peft.get_peft_model(bert(inbox / "tuned/plain"), lora).eval()
+    models["tuned"].save_pretrained(inbox / "tuned")
+    (inbox / "tuned/onnxd.toml").write_text('base = "plain"')
+    shutil.copytree(inbox / "tuned", inbox / "alone", ignore=lambda *_: ["plain", "onnxd.toml"])
+    site.run_once()
+    return site
+
+
+def assert_answers(done, name, **inputs):
+    with torch.no_grad():
+        expected = done.models[name](*map(torch.from_numpy, inputs.values()))
+    assert_close(next(iter(done.answer(name, **inputs).values())), expected)
+
+
+@pytest.mark.parametrize("name", PUBLISHED)
+def test_it_gives_pytorchs_answers(done, name):
+    assert_answers(done, name, **PUBLISHED[name][1])
+
+
+@pytest.mark.parametrize("name", REFUSED)
+def test_what_cannot_be_exported_fails_with_its_cause(done, name):
+    assert REFUSED[name][1] in done.failure(name)
+
+
+def test_the_batch_is_the_axis_of_independent_rows(done):
+    assert done.manifest("time-first")["inputs"][0]["shape"][:2] == ["sequence", "batch"]
+
+
+def test_a_frozen_number_is_noted(done):
+    assert "heat=0.5" in done.notes("number")
+
+
+def test_the_far_side_of_a_branch_on_a_size_is_never_answered_wrongly(done):
+    assert_answers(done, "long", x=normal(3, 9, 4))
+    assert "only the example's" in done.notes("long")
+    with pytest.raises(Exception, match="701"):
+        done.answer("long", x=normal(1, 701, 4))
+
+
+def test_what_training_leaves_is_applied_or_noted_and_the_rest_refused(done):
+    assert_answers(done, "trained", x=normal(3, 16))
+    assert all(own in done.notes("trained") for own in ("masks", "criterion.weight", "total_ops"))
+    assert "gate.weight" in done.failure("extra")
+
+
+def test_an_adapter_is_merged_into_its_base(done):
+    ids = np.array([[2, 5, 7, 9, 3]])
+    assert_answers(
+        done, "tuned", input_ids=ids, attention_mask=np.ones_like(ids), token_type_ids=0 * ids
+    )
+    assert 'base = "NAME"' in done.failure("alone")
+
+
+def test_a_detector_takes_any_image_size(done):
+    assert done.manifest("detector")["task"]["name"] == "detect"
+    image = np.random.default_rng(0).random((3, 412, 80), np.float32)
+    with torch.no_grad():
+        (expected,) = done.models["detector"]([torch.from_numpy(image)])
+    assert_close(done.answer("detector", images_0=image)["output_0_boxes"], expected["boxes"], 1e-3)
