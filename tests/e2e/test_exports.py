@@ -29,7 +29,7 @@ PUBLISHED = {
         {"x": normal(4, 9, 4), "n": np.array([1, 9, 3, 7])},
     ),
     "pooled": (
-        ("self.pool = nn.AdaptiveAvgPool1d(3)", "return self.pool(x)", "(torch.randn(2, 4, 12),)"),
+        (HEAD, "return self.head(nn.AdaptiveAvgPool1d(4)(x))", "(torch.randn(2, 3, 12),)"),
         {"x": normal(5, 3, 17)},
     ),
     "number": (
@@ -64,7 +64,8 @@ def build_model():
     body.out_channels = 4
     anchors = detection.anchor_utils.AnchorGenerator(((24,),), ((1.0,),))
     model = detection.RetinaNet(body, 2, 64, 128, anchor_generator=anchors, score_thresh=0.0)
-    model.head.classification_head.cls_logits.weight.data *= 300
+    for weight in model.head.classification_head.parameters():
+        torch.nn.init.normal_(weight, std=0.2)
     return model
 def example_inputs():
     return ([torch.rand(3, 64, 80)],)
@@ -142,9 +143,9 @@ def test_what_training_leaves_is_applied_or_noted_and_the_rest_refused(done):
 
 def test_an_adapter_is_merged_into_its_base(done):
     ids = np.array([[2, 5, 7, 9, 3]])
-    assert_answers(
-        done, "tuned", input_ids=ids, attention_mask=np.ones_like(ids), token_type_ids=0 * ids
-    )
+    expected = done.models["tuned"](torch.from_numpy(ids)).logits.detach()
+    found = done.answer("tuned", input_ids=ids, attention_mask=0 * ids + 1, token_type_ids=0 * ids)
+    assert_close(found["logits"], expected)
     assert 'base = "NAME"' in done.failure("alone")
 
 
