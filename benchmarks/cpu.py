@@ -7,9 +7,7 @@ held-out samples that no tool has seen.
 import argparse
 import os
 import subprocess
-import sys
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 import torch
@@ -18,23 +16,16 @@ from safetensors.torch import load_file, save_file
 
 import onnxd
 from cases import CASES, add_arguments, answers, as_inputs, describe_job, divide, drop, quality
-from harness import scratch_site
+from harness import PEERS, peer_python, scratch_site
 from onnxd.messages import Session
 from onnxd.worker import sessions
 from onnxd.worker.benchmark import timing
 
-PEERS = Path(__file__).parent / "peers"
-ENVIRONMENTS = Path(__file__).parent / ".peers"
-
 
 def peer(name, output, *arguments):
     """Run a peer in its own environment, and open the model that it makes."""
-    python = ENVIRONMENTS / name / "bin/python"
-    if not python.exists():
-        subprocess.run([sys.executable, "-m", "venv", ENVIRONMENTS / name], check=True)
-        subprocess.run([python, "-m", "pip", "install", "-qr", PEERS / f"{name}.txt"], check=True)
     quiet = {"OLIVE_DISABLE_TELEMETRY": "1", "HF_HUB_OFFLINE": "1", "DO_NOT_TRACK": "1"}
-    command = [python, PEERS / f"{name}_int8.py", *arguments]
+    command = [peer_python(name), PEERS / f"{name}_int8.py", *arguments]
     done = subprocess.run(command, env=os.environ | quiet, capture_output=True, text=True)
     try:
         done.check_returncode()

@@ -14,8 +14,27 @@ import numpy as np
 import onnx
 import psutil
 
+from onnxd.runtime import Device, cpu_features
+
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+PEERS = Path(__file__).parent / "peers"
+
+
+def peer_python(name):
+    """The interpreter of a peer's own environment, which is made on first use."""
+    python = PEERS.with_name(".peers") / name / "bin/python"
+    if not python.exists():
+        subprocess.run([sys.executable, "-m", "venv", python.parents[1]], check=True)
+        subprocess.run([python, "-m", "pip", "install", "-qr", PEERS / f"{name}.txt"], check=True)
+    return python
+
+
+def processor():
+    flags = sorted(
+        cpu_features() & {"avx2", "avx512f", "avx512_vnni", "avx_vnni", "amx_int8", "asimddp"}
+    )
+    return f"{Device({'requires': {}}).name()}, {psutil.cpu_count()} cores, {' '.join(flags)}"
 
 
 class Site:

@@ -49,18 +49,11 @@ def write_hub_folders(site, inbox, models):
     config = json.loads((inbox / "shallow/config.json").read_text())
     (inbox / "shallow/config.json").write_text(json.dumps(config | {"num_hidden_layers": 1}))
 
-    llama = transformers.LlamaConfig(vocab_size=50, tie_word_embeddings=True, **SMALL)
-    models["llama"] = transformers.LlamaForCausalLM(llama)
-    t5 = transformers.T5Config(
-        vocab_size=50, d_model=16, d_ff=32, d_kv=8, num_layers=1, num_heads=2
-    )
-    models["t5"] = transformers.T5ForConditionalGeneration(t5)
     vit = transformers.ViTConfig(
         image_size=32, patch_size=8, id2label={0: "cat", 1: "dog"}, **SMALL
     )
     models["vit"] = transformers.ViTForImageClassification(vit)
-    for name in ("llama", "t5", "vit"):
-        models[name].eval().save_pretrained(inbox / name)
+    models["vit"].eval().save_pretrained(inbox / "vit")
     transformers.ViTImageProcessor(size={"height": 32, "width": 32}).save_pretrained(inbox / "vit")
     write_photos(inbox / "vit/samples", ["cat", "dog"])
     models["timm"] = timm.create_model("test_resnet", num_classes=3).eval()
@@ -128,18 +121,6 @@ def test_every_attention_block_is_fused(done):
 def test_samples_and_their_labels_are_used(done, name):
     (best,) = done.rows("SELECT * FROM best WHERE model = ? AND provider = 'cpu'", name)
     assert best["evidence"] == "real" and best["accuracy"] is not None and best["agreement"] >= 0.99
-
-
-def test_generative_models_give_their_logits_and_say_that_they_have_no_cache(done):
-    ids = torch.randint(0, 50, (3, 7))
-    encoder = {"input_ids": ids, "attention_mask": ids * 0 + 1}
-    for name, feeds in {
-        "llama": encoder,
-        "t5": encoder | {"decoder_input_ids": ids[:, :4]},
-    }.items():
-        answer = done.answer(name, **{key: value.numpy() for key, value in feeds.items()})
-        assert_close(answer["logits"], done.models[name](**feeds).logits.detach())
-        assert done.manifest(name)["kv_cache"] is False
 
 
 def test_image_models(done):

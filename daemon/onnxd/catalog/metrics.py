@@ -12,6 +12,7 @@ Bound = Callable[[Mapping[str, float]], float]
 class Metric:
     name: str
     # The kinds of answer that it takes from a task, and the function that sums up its samples.
+    # One that reads none is a timing.
     reads: str
     summary: str = "mean"
     # If so, its best value is 1; else 0.
@@ -70,6 +71,10 @@ def _f1(name: str, reads: str, bound: float | Bound, what: str) -> Metric:
     verdict = f"and {what} with an F1 of {{value}} on {{samples}}"
     title = name.replace("_f1", " F1")
     return _share(name, reads, "f1_score", bound=bound, adds=True, title=title, verdict=verdict)
+
+
+def _timing(name: str, phrase: str, format: str, higher_is_better: bool = False) -> Metric:
+    return Metric(name, "", "", higher_is_better, format=format, phrase=phrase, verdict="")
 
 
 # docs/tasks.md says why each bound is what it is.
@@ -146,6 +151,36 @@ _ROWS = (
         verdict="and ranks the source's best passage first for {value} of {count} queries",
     ),
     Metric("rank_correlation", reads="ranking", bound=0.95, verdict=""),
+    _share(
+        "token_agreement",
+        "distributions",
+        "token_share",
+        bound=0.95,
+        forecast="expected_agreement",
+        verdict="and picks the source's token at {value} of {count} steps",
+    ),
+    Metric(
+        "kl",
+        reads="distributions",
+        higher_is_better=False,
+        bound=0.01,
+        power=2,
+        steers=True,
+        format=".2g",
+        title="KL divergence",
+        verdict="",
+    ),
+    _share(
+        "word_error",
+        "words",
+        "error_rate",
+        higher_is_better=False,
+        bound=0.02,
+        verdict="and changes {value} of the words that the source hears in {count} clips",
+    ),
+    _timing("time_to_first_token_ms", "{value} ms to the first token", ",.1f"),
+    _timing("tokens_per_second", "{value} tokens a second", ",.0f", higher_is_better=True),
+    _timing("real_time_factor", "a real-time factor of {value}", ".2g"),
     _share("accuracy", "classes", "with_source"),
     _share("f1", "tags", "with_source", title="F1"),
     Metric("mrr", "ranking", "with_source", format=".3f", title="MRR", verdict=""),

@@ -19,6 +19,8 @@ class Provider:
     name: str
     # In the order in which they are tried, by this function of search/plans.py.
     recipes: tuple[Recipe, ...] = _recipes("sliced")
+    # In their place, for a model that generates.
+    generator_recipes: tuple[Recipe, ...] = ()
     search: Literal["stack", "cuda", "tensorrt"] = "stack"
     tries_levels: bool = True
     # Whether a configuration with no [providers.*] table uses it.
@@ -59,6 +61,7 @@ PROVIDERS = {
             ),
             RECIPES["int8"],
         ),
+        _recipes("unpacked", "int8-rotated", "int4-blocks", "int8-blocks"),
         is_default=True,
         compiles=False,
         on_cpu_with={},

@@ -42,6 +42,7 @@ def _already(model: Exported) -> str:
 # The first would fuse again what was unpacked; the second would quantize layers kept in float32.
 _OPTIMIZERS = "SkipLayerNormFusion;WeightBiasQuantization"
 _KEEP_AS_WRITTEN = {"config": {"optimization.disable_specified_optimizers": _OPTIMIZERS}}
+_SKIP_NORMS = ("SkipLayerNormalization", "SkipSimplifiedLayerNormalization")
 _FROM_FLOAT32: dict[str, Any] = {
     "applies": lambda model, _: model.precision == "float32",
     "otherwise": _already,
@@ -62,9 +63,7 @@ _ROWS = (
         "unpacked",
         "unpack:unpack",
         session=_KEEP_AS_WRITTEN,
-        applies=lambda model, applied: (
-            applied or has("Attention", "SkipLayerNormalization")(model, applied)
-        ),
+        applies=lambda model, applied: applied or has("Attention", *_SKIP_NORMS)(model, applied),
     ),
     Recipe(
         "sliced",
@@ -82,6 +81,10 @@ _ROWS = (
         stacks=False,
     ),
     Recipe("int8", "int8:quantize", session=_KEEP_AS_WRITTEN, loss="quantized", **_FROM_FLOAT32),
+    *(
+        Recipe(name, "rotated:quantize", loss="quantized")
+        for name in ("int8-rotated", "int8-blocks", "int4-blocks")
+    ),
     Recipe("fp16", "half:to_float16", loss="half", **_FROM_FLOAT32),
     Recipe("bf16", "half:to_bfloat16", loss="half", **_FROM_FLOAT32),
     *(

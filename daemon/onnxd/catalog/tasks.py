@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from onnxd.messages import MAIN
+from onnxd.messages import DECODER, ENCODER, MAIN
 
 
 @dataclass(frozen=True)
@@ -10,19 +10,28 @@ class Task:
     name: str
     # The first that has a verdict leads its results.
     metrics: tuple[str, ...]
+    # Those that it may have, with the one that is driven first.
     graphs: tuple[str, ...] = (MAIN,)
     # The modules under runtime/ that give its run.py more methods, and the one that is proven.
     runtime: tuple[str, ...] = ()
     method: str = ""
+    # Toward min_samples, a sample that holds many answers counts as this many.
+    sample_weight: int = 1
 
 
 def _served(name: str, metrics: str, method: str = "predict", *needs: str) -> Task:
     return Task(name, tuple(metrics.split()), runtime=("methods", *needs, name), method=method)
 
 
+def _decoded(name: str, *metrics: str) -> Task:
+    return Task(name, metrics, (DECODER, ENCODER, MAIN), ("cache", "decoding", name), name, 10)
+
+
 # A model has the first task that recognizes it, and the last recognizes any. The last one's metrics
 # also judge whatever outputs another task does not read.
 _ROWS = (
+    _decoded("generate", "token_agreement", "kl"),
+    _decoded("transcribe", "word_error", "kl"),
     _served("rank", "top_agreement rank_correlation mrr", "rank"),
     _served("tag", "tag_f1 class_recall f1"),
     _served("tokens", "span_f1", "predict", "text"),

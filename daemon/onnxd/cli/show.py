@@ -11,7 +11,7 @@ from rich.table import Table
 
 from onnxd.cli.common import JOB_NAME, AsJson, ConfigFile, configured, find_job
 from onnxd.cli.output import console, grid
-from onnxd.outbox.phrases import kind, ms, size, times, verdict, with_certainty
+from onnxd.outbox.phrases import kind, ms, pace, quality, size, times, verdict
 from onnxd.store import reading, reports
 from onnxd.store.reports import Row
 
@@ -71,8 +71,10 @@ def _winner(rows: list[Row], path: str | None) -> Iterator[tuple[str, str]]:
     if best["gpu_bytes"] is not None:
         copies = "" if best["copies"] is None else f", {best['copies']} copies to or from the CPU"
         yield "GPU", f"{size(best['gpu_bytes'])} at its peak{copies}"
-    quality = ", ".join(map(with_certainty, best["metrics"])) + f", on {best['samples']} samples"
-    yield "quality", quality if best["metrics"] else f"relative error {best['error']:.1e}"
+    if pace(best):
+        yield "pace", pace(best)
+    scores = quality(best) and f"{quality(best)}, on {best['samples']} samples"
+    yield "quality", scores or f"relative error {best['error']:.1e}"
     if best["attention_blocks"]:
         yield "attention", f"{best['attention_fused']} of {best['attention_blocks']} blocks fused"
     starts = {"baseline": "baseline_", ".onnx": "", ".ort": "ort_"}

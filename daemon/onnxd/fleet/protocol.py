@@ -15,7 +15,7 @@ CHUNK_BYTES = 8 << 20
 # What a search needs of the export. The daemon adds the rest of the version itself.
 EXPORTED = (
     *(f"{VERSION}/{name}" for name in ("portable", "lib", "run.py")),
-    *(f"{WORK}/samples", *EXPORT_FILES),
+    *(f"{WORK}/samples", f"{WORK}/forward.npz", *EXPORT_FILES),
 )
 
 

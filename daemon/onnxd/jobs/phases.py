@@ -67,7 +67,7 @@ def prepare(stages: Stages, options: Options) -> Prepared:
     )
     for note in exported.notes:
         log.info("note", note=note)
-    write_support_files(stages, exported, [m.Bundle("portable", TASKS[exported.task.name].graphs)])
+    write_support_files(stages, exported, [m.Bundle("portable", exported.graphs)])
     artifacts, exact = Artifacts(stages, exported), exported.precision == "float32"
     reference = artifacts.add_portable(
         options.tolerance.float32 if exact else options.tolerance.float16
@@ -120,9 +120,11 @@ def _export(stages: Stages, options: Options) -> m.Exported:
         seconds=EFFORTS[options.effort].samples,
     )
     exported = stages.run(Place("export"), request, [*map(Path, EXPORT_FILES)])
-    if exported.task.name not in TASKS or exported.task.serving.get("input") not in (
-        None,
-        *READERS,
+    row, reader = TASKS.get(exported.task.name), exported.task.serving.get("input")
+    if (
+        not row
+        or reader not in (None, *READERS)
+        or not {m.MAIN} <= {*exported.graphs} <= {*row.graphs}
     ):
         raise StageError("export", "The export names a task that onnxd lacks.", "Drop it again.")
     # The daemon copies these into the version, on the word of a worker that may have run code.

@@ -20,7 +20,7 @@ from onnxd.messages import (
     StageError,
     asset_name,
 )
-from onnxd.outbox import report
+from onnxd.outbox import genai, report
 from onnxd.outbox.manifest import write_manifest
 from onnxd.outbox.run_py import write_run_py
 from onnxd.search.winner import has_shared_form
@@ -80,6 +80,7 @@ def finalize(stages: Stages, exported: Exported, manifest: Manifest) -> Path:
     # A sparse file costs a worker nothing, and would cost the daemon hours.
     check_size(stages, "The version holds", total_bytes(folder))
     write_run_py(folder, exported.task, (own.session for own in manifest.artifacts.values()))
+    genai.write_config(folder, manifest)
     report.write_report(folder, manifest)
     files = {
         path.relative_to(folder).as_posix(): file_digest(path, stages.heartbeat)

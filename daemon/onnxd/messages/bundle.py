@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any, Literal, Self
 
 CPU = "CPUExecutionProvider"
-MAIN = "model.onnx"
+MAIN, DECODER, ENCODER = "model.onnx", "decoder.onnx", "encoder.onnx"
 Level = Literal["disabled", "basic", "extended", "all"]
 
 
@@ -31,11 +31,17 @@ class Bundle:
     def cache(self) -> Path:
         return Path(self.folder, "cache")
 
+    @property
+    def generates(self) -> bool:
+        """Then all graphs share one weights file, and model.onnx is only carried along."""
+        return self.graphs[0] == DECODER and MAIN in self.graphs
+
     def at(self, folder: str) -> Self:
         return replace(self, folder=folder)
 
     def in_ort_format(self) -> Self:
-        return replace(self, graphs=tuple(f"{path.stem}.ort" for path in self.paths))
+        paths = [Path(MAIN)] if self.generates else self.paths  # Each would hold the weights again.
+        return replace(self, graphs=tuple(f"{path.stem}.ort" for path in paths))
 
     def files(self) -> list[Path]:
         """The graphs and weights that are on disk."""

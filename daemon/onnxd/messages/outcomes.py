@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from onnxd.messages.bundle import Port, Session
+from onnxd.messages.bundle import MAIN, Port, Session
 from onnxd.messages.results import Measurement
 
 Evidence = Literal["real", "synthetic", "none"]
@@ -77,6 +77,7 @@ class Exported(ExportFacts):
     versions: dict[str, str]
     # The judging samples are also there in batches of this size, as the split "wide".
     wide_batch: int = 0
+    graphs: tuple[str, ...] = (MAIN,)
 
 
 @dataclass(frozen=True)
@@ -110,6 +111,8 @@ class Timing:
     speedup: float | None
     speedup_low: float | None
     speedup_high: float | None
+    # The task's own, such as tokens per second, with the baseline's as their `source_value`.
+    metrics: tuple[Measurement, ...] = ()
 
 
 @dataclass(frozen=True)

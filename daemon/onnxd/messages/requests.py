@@ -103,6 +103,7 @@ class MeasureSensitivity(Request[outcomes.Sensitivity]):
     """Measure what quantizing each layer of the main graph alone does to its outputs."""
 
     bundle: Bundle
+    recipe: str
     settings: dict[str, Any]
     libraries: tuple[str, ...]
     seconds: float
@@ -194,4 +195,6 @@ class Prove(Request[outcomes.Proof]):
     artifact: str
     session: Session
     tolerance: float
+    # For a generator's model.onnx, which no recipe changes.
+    exact_tolerance: float
     benchmark: Benchmark | None = None

@@ -14,6 +14,7 @@ Row = Mapping[str, Any]
 # A miss is near up to this many times the loss that its bound allows.
 _NEAR = 3
 _EXAMPLES = {"text": '["A text.", "Another."]', "image": '["photo.jpg"]'}
+_EXAMPLES |= {"prompt": '"Once upon a time"', "ids": "[1, 2, 3]", "audio": '"speech.wav"'}
 
 
 def printable(text: object, keep: str = "") -> str:
@@ -69,6 +70,16 @@ def with_certainty(found: Row) -> str:
         if end is None or found["value"] is None
         else f"{text} (at {word} {figure(metric, end)})"
     )
+
+
+def quality(row: Row) -> str:
+    return ", ".join(with_certainty(own) for own in row["metrics"] if METRICS[own["metric"]].reads)
+
+
+def pace(row: Row) -> str:
+    """The task's own timings."""
+    timings = (own for own in row["metrics"] if not METRICS[own["metric"]].reads)
+    return ", ".join(map(with_certainty, timings))
 
 
 def leading(measurements: Iterable[Row]) -> Row | None:
@@ -154,8 +165,8 @@ def verdict(winner: Row) -> str:
     else:
         inputs = "real samples" if winner["evidence"] == "real" else "made-up inputs only"
         proof = f"and matches the source on {inputs}"
-    pace = f"takes {duration(winner['p50_ms'])}, {gain(winner)}"
-    return f"On {winner['provider']}, {winner['variant']} {pace}, {proof}."
+    took = f"takes {duration(winner['p50_ms'])}, {gain(winner)}"
+    return f"On {winner['provider']}, {winner['variant']} {took}, {proof}."
 
 
 def snippet(folder: str, manifest: Manifest) -> str:

@@ -23,6 +23,9 @@ READERS: dict[str, tuple[tuple[str, ...], ...]] = {
     "rows": ((), ()),
     "text": (("text",), ("tokenizers",)),
     "image": (("images",), ("pillow",)),
+    "ids": ((), ()),
+    "prompt": ((), ("tokenizers", "jinja2")),
+    "audio": ((), ("tokenizers", "soundfile")),
 }
 
 

@@ -186,6 +186,9 @@ class CudaDevice(Device):
     def name(self) -> str:
         return Gpu(device_id(self.settings)).name()
 
+    def place(self) -> tuple[str, int]:
+        return "cuda", device_id(self.settings)
+
     def providers(self, options: dict[str, str]) -> list[tuple[str, dict[str, str]]]:
         if self.settings["pinned"]:
             options["user_compute_stream"] = str(self.transfers().gpu.stream.value)

@@ -79,7 +79,9 @@ if __name__ == "__main__" and sys.argv[1:]:
     if not _model.serving:
         sys.exit("This version has no method for its inputs. Import it, and call load().run().")
     _answer = _model.command(sys.argv[1:])
-    print(json.dumps(_answer, ensure_ascii=False, default=lambda array: array.tolist()))
+    if not isinstance(_answer, str):
+        _answer = json.dumps(_answer, ensure_ascii=False, default=lambda array: array.tolist())
+    print(_answer)
 elif __name__ == "__main__":
     _manifest = json.loads((_FOLDER / "manifest.json").read_bytes())
     print(f"{_manifest['model']}, version {_manifest['version']}")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import platform
 import shutil
@@ -58,6 +59,10 @@ class Device:
             if (feature in cpu_features()) != needed:
                 return f"a processor {'with' if needed else 'without'} {feature}"
         return None
+
+    def place(self) -> tuple[str, int]:
+        """Where its arrays lie, as the runtime names it."""
+        return "cpu", 0
 
     def providers(self, options: dict[str, str]) -> list[tuple[str, dict[str, str]]]:
         return [(self.settings["provider"], options)]
@@ -135,44 +140,71 @@ class Model:
         self.cache: Path | None = None
         # The version's folder, and what its manifest says of the task's method.
         self.root, self.serving = path.parent.parent, dict[str, Any]()
-        self._device, more = _device(settings), {}
+        self.device, self._options = _device(settings), options
         self._graphs: dict[str, Model] = {}
-        if settings["cache_option"]:
+        self.open()
+
+    def open(self) -> None:
+        """Start the sessions whose failure `load` must see."""
+        _ = self.session
+
+    @functools.cached_property
+    def session(self) -> Any:
+        more = {}
+        if option := self.settings["cache_option"]:
             # A copy, because a provider may write to its cache, and a version never changes.
             scratch = tempfile.mkdtemp(prefix="onnxd-")
             weakref.finalize(self, shutil.rmtree, scratch)
-            self.cache = Path(shutil.copytree(path.parent / "cache", Path(scratch, "cache")))
-            more[settings["cache_option"]] = str(self.cache)
-        self.session = self._device.open(path, options, more)
-        self.inputs = [port.name for port in self.session.get_inputs()]
-        self.outputs = [port.name for port in self.session.get_outputs()]
-        self._ports = self.session.get_inputs()
-        self._doubles = [port.name for port in self._ports if port.type == "tensor(double)"]
-        metadata = self.session.get_modelmeta().custom_metadata_map
-        self.defaults: dict[str, int] = json.loads(metadata.get(DEFAULTS, "{}"))
+            self.cache = Path(shutil.copytree(self.path.parent / "cache", Path(scratch, "cache")))
+            more[option] = str(self.cache)
+        return self.device.open(self.path, self._options, more)
+
+    @functools.cached_property
+    def inputs(self) -> list[str]:
+        return [port.name for port in self.session.get_inputs()]
+
+    @functools.cached_property
+    def outputs(self) -> list[str]:
+        return [port.name for port in self.session.get_outputs()]
+
+    @functools.cached_property
+    def metadata(self) -> dict[str, str]:
+        return dict(self.session.get_modelmeta().custom_metadata_map)
+
+    @functools.cached_property
+    def defaults(self) -> dict[str, int]:
+        return dict(json.loads(self.metadata.get(DEFAULTS, "{}")))
+
+    @functools.cached_property
+    def _doubles(self) -> list[str]:
+        return [port.name for port in self.session.get_inputs() if port.type == "tensor(double)"]
 
     def run(self, inputs: Mapping[str, Any], device_outputs: bool = False) -> dict[str, Any]:
         """Outputs by name. On a GPU, inputs may be device arrays, and on request outputs are."""
         if self.defaults:
-            inputs = with_defaults(inputs, self._ports, self.defaults)
+            inputs = with_defaults(inputs, self.session.get_inputs(), self.defaults)
         for name in self._doubles:
             if getattr(inputs.get(name), "dtype", None) == np.float32:
                 inputs = {**inputs, name: inputs[name].astype(np.float64)}
-        return self._device.run(self, inputs, device_outputs)
+        return self.device.run(self, inputs, device_outputs)
 
     def graph(self, role: str) -> Model:
-        """Another graph of the same artifact, such as "encoder", opened on first use."""
+        """A graph of the same artifact, such as "encoder", opened on first use."""
+        if role == self.path.stem:
+            return self
         if role not in self._graphs:
-            self._graphs[role] = Model(self.path.with_stem(role), self.settings, self.provider)
+            path = self.path.with_stem(role)
+            path = path if path.exists() else path.with_suffix(".onnx")
+            self._graphs[role] = Model(path, self.settings, self.provider)
         return self._graphs[role]
 
     def pinned(self, shape: Sequence[int], dtype: Any = np.float32) -> Any:
         """An empty array in pinned memory. Filled and passed to `run`, it saves a copy."""
-        return self._device.transfers().pinned(shape, dtype)
+        return self.device.transfers().pinned(shape, dtype)
 
     def to_device(self, array: Any) -> Any:
         """A copy of a host array on the model's GPU."""
-        return self._device.transfers().to_device(array)
+        return self.device.transfers().to_device(array)
 
 
 # By task, the class with its methods.

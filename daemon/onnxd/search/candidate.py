@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from dataclasses import asdict, dataclass, field, replace
+from statistics import geometric_mean
 from typing import Any
 
 from onnxd import messages as m
+from onnxd.catalog.metrics import METRICS
 from onnxd.catalog.recipes import RECIPES, Recipe
 
 BASELINE = "baseline"
@@ -75,6 +77,16 @@ class Candidate:
         return self.timing.speedup or 1 / self.timing.p50_ms  # The latter if no baseline runs.
 
     @property
+    def merit(self) -> float:
+        """Its speedup, or the geometric mean of those in the timings that its task has."""
+        ratios = [
+            (own.value / own.source_value) ** (1 if METRICS[own.metric].higher_is_better else -1)
+            for own in (self.timing.metrics if self.timing else ())
+            if own.value and own.source_value
+        ]
+        return geometric_mean(ratios) if ratios else self.speedup
+
+    @property
     def gains(self) -> bool:
         return self.timing is not None and m.is_gain(self.timing.speedup_low)
 
@@ -98,7 +110,9 @@ class Candidate:
             for prefix, startup in starts.items():
                 row |= {prefix + k: v for k, v in asdict(startup).items()} if startup else {}
         if self.evaluation:
-            row |= self.evaluation.columns() | {"metrics": self.evaluation.metrics}
+            row |= self.evaluation.columns() | {
+                "error": self.evaluation.error or row.get("error", 0)
+            }
         row["evidence"] = exported.evidence if self.tried or self.evaluation else None
         reason = self.reason
         if self.status == "published" and self.converted.obstacle:
@@ -106,11 +120,17 @@ class Candidate:
         if self.status == "published" and self.tried and self.tried.compiles_again:
             reason += "; its runtime compiles again at each load, despite the cache"
         first = m.Result(provider, self.plan.name, self.status, reason, host, **row)
+        scores = self.evaluation.metrics if self.evaluation else ()
+
+        def timed(timing: m.Timing | None) -> m.Result:
+            own: dict[str, Any] = vars(timing) if timing else {"metrics": ()}
+            return replace(replace(first, **own), metrics=scores + own["metrics"])
+
         if not self.proof or not self.proof.timings:
-            return [replace(first, **asdict(self.timing)) if self.timing else first]
+            return [timed(self.timing)]
         proof = self.proof
         opt, *others = (
-            replace(first, **asdict(timing), device_p50_ms=proof.device_p50_ms.get(timing.shape))
+            replace(timed(timing), device_p50_ms=proof.device_p50_ms.get(timing.shape))
             for timing in proof.timings
         )
         profiles: dict[str, Any] = {

@@ -30,6 +30,9 @@ _MIN_FIRST_ERROR = 0.36
 _LEAD = 0.85
 # Below this, other settings are not worth their time.
 _SAFE = 0.7
+# Past this, so few of a generator's layers could keep a form that it would gain nothing.
+_HOPELESS = 4
+_ON_TUNING = ", on the tuning samples"
 
 
 def _settings(search: Search) -> dict[str, dict[str, Any]]:
@@ -63,14 +66,28 @@ def explore_int8(search: Search, base: Plan) -> None:
     best, *worse = tuned
     for candidate in worse:
         candidate.end("rejected", f"not clearly better on the tuning samples than {best.plan.name}")
+    _settle(search, best)
 
+
+def explore_form(search: Search, plan: Plan) -> None:
+    """A recipe with no settings to choose. Its layers may fall back on a finer form."""
+    tuned = _tune(search, plan)
+    if tuned.status == "skipped" and tuned.evaluation:
+        if _budget_used(tuned) > _HOPELESS:
+            assert tuned.evaluation
+            tuned.end("rejected", phrases.refusal(tuned.evaluation, _ON_TUNING))
+        else:
+            _settle(search, tuned)
+
+
+def _settle(search: Search, best: Candidate) -> None:
+    """Judge it as it is if it has a chance, and else with some layers kept out."""
     if (budget_used := _budget_used(best)) <= _HOPEFUL:
         add_float(search, search.attempt(best.plan, always=True))
     else:
         assert best.evaluation
-        where = ", on the tuning samples"
-        estimate = f"{budget_used:.1f} times the error that the gate allows{where}"
-        best.end("rejected", phrases.refusal(best.evaluation, where) or estimate)
+        estimate = f"{budget_used:.1f} times the error that the gate allows{_ON_TUNING}"
+        best.end("rejected", phrases.refusal(best.evaluation, _ON_TUNING) or estimate)
         share = min(max(_AIM / budget_used, _MIN_FIRST_ERROR), _NEXT_ERROR)
         mixed = _mix(search, best.plan, share, search.effort.finalists)
         # With no mixture to try, an estimate alone should not have the last word.
@@ -100,7 +117,8 @@ def _mix(search: Search, plan: Plan, share: float, finalists: int) -> Candidate 
     for _ in range(finalists):
         kept = float_layers(sensitivity, share, at_least=len(kept) + 1)
         settings = last.settings | {"float_layers": kept}
-        candidate = search.attempt(base.then(_INT8, f"int8-mixed{len(kept)}", **settings))
+        name = f"{last.recipe}-mixed{len(kept)}"
+        candidate = search.attempt(base.then(RECIPES[last.recipe], name, **settings))
         if not _worth_more_float(search, candidate):
             break
         last = (
@@ -139,7 +157,11 @@ def _tune(search: Search, plan: Plan) -> Candidate:
 
 
 def _sensitivity(search: Search, base: Plan, plan: Plan) -> m.Sensitivity | None:
-    mixed, seconds = Plan("+".join([*base.applied, "int8-mixed"])), search.effort.sensitivity
+    last = plan.steps[-1]
+    mixed, seconds = (
+        Plan("+".join([*base.applied, f"{last.recipe}-mixed"])),
+        search.effort.sensitivity,
+    )
     if search.seconds_left < 1.5 * seconds:
         search.skip(mixed, 'too little time was left; effort = "thorough" has more')
         return None
@@ -147,7 +169,9 @@ def _sensitivity(search: Search, base: Plan, plan: Plan) -> m.Sensitivity | None
         bundle, libraries = search.build(Candidate(base, "")), search.session.libraries
         assert bundle
         bounds = search.options.accuracy.gate().bounds
-        request = m.MeasureSensitivity(bundle, plan.steps[-1].settings, libraries, seconds, bounds)
+        request = m.MeasureSensitivity(
+            bundle, last.recipe, last.settings, libraries, seconds, bounds
+        )
         return search.stages.run(search.place("sensitivity", plan), request, bundle.paths)
     except StageError as error:
         search.add(mixed).end("failed", search.stages.record_failure(error).message)

@@ -17,10 +17,10 @@ def explore(search: Search, last_winner: Plan | None) -> None:
         return
     baseline = search.attempt(Plan(), always=True)
     if searching:
-        _SEARCHES[search.traits.search](search)
+        (_for_generator if search.portable.generates else _SEARCHES[search.traits.search])(search)
     elif search.effort.search:
         search.skip(Plan("search"), "the outputs prove nothing, so only the baseline is offered")
-    searching = searching and search.traits.tries_levels
+    searching = searching and search.traits.tries_levels and not search.portable.generates
     for level in ("extended", "basic", "disabled") if searching or not baseline.passed else ():
         needed = not any(candidate.passed for candidate in search.candidates)
         plan = Plan().then(RECIPES[f"level-{level}"])
@@ -34,7 +34,7 @@ def _still_wins(search: Search, plan: Plan) -> bool:
     if plan.name == BASELINE or not all(search.allows(recipe, plan) for recipe in quantized):
         return False
     candidate = search.attempt(plan)
-    if plan.steps and plan.steps[-1].recipe == "int8":
+    if quantized:
         candidate = mixed_precision.add_float(search, candidate)
     if wins := candidate.passed and candidate.gains:
         search.skip(Plan("search"), "it started from this architecture's last winner")
@@ -92,6 +92,17 @@ def _stack(search: Search) -> None:
             search.attempt((plan if recipe.stacks else Plan()).then(recipe))
     for part in chain:
         search.once(part)
+
+
+def _for_generator(search: Search) -> None:
+    plan = Plan()
+    for recipe in search.traits.generator_recipes:
+        if not search.allows(recipe, plan):
+            continue
+        if recipe.loss == "quantized":
+            mixed_precision.explore_form(search, plan.then(recipe))
+        elif search.attempt(plan.then(recipe)).passed:
+            plan = plan.then(recipe)
 
 
 _SEARCHES: dict[str, Callable[[Search], None]] = {

@@ -27,6 +27,8 @@ from onnxd.store.queue import Place
 log = structlog.get_logger()
 
 MIN_TUNING = 4
+# A task's own timings have no interval, and a first look at them is this far off.
+_PACE_NOISE = 1.1
 # Without VNNI, int8 weights from elsewhere saturate on some inputs, which a probe may not meet.
 _UNSIGNED = {"session.x64quantprecision": "1"}
 
@@ -51,13 +53,16 @@ class Search:
         if exported.precision == "quantized":
             self.session = replace(self.session, config=_UNSIGNED | self.session.config)
         self.traits = provider_of(self.session)
-        self._portable = m.Bundle(PORTABLE, TASKS[exported.task.name].graphs)
+        self.portable = m.Bundle(PORTABLE, exported.graphs)
+        weight = TASKS[exported.task.name].sample_weight
+        self._min_samples = math.ceil(options.accuracy.min_samples / weight)
         self.candidates: list[Candidate] = []
         self._reference, self._failed_at = reference, 0
         limits = {"opset": facts.opset, "ir_version": facts.ir_version}
         too_new = exported.opset > facts.opset or exported.ir_version > facts.ir_version
         self._first_steps = (Step("lowered", limits),) if too_new else ()
-        self._end = self._clock() + self.effort.search
+        # One call of a generator is 64 runs, and takes seconds.
+        self._end = self._clock() + self.effort.search * (1 + self.portable.generates)
         self._built: dict[str, tuple[m.Bundle, m.Built]] = {}
 
     @functools.cached_property
@@ -90,7 +95,7 @@ class Search:
 
     def runnable(self, candidate: Candidate) -> m.Runnable:
         assert candidate.tried
-        return m.Runnable(self._portable.at(candidate.folder), candidate.tried.session)
+        return m.Runnable(self.portable.at(candidate.folder), candidate.tried.session)
 
     def _clock(self) -> float:
         """It stands still while something else has the machine."""
@@ -114,8 +119,8 @@ class Search:
 
     def _lack_of_samples(self) -> str:
         exported, drop = self.exported, self.stages.job.drop
-        needed = self.options.accuracy.min_samples
-        enough = f"drop {needed + needed // 4} or more"
+        needed = self._min_samples
+        enough = f"drop {max(needed + needed // 4, 5 * MIN_TUNING)} or more"
         if not exported.judge_samples:
             in_folder = "/" in drop.source or drop.kind == "pretrained"
             name = "" if in_folder else drop.model
@@ -185,8 +190,10 @@ class Search:
 
     def may_win(self, candidate: Candidate) -> bool:
         """Whether its timing leaves room for it to be the fastest."""
-        others = [c.timing for c in self.candidates if c.passed and c is not candidate]
-        to_beat = max([NOISE, *(timing.speedup_low or 0 for timing in others if timing)])
+        others = [c for c in self.candidates if c.passed and c is not candidate]
+        if candidate.timing and candidate.timing.metrics:
+            return all(candidate.merit * _PACE_NOISE > other.merit for other in others)
+        to_beat = max([NOISE, *(c.timing.speedup_low or 0 for c in others if c.timing)])
         return candidate.timing is None or (candidate.timing.speedup_high or math.inf) > to_beat
 
     def _worth_judging(self, candidate: Candidate) -> bool:
@@ -197,7 +204,7 @@ class Search:
 
     def build(self, candidate: Candidate) -> m.Bundle | None:
         """The candidate's graphs, or None if its last recipe had nothing to do."""
-        bundle, plan = self._portable, candidate.plan
+        bundle, plan = self.portable, candidate.plan
         chain = (*self._first_steps, *plan.steps)
         for count, step in enumerate(chain, 1):
             key = digest([asdict(step) for step in chain[:count]])[:16]
@@ -220,7 +227,7 @@ class Search:
         options = plan.settings(self.session).provider_options.items()
         return plan.losses - {"exact"} | ({"half"} if options & self.traits.half else set())
 
-    def _tolerance(self, plan: Plan) -> float:
+    def tolerance(self, plan: Plan) -> float:
         tolerance, losses = self.options.tolerance, self._losses(plan)
         if "quantized" in losses:
             return m.QUANTIZED_TOLERANCE
@@ -232,7 +239,7 @@ class Search:
 
     def _trial(self, candidate: Candidate, bundle: m.Bundle) -> None:
         plan, folder = candidate.plan, candidate.folder
-        candidate.tolerance, model = self._tolerance(plan), self._compiled(plan, bundle, folder)
+        candidate.tolerance, model = self.tolerance(plan), self._compiled(plan, bundle, folder)
         first_look = m.Benchmark((), self.baseline, self.effort.screen, "rough")
         request = m.Trial(model, folder, candidate.tolerance, first_look)
         files = [*bundle.paths, *bundle.at(folder).paths]
@@ -252,7 +259,7 @@ class Search:
         """Hold it to the gate on the judging samples: a `lossy` one on many, others on a few."""
         seconds = min(self.effort.judge, self.seconds_left) if lossy else self.effort.samples
         # However late, a finalist meets the samples that an earlier one has failed on.
-        count = max(self.options.accuracy.min_samples, self._failed_at) if lossy else 1
+        count = max(self._min_samples, self._failed_at) if lossy else 1
         plan, model, where = candidate.plan, self.runnable(candidate), ""
         found = self.evaluate(plan, model, "judge", seconds, count)
         if found.passed and self.exported.wide_batch and candidate.facts.get("shared_scales"):
@@ -280,7 +287,7 @@ class Search:
             if candidate.plan.name == BASELINE:
                 return 2, 0
             group = 3 if candidate.speedup <= NOISE else int(candidate not in close)
-            return group, -candidate.speedup
+            return group, -candidate.merit
 
         return sorted(passed, key=order)
 

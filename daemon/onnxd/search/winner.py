@@ -5,7 +5,7 @@ from dataclasses import asdict, replace
 from pathlib import Path
 
 from onnxd import messages as m
-from onnxd.catalog.tasks import TASKS, UNKNOWN
+from onnxd.catalog.tasks import UNKNOWN
 from onnxd.executors.stages import Stages
 from onnxd.messages import PORTABLE, VERSION, StageError
 from onnxd.outbox import manifest, phrases
@@ -18,13 +18,13 @@ from onnxd.store.queue import Place
 def has_shared_form(drop: m.Drop, exported: m.Exported) -> bool:
     """Whether Hugging Face's tools could load the version, given a graph where they look."""
     has_config = any(m.asset_name(asset) == Path("config.json") for asset in drop.assets)
-    return has_config and not exported.libraries and len(TASKS[exported.task.name].graphs) == 1
+    return has_config and not exported.libraries and len(exported.graphs) == 1
 
 
 class Artifacts:
     def __init__(self, stages: Stages, exported: m.Exported) -> None:
         self.stages, self.exported = stages, exported
-        self.folder, self._graphs = stages.folder / VERSION, TASKS[exported.task.name].graphs
+        self.folder, self._graphs = stages.folder / VERSION, exported.graphs
         self.entries: dict[str, m.Artifact] = {}
 
     def _prove(self, place: Place, plan: Plan, request: m.Prove) -> m.Proof:
@@ -46,7 +46,7 @@ class Artifacts:
 
         def proven(level: m.Level) -> m.Session:
             session = m.Session(optimization=level, libraries=self.exported.libraries)
-            request = m.Prove("portable", session, tolerance)
+            request = m.Prove("portable", session, tolerance, tolerance)
             self._prove(Place("verify", "portable", "plain"), Plan("plain"), request)
             return session
 
@@ -93,7 +93,9 @@ class Artifacts:
                 candidate.converted = self.stages.run(search.place("convert", plan), convert)
             (self.folder / name).parent.mkdir(parents=True, exist_ok=True)
             (self.stages.folder / candidate.folder).rename(self.folder / name)
-            request = m.Prove(name, model.session, candidate.tolerance, final)
+            request = m.Prove(
+                name, model.session, candidate.tolerance, search.tolerance(Plan()), final
+            )
             proof = self._prove(search.place("prove", plan), plan, request)
         except StageError as error:
             candidate.end("failed", self.stages.record_failure(error).message)

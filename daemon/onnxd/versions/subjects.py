@@ -121,7 +121,9 @@ def _version(config: Config, folder: Path) -> Subject:
         libraries = tuple(str(folder / library) for library in artifact.session.libraries)
         # The plain model is timed as the winner was.
         session = replace(artifact.session, libraries=libraries, threads=options.threads or 0)
-        runnable = _runnable(manifest.bundle(name).at(str(folder / name)), session)
+        bundle = manifest.bundle(name).at(str(folder / name))
+        # Only model.onnx takes the same inputs as a lone file or an older version.
+        runnable = _runnable(m.Bundle(bundle.folder) if bundle.generates else bundle, session)
         if name == "portable":
             entries.append(Entry(name, "cpu", runnable))
         else:  # A winner lies in <provider>, and the others in variants/<provider>/<variant>.

@@ -72,6 +72,7 @@ def explained(kind: str, what: str, hint: str) -> Iterator[None]:
 _EXTRAS = {
     "transformers": "huggingface",
     "peft": "huggingface",
+    "soundfile": "huggingface",
     "PIL": "vision",
     "torchvision": "vision",
     "timm": "vision",

@@ -45,7 +45,7 @@ def test_transfers_take_any_shape_from_any_thread_and_keep_earlier_answers(pinne
         answers = list(pool.map(lambda x: model.run({"features": x})["logits"], inputs))
     for x, answer in zip(inputs, answers, strict=True):
         assert_close(answer, run(perceptron(), features=x)[0])
-    assert len(model._device.transfers().graphs) == runtime.MAX_GRAPHS
+    assert len(model.device.transfers().graphs) == runtime.MAX_GRAPHS
 
 
 def test_a_view_keeps_its_pinned_block_and_hoarding_is_bounded(pinned, monkeypatch):
@@ -53,9 +53,9 @@ def test_a_view_keeps_its_pinned_block_and_hoarding_is_bounded(pinned, monkeypat
     model, inputs = pinned(), [normal(2, 32, seed=seed) for seed in range(20)]
     for x in inputs:
         model.run({"features": x})
-    assert model._device.transfers().host.total == 256
+    assert model.device.transfers().host.total == 256
     views = [model.run({"features": x})["logits"][1] for x in inputs]
-    assert model._device.transfers().host.total == 2048
+    assert model.device.transfers().host.total == 2048
     for x, view in zip(inputs, views, strict=True):
         assert_close(view, run(perceptron(), features=x)[0][1])
 

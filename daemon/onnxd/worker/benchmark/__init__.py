@@ -2,8 +2,10 @@
 
 import functools
 from collections.abc import Sequence
+from dataclasses import replace
 
 from onnxd.messages import Benchmark, Benchmarked
+from onnxd.worker import tasks
 from onnxd.worker.benchmark import timing
 from onnxd.worker.errors import brief
 from onnxd.worker.evaluate.loading import Loaded
@@ -30,6 +32,11 @@ def benchmark(
     axes = reference.rules.batch_axes
     measure = functools.partial(timing.measure, baseline, calls, batch_axes=axes)
     timings = measure(opt.feeds, request.seconds, enough, request.min_runs, request.min_rounds)
+    pace = tasks.load(task).timings
+    timings = [
+        replace(t, metrics=pace(c, baseline, opt.feeds))
+        for t, c in zip(timings, calls, strict=True)
+    ]
     # Only reported, so a slow model gets a wide interval, not a long wait.
     for probe in others if final else ():
         timings += measure(probe.feeds, request.seconds / 20, min_rounds=2)

@@ -15,8 +15,6 @@ from onnxd.worker.benchmark import timing
 from onnxd.worker.errors import brief
 from onnxd.worker.values import Values
 
-_PROFILED_RUNS = 5
-
 
 def resident_ms(model: Any, feeds: Values) -> float | None:
     """The time with inputs and outputs that stay on the GPU, where their types can."""
@@ -41,8 +39,8 @@ def by_operator(
     plain = {k: v for k, v in settings["provider_options"].items() if k != "enable_cuda_graph"}
     settings = {**settings, "provider_options": plain, "pinned": False}
     model = Model(path, settings, options=options)
-    for _ in range(_PROFILED_RUNS):
-        tasks.load(task).drive(model)(feeds)
+    for own in (runs := tasks.load(task).profiled(feeds)):
+        tasks.load(task).drive(model)(own)
     profile = Path(model.session.end_profiling()).replace(folder / "profile.json")
     # Names of nodes are written unescaped.
     events = json.loads(profile.read_bytes(), strict=False)
@@ -55,7 +53,7 @@ def by_operator(
     spent: dict[tuple[str, str], list[float]] = defaultdict(list)
     for (operator, provider, _name), micros in durations.items():
         # The median leaves out the first run; a node in a loop runs more than once in each.
-        spent[operator, provider].append(median(micros) * len(micros) / _PROFILED_RUNS / 1000)
+        spent[operator, provider].append(median(micros) * len(micros) / len(runs) / 1000)
     total = sum(map(sum, spent.values())) or 1
     return tuple(
         OperatorTime(*key, len(nodes), sum(nodes), sum(nodes) / total)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from onnxd.files import digest
 from onnxd.messages import WORK, Evaluate, Evaluation, StageError
-from onnxd.worker import values
+from onnxd.worker import tasks, values
 from onnxd.worker.errors import explained
 from onnxd.worker.evaluate.loading import Loaded
 from onnxd.worker.evaluate.score import Score
@@ -56,7 +56,7 @@ def _outputs(
             if request.reference != request.candidate:
                 with explained("incompatible", "the other model fails on the samples", ""):
                     reference = reference or Loaded(request.reference, task)
-                    expected = reference.run(batch.feeds)
+                    expected = reference.run(tasks.load(task).at_once(batch.feeds))
             if sum(leaf.nbytes for leaf in values.leaves(list(expected.values()))) < _MAX_CACHED:
                 values.save(cache, expected)
         if not candidate.adapter and not expected.keys() <= actual.keys():

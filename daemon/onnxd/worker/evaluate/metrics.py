@@ -85,6 +85,26 @@ def rank_correlation(answer: Answer) -> float:
     return cosine(Answer("", "", a, b))
 
 
+def token_agreement(answer: Answer) -> bool:
+    return bool(answer.source.argmax() == answer.candidate.argmax())
+
+
+def kl(answer: Answer) -> float:
+    """In nats, from the logarithms of two distributions."""
+    gaps = np.exp(answer.source) * (answer.source - answer.candidate)
+    return max(float(gaps.sum(dtype=np.float64)), 0)
+
+
+def word_error(answer: Answer) -> tuple[int, int]:
+    """The edit distance, and how many words the source has."""
+    row = list(range(len(answer.candidate) + 1))
+    for word in answer.source:
+        above, row = row, [row[0] + 1]
+        for place, other in enumerate(answer.candidate):
+            row.append(min(above[place] + (word != other), above[place + 1] + 1, row[-1] + 1))
+    return row[-1], len(answer.source)
+
+
 # Against the labels, these give the candidate's figure and then the source's.
 
 

@@ -18,7 +18,7 @@ from onnxd.worker.values import Array, Values
 
 # An output, and the kind of answer that was read from it.
 _Reading = tuple[str, str]
-_MIN_QUERIES = 20
+_MIN_QUERIES, _MIN_TOKENS = 20, 200
 
 
 class Score:
@@ -114,6 +114,8 @@ class Score:
             return f"the samples give its {lead.words} nothing to measure"
         if lead.reads == "ranking" and found[lead].samples < _MIN_QUERIES:
             return f"{found[lead].samples} queries are too few; {_MIN_QUERIES} must be ranked"
+        if (steps := found.get(METRICS["kl"])) and steps.samples < _MIN_TOKENS:
+            return f"the source's answers hold {steps.samples} tokens, and {_MIN_TOKENS} are needed"
         tallies = self._values[METRICS["class_recall"]].values() if lead.reads == "classes" else ()
         if any(len({name for name, _ in tally}) < 2 for tally in tallies):
             return "the source gives one class on every sample, so they say nothing of the others"

@@ -38,6 +38,15 @@ def proportion(values: Array) -> Estimate:
     return _wilson(float(values.mean()), len(values))
 
 
+# Its count is not that of the samples, so it is never taken for hopeless early.
+token_share = proportion
+
+
+def error_rate(pairs: Array) -> Estimate:
+    errors, words = pairs.sum(axis=0).tolist()
+    return _wilson(min(errors / words, 1), words) if words else Estimate(None)
+
+
 def with_source(pairs: Array) -> Estimate:
     return proportion(pairs[:, 0])._replace(source_value=float(pairs[:, 1].mean()))
 

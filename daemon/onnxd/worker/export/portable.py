@@ -42,7 +42,16 @@ _BREAK_TIES = {"TopK", "ArgMax", "ArgMin", "NonMaxSuppression", "MaxUnpool"}
 
 def export(request: Export) -> Exported:
     gather_assets(request.drop.assets)
-    source, path = open_source(request), Bundle(PORTABLE).main
+    source = open_source(request)
+    if source.generator is None:
+        return _export(request, source)
+    from onnxd.worker.export import generators  # It imports torch.
+
+    return generators.export(request, source, _export)
+
+
+def _export(request: Export, source: Source) -> Exported:
+    path = Bundle(PORTABLE).main
     task = tasks.recognize(first_clues(request, source))
     errors: dict[str, str] = {}
     for strategy, write in tasks.load(task.name).exporters(source):
@@ -174,6 +183,7 @@ class _Verification:
             precision=self.precision,
             operators=dict(self.operators),
             attention_blocks=_attention_blocks(facts),
+            graphs=TASKS[rules.task].graphs,
             size_bytes=Bundle(PORTABLE, TASKS[rules.task].graphs).size(),
             evidence=evidence,
             error=max(errors.values()),

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import onnx_ir as ir
+from onnx_ir.passes import common as passes
 
 from onnxd.worker.graph.protos import LARGE
 from onnxd.worker.values import Array
@@ -21,6 +22,15 @@ def save(model: ir.Model, path: Path) -> None:
         ir.save(model, path, external_data=f"{path.name}.data")
     else:
         ir.save(ir.external_data.load_to_model(model), path)
+
+
+def tidy(model: ir.Model) -> ir.Model:
+    if any(node.domain == MICROSOFT for node in model.graph.all_nodes()):
+        model.opset_imports.setdefault(MICROSOFT, 1)
+    passes.RemoveUnusedNodesPass()(model)
+    passes.TopologicalSortPass()(model)
+    passes.NameFixPass()(model)
+    return model
 
 
 def constant(value: ir.Value | None) -> Array | None:

@@ -21,6 +21,11 @@ def save_optimized(model: Runnable, saved: Bundle) -> tuple[Session, Counter[str
     shutil.rmtree(saved.folder, ignore_errors=True)
     Path(saved.folder).mkdir(parents=True)
     session, nodes = model.session, list[onnx.NodeProto]()
+    if saved.generates:  # Optimized, each graph would hold its own widened copy of the weights.
+        for file in model.bundle.files():
+            shutil.copyfile(file, Path(saved.folder, file.name))
+        graphs = (onnx.load(path, load_external_data=False).graph for path in saved.paths[:-1])
+        return session, Counter(node.op_type for graph in graphs for node in graph.node)
     for graph, target in zip(model.bundle.paths, saved.paths, strict=True):
         options = ort.SessionOptions()
         options.optimized_model_filepath = str(target)
@@ -39,11 +44,12 @@ def save_optimized(model: Runnable, saved: Bundle) -> tuple[Session, Counter[str
 
 
 def save_ort(model: Runnable) -> None:
-    for graph in model.bundle.paths:
+    for target in model.bundle.in_ort_format().paths:
         options = ort.SessionOptions()
-        options.optimized_model_filepath = str(graph.with_suffix(".ort"))
+        options.optimized_model_filepath = str(target)
         options.add_session_config_entry("session.save_model_format", "ORT")
-        sessions.open_model(graph, model.session, options)
+        session = replace(model.session, optimization="disabled")
+        sessions.open_model(target.with_suffix(".onnx"), session, options)
 
 
 def _requirements(nodes: list[onnx.NodeProto]) -> dict[str, Any]:

@@ -2,17 +2,18 @@
 
 import pkgutil
 import shutil
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
 import onnx_ir as ir
-from onnx_ir.passes import common as passes
 
 from onnxd.catalog.recipes import RECIPES
 from onnxd.messages import Build, Built
+from onnxd.runtime.cache import KEEP
 from onnxd.worker.errors import brief, explained
-from onnxd.worker.graph import editing
+from onnxd.worker.graph import editing, weights
 
 # A rewrite returns the changed model and facts about it, or raises NothingToDoError.
 Rewritten = tuple[ir.Model, dict[str, object]]
@@ -25,6 +26,8 @@ class NothingToDoError(Exception):
 
 def build(request: Build) -> Built:
     rewrite: Rewrite = pkgutil.resolve_name(f"{__name__}.{RECIPES[request.recipe].rewrite}")
+    if request.bundle.generates:
+        return _apply_to_generator(rewrite, request)
     built, unchanged = Built(), {}
     for path in request.bundle.paths:
         alone = replace(request, bundle=replace(request.bundle, graphs=(path.name,)))
@@ -39,6 +42,27 @@ def build(request: Build) -> Built:
     return built
 
 
+def _apply_to_generator(rewrite: Rewrite, request: Build) -> Built:
+    """Its layers are numbered through the decoder and on through the encoder."""
+    models = {path.name: ir.load(path) for path in request.bundle.paths}
+    facts, reasons = Counter[str](), []
+    with explained("recipe", "The recipe failed", "Other candidates are not affected."):
+        for name in request.bundle.graphs[:-1]:
+            settings = request.settings | {"first_layer": facts["layers"]}
+            alone = replace(
+                request, bundle=replace(request.bundle, graphs=(name,)), settings=settings
+            )
+            try:
+                models[name], found = rewrite(weights.widened(models[name]), alone)
+                facts.update(found)
+            except NothingToDoError as reason:
+                reasons.append(str(reason))
+        if len(reasons) == len(models) - 1:
+            return Built(reasons[0])
+        weights.save_together(models, Path(request.folder))
+    return Built(None, dict(facts))
+
+
 def _apply(rewrite: Rewrite, request: Build) -> Built:
     try:
         model = ir.load(request.bundle.main)
@@ -50,22 +74,14 @@ def _apply(rewrite: Rewrite, request: Build) -> Built:
             model, facts = rewrite(model, request)
         except NothingToDoError as reason:
             return Built(str(reason))
-        editing.save(tidy(model), request.bundle.at(request.folder).main)
+        editing.save(editing.tidy(model), request.bundle.at(request.folder).main)
     return Built(None, facts)
-
-
-def tidy(model: ir.Model) -> ir.Model:
-    if any(node.domain == editing.MICROSOFT for node in model.graph.all_nodes()):
-        model.opset_imports.setdefault(editing.MICROSOFT, 1)
-    passes.RemoveUnusedNodesPass()(model)
-    passes.TopologicalSortPass()(model)
-    passes.NameFixPass()(model)
-    return model
 
 
 def modernize(model: ir.Model, opset: int = 18) -> ir.Model:
     """Make weights constants, and raise an old opset to the one that the recipes write."""
-    passes.RemoveInitializersFromInputsPass()(model)
+    for value in [own for own in model.graph.inputs if own.is_initializer() and own.name != KEEP]:
+        model.graph.inputs.remove(value)
     model.ir_version = max(model.ir_version, 8)
     if model.opset_imports.get("", opset) < opset:
         from onnxscript import version_converter

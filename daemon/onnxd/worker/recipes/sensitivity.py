@@ -9,7 +9,8 @@ import onnx_ir as ir
 from onnxd.messages import WORK, MeasureSensitivity, Sensitivity
 from onnxd.worker import sessions
 from onnxd.worker.evaluate.score import Score
-from onnxd.worker.recipes import tidy
+from onnxd.worker.graph.editing import tidy
+from onnxd.worker.recipes import rotated_sensitivity
 from onnxd.worker.recipes.int8 import Layers, prepared
 from onnxd.worker.reference.probes import load_rules
 from onnxd.worker.samples.batches import Batch, read_batches
@@ -17,6 +18,8 @@ from onnxd.worker.values import Values
 
 
 def measure(request: MeasureSensitivity) -> Sensitivity:
+    if request.bundle.generates:
+        return rotated_sensitivity.measure(request)
     folder = Path(WORK, "sensitivity")
     folder.mkdir(exist_ok=True)
     base, variant = folder / "base.onnx", folder / "variant.onnx"

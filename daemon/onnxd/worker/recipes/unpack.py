@@ -36,6 +36,17 @@ def _skip_norm(node: ir.Node) -> bool:
     return True
 
 
+def _skip_rms_norm(node: ir.Node) -> bool:
+    add, (data, skip, gain, bias) = Builder(node), _operands(node, 4)
+    if bias or any(map(editing.is_read, node.outputs[1:3])) or add.graph.opset_imports[""] < 23:
+        return False
+    total, epsilon = add("Add", data, skip), node.attributes.get_float("epsilon", 1e-12)
+    editing.substitute(node.outputs[0], add("RMSNormalization", total, gain, epsilon=epsilon))
+    if len(node.outputs) > 3:
+        editing.substitute(node.outputs[3], total)
+    return True
+
+
 def _joined(value: ir.Value | None) -> Array | None:
     """A constant, or a concatenation of constants that was too large to fold."""
     producer = value.producer() if value else None
@@ -71,6 +82,7 @@ def _attention(node: ir.Node) -> bool:
 def unpack(model: ir.Model, _: Build) -> Rewritten:
     model = modernize(model, opset=7)
     rewrites = {"SkipLayerNormalization": _skip_norm, "Attention": _attention}
+    rewrites["SkipSimplifiedLayerNormalization"] = _skip_rms_norm
     fused = [node for node in model.graph if node.domain == MICROSOFT and node.op_type in rewrites]
     if not (count := sum(rewrites[node.op_type](node) for node in fused)):
         raise NothingToDoError("it has no fused operator that is faster apart")

@@ -40,7 +40,7 @@ def learn_floors(
         said = f'The source\'s own "{name}" moves by {floor:.2g} {when}'
         is_signal = any(own.shape[-1:] >= (_MIN_SIGNAL,) for own, _ in pairs[name])
         if floor <= _MAX_FLOOR:
-            rules.floors[name] = _MARGIN * floor
+            rules.floors[name], rules.unstable[name] = _MARGIN * floor, said
             yield f"{said}. That is its noise floor, so its tolerance is {_MARGIN * floor:.2g}."
         elif (
             is_signal

@@ -17,6 +17,7 @@ from onnxd.worker.values import Values
 
 Run = Callable[[Values], Values]
 _FILE = Path(WORK, "reference.npz")
+_FORWARD = Path(WORK, "forward.npz")
 _COPY_TOLERANCE = 1e-4
 _RULES = Path(WORK, "rules.npz")
 
@@ -50,6 +51,15 @@ class Reference:
     # A call of the task's method: the runs that it makes, its arguments and its answer.
     served: list[Probe] = field(default_factory=list)
     call: Values = field(default_factory=dict)
+
+    def save_as_forward(self) -> None:
+        """Set aside those of a generator's model.onnx, which only the final proof needs."""
+        values.save(_FORWARD, [[vars(probe) for probe in self.probes], asdict(self.rules)])
+
+    @classmethod
+    def load_forward(cls) -> Reference | None:
+        probes, rules = values.load(_FORWARD) if _FORWARD.exists() else ([], {})
+        return cls([Probe(**probe) for probe in probes], Rules(**rules)) if probes else None
 
     def save(self) -> None:
         lists = ([vars(probe) for probe in own] for own in (self.probes, self.missing, self.served))

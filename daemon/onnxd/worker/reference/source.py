@@ -42,6 +42,8 @@ class Source(ABC):
     def __init__(self, format: str, name: str) -> None:
         self.format, self.name = format, name
         self.hints = Hints()
+        # The transformers model, if it is one that generates.
+        self.generator: Any = None
         # On the source, and on the graph that was last written.
         self.notes: list[str] = []
         self.export_notes: list[str] = []

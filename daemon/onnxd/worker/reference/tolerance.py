@@ -41,7 +41,7 @@ class Rules:
     nan_reaches: dict[str, list[str]] = field(default_factory=dict)
     # Outputs that have one row for each detected box.
     rows: list[str] = field(default_factory=list)
-    # By noisy output, its own tolerance; those that it applies to as spectrograms; and the rest.
+    # By noisy output, its own tolerance; those that it applies to as spectrograms; and the cause.
     floors: dict[str, float] = field(default_factory=dict)
     spectral: list[str] = field(default_factory=list)
     unstable: dict[str, str] = field(default_factory=dict)

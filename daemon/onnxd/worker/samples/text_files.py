@@ -27,6 +27,8 @@ _HINT = 'Start the file with a header such as "text,label"; the label column is 
 class Row:
     texts: tuple[str, ...]
     label: Any = None
+    # Messages, up to the last that is not the assistant's.
+    chat: Sequence[Record] = ()
 
 
 def read_rows(path: Path, names: Sequence[str] = ()) -> Iterator[Row]:
@@ -35,7 +37,9 @@ def read_rows(path: Path, names: Sequence[str] = ()) -> Iterator[Row]:
         yield from (Row((line.strip(),)) for _, line in tables.lines(path) if line.strip())
         return
     for line, whole in _records(path):
-        for record in _by_passage(whole):
+        if chat := _chat(whole):
+            yield Row(("\n".join(own["content"] for own in chat),), chat=chat)
+        for record in () if chat else _by_passage(whole):
             if not (columns := _text_columns(tuple(record))):
                 problem = f"has no text column among {', '.join(record)}"
                 raise tables.refuse(path, line, problem, 'Name the column "text".')
@@ -44,6 +48,17 @@ def read_rows(path: Path, names: Sequence[str] = ()) -> Iterator[Row]:
                 raise tables.refuse(path, line, problem, "Give each text as a string, by name.")
             if any(texts := tuple(str(record[own] or "").strip() for own in columns)):
                 yield Row(texts, _label(record, names))
+
+
+def _chat(record: Record) -> list[Record]:
+    def is_message(own: Any) -> bool:
+        return isinstance(own, dict) and "role" in own and isinstance(own.get("content"), str)
+
+    lists = (own for own in record.values() if isinstance(own, list) and all(map(is_message, own)))
+    chat = list(next(filter(None, lists), ()))
+    while chat and chat[-1]["role"] == "assistant":
+        chat.pop()
+    return chat
 
 
 def _records(path: Path) -> Iterator[tuple[int, Record]]:
@@ -87,5 +102,5 @@ def _label(record: Record, names: Sequence[str]) -> Any:
 
 @functools.lru_cache
 def _text_columns(header: tuple[str, ...]) -> tuple[str, ...]:
-    options = (*_PAIRS, *((name,) for name in (*_TEXT, "comment_text")))
+    options = (*_PAIRS, *((name,) for name in (*_TEXT, "comment_text", "instruction", "question")))
     return next((names for names in options if all(name in header for name in names)), ())

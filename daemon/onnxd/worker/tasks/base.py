@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from onnxd.messages import Port, Preprocess
+from onnxd.messages import Measurement, Port, Preprocess
 from onnxd.runtime.session import Model
 from onnxd.worker.reference.probes import Run
 from onnxd.worker.reference.source import Source, Strategy
@@ -54,6 +54,17 @@ class BaseTask(ABC):
     def drive(self, model: Model) -> Run:
         """The call that is verified, judged and timed. `model.graph(role)` opens other graphs."""
         return model.run
+
+    def at_once(self, feeds: Values) -> Values:
+        """Feeds that give an exact model's same answers in less time."""
+        return feeds
+
+    def profiled(self, feeds: Values) -> list[Values]:
+        return [feeds] * 5
+
+    def timings(self, run: Any, baseline: Any, feeds: Values) -> tuple[Measurement, ...]:
+        """What two results of `drive` have learnt, while they were timed on `feeds`."""
+        return ()
 
     def readings(self, clues: Clues, port: Port) -> list[str]:
         if not self.needs or clues.measure != "auto":

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from onnxd.catalog.providers import provider_of
-from onnxd.messages import CPU, VERSION, WORK, Proof, Prove, StageError
+from onnxd.messages import CPU, DECODER, VERSION, WORK, Proof, Prove, StageError
 from onnxd.worker import tasks
 from onnxd.worker.benchmark import benchmark, profile
 from onnxd.worker.errors import explained
@@ -30,7 +30,7 @@ def _published(request: Prove, problem: str) -> Iterator[None]:
         raise StageError("mismatch", message, _UNPUBLISHED) from error
 
 
-def _prove_method(model: Any, reference: Reference, tolerance: float) -> None:
+def _prove_method(model: Any, reference: Reference, tolerance: float, is_exact: bool) -> None:
     """The method must make the same runs as at export, and turn the source's outputs into the
     same answer. Each run is verified as a probe is."""
     if not reference.call:
@@ -45,15 +45,17 @@ def _prove_method(model: Any, reference: Reference, tolerance: float) -> None:
         reference.check(replace(probe, expected=compared), real, tolerance)
         return probe.expected
 
-    # The batches that were recorded are the CPU's.
-    twin = copy.copy(model)
-    twin.run, twin.settings = run, {**model.settings, "provider": CPU}
+    twin = model
+    if reference.served:  # The batches that were recorded are the CPU's.
+        twin = copy.copy(model)
+        twin.run, twin.settings = run, {**model.settings, "provider": CPU}
     try:
         answer = getattr(twin, reference.call["method"])(*reference.call["arguments"])
     except ModuleNotFoundError as error:  # A provider's own environment may lack it.
         print(f"The method was proven only on the portable model: {error}")
         return
-    if not same(answer, reference.call["answer"]):
+    # A generator's method is not fed the source's outputs, and a lossy one may pick other tokens.
+    if (reference.served or is_exact) and not same(answer, reference.call["answer"]):
         raise MismatchError("it reads another answer from the same outputs")
 
 
@@ -63,27 +65,38 @@ def prove(request: Prove) -> Proof:
     task, feeds = reference.rules.task, reference.probes[0].feeds
     drive = tasks.load(task).drive
 
+    forward, formats = Reference.load_forward(), ["onnx"]
+    formats += ["ort"] * Path(VERSION, request.artifact, "model.ort").exists()
+
+    def load(format: str) -> Any:
+        return published["load"](request.artifact, format=format)
+
     def verified(format: str) -> tuple[Any, dict[str, float]]:
-        model = published["load"](request.artifact, format=format)
-        with _published(request, f"model.{format} differs from the source"):
+        model, name = load(format), DECODER if forward else f"model.{format}"
+        with _published(request, f"{name} differs from the source"):
             return model, reference.verify(drive(model), request.tolerance, rounds(request.session))
 
+    for format in formats if forward else ():
+        with _published(request, f"model.{format} differs from the source"):
+            forward.verify(load(format).run, request.exact_tolerance)  # type: ignore[union-attr]
     model, errors = verified("onnx")
-    if Path(VERSION, request.artifact, "model.ort").exists():
+    if "ort" in formats and not forward:
         with _published(request, "model.ort differs from model.onnx"):
             reference.require_alike(drive(model), drive(verified("ort")[0]), request.tolerance)
-    with _published(request, "model.onnx fails in its method"):
-        _prove_method(model, reference, request.tolerance)
-    if model.defaults:
+    is_exact = request.tolerance == request.exact_tolerance and request.session.provider == CPU
+    with _published(request, "run.py fails in its method"):
+        _prove_method(model, reference, request.tolerance, is_exact)
+    if not forward and model.defaults:
         given = {name: own for name, own in feeds.items() if name not in model.defaults}
         with explained("mismatch", "It does not run without its optional inputs", _UNPUBLISHED):
             model.run(given)
     if not request.benchmark:
         return Proof(errors)
     timed = benchmark(request.benchmark, [drive(model)], reference)
-    probes = reference.timed() if provider_of(request.session).on_gpu else []
+    probes = reference.timed() if provider_of(request.session).on_gpu and not forward else []
     resident = {p.shape: ms for p in probes if (ms := profile.resident_ms(model, p.feeds))}
     path, settings, plain = model.path, model.settings, request.benchmark.baseline
+    path = path.with_name(DECODER) if forward else path
     del model
     after = profile.by_operator(path, settings, task, feeds, path.parent)
     if not plain or timed.baseline_error:

@@ -61,7 +61,7 @@ def _resize(layer: Any, image: Tensor, target: None = None) -> tuple[Tensor, Non
     # The exporter narrows a lone number too, so these stay vectors.
     limits = torch.tensor([layer.min_size[-1], layer.max_size], dtype=torch.float64)
     scale = (limits / torch.cat([sides.amin(0, True), sides.amax(0, True)])).amin(0, True)
-    size = (sides * scale).long()
+    size: Any = (sides * scale).long()
     return functional.interpolate(image[None], [size[0], size[1]], mode="bilinear")[0], None
 
 

@@ -23,7 +23,7 @@ _AUDIO = ("input_values", "input_features")
 # Other ways to give the same inputs, settings, and what only training or a cache needs.
 _ORDINARY = re.compile(
     r"labels?$|_embeds$|position|^(output|return|use|past|cache|encoder|decoder|interpolate)_"
-    r"|head_mask$|kwargs$|_to_keep$|^(mask_time_indices|bool_masked_pos|token_type_ids)$"
+    r"|head_mask$|kwargs$|_to_keep$|^(cache|mask_time_indices|bool_masked_pos|token_type_ids)$"
 )
 
 

@@ -99,7 +99,7 @@ def open_pretrained(request: Export, folder: Path) -> TorchSource:
     source.hints.versions["transformers"] = transformers.__version__
     if model.can_generate():
         source.hints.kv_cache = False
-        source.notes.append("This is the full forward pass, with no key-value cache.")
+        source.generator = model
     return source
 
 

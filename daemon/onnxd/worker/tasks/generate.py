@@ -1,0 +1,101 @@
+"""A language model, fed an answer step by step.
+
+The feeds are the `prompt` and the `answer`; an encoder-decoder's `start`; and a `step` if more
+than one token goes into each run. The export decides that a model has this task.
+"""
+
+import time
+from collections.abc import Iterator
+from statistics import median
+from typing import Any
+
+import numpy as np
+
+from onnxd.messages import Measurement, Port
+from onnxd.runtime.cache import Cache, encode_prompt
+from onnxd.runtime.session import Model
+from onnxd.worker.reference.tolerance import Rules
+from onnxd.worker.samples.batches import Batch
+from onnxd.worker.tasks.answers import Answer, require_finite
+from onnxd.worker.tasks.base import BaseTask, Clues
+from onnxd.worker.values import Array, Values
+
+
+def centred(logits: Array) -> Values:
+    """An offset changes no probability, and would make any error look small."""
+    logits -= logits.mean(-1, keepdims=True)
+    return {"logits": logits}
+
+
+class Steps:
+    def __init__(self, model: Model) -> None:
+        self.model, self.encoded = model, dict[str, Any]()
+        # For each call: its feeds, and the seconds to its first token and to its last.
+        self.laps: list[tuple[Values, float, float]] = []
+
+    def __call__(self, feeds: Values) -> Values:
+        start = feeds["start" if "start" in feeds else "prompt"][0].tolist()
+        fed = feeds["answer"][0, :-1].tolist()
+        began, step = time.perf_counter(), int(feeds.get("step", 1))
+        self.encoded = encode_prompt(self.model, feeds["prompt"]) if "start" in feeds else {}
+        cache = Cache(self.model, len(start) + len(fed), self.encoded)
+        rows, first = [cache.feed(start)], time.perf_counter() - began
+        pieces = (fed[place : place + step] for place in range(0, len(fed), step))
+        rows += [cache.feed(piece, len(piece)) for piece in pieces]
+        self.laps.append((feeds, first, time.perf_counter() - began))
+        return centred(np.concatenate(rows))
+
+
+def _log_softmax(row: Array) -> Array:
+    shifted = row - row.max()
+    return np.asarray(shifted - np.float32(np.log(np.exp(shifted).sum(dtype=np.float64))))
+
+
+class Task(BaseTask):
+    needs = "the Hugging Face folder of a language model"
+
+    def outputs(self, clues: Clues) -> list[Port]:
+        return []
+
+    def recognize(self, clues: Clues) -> str | None:
+        return None
+
+    def drive(self, model: Model) -> Steps:
+        return Steps(model)
+
+    def at_once(self, feeds: Values) -> Values:
+        return feeds | {"step": np.int64(feeds["answer"].size)}
+
+    def profiled(self, feeds: Values) -> list[Values]:
+        """Each step adds an event for every node, so only a short call is profiled."""
+        prompt = feeds["prompt"] if "start" in feeds else feeds["prompt"][:, :8]
+        return [feeds | {"prompt": prompt, "answer": feeds["answer"][:, :4]}]
+
+    def pace(self, feeds: Values, first: float, last: float) -> dict[str, float]:
+        rate = (feeds["answer"].size - 1) / max(last - first, 1e-9)
+        return {"time_to_first_token_ms": first * 1000, "tokens_per_second": rate}
+
+    def timings(self, run: Any, baseline: Any, feeds: Values) -> tuple[Measurement, ...]:
+        ours, theirs = (
+            [self.pace(*lap) for lap in (own.laps if own else ()) if lap[0] is feeds]
+            for own in (run, baseline)
+        )
+        return tuple(
+            Measurement(
+                name,
+                len(ours),
+                median(own[name] for own in ours),
+                source_value=median(own[name] for own in theirs) if theirs else None,
+            )
+            for name in ours[0]
+        )
+
+    def answers(
+        self, rules: Rules, batch: Batch, source: Values, candidate: Values
+    ) -> Iterator[Answer]:
+        require_finite("logits", source["logits"], candidate["logits"])
+        for rows in zip(source["logits"], candidate["logits"], strict=True):
+            second, first = np.argpartition(rows[0], -2)[-2:]
+            margins = np.array([[own[first] - own[second]] for own in rows])
+            a, b = map(_log_softmax, rows)
+            yield Answer("logits", "distributions", a, b, margins=margins)

@@ -1,0 +1,65 @@
+"""Whisper: a language model whose prompt is sound. With the feed `free`, it also transcribes."""
+
+import functools
+import json
+import re
+import string
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+from onnxd.messages import TOKENIZER, VERSION
+from onnxd.runtime.session import Model
+from onnxd.runtime.transcribe import spoken
+from onnxd.worker.reference.probes import load_rules
+from onnxd.worker.reference.tolerance import Rules
+from onnxd.worker.samples.batches import Batch
+from onnxd.worker.tasks import generate
+from onnxd.worker.tasks.answers import Answer
+from onnxd.worker.values import Array, Values
+
+_FRAMES_PER_SECOND = 100
+
+
+class _Listening(generate.Steps):
+    def __call__(self, feeds: Values) -> Values:
+        outputs = super().__call__(feeds)
+        if "free" in feeds:
+            outputs["tokens"] = np.array(
+                spoken(self.model, load_rules().settings, self.encoded, None)
+            )
+        return outputs
+
+
+@functools.cache
+def _spellings() -> dict[int, str]:
+    vocabulary = json.loads(Path(VERSION, TOKENIZER).read_bytes())["model"]["vocab"]
+    return {token: spelling for spelling, token in vocabulary.items()}
+
+
+def _words(tokens: Array, first_mark: int) -> list[str]:
+    """Without case or punctuation. Byte pairs spell a space as Ġ."""
+    text = "".join(_spellings().get(own, "") for own in tokens.tolist() if own < first_mark)
+    return re.sub(f"[{re.escape(string.punctuation)}]", "", text).replace("Ġ", " ").lower().split()
+
+
+class Task(generate.Task):
+    needs = "the Hugging Face folder of a Whisper model"
+
+    def drive(self, model: Model) -> generate.Steps:
+        return _Listening(model)
+
+    def pace(self, feeds: Values, first: float, last: float) -> dict[str, float]:
+        seconds = feeds["prompt"].shape[-1] / _FRAMES_PER_SECOND
+        return super().pace(feeds, first, last) | {"real_time_factor": last / seconds}
+
+    def answers(
+        self, rules: Rules, batch: Batch, source: Values, candidate: Values
+    ) -> Iterator[Answer]:
+        yield from super().answers(rules, batch, source, candidate)
+        if "tokens" in source:
+            a, b = (
+                _words(own["tokens"], rules.settings["first_mark"]) for own in (source, candidate)
+            )
+            yield Answer("tokens", "words", a, b)
