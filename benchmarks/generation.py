@@ -147,7 +147,8 @@ def language(site, name, arguments):
         calls |= peers(site, folder, prompts, arguments.llama_bench)
     found = alternate(calls)
     for label, (first, last) in found.items():
-        figures = f"{first * 1000:5.0f} ms to the first token, {(ANSWER - 1) / (last - first):4.0f} a second"
+        rate = (ANSWER - 1) / (last - first)
+        figures = f"{first * 1000:5.0f} ms to the first token, {rate:4.0f} a second"
         print(f"  {label:18}{figures}, {found['PyTorch'][1] / last:.2f}× PyTorch", flush=True)
     for label, ask in {
         "questions": "{}",

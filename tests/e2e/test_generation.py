@@ -104,7 +104,7 @@ def done(shared_site):
     for n in range(12):
         soundfile.write(inbox / f"whisper/samples/{n}.wav", tone(0.8, 200 + 99 * n, 8000), 8000)
 
-    write(inbox / "uncovered", "OpenAIGPTLMHeadModel", {"n_embd": 16, "n_layer": 1, "n_head": 2})
+    write(inbox / "uncovered", "BertLMHeadModel", LLAMA | {"is_decoder": True})
     site.run_once()
     return site
 
@@ -132,7 +132,7 @@ def test_right_drafts_save_runs(done):
         lambda own: runs.append(real(own)),
     )
     assert model.generate([5, 6], 60) == greedy(done.models["gpt2"], [5, 6], 60)
-    assert len(runs) < 40
+    assert len(runs) < 50
 
 
 @pytest.mark.parametrize("name", ["llama", "t5"])

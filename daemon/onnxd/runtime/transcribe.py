@@ -83,7 +83,8 @@ class Transcriber(Decoder):
         for window in windows(read_audio(audio, how["sampling_rate"], sampling_rate), how):
             tokens = spoken(self, self.serving, encode_prompt(self, log_mel(window, how)), token)
             token = tokens[1]  # The first window's language holds for the rest.
-            words = [own for own in tokens if own < self.serving["first_mark"]]
+            said = tokens[len(self.serving["start"]) :]
+            words = [own for own in said if own < self.serving["first_mark"]]
             parts.append(self.tokenizer.decode(words).strip())
         return " ".join(filter(None, parts))
 
