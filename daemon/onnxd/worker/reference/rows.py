@@ -1,5 +1,7 @@
 """Pair a detector's rows with the source's, which may come in another order."""
 
+import heapq
+
 import numpy as np
 
 from onnxd.worker.reference.tolerance import MismatchError, Rules
@@ -35,6 +37,16 @@ def paired(rules: Rules, expected: Values, actual: Values, tolerance: float) -> 
     )
     if unexplained > _UNEXPLAINED * count or count - len(pairs) > _UNPAIRED * count:
         raise MismatchError(f"it shares only {len(pairs)} of {count} boxes with the source")
+    # A mask is pasted at whole pixels, so a box that is a hair off can shift it by one.
+    masks = [name for name in rules.rows if wanted[name].ndim > 2]
+    gaps_of = {
+        i: sum(np.abs(wanted[n][i] - got[n][j]).sum() for n in masks) for i, j in pairs.items()
+    }
+    for row in heapq.nlargest(
+        int(_UNEXPLAINED * count - unexplained), gaps_of, gaps_of.__getitem__
+    ):
+        if gaps_of[row]:
+            del pairs[row]
     return [
         whole | {name: own[list(places)] for name, own in rows.items()}
         for whole, rows, places in ((expected, wanted, pairs), (actual, got, pairs.values()))
