@@ -25,7 +25,7 @@ _SYSTEM = (
 )
 _PASSED = (
     *("LANG", "LC_ALL", "TZ", "LD_LIBRARY_PATH", "PYTHONPATH"),
-    *("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER", "OMP_NUM_THREADS"),
+    *("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER", "OMP_NUM_THREADS", "ORT_INTRA_OP_NUM_THREADS"),
 )
 _ACCELERATORS = ("nvidia*", "dri", "kfd", "accel", "dxg")
 _ASK_PATHS = "import json, sys; print(json.dumps([sys.prefix, sys.base_prefix, *sys.path]))"
@@ -77,6 +77,9 @@ def command(
     shown = [*map(Path, _SYSTEM), *sorted(_installation(python)), *config.security.readable]
     words = [shutil.which("bwrap") or "bwrap", *_CONFINEMENT]
     words += [*_read_only(shown), "--bind", str(mounts.scratch), "/dev/shm"]
+    # Its cgroup is the root of its namespace, and is where it looks for its quota of processor time.
+    group = Path("/proc/self/cgroup").read_text().rpartition("::")[2].strip()
+    words += ["--ro-bind-try", f"/sys/fs/cgroup{group}", "/sys/fs/cgroup"]
     if not any(path.is_relative_to("/tmp") for path in shown):
         words += ["--symlink", "/dev/shm", "/tmp"]
     for private in hidden:

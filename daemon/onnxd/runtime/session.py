@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import json
+import os
 import platform
 import shutil
 import tempfile
@@ -40,6 +42,21 @@ def _cpu_info(*keys: str) -> str:
 
 def cpu_features() -> set[str]:
     return set(_cpu_info("flags", "Features").split())
+
+
+def usual_threads() -> int:
+    """The runtime's own choice, 0, is the host's cores, whatever a quota or affinity allows."""
+    if "ORT_INTRA_OP_NUM_THREADS" in os.environ or not (own := Path("/proc/self/cgroup")).exists():
+        return 0
+    limits, group = (
+        [len(os.sched_getaffinity(0))],
+        Path(own.read_text().rpartition("::")[2].strip()),
+    )
+    for folder in (group, *group.parents):
+        with contextlib.suppress(OSError, ValueError):  # No file, or "max".
+            quota, period = Path(f"/sys/fs/cgroup{folder}/cpu.max").read_text().split()
+            limits.append(-(-int(quota) // int(period)))
+    return min(limits) * (min(limits) < (os.cpu_count() or 0))
 
 
 class Device:
@@ -86,7 +103,7 @@ class Device:
         options = options or ort.SessionOptions()
         options.log_severity_level = 3
         options.graph_optimization_level = _LEVELS[settings["optimization"]]
-        options.intra_op_num_threads = settings["threads"]
+        options.intra_op_num_threads = settings["threads"] or usual_threads()
         for key, value in settings["config"].items():
             options.add_session_config_entry(key, value)
         for library in settings["libraries"]:

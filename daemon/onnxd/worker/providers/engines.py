@@ -40,7 +40,8 @@ def compile_engine(request: Compile) -> Session:
     def open_it(session: Session, more: dict[str, str]) -> None:
         more = more | {session.cache_option: str(cache.absolute())}
         opened = runtime.open_session(bundle.main, asdict(session), **more)
-        opened.run(None, Reference.load().probes[0].feeds)  # Some compile at the first run.
+        if not bundle.generates:  # Some compile at the first run.
+            opened.run(None, Reference.load().probes[0].feeds)
 
     if not (built := cache.with_name("session.json")).exists():
         shutil.rmtree(cache.parent, ignore_errors=True)
