@@ -77,7 +77,7 @@ def command(
     shown = [*map(Path, _SYSTEM), *sorted(_installation(python)), *config.security.readable]
     words = [shutil.which("bwrap") or "bwrap", *_CONFINEMENT]
     words += [*_read_only(shown), "--bind", str(mounts.scratch), "/dev/shm"]
-    # Its cgroup is the root of its namespace, and is where it looks for its quota of processor time.
+    # Its cgroup is the root of its namespace, and holds its quota of processor time.
     group = Path("/proc/self/cgroup").read_text().rpartition("::")[2].strip()
     words += ["--ro-bind-try", f"/sys/fs/cgroup{group}", "/sys/fs/cgroup"]
     if not any(path.is_relative_to("/tmp") for path in shown):

@@ -79,7 +79,7 @@ def finalize(stages: Stages, exported: Exported, manifest: Manifest) -> Path:
         _place_shared(folder, made)
     # A sparse file costs a worker nothing, and would cost the daemon hours.
     check_size(stages, "The version holds", total_bytes(folder))
-    write_run_py(folder, exported.task, (own.session for own in manifest.artifacts.values()))
+    write_run_py(folder, exported.task, [own.session for own in manifest.artifacts.values()])
     genai.write_config(folder, manifest)
     report.write_report(folder, manifest)
     files = {

@@ -86,6 +86,8 @@ class Session:
     cache_option: str = ""
     requires: dict[str, Any] = field(default_factory=dict)
     libraries: tuple[str, ...] = ()
+    # A large batch is cut into pieces with this many numbers of the first input, one to a core.
+    piece: int = 0
 
 
 @dataclass(frozen=True)

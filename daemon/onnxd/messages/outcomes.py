@@ -78,6 +78,8 @@ class Exported(ExportFacts):
     # The judging samples are also there in batches of this size, as the split "wide".
     wide_batch: int = 0
     graphs: tuple[str, ...] = (MAIN,)
+    # The size of a row of the first input, if rows can be run apart and their outputs joined.
+    row_size: int = 0
 
 
 @dataclass(frozen=True)

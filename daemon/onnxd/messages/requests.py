@@ -153,6 +153,8 @@ class Benchmark(Request[outcomes.Benchmarked]):
     goal: Literal["rough", "precise", "final"] = "precise"
     min_runs: int = 1
     min_rounds: int = 5
+    # With this, the input's rows are repeated until each core has as many.
+    rows_per_core: int = 0
 
 
 @dataclass(frozen=True)

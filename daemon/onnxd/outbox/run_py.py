@@ -2,7 +2,7 @@
 
 import ast
 import itertools
-from collections.abc import Iterable
+from collections.abc import Sequence
 from importlib import resources
 from pathlib import Path
 
@@ -29,9 +29,10 @@ READERS: dict[str, tuple[tuple[str, ...], ...]] = {
 }
 
 
-def write_run_py(folder: Path, task: ChosenTask, sessions: Iterable[Session]) -> None:
+def write_run_py(folder: Path, task: ChosenTask, sessions: Sequence[Session]) -> None:
     providers, row = [*map(provider_of, sessions)], TASKS[task.name]
     needed = [name for provider in providers for name in provider.runtime]
+    needed += ["streams"] * any(own.piece for own in sessions)
     readers, packages = READERS[task.serving.get("input", "rows")]
     needed += [*row.runtime, *readers] if task.serving or not row.method else []
     runtime = "onnxruntime-gpu" if any(own.on_gpu for own in providers) else "onnxruntime"

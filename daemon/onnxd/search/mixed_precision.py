@@ -39,7 +39,7 @@ def _settings(search: Search) -> dict[str, dict[str, Any]]:
     """By name, what differs from the usual settings."""
     options: dict[str, dict[str, Any]] = {"int8": {}}
     if "Conv" in search.exported.operators and not search.exported.attention_blocks:
-        options["int8-minmax"] = {"calibration": "minmax"}
+        options = {"int8": {"smoothing": 0.35}, "int8-minmax": {"calibration": "minmax"}}
     elif search.exported.operators.keys() & {"LayerNormalization", "Sqrt"}:
         options["int8-by-row"] = {"sharing": 0}
     if "int8-minmax" not in options or search.options.effort == "thorough":

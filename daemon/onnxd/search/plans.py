@@ -1,18 +1,23 @@
 """In which order to try a provider's recipes, and which to keep."""
 
+import math
 from collections.abc import Callable
 
 from onnxd.catalog.recipes import RECIPES, Recipe
+from onnxd.messages import CPU
 from onnxd.search import gpu_plans, mixed_precision
 from onnxd.search.candidate import BASELINE, Candidate, Plan
 from onnxd.search.search import Search
 
 _FUSED = RECIPES["fused"]
+_CHEAP_BYTES, _FAR = 20 << 20, 1.2
 
 
 def explore(search: Search, last_winner: Plan | None) -> None:
     """Fill `search.candidates`."""
     searching = search.effort.search and search.exported.evidence != "none"
+    if searching and search.traits.name == CPU and not search.portable.generates:
+        search.try_streams()
     if searching and last_winner and _still_wins(search, last_winner):
         return
     baseline = search.attempt(Plan(), always=True)
@@ -25,7 +30,24 @@ def explore(search: Search, last_winner: Plan | None) -> None:
         needed = not any(candidate.passed for candidate in search.candidates)
         plan = Plan().then(RECIPES[f"level-{level}"])
         if (searching or needed) and not search.find(plan):
-            search.attempt(plan, needed)
+            search.attempt(plan, needed) if needed else _if_worth_a_look(search, plan)
+
+
+def _if_worth_a_look(search: Search, plan: Plan) -> None:
+    """A plan that does less than an exact one that was timed cannot catch a leader far ahead."""
+    if search.find(plan):
+        return
+    passed = [own for own in search.candidates if own.passed]
+    exact = max((own.speedup for own in passed if own.plan.losses <= {"exact"}), default=math.inf)
+    is_dear = search.exported.size_bytes > _CHEAP_BYTES and search.options.keep == "winner"
+    if (
+        is_dear
+        and search.options.effort != "thorough"
+        and any(c.speedup > _FAR * exact for c in passed)
+    ):
+        search.skip(plan, 'it could not catch the leader; effort = "thorough" times it')
+    else:
+        search.attempt(plan)
 
 
 def _still_wins(search: Search, plan: Plan) -> bool:
@@ -91,7 +113,7 @@ def _stack(search: Search) -> None:
         else:
             search.attempt((plan if recipe.stacks else Plan()).then(recipe))
     for part in chain:
-        search.once(part)
+        _if_worth_a_look(search, part)
 
 
 def _for_generator(search: Search) -> None:

@@ -27,7 +27,9 @@ from onnxd.store.queue import Place
 log = structlog.get_logger()
 
 MIN_TUNING = 4
-# A task's own timings have no interval, and a first look at them is this far off.
+# Streams hold a second copy of the weights, and a small model's run is too short to hand over.
+_STREAMED_SIZES = range(5 << 20, 1 << 30)
+# A first look at a timing is this far off.
 _PACE_NOISE = 1.1
 # Without VNNI, int8 weights from elsewhere saturate on some inputs, which a probe may not meet.
 _UNSIGNED = {"session.x64quantprecision": "1"}
@@ -92,6 +94,23 @@ class Search:
         if builds_engine:
             self._end += self._clock() - began  # Builds have a deadline of their own.
         return m.Runnable(bundle.at(folder), session)
+
+    def try_streams(self) -> None:
+        """Every candidate then cuts large batches into pieces, if that pays on the plain model."""
+        piece = self.exported.row_size
+        if (
+            not piece
+            or self.session.threads == 1
+            or self.exported.size_bytes not in _STREAMED_SIZES
+        ):
+            return
+        whole, cut = (m.Runnable(self.plain, replace(self.session, piece=n)) for n in (0, piece))
+        request = m.Benchmark((cut,), whole, 1, "rough", min_rounds=3, rows_per_core=2)
+        with contextlib.suppress(StageError):  # The baseline meets the same error, and records it.
+            (timing,) = self.stages.run(self.place("benchmark"), request, cut.bundle.paths).timings
+            # int8 gains more from it than float32 does, so a tie counts for it.
+            if (timing.speedup or 0) * _PACE_NOISE > 1:
+                self.session, self._reference = cut.session, replace(self._reference, piece=piece)
 
     def runnable(self, candidate: Candidate) -> m.Runnable:
         assert candidate.tried

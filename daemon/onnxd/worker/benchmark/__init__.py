@@ -2,9 +2,12 @@
 
 import functools
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import asdict, replace
+
+import numpy as np
 
 from onnxd.messages import Benchmark, Benchmarked
+from onnxd.runtime.streams import stream_count
 from onnxd.worker import tasks
 from onnxd.worker.benchmark import timing
 from onnxd.worker.errors import brief
@@ -18,6 +21,11 @@ def benchmark(
     """`loaded` are more candidates, which this process has open."""
     reference, final = reference or Reference.load(), request.goal == "final"
     (opt, *others), task = reference.timed(), reference.rules.task
+    if request.rows_per_core:
+        rows = request.rows_per_core * stream_count(asdict(request.candidates[0].session))
+        opt = replace(
+            opt, feeds={n: np.resize(a, (rows, *a.shape[1:])) for n, a in opt.feeds.items()}
+        )
     calls = [*loaded, *(Loaded(own, task, spinning=final).run for own in request.candidates)]
     baseline = startup = problem = None
     if request.baseline:

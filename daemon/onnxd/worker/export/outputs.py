@@ -11,6 +11,7 @@ from onnxd.worker import tasks
 from onnxd.worker.graph import protos
 from onnxd.worker.graph.facts import GraphFacts
 from onnxd.worker.graph.watch import open_watching
+from onnxd.worker.inputs.batch_axis import rows_are_independent
 from onnxd.worker.reference.probes import Probe, Run
 from onnxd.worker.reference.tolerance import SENTINEL, Rules
 from onnxd.worker.samples.context import Context
@@ -92,6 +93,23 @@ def _runs_along(output: Port, mask: Port, probes: list[Probe]) -> bool:
         return False
     # Else it may be chance that there are as many classes as positions.
     return pairs[0][1].ndim > 2 or len({own.shape[1] for own, _ in pairs}) > 1
+
+
+def separable_row_size(facts: GraphFacts, probes: list[Probe], rules: Rules, run: Run) -> int:
+    """The size of a row of the first input; 0 unless a batch can be cut along its first axis."""
+    axes = {port.name: 0 for port in facts.inputs}
+    if not axes or rules.batch_axes != axes or rules.unbatched or rules.random or rules.rows:
+        return 0
+    first, values = facts.inputs[0].name, [*probes[0].feeds.values(), *probes[0].expected.values()]
+    several = (own.feeds for own in probes if len(own.feeds[first]) > 2)
+    are_plain = all(isinstance(own, np.ndarray) for own in values) and not _sized_by_values(facts)
+    feeds = next(several, None) if are_plain else None
+    return probes[0].feeds[first][0].size if feeds and rows_are_independent(run, feeds, axes) else 0
+
+
+def _sized_by_values(facts: GraphFacts) -> bool:
+    kinds = {"NonZero", "Compress", "Unique", "NonMaxSuppression", "Loop", "If"}
+    return any(node.op_type in kinds for node in facts.producers.values())
 
 
 def sample_context(name: str, clues: Clues, hints: SampleHints) -> Context:

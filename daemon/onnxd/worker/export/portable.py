@@ -156,6 +156,7 @@ class _Verification:
             # Ties cannot be told without the scores, so indices are left to the probes.
             probe.expected = {k: v for k, v in probe.expected.items() if k not in rules.picks}
             reference.check(probe, run, tolerance)
+        row_size = outputs.separable_row_size(facts, probes, rules, run)
         del model, run
         if real := sorted((probe for probe in probes if probe.real), key=lambda p: p.shape):
             reference.missing, rules.nan_reaches = probe_missing(real[-1], self.probing.run)
@@ -173,6 +174,7 @@ class _Verification:
         return Exported(
             task=replace(tasks.recognize(clues), serving=serving),
             wide_batch=batching.largest * (batching.wide and not batching.fixed),
+            row_size=row_size,
             format=source.format,
             strategy=strategy,
             opset=self.opset,

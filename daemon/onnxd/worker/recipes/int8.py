@@ -18,11 +18,13 @@ _MIN_SHARE = 0.002
 
 
 class Layers:
-    """A graph's layers, numbered in order: groups of products, then convolutions."""
+    """A graph's layers, numbered in order: groups of products, tables, then convolutions."""
 
     def __init__(self, model: ir.Model) -> None:
         self.model = model
         self.products = int8_matmul.find_products(model.graph)
+        self.tables = int8_matmul.find_tables(model.graph)
+        self.first_convolution = len(self.products) + len(self.tables)
         self.convolutions = int8_conv.find_convolutions(model.graph)
         self.axes = dict.fromkeys(int8_conv.watched_values(model.graph), 1)
         self.axes = {layer.activation: -1 for layer in self.products} | self.axes
@@ -31,7 +33,9 @@ class Layers:
         self.seen: dict[ir.Value, Channels] = {}
 
     def calibrate(self, graph: Path, libraries: tuple[str, ...]) -> dict[str, Channels]:
-        named = calibrate(graph, {v.name or "": axis for v, axis in self.axes.items()}, libraries)
+        axes = {value.name or "": axis for value, axis in self.axes.items()}
+        convolved = {own.name for node in self.convolutions if (own := node.inputs[0])}
+        named = calibrate(graph, axes, convolved, libraries)
         self.use(named)
         return named
 
@@ -47,6 +51,8 @@ class Layers:
             else 0
             for layer in self.products
         ]
+        # A table saves only space, so it is the first to go back to float32 if it does harm.
+        work += [2 * _MIN_SHARE * sum(work)] * len(self.tables)
         work += [
             int8_conv.work(node, self.seen)
             if {node.inputs[0], int8_conv.result_of(node)} <= usable
@@ -62,7 +68,10 @@ class Layers:
             int8_conv.equalize(self.model.graph, self.seen, settings["smoothing"])
 
     def quantize(self, chosen: Collection[int], settings: dict[str, Any]) -> None:
-        first = len(self.products)
+        first = self.first_convolution
+        for index, node in enumerate(self.tables, len(self.products)):
+            if index in chosen:
+                int8_matmul.quantize_table(node)
         convolutions = [node for i, node in enumerate(self.convolutions, first) if i in chosen]
         int8_conv.quantize_convolutions(
             self.model.graph, convolutions, self.seen, settings["calibration"]

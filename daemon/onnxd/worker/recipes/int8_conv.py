@@ -8,7 +8,7 @@ import onnx_ir as ir
 from onnxd.worker.graph import editing
 from onnxd.worker.graph.editing import Builder
 from onnxd.worker.recipes.calibration import Channels
-from onnxd.worker.recipes.int8_weights import balance, round_weights
+from onnxd.worker.recipes.int8_weights import balance, round_together, round_weights
 from onnxd.worker.values import Array
 
 Seen = dict[ir.Value, Channels]
@@ -161,10 +161,16 @@ def _quantize_weights(node: ir.Node, source: Channels, step: np.float32) -> None
     summed = np.moveaxis(weight, 1, -1)
     whole, scales = round_weights(summed.reshape(len(weight), -1).T, weight.shape[1] % 2 == 0)
     whole = np.moveaxis(whole.T.reshape(summed.shape), -1, 1)
+    groups = node.attributes.get_int("group", 1)
+    if groups == 1 and source.covariance is not None:
+        steps = weight.swapaxes(0, 1) / scales.reshape(-1, *[1] * (weight.ndim - 2))
+        rounded = round_together(
+            steps.reshape(len(steps), -1), source.covariance, len(steps) % 2 == 0
+        )
+        whole = rounded.reshape(steps.shape).swapaxes(0, 1)
     # Bias correction: take back the mean shift that the rounding of the weights causes.
     error = (whole.reshape(len(weight), weight.shape[1], -1) * scales[:, None, None]).sum(2)
     error -= weight.reshape(*error.shape, -1).sum(2)
-    groups = node.attributes.get_int("group", 1)
     means = np.repeat(source.mean.reshape(groups, -1), len(weight) // groups, axis=0)
     bias = bias - (error * means).sum(axis=1)
     # Weights near zero would leave a step so fine that the bias overflows its int32.

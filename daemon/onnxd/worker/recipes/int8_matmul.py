@@ -16,7 +16,7 @@ from onnxd.worker.recipes.calibration import Channels
 from onnxd.worker.recipes.int8_weights import balance, round_weights
 from onnxd.worker.values import Array
 
-_FEWEST_WEIGHTS = 1024
+_FEWEST_WEIGHTS, _LEAST_TABLE = 1024, 1 << 20
 _BOUNDED_STEPS = {
     *("MatMul", "Gemm", "Add", "Reshape", "Transpose", "Gather", "MultiHeadAttention"),
     *("Relu", "Gelu", "BiasGelu", "FastGelu", "QuickGelu", "Tanh"),
@@ -145,6 +145,31 @@ def _coarsening(seen: Channels) -> float:
     """How much coarser one scale for all rows is than the typical row's own."""
     own = np.sqrt(np.square(np.ptp(seen.rows, axis=1)).mean())
     return float((seen.high.max() - seen.low.min()) / max(own, 1e-30))
+
+
+def find_tables(graph: ir.Graph) -> list[ir.Node]:
+    """Lookups in large embedding tables."""
+    tables = (
+        (node, editing.constant(node.inputs[0])) for node in graph if node.op_type == "Gather"
+    )
+    return [
+        node
+        for node, table in tables
+        if table is not None and table.ndim == 2 and table.dtype == np.float32
+        if table.size >= _LEAST_TABLE and not node.attributes.get_int("axis", 0)
+    ]
+
+
+def quantize_table(node: ir.Node) -> None:
+    """With a scale for each row, after the channels are centred and evened out."""
+    add, table, rows = Builder(node), editing.constant(node.inputs[0]), node.inputs[1]
+    assert table is not None
+    middle, spread = table.mean(0), np.maximum(table.std(0), 1e-30)
+    table = (table - middle) / spread
+    scales = np.maximum(np.abs(table).max(1, keepdims=True) / 127, 1e-30)
+    whole = add("Gather", np.rint(table / scales).astype(np.int8), rows)
+    scaled = add("Mul", add("Cast", whole, to=ir.DataType.FLOAT), add("Gather", scales, rows))
+    editing.substitute(node.outputs[0], add("Add", add("Mul", scaled, spread), middle))
 
 
 def quantize_products(layer: Products, seen: Channels, smoothing: float, sharing: float) -> None:

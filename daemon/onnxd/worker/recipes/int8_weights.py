@@ -4,6 +4,8 @@ import numpy as np
 
 from onnxd.worker.values import Array
 
+_DAMPING, _BLOCK = 0.03, 64
+
 
 def round_weights(weights: Array, pairs_known: bool = True) -> tuple[Array, Array]:
     """Round along axis 0, the one that is summed; return int8 values and one scale per column.
@@ -18,6 +20,30 @@ def round_weights(weights: Array, pairs_known: bool = True) -> tuple[Array, Arra
     scale = (np.maximum(peak, pairs) / 127).astype(np.float32)
     scale[scale < np.finfo(np.float32).tiny] = 1
     return np.rint(weights / scale).astype(np.int8), scale
+
+
+def round_together(steps: Array, covariance: Array, pairs_known: bool) -> Array:
+    """GPTQ: round one input's weights at a time, and let the later inputs make up for the error.
+
+    `steps` are weights in units of their scales, inputs first. The sums of pairs stay bounded.
+    """
+    damped = covariance + np.eye(len(steps)) * (_DAMPING * covariance.diagonal().mean() + 1e-30)
+    # Its upper factor, whose columns say how much of each earlier error an input takes up.
+    factor = np.linalg.cholesky(damped[::-1, ::-1])[::-1, ::-1]
+    shares = np.ascontiguousarray((factor / factor.diagonal()).T, np.float32)
+    errors, whole = np.zeros(steps.shape, np.float32), np.zeros(steps.shape, np.float32)
+    for start in range(0, len(steps), _BLOCK):
+        wanted = (
+            steps[start : start + _BLOCK] + shares[start : start + _BLOCK, :start] @ errors[:start]
+        )
+        for row, own in enumerate(wanted, start):
+            own = np.rint(own + shares[row, start:row] @ errors[start:row])
+            if pairs_known:
+                whole[row] = own.clip(-128 - whole[row - 1], 128 - whole[row - 1]).clip(-127, 127)
+            else:
+                whole[row] = own.clip(-64, 64)
+            errors[row] = steps[row] - whole[row]
+    return whole.astype(np.int8)
 
 
 def balance(activation_peak: Array, weight_peak: Array, strength: float) -> Array:

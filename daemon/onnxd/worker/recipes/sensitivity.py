@@ -54,4 +54,4 @@ def measure(request: MeasureSensitivity) -> Sensitivity:
         )
         errors[index] = found.harm
     shutil.rmtree(folder)
-    return Sensitivity(tuple(errors), tuple(shares), len(layers.products))
+    return Sensitivity(tuple(errors), tuple(shares), layers.first_convolution)
