@@ -22,6 +22,7 @@ CASES = {
     "resnet": ("microsoft/resnet-50", "image-classification"),
     "resnet-97": ("microsoft/resnet-50", "image-classification"),
     "vit": ("google/vit-base-patch16-224", "image-classification"),
+    "l12": ("sentence-transformers/all-MiniLM-L12-v2", "feature-extraction"),
     "e5": ("intfloat/e5-small-v2", "feature-extraction"),
 }
 
@@ -102,7 +103,7 @@ def describe_job(site, label):
         f"  {label}: {job['seconds']:.0f} s, {peak / 1e9:.2f} GB; {best['variant']}, "
         f"{best['speedup']:.2f}× "
         f"({best['speedup_low']:.2f}–{best['speedup_high']:.2f}), {judged} on "
-        f"{best['samples']} unseen",
+        f"{best['samples']} unseen; {best['size_bytes'] / 1e6:.0f} MB",
         flush=True,
     )
     stages = (

@@ -70,6 +70,7 @@ PROVIDERS = {
     "cuda": Provider(
         "CUDAExecutionProvider",
         _recipes("nhwc", "conv-bias", "conv-heuristic", "cudnn-attention"),
+        _recipes("fp16", "step-graph"),
         search="cuda",
         is_default=True,
         compiles=False,
@@ -110,20 +111,8 @@ PROVIDERS = {
         "OpenVINOExecutionProvider",
         (
             # It fuses better than the runtime, whose own fused operators it may not take.
-            *_recipes("level-disabled", "sliced"),
-            replace(
-                RECIPES["int8"],
-                applies=lambda model, _: (
-                    model.precision == "float32"
-                    and "Conv" in model.operators
-                    and not model.attention_blocks
-                ),
-                otherwise=lambda model: (
-                    "OpenVINO takes onnxd's int8 convolutions, but not its products"
-                    if model.precision == "float32"
-                    else RECIPES["int8"].otherwise(model)
-                ),
-            ),
+            *_recipes("level-disabled", "joined", "sliced"),
+            replace(RECIPES["int8"], settings={"static": True}),
         ),
         options={"device_type": "CPU"},
         cache_option="cache_dir",

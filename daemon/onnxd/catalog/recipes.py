@@ -91,6 +91,15 @@ _ROWS = (
         Recipe(f"level-{level}", session={"optimization": level})
         for level in ("extended", "basic", "disabled")
     ),
+    Recipe("joined", "joined:without_is_nan", applies=has("IsNaN")),
+    Recipe("counted", "on_device:count_on_device", applies=has("Shape")),
+    Recipe(
+        "lengths",
+        "on_device:mask_as_lengths",
+        session={"requires": {"right_padded": "attention_mask"}},
+        applies=lambda model, _: model.attention_blocks,
+    ),
+    Recipe("step-graph", session={"config": {"onnxd.replay_steps": "1"}}),
     Recipe("pinned", session={"pinned": True}),
     Recipe("cuda-graph", session={"provider_options": {"enable_cuda_graph": "1"}, "pinned": True}),
     _provider_option("nhwc", has("Conv"), prefer_nhwc="1"),

@@ -11,6 +11,7 @@ from onnxd.catalog.tasks import TASKS
 from onnxd.config import Options
 from onnxd.config.effort import EFFORTS
 from onnxd.executors.stages import Stages
+from onnxd.jobs import templates
 from onnxd.jobs.version_files import write_support_files
 from onnxd.messages import PORTABLE, SNAPSHOT, VERSION, WORK, Change, Result, StageError, wire
 from onnxd.outbox.run_py import READERS
@@ -119,7 +120,8 @@ def _export(stages: Stages, options: Options) -> m.Exported:
         half_tolerance=options.tolerance.float16,
         seconds=EFFORTS[options.effort].samples,
     )
-    exported = stages.run(Place("export"), request, [*map(Path, EXPORT_FILES)])
+    with templates.shared(stages, options):
+        exported = stages.run(Place("export"), request, [*map(Path, EXPORT_FILES)])
     row, reader = TASKS.get(exported.task.name), exported.task.serving.get("input")
     if (
         not row

@@ -35,6 +35,7 @@ def write_run_py(folder: Path, task: ChosenTask, sessions: Sequence[Session]) ->
     needed += ["streams"] * any(own.piece for own in sessions)
     readers, packages = READERS[task.serving.get("input", "rows")]
     needed += [*row.runtime, *readers] if task.serving or not row.method else []
+    needed += ["cuda_cache"] * ({"cache", "cuda"} <= {*needed})
     runtime = "onnxruntime-gpu" if any(own.on_gpu for own in providers) else "onnxruntime"
     (folder / "requirements.txt").write_text("\n".join(["numpy", runtime, *packages, ""]))
     imports, bodies = set[str](), []

@@ -44,7 +44,8 @@ def _artifact(manifest: Manifest, wanted: str | None) -> str:
     artifacts = manifest.artifacts
     names = [wanted, "portable"] if wanted else manifest.preference
     plain = (n for n in names if n in artifacts and not provider_of(artifacts[n].session).compiles)
-    return next(plain)
+    # Only run.py looks at the mask that such a graph needs.
+    return next(n for n in plain if "right_padded" not in artifacts[n].session.requires)
 
 
 def _lines(manifest: Manifest, name: str) -> Iterator[str]:

@@ -1,6 +1,6 @@
 """Step through one sequence with decoder.onnx, which keeps the keys and values of its past."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -8,7 +8,7 @@ import onnxruntime as ort
 
 from onnxd.runtime.session import Model
 
-PAST, PRESENT, KEEP = "past_key_values.", "present.", "logits_to_keep"
+PAST, PRESENT, KEEP = "past_key_values.", "present.", "logits_from"
 # In the ONNX metadata of a decoder that writes its present into the buffers of its past.
 IN_PLACE = "onnxd.cache_in_place"
 # Attention's scratch memory grows with the tokens of one run.
@@ -30,6 +30,8 @@ class Cache:
         self._in_place, self._place = IN_PLACE in decoder.metadata, decoder.device.place()
         self._words = decoder.session.get_outputs()[0].shape[-1]
         self._past: dict[str, Any] = {}
+        self._plainly = ort.RunOptions()
+        self._plainly.add_run_config_entry("gpu_graph_id", "-1")  # No CUDA graph.
         for name, array in encoded.items():
             self._binding.bind_cpu_input(name, array)
         self._binding.bind_output("logits")  # The first that is bound stays first.
@@ -51,7 +53,7 @@ class Cache:
             "input_ids": np.array([ids], np.int64),
             "attention_mask": np.ones((1, total), np.int64),
             "position_ids": np.arange(self.length, total, dtype=np.int64)[None],
-            KEEP: np.array([keep], np.int64),
+            KEEP: np.array([-keep], np.int64),
         }
         for name in feeds.keys() & {*self._decoder.inputs, KEEP}:
             binding.bind_ortvalue_input(name, ort.OrtValue.ortvalue_from_numpy(feeds[name]))
@@ -60,7 +62,7 @@ class Cache:
         for name, value in () if self._in_place else self._past.items():
             binding.bind_ortvalue_input(name, value)
             binding.bind_output(name.replace(PAST, PRESENT), *self._place)
-        self._decoder.session.run_with_iobinding(binding)
+        self._decoder.session.run_with_iobinding(binding, self._plainly)
         if not self._in_place:
             self._past = dict(zip(self._past, binding.get_outputs()[1:], strict=True))
         self.length = total
@@ -72,3 +74,11 @@ class Cache:
         for name, value in self._past.items() if count and not self._in_place else ():
             kept = value.numpy()[:, :, : self.length].copy()
             self._past[name] = ort.OrtValue.ortvalue_from_numpy(kept, *self._place)
+
+
+# By provider, what stands in for a plain cache.
+CACHES: dict[str, Callable[[Model, int, dict[str, Any]], Cache]] = {}
+
+
+def open_cache(model: Model, capacity: int, encoded: dict[str, Any]) -> Cache:
+    return CACHES.get(model.settings["provider"], Cache)(model, capacity, encoded)

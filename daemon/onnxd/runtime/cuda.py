@@ -5,6 +5,7 @@ import threading
 import warnings
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,6 +16,8 @@ from onnxd.runtime.session import DEVICES, Device, Model, Settings
 
 CUDA = "CUDAExecutionProvider"
 MAX_GRAPHS = 8
+# A key of the session's settings: the decoder, and no other graph, replays CUDA graphs.
+REPLAY_STEPS = "onnxd.replay_steps"
 # Below this, the driver's own staging of a pageable array is as quick as ours.
 _SMALL_BYTES = 1 << 16
 _CHUNK_BYTES = 1 << 21
@@ -23,6 +26,16 @@ _COPY_THREADS = 4
 
 def device_id(settings: Settings) -> int:
     return int(settings["provider_options"].get("device_id", 0))
+
+
+def is_right_padded(mask: Any) -> bool:
+    """Whether each row is ones and then zeros, so that its length says all."""
+    if hasattr(mask, "__cuda_array_interface__"):
+        return False
+    mask = np.asarray(mask)
+    return bool(
+        (mask == (np.arange(mask.shape[1]) < np.maximum(mask.sum(1, keepdims=True), 1))).all()
+    )
 
 
 class _Source:
@@ -182,6 +195,7 @@ def _options(graph: int) -> Any:
 
 class CudaDevice(Device):
     _transfers: _Transfers | None = None
+    _fallback: Model | None = None
 
     def name(self) -> str:
         return Gpu(device_id(self.settings)).name()
@@ -195,7 +209,30 @@ class CudaDevice(Device):
         ort.preload_dlls()  # Finds the CUDA and cuDNN libraries that pip installed.
         return super().providers(options)
 
+    def open(self, path: Path, options: Any, more: Mapping[str, str]) -> Any:
+        replays = REPLAY_STEPS in self.settings["config"] and path.stem == "decoder"
+        return super().open(path, options, {**more, "enable_cuda_graph": "1"} if replays else more)
+
+    def fallback(self, path: Path, why: str) -> Model:
+        """A plain graph on CUDA, for inputs that the artifact cannot take."""
+        if self._fallback is None:
+            warnings.warn(
+                f"{why} run on a plain CUDA session instead.", RuntimeWarning, stacklevel=4
+            )
+            options = {"device_id": str(device_id(self.settings))}
+            plain: dict[str, Any] = {"provider": CUDA, "provider_options": options, "requires": {}}
+            plain |= {"optimization": "all", "cache_option": "", "pinned": False}
+            self._fallback = Model(path, {**self.settings, **plain})
+        return self._fallback
+
     def run(self, model: Model, inputs: Mapping[str, Any], device_outputs: bool) -> dict[str, Any]:
+        if (
+            mask := inputs.get(self.requires.get("right_padded", ""))
+        ) is not None and not is_right_padded(mask):
+            why = "Masks that are on the GPU, or not padded on the right,"
+            return self.fallback(model.root / "portable/model.onnx", why).run(
+                inputs, device_outputs
+            )
         on_device = (hasattr(value, "__cuda_array_interface__") for value in inputs.values())
         if device_outputs or self.settings["pinned"] or any(on_device):
             return self.transfers().run(model, inputs, device_outputs)

@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from onnxd.runtime.cache import Cache, encode_prompt
+from onnxd.runtime.cache import encode_prompt, open_cache
 from onnxd.runtime.decoding import Decoder, new_tokens
 from onnxd.runtime.session import MODELS
 
@@ -97,7 +97,7 @@ class Generator(Decoder):
             )
         count = min(max_new_tokens, context - len(start)) if context else max_new_tokens
         read = [] if start is ids else ids
-        cache = Cache(self, len(start) + count, encode_prompt(self, [read]) if read else {})
+        cache = open_cache(self, len(start) + count, encode_prompt(self, [read]) if read else {})
         pick: Any = functools.partial(_sample, np.random.default_rng(seed), temperature, top_p)
         tokens = new_tokens(cache, rules, start, count, pick if temperature else np.argmax, read)
         if not _is_text(prompt):

@@ -2,7 +2,6 @@
 
 import ctypes
 import importlib.util
-import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -20,15 +19,15 @@ def tensorrt_version() -> int:
     package = importlib.util.find_spec("tensorrt_libs")
     folder = Path(package.origin).parent if package and package.origin else Path()
     try:
-        core, _ = (ctypes.CDLL(str(folder / f"libnv{n}.so.10")) for n in ("infer", "onnxparser"))
+        # The provider opens the plugins by name alone, and would go on without them.
+        parts = ("infer", "onnxparser", "infer_plugin")
+        core, *_ = (ctypes.CDLL(str(folder / f"libnv{n}.so.10")) for n in parts)
     except OSError as error:
         raise UnavailableError(f"TensorRT 10 is not installed ({error})") from None
     return int(core.getInferLibVersion())
 
 
 class TensorrtDevice(CudaDevice):
-    _fallback: Model | None = None
-
     def mismatch(self) -> str | None:
         if "tensorrt" in self.requires and self.requires["tensorrt"] != tensorrt_version():
             return f"TensorRT {self.requires['tensorrt']}"
@@ -49,14 +48,8 @@ class TensorrtDevice(CudaDevice):
             for low, size, high in zip(lows, np.shape(inputs.get(name, ())), highs, strict=False)
         ):
             return super().run(model, inputs, device_outputs)
-        if self._fallback is None:
-            text = f"Shapes outside the TensorRT engine's {ranges} run on CUDA instead."
-            warnings.warn(text, RuntimeWarning, stacklevel=3)
-            options = {"device_id": str(device_id(self.settings))}
-            plain: dict[str, Any] = {"provider": CUDA, "provider_options": options, "requires": {}}
-            plain |= {"optimization": "all", "cache_option": "", "pinned": False}
-            self._fallback = Model(model.path, {**self.settings, **plain})
-        return self._fallback.run(inputs, device_outputs)
+        why = f"Shapes outside the TensorRT engine's {ranges}"
+        return self.fallback(model.path, why).run(inputs, device_outputs)
 
 
 DEVICES[TENSORRT] = TensorrtDevice

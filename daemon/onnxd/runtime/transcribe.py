@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from onnxd.runtime.cache import Cache, encode_prompt
+from onnxd.runtime.cache import encode_prompt, open_cache
 from onnxd.runtime.decoding import Decoder, new_tokens
 from onnxd.runtime.session import MODELS, Model
 
@@ -62,7 +62,7 @@ def log_mel(audio: Any, how: Mapping[str, int]) -> Any:
 
 def spoken(model: Model, how: Mapping[str, Any], encoded: Any, language: int | None) -> list[int]:
     """The tokens of one window, with those that it starts from."""
-    cache, start = Cache(model, how["context"], encoded), list(how["start"])
+    cache, start = open_cache(model, how["context"], encoded), list(how["start"])
     if known := list(how["languages"].values()):
         start[1] = language or known[cache.feed(start[:1])[0, known].argmax()]
     return [*start, *new_tokens(cache, how["rules"], start, how["context"] - len(start))]

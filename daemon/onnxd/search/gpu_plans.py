@@ -3,7 +3,7 @@
 import re
 from dataclasses import replace
 
-from onnxd.catalog.recipes import RECIPES
+from onnxd.catalog.recipes import RECIPES, Recipe
 from onnxd.messages import NOISE
 from onnxd.search.candidate import Candidate, Plan
 from onnxd.search.search import Search
@@ -12,6 +12,8 @@ from onnxd.search.search import Search
 _NOT_REPLAYABLE = {"If", "Loop", "Scan", "NonZero", "NonMaxSuppression", "Unique", "Compress"}
 # Only the rewrite: on CUDA the runtime should fuse the layer norms again.
 _UNPACKED = replace(RECIPES["unpacked"], session={})
+# At later ones CUDA lacks MaxPool, InstanceNormalization and others, which then run on the CPU.
+_NEWEST_OPSET = 21
 
 
 def _can_pin(search: Search) -> bool:
@@ -41,33 +43,58 @@ def _with_transfers(search: Search, plan: Plan) -> Candidate:
     return search.once(plan)
 
 
-def _better(one: Candidate, other: Candidate) -> Candidate:
-    gains = not _works(one) or other.speedup > one.speedup * NOISE
-    return other if _works(other) and gains else one
+class _Leader:
+    """The best candidate so far, and its plan without the way in which arrays travel."""
+
+    def __init__(self, search: Search, exact: Plan) -> None:
+        self._search, self.plan = search, exact
+        self.candidate: Candidate | None = None
+
+    def challenge(self, plan: Plan) -> Candidate:
+        other, own = _with_transfers(self._search, plan), self.candidate
+        if not own or (_works(other) and (not _works(own) or other.speedup > own.speedup * NOISE)):
+            self.plan, self.candidate = plan, other
+        return other
+
+    def in_each_precision(self, exact: Plan) -> None:
+        out_of_range = False
+        if allowed := self._search.allows(RECIPES["fp16"], exact):
+            half = self.challenge(exact.then(RECIPES["fp16"]))
+            # bf16 is no faster and is less precise, so it is only for what fp16 cannot hold.
+            if out_of_range := not _works(half) or half.facts["out_of_range_nodes"]:
+                self.challenge(exact.then(RECIPES["bf16"]))
+        if not allowed or out_of_range or self._search.options.keep == "passed":
+            self.challenge(exact)
 
 
-def _in_best_precision(search: Search, exact: Plan) -> Candidate:
-    if not search.allows(RECIPES["fp16"], exact):
-        return _with_transfers(search, exact)
-    best = _with_transfers(search, exact.then(RECIPES["fp16"]))
-    # bf16 is no faster and is less precise, so it is only for what fp16 cannot hold.
-    if out_of_range := not _works(best) or best.facts["out_of_range_nodes"]:
-        best = _better(best, _with_transfers(search, exact.then(RECIPES["bf16"])))
-    if out_of_range or search.options.keep == "passed":
-        best = _better(best, _with_transfers(search, exact))
-    return best
+def _if_it_changes(search: Search, plan: Plan, recipe: Recipe) -> Plan:
+    applies = search.allows(recipe, plan) and search.facts(plan.then(recipe)) is not None
+    return plan.then(recipe) if applies else plan
+
+
+def on_known_opset(search: Search) -> Plan:
+    if search.exported.opset <= _NEWEST_OPSET:
+        return Plan()
+    return _if_it_changes(
+        search, Plan(), replace(RECIPES["lowered"], settings={"opset": _NEWEST_OPSET})
+    )
 
 
 def explore_cuda(search: Search, exact: Plan) -> None:
-    best = _in_best_precision(search, exact)
+    leader = _Leader(search, exact := _if_it_changes(search, exact, RECIPES["counted"]))
+    leader.in_each_precision(exact)
+    if (short := _if_it_changes(search, exact, RECIPES["lengths"])) != exact:
+        leader.in_each_precision(short)
+        exact = short if "lengths" in leader.plan.applied else exact
     if search.allows(RECIPES["sliced"], exact):
-        unpacked = exact.then(_UNPACKED)  # Slicing has to reach the projections.
-        base = unpacked if exact.steps and search.facts(unpacked) is not None else exact
-        if search.facts(sliced := base.then(RECIPES["sliced"])) is not None:
-            best = _better(best, _in_best_precision(search, sliced))
+        # Slicing has to reach the projections.
+        base = _if_it_changes(search, exact, _UNPACKED) if exact.steps else exact
+        if (sliced := _if_it_changes(search, base, RECIPES["sliced"])) != base:
+            leader.in_each_precision(sliced)
+    # A setting may add copies that rule out a CUDA graph, and still gain without one.
     for recipe in search.traits.recipes:
-        if search.allows(recipe, best.plan):
-            best = _better(best, search.attempt(best.plan.then(recipe)))
+        if search.allows(recipe, leader.plan):
+            leader.challenge(leader.plan.then(recipe))
 
 
 def explore_tensorrt(search: Search) -> None:

@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import Any
 
 from onnxd import messages as m
-from onnxd.catalog.recipes import RECIPES
+from onnxd.catalog.recipes import RECIPES, Recipe
 from onnxd.messages import StageError
 from onnxd.outbox import phrases
 from onnxd.search.candidate import Candidate, Plan
@@ -35,12 +35,12 @@ _HOPELESS = 4
 _ON_TUNING = ", on the tuning samples"
 
 
-def _settings(search: Search) -> dict[str, dict[str, Any]]:
+def _settings(search: Search, recipe: Recipe) -> dict[str, dict[str, Any]]:
     """By name, what differs from the usual settings."""
     options: dict[str, dict[str, Any]] = {"int8": {}}
     if "Conv" in search.exported.operators and not search.exported.attention_blocks:
         options = {"int8": {"smoothing": 0.35}, "int8-minmax": {"calibration": "minmax"}}
-    elif search.exported.operators.keys() & {"LayerNormalization", "Sqrt"}:
+    elif search.exported.operators.keys() & {"LayerNormalization", "Sqrt"} and not recipe.settings:
         options["int8-by-row"] = {"sharing": 0}
     if "int8-minmax" not in options or search.options.effort == "thorough":
         options["int8-smooth25"] = {"smoothing": 0.25}
@@ -49,13 +49,13 @@ def _settings(search: Search) -> dict[str, dict[str, Any]]:
     return {name: _USUAL | own for name, own in options.items()}
 
 
-def explore_int8(search: Search, base: Plan) -> None:
+def explore_int8(search: Search, base: Plan, recipe: Recipe = _INT8) -> None:
     tuned: list[Candidate] = []
-    for name, settings in _settings(search).items():
+    for name, settings in _settings(search, recipe).items():
         is_late = search.seconds_left < search.effort.search / 2
         if tuned and (is_late or _budget_used(tuned[0]) < _SAFE):
             break
-        candidate = _tune(search, base.then(_INT8, name, **settings))
+        candidate = _tune(search, base.then(recipe, name, **settings))
         if candidate.evaluation is None:
             break
         so_far = tuned[0].evaluation if tuned else None

@@ -109,7 +109,7 @@ def _stack(search: Search) -> None:
         if recipe in exact or not search.allows(recipe, plan):
             continue
         if recipe.name == "int8":
-            mixed_precision.explore_int8(search, plan)
+            mixed_precision.explore_int8(search, plan, recipe)
         else:
             search.attempt((plan if recipe.stacks else Plan()).then(recipe))
     for part in chain:
@@ -129,6 +129,8 @@ def _for_generator(search: Search) -> None:
 
 _SEARCHES: dict[str, Callable[[Search], None]] = {
     "stack": _stack,
-    "cuda": lambda search: gpu_plans.explore_cuda(search, _fused(search, Plan())),
+    "cuda": lambda search: gpu_plans.explore_cuda(
+        search, _fused(search, gpu_plans.on_known_opset(search))
+    ),
     "tensorrt": gpu_plans.explore_tensorrt,
 }

@@ -12,11 +12,13 @@ import onnx
 import onnxruntime as ort
 
 from onnxd import runtime
-from onnxd.messages import Session
+from onnxd.messages import VERSION, Session
 
 
 def open_model(path: Path | str, session: Session, options: Any = None) -> runtime.Model:
-    return runtime.Model(Path(path), asdict(session), options=options)
+    model = runtime.Model(Path(path), asdict(session), options=options)
+    model.root = Path(VERSION)
+    return model
 
 
 def gpu_of(session: Session) -> runtime.Gpu:

@@ -180,8 +180,9 @@ def test_cuda_keeps_each_setting_that_gains(tmp_path, monkeypatch):
         if isinstance(request, m.Prove)
         else run(request, invocation)
     )
-    best = "fp16+cuda-graph+nhwc"
-    tried = ["fp16+cuda-graph", best, f"{best}+conv-bias", f"{best}+conv-heuristic"]
+    tried = [
+        f"fp16+{own}cuda-graph" for own in ("", "nhwc+", "nhwc+conv-bias+", "nhwc+conv-heuristic+")
+    ]
     assert list(job.optimize()) == ["baseline", "fused", *tried, *LEVELS]
     session = job.optimized.artifacts["cpu"].session
     assert session.pinned and session.provider_options.keys() >= {

@@ -169,7 +169,11 @@ class _Verification:
             f'Output "{name}" is random, so its values were not compared.' for name in rules.random
         ]
         if source.format != "onnx":
-            self.notes += [f"Export by {name} failed: {text}" for name, text in earlier.items()]
+            self.notes += [
+                f"Export by {name} failed: {text}"
+                for name, text in earlier.items()
+                if name != strategy
+            ]
         batching = self.probing.batching
         return Exported(
             task=replace(tasks.recognize(clues), serving=serving),

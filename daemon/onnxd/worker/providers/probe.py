@@ -20,12 +20,13 @@ from onnxd.worker.errors import explained
 
 # The hardware, and the versions of libraries.
 Description = tuple[dict[str, Any], dict[str, str]]
-# A convolution and a product, so that cuDNN and cuBLAS both have to load.
+# A node each for cuDNN, for cuBLAS and for the runtime's own kernels, which not every GPU can run.
 _GRAPH = """
 <ir_version: 8, opset_import: ["": 17]>
 probe (float[1,1,4,4] x) => (float[1,1,4,4] y) <float[1,1,1,1] w = {2}> {
     doubled = Conv(x, w)
-    y = MatMul(doubled, x)
+    product = MatMul(doubled, x)
+    y = Sub(product, x)
 }
 """
 _NO_GPU = (
@@ -76,5 +77,5 @@ def check_provider(request: CheckProvider) -> ProviderFacts:
         if name not in placed or (not provider.compiles and len(placed) > 1):
             raise RuntimeError(f"the nodes ran on {', '.join(placed)}")
         x = np.arange(16, dtype=np.float32).reshape(1, 1, 4, 4)
-        np.testing.assert_allclose(model.run({"x": x})["y"], 2 * x @ x, rtol=1e-2)
+        np.testing.assert_allclose(model.run({"x": x})["y"], 2 * x @ x - x, rtol=1e-2)
     return ProviderFacts(hardware, versions, *sessions.runtime_limits())

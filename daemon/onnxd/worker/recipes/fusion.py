@@ -5,6 +5,7 @@ from collections import Counter
 import onnx_ir as ir
 
 from onnxd.messages import Build
+from onnxd.worker.graph.editing import Builder, integers
 from onnxd.worker.graph.protos import LARGE
 from onnxd.worker.recipes import NothingToDoError, Rewritten, modernize
 
@@ -32,6 +33,14 @@ def fuse(model: ir.Model, _: Build) -> Rewritten:
     model = modernize(model)
     before = _count(model)
     model, _counts = optimize_for_ort(model, clear_metadata=True)
+    for node in [own for own in model.graph if own.op_type == "MultiHeadAttention"]:
+        # The fusion swallows a Reshape to two axes, which a Gemm behind it needs.
+        result = node.outputs[0]
+        if result.shape is not None and len(result.shape) == 2 and isinstance(result.shape[1], int):
+            width, readers, result.shape = result.shape[1], result.uses(), None
+            flat = Builder(node)("Reshape", result, integers([-1, width]))
+            for reader, index in readers:
+                reader.replace_input_with(index, flat)
     return model, _facts(before, model)
 
 

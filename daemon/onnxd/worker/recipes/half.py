@@ -8,6 +8,7 @@ import onnx_ir as ir
 from onnx_ir.passes import common as passes
 
 from onnxd.messages import Build
+from onnxd.runtime.cache import PAST
 from onnxd.worker.graph import editing
 from onnxd.worker.graph.editing import MICROSOFT, Builder
 from onnxd.worker.recipes import NothingToDoError, Rewritten, modernize
@@ -27,6 +28,11 @@ _EXACT = {
     *("Cast", "CastLike", "CumSum", "Range", "TopK", "NonMaxSuppression", "RoiAlign"),
     *("Upsample", "GridSample", "Einsum", "DFT", "STFT", "Det", "Floor", "Ceil", "Round", "Mod"),
 }
+# Their schemas allow bfloat16, but no kernel takes it.
+_NOT_BFLOAT16 = {
+    *("BatchNormalization", "Resize", "Clip", "PRelu", "LeakyRelu", "ReduceMax", "ReduceL2"),
+    *("Log", "Reciprocal", "LogSoftmax"),
+}
 _BIAS_INPUT = {
     (MICROSOFT, "Attention"): 5,
     (MICROSOFT, "MultiHeadAttention"): 5,
@@ -43,6 +49,8 @@ def _is_bias(node: ir.Node, index: int) -> bool:
 def _takes_half(node: ir.Node, opset: int, kind: ir.DataType) -> bool:
     if node.op_type.endswith("Normalization") and any(map(editing.is_read, node.outputs[1:3])):
         return False  # Its statistics are float32 whatever its input is.
+    if kind == ir.DataType.BFLOAT16 and node.op_type in _NOT_BFLOAT16:
+        return False
     if node.domain or node.op_type == "SimplifiedLayerNormalization":
         return node.domain in ("", MICROSOFT) and (not node.domain or node.op_type in _FUSED)
     nested = any(a.type == ir.AttributeType.GRAPH for a in node.attributes.values())
@@ -125,6 +133,21 @@ def _halve(value: ir.Value, chosen: set[ir.Node], kind: ir.DataType) -> None:
             use.node.replace_input_with(use.idx, converted)
 
 
+def _halve_cache(node: ir.Node, kind: ir.DataType) -> None:
+    """A cache that is written in place must have the type of its attention."""
+    for cast, present in zip(node.inputs[3:5], node.outputs[1:], strict=False):
+        past = cast.producer().inputs[0] if cast and cast.producer() else None  # type: ignore[union-attr]
+        if (
+            node.op_type == "GroupQueryAttention"
+            and cast
+            and past
+            and (past.name or "").startswith(PAST)
+        ):
+            cast.replace_all_uses_with(past)
+            editing.substitute(present.consumers()[0].outputs[0], present)
+            past.type = present.type = ir.TensorType(kind)
+
+
 def to_float16(model: ir.Model, request: Build) -> Rewritten:
     return _convert(model, request, ir.DataType.FLOAT16)
 
@@ -139,7 +162,7 @@ def _convert(model: ir.Model, request: Build, kind: ir.DataType) -> Rewritten:
     graph = model.graph
     watched = Path(request.folder, "float32.onnx")
     editing.save(passes.NameFixPass()(model).model, watched)
-    named = activation_peaks(watched, request.libraries)
+    named = activation_peaks(watched, request.libraries, Path(request.bundle.folder))
     for path in watched.parent.glob(f"{watched.name}*"):
         path.unlink()
     computed = [*graph.inputs, *(value for node in graph for value in node.outputs)]
@@ -156,4 +179,6 @@ def _convert(model: ir.Model, request: Build, kind: ir.DataType) -> Rewritten:
         value.type = value.shape = None
     for value in peaks:
         _halve(value, chosen, kind)
+    for node in chosen:
+        _halve_cache(node, kind)
     return model, {"half_nodes": len(chosen), "out_of_range_nodes": kept}

@@ -82,12 +82,15 @@ class Layers:
             if index in chosen:
                 seen = self.seen[layer.activation]
                 sharing = settings.get("sharing", 0) if layer.activation in normalized else 0
-                int8_matmul.quantize_products(layer, seen, settings["smoothing"], sharing)
+                int8_matmul.quantize_products(
+                    layer, seen, settings["smoothing"], sharing, settings.get("static", False)
+                )
 
 
-def prepared(model: ir.Model) -> ir.Model:
-    """Convolutions need a scale for each channel, which came with opset 13."""
-    return modernize(model, 13 if any(node.op_type == "Conv" for node in model.graph) else 11)
+def prepared(model: ir.Model, settings: dict[str, Any]) -> ir.Model:
+    """Static weights need a scale for each channel, which came with opset 13."""
+    has_convolutions = any(node.op_type == "Conv" for node in model.graph)
+    return modernize(model, 13 if has_convolutions or settings.get("static") else 11)
 
 
 def _keep_nan(graph: ir.Graph, reaches: dict[str, list[str]], shares_scales: bool) -> None:
@@ -115,7 +118,7 @@ def _keep_nan(graph: ir.Graph, reaches: dict[str, list[str]], shares_scales: boo
 
 
 def quantize(model: ir.Model, request: Build) -> Rewritten:
-    layers = Layers(prepared(model))
+    layers = Layers(prepared(model, request.settings))
     layers.calibrate(request.bundle.main, request.libraries)
     shares, kept = layers.shares(), request.settings.get("float_layers", ())
     chosen = {index for index, share in enumerate(shares) if share and index not in kept}

@@ -108,7 +108,7 @@ def equalize(graph: ir.Graph, seen: Seen, strength: float) -> None:
         seen |= {value: seen[value].divided(divisor) for value in region if value in seen}
 
 
-def _grid(seen: Channels, method: str) -> tuple[np.float32, np.uint8]:
+def activation_grid(seen: Channels, method: str) -> tuple[np.float32, np.uint8]:
     """The step and zero point of an activation, by "minmax" or by least squared error, "mse"."""
     low, high = min(float(seen.low.min()), 0), max(float(seen.high.max()), 1e-12)
     if method == "mse":
@@ -136,7 +136,7 @@ def quantize_convolutions(
     rounded = written | {_source(node) for node in chosen}
     joins = _joins(graph, rounded)
     written |= {result_of(node) for node in joins}
-    grids = {value: _grid(seen[value], method) for value in rounded}
+    grids = {value: activation_grid(seen[value], method) for value in rounded}
     for node in joins:
         if node.op_type == "MaxPool":
             grids[result_of(node)] = grids[_source(node)]

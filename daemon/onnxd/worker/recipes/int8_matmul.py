@@ -13,6 +13,7 @@ import onnx_ir as ir
 from onnxd.worker.graph import editing
 from onnxd.worker.graph.editing import MICROSOFT, Builder, integers
 from onnxd.worker.recipes.calibration import Channels
+from onnxd.worker.recipes.int8_conv import activation_grid
 from onnxd.worker.recipes.int8_weights import balance, round_weights
 from onnxd.worker.values import Array
 
@@ -172,8 +173,25 @@ def quantize_table(node: ir.Node) -> None:
     editing.substitute(node.outputs[0], add("Add", add("Mul", scaled, spread), middle))
 
 
-def quantize_products(layer: Products, seen: Channels, smoothing: float, sharing: float) -> None:
-    """Rows share a scale if that makes their steps at most `sharing` times as coarse."""
+def _statically(
+    layer: Products, add: Builder, value: ir.Value, weights: list[Array], seen: Channels
+) -> None:
+    grid = activation_grid(seen, "minmax")
+    value = add("DequantizeLinear", add("QuantizeLinear", value, *grid), *grid)
+    for node, weight in zip(layer.nodes, weights, strict=True):
+        whole, scales = round_weights(weight)
+        node.replace_input_with(0, value)
+        node.replace_input_with(1, add("DequantizeLinear", whole, scales, whole[0] * 0, axis=1))
+        node.attributes.pop("transB", None)
+
+
+def quantize_products(
+    layer: Products, seen: Channels, smoothing: float, sharing: float, static: bool = False
+) -> None:
+    """Rows share a scale if that makes their steps at most `sharing` times as coarse.
+
+    A `static` scale is calibrated, for a provider that takes no other.
+    """
     add, value, weights = Builder(layer.nodes[0]), layer.activation, layer.weights()
     if smoothing:
         peak = np.max([np.abs(weight).max(axis=1) for weight in weights], axis=0)
@@ -181,6 +199,9 @@ def quantize_products(layer: Products, seen: Channels, smoothing: float, sharing
         weights, seen = [weight * divisor[:, None] for weight in weights], seen.divided(divisor)
         if not _fold(layer, 1 / divisor):
             value = add("Mul", value, 1 / divisor)
+    if static:
+        _statically(layer, add, value, weights, seen)
+        return
     step: ir.Value | np.float32
     zero: ir.Value | np.uint8
     if by_row := _coarsening(seen) >= sharing:

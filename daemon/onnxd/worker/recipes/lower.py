@@ -4,7 +4,7 @@ import onnx_ir as ir
 from onnxscript import version_converter
 
 from onnxd.messages import Build
-from onnxd.worker.recipes import Rewritten
+from onnxd.worker.recipes import NothingToDoError, Rewritten
 
 
 def lower(model: ir.Model, request: Build) -> Rewritten:
@@ -12,6 +12,6 @@ def lower(model: ir.Model, request: Build) -> Rewritten:
     if (before := model.opset_imports.get("", 0)) > opset:
         version_converter.convert_version(model, opset, fallback=True)
         if model.opset_imports[""] > opset:
-            raise ValueError(f"opset {before} cannot be lowered to {opset}, this runtime's newest")
-    model.ir_version = min(model.ir_version, request.settings["ir_version"])
+            raise NothingToDoError(f"opset {before} cannot be lowered to this provider's {opset}")
+    model.ir_version = min(model.ir_version, request.settings.get("ir_version", model.ir_version))
     return model, {}

@@ -23,7 +23,7 @@ def measure(request: MeasureSensitivity) -> Sensitivity:
     folder = Path(WORK, "sensitivity")
     folder.mkdir(exist_ok=True)
     base, variant = folder / "base.onnx", folder / "variant.onnx"
-    layers = Layers(prepared(ir.load(request.bundle.main)))
+    layers = Layers(prepared(ir.load(request.bundle.main), request.settings))
     layers.calibrate(request.bundle.main, request.libraries)
     shares = layers.shares()
     layers.equalize(request.settings)

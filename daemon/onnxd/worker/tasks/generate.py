@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from onnxd.messages import Measurement, Port
-from onnxd.runtime.cache import Cache, encode_prompt
+from onnxd.runtime.cache import encode_prompt, open_cache
 from onnxd.runtime.session import Model
 from onnxd.worker.reference.tolerance import Rules
 from onnxd.worker.samples.batches import Batch
@@ -38,7 +38,7 @@ class Steps:
         fed = feeds["answer"][0, :-1].tolist()
         began, step = time.perf_counter(), int(feeds.get("step", 1))
         self.encoded = encode_prompt(self.model, feeds["prompt"]) if "start" in feeds else {}
-        cache = Cache(self.model, len(start) + len(fed), self.encoded)
+        cache = open_cache(self.model, len(start) + len(fed), self.encoded)
         rows, first = [cache.feed(start)], time.perf_counter() - began
         pieces = (fed[place : place + step] for place in range(0, len(fed), step))
         rows += [cache.feed(piece, len(piece)) for piece in pieces]

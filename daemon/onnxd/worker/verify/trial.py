@@ -39,6 +39,9 @@ def trial(request: Trial) -> Tried:
         errors = reference.verify(loaded.run, request.tolerance, rounds(session))
     except MismatchError as error:
         return replace(tried, refusal=str(error))
+    replays = session.provider_options.get("enable_cuda_graph") == "1" and session.pinned
+    if replays and None in model.device.transfers().graphs.values():
+        return replace(tried, refusal="its CUDA graph could not be captured")
     # The runtime's arena never shrinks, so what is taken now is the peak.
     tried = replace(tried, gpu_bytes=max(free - gpu.free_bytes(), 0) if gpu else None)
     if model.cache:

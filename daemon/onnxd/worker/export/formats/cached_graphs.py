@@ -138,11 +138,11 @@ def _slice_before_the_head(decoder: ir.Graph) -> None:
     while head and head.op_type != "MatMul":
         head = next(own for own in head.inputs if own and editing.constant(own) is None).producer()
     assert head and logits.shape
-    add, everything = Builder(head), integers([2**62])
-    keep = add.weight(everything)
+    add = Builder(head)
+    keep = add.weight(integers([0]))
     keep.name = KEEP
     decoder.inputs.append(keep)
-    last = add("Slice", head.inputs[0], add("Neg", keep), everything, integers([1]))
+    last = add("Slice", head.inputs[0], keep, integers([2**62]), integers([1]))
     head.replace_input_with(0, last)
     for node in list(decoder)[list(decoder).index(head) :]:
         shape = node.outputs[0].shape
