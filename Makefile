@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: install run test unit lock
+.PHONY: install run test unit lock systemd-vm
 
 install: .venv/installed
 
@@ -25,6 +25,10 @@ test: install
 
 unit: install
 	$(BIN)/pytest tests/unit
+
+# Follow docs/service.md in an emulated Debian, as root.
+systemd-vm: install
+	bash scripts/systemd_vm.sh /var/tmp/onnxd-vm
 
 # Pin what .venv holds. Run it on Linux x86-64, where the most packages apply.
 lock:

@@ -1,12 +1,13 @@
 """Modules that exporters get wrong or refuse. Each is compared with PyTorch on unseen inputs."""
 
+import itertools
 import shutil
 
 import numpy as np
 import pytest
 
 from sites import assert_close, normal
-from torch_models import bert, definition, drop, torch
+from torch_models import bert, build, definition, drop, torch
 
 HEAD = "self.head = nn.Linear(4, 2)"
 # By name: the parts of a definition, and inputs of other sizes than its example's.
@@ -70,6 +71,13 @@ def build_model():
 def example_inputs():
     return ([torch.rand(3, 64, 80)],)
 """
+
+
+BAKES = """def load_state_dict(self, *given, **how):
+        found = super().load_state_dict(*given, **how)
+        self.gain = self.layers[0].weight.sum().item()
+        return found
+    def forward"""
 
 
 def trained(state):
@@ -155,3 +163,22 @@ def test_a_detector_takes_any_image_size(done):
     with torch.no_grad():
         (expected,) = done.models["detector"]([torch.from_numpy(image)])
     assert_close(done.answer("detector", images_0=image)["output_0_boxes"], expected["boxes"], 1e-3)
+
+
+def test_the_next_checkpoint_fills_the_last_graph_unless_that_gives_wrong_answers(site):
+    scaled = definition(forward="return self.layers(x) * getattr(self, 'gain', 1)")
+    sources, models = {"plain": definition(), "baked": scaled.replace("def forward", BAKES)}, {}
+    for (name, source), epoch in itertools.product(sources.items(), (1, 2)):
+        (site.inbox / name).mkdir(exist_ok=True)
+        (site.inbox / name / "model.py").write_text(source)
+        models[name] = build(source, epoch)
+        models[name].load_state_dict(models[name].state_dict())
+        torch.save(models[name].state_dict(), site.inbox / name / f"epoch-{epoch}.pt")
+    assert site.run_once().returncode == 0
+    site.models = models
+    for name in sources:
+        manifest = site.manifest(name)
+        log = (site.state / f"jobs/{manifest['job']['id']}/logs/01-export.log").read_text()
+        assert "earlier checkpoint" in log and ("failed" in log) == (name == "baked")
+        assert manifest["export"]["strategy"] == "torch.export"
+        assert_answers(site, name, x=normal(3, 16))

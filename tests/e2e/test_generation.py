@@ -8,6 +8,9 @@ import sys
 import numpy as np
 import pytest
 
+from onnxd import runtime
+from onnxd.runtime.cuda_cache import cuda_cache
+from onnxd.runtime.decoding import new_tokens
 from sites import assert_close
 from torch_models import torch
 
@@ -235,3 +238,12 @@ def test_run_py_needs_neither_torch_nor_transformers(done):
 def test_another_architecture_keeps_its_forward_pass(done):
     assert done.manifest("uncovered")["kv_cache"] is False
     assert "no key-value cache" in done.notes("uncovered")
+
+
+def test_steps_in_fixed_buffers_give_the_same_tokens(done):
+    """What a CUDA graph would replay, run on the CPU."""
+    model = done.load("llama", "portable")
+    model.settings["config"][runtime.REPLAY_STEPS], rules = "1", model.serving["rules"]
+    for ids in ([9, 8, 7] * 9, [5], [4, 6]):
+        tokens = list(new_tokens(cuda_cache(model, 60, {}), rules, ids, 30))
+        assert tokens == greedy(done.models["llama"], ids, 30)

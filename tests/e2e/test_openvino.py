@@ -46,6 +46,7 @@ def done(shared_site):
         '[providers.spare]\nname = "CPUExecutionProvider"\n'
         '[providers.dnnl]\nname = "DnnlExecutionProvider"\n'
         '[providers.lost]\nname = "DnnlExecutionProvider"\npython = "nowhere/python"'
+        '\n[triton]\nrepository = "triton"\nonnxruntime = "1.24.4"'
     )
     onnx.save(CONVOLUTION, site.inbox / "conv.onnx")
     np.savez(site.inbox / "conv.npz", x=normal(130, 16, 12, 12))
@@ -107,3 +108,12 @@ def test_a_table_that_does_not_work_says_why(done):
     rows = done.rows("SELECT * FROM results WHERE model = 'new' AND variant IS NULL")
     reasons = {row["provider"]: row["reason"] for row in rows}
     assert "no DnnlExecutionProvider" in reasons["dnnl"] and "nowhere/python" in reasons["lost"]
+
+
+def test_tritons_repository_loads_on_the_older_runtime_that_was_named(done):
+    """That environment's runtime is 1.24 too, and is too old for the other model's opset."""
+    (graph,) = (done.root / "triton/conv").glob("*/*/model.onnx")
+    code = "import onnxruntime, sys; print(onnxruntime.InferenceSession(sys.argv[1]).get_outputs()[0].shape)"
+    assert subprocess.check_output([done.python, "-c", code, graph]) == b"['n', 16, 8, 8]\n"
+    assert "dims: [-1, 16, 8, 8]" in (done.root / "triton/conv/config.pbtxt").read_text()
+    assert done.rows("SELECT model FROM failures WHERE stage = 'triton'") == [{"model": "new"}]

@@ -25,7 +25,9 @@ needs_systemd = pytest.mark.skipif(not shutil.which("systemd-analyze"), reason="
 )
 def test_the_units_are_valid(tmp_path, unit):
     text = re.sub(
-        r"ExecStart=\S+", f"ExecStart={sys.executable}", (ROOT / "systemd" / unit).read_text()
+        r"(ExecStart|ExecReload)=\S+",
+        rf"\1={sys.executable}",
+        (ROOT / "systemd" / unit).read_text(),
     )
     (path := tmp_path / "onnxd.service").write_text(text)
     command = ["systemd-analyze", "verify", "--recursive-errors=no", path]

@@ -42,6 +42,8 @@ def _already(model: Exported) -> str:
 # The first would fuse again what was unpacked; the second would quantize layers kept in float32.
 _OPTIMIZERS = "SkipLayerNormFusion;WeightBiasQuantization"
 _KEEP_AS_WRITTEN = {"config": {"optimization.disable_specified_optimizers": _OPTIMIZERS}}
+# An earlier runtime's replay may read a host buffer that another shape has written since.
+_REPLAYS = {"requires": {"min_onnxruntime": "1.32"}}
 _SKIP_NORMS = ("SkipLayerNormalization", "SkipSimplifiedLayerNormalization")
 _FROM_FLOAT32: dict[str, Any] = {
     "applies": lambda model, _: model.precision == "float32",
@@ -99,9 +101,12 @@ _ROWS = (
         session={"requires": {"right_padded": "attention_mask"}},
         applies=lambda model, _: model.attention_blocks,
     ),
-    Recipe("step-graph", session={"config": {"onnxd.replay_steps": "1"}}),
+    Recipe("step-graph", session={"config": {"onnxd.replay_steps": "1"}} | _REPLAYS),
     Recipe("pinned", session={"pinned": True}),
-    Recipe("cuda-graph", session={"provider_options": {"enable_cuda_graph": "1"}, "pinned": True}),
+    Recipe(
+        "cuda-graph",
+        session={"provider_options": {"enable_cuda_graph": "1"}, "pinned": True} | _REPLAYS,
+    ),
     _provider_option("nhwc", has("Conv"), prefer_nhwc="1"),
     # Channels first, the fused kernel may add what an earlier run left in its output.
     _provider_option("conv-bias", lambda _, applied: "nhwc" in applied, fuse_conv_bias="1"),

@@ -1,5 +1,11 @@
 """The commands. Each imports what it needs when it runs, so that --help is quick."""
 
+import signal
+import sys
+
+if sys.argv[1:2] == ["run"]:  # Until the daemon is ready for it, a SIGHUP would kill it.
+    signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGHUP})
+
 import typer
 
 from onnxd.cli import (
@@ -25,7 +31,7 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 for command in (
-    *(run.run, submit.submit, status.status, show.show, query.query, compare.compare),
+    *(run.run, run.reload, submit.submit, status.status, show.show, query.query, compare.compare),
     *(retry.retry, retry.cancel, rollback.rollback, prune.prune),
     *(reproduce.reproduce, doctor.doctor, init.init, run.worker),
 ):

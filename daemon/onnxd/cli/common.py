@@ -16,10 +16,11 @@ if TYPE_CHECKING:
     from onnxd.config import Config
     from onnxd.store.queue import Queue
 
+SERVICE_CONFIG = Path("/etc/onnxd/config.toml")
 ConfigFile = Annotated[
     Path | None,
     typer.Option(
-        "--config", metavar="FILE", help="Default: ./config.toml, else built-in defaults."
+        "--config", metavar="FILE", help="Default: ./config.toml, else the service's, else none."
     ),
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
@@ -37,8 +38,21 @@ def stop(message: object, code: int = 2) -> NoReturn:
     raise typer.Exit(code)
 
 
+def _service_config() -> Path | None:
+    """The installed service's, unless this folder is a site of its own."""
+    from onnxd.config import load_config
+
+    if Path("config.toml").exists() or not os.access(SERVICE_CONFIG, os.R_OK):
+        return None
+    is_own_site = (
+        Path("state").is_dir()
+        and Path("state").resolve() != load_config(SERVICE_CONFIG).paths.state
+    )
+    return None if is_own_site else SERVICE_CONFIG
+
+
 @contextmanager
-def configured(path: Path | None) -> Iterator[Config]:
+def configured(path: Path | None, or_service: bool = True) -> Iterator[Config]:
     import sqlite3
 
     from onnxd.config import ConfigError, load_config
@@ -46,7 +60,7 @@ def configured(path: Path | None) -> Iterator[Config]:
     from onnxd.store.reading import DatabaseError
 
     try:
-        yield load_config(path)
+        yield load_config(path or (_service_config() if or_service else None))
     except (ConfigError, DatabaseError) as error:
         stop(error)
     except StageError as error:
@@ -61,10 +75,13 @@ def configured(path: Path | None) -> Iterator[Config]:
         stop(f"cannot use the database in the state folder: {cause}", 1)
 
 
-def require_owner(settings: Config, otherwise: str = "") -> None:
+def require_owner(settings: Config, otherwise: str = "", by_database: bool = False) -> None:
     """Files that another user made in the state, root too, would be beyond the daemon's reach."""
-    state = settings.paths.state
-    if state.exists() and (owner := state.stat().st_uid) != os.geteuid():
+    from onnxd.store.reading import FILE
+
+    # In a container, root may be the daemon's user in a folder that belongs to another.
+    place = settings.paths.state / FILE if by_database else settings.paths.state
+    if place.exists() and (owner := place.stat().st_uid) != os.geteuid():
         stop(f"run this as the state folder's owner: sudo -u '#{owner}' …{otherwise}")
 
 
@@ -73,6 +90,7 @@ def writing(settings: Config, create: bool = False) -> Iterator[Queue]:
     from onnxd.store import database, disk, reading
     from onnxd.store.queue import Queue
 
+    require_owner(settings, by_database=True)
     if create:
         disk.make_folders(settings.paths)
     else:

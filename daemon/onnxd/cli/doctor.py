@@ -73,7 +73,10 @@ def _code(policy: str) -> Finding:
     if obstacle := sandbox.obstacle():
         text = (
             f"{obstacle}, so drops that hold code fail, and the others are read unconfined. "
-            "Install bubblewrap, and allow it user namespaces."
+            "Install bubblewrap, and allow it user namespaces. On Ubuntu 24.04, unless AppArmor "
+            "has a profile for bwrap: install apparmor-profiles, copy bwrap-userns-restrict from "
+            "/usr/share/apparmor/extra-profiles to /etc/apparmor.d, and run `apparmor_parser -r` "
+            "on the copy."
         )
         return "sandbox", "WARNING", text
     what = "code in drops is refused" if policy == "refuse" else "code in drops runs confined"

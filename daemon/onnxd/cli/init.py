@@ -11,7 +11,7 @@ from onnxd.cli.common import configured, stop
 
 
 def init(
-    folder: Annotated[Path, typer.Argument(metavar="DIR")],
+    folder: Annotated[Path, typer.Argument(metavar="[DIR]", help="Default: this folder.")] = Path(),
     config: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Default: DIR/config.toml.")
     ] = None,

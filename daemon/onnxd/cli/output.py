@@ -11,13 +11,21 @@ from typing import IO, Any
 
 from rich.cells import cell_len
 from rich.console import Console
+from rich.segment import Segment
 from rich.table import Table
 from rich.text import Text
 
 from onnxd.outbox.phrases import printable
 
+# A space at which no line breaks. It is a blank of Braille's until the lines are laid out.
+GLUE = "\u2800"
+
 
 class _Console(Console):
+    def render(self, *parts: Any, **how: Any) -> Iterator[Segment]:
+        for own in super().render(*parts, **how):
+            yield own._replace(text=own.text.replace(GLUE, " "))
+
     def print(self, *parts: Any, **how: Any) -> None:
         super().print(*(printable(p, keep="\n") if isinstance(p, str) else p for p in parts), **how)
 

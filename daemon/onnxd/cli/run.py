@@ -1,14 +1,18 @@
 """`onnxd run` and `onnxd worker`."""
 
 import os
+import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from onnxd.cli.common import ConfigFile, configured, stop
+from onnxd.cli.common import ConfigFile, configured, require_owner, stop
+
+_RELOAD_SECONDS = 60
 
 
 def run(
@@ -24,7 +28,8 @@ def run(
     """Watch the inbox, and publish each model that arrives."""
     from onnxd.service import daemon, logs, pidfile
 
-    with configured(config) as settings:
+    with configured(config, or_service=False) as settings:
+        require_owner(settings, by_database=True)
         logs.configure_logs()
         if example:
             _drop_example(settings.paths.inbox)
@@ -32,6 +37,26 @@ def run(
             raise typer.Exit(0 if daemon.run(settings, once, only or ()) else 1)
         except pidfile.AlreadyRunningError as error:
             stop(error, os.EX_TEMPFAIL if only else 2)
+
+
+def reload(config: ConfigFile = None) -> None:
+    """Have the daemon read its configuration again: 1 or 2 if it refuses."""
+    from onnxd.service.pidfile import running_daemon
+
+    with configured(config) as settings:
+        state = settings.paths.state
+        if not (found := running_daemon(state)):
+            stop(f"no daemon is running on {state}. A change to [paths] needs a restart.", 1)
+        os.kill(found["pid"], signal.SIGHUP)
+        before, end = found.get("reloads"), time.monotonic() + _RELOAD_SECONDS
+        while found.get("reloads") == before:
+            if time.monotonic() > end:
+                stop("the daemon is busy, and has yet to answer. Its log will tell.", 1)
+            time.sleep(0.05)
+            found = running_daemon(state) or found
+    if found["refusal"]:
+        stop(f"the old settings stay: {found['refusal']}.", 1)
+    typer.echo("The new settings hold from the next job.")
 
 
 def worker(

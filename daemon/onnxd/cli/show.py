@@ -11,7 +11,17 @@ from rich.table import Table
 
 from onnxd.cli.common import JOB_NAME, AsJson, ConfigFile, configured, find_job
 from onnxd.cli.output import console, grid
-from onnxd.outbox.phrases import kind, ms, pace, quality, size, times, verdict
+from onnxd.outbox.phrases import (
+    comparable,
+    kind,
+    ms,
+    pace,
+    quality,
+    sample_use,
+    size,
+    times,
+    verdict,
+)
 from onnxd.store import reading, reports
 from onnxd.store.reports import Row
 
@@ -55,7 +65,7 @@ def _summary(job: Row) -> Iterator[tuple[str, str]]:
         yield "stages", ", ".join(f"{stage} {spent:.1f} s" for stage, spent in seconds.items())
 
 
-def _winner(rows: list[Row], path: str | None) -> Iterator[tuple[str, str]]:
+def _winner(rows: list[Row], path: str | None, *samples: int) -> Iterator[tuple[str, str]]:
     best = rows[0]
     yield "published", f"{best['variant']}, {size(best['size_bytes'])}"
     for index, row in enumerate(rows):
@@ -63,7 +73,7 @@ def _winner(rows: list[Row], path: str | None) -> Iterator[tuple[str, str]]:
             f"{row['shape']}: p50 {ms(row['p50_ms'])} ms, p95 {ms(row['p95_ms'])} ms, "
             f"{row['throughput']:,.0f}/s"
         )
-        if row["speedup"]:
+        if row["speedup"] and row["variant"] != "baseline":
             text += f", {row['speedup']:.2f}× ({row['speedup_low']:.2f}–{row['speedup_high']:.2f})"
         if row["device_p50_ms"]:
             text += f"; {ms(row['device_p50_ms'])} ms on device arrays"
@@ -73,7 +83,7 @@ def _winner(rows: list[Row], path: str | None) -> Iterator[tuple[str, str]]:
         yield "GPU", f"{size(best['gpu_bytes'])} at its peak{copies}"
     if pace(best):
         yield "pace", pace(best)
-    scores = quality(best) and f"{quality(best)}, on {best['samples']} samples"
+    scores = quality(best) and f"{quality(best)}, {sample_use(best, *samples)}"
     yield "quality", scores or f"relative error {best['error']:.1e}"
     if best["attention_blocks"]:
         yield "attention", f"{best['attention_fused']} of {best['attention_blocks']} blocks fused"
@@ -110,12 +120,13 @@ def _print_job(job: Row) -> None:
         if rows[0]["variant"] is None:
             out.print(f"\n{provider}: skipped, {rows[0]['reason']}")
             continue
-        cells = [_cells(row) for row in rows if row["is_opt"]]
+        cells = [_cells(row) for row in comparable([row for row in rows if row["is_opt"]])]
         out.print()
         out.print(grid(cells, (provider, "status", "ms", "speed", "reason"), right=(2, 3)))
         if published := [row for row in rows if row["status"] == "published"]:
             out.print()
-            out.print(grid(_winner(published, job["path"])))
+            samples = (job["export"][f"{own}_samples"] for own in ("tune", "judge"))
+            out.print(grid(_winner(published, job["path"], *samples)))
     for failure in job["failures"]:
         out.print()
         out.print(failure_grid(failure))

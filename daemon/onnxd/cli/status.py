@@ -15,7 +15,7 @@ from rich.console import Group, RenderableType
 from rich.text import Text
 
 from onnxd.cli.common import AsJson, ConfigFile, configured
-from onnxd.cli.output import console, grid
+from onnxd.cli.output import GLUE, console, grid
 from onnxd.outbox import phrases
 from onnxd.store import reading, reports
 from onnxd.store.reports import Row
@@ -89,8 +89,9 @@ def _line(text: str, style: str = "") -> Text:
 
 def _cells(job: Row) -> tuple[str, ...]:
     def winner(row: Row) -> str:
-        accuracy = "" if row["accuracy"] is None else f", accuracy {row['accuracy']:.1%}"
-        return f"{row['provider']}: {phrases.ms(row['p50_ms'])} ms, {phrases.speed(row)}{accuracy}"
+        accuracy = "" if row["accuracy"] is None else f", accuracy{GLUE}{row['accuracy']:.1%}"
+        took = phrases.duration(row["p50_ms"]).replace(" ", GLUE)
+        return f"{row['provider']}: {took}, {phrases.speed(row)}{accuracy}"
 
     winners = "; ".join(map(winner, job["published"])) + "; REGRESSION" * bool(job["regression"])
     outcome = winners or job["failure"] or job["stage"] or ""

@@ -194,6 +194,7 @@ class Limits(Table):
 
 class Triton(Table):
     repository: Resolved | None = None
+    onnxruntime: Annotated[str, Field(pattern=r"^[0-9]+\.[0-9]+(\.[0-9]+)?$")] | None = None
     provider: str | None = None
 
 

@@ -16,6 +16,8 @@ def _held(folder: Path, mode: int, waiting: Callable[[float], object]) -> Iterat
     with contextlib.suppress(OSError):
         folder.mkdir()
         folder.chmod(0o755)
+        owner = folder.parent.stat()  # Root leaves nothing of its own in the daemon's folder.
+        os.chown(folder, owner.st_uid, owner.st_gid, follow_symlinks=False)
     with contextlib.ExitStack() as stack:
         with contextlib.suppress(FileNotFoundError):  # No daemon has ever run here.
             descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)

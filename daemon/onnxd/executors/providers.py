@@ -5,6 +5,7 @@ import os
 import re
 import sys
 import tempfile
+import time
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -18,6 +19,7 @@ from onnxd.messages import CheckProvider, Failure, ProviderFacts, StageError
 
 # By provider, the facts of each machine on which it works.
 Offered = dict[str, list[dict[str, Any]]]
+_RECHECK_SECONDS = 120
 
 
 def installation(config: Config) -> str:
@@ -46,7 +48,7 @@ class Providers:
     def __init__(self, config: Config, executor: LocalExecutor) -> None:
         self._config, self._executor = config, executor
         self._known: dict[str, ProviderFacts | Failure] = {}
-        self._installation = installation(config)
+        self._installation, self._recheck_at = installation(config), 0.0
 
     def notice_upgrade(self) -> None:
         """After one, what was proven is void, and the fork servers hold the old runtime."""
@@ -72,8 +74,13 @@ class Providers:
         return known
 
     def survey(self, heartbeat: Callable[[], object] = int) -> dict[str, ProviderFacts | Failure]:
-        """Every provider, as it was last found."""
+        """Every provider, as it was last found. Failures are checked again now and then."""
         self.notice_upgrade()
+        if time.monotonic() > self._recheck_at:
+            self._recheck_at = time.monotonic() + _RECHECK_SECONDS
+            self._known = {
+                n: own for n, own in self._known.items() if isinstance(own, ProviderFacts)
+            }
         return {n: self._known.get(n) or self.check(n, heartbeat) for n in self._config.providers}
 
     def offered(self, heartbeat: Callable[[], object] = int) -> Offered:

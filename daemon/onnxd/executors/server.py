@@ -12,6 +12,8 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import BinaryIO
 
+from onnxd.messages import printable
+
 MAX_LOG_BYTES = 16 << 20
 _POLL_SECONDS = 0.25
 
@@ -33,7 +35,7 @@ class Log:
 
     @property
     def last_line(self) -> str:
-        return self._tail.decode(errors="replace").strip().rpartition("\n")[2][-200:]
+        return printable(self._tail.decode(errors="replace").strip().rpartition("\n")[2])[-200:]
 
 
 def _children(pid: int) -> list[int]:

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from onnxd.inbox import references
+from onnxd.inbox import order, references
 from onnxd.inbox.listing import CLOSED_FOLDER, OUTSIDE_FOLDER, TOO_MANY, Listing
 from onnxd.inbox.parts import model_stem, with_parts
 from onnxd.messages import ADAPTER_CONFIG, MODULE_FOLDER, Drop
@@ -46,7 +46,7 @@ class Group:
 
 
 def find_drops(listing: Listing) -> list[Group]:
-    """Every drop in the inbox. Versions of one model come in the order of their numbers."""
+    """Every drop in the inbox. Versions of one model come in the order of training."""
     tops: dict[str, list[str]] = defaultdict(list)
     for path in listing.files:
         tops[path.partition("/")[0]].append(path)
@@ -63,14 +63,18 @@ def find_drops(listing: Listing) -> list[Group]:
                 groups.append(Group(Drop(name, name, "file"), frozenset(paths), crowded=True))
             else:
                 groups += _Folder(listing, name, [p for p in paths if p not in claimed]).drops()
-    return sorted(groups, key=_order)
+    return sorted(groups, key=lambda group: _order(listing, group))
 
 
-def _order(group: Group) -> tuple[object, ...]:
-    name = group.drop.source.removeprefix(group.drop.model)
-    parts = re.split(r"([0-9]+)", name)
-    numbered = [int(part) if index % 2 else part for index, part in enumerate(parts)]
-    return group.drop.model, len(parts) == 1, numbered
+def _order(listing: Listing, group: Group) -> tuple[object, ...]:
+    counted, numbers = order.progress(source := group.drop.source)
+    return (
+        group.drop.model,
+        not counted,
+        numbers,
+        order.written(listing, source, group.files),
+        source,
+    )
 
 
 def _beside(path: str, name: str) -> str:
@@ -154,6 +158,21 @@ class _Folder:
         lasting = frozenset(path for path in group.files if not path.startswith(watched))
         return replace(group, nearby=tuple(nearby), lasting=lasting)
 
+    def _named_by(self, roots: list[str], scripts: list[str]) -> set[str]:
+        """The scripts that these may import: each whose name they hold, and so on."""
+        found, words = list(roots), set[str]()
+        for path in found if scripts else ():
+            words |= references.words(self.listing, path)
+            modules = ((own, own.removesuffix(".py").removesuffix("/__init__")) for own in scripts)
+            found += [
+                p for p, own in modules if posixpath.basename(own) in words and p not in found
+            ]
+            # A package may import its modules without naming them.
+            package = posixpath.dirname(path) if path.endswith("/__init__.py") else self.name
+            inside = (own for own in scripts if own.startswith(f"{package}/") and own not in found)
+            found += list(inside) if package != self.name else []
+        return set(found) - set(roots)
+
     def _version_of(self, path: str) -> str:
         """The model of a numbered path: "run/bert/checkpoint-5" is a version of "run-bert"."""
         words = (_NUMBERED.split(part)[0].strip("-_. ") for part in path.split("/")[1:])
@@ -194,7 +213,8 @@ class _Folder:
     def _pretrained(self, folder: str) -> Group:
         weights = _models(self.listing, self._inside(folder, _WEIGHTS))
         parts = {part for parts in weights.values() for part in parts}
-        parts |= {path for path in self.scripts if posixpath.dirname(path) == folder}
+        beside = [path for path in self.scripts if posixpath.dirname(path) == folder]
+        parts |= self._named_by(self._inside(folder, re.compile(r".*config\.json$")), beside)
         inner = folder.removeprefix(self.name)
         model = self.name if "/snapshots/" in inner else self._version_of(folder)
         drop = replace(self._drop(folder, "pretrained"), model=model)
@@ -234,9 +254,10 @@ class _Folder:
                 else f"{self.name}-{stem}"
             )
         if drop.definition:
-            quoted = {n for p in self.scripts for n in references.quoted_names(self.listing, p)}
+            scripts = {drop.definition} | self._named_by([drop.definition], self.scripts)
+            quoted = {n for p in scripts for n in references.quoted_names(self.listing, p)}
             settings = [p for p in self.paths if posixpath.basename(p) in quoted]
-            parts = parts | {*self.scripts, *filter(_SETTINGS.match, settings)}
+            parts = parts | {*scripts, *filter(_SETTINGS.match, settings)}
         if drop.samples != self.whole.samples:
             parts = parts | {*self._under(drop.samples)}
         # A training run is never quiet, so its checkpoints do not wait for the whole folder.

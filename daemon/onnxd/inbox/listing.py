@@ -67,6 +67,9 @@ class Listing:
         """The names in a folder, and whether each is a file."""
         return self._tree.get(folder, {})
 
+    def holds(self, path: str) -> bool:
+        return path in self.files or bool(self.entries(path))
+
     def may_reach(self, path: str, target: Path) -> bool:
         """A folder's links stay in that folder, and a loose file's among the loose files."""
         top, inner, _ = path.partition("/")

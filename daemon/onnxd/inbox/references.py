@@ -169,3 +169,8 @@ def describes_model(file: _LimitedReader) -> bool:
 def options(file: _LimitedReader) -> dict[str, Any]:
     given = tomllib.loads(_text(file, MAX_OPTIONS_BYTES))
     return {key: given[key] for key in ("architecture", "custom_ops", "base") if key in given}
+
+
+@_once_per_change(frozenset[str]())
+def words(file: _LimitedReader) -> frozenset[str]:
+    return frozenset(re.findall(r"\w+", _text(file)))

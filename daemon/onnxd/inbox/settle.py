@@ -84,12 +84,13 @@ class Settler:
             if reason and reason != wait.reason:
                 log.info("waiting", source=source, reason=reason)
                 wait.reason = reason
-            # Versions are numbered in order, so a checkpoint waits for the ones before it.
-            if settling or reason or group.drop.model in held:
+            self.waiting[source] = wait  # Also if it is whole, in case it cannot be taken yet.
+            # It waits a little for those before it, so that versions' numbers are in order too.
+            is_behind = group.drop.model in held and now - wait.since < 2 * self.settle
+            self.settling |= is_behind
+            if settling or reason or is_behind:
                 held.add(group.drop.model)
-                self.waiting[source] = wait
             else:
-                self.waiting[source] = wait  # In case it cannot be taken yet.
                 yield group
 
     def _obstacle(self, listing: Listing, group: Group, still: float) -> str | None:

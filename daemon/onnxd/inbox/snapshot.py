@@ -1,6 +1,7 @@
 """Copy a drop out of the inbox, so that its job sees the same bytes from start to end."""
 
 import hashlib
+import os
 import shlex
 from pathlib import Path
 
@@ -15,6 +16,7 @@ from onnxd.inbox.listing import (
     TOO_MANY,
     DropChangedError,
     Listing,
+    Stamp,
 )
 from onnxd.messages import StageError
 
@@ -84,7 +86,8 @@ def take_snapshot(listing: Listing, group: Group, target: Path) -> dict[str, str
     try:
         for path in sorted(group.files):
             digests[path] = _copy(listing, path, target / path)
-        if not listing.is_unchanged(group.files):
+        # One that a trainer deleted while it was read is whole all the same.
+        if not listing.is_unchanged(path for path in group.files if (listing.root / path).exists()):
             raise DropChangedError
     except FileNotFoundError as error:
         raise DropChangedError from error
@@ -104,6 +107,8 @@ def _copy(listing: Listing, path: str, target: Path) -> str:
             while chunk := reader.read(min(left, 1 << 20)):
                 digest.update(chunk)
                 left -= writer.write(chunk)
+        if Stamp.of(os.fstat(reader.fileno()))[:3] != listing.files[path][:3]:
+            raise DropChangedError
     return digest.hexdigest()
 
 

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from onnxd import __version__
 from onnxd import messages as m
+from onnxd.catalog.tasks import TASKS
 from onnxd.config import ConfigError, Options, load_options
 from onnxd.executors.stages import Stages
 from onnxd.files import digest
@@ -25,18 +26,21 @@ class VersionBuilder:
         self.options = _options(stages)
         self.wanted = list(dict.fromkeys(self.options.providers or stages.config.providers))
         self._outbox = ModelFolder(stages.config.paths.outbox, stages.job.drop.model)
-        self._skipped: list[str] = []
+        self._skipped: dict[str, m.Failure] = {}
         self._done: dict[str, Optimized] = {}
         # What `latest` names is what this version would replace.
         self._previous = self._outbox.latest_manifest() if queue.is_newest(stages.job) else None
 
     def skip(self, name: str, failure: m.Failure, host: str) -> None:
         self._results.append(Result(name, None, "skipped", failure.message, host))
-        self._skipped.append(name)
+        self._skipped[name] = failure
         required = self.stages.config.providers[name].required
         if required or len(self._skipped) == len(self.wanted):
+            # The first is the one that is expected to work; a GPU is often just not there.
+            name = name if required else self.wanted[0]
+            failure = self._skipped[name]
             self.stages.enter(Place("providers", name))
-            why = "is required, but" if required else "is the only choice left, but"
+            why = "is required, but" if required else "does not work, nor does any other:"
             message = f"The provider {name} {why} {failure.message}."
             raise StageError(failure.kind, message, failure.hint)
 
@@ -90,7 +94,7 @@ class VersionBuilder:
     def publish(self) -> Path:
         done = [self._done[name] for name in self.wanted if name in self._done]
         if all(part.p50_ms is None for part in done):
-            raise self._no_candidate(done[-1])
+            raise self._no_candidate(done[0])
         stages = self.stages
         stages.enter(Place("publish"))
         last = max([self._queue.last_version(stages.job.drop.model), *self._outbox.versions()])
@@ -154,5 +158,6 @@ def _architecture(exported: m.Exported, options: Options) -> str:
     """A key for all that decides which candidate wins, but the weights and the machine."""
     graph = [exported.operators, exported.shapes[0], round(exported.size_bytes, -4)]
     ports = [asdict(port) for port in (*exported.inputs, *exported.outputs)]
-    enough = exported.judge_samples >= options.accuracy.min_samples
+    weight = TASKS[exported.task.name].sample_weight
+    enough = exported.judge_samples * weight >= options.accuracy.min_samples
     return digest([__version__, graph, ports, enough, options.model_dump()])

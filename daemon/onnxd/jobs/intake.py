@@ -1,6 +1,7 @@
 """Turn what has settled in the inbox into queued jobs."""
 
 import errno
+import functools
 import shutil
 import time
 from collections import Counter
@@ -9,12 +10,13 @@ from collections.abc import Callable
 import structlog
 
 from onnxd.files import sync_tree
-from onnxd.inbox import consume, snapshot
+from onnxd.inbox import consume, order, snapshot
 from onnxd.inbox.group import Group, find_drops
 from onnxd.inbox.listing import DropChangedError, Listing, list_inbox
 from onnxd.inbox.settle import Settler, fingerprint
+from onnxd.jobs import positions
 from onnxd.jobs.lifecycle import Lifecycle
-from onnxd.messages import SNAPSHOT, Failure, StageError
+from onnxd.messages import SNAPSHOT, Drop, Failure, StageError
 from onnxd.store import disk
 from onnxd.store.queue import Job, Place
 
@@ -35,6 +37,7 @@ class Intake:
         self._quiet_at: int | None = None
         self._mentioned: set[str] = set()
         self._stuck: set[str] = set()
+        self._untaken: dict[str, tuple[Drop, set[int]]] = {}
         self._retries: Counter[str] = Counter()
         # Whether any drop is not queued yet, and whether one is about to be.
         self.waiting = self.settling = False
@@ -49,14 +52,11 @@ class Intake:
         groups = find_drops(listing)
         changed = [g for g in groups if self._seen.get(g.drop.source) != fingerprint(listing, g)]
         ready = list(self._settler.ready(listing, changed, time.monotonic()))
-        obstacles, taken, held = [], 0, set[str]()
-        # `latest` follows the jobs' numbers, so a checkpoint waits for those before it.
-        for group in (group for group in ready if group.drop.model not in held):
-            held.add(group.drop.model)
+        self._record_lost(listing, changed)
+        obstacles, taken = [], 0
+        for group in ready:
             try:
-                if self._take(listing, group):
-                    held.remove(group.drop.model)
-                    taken += 1
+                taken += self._take(listing, group)
             except OSError as error:
                 obstacles.append(self._explain(listing, group, error))
         self.obstacle = next(iter(obstacles), None)
@@ -66,6 +66,24 @@ class Intake:
         self._mention_leftovers(listing, groups)
         if inbox.consume:
             self._consume(listing, groups)
+
+    def _record_lost(self, listing: Listing, changed: list[Group]) -> None:
+        """Checkpoints that were seen, and deleted before their snapshot. A rename loses nothing."""
+        gone = [own for source, own in self._untaken.items() if not listing.holds(source)]
+        inodes = {stamp.inode for stamp in listing.files.values()} if gone else set()
+        for drop in (drop for drop, own in gone if own and not own & inodes):
+            hint = "Have the trainer keep more checkpoints, or lower inbox.settle_seconds."
+            lost = Failure("lost", f"{drop.source} was deleted before it could be copied.", hint)
+            explain = functools.partial(
+                self.lifecycle.explain, place=Place("snapshot"), failure=lost, log_file=None
+            )
+            self.queue.offer(drop, "", None, {}, explain, lost)
+            self.lifecycle.ended.set()
+        self._untaken = {
+            own.drop.source: (own.drop, {listing.files[p].inode for p in own.files - own.lasting})
+            for own in changed
+            if any(order.progress(own.drop.source))
+        }
 
     def _explain(self, listing: Listing, group: Group, error: OSError) -> str:
         if error.errno not in disk.FULL:
@@ -143,10 +161,14 @@ class Intake:
                 hint = "Check the disk or the share that holds the inbox."
                 refusal = Failure("unreadable", f"It cannot be copied: {error}.", hint)
             digest = None if refusal else snapshot.drop_digest(files)
-            job = self.queue.offer(group.drop, stamp, digest, files, keep, refusal)
+            source, drop = group.drop.source, group.drop
+            written = order.written(listing, source, group.files)
+            place = functools.partial(positions.place, source, files, written, listing.holds)
+            job = self.queue.offer(drop, stamp, digest, files, keep, refusal, place, written)
         finally:
             shutil.rmtree(staging, ignore_errors=True)
         self._seen[group.drop.source] = stamp
+        self._untaken.pop(group.drop.source, None)
         if job and refusal:
             self.lifecycle.ended.set()
         elif job:

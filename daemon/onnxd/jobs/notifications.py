@@ -72,7 +72,13 @@ class Notifications:
         if repository := self._config.triton.repository:
             outbox = ModelFolder(self._config.paths.outbox, model)
             with self._recording_failures("triton", job_id):
-                triton.update(repository, outbox, self._config.triton.provider, self._heartbeat)
+                triton.update(
+                    repository,
+                    outbox,
+                    self._config.triton.provider,
+                    self._config.triton.onnxruntime,
+                    self._heartbeat,
+                )
 
     def write_index(self) -> None:
         with self._recording_failures("index"), self._reading() as db:

@@ -19,6 +19,7 @@ PORTABLE = f"{VERSION}/portable"
 TOKENIZER, SHARED = "portable/tokenizer.json", "onnx"
 ADAPTER_CONFIG = "adapter_config.json"
 MODULE_FOLDER = re.compile(r"\d+_(Pooling|Dense|Normalize)")
+_COLOURS = re.compile(r"\x1b\[[0-9;]*m")
 
 CodePolicy = Literal["sandbox", "trust", "refuse"]
 
@@ -48,6 +49,12 @@ def asset_name(path: str | Path) -> Path:
     return Path(folder, name) if MODULE_FOLDER.fullmatch(folder) else Path(name)
 
 
+def printable(text: object, keep: str = "") -> str:
+    """Names and messages come from drops, and must not steer a terminal or turn a line round."""
+    plain = _COLOURS.sub("", str(text))
+    return "".join(c if c.isprintable() or c in keep else " " for c in plain)
+
+
 @dataclass(frozen=True)
 class Failure:
     """What went wrong (`message`) and what to do next (`hint`), in the user's terms."""
@@ -58,6 +65,10 @@ class Failure:
     # It runs the request again, for as long as the job's files are kept.
     command: str = ""
     blames_disk: bool = False
+
+    def __post_init__(self) -> None:
+        for name in ("message", "hint"):
+            object.__setattr__(self, name, printable(getattr(self, name), "\n"))
 
 
 class StageError(Exception):

@@ -27,6 +27,8 @@ class Artifact:
     errors: dict[str, float] = field(default_factory=dict)
     recipe: tuple[Step, ...] = ()
     graphs: tuple[str, ...] = (MAIN,)
+    # As its session infers them, which may be more than the graph declares; -1 is dynamic.
+    output_sizes: dict[str, tuple[int, ...]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

@@ -218,6 +218,7 @@ class Proof:
     # By shape, with inputs and outputs that stay on the GPU.
     device_p50_ms: dict[str, float] = field(default_factory=dict)
     baseline_operators: tuple[OperatorTime, ...] = ()
+    output_sizes: dict[str, tuple[int, ...]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

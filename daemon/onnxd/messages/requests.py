@@ -169,6 +169,7 @@ class Trial(Request[outcomes.Tried]):
     folder: str
     tolerance: float
     benchmark: Benchmark
+    anywhere: bool = False
 
 
 @dataclass(frozen=True)

@@ -9,17 +9,13 @@ from typing import Any
 from onnxd.catalog.metrics import METRICS, Metric
 from onnxd.catalog.tasks import TASKS, UNKNOWN
 from onnxd.messages import Evaluation, Manifest, Measurement, is_gain
+from onnxd.messages import printable as printable
 
 Row = Mapping[str, Any]
 # A miss is near up to this many times the loss that its bound allows.
 _NEAR = 3
 _EXAMPLES = {"text": '["A text.", "Another."]', "image": '["photo.jpg"]'}
 _EXAMPLES |= {"prompt": '"Once upon a time"', "ids": "[1, 2, 3]", "audio": '"speech.wav"'}
-
-
-def printable(text: object, keep: str = "") -> str:
-    """Names and messages come from drops, and must not steer a terminal or turn a line round."""
-    return "".join(c if c.isprintable() or c in keep else " " for c in str(text))
 
 
 def ms(value: float | None) -> str:
@@ -133,6 +129,29 @@ def task_advice(refused: Sequence[Evaluation]) -> str:
         "as its task is unknown, a faster candidate had to hold in every reading, and did not. "
         f"If that is what it is for, {line} would judge it fairly"
     )
+
+
+def comparable(rows: Sequence[Row]) -> list[Row]:
+    """One provider's candidates, each timed at another moment, at the pace of the winner's."""
+    lead = next((row for row in rows if row["status"] == "published"), {})
+    usual = lead.get("baseline_p50_ms")
+
+    def scaled(row: Row) -> Row:
+        if not usual or not row["speedup"]:
+            return row
+        if row["variant"] == "baseline":  # It was timed against itself.
+            row = {**row, "speedup": 1.0, "speedup_low": 1.0, "speedup_high": 1.0}
+        return row if row["status"] == "published" else {**row, "p50_ms": usual / row["speedup"]}
+
+    return list(map(scaled, rows))
+
+
+def sample_use(winner: Row, tuning: int, judging: int) -> str:
+    """Where the samples went that its figures do not count."""
+    parts = [f"{tuning} others tuned the candidates"] * bool(tuning)
+    if left := judging - winner["samples"]:
+        parts.append(f"{left} more were not reached in the time allowed")
+    return f"on {winner['samples']} samples" + "".join(f"; {own}" for own in parts)
 
 
 def likeness(row: Row) -> str:

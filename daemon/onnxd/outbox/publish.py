@@ -5,7 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from onnxd.files import replace_text, sync
-from onnxd.messages import Failure, Manifest, PublishingJob
+from onnxd.messages import Failure, Manifest, PublishingJob, printable
 from onnxd.outbox.manifest import read_manifest
 
 
@@ -95,7 +95,7 @@ class ModelFolder:
     ) -> None:
         again = "touch them" if stage == "snapshot" else f"onnxd retry {job_id}"
         lines = [
-            f"Job {job_id} failed: {source}",
+            f"Job {job_id} failed: {printable(source)}",
             "",
             f"Stage:     {stage}",
             f"Cause:     {failure.message}",

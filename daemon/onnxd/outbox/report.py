@@ -33,7 +33,7 @@ def write_report(folder: Path, typed: Manifest) -> None:
 def _provider(name: str, manifest: dict[str, Any]) -> dict[str, Any]:
     rows = [row for row in manifest["results"] if row["provider"] == name]
     candidates = sorted(
-        (row for row in rows if row["is_opt"]),
+        phrases.comparable([row for row in rows if row["is_opt"]]),
         key=lambda row: (_ORDER.index(row["status"]), -(row["speedup"] or 0)),
     )
     winner, by_name = candidates[0], {row["variant"]: row for row in candidates}

@@ -5,6 +5,7 @@ import os
 import re
 import shutil
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from pathlib import Path
 
 from onnxd.catalog.providers import provider_of
@@ -17,6 +18,8 @@ _HEADER = "# Written by onnxd, which replaces this folder's contents at each new
 _TYPES = {"float16": "FP16", "float32": "FP32", "float64": "FP64", "bfloat16": "BF16"}
 # How Triton's ONNX Runtime backend numbers the runtime's levels.
 _LEVELS = {"basic": -1, "all": 0, "extended": 1, "disabled": 2}
+# What ONNX Runtime 1.24 loads, which is the oldest in a current Triton.
+_OLD_OPSET, _OLD_IR = 25, 13
 
 
 def _refusal(message: str) -> StageError:
@@ -31,7 +34,7 @@ def _quoted(text: str) -> str:
 def _port(side: str, port: Port) -> str:
     kind, shape = port.type, port.shape
     known = kind in _TYPES or re.fullmatch(r"bool|string|u?int(8|16|32|64)", kind)
-    if not known or shape is None or 0 in shape or (side == "input" and not shape):
+    if not known or shape is None or 0 in shape:
         what = f"{kind} of shape {'unknown' if shape is None else list(shape)}"
         raise _refusal(f'Triton cannot declare the {side} "{port.name}", which is {what}.')
     dims = [dim if isinstance(dim, int) else -1 for dim in shape] or [1]
@@ -39,13 +42,27 @@ def _port(side: str, port: Port) -> str:
     return f"{side} {{ name: {_quoted(port.name)} data_type: {data_type} dims: {dims} }}"
 
 
-def _artifact(manifest: Manifest, wanted: str | None) -> str:
-    """Only a graph that needs no compiled cache is, under Triton, what was verified."""
-    artifacts = manifest.artifacts
+def _artifact(manifest: Manifest, wanted: str | None, runtime: str | None) -> str:
+    """The first that is, under a Triton with that ONNX Runtime, what was verified."""
+
+    def release(version: str) -> list[int]:
+        return [int(own) for own in version.split(".")[:2]]
+
+    def suits(name: str) -> bool:
+        session, export = manifest.artifacts[name].session, manifest.export
+        # Only run.py brings a compiled cache, or looks at the mask that a graph needs.
+        if provider_of(session).compiles or "right_padded" in session.requires:
+            return False
+        built_with = manifest.provider_versions.get(name, manifest.versions)["onnxruntime"]
+        is_old = name == "portable" and export.opset <= _OLD_OPSET and export.ir_version <= _OLD_IR
+        return is_old or not runtime or release(built_with) <= release(runtime)
+
     names = [wanted, "portable"] if wanted else manifest.preference
-    plain = (n for n in names if n in artifacts and not provider_of(artifacts[n].session).compiles)
-    # Only run.py looks at the mask that such a graph needs.
-    return next(n for n in plain if "right_padded" not in artifacts[n].session.requires)
+    if found := next((n for n in names if n in manifest.artifacts and suits(n)), None):
+        return found
+    raise _refusal(
+        f"Its opset is too new for ONNX Runtime {runtime}. Add a provider with that one."
+    )
 
 
 def _lines(manifest: Manifest, name: str) -> Iterator[str]:
@@ -60,7 +77,8 @@ def _lines(manifest: Manifest, name: str) -> Iterator[str]:
     yield "max_batch_size: 0"
     yield f"version_policy {{ specific {{ versions: {manifest.version} }} }}"
     yield from (_port("input", port) for port in manifest.inputs)
-    yield from (_port("output", port) for port in manifest.outputs)
+    for port in manifest.outputs:  # Triton demands the very sizes that its session infers.
+        yield _port("output", replace(port, shape=entry.output_sizes.get(port.name) or port.shape))
     yield f"instance_group {{ kind: KIND_{'GPU' if provider_of(session).on_gpu else 'CPU'} }}"
     yield f"optimization {{ graph {{ level: {_LEVELS[session.optimization]} }} }}"
     if threads := session.threads:
@@ -68,7 +86,11 @@ def _lines(manifest: Manifest, name: str) -> Iterator[str]:
 
 
 def update(
-    repository: Path, outbox: ModelFolder, provider: str | None, heartbeat: Callable[[], object]
+    repository: Path,
+    outbox: ModelFolder,
+    provider: str | None,
+    runtime: str | None,
+    heartbeat: Callable[[], object],
 ) -> None:
     """The files arrive first, and one rename of the configuration then switches Triton to them."""
     repository.mkdir(parents=True, exist_ok=True)
@@ -76,7 +98,7 @@ def update(
     try:
         fcntl.flock(lock, fcntl.LOCK_EX)  # Against `rollback`, so `latest` is read only now.
         if manifest := outbox.latest_manifest():
-            _update(repository, outbox, manifest, _artifact(manifest, provider), heartbeat)
+            _update(repository, outbox, manifest, _artifact(manifest, provider, runtime), heartbeat)
     finally:
         os.close(lock)
 

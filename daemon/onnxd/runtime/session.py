@@ -44,6 +44,10 @@ def cpu_features() -> set[str]:
     return set(_cpu_info("flags", "Features").split())
 
 
+def _release(version: str) -> list[int]:
+    return [int(own) for own in version.split(".")[:2]]
+
+
 def usual_threads() -> int:
     """The runtime's own choice, 0, is the host's cores, whatever a quota or affinity allows."""
     if "ORT_INTRA_OP_NUM_THREADS" in os.environ or not (own := Path("/proc/self/cgroup")).exists():
@@ -72,6 +76,11 @@ class Device:
         """What the artifact was built for, if this hardware is not that."""
         if self.requires.get("machine", platform.machine()) != platform.machine():
             return f"{self.requires['machine']} processors"
+        least, own = self.requires.get("min_onnxruntime", "0"), ort.__version__
+        if _release(own) < _release(least):
+            return f"ONNX Runtime {least} or later"
+        if self.requires.get("onnxruntime", own) != own:
+            return f"ONNX Runtime {self.requires['onnxruntime']}"
         for feature, needed in self.requires.get("cpu_features", {}).items():
             if (feature in cpu_features()) != needed:
                 return f"a processor {'with' if needed else 'without'} {feature}"

@@ -260,7 +260,7 @@ class Search:
         plan, folder = candidate.plan, candidate.folder
         candidate.tolerance, model = self.tolerance(plan), self._compiled(plan, bundle, folder)
         first_look = m.Benchmark((), self.baseline, self.effort.screen, "rough")
-        request = m.Trial(model, folder, candidate.tolerance, first_look)
+        request = m.Trial(model, folder, candidate.tolerance, first_look, plan.name == BASELINE)
         files = [*bundle.paths, *bundle.at(folder).paths]
         candidate.tried = tried = self.stages.run(self.place("verify", plan), request, files)
         candidate.timing = next(iter(tried.benchmarked.timings), None)

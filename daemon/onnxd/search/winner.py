@@ -38,7 +38,7 @@ class Artifacts:
         manifest.write_draft(self.folder, task, {name: entry})
         unchanged = m.Bundle(PORTABLE, self._graphs).paths if name == "portable" else None
         proof = self.stages.run(place, request, unchanged)
-        self.entries[name] = replace(entry, errors=proof.errors)
+        self.entries[name] = replace(entry, errors=proof.errors, output_sizes=proof.output_sizes)
         return proof
 
     def add_portable(self, tolerance: float) -> m.Session:

@@ -46,6 +46,7 @@ class _Daemon:
         self.stop, self.wake = threading.Event(), threading.Event()
         self.signals: list[int] = []
         signal.signal(signal.SIGHUP, lambda number, _: self.signals.append(number))
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGHUP})
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, self._on_stop)
         signal.signal(signal.SIGIO, signal.SIG_IGN)  # See inbox.settle.has_writer.
@@ -104,8 +105,10 @@ class _Daemon:
             if config.paths != self.config.paths:
                 raise ConfigError("a change to [paths] needs a restart")
             self.reloaded = config
+            self.pidfile.tell_reload(None)
             log.info("reloaded", applies="from the next job")
         except ConfigError as error:
+            self.pidfile.tell_reload(str(error))
             log.error("not reloaded, so the old settings stay", cause=str(error))
         self.systemd.send(READY=1)
 

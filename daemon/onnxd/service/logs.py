@@ -1,10 +1,24 @@
 """The daemon's log."""
 
 import logging
+import os
 import sys
 from typing import Any
 
 import structlog
+
+from onnxd.messages import printable
+
+_PRIORITIES = {"warning": 4, "error": 3, "exception": 3, "critical": 2}
+
+
+def _is_journal() -> bool:
+    status = os.fstat(2)
+    return os.environ.get("JOURNAL_STREAM") == f"{status.st_dev}:{status.st_ino}"
+
+
+def _as_text(_: object, __: str, entry: dict[str, Any]) -> dict[str, Any]:
+    return {k: printable(v, "\n") if isinstance(v, str) else v for k, v in entry.items()}
 
 
 def configure_logs() -> None:
@@ -15,10 +29,13 @@ def configure_logs() -> None:
         structlog.processors.add_log_level,
         structlog.processors.TimeStamper("%H:%M:%S" if terminal else "iso", utc=not terminal),
         structlog.processors.format_exc_info,
+        _as_text,
         structlog.dev.ConsoleRenderer(pad_event_to=10, sort_keys=False)
         if terminal
         else structlog.processors.JSONRenderer(ensure_ascii=False),
     ]
+    if _is_journal():
+        processors.append(lambda _, level, line: f"<{_PRIORITIES.get(level, 6)}>{line}")
     structlog.configure(
         processors,
         wrapper_class=structlog.make_filtering_bound_logger(logging.INFO),

@@ -25,12 +25,18 @@ class AlreadyRunningError(Exception):
 class PidFile:
     def __init__(self, descriptor: int, visiting: bool) -> None:
         self._descriptor = descriptor
-        self._who = {"pid": os.getpid(), "boot": _boot(), "visiting": visiting}
+        self._facts: dict[str, Any] = {"pid": os.getpid(), "boot": _boot(), "visiting": visiting}
 
     def tell(self, paused: str | None) -> None:
-        text = json.dumps(self._who | {"paused": paused and paused[:600]})
+        self._write(paused=paused and paused[:300])
+
+    def tell_reload(self, refusal: str | None) -> None:
+        self._write(reloads=self._facts.get("reloads", 0) + 1, refusal=refusal and refusal[:300])
+
+    def _write(self, **facts: object) -> None:
+        self._facts |= facts
         with contextlib.suppress(OSError):
-            os.pwrite(self._descriptor, text.encode().ljust(_BYTES), 0)
+            os.pwrite(self._descriptor, json.dumps(self._facts).encode().ljust(_BYTES), 0)
 
 
 def _boot() -> str:

@@ -5,7 +5,6 @@ import time
 
 import structlog
 
-from onnxd.executors.machine_lock import between_timings
 from onnxd.inbox.settle import on_network
 from onnxd.inbox.watch import Watcher
 from onnxd.jobs.intake import Intake
@@ -36,8 +35,7 @@ class Scanner(threading.Thread):
             try:
                 if not self._once:
                     watcher.ensure()
-                with between_timings(intake.config.lock):
-                    intake.scan()
+                intake.scan()  # Even beside a timing: a trainer may soon delete what it wrote.
             except Exception:
                 log.exception("the scan failed")
                 self.failed = True

@@ -13,6 +13,7 @@ from onnxd.store import reading
 
 # Left free, so that the database can still record what happened.
 RESERVE_BYTES = 32_000_000
+_RESERVE_INODES = 64
 FULL = (errno.ENOSPC, errno.EDQUOT)
 
 
@@ -24,7 +25,13 @@ def make_folders(paths: Paths) -> None:
 
 
 def free_bytes(folder: Path) -> int:
-    return shutil.disk_usage(folder).free
+    """None are, on a disk that has too few inodes left for a job."""
+    return 0 if _lacks_inodes(folder) else shutil.disk_usage(folder).free
+
+
+def _lacks_inodes(folder: Path) -> bool:
+    status = os.statvfs(folder)  # Some file systems count none.
+    return bool(status.f_files) and status.f_favail < _RESERVE_INODES
 
 
 def require_room(folder: Path, needed: int = 0) -> None:
@@ -61,7 +68,8 @@ def obstacle(paths: Paths) -> str | None:
         if not folder.is_dir():
             return f"the {name} {folder} is missing; mount or create it"
         if (free := free_bytes(folder)) < RESERVE_BYTES:
-            return f"the disk of the {name} {folder} is full ({free / 1e6:.0f} MB free)"
+            left = "no inodes" if _lacks_inodes(folder) else f"{free / 1e6:.0f} MB"
+            return f"the disk of the {name} {folder} is full ({left} free)"
         # The mode counts too, since root may write where its owner meant nobody to.
         if not os.access(folder, os.W_OK | os.X_OK) or not folder.stat().st_mode & 0o222:
             return f"the {name} {folder} is read-only for this user"

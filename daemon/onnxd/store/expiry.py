@@ -9,12 +9,13 @@ from sqlalchemy import Engine, Select, func, select, update
 from onnxd.store.tables import job, latest
 
 _FINISHED = job.c.state.in_(["succeeded", "failed", "cancelled"])
+_LAST_FIRST = job.c.position.desc(), job.c.id.desc()
 
 
 def _ranked(model: str | None, *conditions: Any) -> Any:
     """Rank 1 is a model's newest job. Failures rank apart, so that they crowd out no success."""
     apart = job.c.model, job.c.state == "succeeded"
-    rank = func.row_number().over(partition_by=apart, order_by=job.c.id.desc()).label("rank")
+    rank = func.row_number().over(partition_by=apart, order_by=_LAST_FIRST).label("rank")
     query = select(job.c.id, job.c.model, job.c.version, job.c.finished_at, rank).where(*conditions)
     return (query.where(job.c.model == model) if model else query).subquery()
 
@@ -32,7 +33,7 @@ def old_versions(engine: Engine, count: int | None, model: str | None) -> list[A
     query = select(ranked.c.id, ranked.c.model, ranked.c.version).where(ranked.c.rank > count)
     # However many bad versions follow it, there is one to roll back to.
     sound = job.c.model == ranked.c.model, job.c.path.is_not(None), job.c.regression.is_(None)
-    last_sound = select(func.max(job.c.id)).where(*sound).scalar_subquery()
+    last_sound = select(job.c.id).where(*sound).order_by(*_LAST_FIRST).limit(1).scalar_subquery()
     return _but_latest(engine, query.where(ranked.c.id.is_distinct_from(last_sound)), ranked)
 
 

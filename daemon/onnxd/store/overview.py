@@ -27,10 +27,10 @@ def page(db: Connection, max_histories: int) -> Row:
         SELECT j.model, j.version, j.source, j.path, j.is_latest,
                r.provider, r.p50_ms, r.accuracy, c.summary, c.regression
         FROM (SELECT * FROM jobs WHERE model = :model AND version NOT NULL
-              ORDER BY version DESC LIMIT :limit) j
+              ORDER BY position DESC, id DESC LIMIT :limit) j
         CROSS JOIN result r ON r.job_id = j.id AND r.status = 'published' AND r.is_opt
         LEFT JOIN change c ON c.job_id = j.id AND c.provider = r.provider
-        ORDER BY j.version DESC, r.provider"""
+        ORDER BY j.position DESC, j.id DESC, r.provider"""
     failed = "SELECT id, source FROM job WHERE state = 'failed' ORDER BY turn DESC LIMIT :limit"
     return {
         "best": reports.with_metrics(db, best(db)),

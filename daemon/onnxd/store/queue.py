@@ -1,5 +1,6 @@
 """Every state transition of a job, each in one transaction."""
 
+import itertools
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import asdict, dataclass
 from datetime import UTC, datetime
@@ -48,6 +49,22 @@ class Published:
     held: bool = False
 
 
+@dataclass(frozen=True)
+class Earlier:
+    """Another job of the same model."""
+
+    id: int
+    position: int
+    source: str
+    files: dict[str, str]
+    written: int | None
+
+
+# From a model's last jobs, the last first: the new one's position, and whether it shares that.
+Placer = Callable[[Sequence[Earlier]], tuple[int, bool]]
+_LOOKED_AT = 1000
+
+
 def regression_among(changes: Sequence[Change]) -> str | None:
     return "; ".join(f"{c.provider}: {c.regression}" for c in changes if c.regression) or None
 
@@ -57,8 +74,8 @@ def _job(row: Any) -> Job:
     return Job(row.id, drop, row.digest, row.files, row.interruptions, row.created_at)
 
 
-def _last_position() -> Any:
-    return select(func.coalesce(func.max(job.c.position), 0) + 1).scalar_subquery()
+def _last_turn() -> Any:
+    return select(func.coalesce(func.max(job.c.turn), 0) + 1).scalar_subquery()
 
 
 def _put(db: Connection, table: Table, **values: Any) -> None:
@@ -78,8 +95,14 @@ def _insert_results(db: Connection, job_id: int, results: Sequence[Result]) -> N
 
 
 def _is_newest(db: Connection, candidate: Job) -> bool:
-    query = select(tables.latest.c.job_id).where(tables.latest.c.model == candidate.drop.model)
-    return bool((db.scalar(query) or 0) <= candidate.id)
+    place = select(job.c.position, job.c.id)
+    named = place.join(tables.latest).where(tables.latest.c.model == candidate.drop.model)
+    own = db.execute(place.where(job.c.id == candidate.id)).one()
+    return tuple(db.execute(named).first() or ()) <= tuple(own)
+
+
+def _last(earlier: Sequence[Earlier]) -> tuple[int, bool]:
+    return max((own.position for own in earlier), default=0) + 1, False
 
 
 class Queue:
@@ -109,6 +132,8 @@ class Queue:
         files: dict[str, str],
         keep: Callable[[Job], object],
         refusal: Failure | None = None,
+        place: Placer = _last,
+        written: int | None = None,
     ) -> Job | None:
         """Queue the drop, unless its path held these bytes last time.
 
@@ -121,7 +146,7 @@ class Queue:
             _put(db, seen, source=drop.source, fingerprint=fingerprint, digest=digest)
             if digest is not None and digest == before:
                 return None
-            offered = self._add(db, drop, drop.source, digest, files)
+            offered = self._add(db, drop, drop.source, digest, files, place, written)
             if refusal:
                 self._failure(db, offered.id, Place("snapshot"), refusal, None)
                 self._finish(db, offered.id, "queued", state="failed")
@@ -142,8 +167,26 @@ class Queue:
             return submitted
 
     def _add(
-        self, db: Connection, drop: Drop, source: str, digest: str | None, files: dict[str, str]
+        self,
+        db: Connection,
+        drop: Drop,
+        source: str,
+        digest: str | None,
+        files: dict[str, str],
+        place: Placer = _last,
+        written: int | None = None,
     ) -> Job:
+        alike = job.c.model == drop.model
+        earlier = select(job.c.id, job.c.position, job.c.source, job.c.files, job.c.written).where(
+            alike
+        )
+        rows = db.execute(
+            earlier.order_by(job.c.position.desc(), job.c.id.desc()).limit(_LOOKED_AT)
+        )
+        position, is_shared = place([Earlier(*row) for row in rows])
+        if not is_shared:
+            later = update(job).where(alike, job.c.position >= position)
+            db.execute(later.values(position=job.c.position + 1))
         statement = insert(job).values(
             model=drop.model,
             source=source,
@@ -153,7 +196,9 @@ class Queue:
             state="queued",
             attempts=0,
             interruptions=0,
-            position=_last_position(),
+            turn=_last_turn(),
+            position=position,
+            written=written,
             kept=1,
             is_news=0,
             created_at=now(),
@@ -173,7 +218,7 @@ class Queue:
         queued = select(job.c.id).where(job.c.state == "queued", job.c.id.not_in(but))
         queued = queued.where(job.c.model.not_in(busy))
         queued = queued.where(job.c.id.in_(only)) if only else queued
-        first = queued.order_by(job.c.position).limit(1).scalar_subquery()
+        first = queued.order_by(job.c.turn).limit(1).scalar_subquery()
         start = {"state": "running", "attempts": job.c.attempts + 1, "started_at": now()}
         with self.engine.begin() as db:
             statement = update(job).where(job.c.id == first).values(start).returning(job)
@@ -201,7 +246,7 @@ class Queue:
 
     def requeue(self, job_id: int, interrupted: bool = False) -> None:
         """An interrupted job goes to the back, in case it is what brought the daemon down."""
-        back = {"position": _last_position(), "interruptions": job.c.interruptions + 1}
+        back = {"turn": _last_turn(), "interruptions": job.c.interruptions + 1}
         with self.engine.begin() as db:
             self._leave(db, job_id, ["running"], state="queued", **back if interrupted else {})
 
@@ -210,7 +255,7 @@ class Queue:
         again = {"finished_at": None, "interruptions": 0, "is_news": 0}
         with self.engine.begin() as db:
             ended = ["failed", "cancelled"]
-            self._leave(db, job_id, ended, state="queued", position=_last_position(), **again)
+            self._leave(db, job_id, ended, state="queued", turn=_last_turn(), **again)
             row = db.execute(select(job).where(job.c.id == job_id)).one()
             if not row.kept or row.digest is None:
                 raise LookupError(f"job {job_id} has no snapshot; change the drop, to start anew")
@@ -255,7 +300,7 @@ class Queue:
         return self._value(select(func.max(job.c.version)).where(job.c.model == model)) or 0
 
     def is_newest(self, candidate: Job) -> bool:
-        """Whether `latest` should name this job: it follows the drops, not the finishes."""
+        """Whether `latest` should name this job: it follows positions, not finishes."""
         with self.engine.begin() as db:
             return _is_newest(db, candidate)
 
@@ -296,10 +341,11 @@ class Queue:
         with self.engine.begin() as db:
             if (before := db.scalar(named)) is None:
                 raise LookupError(f'"{model}" has no published version')
-            rows = db.execute(kept.order_by(job.c.version)).all()
+            rows = db.execute(kept.order_by(job.c.position, job.c.id)).all()
             jobs = {row.version: row.id for row in rows}
+            below = itertools.takewhile(lambda row: row.version != before, rows)
             # One that was held has never been in service, so it is nothing to go back to.
-            earlier = [row.version for row in rows if row.version < before and not row.held]
+            earlier = [row.version for row in below if not row.held]
             if version is None and not earlier:
                 raise LookupError(f'"{model}" has no version before {before}')
             after = earlier[-1] if version is None else version

@@ -52,7 +52,7 @@ def regressions(db: Connection) -> list[Row]:
         """SELECT id, model, version, regression, is_latest FROM jobs WHERE id IN (
                SELECT job_id FROM latest UNION
                SELECT (SELECT id FROM job WHERE model = l.model AND version NOT NULL
-                       ORDER BY version DESC LIMIT 1) FROM latest l
+                       ORDER BY position DESC, id DESC LIMIT 1) FROM latest l
            ) AND regression NOT NULL
            AND version > (SELECT coalesce(reviewed, 0) FROM latest WHERE model = jobs.model)
            ORDER BY model, version""",

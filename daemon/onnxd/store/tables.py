@@ -29,16 +29,19 @@ job = Table(
     *_columns(Integer, "attempts interruptions", nullable=False),
     *_columns(Integer, "version is_waiting held"),
     # Its place in the queue, and whether its folder in the state is still there.
-    Column("turn", Integer, nullable=False, key="position"),
+    Column("turn", Integer, nullable=False),
     Column("kept", Integer, nullable=False),
+    # Its place among its model's versions, and when its weights were written, in nanoseconds.
+    *_columns(Integer, "position written"),
+    Index("job_position", "model", "position"),
     Column("export", JSON),
     Column("architecture", Text, index=True),
     # By provider, the hardware and versions that built it; null for one that did not work.
     Column("environment", JSON),
     # Whether it has ended, and the index, Triton and the hook have yet to hear of it.
     Column("is_news", Integer, nullable=False, index=True),
-    Index("ix_job_turn", "position"),
-    Index("job_state", "state", "position"),
+    Index("ix_job_turn", "turn"),
+    Index("job_state", "state", "turn"),
     Index("job_source", "source", "id"),
     Index("job_kept", "kept", "finished_at"),
     Index("job_model", "model", "id"),

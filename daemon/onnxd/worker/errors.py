@@ -8,10 +8,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from onnxd.messages import IN_SANDBOX, SNAPSHOT, CodePolicy, StageError
+from onnxd.messages import IN_SANDBOX, SNAPSHOT, CodePolicy, StageError, printable
 
 _NOISE = re.compile(
-    r"\x1b\[[0-9;]*m|\[ONNXRuntimeError\] : \d+ : \w+ : |Load model from .*? failed:"
+    r"\[ONNXRuntimeError\] : \d+ : \w+ : |Load model from .*? failed:"
     r"|\S+\.(?:cc|h|cpp):\d+ (?:\S+ )?[\w:<>]+::~?\w+(?:\(.*?\)(?: const)?)?(?: \[with.*?\])? "
 )
 
@@ -21,7 +21,12 @@ _FAILED_NODE = re.compile(r"Non-zero status code .*? running (\w+) node\. .*? St
 
 def brief(error: BaseException, limit: int = 400) -> str:
     """One line, with no traceback and none of the runtime's source locations."""
-    text = _NOISE.sub("", str(error)).partition("Traceback (most")[0].strip().split("\n\n")[0]
+    text = (
+        _NOISE.sub("", printable(error, "\n"))
+        .partition("Traceback (most")[0]
+        .strip()
+        .split("\n\n")[0]
+    )
     text = _FAILED_NODE.sub(r"\1: ", text)
     text = " ".join(text.replace(f"{Path.cwd() / SNAPSHOT}/", "").split())
     if not type(error).__module__.startswith(("onnxruntime", "onnxd")):

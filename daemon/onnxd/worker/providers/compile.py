@@ -16,8 +16,13 @@ from onnxd.worker import sessions
 from onnxd.worker.graph.protos import LARGE, all_nodes
 
 
-def save_optimized(model: Runnable, saved: Bundle) -> tuple[Session, Counter[str]]:
-    """Return the settings that run `saved`, and its operators."""
+def save_optimized(
+    model: Runnable, saved: Bundle, anywhere: bool = False
+) -> tuple[Session, Counter[str]]:
+    """Return the settings that run `saved`, and its operators.
+
+    One that must run `anywhere` is not tied to this processor.
+    """
     shutil.rmtree(saved.folder, ignore_errors=True)
     Path(saved.folder).mkdir(parents=True)
     session, nodes = model.session, list[onnx.NodeProto]()
@@ -38,7 +43,12 @@ def save_optimized(model: Runnable, saved: Bundle) -> tuple[Session, Counter[str
             config["session.optimized_model_external_initializers_min_size_in_bytes"] = "1024"
         sessions.open_model(graph, replace(session, config=session.config | config), options)
         nodes += all_nodes(onnx.load(target, load_external_data=False).graph)
-    requires = session.requires | (_requirements(nodes) if session.provider == runtime.CPU else {})
+    built_in = _requirements(nodes) if session.provider == runtime.CPU else {}
+    if built_in and anywhere:  # The layout for this processor is then left to each load.
+        extended = replace(model, session=replace(session, optimization="extended"))
+        return session, save_optimized(extended, saved)[1]
+    features = session.requires.get("cpu_features", {}) | built_in.get("cpu_features", {})
+    requires = session.requires | built_in | ({"cpu_features": features} if features else {})
     operators = Counter(node.op_type for node in nodes)
     return replace(session, optimization="disabled", requires=requires), operators
 

@@ -96,6 +96,7 @@ def build_engine(request: Compile, cache: Path, build: Open) -> Session:
     requires = {
         "gpu": runtime.hardware_name(asdict(session)),
         "tensorrt": runtime.tensorrt_version(),
+        "onnxruntime": probe.describe(session)[1]["onnxruntime"],
         "shapes": limits(profiles, profile.inputs),
     }
     return replace(session, provider_options=options, requires=requires)

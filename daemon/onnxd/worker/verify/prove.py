@@ -59,6 +59,11 @@ def _prove_method(model: Any, reference: Reference, tolerance: float, is_exact: 
         raise MismatchError("it reads another answer from the same outputs")
 
 
+def _output_sizes(model: Any) -> dict[str, tuple[int, ...]]:
+    ports = model.session.get_outputs()
+    return {own.name: tuple(d if isinstance(d, int) else -1 for d in own.shape) for own in ports}
+
+
 def prove(request: Prove) -> Proof:
     published = runpy.run_path(f"{VERSION}/run.py")
     reference = Reference.load()
@@ -76,9 +81,11 @@ def prove(request: Prove) -> Proof:
         with _published(request, f"{name} differs from the source"):
             return model, reference.verify(drive(model), request.tolerance, rounds(request.session))
 
+    sizes: dict[str, tuple[int, ...]] = {}
     for format in formats if forward else ():
         with _published(request, f"model.{format} differs from the source"):
-            forward.verify(load(format).run, request.exact_tolerance)  # type: ignore[union-attr]
+            forward.verify((model := load(format)).run, request.exact_tolerance)  # type: ignore[union-attr]
+        sizes, model = sizes or _output_sizes(model), None
     model, errors = verified("onnx")
     if "ort" in formats and not forward:
         with _published(request, "model.ort differs from model.onnx"):
@@ -90,8 +97,9 @@ def prove(request: Prove) -> Proof:
         given = {name: own for name, own in feeds.items() if name not in model.defaults}
         with explained("mismatch", "It does not run without its optional inputs", _UNPUBLISHED):
             model.run(given)
+    proof = Proof(errors, output_sizes=sizes or _output_sizes(model))
     if not request.benchmark:
-        return Proof(errors)
+        return proof
     timed = benchmark(request.benchmark, [drive(model)], reference)
     probes = reference.timed() if provider_of(request.session).on_gpu and not forward else []
     resident = {p.shape: ms for p in probes if (ms := profile.resident_ms(model, p.feeds))}
@@ -99,7 +107,8 @@ def prove(request: Prove) -> Proof:
     path = path.with_name(DECODER) if forward else path
     del model
     after = profile.by_operator(path, settings, task, feeds, path.parent)
+    proof = replace(proof, timings=timed.timings, operators=after, device_p50_ms=resident)
     if not plain or timed.baseline_error:
-        return Proof(errors, timed.timings, after, resident)
+        return proof
     before = profile.by_operator(plain.bundle.main, asdict(plain.session), task, feeds, Path(WORK))
-    return Proof(errors, timed.timings, after, resident, before)
+    return replace(proof, baseline_operators=before)

@@ -26,7 +26,7 @@ def trial(request: Trial) -> Tried:
         gpu = sessions.gpu_of(session) if provider_of(session).on_gpu else None
         free = gpu.free_bytes() if gpu else 0
         if bundle != request.model.bundle:
-            session, operators = save_optimized(request.model, bundle)
+            session, operators = save_optimized(request.model, bundle, request.anywhere)
         loaded = Loaded(Runnable(bundle, session), task, options=sessions.recording_placement())
         model, startup = loaded.model, loaded.first_run(reference.probes[0].feeds)
     fused = sum(n for kind, n in (operators or {}).items() if kind.endswith("Attention"))
@@ -39,7 +39,7 @@ def trial(request: Trial) -> Tried:
         errors = reference.verify(loaded.run, request.tolerance, rounds(session))
     except MismatchError as error:
         return replace(tried, refusal=str(error))
-    replays = session.provider_options.get("enable_cuda_graph") == "1" and session.pinned
+    replays = model.settings["provider_options"].get("enable_cuda_graph") == "1" and session.pinned
     if replays and None in model.device.transfers().graphs.values():
         return replace(tried, refusal="its CUDA graph could not be captured")
     # The runtime's arena never shrinks, so what is taken now is the peak.

@@ -11,7 +11,7 @@ from models import parse, run
 from onnxd.messages import Build, Bundle, MeasureSensitivity
 from onnxd.search.layer_choice import float_layers
 from onnxd.worker.recipes import build
-from onnxd.worker.recipes.int8_weights import round_weights
+from onnxd.worker.recipes.int8_weights import round_together, round_weights
 from onnxd.worker.recipes.sensitivity import measure
 from onnxd.worker.reference.probes import Probe, Reference
 from onnxd.worker.reference.tolerance import Rules
@@ -223,7 +223,7 @@ def test_the_most_harmful_layer_goes_back_to_float_first():
     tune_on(normal(64, 64))
     Path("g").mkdir()
     onnx.save(model, "g/model.onnx")
-    found = measure(MeasureSensitivity(Bundle("g"), INT8, (), 5, {"cosine": 0.995}))
+    found = measure(MeasureSensitivity(Bundle("g"), "int8", INT8, (), 5, {"cosine": 0.995}))
     assert found.shares == pytest.approx([1 / 3] * 3)
     assert float_layers(found, 0.5, at_least=1) == [1]
 
@@ -366,3 +366,46 @@ def test_int8_answers_nan_in_just_the_rows_that_hold_one(seed):
     (y,) = run(int8, x=x)
     assert holed.any() and np.array_equal(np.isnan(y).reshape(32, -1).any(1), holed)
     assert_close(y[~holed], run(model, x=x)[0][~holed], 0.05)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_rounding_together_errs_less_and_cannot_saturate(seed):
+    x = normal(500, 8, seed=seed) @ normal(8, 80, seed=seed + 1) + normal(500, 80, seed=9) / 5
+    nearest, scales = round_weights(weights := normal(80, 30, seed=seed + 2))
+    whole = round_together(weights / scales, x.T @ x, True).astype(int)
+    assert np.abs(whole[1:] + whole[:-1]).max() <= 128
+    errors = [np.linalg.norm(x @ (own * scales - weights)) for own in (whole, nearest)]
+    assert errors[0] < 0.6 * errors[1]
+
+
+def test_a_large_table_is_stored_in_int8():
+    table = normal(9000, 128) * np.geomspace(0.01, 10, 128, dtype="f") + 3
+    graph = "(int64[b, s] x) => (float[b, s, 128] y) { e = Gather(table, x)  y = MatMul(e, w) }"
+    model, x = parse(graph, table=table, w=normal(128, 128)), np.arange(320).reshape(32, 10)
+    tune_on(x)
+    small, _ = rewritten(model, "int8", **INT8)
+    assert small.ByteSize() < model.ByteSize() / 3.5
+    assert_close(run(small, x=x + 700)[0], run(model, x=x + 700)[0], 0.03)
+
+
+def test_static_products_have_no_operator_of_the_runtimes_own():
+    model = parse(
+        "(float[n, 64] x) => (float[n, 32] y) { y = Gemm<transB = 1>(x, w) }", w=normal(32, 64)
+    )
+    tune_on(normal(200, 64))
+    static, _ = rewritten(model, "int8", **INT8, static=True)
+    assert {node.domain for node in static.graph.node} == {""}
+    assert_close(run(static, x=normal(5, 64))[0], run(model, x=normal(5, 64))[0], 0.03)
+
+
+@pytest.mark.parametrize("masked", [-1e30, -np.inf])
+def test_a_softmax_keeps_its_answers_without_is_nan(masked):
+    model = parse(
+        """(float[n, 4] x, bool[n, 4] keep) => (float[n, 4] y) <float zero = {0}> {
+        a = Where(keep, x, masked)  p = Softmax(a)  bad = IsNaN(p)  y = Where(bad, zero, p) }""",
+        masked=np.array(masked, "f"),
+    )
+    joined, _ = rewritten(model, "joined")
+    assert "IsNaN" not in {node.op_type for node in joined.graph.node}
+    inputs = {"x": normal(3, 4), "keep": np.tri(3, 4, -1, bool)}
+    assert_close(run(joined, **inputs)[0], run(model, **inputs)[0])

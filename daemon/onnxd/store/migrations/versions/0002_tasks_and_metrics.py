@@ -1,4 +1,4 @@
-"""A job's task, and a row for each metric of a result."""
+"""A job's task and position, and a row for each metric of a result."""
 
 from alembic import op
 from sqlalchemy import Column, Float, ForeignKey, Integer, Text
@@ -18,6 +18,10 @@ _EARLIER = {
 def upgrade() -> None:
     op.add_column("job", Column("task", Text))
     op.add_column("job", Column("is_waiting", Integer))
+    op.add_column("job", Column("position", Integer))
+    op.add_column("job", Column("written", Integer))
+    op.execute("UPDATE job SET position = id")
+    op.create_index("job_position", "job", ["model", "position"])
     op.create_table(
         "metric",
         Column("id", Integer, primary_key=True),
@@ -39,7 +43,7 @@ def upgrade() -> None:
            SELECT id, model, version, source, digest, state, stage, attempts,
                   created_at, started_at, finished_at, path, regression,
                   id IS (SELECT job_id FROM latest WHERE latest.model = job.model) AS is_latest,
-                  task
+                  task, position
            FROM job"""
     )
     op.execute(

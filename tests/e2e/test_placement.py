@@ -1,0 +1,131 @@
+"""CUDA's plans on the real provider, over a GPU that computes nothing: no answers, and no speed."""
+
+import importlib.util
+import json
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnxruntime as ort
+import pytest
+
+from models import parse
+from onnxd.messages import DECODER, MAIN, Build, Bundle
+from onnxd.worker.recipes import build
+from onnxd.worker.reference.probes import Probe, Reference
+from onnxd.worker.reference.tolerance import Rules
+from sites import normal
+from torch_models import bert, torch
+
+PROVIDER = Path(ort.__file__).parent / "capi/libonnxruntime_providers_cuda.so"
+pytestmark = pytest.mark.skipif(not PROVIDER.exists(), reason="this runtime has no CUDA provider")
+IDS = np.array([[2, 5, 6, 3]] * 2)
+TEXT = {"input_ids": IDS, "attention_mask": IDS * 0 + 1}
+# A session refuses enable_cuda_graph if any copy between the devices is left.
+OPEN = """
+import ctypes, json, sys
+from onnxd import runtime
+from onnxd.messages import Session
+from onnxd.runtime.cache import open_cache
+from onnxd.worker import sessions
+steps = sys.argv[1].endswith("decoder.onnx")
+how = {"config": {runtime.REPLAY_STEPS: "1"}} if steps else {}
+session = Session(runtime.CUDA, {"enable_cuda_graph": "1", "prefer_nhwc": "1"}, **how)
+model = sessions.open_model(sys.argv[1], session, sessions.recording_placement())
+for _ in range(2 * steps):
+    cache = open_cache(model, 20, {})
+    [cache.feed(ids) for ids in ([1, 2, 3], [4], [5], [6], [7])]
+    del cache
+parts = model.session.get_provider_graph_assignment_info()
+on_host = [node.op_type for part in parts if part.ep_name == runtime.CPU for node in part.get_nodes()]
+counts = [ctypes.c_int.in_dll(ctypes.CDLL(None), name).value for name in ("captures", "replays")]
+print(json.dumps([on_host, *counts]))
+"""
+
+
+@pytest.fixture(scope="module")
+def idle_gpu(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("gpu")
+    (nvidia,) = map(Path, importlib.util.find_spec("nvidia").submodule_search_locations)
+    listings = (["-u", PROVIDER], ["-U", nvidia / "cudnn/lib/libcudnn.so.9"])
+    symbols = "".join(subprocess.check_output(["nm", "-D", *own], text=True) for own in listings)
+    names = set(re.findall(r" (_*cu\w+)", symbols))
+    stubs = (f"__attribute__((weak)) long {name}() {{ return 0; }}" for name in names)
+    (folder / "stubs.c").write_text("\n".join(stubs))
+    (folder / "crt").mkdir()  # The wheels lack this header.
+    macros = "__host__ __device__ __device_builtin__ CUDARTAPI __align__(n) __builtin_align__(n)"
+    (folder / "crt/host_defines.h").write_text("".join(f"#define {m}\n" for m in macros.split()))
+    headers = next(nvidia.glob("*/include/driver_types.h")).parent
+    sources = [Path(__file__).with_name("idle_gpu.c"), "stubs.c"]
+    flags = ["-shared", "-fPIC", "-w", "-I.", f"-I{headers}", "-Wl,-soname,libcudnn.so.9"]
+    subprocess.run(["cc", *flags, *sources, "-o", "libcuda.so.1"], cwd=folder, check=True)
+    return os.environ | {"LD_PRELOAD": str(folder / "libcuda.so.1"), "LD_LIBRARY_PATH": str(folder)}
+
+
+@pytest.fixture
+def placed(idle_gpu, job_folder):
+    def place(feeds, *recipes, graphs=(MAIN,)):
+        Reference([Probe(feeds, {})], Rules()).save()
+        bundle = Bundle(".", graphs)
+        for recipe in recipes:
+            assert not build(Build(bundle, recipe, recipe, {"opset": 21}, ())).skipped
+            bundle = bundle.at(recipe)
+        command = [sys.executable, "-c", OPEN, bundle.main]
+        ran = subprocess.run(command, env=idle_gpu, capture_output=True, text=True)
+        return json.loads(ran.stdout.splitlines()[-1]) if not ran.returncode else ran.stderr
+
+    return place
+
+
+def export_bert(**how):
+    class Text(torch.nn.Module):
+        def forward(self, input_ids, attention_mask):
+            return self.model(input_ids=input_ids, attention_mask=attention_mask)[0]
+
+    text = Text().eval()
+    text.model = bert(Path("bert"), "BertModel")
+    example = tuple(map(torch.from_numpy, TEXT.values()))
+    torch.onnx.export(text, example, MAIN, input_names=list(TEXT), opset_version=20, **how)
+
+
+def test_an_encoder_leaves_only_sizes_on_the_host(placed):
+    export_bert(dynamic_shapes=[dict.fromkeys((0, 1), torch.export.Dim.AUTO)] * 2)
+    assert placed(TEXT, "fused", "lengths", "fp16")[0] == ["Concat"]
+
+
+def test_a_traced_encoder_gets_a_graph_once_it_counts_on_the_device(placed):
+    export_bert(dynamo=False, dynamic_axes={name: {0: "batch", 1: "sequence"} for name in TEXT})
+    assert "cannot use the graph capture" in placed(TEXT)
+    assert isinstance(placed(TEXT, "counted"), list)
+
+
+@pytest.mark.parametrize("precision", ["fp16", "bf16"])
+def test_convolutions_of_a_late_opset_stay_on_the_device(placed, precision):
+    graph = """(float[n, 8, 8, 8] x) => (float[n, 8, 5, 5] y) {
+        a = Conv(x, k)  b = LeakyRelu(a)  y = MaxPool<kernel_shape = [2, 2]>(b) }"""
+    model = parse(graph, k=normal(8, 8, 3, 3))
+    model.opset_import[0].version = 22
+    onnx.save(model, MAIN)
+    assert placed({"x": normal(1, 8, 8, 8)}, "lowered", precision)[0] == []
+
+
+def test_a_decoders_steps_replay_one_graph(placed):
+    import onnx_ir
+    import transformers
+
+    from onnxd.worker.export.formats.language_model import LanguageModel
+    from onnxd.worker.graph.weights import save_together
+
+    sizes = {"hidden_size": 128, "intermediate_size": 64, "num_attention_heads": 2}
+    config = transformers.LlamaConfig(vocab_size=50, num_hidden_layers=1, **sizes)
+    Path("work").mkdir(exist_ok=True)
+    ways = LanguageModel(transformers.LlamaForCausalLM(config)).graphs()
+    unused = onnx_ir.from_proto(parse("(float[n] x) => (float[n] y) { y = Abs(x) }"))
+    save_together(next(ways)() | {MAIN: unused}, Path())
+    found = placed({"prompt": IDS[:1], "answer": IDS[:1]}, "fp16", graphs=(DECODER, MAIN))
+    on_host, captures, replays = found
+    assert {*on_host} <= {"Gather", "Cast"} and captures == 1 and replays >= 7

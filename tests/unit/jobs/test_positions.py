@@ -1,0 +1,87 @@
+import functools
+import random
+from pathlib import Path
+
+import pytest
+
+from onnxd.jobs import positions
+from onnxd.messages import Drop, Failure
+from onnxd.store.database import open_for_writing
+from onnxd.store.queue import Place, Published, Queue
+
+
+class Run:
+    def __init__(self, folder):
+        self.queue, self.there, self.clock = Queue(open_for_writing(folder)), set(), 0
+        self.latest, self.names = None, {}
+
+    def save(self, name, weights=None, written=None, **others):
+        self.clock, source = self.clock + 1, f"run/{name}"
+        self.there.add(source)
+        files, written = {source: weights or name, **others}, written or self.clock
+        place = functools.partial(positions.place, source, files, written, self.there.__contains__)
+        drop = Drop("run", source, "file")
+        return self.queue.offer(drop, "", repr(files), files, bool, None, place, written)
+
+    def point(self, version):
+        self.latest = self.names[version]
+
+    def finish(self, job):
+        self.names[version := self.queue.last_version("run") + 1] = job.drop.source[4:]
+        self.queue.succeed(job, Published(Path(str(version))), self.point)
+
+    def finish_all(self):
+        for job in iter(self.queue.claim, None):
+            self.finish(job)
+        return self.latest
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_latest_and_rollback_follow_the_epochs_whatever_happens_first(tmp_path, seed):
+    rng, run = random.Random(seed), Run(tmp_path)
+    epochs, running, failed, done, latest = rng.sample(range(1, 21), 20), [], [], [], 0
+    for _ in range(150):
+        action = rng.choice(
+            ["arrive", "claim", "claim", "finish", "finish", "fail", "retry", "back"]
+        )
+        if action == "arrive" and epochs:
+            epoch = epochs.pop()  # With its own date or, as after a plain copy, with today's.
+            run.save(f"loss={1 / epoch:.2f}-epoch={epoch}.ckpt", written=epoch * (seed % 2))
+        elif action == "claim":
+            running += filter(None, [run.queue.claim()])
+        elif action == "finish" and running:
+            run.finish(job := running.pop(rng.randrange(len(running))))
+            done.append(int(job.drop.source.rpartition("=")[2][:-5]))
+            latest = max(latest, done[-1])
+        elif action == "fail" and running:
+            failed.append(running.pop().id)
+            run.queue.fail(failed[-1], Place("x"), Failure("k", "m", "h"), None)
+        elif action == "retry" and failed:
+            run.queue.retry(failed.pop())
+        elif action == "back" and (earlier := [own for own in done if own < latest]):
+            run.queue.roll_back("run", None, run.point)
+            latest = max(earlier)
+        assert not latest or run.latest.endswith(f"={latest}.ckpt")
+    assert len(done) > 5
+
+
+def test_a_run_that_starts_again_takes_over(tmp_path):
+    run = Run(tmp_path)
+    for name in ("epoch-1.pt", "epoch-2.pt", "epoch-3.pt"):
+        run.save(name)
+    run.save("epoch-1.pt", "again")
+    assert run.finish_all() == "epoch-1.pt"
+    run.there.clear()
+    run.save("epoch-0.pt")
+    assert run.finish_all() == "epoch-0.pt"
+
+
+def test_the_same_weights_keep_their_position(tmp_path):
+    run = Run(tmp_path)
+    for name in ("epoch-1.pt", "epoch-2.pt"):
+        run.save(name)
+    run.save("best.pt", "epoch-1.pt")
+    run.save("epoch-1.pt", **{"run/model.py": "edited"})
+    assert run.finish_all() == "epoch-2.pt"
+    run.save("last.pt")
+    assert run.finish_all() == "last.pt"
