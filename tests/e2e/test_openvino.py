@@ -113,7 +113,7 @@ def test_a_table_that_does_not_work_says_why(done):
 def test_tritons_repository_loads_on_the_older_runtime_that_was_named(done):
     """That environment's runtime is 1.24 too, and is too old for the other model's opset."""
     (graph,) = (done.root / "triton/conv").glob("*/*/model.onnx")
-    code = "import onnxruntime, sys; print(onnxruntime.InferenceSession(sys.argv[1]).get_outputs()[0].shape)"
-    assert subprocess.check_output([done.python, "-c", code, graph]) == b"['n', 16, 8, 8]\n"
+    code = f"import onnxruntime as o; print(o.InferenceSession('{graph}').get_outputs()[0].shape)"
+    assert subprocess.check_output([done.python, "-c", code]) == b"['n', 16, 8, 8]\n"
     assert "dims: [-1, 16, 8, 8]" in (done.root / "triton/conv/config.pbtxt").read_text()
     assert done.rows("SELECT model FROM failures WHERE stage = 'triton'") == [{"model": "new"}]

@@ -34,14 +34,14 @@ from onnxd.runtime.cache import open_cache
 from onnxd.worker import sessions
 steps = sys.argv[1].endswith("decoder.onnx")
 how = {"config": {runtime.REPLAY_STEPS: "1"}} if steps else {}
-session = Session(runtime.CUDA, {"enable_cuda_graph": "1", "prefer_nhwc": "1"}, **how)
+session = Session(runtime.CUDA, {"enable_cuda_graph": "1", "prefer_nhwc": sys.argv[2]}, **how)
 model = sessions.open_model(sys.argv[1], session, sessions.recording_placement())
 for _ in range(2 * steps):
     cache = open_cache(model, 20, {})
     [cache.feed(ids) for ids in ([1, 2, 3], [4], [5], [6], [7])]
     del cache
 parts = model.session.get_provider_graph_assignment_info()
-on_host = [node.op_type for part in parts if part.ep_name == runtime.CPU for node in part.get_nodes()]
+on_host = [n.op_type for part in parts if part.ep_name == runtime.CPU for n in part.get_nodes()]
 counts = [ctypes.c_int.in_dll(ctypes.CDLL(None), name).value for name in ("captures", "replays")]
 print(json.dumps([on_host, *counts]))
 """
@@ -51,7 +51,7 @@ print(json.dumps([on_host, *counts]))
 def idle_gpu(tmp_path_factory):
     folder = tmp_path_factory.mktemp("gpu")
     (nvidia,) = map(Path, importlib.util.find_spec("nvidia").submodule_search_locations)
-    listings = (["-u", PROVIDER], ["-U", nvidia / "cudnn/lib/libcudnn.so.9"])
+    listings = (["-u", PROVIDER], ["--defined-only", nvidia / "cudnn/lib/libcudnn.so.9"])
     symbols = "".join(subprocess.check_output(["nm", "-D", *own], text=True) for own in listings)
     names = set(re.findall(r" (_*cu\w+)", symbols))
     stubs = (f"__attribute__((weak)) long {name}() {{ return 0; }}" for name in names)
@@ -74,9 +74,9 @@ def placed(idle_gpu, job_folder):
         for recipe in recipes:
             assert not build(Build(bundle, recipe, recipe, {"opset": 21}, ())).skipped
             bundle = bundle.at(recipe)
-        command = [sys.executable, "-c", OPEN, bundle.main]
+        command = [sys.executable, "-c", OPEN, bundle.main, str(int("x" in feeds))]
         ran = subprocess.run(command, env=idle_gpu, capture_output=True, text=True)
-        return json.loads(ran.stdout.splitlines()[-1]) if not ran.returncode else ran.stderr
+        return json.loads(ran.stdout.splitlines()[-1]) if not ran.returncode else ran.stderr[-900:]
 
     return place
 
@@ -106,7 +106,8 @@ def test_a_traced_encoder_gets_a_graph_once_it_counts_on_the_device(placed):
 @pytest.mark.parametrize("precision", ["fp16", "bf16"])
 def test_convolutions_of_a_late_opset_stay_on_the_device(placed, precision):
     graph = """(float[n, 8, 8, 8] x) => (float[n, 8, 5, 5] y) {
-        a = Conv(x, k)  b = LeakyRelu(a)  y = MaxPool<kernel_shape = [2, 2]>(b) }"""
+        a = Conv(x, k)  twice = Add(a, a)  b = LeakyRelu(twice)
+        y = MaxPool<kernel_shape = [2, 2]>(b) }"""
     model = parse(graph, k=normal(8, 8, 3, 3))
     model.opset_import[0].version = 22
     onnx.save(model, MAIN)

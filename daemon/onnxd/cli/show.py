@@ -120,7 +120,7 @@ def _print_job(job: Row) -> None:
         if rows[0]["variant"] is None:
             out.print(f"\n{provider}: skipped, {rows[0]['reason']}")
             continue
-        cells = [_cells(row) for row in comparable([row for row in rows if row["is_opt"]])]
+        cells = [_cells(dict(row)) for row in comparable([row for row in rows if row["is_opt"]])]
         out.print()
         out.print(grid(cells, (provider, "status", "ms", "speed", "reason"), right=(2, 3)))
         if published := [row for row in rows if row["status"] == "published"]:

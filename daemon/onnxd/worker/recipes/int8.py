@@ -69,9 +69,6 @@ class Layers:
 
     def quantize(self, chosen: Collection[int], settings: dict[str, Any]) -> None:
         first = self.first_convolution
-        for index, node in enumerate(self.tables, len(self.products)):
-            if index in chosen:
-                int8_matmul.quantize_table(node)
         convolutions = [node for i, node in enumerate(self.convolutions, first) if i in chosen]
         int8_conv.quantize_convolutions(
             self.model.graph, convolutions, self.seen, settings["calibration"]
@@ -85,6 +82,9 @@ class Layers:
                 int8_matmul.quantize_products(
                     layer, seen, settings["smoothing"], sharing, settings.get("static", False)
                 )
+        for index, node in enumerate(self.tables, len(self.products)):
+            if index in chosen:
+                int8_matmul.quantize_table(node)
 
 
 def prepared(model: ir.Model, settings: dict[str, Any]) -> ir.Model:

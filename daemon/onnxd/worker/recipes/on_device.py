@@ -24,24 +24,33 @@ _FROM_SIZES = {"Range", "ConstantOfShape", "Expand", "Tile"}
 _MASK_INPUT, _BIAS_INPUT = {"Attention": 3, "MultiHeadAttention": 4}, 5
 
 
+def _rank_as_size(node: ir.Node, on_host: dict[ir.Value | None, int | None]) -> int | None:
+    """0 or 1 if the node gives the size of one axis."""
+    maker = node.inputs[0].producer() if node.inputs[0] else None
+    if node.op_type == "Gather" and maker and maker.op_type == "Shape":
+        index = editing.constant(node.inputs[1])
+        return index.ndim if index is not None and index.size == 1 else None
+    if node.op_type == "Shape":
+        return 1 if node.outputs[0].shape == [1] else None
+    steps: dict[object, int] = {("Squeeze", 1): 0, ("Unsqueeze", 0): 1}
+    return steps.get((node.op_type, on_host.get(node.inputs[0])))
+
+
 def count_on_device(model: ir.Model, _: Build) -> Rewritten:
     """A size that meets a tensor is copied to the GPU, and one copy rules out a CUDA graph."""
     graph, count = modernize(model, 13).graph, 0
-    lengths: dict[ir.Value | None, bool] = {}  # Values on the host, and whether each is one size.
+    on_host: dict[ir.Value | None, int | None] = {}
     for node in list(graph):
-        varying = [own for own in node.inputs if own and editing.constant(own) is None]
-        if node.op_type == "Shape" or (varying and lengths.keys() >= {*varying}):
-            picks = node.op_type in ("Gather", "Squeeze", "Unsqueeze") and lengths.get(
-                node.inputs[0]
-            )
+        varying = {own for own in node.inputs if own and editing.constant(own) is None}
+        if node.op_type == "Shape" or (varying and on_host.keys() >= varying):
             if node.op_type not in _FROM_SIZES:
-                lengths[node.outputs[0]] = node.op_type == "Shape" or bool(picks)
+                on_host[node.outputs[0]] = _rank_as_size(node, on_host)
             continue
         for index, value in enumerate(node.inputs if node.op_type in _ARITHMETIC else ()):
-            if value and lengths.get(value) and value.shape in ([], [1]):
+            if (rank := on_host.get(value)) is not None:
                 add, one = Builder(node), ir.tensor(integers([1]))
                 ones = add("ConstantOfShape", add("Reshape", value, integers([1])), value=one)
-                node.replace_input_with(index, add("ReduceSum", ones, keepdims=editing.rank(value)))
+                node.replace_input_with(index, add("ReduceSum", ones, keepdims=rank))
                 count += 1
     if not count:
         raise NothingToDoError("no size meets a tensor")
