@@ -17,7 +17,7 @@ mount --bind /opt/editable.pth "$site"/__editable__.onnxd*.pth
 sed '1i #!/opt/onnxd/.venv/bin/python' /opt/onnxd/daemon/onnxd/__main__.py > /opt/onnxd/.venv/bin/onnxd
 chmod +x /opt/onnxd/.venv/bin/onnxd
 echo "127.0.0.1 $HOSTNAME" >> /etc/hosts
-useradd --create-home user
+useradd --create-home --shell /bin/bash user
 echo 'user ALL = (ALL) NOPASSWD: ALL' > /etc/sudoers.d/user
 
 runuser -l user -c "set -e; $(manual 1)"

@@ -132,7 +132,7 @@ def test_right_drafts_save_runs(done):
     session = model.graph("decoder").session
     real, session.run_with_iobinding = (
         session.run_with_iobinding,
-        lambda own: runs.append(real(own)),
+        lambda *own: runs.append(real(*own)),
     )
     assert model.generate([5, 6], 60) == greedy(done.models["gpt2"], [5, 6], 60)
     assert len(runs) < 50
