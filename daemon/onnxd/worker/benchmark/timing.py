@@ -62,7 +62,8 @@ def _interval(ratios: Sequence[float]) -> Interval:
 
 
 def is_precise(speedup: Interval) -> bool:
-    return speedup[2] / speedup[1] < 1.03
+    """A gain that is far beyond doubt need not be known as closely."""
+    return speedup[2] / speedup[1] < (1.08 if speedup[1] > 1.5 else 1.03)
 
 
 def is_decided(speedup: Interval) -> bool:

@@ -20,7 +20,7 @@ from onnxd.worker.values import Array
 _SECONDS = 8
 _KEPT_VALUES = 300_000
 _MAX_BATCHES, _MIN_SAMPLES = 32, 96
-_MAX_PAIRED, _PAIRED_ROWS = 2048, 200
+_MAX_PAIRED, _PAIRED_ROWS = 3072, 200
 
 
 @dataclass
@@ -32,7 +32,7 @@ class Channels:
     mean: Array
     rows: Array
     rows_per_sample: float
-    # Of a convolution's input: how its channels vary together.
+    # Of a layer's input: how its channels vary together.
     covariance: Array | None = None
 
     def divided(self, by: Array) -> Channels:
@@ -91,7 +91,7 @@ def _watch(
             if name in paired and last.shape[-1] <= _MAX_PAIRED:
                 picks = rng.choice(count, min(count, _PAIRED_ROWS), False)
                 many[name].append(last[np.unravel_index(picks, last.shape[:-1])])
-        if time.monotonic() > end and samples >= (_MIN_SAMPLES if paired else 16):
+        if time.monotonic() > end and samples >= (_MIN_SAMPLES if 1 in axes.values() else 16):
             break
     result = {}
     for name, parts in seen.items():

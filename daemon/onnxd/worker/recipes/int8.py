@@ -15,6 +15,8 @@ from onnxd.worker.reference.probes import load_rules
 
 # Below this share of the arithmetic, a layer can only add error.
 _MIN_SHARE = 0.002
+# A table saves only space. In mixed precision that is worth this share of the arithmetic.
+_TABLE_SHARE = 0.1
 
 
 class Layers:
@@ -34,8 +36,10 @@ class Layers:
 
     def calibrate(self, graph: Path, libraries: tuple[str, ...]) -> dict[str, Channels]:
         axes = {value.name or "": axis for value, axis in self.axes.items()}
-        convolved = {own.name for node in self.convolutions if (own := node.inputs[0])}
-        named = calibrate(graph, axes, convolved, libraries)
+        read = {own.name for node in self.convolutions if (own := node.inputs[0])}
+        named = calibrate(
+            graph, axes, read | {own.activation.name for own in self.products}, libraries
+        )
         self.use(named)
         return named
 
@@ -51,8 +55,7 @@ class Layers:
             else 0
             for layer in self.products
         ]
-        # A table saves only space, so it is the first to go back to float32 if it does harm.
-        work += [2 * _MIN_SHARE * sum(work)] * len(self.tables)
+        work += [_TABLE_SHARE * sum(work)] * len(self.tables)
         work += [
             int8_conv.work(node, self.seen)
             if {node.inputs[0], int8_conv.result_of(node)} <= usable

@@ -5,6 +5,7 @@ norm no row can dwarf the others, so there the rows may share one, which is fast
 scale would clip on inputs longer than the samples.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,7 +15,7 @@ from onnxd.worker.graph import editing
 from onnxd.worker.graph.editing import MICROSOFT, Builder, integers
 from onnxd.worker.recipes.calibration import Channels
 from onnxd.worker.recipes.int8_conv import activation_grid
-from onnxd.worker.recipes.int8_weights import balance, round_weights
+from onnxd.worker.recipes.int8_weights import balance, round_together, round_weights
 from onnxd.worker.values import Array
 
 _FEWEST_WEIGHTS, _LEAST_TABLE = 1024, 1 << 20
@@ -173,13 +174,21 @@ def quantize_table(node: ir.Node) -> None:
     editing.substitute(node.outputs[0], add("Add", add("Mul", scaled, spread), middle))
 
 
+def _rounded(weights: list[Array], seen: Channels) -> Iterator[tuple[Array, Array]]:
+    whole, scales = round_weights(joined := np.hstack(weights))
+    if seen.covariance is not None:
+        moment = seen.covariance + np.outer(seen.mean, seen.mean)
+        whole = round_together(joined / scales, moment, pairs_known=True)
+    ends = np.cumsum([own.shape[1] for own in weights])[:-1]
+    return zip(np.split(whole, ends, 1), np.split(scales, ends), strict=True)
+
+
 def _statically(
     layer: Products, add: Builder, value: ir.Value, weights: list[Array], seen: Channels
 ) -> None:
     grid = activation_grid(seen, "minmax")
     value = add("DequantizeLinear", add("QuantizeLinear", value, *grid), *grid)
-    for node, weight in zip(layer.nodes, weights, strict=True):
-        whole, scales = round_weights(weight)
+    for node, (whole, scales) in zip(layer.nodes, _rounded(weights, seen), strict=True):
         node.replace_input_with(0, value)
         node.replace_input_with(1, add("DequantizeLinear", whole, scales, whole[0] * 0, axis=1))
         node.attributes.pop("transB", None)
@@ -212,9 +221,8 @@ def quantize_products(
         rounding = ir.node("DynamicQuantizeLinear", [value], num_outputs=3)
         add.graph.insert_before(add.anchor, rounding)
         rounded, step, zero = rounding.outputs
-    for node, weight in zip(layer.nodes, weights, strict=True):
+    for node, (whole, scales) in zip(layer.nodes, _rounded(weights, seen), strict=True):
         add = Builder(node)
-        whole, scales = round_weights(weight)
         result = add(f"{MICROSOFT}.MatMulIntegerToFloat", rounded, whole, step, scales, zero)
         if by_row:
             result = add("Mul", result, row_steps)

@@ -26,7 +26,8 @@ def share(request: Share) -> Converted:
                 node.op_type = "Sum"
         onnx.save(model, bundle.main)
         del model, nodes
-        winner = Loaded(request.winner, reference.rules.task)
+        whole = replace(request.winner, session=replace(request.winner.session, piece=0))
+        winner = Loaded(whole, reference.rules.task)
         plain = Loaded(Runnable(bundle, Session()), reference.rules.task)
         reference.require_alike(winner.run, plain.run, QUANTIZED_TOLERANCE)
     except Exception as error:
