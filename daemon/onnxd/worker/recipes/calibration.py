@@ -100,7 +100,8 @@ def _watch(
             mean = np.sum(sums, axis=0) / counts[name]
             rows, rows_per_sample = np.concatenate(kept), counts[name] / samples
             result[name] = Channels(np.min(lows, 0), np.max(highs, 0), mean, rows, rows_per_sample)
-        if many[name]:
+        # From fewer rows than this, rounding would be fitted to chance, and do worse on others.
+        if many[name] and 2 * sum(map(len, many[name])) >= len(mean):
             centred = np.concatenate(many.pop(name)) - mean
             result[name].covariance = centred.T @ centred / len(centred)
     return result
