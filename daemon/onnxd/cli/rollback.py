@@ -29,7 +29,7 @@ def rollback(
         with writing(settings) as queue:
             outbox = ModelFolder(settings.paths.outbox, name)
             notifications = Notifications(settings, queue)
-            job_id, before, after = queue.roll_back(name, version, outbox.point_latest)
+            job_id, before, after = queue.latest.roll_back(name, version, outbox.point_latest)
             say(f"{name}: latest is now version {after}, and was {before}.")
             if loss := find_job(settings, str(job_id))["regression"]:
                 say(f"Version {after} is itself a regression: {loss}.")

@@ -29,7 +29,8 @@ class VersionBuilder:
         self._skipped: dict[str, m.Failure] = {}
         self._done: dict[str, Optimized] = {}
         # What `latest` names is what this version would replace.
-        self._previous = self._outbox.latest_manifest() if queue.is_newest(stages.job) else None
+        is_newest = queue.latest.would_name(stages.job.drop.model, stages.job.id)
+        self._previous = self._outbox.latest_manifest() if is_newest else None
 
     def skip(self, name: str, failure: m.Failure, host: str) -> None:
         self._results.append(Result(name, None, "skipped", failure.message, host))
@@ -71,7 +72,7 @@ class VersionBuilder:
                 if (folder / file).is_file()
             }
             degraded = any(c.is_less_accurate for c in old.changes if c.provider == name)
-            degraded = degraded and not self._queue.is_chosen(old.model)
+            degraded = degraded and not self._queue.latest.is_chosen(old.model)
             artifact = m.Runnable(bundle.at(f"{PREVIOUS}/{name}"), session)
             previous = Previous(old.version, artifact, degraded)
         recipe, environment = self._queue.last_winner(self._architecture, name)

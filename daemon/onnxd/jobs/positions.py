@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 
 from onnxd.inbox.order import progress
-from onnxd.store.queue import Earlier
+from onnxd.store.positions import Earlier, last
 
 _COMPANION = re.compile(r"\.(py|toml|json|ya?ml|txt|np[yz]|jinja|model|so)$|(^|[/.])samples[/.]")
 
@@ -21,17 +21,17 @@ def place(
     earlier: Sequence[Earlier],
 ) -> tuple[int, bool]:
     """Its position, and whether it shares that. `earlier` runs from the last position down."""
-    top = earlier[0].position + 1 if earlier else 1
     if "/" not in source:  # Only a folder's checkpoints have an order of their own.
-        return top, False
+        return last(earlier)
     before = max(
         (own for own in earlier if own.source == source), key=lambda own: own.id, default=None
     )
     others = (own for own in earlier if own.source != source)
-    for own in filter(None, (before, *others)) if _weights(files) else ():
-        if _weights(own.files) == _weights(files):
+    weights = _weights(files)
+    for own in filter(None, (before, *others)) if weights else ():
+        if _weights(own.files) == weights:
             return own.position, True
-    (counted, mine), position = progress(source), top
+    (counted, mine), (position, _) = progress(source), last(earlier)
     above: tuple[int, ...] | None = None
     for own in earlier:
         its_counted, theirs = progress(own.source)

@@ -57,7 +57,7 @@ class Maintenance:
         self._survey()
 
     def _survey(self) -> None:
-        if self._queue.has_published():
+        if self._queue.latest.exists():
             staleness.record(
                 self._config, self._lifecycle.dispatcher.offered(self._lifecycle.heartbeat)
             )

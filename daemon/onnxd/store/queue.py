@@ -1,6 +1,5 @@
 """Every state transition of a job, each in one transaction."""
 
-import itertools
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import asdict, dataclass
 from datetime import UTC, datetime
@@ -10,7 +9,7 @@ from typing import Any
 from sqlalchemy import Connection, Engine, Select, Table, delete, func, insert, select, update
 
 from onnxd.messages import Change, Drop, Exported, Failure, Result, wire
-from onnxd.store import tables
+from onnxd.store import latest, positions, tables
 from onnxd.store.tables import File, job
 
 
@@ -49,22 +48,6 @@ class Published:
     held: bool = False
 
 
-@dataclass(frozen=True)
-class Earlier:
-    """Another job of the same model."""
-
-    id: int
-    position: int
-    source: str
-    files: dict[str, str]
-    written: int | None
-
-
-# From a model's last jobs, the last first: the new one's position, and whether it shares that.
-Placer = Callable[[Sequence[Earlier]], tuple[int, bool]]
-_LOOKED_AT = 1000
-
-
 def regression_among(changes: Sequence[Change]) -> str | None:
     return "; ".join(f"{c.provider}: {c.regression}" for c in changes if c.regression) or None
 
@@ -94,20 +77,9 @@ def _insert_results(db: Connection, job_id: int, results: Sequence[Result]) -> N
         _insert(db, tables.metric, job_id, result.metrics, result_id=number)
 
 
-def _is_newest(db: Connection, candidate: Job) -> bool:
-    place = select(job.c.position, job.c.id)
-    named = place.join(tables.latest).where(tables.latest.c.model == candidate.drop.model)
-    own = db.execute(place.where(job.c.id == candidate.id)).one()
-    return tuple(db.execute(named).first() or ()) <= tuple(own)
-
-
-def _last(earlier: Sequence[Earlier]) -> tuple[int, bool]:
-    return max((own.position for own in earlier), default=0) + 1, False
-
-
 class Queue:
     def __init__(self, engine: Engine) -> None:
-        self.engine = engine
+        self.engine, self.latest = engine, latest.Latest(engine)
 
     def _rows(self, query: Select[Any]) -> Sequence[Any]:
         with self.engine.begin() as db:
@@ -132,7 +104,7 @@ class Queue:
         files: dict[str, str],
         keep: Callable[[Job], object],
         refusal: Failure | None = None,
-        place: Placer = _last,
+        place: positions.Placer = positions.last,
         written: int | None = None,
     ) -> Job | None:
         """Queue the drop, unless its path held these bytes last time.
@@ -173,20 +145,9 @@ class Queue:
         source: str,
         digest: str | None,
         files: dict[str, str],
-        place: Placer = _last,
+        place: positions.Placer = positions.last,
         written: int | None = None,
     ) -> Job:
-        alike = job.c.model == drop.model
-        earlier = select(job.c.id, job.c.position, job.c.source, job.c.files, job.c.written).where(
-            alike
-        )
-        rows = db.execute(
-            earlier.order_by(job.c.position.desc(), job.c.id.desc()).limit(_LOOKED_AT)
-        )
-        position, is_shared = place([Earlier(*row) for row in rows])
-        if not is_shared:
-            later = update(job).where(alike, job.c.position >= position)
-            db.execute(later.values(position=job.c.position + 1))
         statement = insert(job).values(
             model=drop.model,
             source=source,
@@ -197,7 +158,7 @@ class Queue:
             attempts=0,
             interruptions=0,
             turn=_last_turn(),
-            position=position,
+            position=positions.reserve(db, drop.model, place),
             written=written,
             kept=1,
             is_news=0,
@@ -293,24 +254,11 @@ class Queue:
         with self.engine.begin() as db:
             self._failure(db, job_id, place, failure, log)
 
-    def has_published(self) -> bool:
-        return self._value(select(tables.latest.c.job_id)) is not None
-
     def last_version(self, model: str) -> int:
         return self._value(select(func.max(job.c.version)).where(job.c.model == model)) or 0
 
-    def is_newest(self, candidate: Job) -> bool:
-        """Whether `latest` should name this job: it follows positions, not finishes."""
-        with self.engine.begin() as db:
-            return _is_newest(db, candidate)
-
-    def is_chosen(self, model: str) -> bool:
-        """Whether `latest` is where a person has put it."""
-        query = select(tables.latest.c.reviewed).where(tables.latest.c.model == model)
-        return bool(self._value(query))
-
     def succeed(self, done: Job, published: Published, point: Callable[[int], object]) -> None:
-        """`point` moves the `latest` link. It runs under the write lock, as in `roll_back`."""
+        """`point` moves the `latest` link, if the version is the newest."""
         version, changes = int(published.folder.name), published.changes
         with self.engine.begin() as db:
             self._finish(
@@ -326,35 +274,8 @@ class Queue:
             _insert_results(db, done.id, published.results)
             _insert(db, tables.change, done.id, changes)
             _insert(db, tables.file, done.id, published.files)
-            if not published.held and _is_newest(db, done):
-                point(version)
-                _put(db, tables.latest, model=done.drop.model, job_id=done.id)
-
-    def roll_back(
-        self, model: str, version: int | None, point: Callable[[int], object]
-    ) -> tuple[int, int, int]:
-        """Make `latest` name `version`, or the one before. Return its job, and both versions."""
-        kept = select(job.c.version, job.c.id, job.c.held).where(
-            job.c.model == model, job.c.path.is_not(None)
-        )
-        named = select(job.c.version).join(tables.latest).where(tables.latest.c.model == model)
-        with self.engine.begin() as db:
-            if (before := db.scalar(named)) is None:
-                raise LookupError(f'"{model}" has no published version')
-            rows = db.execute(kept.order_by(job.c.position, job.c.id)).all()
-            jobs = {row.version: row.id for row in rows}
-            below = itertools.takewhile(lambda row: row.version != before, rows)
-            # One that was held has never been in service, so it is nothing to go back to.
-            earlier = [row.version for row in below if not row.held]
-            if version is None and not earlier:
-                raise LookupError(f'"{model}" has no version before {before}')
-            after = earlier[-1] if version is None else version
-            if after not in jobs:
-                there = ", ".join(map(str, list(jobs)[-10:]))
-                raise LookupError(f'"{model}" has no version {after}; its newest are {there}')
-            point(after)
-            _put(db, tables.latest, model=model, job_id=jobs[after], reviewed=max(jobs))
-            return jobs[after], before, after
+            if not published.held:
+                latest.advance(db, done.drop.model, done.id, lambda: point(version))
 
     def unannounced(self) -> list[int]:
         """The jobs whose end the index, Triton and the hook have yet to hear of, in order."""

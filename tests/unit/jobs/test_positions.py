@@ -59,7 +59,7 @@ def test_latest_and_rollback_follow_the_epochs_whatever_happens_first(tmp_path, 
         elif action == "retry" and failed:
             run.queue.retry(failed.pop())
         elif action == "back" and (earlier := [own for own in done if own < latest]):
-            run.queue.roll_back("run", None, run.point)
+            run.queue.latest.roll_back("run", None, run.point)
             latest = max(earlier)
         assert not latest or run.latest.endswith(f"={latest}.ckpt")
     assert len(done) > 5
