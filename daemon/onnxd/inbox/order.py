@@ -28,3 +28,13 @@ def written(listing: Listing, source: str, files: frozenset[str]) -> int:
         return 0
     own = (path for path in files if f"{path}/".startswith(f"{source}/") and model_stem(path))
     return max((listing.files[path].mtime for path in own), default=0)
+
+
+def is_renamed(paths: frozenset[str], then: Listing, now: Listing) -> bool:
+    """Whether one of them is still there. The next checkpoint may get a deleted one's inode."""
+    before = {then.files[path].inode: path for path in paths}
+    return any(
+        stamp.mtime == then.files[old].mtime or progress(path) == progress(old)
+        for path, stamp in now.files.items()
+        if (old := before.get(stamp.inode))
+    )

@@ -16,7 +16,7 @@ from onnxd.inbox.listing import DropChangedError, Listing, list_inbox
 from onnxd.inbox.settle import Settler, fingerprint
 from onnxd.jobs import positions
 from onnxd.jobs.lifecycle import Lifecycle
-from onnxd.messages import SNAPSHOT, Drop, Failure, StageError
+from onnxd.messages import SNAPSHOT, Failure, StageError
 from onnxd.store import disk
 from onnxd.store.queue import Job, Place
 
@@ -37,7 +37,8 @@ class Intake:
         self._quiet_at: int | None = None
         self._mentioned: set[str] = set()
         self._stuck: set[str] = set()
-        self._untaken: dict[str, tuple[Drop, set[int]]] = {}
+        # The checkpoints that the last scan saw and did not take, as they were listed then.
+        self._untaken: dict[str, tuple[Listing, Group]] = {}
         self._retries: Counter[str] = Counter()
         # Whether any drop is not queued yet, and whether one is about to be.
         self.waiting = self.settling = False
@@ -68,21 +69,25 @@ class Intake:
             self._consume(listing, groups)
 
     def _record_lost(self, listing: Listing, changed: list[Group]) -> None:
-        """Checkpoints that were seen, and deleted before their snapshot. A rename loses nothing."""
-        gone = [own for source, own in self._untaken.items() if not listing.holds(source)]
-        inodes = {stamp.inode for stamp in listing.files.values()} if gone else set()
-        for drop in (drop for drop, own in gone if own and not own & inodes):
+        """Checkpoints that were seen, and deleted before their snapshot."""
+        for source, (then, group) in self._untaken.items():
+            if listing.holds(source) or order.is_renamed(
+                group.files - group.lasting, then, listing
+            ):
+                continue
             hint = "Have the trainer keep more checkpoints, or lower inbox.settle_seconds."
-            lost = Failure("lost", f"{drop.source} was deleted before it could be copied.", hint)
+            lost = Failure("lost", f"{source} was deleted before it could be copied.", hint)
             explain = functools.partial(
                 self.lifecycle.explain, place=Place("snapshot"), failure=lost, log_file=None
             )
-            self.queue.offer(drop, "", None, {}, explain, lost)
+            written = order.written(then, source, group.files)
+            place = functools.partial(positions.place, source, {}, written, listing.holds)
+            self.queue.offer(group.drop, "", None, {}, explain, lost, place, written)
             self.lifecycle.ended.set()
         self._untaken = {
-            own.drop.source: (own.drop, {listing.files[p].inode for p in own.files - own.lasting})
+            own.drop.source: (listing, own)
             for own in changed
-            if any(order.progress(own.drop.source))
+            if any(order.progress(own.drop.source)) and own.files - own.lasting
         }
 
     def _explain(self, listing: Listing, group: Group, error: OSError) -> str:
