@@ -1,22 +1,24 @@
-"""500 drops under 100 random kills: none lost, none doubled, and nothing that grows.
+"""Drops under random kills: none lost, doubled or misordered, and nothing that grows.
 
-The kills fall in the first two thirds. One daemon does the rest, and its memory and handles count.
+The last 100 drops come after the kills. One daemon does those, and its memory and handles count.
 """
 
 import argparse
 import hashlib
 import json
 import random
+import sqlite3
 import sys
 import time
-from collections import Counter
+from collections import Counter, defaultdict
+from contextlib import suppress
 
 import onnx
 
 from harness import scratch_site, small_model, wait_for
 
 CONFIG = '[inbox]\nsettle_seconds = 0.2\n[providers.cpu]\n[model]\neffort = "quick"'
-MODELS = 20
+MODELS, CALM = 20, 100
 
 
 def finished(site):
@@ -24,8 +26,19 @@ def finished(site):
     return site.rows(states)[0]["n"]
 
 
-def events(site, name):
-    return (site.root / "log").read_text().count(f'"event": "{name}"')
+def is_idle(site, drops):
+    with suppress(sqlite3.OperationalError):  # There may be no database yet.
+        return finished(site) >= drops
+
+
+def events(site, name, start=0):
+    with (site.root / "log").open("rb") as log:
+        log.seek(start)
+        return log.read().count(f'"event": "{name}"'.encode())
+
+
+def epoch(source):
+    return int(source.rpartition("-")[2].removesuffix(".onnx"))
 
 
 def drop(site, numbers):
@@ -36,20 +49,30 @@ def drop(site, numbers):
         onnx.save(small_model(number), path) if number % 25 else path.write_text(f"{number}")
 
 
-def kill_at_random(site, rng, drops, kills):
+def kill_at_random(site, rng, numbers, kills):
+    """Yield each time that a kill leaves `latest` at an older epoch than the kill before."""
+    served = {}
+    (log := site.root / "log").touch()
     for turn in range(kills):
-        drop(site, range(drops * turn // kills, drops * (turn + 1) // kills))
-        daemon = site.start()
-        if turn % 10:  # The others die while they start, recover or take snapshots.
-            exported = events(site, "exported")
-            wait_for(lambda before=exported: events(site, "exported") > before, step=0.1)
-        time.sleep(rng.uniform(0, 2.5))
+        first, end = (len(numbers) * own // kills for own in (turn, turn + 1))
+        drop(site, numbers[first:end])
+        start, daemon = log.stat().st_size, site.start()
+        if turn % 5:  # The others die while they start, recover or take snapshots.
+            wait_for(lambda at=start, end=end: events(site, "exported", at) or is_idle(site, end))
+        time.sleep(rng.uniform(0, 1 if turn % 5 else 2))
         daemon.kill()
         daemon.wait()
+        for model in (link.parent.name for link in site.outbox.glob("*/latest")):
+            now = epoch(site.manifest(model)["source"]["path"])
+            if now < served.get(model, 0):
+                yield f"the latest of {model} went back from epoch {served[model]} to {now}"
+            served[model] = now
+        if (turn + 1) % 100 == 0:
+            print(f"After {turn + 1} kills: {finished(site)} of {end} jobs have ended", flush=True)
 
 
 def problems(site, drops):
-    jobs = site.rows("SELECT * FROM jobs")
+    jobs = site.rows("SELECT * FROM jobs ORDER BY position, id")
     sources = Counter(job["source"] for job in jobs)
     yield f"{drops - len(sources)} lost" if len(sources) != drops else None
     yield from (f"{source} has {n} jobs" for source, n in sources.items() if n > 1)
@@ -60,30 +83,33 @@ def problems(site, drops):
         for name, digest in manifest["files"].items():
             if hashlib.sha256((folder / name).read_bytes()).hexdigest() != digest:
                 yield f"{folder / name} is damaged"
-    newest = {}
+    runs = defaultdict(list)
     for job in jobs:
-        number = int(job["source"].rpartition("-")[2].removesuffix(".onnx"))
+        runs[job["model"]].append(number := epoch(job["source"]))
         expected = ("succeeded", 1) if number % 25 else ("failed", 0)
         if (job["state"], published[job["id"]]) != expected:
             yield f"job {job['id']} is {job['state']}, in {published[job['id']]} versions"
-        if number % 25:
-            newest[job["model"]] = max(newest.get(job["model"], (0, "")), (number, job["source"]))
-    for model, (_, source) in newest.items():
-        if site.manifest(model)["source"]["path"] != source:
-            yield f"the latest of {model} is not {source}"
+    for model, numbers in runs.items():
+        if numbers != sorted(numbers):
+            yield f"the positions of {model} are out of order: {numbers}"
+        newest = max(number for number in numbers if number % 25)
+        if epoch(site.manifest(model)["source"]["path"]) != newest:
+            yield f"the latest of {model} is not epoch {newest}"
     yield from (f"{path} is left over" for path in site.outbox.glob("*/.*"))
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--drops", type=int, default=500)
+    parser.add_argument("--drops", type=int, default=300)
     parser.add_argument("--kills", type=int, default=100)
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
-    drops, early = arguments.drops, arguments.drops * 2 // 3
+    drops, rng = arguments.drops, random.Random(arguments.seed)
+    # A checkpoint may arrive after the next two of its model.
+    numbers = sorted(range(drops), key=lambda number: number + rng.uniform(0, 3 * MODELS))
     with scratch_site(CONFIG) as site:
-        kill_at_random(site, random.Random(arguments.seed), early, arguments.kills)
-        drop(site, range(early, drops))
+        found = list(kill_at_random(site, rng, numbers[:-CALM], arguments.kills))
+        drop(site, numbers[-CALM:])
         first, daemon, held = finished(site), site.start(), []
         try:
             for quarter in range(1, 5):
@@ -96,7 +122,7 @@ def main():
         finally:
             daemon.terminate()
             daemon.wait()
-        found = list(filter(None, problems(site, drops)))
+        found += filter(None, problems(site, drops))
         if held[-1][0] > held[0][0] * 1.05 or held[-1][1] > held[0][1] + 2:
             found.append("the daemon grows")
         again = site.rows("SELECT sum(attempts - 1) AS n FROM jobs")[0]["n"]
@@ -104,7 +130,9 @@ def main():
             f"{drops} drops, {arguments.kills} kills, {again} jobs interrupted, "
             f"{events(site, 'resumed')} stages resumed"
         )
-    sys.exit("\n".join(found)) if found else print("None lost, none doubled, and nothing grows.")
+    if found:
+        sys.exit("\n".join(found))
+    print("None lost, doubled or misordered, and nothing grows.")
 
 
 main()
