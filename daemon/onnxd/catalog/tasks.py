@@ -1,5 +1,6 @@
 """Tasks. Each is the class `Task` in the module of its name under worker/tasks/."""
 
+import math
 from dataclasses import dataclass
 
 from onnxd.messages import DECODER, ENCODER, MAIN
@@ -17,6 +18,9 @@ class Task:
     method: str = ""
     # Toward min_samples, a sample that holds many answers counts as this many.
     sample_weight: int = 1
+
+    def samples_needed(self, min_samples: int) -> int:
+        return math.ceil(min_samples / self.sample_weight)
 
 
 def _served(name: str, metrics: str, method: str = "predict", *needs: str) -> Task:

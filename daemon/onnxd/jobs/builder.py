@@ -151,14 +151,13 @@ def _options(stages: Stages) -> Options:
         given = {"task": drop.task, "effort": drop.effort}
         return options.model_copy(update={key: own for key, own in given.items() if own})
     except ConfigError as error:
-        hint = f"Correct {name}; that starts a new job."
-        raise StageError("options", f"{error}.", hint) from error
+        raise StageError("options", f"{error}.", f"Correct {name}.") from error
 
 
 def _architecture(exported: m.Exported, options: Options) -> str:
     """A key for all that decides which candidate wins, but the weights and the machine."""
     graph = [exported.operators, exported.shapes[0], round(exported.size_bytes, -4)]
     ports = [asdict(port) for port in (*exported.inputs, *exported.outputs)]
-    weight = TASKS[exported.task.name].sample_weight
-    enough = exported.judge_samples * weight >= options.accuracy.min_samples
+    needed = TASKS[exported.task.name].samples_needed(options.accuracy.min_samples)
+    enough = exported.judge_samples >= needed
     return digest([__version__, graph, ports, enough, options.model_dump()])

@@ -56,8 +56,7 @@ class Search:
             self.session = replace(self.session, config=_UNSIGNED | self.session.config)
         self.traits = provider_of(self.session)
         self.portable = m.Bundle(PORTABLE, exported.graphs)
-        weight = TASKS[exported.task.name].sample_weight
-        self._min_samples = math.ceil(options.accuracy.min_samples / weight)
+        self._min_samples = TASKS[exported.task.name].samples_needed(options.accuracy.min_samples)
         self.candidates: list[Candidate] = []
         self._reference, self._failed_at = reference, 0
         limits = {"opset": facts.opset, "ir_version": facts.ir_version}
@@ -144,7 +143,7 @@ class Search:
             in_folder = "/" in drop.source or drop.kind == "pretrained"
             name = "" if in_folder else drop.model
             where = f"{name}.npz or {name}.samples/" if name else "samples.npz or samples/"
-            return f"int8 needs real samples: {enough} as {where}"
+            return f"int8 needs real samples: {enough} as {where}, or give --samples"
         if exported.judge_samples < needed or exported.tune_samples < MIN_TUNING:
             return (
                 f"{exported.judge_samples + exported.tune_samples} distinct samples are too few: "

@@ -1,6 +1,5 @@
 """Prompts, chats and sound files as samples, each with the source's own answer."""
 
-import math
 import random
 import time
 from collections.abc import Iterator, Sequence
@@ -37,7 +36,7 @@ def write(
         return 0, 0
     context = Context(request.drop.samples, inputs, None, notes=notes)
     prompts = _distinct(_prompts(request, source, model, context))
-    needed = math.ceil(request.accuracy.min_samples / TASKS[source.task].sample_weight)
+    needed = TASKS[source.task].samples_needed(request.accuracy.min_samples)
     least, end = (
         max(_MIN_SAMPLES, needed * 5 // 4),
         time.monotonic() + _TIMES_EFFORT * request.seconds,

@@ -43,10 +43,8 @@ def export(
     request: Export, source: Source, forward: Callable[[Export, Source], Exported]
 ) -> Exported:
     """`forward` exports the full forward pass, as model.onnx."""
-    model, note = (
-        LanguageModel(source.generator),
-        "This is the full forward pass, with no key-value cache",
-    )
+    model = LanguageModel(source.generator)
+    note = "This is the full forward pass, with no key-value cache."
     if model.task and request.task in ("auto", model.task):
         try:
             cached = _Cached(request, model)
@@ -54,16 +52,15 @@ def export(
             if blames_disk(error):
                 raise
             traceback.print_exc()
-            note += (
-                f". No graph with a cache gives PyTorch's answers: {brief(error, 200).rstrip('.')}"
-            )
+            why = f"No graph with a cache gives PyTorch's answers: {brief(error, 200).rstrip('.')}."
             if request.task != "auto":
                 hint = "Leave `task` out, and the full forward pass is published."
-                raise StageError("export", note.partition(". ")[2] + ".", hint) from error
+                raise StageError("export", why, hint) from error
+            note += f" {why}"
         else:
             plain = replace(request, task=UNKNOWN.name, drop=replace(request.drop, samples=None))
             return cached.join(forward(plain, source))
-    source.notes.append(f"{note}.")
+    source.notes.append(note)
     return forward(request, source)
 
 
