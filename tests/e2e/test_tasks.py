@@ -1,6 +1,7 @@
 """Each task's method, against the library that the model came from."""
 
 import json
+import shutil
 import subprocess
 import sys
 
@@ -31,6 +32,9 @@ def write_text_models(root, inbox):
     embedder = SentenceTransformer(modules=modules, prompts=prompts, default_prompt_name="passage")
     embedder.save(str(inbox / "embedder"), create_model_card=False)
     (inbox / "embedder/tokenizer.py").write_text("raise SystemExit")
+    shutil.copytree(inbox / "embedder", inbox / "flattened", ignore=shutil.ignore_patterns("?_*"))
+    shutil.copytree(inbox / "embedder", inbox / "headed")
+    bert(inbox / "headed", "BertForMaskedLM")
     bert(inbox / "reranker", labels={0: "LABEL_0"})
     bert(inbox / "entities", "BertForTokenClassification", TAGS)
 
@@ -73,6 +77,8 @@ def done(shared_site):
 def test_each_task_is_recognized(done):
     assert {row["model"]: row["task"] for row in done.rows("SELECT * FROM jobs")} == {
         "embedder": "embed",
+        "flattened": "embed",
+        "headed": "embed",
         "reranker": "rank",
         "entities": "tokens",
         "yolo": "detect",
@@ -89,6 +95,18 @@ def test_embed_gives_what_sentence_transformers_gives(done):
     assert_close(ours.embed(TEXTS), theirs.encode(TEXTS))
     assert_close(ours.embed(TEXTS[0], "query"), theirs.encode(TEXTS[0], prompt_name="query"))
     assert ours.outputs == ["last_hidden_state", "pooler_output", "sentence_embedding"]
+
+
+def test_an_embedder_pools_its_hidden_states_whatever_head_it_names(done):
+    from sentence_transformers import SentenceTransformer
+
+    theirs = SentenceTransformer(str(done.inbox / "headed")).encode(TEXTS)
+    assert_close(done.load("headed").embed(TEXTS), theirs)
+
+
+def test_an_embedder_without_its_pooling_folder_has_no_embed(done):
+    assert "1_Pooling/config.json is not in the drop" in done.notes("flattened")
+    assert not hasattr(done.load("flattened"), "embed")
 
 
 def test_a_version_has_its_winner_where_other_tools_look_and_none_of_the_drops_code(done):

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from onnxd.messages import SNAPSHOT, WORK, Port, asset_name
+from onnxd.worker.errors import explained
 
 ASSETS = Path(WORK, "assets")
 
@@ -25,9 +26,14 @@ def has_tokenizer() -> bool:
     return any(any(ASSETS.glob(pattern)) for pattern in vocabularies)
 
 
+def read_json(name: str) -> Any:
+    """None if the drop has no such file."""
+    with explained("corrupt", f"{name} is not valid JSON", "Correct it, or copy it again."):
+        return json.loads(path.read_bytes()) if (path := ASSETS / name).exists() else None
+
+
 def model_config(name: str = "config.json") -> dict[str, Any]:
-    path = ASSETS / name
-    config = json.loads(path.read_bytes()) if path.exists() else {}
+    config = read_json(name)
     return config if isinstance(config, dict) else {}
 
 

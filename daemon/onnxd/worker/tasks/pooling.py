@@ -1,6 +1,5 @@
 """The modules that follow a sentence-transformers encoder: as ONNX nodes, and in numpy to check."""
 
-import json
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +8,7 @@ import onnx
 
 from onnxd.messages import Port
 from onnxd.worker.graph import protos
-from onnxd.worker.samples.context import ASSETS, model_config
+from onnxd.worker.samples.context import ASSETS, model_config, read_json
 from onnxd.worker.values import Array
 
 OUTPUT = "sentence_embedding"
@@ -33,8 +32,16 @@ class UnsupportedError(Exception):
     pass
 
 
+def _modules() -> list[tuple[str, str]]:
+    """The kind and the folder of each."""
+    return [
+        (own["type"].rpartition(".")[2], own["path"]) for own in read_json("modules.json") or ()
+    ]
+
+
 def is_described() -> bool:
-    return (ASSETS / "1_Pooling/config.json").exists()
+    """Whether the drop says how it pools, even if it lacks the details."""
+    return (ASSETS / "1_Pooling/config.json").exists() or "Pooling" in dict(_modules())
 
 
 def _dense(folder: str) -> tuple[str, Array, Array]:
@@ -60,15 +67,15 @@ class Pooling:
         self.width = model_config("config_sentence_transformers.json").get("truncate_dim")
         # A dense layer's activation, weight and bias; or None, which normalizes.
         self.steps: list[tuple[str, Array, Array] | None] = []
-        listing = ASSETS / "modules.json"
-        for module in json.loads(listing.read_bytes()) if listing.exists() else ():
-            kind = module["type"].rpartition(".")[2]
-            if kind in ("Dense", "Normalize"):
-                self.steps.append(_dense(module["path"]) if kind == "Dense" else None)
-            elif kind == "Pooling" and not (is_described() and module["path"] == "1_Pooling"):
-                raise UnsupportedError("1_Pooling/config.json is not in the drop")
-            elif kind not in ("Transformer", "Pooling", "Dropout"):
+        for kind, folder in _modules():
+            if kind not in ("Transformer", "Pooling", "Dense", "Normalize", "Dropout"):
                 raise UnsupportedError(f"onnxd does not know its module {kind}")
+            if kind == "Pooling" and folder != "1_Pooling":
+                raise UnsupportedError("its pooling is not the first step after the encoder")
+            if kind in ("Pooling", "Dense") and not model_config(f"{folder}/config.json"):
+                raise UnsupportedError(f"{folder}/config.json is not in the drop")
+            if kind in ("Dense", "Normalize"):
+                self.steps.append(_dense(folder) if kind == "Dense" else None)
         if unknown := set(self.modes) - _MODES.keys():
             raise UnsupportedError(f"onnxd does not know the pooling {min(unknown)}")
 

@@ -8,7 +8,7 @@ import pytest
 from models import parse, run
 from onnxd.messages import Port
 from onnxd.worker.samples.context import ASSETS
-from onnxd.worker.tasks.pooling import Pooling
+from onnxd.worker.tasks.pooling import Pooling, UnsupportedError, is_described
 from sites import assert_close, normal
 
 MODES = ["cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken"]
@@ -24,3 +24,23 @@ def test_the_nodes_pool_as_numpy_does(job_folder, opset):
     x, mask = normal(3, 5, 4), np.array([[1, 1, 1, 1, 1], [1, 1, 0, 0, 0], [0, 0, 1, 1, 1]])
     _, pooled = run(onnx.load("model.onnx"), x=x, mask=mask)
     assert_close(pooled, Pooling()(x, mask))
+
+
+@pytest.mark.parametrize(
+    ("folders", "cause"),
+    [
+        (["1_Pooling", "2_Dense"], "2_Dense/config.json is not in the drop"),
+        (["1_WeightedLayerPooling", "2_Pooling"], "does not know its module WeightedLayerPooling"),
+        (["1_Dense", "2_Pooling"], "1_Dense/config.json is not in the drop"),
+    ],
+)
+def test_modules_that_cannot_be_repeated_are_never_guessed(job_folder, folders, cause):
+    (ASSETS / (pooled := next(own for own in folders if own.endswith("_Pooling")))).mkdir(
+        parents=True
+    )
+    (ASSETS / pooled / "config.json").write_text('{"pooling_mode": "mean"}')
+    modules = [{"type": f"sentence_transformers.models.{own[2:]}", "path": own} for own in folders]
+    (ASSETS / "modules.json").write_text(json.dumps(modules))
+    assert is_described()
+    with pytest.raises(UnsupportedError, match=cause):
+        Pooling()

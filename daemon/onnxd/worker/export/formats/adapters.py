@@ -33,7 +33,7 @@ class Adapter:
         self.weights = read_checkpoint(next(filter(Path.exists, files), files[0]))
 
     def refusal(self, why: str) -> StageError:
-        hint = "Merge it yourself, and drop what save_pretrained() writes; or add a model.py."
+        hint = "Drop the tuned model's whole state_dict(), with a model.py that builds it."
         return StageError("adapter", f"The adapter in {self.name} cannot be merged: {why}.", hint)
 
     def base(self, request: Export) -> Path:
@@ -70,8 +70,7 @@ class Adapter:
         rows = next((len(self.weights[key]) for key in last if key in self.weights), None)
         if not kind or (not rows and own.endswith((kind, "LMHeadModel"))):
             return None
-        arguments = {"num_labels": rows, "ignore_mismatched_sizes": True} if rows else {}
-        return f"AutoModelFor{kind}", arguments
+        return f"AutoModelFor{kind}", {"num_labels": rows} if rows else {}
 
     def holds(self, key: str) -> bool:
         return _PREFIX + key in self.weights

@@ -16,6 +16,7 @@ from onnxd.worker.export.formats.adapters import Adapter
 from onnxd.worker.export.formats.model_inputs import Inputs
 from onnxd.worker.export.formats.torch_source import TorchSource
 from onnxd.worker.reference.source import Strategy
+from onnxd.worker.tasks import pooling
 
 _FILES = ("model.safetensors", "pytorch_model.bin")
 # Left over from pre-training, or used in training only: no output depends on them.
@@ -54,7 +55,9 @@ def open_pretrained(request: Export, folder: Path) -> TorchSource:
     adapter = Adapter(folder) if (folder / ADAPTER_CONFIG).exists() else None
     if adapter:
         folder = adapter.base(request)
-    config = json.loads((folder / "config.json").read_bytes())
+    hint = "Save it as UTF-8 without a byte-order mark, which transformers refuses."
+    with explained("corrupt", f"The config.json of {name} cannot be read", hint):
+        config = json.loads((folder / "config.json").read_text(encoding="utf-8"))
     files = [folder / f"{file}{index}" for file in _FILES for index in ("", ".index.json")]
     weights = next((file for file in files if file.exists()), None)
     if weights is None:
@@ -103,6 +106,12 @@ def open_pretrained(request: Export, folder: Path) -> TorchSource:
     return source
 
 
+def _is_pooled_below(head: str, request: Export) -> bool:
+    """An embedder's configuration may still name the head that it was pre-trained with."""
+    has_head = re.search("MaskedLM|CausalLM|LMHead|PreTraining|ConditionalGeneration", head)
+    return bool(has_head and request.task in ("auto", "embed") and pooling.is_described())
+
+
 def _load(
     transformers: Any,
     request: Export,
@@ -120,6 +129,10 @@ def _load(
     dtype = torch.float64 if stored == "float64" else torch.float32
     notes += [departures.widened({stored})] * stored.endswith("float16")
     arguments: dict[str, Any] = {"dtype": dtype, "output_loading_info": True}
+    arguments["ignore_mismatched_sizes"] = True  # They are refused below, by name.
+    if is_pooled := _is_pooled_below(head, request) and not remote:
+        notes.append(f"As in sentence-transformers, the head of {head} was left out.")
+        head = "AutoModelForTextEncoding" if config.get("is_encoder_decoder") else "AutoModel"
     if tuned := adapter and adapter.head(head):
         head, arguments = tuned[0], arguments | tuned[1]
     if remote:
@@ -132,7 +145,8 @@ def _load(
         raise StageError(
             "huggingface",
             message,
-            "Correct `architectures` in config.json, or upgrade transformers.",
+            "Correct `architectures` in config.json, or upgrade transformers. For a class of your "
+            "own, add a model.py that builds it.",
         )
     if "quantization_config" in config:
         message = f"{name} holds weights that are quantized for another runtime."
@@ -140,11 +154,13 @@ def _load(
     arguments.setdefault("trust_remote_code", False)
     model, report = getattr(transformers, head).from_pretrained(folder, **arguments)
     keys = {kind: sorted(report[f"{kind}_keys"]) for kind in ("missing", "unexpected")}
-    if adapter:  # It brings its own head, and the base's has no use then.
-        keys["missing"] += [own[0] for own in report["mismatched_keys"]]
+    resized = sorted(own[0] for own in report["mismatched_keys"])
+    if adapter:  # It may bring its own head.
         keys["missing"] = [key for key in keys["missing"] if not adapter.holds(key)]
-        inside = f"{model.base_model_prefix}."
-        keys["unexpected"] = [k for k in keys["unexpected"] if not tuned or k.startswith(inside)]
+        resized = [key for key in resized if not adapter.holds(key)]
+    if tuned or is_pooled:  # The stored head has no use then.
+        inside = (model.base_model_prefix, *dict(model.base_model.named_children()))
+        keys["unexpected"] = [key for key in keys["unexpected"] if key.split(".")[0] in inside]
     if any(key.startswith("pooler.") for key in keys["missing"]):
         model.pooler = None  # Saved without one; a random pooler must not become an output.
     wrong = {
@@ -154,13 +170,13 @@ def _load(
             if not _IDLE.search(key) or (kind == "missing" and ".pooler." in key)
         ]
         for kind, found in keys.items()
-    }
+    } | {"of another shape": resized}
     if problems := [f"{kind}: {listed(found)}" for kind, found in wrong.items() if found]:
         raise StageError(
             "weights-mismatch",
             f"The weights in {name} do not fit {type(model).__name__}: {'; '.join(problems)}.",
-            "Correct `architectures` in config.json, or save the folder from the "
-            "model that you mean.",
+            "Correct `architectures`, the sizes or the labels in config.json, or save the folder "
+            "from the model that you mean.",
         )
     if keys["unexpected"]:
         notes.append(
