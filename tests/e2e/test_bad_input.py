@@ -5,6 +5,8 @@ import pickle
 import numpy as np
 import onnx
 import pytest
+import safetensors.numpy
+from PIL import Image
 
 from models import parse, perceptron, save_with_data
 from sites import normal
@@ -16,6 +18,9 @@ FILES = {
     "letter.onnx": (b"Dear reader, this is no model.", "not a model"),
     "page.pt": (b"<!DOCTYPE html><html>", "web page"),
     "keras.h5": (b"\x89HDF\r\n\x1a\n", "tf2onnx"),
+    "saved.pb": (b"\x08\x01\x12\x09\x0a\x07\x22\x05serve", "TensorFlow|tf2onnx"),
+    "plan.engine": (b"ftrt" + bytes(99), "TensorRT engine|.onnx file"),
+    "halved.safetensors": (safetensors.numpy.save({"w": normal(99)})[:200], "truncated"),
     "forest.joblib": (pickle.dumps([1]), "skl2onnx"),
     "pointer.onnx": (b"version https://git-lfs.github.com/spec/v1\n", "Git LFS|`git lfs pull`"),
 }
@@ -27,6 +32,7 @@ OPTIONS = {
     "width": ("[shapes]\nfeatures = [1, 31]", "[1, 31]|32"),
     "huge": ("[shapes]\nfeatures = [100000000, 32]", "limit"),
     "admin": ('[security]\ncode = "trust"', '"security"'),
+    "old": ("opset = 1", "cannot be converted to 1|Leave `opset` out"),
     "provider": ('providers = ["gpu"]', '"gpu"|choose from cpu'),
 }
 SAMPLES = {
@@ -45,6 +51,8 @@ OTHERS = {
     "escape": "outside its own folder",
     "linked": "cp -rL",
     "no-tokenizer": "no tokenizer",
+    "unprepared": "resize = [8, 8]",
+    "cropped": "224×224|8×8|`crop`",
 }
 EXPECTED = OTHERS | {
     name.partition(".")[0]: words for name, (_, words) in (FILES | OPTIONS | SAMPLES).items()
@@ -66,6 +74,13 @@ def done(shared_site):
     (inbox / "good.toml").write_bytes(b'\xef\xbb\xbfeffort = "quick"\r\n\r\nproviders = "cpu"\r\n')
     (inbox / "no-tokenizer.samples").mkdir()
     (inbox / "no-tokenizer.samples/a.txt").write_text("some words")
+
+    for name in ("unprepared", "cropped"):
+        model = parse("(float[n, 3, 8, 8] x) => (float[n, 192] y) { y = Flatten(x) }")
+        onnx.save(model, inbox / f"{name}.onnx")
+        (inbox / f"{name}.samples").mkdir()
+        Image.new("RGB", (9, 9)).save(inbox / f"{name}.samples/a.png")
+    (inbox / "cropped.toml").write_text("[preprocess]\nresize = 256\ncrop = 224")
 
     trap = f"open({str(site.root / 'ran')!r}, 'w')\n"
     (inbox / "script.py").write_text(trap + "def train_and_export(a, b): ...")

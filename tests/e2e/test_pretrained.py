@@ -45,9 +45,16 @@ def write_hub_folders(site, inbox, models):
     (inbox / "bert/samples/reviews.csv").write_text("\ufeffText;Label\r\n\r\n" + rows)
     (inbox / "bert/onnxd.toml").write_text('effort = "standard"\nkeep = "passed"')
 
-    shutil.copytree(site.root / "cache", inbox / "shallow")
-    config = json.loads((inbox / "shallow/config.json").read_text())
-    (inbox / "shallow/config.json").write_text(json.dumps(config | {"num_hidden_layers": 1}))
+    config = json.loads((site.root / "cache/config.json").read_text())
+    damaged = {
+        "shallow/config.json": json.dumps(config | {"num_hidden_layers": 1}).encode(),
+        "relabelled/config.json": json.dumps(config | {"id2label": {0: "a", 1: "b"}}).encode(),
+        "comma/config.json": json.dumps(config).replace("}", ",}").encode(),
+        "halved/model.safetensors": (site.root / "cache/model.safetensors").read_bytes()[:20_000],
+    }
+    for name, content in damaged.items():
+        shutil.copytree(site.root / "cache", (inbox / name).parent)
+        (inbox / name).write_bytes(content)
 
     vit = transformers.ViTConfig(
         image_size=32, patch_size=8, id2label={0: "cat", 1: "dog"}, **SMALL
@@ -94,7 +101,7 @@ def done(shared_site):
     with site.daemon():
         site.models["sharded"] = bert(inbox / "sharded", max_shard_size="20KB")
         site.before = {path: path.lstat().st_ctime_ns for path in inbox.rglob("*")}
-        site.wait_until_done(12)
+        site.wait_until_done(16)
     return site
 
 
@@ -163,6 +170,9 @@ def test_bare_weights_fail_with_the_architecture_that_fits(done, monkeypatch):
     ("model", "words"),
     {
         "shallow": "unexpected: bert.encoder.layer.1",
+        "relabelled": "of another shape: classifier.bias|labels in config.json",
+        "comma": "config.json is not valid JSON",
+        "halved": "model.safetensors is truncated|Copy or download it again",
         "unweighted": "model.safetensors",
         "factory": "security.code",
         "undefined": "undefined.py|build_model()",

@@ -33,6 +33,7 @@ def test_a_hang_fails_only_its_own_job(site):
     onnx.save(perceptron(), site.inbox / "next.onnx")
     assert site.run_once().returncode == 1
     assert "within 0.5 s" in site.failure("hangs") and site.version("next")
+    assert "limits.train_seconds" in site.failure("hangs")
 
 
 def test_a_crash_is_tried_again_and_it_or_a_glutton_fails_only_its_own_job(site):
@@ -56,6 +57,7 @@ def test_a_crash_is_tried_again_and_it_or_a_glutton_fails_only_its_own_job(site)
     onnx.save(perceptron(), site.inbox / "e.onnx")
     assert site.run_once().returncode == 1
     assert site.version("a-once") and len(list(site.state.glob("jobs/1/logs/*train.log"))) == 2
+    assert 'b-crashes.py", line 2' in (site.state / "jobs/2/logs/02-train.log").read_text()
     assert "0.6 GB" in site.failure("c-grows") and "limits.memory_gb" in site.failure("c-grows")
     assert (site.state / "jobs/4/logs/01-train.log").stat().st_size < 17 << 20
     assert site.jobs()[4] == ("e", "succeeded")

@@ -40,6 +40,7 @@ def retry(
         with writing(settings) as queue:
             queue.retry(number := find_job(settings, name)["id"])
         say(f"Job {number} is queued again.")
+        mention_absent_daemon(settings)
 
 
 def _rebuild_stale(settings: Config, model: str | None) -> None:

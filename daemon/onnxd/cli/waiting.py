@@ -113,12 +113,15 @@ def _conclude(job: Row) -> int:
         out.print(f"Job {job['id']}, {job['model']}, {ending}.", style="bold")
         for failure in [f for f in job["failures"] if f["stage"] != "hook"][-1:]:
             out.print(failure_grid(failure))
+            out.print(*phrases.another_try(job["id"], failure["stage"]))
         return FAILED
     manifest = read_manifest(Path(job["path"]))
     out.print(f"\nPublished {job['model']}, version {job['version']}.", style="bold")
     for row in job["results"]:
         if row["status"] == "published" and row["is_opt"]:
             out.print(phrases.verdict(row))
+    for note in manifest.notes:
+        out.print(f"Note: {note}")
     for change in job["changes"]:
         if change["regression"]:
             out.print(f"REGRESSION on {change['provider']}: {change['regression']}.", style="red")

@@ -47,6 +47,7 @@ _ENVIRONMENT = {
     "HF_HUB_DISABLE_PROGRESS_BARS": "1",
     "NO_COLOR": "1",
     "PYTHONUNBUFFERED": "1",
+    "PYTHONFAULTHANDLER": "1",
     # Idle BLAS threads spin, and would take a core from the model being timed.
     "OPENBLAS_THREAD_TIMEOUT": "4",
 }
@@ -128,7 +129,7 @@ class LocalExecutor:
                 status = self._exchange(path, answer, invocation, self._preload(request))
         except TimeoutError:
             message = f"The worker did not finish within {invocation.seconds:g} s."
-            hint = "Raise the deadline under [limits] in config.toml if it needs longer."
+            hint = f"Raise limits.{request.deadline} in config.toml if it needs longer."
             raise StageError("timeout", message, hint, command=again) from None
         except MemoryError:
             message = f"The worker passed its memory limit of {self._memory / 1e9:.3g} GB."
@@ -138,7 +139,8 @@ class LocalExecutor:
             kinds: tuple[type[Any], ...] = (request.outcome, Failure)
             result: Outcome | Failure = wire.read(answer, *kinds)
         except (OSError, ValueError, RecursionError):
-            raise StageError("crash", _death(status), "Read its log.", command=again) from None
+            hint = "The end of its log shows where it was."
+            raise StageError("crash", _death(status), hint, command=again) from None
         if isinstance(result, Failure):
             raise StageError(**asdict(result) | {"command": again * (result.kind == "unexpected")})
         if isinstance(result, Exported) and "torch" in result.versions:

@@ -103,12 +103,10 @@ class Stages:
     def _execute(self, request: Request[Outcome]) -> Outcome:
         label = re.sub(r"[^\w+-]", "_", "-".join(filter(None, asdict(self.place).values())))
         self.log = self.folder / "logs" / f"{next(self._numbers):02}-{label}.log"
-        limits = self.config.limits
-        own = {Train: limits.train_seconds, Compile: limits.build_seconds}
-        seconds = own.get(type(request), limits.stage_seconds)
+        seconds = getattr(self.config.limits, request.deadline)
         theirs = request.on_provider and self.place.provider != "portable"
         provider = self.place.provider if theirs else None
-        tick, before = self._ticker(type(request) in own), self.waited
+        tick, before = self._ticker(isinstance(request, Train | Compile)), self.waited
 
         def waiting(moment: float) -> None:
             if self.waited - before <= 2 < self.waited - before + moment:

@@ -35,6 +35,8 @@ class Request(Generic[Outcome]):
     # Whether it runs in its provider's environment, and whether it needs the machine to itself.
     on_provider: ClassVar[bool] = False
     is_timed: ClassVar[bool] = False
+    # Its key under [limits].
+    deadline: ClassVar[str] = "stage_seconds"
 
     @property
     def outcome(self) -> type[Outcome]:
@@ -49,6 +51,7 @@ class CheckProvider(Request[outcomes.ProviderFacts]):
 
 @dataclass(frozen=True)
 class Train(Request[outcomes.Trained]):
+    deadline = "train_seconds"
     drop: Drop
     code: CodePolicy
 
@@ -115,6 +118,7 @@ class Compile(Request[Session]):
     """Put `model` into `folder` as it is, with what its provider has compiled from it."""
 
     on_provider = is_timed = True
+    deadline = "build_seconds"
     model: Runnable
     folder: str
     shapes: dict[str, ShapeRange]

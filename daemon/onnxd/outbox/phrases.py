@@ -188,6 +188,16 @@ def verdict(winner: Row) -> str:
     return f"On {winner['provider']}, {winner['variant']} {took}, {proof}."
 
 
+def another_try(job_id: int, stage: str) -> list[str]:
+    """What to do once the cause of a job's failure is mended."""
+    again = "`touch` the model" if stage == "snapshot" else f"run `onnxd retry {job_id}`"
+    return [
+        "A change to its files in the inbox starts a new job. From elsewhere, submit them again.",
+        f"For the same files, {again}. A running daemon needs `onnxd reload` first, if you have "
+        "changed config.toml.",
+    ]
+
+
 def snippet(folder: str, manifest: Manifest) -> str:
     """Python that loads the fastest artifact, and calls it."""
 

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from onnxd.files import replace_text, sync
 from onnxd.messages import Failure, Manifest, PublishingJob, printable
+from onnxd.outbox import phrases
 from onnxd.outbox.manifest import read_manifest
 
 
@@ -93,7 +94,6 @@ class ModelFolder:
     def explain(
         self, job_id: int, source: str, stage: str, failure: Failure, log: Path | None
     ) -> None:
-        again = "touch them" if stage == "snapshot" else f"onnxd retry {job_id}"
         lines = [
             f"Job {job_id} failed: {printable(source)}",
             "",
@@ -102,8 +102,7 @@ class ModelFolder:
             f"Next step: {failure.hint}",
             *([f"Log:       {log}"] if log else []),
             "",
-            "A change to the dropped files starts a new job. To try the same files again, say",
-            f"after a change to config.toml: {again}",
+            *phrases.another_try(job_id, stage),
         ]
         self._make()
         replace_text(self.failure_note(job_id), "\n".join(lines) + "\n")

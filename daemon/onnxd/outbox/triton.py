@@ -119,7 +119,8 @@ def _update(
     text = "\n".join([*_lines(manifest, artifact), f"default_model_filename: {_quoted(name)}", ""])
     old = current.read_text(errors="replace") if current.exists() else ""
     if folder.exists() and not old.startswith(_HEADER):
-        raise _refusal(f"{folder} was not written by onnxd, so it is left as it is.")
+        message = f"{folder} was not written by onnxd, so it is left as it is."
+        raise StageError("triton", message, "Move it away, and run `onnxd reload`.")
     shutil.rmtree(staging, ignore_errors=True)
     try:
         if old != text or not (folder / version / name).exists():

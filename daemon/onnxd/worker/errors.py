@@ -12,6 +12,7 @@ from onnxd.messages import IN_SANDBOX, SNAPSHOT, CodePolicy, StageError, printab
 
 _NOISE = re.compile(
     r"\[ONNXRuntimeError\] : \d+ : \w+ : |Load model from .*? failed:"
+    r"|\S+\.h:\d+: \w+: Assertion `.*?` failed: "
     r"|\S+\.(?:cc|h|cpp):\d+ (?:\S+ )?[\w:<>]+::~?\w+(?:\(.*?\)(?: const)?)?(?: \[with.*?\])? "
 )
 
@@ -62,26 +63,41 @@ def explained(kind: str, what: str, hint: str) -> Iterator[None]:
     except StageError:
         raise
     except (Exception, SystemExit) as error:
+        line = user_line(error)
         if isinstance(error, ModuleNotFoundError):
-            extra = _EXTRAS.get(error.name or "")
-            what_to_add = f'onnxd\'s "{extra}" extra' if extra else f"the package {error.name}"
-            hint = f"Install {what_to_add} into onnxd's environment."
-        if isinstance(error, OSError) and error.errno in _WALLS and IN_SANDBOX in os.environ:
+            hint = _to_install((error.name or "").partition(".")[0], bool(line))
+        elif line and re.search("CUDA|NVIDIA", str(error)):
+            hint = "Keep the model and its inputs on the CPU, where they are exported."
+        elif (
+            isinstance(error, OSError)
+            and error.errno in _WALLS
+            and line
+            and IN_SANDBOX in os.environ
+        ):
             hint += (
-                " The sandbox has no network, shows only the drop and security.readable, and lets "
-                "a script write only to its working folder and those that it is given."
+                " The sandbox has no network, so build a model without its pretrained weights. It "
+                "shows only the drop and security.readable, and lets a script write only to its "
+                "working folder and those that it is given."
             )
-        raise StageError(kind, f"{what}{user_line(error)}: {brief(error)}", hint) from error
+        raise StageError(kind, f"{what}{line}: {brief(error)}", hint) from error
 
 
 _EXTRAS = {
     "transformers": "huggingface",
     "peft": "huggingface",
+    "mobius": "huggingface",
     "soundfile": "huggingface",
     "PIL": "vision",
     "torchvision": "vision",
     "timm": "vision",
 }
+
+
+def _to_install(module: str, may_be_own: bool) -> str:
+    if module in _EXTRAS:
+        return f'Install onnxd\'s "{_EXTRAS[module]}" extra into its environment.'
+    own = f" If {module} is your own code, drop a folder with it, model.py and the weights."
+    return f"Install the package that has {module} into onnxd's environment.{own * may_be_own}"
 
 
 def require_trust(policy: CodePolicy, what: str) -> None:
@@ -92,7 +108,7 @@ def require_trust(policy: CodePolicy, what: str) -> None:
         raise StageError(
             "no-sandbox",
             f"{what} can run code, and there is no sandbox to run it in.",
-            "Install bubblewrap (`onnxd doctor` says if it works), and run `onnxd retry`. Or, if "
+            "Install bubblewrap (`onnxd doctor` says if it works). Or, if "
             'you trust everyone who can write to the inbox, set code = "trust" under [security] '
             "in config.toml.",
         )

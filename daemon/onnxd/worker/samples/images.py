@@ -112,14 +112,18 @@ def chosen_steps(context: Context, given: Preprocess) -> dict[str, Any]:
     if takes_any_size and not resize:
         resize = ()
     elif not resize or not (settings or is_raw):
+        sizes = f"resize = {list(fixed)}" if fixed else "resize = 256, crop = 224"
         raise StageError(
             "samples",
             f"{context.name} holds images, but nothing says how the model's images are prepared.",
             "Add its preprocessor_config.json, or in the options file, for example: [preprocess] "
-            "resize = 256, crop = 224, mean = [0.485, 0.456, 0.406], std = [0.229, 0.224, 0.225], "
+            f"{sizes}, mean = [0.485, 0.456, 0.406], std = [0.229, 0.224, 0.225], "
             "each on its own line. Pixels run from 0 to 1 before mean and std.",
         )
     size = crop or (fixed if len(resize) == 1 and fixed else resize)
+    if fixed and chosen.keys() & {"resize", "crop"} and (size[0], size[-1]) != fixed:
+        message = f"[preprocess] makes images of {size[0]}×{size[-1]}, but the model takes {height}×{width}."
+        raise StageError("options", message, "Correct `resize` or `crop` in the options file.")
     channels = 1 if dims[3 if channels_last else 1] == 1 else 3
     mean, std = (
         np.ravel(settings.get(key, own)).tolist() for key, own in (("mean", 0), ("std", 1))

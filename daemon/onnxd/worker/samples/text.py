@@ -1,5 +1,6 @@
 """Text samples, through the model's own tokenizer."""
 
+import math
 from collections.abc import Hashable
 from pathlib import Path
 from typing import Any
@@ -78,6 +79,13 @@ def read_text(files: list[Path], context: Context) -> Samples:
             return_tensors="np",
         )
         ids, mask = encoded["input_ids"], encoded["attention_mask"]
+        if ids.max(initial=0) >= (known := config.get("vocab_size") or math.inf):
+            raise StageError(
+                "samples",
+                f"The tokenizer gives the id {ids.max()}, but the model has {known} tokens.",
+                "Drop the model's own tokenizer. If you added tokens to it, call "
+                "model.resize_token_embeddings(len(tokenizer)) before you train and save.",
+            )
         start = np.full_like(ids[:, :1], config.get("decoder_start_token_id") or 0)
         derived = {
             first.name: ids,

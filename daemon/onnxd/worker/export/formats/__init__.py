@@ -5,6 +5,7 @@ import zipfile
 from pathlib import Path
 
 from onnxd.messages import SNAPSHOT, Export, StageError
+from onnxd.worker.errors import explained
 from onnxd.worker.reference.source import Source
 
 # Named, not imported: an ONNX file must not pay for importing torch.
@@ -18,22 +19,42 @@ OPENERS = {
 }
 _ACCEPTED = "Drop an ONNX file, a PyTorch checkpoint, or a Hugging Face or timm folder."
 _AGAIN = "Copy or download it again, and compare its size with the original's."
+_TF2ONNX = "Convert it to ONNX, for example with tf2onnx."
+_UNPACK = "Unpack it, and drop what it holds."
 _FOREIGN = {
-    b"\x89HDF": ("a Keras or HDF5 file", "Convert it to ONNX, for example with tf2onnx."),
+    b"\x89HDF": ("a Keras or HDF5 file", _TF2ONNX),
     b"GGUF": ("a GGUF file", "Drop the Hugging Face folder that it was made from."),
-    b"TFL3": ("a TensorFlow Lite file", "Convert it to ONNX, for example with tf2onnx."),
+    b"TFL3": ("a TensorFlow Lite file", _TF2ONNX),
     b"ORTM": ("in the .ort format, which cannot be changed", "Drop the .onnx file behind it."),
-    b"\x1f\x8b": ("a compressed archive", "Unpack it, and drop what it holds."),
+    b"\x1f\x8b": ("a compressed archive", _UNPACK),
     b"<!DO": ("a web page", "The download gave a page in place of the model: use the raw link."),
     b"<htm": ("a web page", "The download gave a page in place of the model: use the raw link."),
+}
+# These have no mark of their own, so the name counts once the content has proved no use.
+_FOREIGN_SUFFIXES = {
+    ".keras": ("a Keras model", 'Convert it with model.export("model.onnx", format="onnx").'),
+    ".pb": ("a TensorFlow graph", _TF2ONNX),
+    ".mlmodel": ("a Core ML model", "Drop the model that it was converted from."),
+    ".engine": ("a TensorRT engine", "Drop the .onnx file that it was built from."),
+    ".joblib": ("a joblib pickle", "Convert it to ONNX; skl2onnx does so for scikit-learn."),
+    ".tar": ("an archive", _UNPACK),
 }
 
 
 def open_source(request: Export) -> Source:
     name = request.drop.source
     path = Path(request.trained) if request.trained else Path(SNAPSHOT, name)
-    kind = "pretrained" if request.drop.kind == "pretrained" else sniff(path)
-    source: Source = pkgutil.resolve_name(f"{__name__}.{OPENERS[kind]}")(request, path)
+    try:
+        kind = "pretrained" if request.drop.kind == "pretrained" else sniff(path)
+        source: Source = pkgutil.resolve_name(f"{__name__}.{OPENERS[kind]}")(request, path)
+    except StageError as error:
+        is_unread = error.failure.kind in ("unknown-format", "corrupt") and path.is_file()
+        suffix = "" if name.lower().endswith(".pth.tar") else path.suffix.lower()
+        if is_unread and suffix in _FOREIGN_SUFFIXES:
+            what, hint = _FOREIGN_SUFFIXES[suffix]
+            message = f"{name} seems to be {what}, which onnxd does not read."
+            raise StageError("unknown-format", message, hint) from error
+        raise
     return source
 
 
@@ -55,8 +76,14 @@ def sniff(path: Path) -> str:
         raise StageError("lfs-pointer", message, "Run `git lfs pull`, and drop the real file.")
     if head.startswith(b"PK\x03\x04"):
         return _sniff_archive(path, name)
-    if path.name.endswith(".index.json") or (head[8:9] == b"{" and not any(head[4:8])):
+    if path.name.endswith(".index.json"):
         return "safetensors"
+    if head[8:9] == b"{" and not any(head[4:8]):
+        from safetensors import safe_open
+
+        # Its header gives its size.
+        with explained("corrupt", f"{name} is truncated or damaged", _AGAIN), safe_open(path, "np"):
+            return "safetensors"
     if head[:1] == b"\x80" and b"\x8a\x0al\xfc\x9cF\xf9 j\xa8P\x19" in head[:32]:
         return "checkpoint"  # The magic number of torch.save before zip archives.
     for magic, (what, hint) in _FOREIGN.items():

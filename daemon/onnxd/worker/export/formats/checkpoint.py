@@ -17,6 +17,9 @@ from onnxd.worker.export.formats.definition import TEMPLATE, Script
 from onnxd.worker.export.formats.examples import example_inputs
 from onnxd.worker.export.formats.torch_source import TorchSource
 from onnxd.worker.export.formats.unpickle import Inert
+from onnxd.worker.samples.context import model_config
+
+_HUB_WEIGHTS = ("model.safetensors", "pytorch_model.bin")
 
 
 def read_checkpoint(path: Path) -> Any:
@@ -82,6 +85,9 @@ def _undefined(request: Export, name: str, state: weights.State) -> StageError:
         f"Add {_definition_name(request)} beside it, with {TEMPLATE}; or for a torchvision or "
         f'timm model add {options} with a line such as architecture = "torchvision:resnet50".'
     )
+    if "/" in request.drop.source and Path(name).name.startswith(_HUB_WEIGHTS):
+        model_config()  # If it is damaged, that is the cause.
+        hint = f"For a Hugging Face model, add its config.json. Otherwise, a{hint[1:]}"
     if found := architectures.matching(state):
         message += f" Their keys and shapes match {listed(found, 12)}."
         hint = (

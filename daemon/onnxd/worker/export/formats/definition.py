@@ -36,7 +36,8 @@ class Script:
         assert spec and spec.loader
         self.module: ModuleType = importlib.util.module_from_spec(spec)
         sys.modules["dropped"] = self.module
-        with self._running("does not import"):
+        guard = ' What only training needs belongs under `if __name__ == "__main__":`.'
+        with self._running("does not import", guard):
             spec.loader.exec_module(self.module)
 
     def has(self, function: str) -> bool:
@@ -51,8 +52,8 @@ class Script:
             return getattr(self.module, function)(*arguments)
 
     @contextlib.contextmanager
-    def _running(self, what: str) -> Iterator[None]:
-        hint = "Correct the script; the log has its output and the traceback."
+    def _running(self, what: str, advice: str = "") -> Iterator[None]:
+        hint = f"Correct the script; the log has its output and the traceback.{advice}"
         # Scripts open the files beside them by relative paths.
         with explained("script", f"{self.name} {what}", hint), contextlib.chdir(self.folder):
             yield

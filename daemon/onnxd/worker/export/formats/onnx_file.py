@@ -11,12 +11,13 @@ from typing import Any
 
 import onnx
 import onnx_ir as ir
+import onnxruntime as ort
 from google.protobuf.message import DecodeError
 from onnx.reference import ReferenceEvaluator
 
 from onnxd.messages import SNAPSHOT, Export, Session, StageError
 from onnxd.worker import sessions
-from onnxd.worker.errors import listed, require_trust
+from onnxd.worker.errors import explained, listed, require_trust
 from onnxd.worker.export.formats import shown
 from onnxd.worker.graph import editing, protos
 from onnxd.worker.graph.narrow import narrow_doubles
@@ -52,6 +53,9 @@ class OnnxFile(Source):
             ):
                 message = f"custom_ops names {request.custom_ops}, which is not in the drop."
                 raise StageError("missing-part", message, "Put it beside the options file.")
+            hint = "Build it for this machine, against the ONNX Runtime that `onnxd doctor` names."
+            with explained("custom-operator", f"{request.custom_ops} does not load", hint):
+                ort.SessionOptions().register_custom_ops_library(str(library.absolute()))
             self.hints.libraries = (str(library),)
         names = [value.name for value in model.graph.input]
         if any(re.search(r"(?i)past_?key|^past[_.]|cache", name) for name in names):
@@ -217,7 +221,9 @@ class OnnxFile(Source):
                 "opset",
                 f"{self.name} has opset {self.opset}, and cannot be converted to {wanted}: "
                 f"{errors[f'converted to opset {wanted}']}",
-                f"Export it with an opset up to {newest}, and leave `opset` out of the options.",
+                f"Export it with an opset up to {newest}."
+                if self.opset > newest
+                else "Leave `opset` out of the options, and it keeps its own.",
             )
         return StageError(
             "does-not-run",

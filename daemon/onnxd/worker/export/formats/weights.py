@@ -58,7 +58,7 @@ def choose(checkpoint: Any, wanted: str | None, name: str) -> dict[str, State]:
         for place, state in found.items():
             if part := _under(state, f"{wanted.removeprefix(f'{place}.')}."):
                 return {wanted: part}
-        places = listed([repr(place) for place in found])
+        places = listed([repr(place) if place else "weights at its top" for place in found])
         message = f'{name} has nothing under weights = "{wanted}"; it has {places}.'
         raise StageError("options", message, "Correct `weights` in the options file.")
     return dict(sorted(found.items(), key=lambda item: _preference(item[0])))

@@ -23,7 +23,7 @@ def require_package(name: str, is_current: bool) -> None:
             "no-definition",
             f"{name} is an Ultralytics checkpoint, and the package ultralytics is not installed.",
             f"Run `yolo export model={name} format=onnx`, and drop the .onnx file. Or install "
-            "ultralytics into onnxd's environment, and run `onnxd retry`.",
+            "ultralytics into onnxd's environment.",
         )
 
 
