@@ -52,7 +52,7 @@ OTHERS = {
     "linked": "cp -rL",
     "no-tokenizer": "no tokenizer",
     "unprepared": "resize = [8, 8]",
-    "cropped": "224×224|8×8|`crop`",
+    "cropped": "[224, 224]|[8, 8]|`crop`",
 }
 EXPECTED = OTHERS | {
     name.partition(".")[0]: words for name, (_, words) in (FILES | OPTIONS | SAMPLES).items()

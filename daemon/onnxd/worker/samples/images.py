@@ -121,8 +121,9 @@ def chosen_steps(context: Context, given: Preprocess) -> dict[str, Any]:
             "each on its own line. Pixels run from 0 to 1 before mean and std.",
         )
     size = crop or (fixed if len(resize) == 1 and fixed else resize)
-    if fixed and chosen.keys() & {"resize", "crop"} and (size[0], size[-1]) != fixed:
-        message = f"[preprocess] makes images of {size[0]}×{size[-1]}, but the model takes {height}×{width}."
+    made = (*size, *size)[:2]
+    if fixed and chosen.keys() & {"resize", "crop"} and made != fixed:
+        message = f"[preprocess] makes images of {list(made)}, but the model takes {list(fixed)}."
         raise StageError("options", message, "Correct `resize` or `crop` in the options file.")
     channels = 1 if dims[3 if channels_last else 1] == 1 else 3
     mean, std = (
