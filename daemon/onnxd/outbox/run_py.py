@@ -16,16 +16,17 @@ import os
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 """
-
+# Version 1 has another interface than the one that run.py is proven with.
+_TOKENIZERS = "tokenizers<1"
 
 # By what a method takes: the modules that read it, and the packages that those import.
 READERS: dict[str, tuple[tuple[str, ...], ...]] = {
     "rows": ((), ()),
-    "text": (("text",), ("tokenizers",)),
+    "text": (("text",), (_TOKENIZERS,)),
     "image": (("images",), ("pillow",)),
     "ids": ((), ()),
-    "prompt": ((), ("tokenizers", "jinja2")),
-    "audio": ((), ("tokenizers", "soundfile")),
+    "prompt": ((), (_TOKENIZERS, "jinja2")),
+    "audio": ((), (_TOKENIZERS, "soundfile")),
 }
 
 

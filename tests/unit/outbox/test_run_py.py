@@ -41,7 +41,7 @@ def test_it_has_only_its_tasks_code(tmp_path):
     assert (tmp_path / "requirements.txt").read_text().split() == [
         "numpy",
         "onnxruntime",
-        "tokenizers",
+        "tokenizers<1",
     ]
     assert "TaskModel" not in joined(tmp_path, "tensors", "cpu")
 
