@@ -53,7 +53,9 @@ def prepare_image(item: Any, how: Mapping[str, Any]) -> tuple[Any, Placement]:
     image = original.resize(_resized(original.width, original.height, how), how["resample"])
     crop = how.get("crop") or (image.height, image.width)
     width, height = crop[-1], crop[0]
-    left, top = int((image.width - width) / 2), int((image.height - height) / 2)
+    # torchvision rounds half a pixel to even, and transformers down. That changes some answers.
+    whole: Any = round if how.get("rounds_crop") else int
+    left, top = whole((image.width - width) / 2), whole((image.height - height) / 2)
     # Where the image does not fill the crop, a letterbox is grey and anything else is black.
     pixels = np.full((height, width, how["channels"]), 114 * bool(how.get("letterbox")), np.float32)
     part = np.atleast_3d(np.asarray(image))[max(top, 0) :, max(left, 0) :][:height, :width]

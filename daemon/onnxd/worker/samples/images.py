@@ -138,6 +138,7 @@ def chosen_steps(context: Context, given: Preprocess) -> dict[str, Any]:
         "resize": list(resize),
         "crop": list(size),
         "letterbox": bool(settings.get("letterbox")),
+        "rounds_crop": not settings.get("letterbox"),
     }
     how |= {"resample": 3 if settings.get("interpolation") == "bicubic" else 2}
     how |= {"channels": channels, "channels_last": channels_last, "integers": is_raw}

@@ -128,7 +128,11 @@ def _describe_timm(module: Any) -> Architecture:
         getattr(getattr(module, "patch_embed", None), "img_size", None) or config["input_size"][1:]
     )
     defaults = {key: config[key] for key in ("mean", "std", "interpolation") if key in config}
-    defaults |= {"resize": (int(min(size) / config.get("crop_pct", 1)),), "crop": size}
+    sides = size if config.get("crop_mode") == "squash" else (min(size),)
+    defaults |= {
+        "resize": tuple(int(own / config.get("crop_pct", 1)) for own in sides),
+        "crop": size,
+    }
     return Architecture(module, (_channels(module), *size), defaults)
 
 
@@ -143,6 +147,8 @@ def _describe_torchvision(module: torch.nn.Module, name: str, same_head: bool) -
         "resize": tuple(getattr(preset, "resize_size", None) or [side]),
         "crop": (side, side),
     }
+    if hasattr(preset, "interpolation"):
+        defaults["interpolation"] = preset.interpolation.value
     names = trained.meta.get("categories", [])
     built = Architecture(module, (3, side, side), defaults, names if same_head else [])
     if re.fullmatch(r"(\w+rcnn|retinanet)_resnet50_fpn", name):
