@@ -54,6 +54,13 @@ def done(shared_site):
     return site
 
 
+def test_submit_says_why_it_did_not_quantize_and_how_to_try_again(done, site):
+    onnx.save(perceptron(), site.root / "net.onnx")
+    unsampled = site.command("submit", "net.onnx", "--wait", "--effort", "standard")
+    assert "int8 needs real samples" in " ".join(unsampled.stdout.split())
+    assert "submit them again" in " ".join(done.failed.stdout.split())
+
+
 def test_submit_runs_its_job_without_a_daemon_and_its_snippet_works(done):
     assert done.first.returncode == 0 and done.jobs_then == [("net", "succeeded")]
     assert re.search(r"export: onnx, real.*verify cpu level-basic: \d", done.first.stderr, re.S)

@@ -101,7 +101,7 @@ def done(shared_site):
     with site.daemon():
         site.models["sharded"] = bert(inbox / "sharded", max_shard_size="20KB")
         site.before = {path: path.lstat().st_ctime_ns for path in inbox.rglob("*")}
-        site.wait_until_done(16)
+        site.wait_until_done(15)
     return site
 
 

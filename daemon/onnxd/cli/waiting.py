@@ -11,6 +11,7 @@ from pathlib import Path
 from sqlite3 import Connection
 from typing import IO
 
+from onnxd.catalog.recipes import RECIPES
 from onnxd.cli.output import console, spinner
 from onnxd.cli.show import failure_grid
 from onnxd.config import Config
@@ -22,6 +23,7 @@ from onnxd.store.reports import Row
 
 PUBLISHED, FAILED, HELD = 0, 1, 3
 _POLL_SECONDS = 0.3
+_QUANTIZED = {name for name, recipe in RECIPES.items() if recipe.loss == "quantized"}
 
 
 class StalledError(Exception):
@@ -120,6 +122,9 @@ def _conclude(job: Row) -> int:
     for row in job["results"]:
         if row["status"] == "published" and row["is_opt"]:
             out.print(phrases.verdict(row))
+    skipped = (row for row in job["results"] if row["status"] == "skipped")
+    if row := next((own for own in skipped if own["variant"] in _QUANTIZED), {}):
+        out.print(f"Not tried: {row['variant']} ({row['reason']}).")
     for note in manifest.notes:
         out.print(f"Note: {note}")
     for change in job["changes"]:
