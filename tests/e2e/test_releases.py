@@ -97,8 +97,9 @@ def test_the_failed_job_can_be_reproduced_and_retried(stored):
     assert stored.jobs()[0] == ("broken", "queued")
 
 
-def test_old_results_have_their_metrics_and_no_task(upgraded):
+def test_old_results_have_their_metrics_and_any_task(upgraded):
     query = "SELECT version, value, samples FROM metrics WHERE metric = 'agreement' ORDER BY 1"
     assert [tuple(row.values()) for row in upgraded.rows(query)] == [(n, 1, 32) for n in (1, 2, 3)]
     tasks = [row["task"] for row in upgraded.rows("SELECT task FROM jobs ORDER BY id")]
-    assert tasks == [None, None, None, "classify"]
+    old = None if upgraded.release == "0.1.0" else "classify"
+    assert tasks == [None, old, old, "classify"]
