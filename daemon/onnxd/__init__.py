@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from onnxd.runtime.session import Model
 
-__version__ = "0.2.0"
+__version__ = "0.3.0.dev0"
 
 # Here, so that it is set before any module of ours can import the runtime.
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"

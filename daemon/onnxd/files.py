@@ -4,7 +4,7 @@ import hashlib
 import json
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
@@ -45,3 +45,11 @@ def file_digest(path: Path, heartbeat: Callable[[], object] = int) -> str:
             heartbeat()
             found.update(chunk)
     return found.hexdigest()
+
+
+def listing_digest(digests: Mapping[str, str]) -> str:
+    """A lone file's own SHA-256; for several, that of their `sha256sum` listing."""
+    if len(digests) == 1:
+        return next(iter(digests.values()))
+    lines = "".join(f"{sha}  {path}\n" for path, sha in sorted(digests.items()))
+    return hashlib.sha256(lines.encode()).hexdigest()

@@ -44,6 +44,14 @@ class Metric:
     def words(self) -> str:
         return self.title or self.name.replace("_", " ")
 
+    @property
+    def counts_equal_answers(self) -> bool:
+        return self.summary in ("proportion", "token_share")
+
+    @property
+    def uses_labels(self) -> bool:
+        return self.summary in ("with_source", "means")
+
     def loss(self, value: float) -> float:
         return max(1 - value if self.higher_is_better else value, 0)
 

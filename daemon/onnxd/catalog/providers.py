@@ -7,6 +7,9 @@ from typing import Literal
 from onnxd.catalog.recipes import RECIPES, Recipe
 from onnxd.messages import CPU, Session
 
+# Without VNNI, int8 weights from elsewhere saturate on some inputs, which a probe may not meet.
+UNSIGNED_WEIGHTS = {"session.x64quantprecision": "1"}
+
 
 def _recipes(*names: str) -> tuple[Recipe, ...]:
     return tuple(RECIPES[name] for name in names)

@@ -2,12 +2,14 @@
 
 import signal
 import sys
+from typing import Annotated
 
 if sys.argv[1:2] == ["run"]:  # Until the daemon is ready for it, a SIGHUP would kill it.
     signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGHUP})
 
 import typer
 
+from onnxd import __version__
 from onnxd.cli import (
     compare,
     doctor,
@@ -30,6 +32,23 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        typer.echo(f"onnxd {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print onnxd's version.")
+    ] = False,
+) -> None:
+    pass
+
+
 for command in (
     *(run.run, run.reload, submit.submit, status.status, show.show, query.query, compare.compare),
     *(retry.retry, retry.cancel, rollback.rollback, prune.prune),

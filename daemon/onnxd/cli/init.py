@@ -37,7 +37,7 @@ def _write_config(path: Path, folder: Path) -> bool:
     if path.absolute().parent != folder.absolute():
         for name in ("inbox", "outbox", "state"):
             place = json.dumps(str(folder.absolute() / name), ensure_ascii=False)
-            text = text.replace(f'{name} = "{name}"', f"{name} = {place}")
+            text = text.replace(f'# {name} = "{name}"', f"{name} = {place}")
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(text, encoding="utf-8")
     return True

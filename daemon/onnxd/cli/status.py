@@ -87,16 +87,37 @@ def _line(text: str, style: str = "") -> Text:
     return Text(phrases.printable(text), style)
 
 
-def _cells(job: Row) -> tuple[str, ...]:
-    def winner(row: Row) -> str:
-        accuracy = "" if row["accuracy"] is None else f", accuracy{GLUE}{row['accuracy']:.1%}"
-        took = phrases.duration(row["p50_ms"]).replace(" ", GLUE)
-        return f"{row['provider']}: {took}, {phrases.speed(row)}{accuracy}"
+def _winner(row: Row) -> str:
+    figures = [phrases.duration(row["p50_ms"]).replace(" ", GLUE), phrases.speed(row)]
+    if accuracy := phrases.accuracy(row):
+        figures.append(f"accuracy {accuracy}".replace(" ", GLUE))
+    return f"{row['provider']}: {', '.join(figures)}"
 
-    winners = "; ".join(map(winner, job["published"])) + "; REGRESSION" * bool(job["regression"])
-    outcome = winners or job["failure"] or job["stage"] or ""
-    version = f"{job['version'] or ''}{' *'[job['is_latest']]}"
-    return str(job["id"]), job["model"], version, job["state"], outcome
+
+def _checkpoint(job: Row) -> str:
+    """Which of a run's checkpoints it is, since versions are numbered as they are built."""
+    name = job["source"].rpartition("/")[2]
+    is_numbered = any(character.isdecimal() for character in name.removeprefix(job["model"]))
+    return f" ({name})" if is_numbered and not job["source"].startswith("hf://") else ""
+
+
+def _cells(job: Row) -> tuple[str, ...]:
+    results = [_winner(row) for row in job["published"]]
+    if job["regression"]:
+        results.append("REGRESSION")
+    outcome = "; ".join(results) or job["failure"] or job["stage"] or ""
+    version = f"{job['version'] or ''}{'*' if job['is_latest'] else ' '}"
+    return str(job["id"]), job["model"] + _checkpoint(job), version, job["state"], outcome
+
+
+def _regression(job: Row) -> str:
+    model, version = shlex.quote(job["model"]), job["version"]
+    if job["is_latest"]:
+        advice = f"It is latest; `onnxd rollback {model}` goes back."
+    else:
+        advice = f"It is not latest; `onnxd rollback {model} {version}` serves it anyway."
+    name = f"{job['model']}, version {version}{_checkpoint(job)}"
+    return f"Regression: {name}: {job['regression']}. {advice}"
 
 
 def _parts(report: Row, inbox: Path) -> Iterator[RenderableType]:
@@ -112,9 +133,7 @@ def _parts(report: Row, inbox: Path) -> Iterator[RenderableType]:
     counts = ", ".join(f"{count} {state}" for state, count in report["counts"].items() if count)
     yield _line(counts + "; * is latest" * any(job["is_latest"] for job in report["jobs"]))
     for job in report["regressions"][:_MAX_LISTED]:
-        undo = f"It is latest; `onnxd rollback {shlex.quote(job['model'])}` goes back."
-        what = f"Regression: {job['model']}, version {job['version']}: {job['regression']}."
-        yield _line(f"{what} {undo if job['is_latest'] else 'It is not latest.'}", "red")
+        yield _line(_regression(job), "red")
     for job in report["stale"][:_MAX_LISTED]:
         yield _line(f"Stale: {job['model']}, version {job['version']}: {job['reason']}.", "yellow")
     if left := sum(len(report[key][_MAX_LISTED:]) for key in ("regressions", "stale")):

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import shlex
 import subprocess
 import sys
 import tempfile
@@ -123,9 +124,9 @@ def _conclude(job: Row) -> int:
         if row["status"] == "published" and row["is_opt"]:
             out.print(phrases.verdict(row))
     skipped = (row for row in job["results"] if row["status"] == "skipped")
-    if row := next((own for own in skipped if own["variant"] in _QUANTIZED), {}):
+    if row := next((row for row in skipped if row["variant"] in _QUANTIZED), {}):
         out.print(f"Not tried: {row['variant']} ({row['reason']}).")
-    for note in manifest.notes:
+    for note in job["export"]["notes"]:
         out.print(f"Note: {note}")
     for change in job["changes"]:
         if change["regression"]:
@@ -133,7 +134,8 @@ def _conclude(job: Row) -> int:
         else:
             out.print(f"On {change['provider']}: {change['summary']}.")
     if manifest.held:
-        out.print("`latest` was not moved to it.", style="red")
+        accept = f"onnxd rollback {shlex.quote(job['model'])} {job['version']}"
+        out.print(f"`latest` was not moved to it; `{accept}` serves it anyway.", style="red")
     for failure in job["failures"]:
         if failure["stage"] in ("hook", "triton"):
             out.print(failure_grid(failure))

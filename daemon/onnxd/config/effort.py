@@ -12,42 +12,17 @@ class Effort:
     screen: float  # Timing one candidate. Each timing ends early once it is precise.
     retime: float  # Timing again those that are too close to tell apart.
     prove: float  # Timing the winner afresh.
-    regression: float  # Scoring the winner and the previous version's on the samples.
     finalists: int  # How many int8 candidates may be judged.
 
 
 EFFORTS = {
     "quick": Effort(
-        0,
-        samples=1,
-        judge=0,
-        sensitivity=0,
-        screen=0,
-        retime=0,
-        prove=0.2,
-        regression=5,
-        finalists=0,
+        0, samples=1, judge=0, sensitivity=0, screen=0, retime=0, prove=0.2, finalists=0
     ),
     "standard": Effort(
-        170,
-        samples=6,
-        judge=70,
-        sensitivity=20,
-        screen=2.5,
-        retime=8,
-        prove=12,
-        regression=25,
-        finalists=3,
+        170, samples=6, judge=70, sensitivity=20, screen=2.5, retime=8, prove=12, finalists=3
     ),
     "thorough": Effort(
-        900,
-        samples=60,
-        judge=300,
-        sensitivity=90,
-        screen=6,
-        retime=25,
-        prove=30,
-        regression=300,
-        finalists=5,
+        900, samples=60, judge=300, sensitivity=90, screen=6, retime=25, prove=30, finalists=5
     ),
 }

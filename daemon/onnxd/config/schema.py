@@ -133,7 +133,8 @@ class Options(Table):
     threads: Annotated[Count, Field(le=1024)] | None = None
     int8: bool = True
     keep: Literal["winner", "passed"] = "winner"
-    on_regression: Literal["flag", "hold"] = "flag"
+    ort: Literal["auto", "always"] = "auto"
+    on_regression: Literal["hold-quality", "hold", "flag"] = "hold-quality"
     custom_ops: str | None = None
     shapes: dict[str, Shape] = {}
     accuracy: Accuracy = Accuracy()
@@ -158,6 +159,10 @@ class Paths(Table):
     def submitted(self) -> Path:
         return self.state / "submitted"
 
+    @property
+    def stored_files(self) -> Path:
+        return self.state / "files"
+
     def job(self, job_id: int) -> Path:
         return self.state / "jobs" / str(job_id)
 
@@ -174,6 +179,11 @@ class Inbox(Table):
 class Security(Table):
     code: messages.CodePolicy = "sandbox"
     readable: Folders = ()
+    libraries: bool | None = None
+
+    @property
+    def publishes_libraries(self) -> bool:
+        return self.code == "trust" if self.libraries is None else self.libraries
 
 
 class Retention(Table):

@@ -9,7 +9,8 @@ from typing import Literal
 
 from onnxd.inbox import order, references
 from onnxd.inbox.listing import CLOSED_FOLDER, OUTSIDE_FOLDER, TOO_MANY, Listing
-from onnxd.inbox.parts import model_stem, with_parts
+from onnxd.inbox.parts import PartFinder, is_samples_folder, model_stem
+from onnxd.inbox.unused import Leftovers
 from onnxd.messages import ADAPTER_CONFIG, MODULE_FOLDER, Drop
 
 # Each of a folder's models is matched against each of its files, at every scan.
@@ -51,18 +52,25 @@ def find_drops(listing: Listing) -> list[Group]:
     for path in listing.files:
         tops[path.partition("/")[0]].append(path)
     loose = [path for path in listing.files if "/" not in path]
-    groups = list(_loose(listing, loose, tops))
+    finder = PartFinder(listing.entries)
+    groups = list(_loose(listing, finder, loose, tops))
     claimed = {path for group in groups for path in group.files}
     for name, paths in tops.items():
         closed = listing.files.get(name) in (CLOSED_FOLDER, OUTSIDE_FOLDER, TOO_MANY)
         if closed and name not in claimed:
             groups.append(Group(Drop(name, name, "file"), frozenset([name])))
-        elif name not in listing.files and not name.endswith(".samples"):
+        elif name not in listing.files and not is_samples_folder(name):
             models = sum(bool(model_stem(p)) or p.endswith("/config.json") for p in paths)
             if models * len(paths) > MAX_MODELS_BY_FILES:
                 groups.append(Group(Drop(name, name, "file"), frozenset(paths), crowded=True))
             else:
-                groups += _Folder(listing, name, [p for p in paths if p not in claimed]).drops()
+                unclaimed = [path for path in paths if path not in claimed]
+                groups += _Folder(listing, finder, name, unclaimed).drops()
+    leftovers = Leftovers(listing, {path for group in groups for path in group.files})
+    groups = [
+        replace(group, drop=replace(group.drop, unused=leftovers.around(group.drop)))
+        for group in groups
+    ]
     return sorted(groups, key=lambda group: _order(listing, group))
 
 
@@ -108,7 +116,9 @@ def _group(listing: Listing, drop: Drop, parts: Iterable[str], arriving: Iterabl
     return Group(drop, files, tuple(missing), tuple(arriving))
 
 
-def _loose(listing: Listing, loose: list[str], tops: dict[str, list[str]]) -> Iterator[Group]:
+def _loose(
+    listing: Listing, finder: PartFinder, loose: list[str], tops: dict[str, list[str]]
+) -> Iterator[Group]:
     models = _models(listing, loose)
     drops = [
         (Drop(model_stem(path) or path, path, "file"), parts) for path, parts in models.items()
@@ -118,16 +128,16 @@ def _loose(listing: Listing, loose: list[str], tops: dict[str, list[str]]) -> It
         if path.endswith(".py") and path[:-3] not in named and references.trains(listing, path):
             drops.append((Drop(path[:-3], path, "script"), {path}))
     for drop, parts in drops:
-        drop, own = with_parts(drop, "", listing.entries), f"{drop.model}."
-        arriving = [path for path in listing.partial if path.lstrip(".").startswith(own)]
+        drop, prefix = finder.complete(drop, ""), f"{drop.model}."
+        arriving = [path for path in listing.partial if path.lstrip(".").startswith(prefix)]
         yield _group(listing, drop, [*parts, *tops.get(drop.samples or "", ())], arriving)
 
 
 class _Folder:
-    def __init__(self, listing: Listing, name: str, paths: list[str]) -> None:
-        self.listing, self.name = listing, name
+    def __init__(self, listing: Listing, finder: PartFinder, name: str, paths: list[str]) -> None:
+        self.listing, self._finder, self.name = listing, finder, name
         self._all = paths
-        self.paths = [p for p in paths if not p.startswith(f"{name}/samples/")]
+        self.paths = [p for p in paths if not p.lower().startswith(f"{name.lower()}/samples/")]
         self.whole = self._drop(name, "pretrained")
         self.samples = self._under(self.whole.samples)
         self.scripts = [path for path in self.paths if path.endswith(".py")]
@@ -144,11 +154,15 @@ class _Folder:
         return [path for path in self._all if f"{path}/".startswith(f"{part}/")]
 
     def _drop(self, source: str, kind: Literal["file", "pretrained", "script"]) -> Drop:
-        return with_parts(Drop(self.name, source, kind), self.name, self.listing.entries)
+        return self._finder.complete(Drop(self.name, source, kind), self.name)
 
     def _group(self, drop: Drop, parts: Iterable[str], watched: str) -> Group:
-        watch = (watched, f"{self.name}/samples", f"{self.name}/.samples")
-        arriving = [path for path in self.listing.partial if path.startswith(watch)]
+        samples = (f"{self.name.lower()}/samples", f"{self.name.lower()}/.samples")
+        arriving = [
+            path
+            for path in self.listing.partial
+            if path.startswith(watched) or path.lower().startswith(samples)
+        ]
         nearby = [
             p
             for p in self.paths
@@ -224,7 +238,7 @@ class _Folder:
         if f"{folder}/{ADAPTER_CONFIG}" in self.listing.files:
             parts.add(f"{folder}/{ADAPTER_CONFIG}")
             if base := self._base(drop):
-                drop = with_parts(replace(drop, base=base), self.name, self.listing.entries)
+                drop = self._finder.complete(replace(drop, base=base), self.name)
                 own = (
                     f"{base}/{name}" for name in self.listing.entries(base) if _WEIGHTS.match(name)
                 )

@@ -8,7 +8,7 @@ from pathlib import Path
 from onnxd.config import Config
 from onnxd.inbox.group import Group, find_drops
 from onnxd.inbox.listing import Listing, list_inbox
-from onnxd.inbox.parts import PARTS, model_stem
+from onnxd.inbox.parts import PART_NAMES, is_samples_folder, model_stem, names_for
 from onnxd.messages import StageError
 
 _Found = tuple[Listing, list[Group]]
@@ -20,35 +20,35 @@ def _drops(config: Config, path: Path, top: Path, beside: Collection[str] = ()) 
     """Those at `path`, if the folder that holds `top` were the inbox."""
 
     def enters(name: str) -> bool:
-        return name in (top.name, *beside) or (top == path and name.endswith(".samples"))
+        return name in (top.name, *beside) or (top == path and is_samples_folder(name))
 
     # Whoever submits reads with their own rights, so their links may lead anywhere.
     listing = list_inbox(top.parent, (), [Path("/")], config.limits.drop_files, enters)
     name, groups = path.relative_to(top.parent).as_posix(), find_drops(listing)
-    own = [group for group in groups if f"{group.drop.source}/".startswith(f"{name}/")]
+    inside = [group for group in groups if f"{group.drop.source}/".startswith(f"{name}/")]
     # Or it is the weights of a Hugging Face folder, or a shard.
     whole = [g for g in groups if name in g.files and g.drop.kind != "script" and model_stem(name)]
-    return listing, own or whole[:1]
+    return listing, inside or whole[:1]
+
+
+def _has_parts(folder: Path, stem: str | None) -> bool:
+    """Whether it holds a part for the model of that name; with no name, for the whole folder."""
+    present = {path.name.casefold() for path in folder.glob("*")}
+    names = (name for part in PART_NAMES for name in names_for(part, stem, in_folder=not stem))
+    return not present.isdisjoint(map(str.casefold, names))
 
 
 def _enclosing(path: Path) -> Path | None:
     """The folder that a user would drop whole, if `path` is only a part of one."""
     folder, stem = path.parent, model_stem(path.name) or path.stem
     if not _PLAIN.fullmatch(stem):
-        has_own = any(
-            (folder / f"{stem}{ending}").exists()
-            for endings, _ in PARTS.values()
-            for ending in endings
-        )
-        if path.is_dir() or (has_own and path.name != "train.py"):
+        if path.is_dir() or (_has_parts(folder, stem) and path.name != "train.py"):
             return None
     elif path.is_dir() and not stem.startswith("checkpoint"):
         return None
     if _PLAIN.fullmatch(folder.name) and folder.name != "model":
         folder = folder.parent
-    is_drop = _PLAIN.fullmatch(stem) or any(
-        (folder / name).exists() for _, names in PARTS.values() for name in names
-    )
+    is_drop = _PLAIN.fullmatch(stem) or _has_parts(folder, None)
     return folder if (is_drop or path.name == "train.py") and folder.name else None
 
 

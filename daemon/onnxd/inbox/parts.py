@@ -1,20 +1,22 @@
 """Which files go with a model: for the inbox, `submit` and `compare` alike."""
 
+import functools
 import posixpath
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from typing import Any
 
-from onnxd.messages import MODULE_FOLDER, Drop
+from onnxd.messages import ASSET_NAMES, MODULE_FILES, MODULE_FOLDER, Drop
 
-# For each part: its endings after the model's own name, then its names for a whole folder.
-PARTS = {
-    "definition": ((".py",), ("model.py",)),
-    "options": ((".toml",), ("onnxd.toml",)),
+# The names of each part, best first. A star stands for the model file's name without its ending.
+# The names without one serve all models in a folder.
+PART_NAMES = {
+    "definition": ("*.py", "model.py"),
+    "options": ("*.toml", "onnxd.toml"),
     "samples": (
-        (".npz", ".samples"),
-        ("samples.npz", "samples", *(f"samples.{end}" for end in ("csv", "tsv", "jsonl"))),
+        *("*.npz", "*.samples", "samples.npz", "samples"),
+        *("samples.csv", "samples.tsv", "samples.jsonl"),
+        *("*.csv", "*.tsv", "*.jsonl", "samples.txt"),
     ),
 }
 # The last line is formats that we cannot read: their jobs fail with a way to convert them.
@@ -23,11 +25,6 @@ _MODEL = re.compile(
     r"|(?:safetensors|bin)\.index\.json"
     r"|h5|keras|pb|tflite|gguf|joblib|ort|engine|mlmodel|zip|tar|tar\.gz|tgz)$"
 )
-_ASSET = re.compile(
-    r"(?!.*\.py.?$|adapter_config)(modules\.json|config_sentence_transformers\.json|"
-    r"(\w+_)?config\.json|tokenizer\.\w+|vocab\.\w+|merges\.txt|special_tokens_map\.json"
-    r"|added_tokens\.json|normalizer\.json|[\w.]+\.(model|spm|tiktoken)|chat_template\.jinja)$"
-)
 
 
 def model_stem(path: str) -> str | None:
@@ -35,31 +32,65 @@ def model_stem(path: str) -> str | None:
     return match[1] if match else None
 
 
-def with_parts(drop: Drop, folder: str, entries: Callable[[str], Mapping[str, bool]]) -> Drop:
-    """Add the parts in `folder` that the drop lacks. A loose file's folder is "", the inbox.
+def is_samples_folder(name: str) -> bool:
+    return name.lower().endswith(".samples")
 
-    `entries` gives the names in a folder, and whether each is a file.
-    """
-    stem = (model_stem(drop.source) if drop.kind == "file" else None) if folder else drop.model
-    found: dict[str, Any] = {}
-    for part, (endings, shared) in PARTS.items():
-        names = [*(stem + end for end in endings if stem), *(shared if folder else ())]
-        paths = (posixpath.join(folder, name) for name in names if name in entries(folder))
-        found[part] = getattr(drop, part) or next(paths, None)
-    if drop.kind != "file" or drop.source.lower().endswith(".onnx"):
-        found["definition"] = None
-    # Tokenizer and preprocessor files: those beside the model win over those of the whole drop.
-    beside = drop.source if drop.kind == "pretrained" else posixpath.dirname(drop.source)
-    assets = {
-        name: f"{place}/{name}"
-        for place in ((drop.base or folder, folder, beside) if folder else ())
-        for name, is_file in entries(place).items()
-        if is_file and _ASSET.match(name)
-    }
-    for place in (folder, beside) if folder else ():
-        for module in (
-            n for n, is_file in entries(place).items() if MODULE_FOLDER.fullmatch(n) and not is_file
-        ):
-            own = entries(f"{place}/{module}").keys() & {"config.json", "model.safetensors"}
-            assets |= {f"{module}/{name}": f"{place}/{module}/{name}" for name in own}
-    return replace(drop, assets=tuple(sorted(assets.values())), **found)
+
+def names_for(part: str, stem: str | None, in_folder: bool) -> list[str]:
+    names = []
+    for name in PART_NAMES[part]:
+        if stem and name.startswith("*"):
+            names.append(stem + name[1:])
+        elif in_folder and not name.startswith("*"):
+            names.append(name)
+    return names
+
+
+class PartFinder:
+    def __init__(self, entries: Callable[[str], Mapping[str, bool]]) -> None:
+        """`entries` gives the names in a folder, and whether each is a file."""
+        self._entries = entries
+        # A folder may hold thousands of models, and is searched once for them all.
+        self._by_lower_case = functools.cache(
+            lambda folder: {name.casefold(): name for name in sorted(entries(folder))}
+        )
+        self._assets = functools.cache(self._find_assets)
+
+    def complete(self, drop: Drop, folder: str) -> Drop:
+        """Add the parts in `folder` that the drop lacks. A loose file's folder is ""."""
+        stem: str | None = drop.model
+        if folder:
+            stem = model_stem(drop.source) if drop.kind == "file" else None
+        definition = None
+        if drop.kind == "file" and not drop.source.lower().endswith(".onnx"):
+            definition = drop.definition or self._find("definition", stem, folder)
+        assets: dict[str, str] = {}
+        if folder:  # Those beside the model win over those of the whole drop.
+            beside = drop.source if drop.kind == "pretrained" else posixpath.dirname(drop.source)
+            for place in (drop.base or folder, folder, beside):
+                assets |= self._assets(place, with_modules=place != drop.base)
+        return replace(
+            drop,
+            definition=definition,
+            options=drop.options or self._find("options", stem, folder),
+            samples=drop.samples or self._find("samples", stem, folder),
+            assets=tuple(sorted(assets.values())),
+        )
+
+    def _find(self, part: str, stem: str | None, folder: str) -> str | None:
+        names, entries = names_for(part, stem, bool(folder)), self._entries(folder)
+        found = [name for name in names if name in entries]
+        if not found and part != "definition":
+            spellings = self._by_lower_case(folder)
+            found = [spellings[name] for name in map(str.casefold, names) if name in spellings]
+        return posixpath.join(folder, found[0]) if found else None
+
+    def _find_assets(self, folder: str, with_modules: bool) -> dict[str, str]:
+        names = []
+        for name, is_file in self._entries(folder).items():
+            if is_file and name in ASSET_NAMES:
+                names.append(name)
+            elif with_modules and not is_file and MODULE_FOLDER.fullmatch(name):
+                files = MODULE_FILES.intersection(self._entries(f"{folder}/{name}"))
+                names += [f"{name}/{file}" for file in files]
+        return {name: f"{folder}/{name}" for name in names}

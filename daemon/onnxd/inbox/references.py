@@ -11,6 +11,7 @@ from typing import Any, BinaryIO, TypeVar, cast
 
 from onnxd.config import MAX_OPTIONS_BYTES
 from onnxd.inbox.listing import Listing, Stamp
+from onnxd.messages import is_model_config
 
 T = TypeVar("T")
 _MAX_TEXT = 16 << 20
@@ -161,8 +162,7 @@ def quoted_names(file: _LimitedReader) -> frozenset[str]:
 
 @_once_per_change(False)
 def describes_model(file: _LimitedReader) -> bool:
-    """Whether a config.json is that of a Hugging Face or timm model."""
-    return bool(_json_object(file).keys() & {"model_type", "architectures", "pretrained_cfg"})
+    return is_model_config(_json_object(file))
 
 
 @_once_per_change(dict[str, Any]())

@@ -2,10 +2,12 @@
 
 import hashlib
 import os
+import posixpath
 import shlex
 from pathlib import Path
 
 from onnxd.config import Limits
+from onnxd.files import sync_tree
 from onnxd.inbox import references
 from onnxd.inbox.group import MAX_MODELS_BY_FILES, Group
 from onnxd.inbox.listing import (
@@ -18,7 +20,8 @@ from onnxd.inbox.listing import (
     Listing,
     Stamp,
 )
-from onnxd.messages import StageError
+from onnxd.inbox.pool import FilePool
+from onnxd.messages import StageError, sample_name
 
 
 def size(listing: Listing, group: Group) -> int:
@@ -49,14 +52,14 @@ def check(listing: Listing, group: Group, limits: Limits) -> None:
         if stamp == BROKEN_LINK:
             raise StageError(
                 "broken-link",
-                f"{path} is a link to a file that is not there.",
+                f"{sample_name(path)} is a link to a file that is not there.",
                 "Copy the files themselves with `cp -rL`. A folder in the Hugging Face cache "
                 "holds only links, which break when it is copied or moved without -L.",
             )
         if stamp in (OUTSIDE_FILE, OUTSIDE_FOLDER):
             raise StageError(
                 "outside-drop",
-                f"{path} is a link that leads outside the drop.",
+                f"{sample_name(path)} is a link that leads outside the drop.",
                 "Copy the files themselves with `cp -rL`. Or have the administrator add their "
                 "folder to inbox.link_targets in config.toml.",
             )
@@ -74,24 +77,38 @@ def check(listing: Listing, group: Group, limits: Limits) -> None:
 def _unreadable(listing: Listing, path: str) -> StageError:
     return StageError(
         "unreadable",
-        f"{path} cannot be read by the user that onnxd runs as.",
+        f"{sample_name(path)} cannot be read by the user that onnxd runs as.",
         f"Run `chmod -R a+rX {shlex.quote(str(listing.root / path.partition('/')[0]))}`.",
     )
 
 
-def take_snapshot(listing: Listing, group: Group, target: Path) -> dict[str, str]:
-    """Copy the drop's files under `target`, and return the SHA-256 of each."""
+def take_snapshot(listing: Listing, group: Group, target: Path, pool: FilePool) -> dict[str, str]:
+    """Copy the drop's files under `target`, durably, and return the SHA-256 of each."""
     digests = {}
-    target.mkdir(parents=True)
+    shareable = group.files - _external_data(listing, group)
+    target.mkdir(0o750, parents=True)
     try:
         for path in sorted(group.files):
-            digests[path] = _copy(listing, path, target / path)
+            (target / path).parent.mkdir(parents=True, exist_ok=True)
+            known = (
+                pool.link_known(listing.files[path], target / path) if path in shareable else None
+            )
+            digests[path] = known or _copy(listing, path, target / path)
         # One that a trainer deleted while it was read is whole all the same.
         if not listing.is_unchanged(path for path in group.files if (listing.root / path).exists()):
             raise DropChangedError
     except FileNotFoundError as error:
         raise DropChangedError from error
+    sync_tree(target)
+    pool.store({target / path: (listing.files[path], digests[path]) for path in shareable})
     return digests
+
+
+def _external_data(listing: Listing, group: Group) -> set[str]:
+    """The onnx package refuses a weights file that has several links."""
+    source = group.drop.source
+    names = () if source.endswith(".json") else references.referred_files(listing, source)
+    return {posixpath.normpath(posixpath.join(posixpath.dirname(source), name)) for name in names}
 
 
 def _copy(listing: Listing, path: str, target: Path) -> str:
@@ -101,7 +118,6 @@ def _copy(listing: Listing, path: str, target: Path) -> str:
         raise _unreadable(listing, path) from error
     digest, left = hashlib.sha256(), listing.files[path].size
     with reader:
-        target.parent.mkdir(parents=True, exist_ok=True)
         with target.open("wb") as writer:
             # No further than its listed size, which the limits have passed.
             while chunk := reader.read(min(left, 1 << 20)):
@@ -110,11 +126,3 @@ def _copy(listing: Listing, path: str, target: Path) -> str:
         if Stamp.of(os.fstat(reader.fileno()))[:3] != listing.files[path][:3]:
             raise DropChangedError
     return digest.hexdigest()
-
-
-def drop_digest(digests: dict[str, str]) -> str:
-    """A lone file's own SHA-256; for several, that of their `sha256sum` listing."""
-    if len(digests) == 1:
-        return next(iter(digests.values()))
-    lines = "".join(f"{digest}  {path}\n" for path, digest in sorted(digests.items()))
-    return hashlib.sha256(lines.encode()).hexdigest()

@@ -3,18 +3,26 @@
 from dataclasses import asdict, replace
 from pathlib import Path
 
+import structlog
+
 from onnxd import __version__
 from onnxd import messages as m
 from onnxd.catalog.tasks import TASKS
 from onnxd.config import ConfigError, Options, load_options
 from onnxd.executors.stages import Stages
 from onnxd.files import digest
+from onnxd.inbox import unused
 from onnxd.jobs import version_files
 from onnxd.jobs.phases import Assignment, Optimized, Prepared
-from onnxd.messages import PREVIOUS, SNAPSHOT, Change, Result, StageError, wire
+from onnxd.messages import PREVIOUS, SNAPSHOT, Result, StageError, wire
+from onnxd.outbox import redaction
 from onnxd.outbox.publish import ModelFolder
+from onnxd.store import history
 from onnxd.store.queue import Place, Queue, now
+from onnxd.versions import promotion
 from onnxd.versions.regression import Previous
+
+log = structlog.get_logger()
 
 
 class VersionBuilder:
@@ -28,9 +36,9 @@ class VersionBuilder:
         self._outbox = ModelFolder(stages.config.paths.outbox, stages.job.drop.model)
         self._skipped: dict[str, m.Failure] = {}
         self._done: dict[str, Optimized] = {}
-        # What `latest` names is what this version would replace.
-        is_newest = queue.latest.would_name(stages.job.drop.model, stages.job.id)
-        self._previous = self._outbox.latest_manifest() if is_newest else None
+        self._rivals = history.rivals(queue.engine, stages.job.drop.model, stages.job.id)
+        previous = self._rivals.previous
+        self._previous = self._outbox.manifest(previous.number) if previous else None
 
     def skip(self, name: str, failure: m.Failure, host: str) -> None:
         self._results.append(Result(name, None, "skipped", failure.message, host))
@@ -53,7 +61,23 @@ class VersionBuilder:
         stages.cache.begin([__version__, code, options, context])
 
     def adopt(self, prepared: Prepared) -> None:
-        self._prepared, exported = prepared, prepared.exported
+        exported, drop = prepared.exported, self.stages.job.drop
+        if exported.libraries and not self.stages.config.security.publishes_libraries:
+            self.stages.enter(Place("export"))
+            raise StageError(
+                "code-refused",
+                f"The operator library {self.options.custom_ops} would run unconfined in every "
+                "program that loads this model.",
+                "Export the model with standard operators. Or, if you trust everyone who can write "
+                "to the inbox, set libraries = true under [security] in config.toml.",
+            )
+        notes = [unused.note(drop, path) for path in drop.unused]
+        if self.options.custom_ops and not exported.libraries:
+            notes.append(f"The graph has no use for {self.options.custom_ops}, so it was left out.")
+        for note in notes:
+            log.info("note", note=note)
+        exported = replace(exported, notes=(*exported.notes, *notes))
+        self._prepared = replace(prepared, exported=exported)
         self._architecture = _architecture(exported, self.options)
         self._queue.record_export(self.stages.job.id, exported, self._architecture)
 
@@ -99,24 +123,18 @@ class VersionBuilder:
         stages = self.stages
         stages.enter(Place("publish"))
         last = max([self._queue.last_version(stages.job.drop.model), *self._outbox.versions()])
+        scores = {part.provider: part.label_scores for part in done if part.label_scores}
+        self._queue.record_scores(stages.job.id, scores)
         manifest = self._manifest(last + 1, done)
-        folder = version_files.finalize(stages, self._prepared.exported, manifest)
-        return self._outbox.publish(folder, manifest.version, stages.heartbeat)
-
-    def _changes(self, done: list[Optimized], artifacts: dict[str, m.Artifact]) -> list[Change]:
-        changes = [part.change for part in done if part.change]
-        for name in self.wanted:
-            if (old := self._previous) and name in old.artifacts and name not in artifacts:
-                loss = f"no artifact, where version {old.version} has one"
-                changes.append(Change(name, old.version, loss, loss))
-        return changes
+        manifest = promotion.weigh(manifest, scores, self._rivals, self._previous)
+        folder = version_files.finalize(stages, self._prepared.exported, redaction.redact(manifest))
+        return self._outbox.publish(folder, stages.heartbeat)
 
     def _manifest(self, number: int, done: list[Optimized]) -> m.Manifest:
         job, exported = self.stages.job, self._prepared.exported
         artifacts = {"portable": self._prepared.entry}
         artifacts |= {name: entry for part in done for name, entry in part.artifacts.items()}
         latencies = {part.provider: part.p50_ms for part in done if part.p50_ms is not None}
-        changes = self._changes(done, artifacts)
         hub = job.drop.hub.split("@") if job.drop.hub else ()
         shown = ("task", "inputs", "outputs", "evidence", "kv_cache", "notes")
         return m.Manifest(
@@ -124,7 +142,9 @@ class VersionBuilder:
             version=number,
             published_at=now(),
             job=m.PublishingJob(job.id, job.created_at),
-            source=m.Origin(job.drop.source, job.digest, job.files, *hub),
+            source=m.Origin(
+                job.drop.source, job.digest, redaction.source_files(job.drop, job.files), *hub
+            ),
             **{key: getattr(exported, key) for key in shown},
             versions={"onnxd": __version__} | exported.versions,
             provider_versions={part.provider: part.facts.versions for part in done},
@@ -132,8 +152,8 @@ class VersionBuilder:
             export=wire.decode(m.ExportFacts, asdict(exported)),
             options=self.options.model_dump(),
             results=tuple(sorted(self._results, key=lambda row: self.wanted.index(row.provider))),
-            changes=tuple(changes),
-            held=self.options.on_regression == "hold" and any(c.regression for c in changes),
+            changes=tuple(part.change for part in done if part.change),
+            held=False,
             preference=(*sorted(latencies, key=latencies.__getitem__), "portable"),
             artifacts=artifacts,
         )
@@ -149,7 +169,7 @@ def _options(stages: Stages) -> Options:
         if name := drop.options:
             options = load_options(stages.config, stages.folder / SNAPSHOT / name, name)
         given = {"task": drop.task, "effort": drop.effort}
-        return options.model_copy(update={key: own for key, own in given.items() if own})
+        return options.model_copy(update={key: value for key, value in given.items() if value})
     except ConfigError as error:
         raise StageError("options", f"{error}.", f"Correct {name}.") from error
 

@@ -9,14 +9,15 @@ from collections.abc import Callable
 
 import structlog
 
-from onnxd.files import sync_tree
+from onnxd.files import listing_digest
 from onnxd.inbox import consume, order, snapshot
 from onnxd.inbox.group import Group, find_drops
 from onnxd.inbox.listing import DropChangedError, Listing, list_inbox
+from onnxd.inbox.pool import FilePool
 from onnxd.inbox.settle import Settler, fingerprint
-from onnxd.jobs import positions
+from onnxd.jobs import positions, upgrades
 from onnxd.jobs.lifecycle import Lifecycle
-from onnxd.messages import SNAPSHOT, Failure, StageError
+from onnxd.messages import SNAPSHOT, Failure, StageError, private
 from onnxd.store import disk
 from onnxd.store.queue import Job, Place
 
@@ -32,7 +33,11 @@ class Intake:
     ) -> None:
         self.lifecycle, self.config, self.queue = lifecycle, lifecycle.config, lifecycle.queue
         self._settler = Settler(self.config.inbox.settle_seconds, grace_seconds)
-        self._seen = self.queue.fingerprints()
+        self._seen = self.queue.seen.fingerprints()
+        self._seen_by_other_releases = self.queue.seen.by_other_releases()
+        self._pool = FilePool(self.config.paths.stored_files)
+        self._staging = self.config.paths.state / "incoming"
+        self._listing = Listing(self.config.paths.inbox)
         self._on_queued = on_queued
         self._quiet_at: int | None = None
         self._mentioned: set[str] = set()
@@ -47,11 +52,13 @@ class Intake:
     def scan(self) -> None:
         inbox, max_files = self.config.inbox, self.config.limits.drop_files
         listing = list_inbox(self.config.paths.inbox, inbox.ignore, inbox.link_targets, max_files)
+        self._listing = listing
         state = hash(tuple(listing.files.items()))
         if state == self._quiet_at and not inbox.consume:
             return
         groups = find_drops(listing)
         changed = [g for g in groups if self._seen.get(g.drop.source) != fingerprint(listing, g)]
+        self._confirm({g.drop.source for g in groups} - {g.drop.source for g in changed})
         ready = list(self._settler.ready(listing, changed, time.monotonic()))
         self._record_lost(listing, changed)
         obstacles, taken = [], 0
@@ -68,6 +75,48 @@ class Intake:
         if inbox.consume:
             self._consume(listing, groups)
 
+    def _confirm(self, unchanged: set[str]) -> None:
+        if sources := unchanged & self._seen_by_other_releases:
+            self.queue.seen.confirm(sources)
+            self._seen_by_other_releases -= sources
+
+    def _is_regrouped(self, listing: Listing, source: str, files: dict[str, str]) -> bool:
+        """An upgrade must not build it again: that would change what is served."""
+        if source not in self._seen_by_other_releases:
+            return False
+        before = self.queue.seen.last_taken(source)
+        if not before or not upgrades.is_same_drop(listing, files, before):
+            return False
+        if names := sorted(files.keys() - before.files.keys()):
+            event = "not built again, although this release would use more files"
+            log.info(event, source=source, names=names[:5], next_step="`onnxd submit` builds it")
+        return True
+
+    def _offer(
+        self,
+        listing: Listing,
+        group: Group,
+        stamp: str,
+        files: dict[str, str],
+        refusal: Failure | None,
+    ) -> Job | None:
+        """Queue it with the snapshot that is staged, or record the `refusal` as its failure."""
+
+        def keep(job: Job) -> None:
+            if refusal:
+                self.lifecycle.explain(job, Place("snapshot"), refusal, None)
+            else:
+                disk.place_snapshot(self._staging, self.config.paths.job(job.id))
+
+        source = group.drop.source
+        digest = None if refusal else listing_digest(files)
+        written = order.written(listing, source, group.files)
+        place = functools.partial(positions.place, source, files, written, self._listing.holds)
+        job = self.queue.offer(group.drop, stamp, digest, files, keep, refusal, place, written)
+        if refusal:
+            self.lifecycle.ended.set()
+        return job
+
     def _record_lost(self, listing: Listing, changed: list[Group]) -> None:
         """Checkpoints that were seen, and deleted before their snapshot."""
         for source, (then, group) in self._untaken.items():
@@ -77,17 +126,11 @@ class Intake:
                 continue
             hint = "Have the trainer keep more checkpoints, or lower inbox.settle_seconds."
             lost = Failure("lost", f"{source} was deleted before it could be copied.", hint)
-            explain = functools.partial(
-                self.lifecycle.explain, place=Place("snapshot"), failure=lost, log_file=None
-            )
-            written = order.written(then, source, group.files)
-            place = functools.partial(positions.place, source, {}, written, listing.holds)
-            self.queue.offer(group.drop, "", None, {}, explain, lost, place, written)
-            self.lifecycle.ended.set()
+            self._offer(then, group, "", {}, lost)
         self._untaken = {
-            own.drop.source: (listing, own)
-            for own in changed
-            if any(order.progress(own.drop.source)) and own.files - own.lasting
+            group.drop.source: (listing, group)
+            for group in changed
+            if any(order.progress(group.drop.source)) and group.files - group.lasting
         }
 
     def _explain(self, listing: Listing, group: Group, error: OSError) -> str:
@@ -104,16 +147,16 @@ class Intake:
             source, stamp = group.drop.source, fingerprint(listing, group)
             if self._seen.get(source) != stamp or stamp in self._stuck:
                 continue
-            job_id = self.queue.published_copy(source)
+            job_id = self.queue.seen.published_copy(source)
             if not job_id or not (self.config.paths.job(job_id) / SNAPSHOT).is_dir():
                 continue
             if not listing.is_unchanged(group.files):  # The listing may be minutes old.
                 continue
             users.subtract(group.files)
-            own = [path for path in group.files - group.lasting if not users[path]]
+            unshared = [path for path in group.files - group.lasting if not users[path]]
             try:
                 # The model first: without its options or samples it would be a new drop.
-                consume.remove(listing, sorted(own, key=lambda path: path != source))
+                consume.remove(listing, sorted(unshared, key=lambda path: path != source))
                 log.info("consumed", job=job_id, stage="consume", source=source)
             except OSError as error:
                 self._stuck.add(stamp)
@@ -129,28 +172,23 @@ class Intake:
             log.warning(
                 "cannot be listed: check its name, or run chmod a+rX on it", names=names[:5]
             )
-        self._mentioned = unused | set(listing.unreadable)
+        near_misses = {path for group in groups for path in group.drop.unused}
+        if names := sorted(near_misses - self._mentioned):
+            log.warning("looks meant for onnxd, and is not used", names=names[:5], count=len(names))
+        self._mentioned = unused | near_misses | set(listing.unreadable)
 
     def _take(self, listing: Listing, group: Group) -> bool:
         """Snapshot and queue a drop. False means that it changed meanwhile."""
-        paths, stamp = self.config.paths, fingerprint(listing, group)
-        staging = paths.state / "incoming"
+        paths, stamp, staging = self.config.paths, fingerprint(listing, group), self._staging
+        source = group.drop.source
         files: dict[str, str] = {}
-        refusal = None
-
-        def keep(job: Job) -> None:
-            if refusal:
-                self.lifecycle.explain(job, Place("snapshot"), refusal, None)
-                return
-            disk.place_snapshot(staging, paths.job(job.id))
-
+        refusal = job = None
         try:
             shutil.rmtree(staging, ignore_errors=True)
             try:
                 snapshot.check(listing, group, self.config.limits)
                 disk.require_room(paths.state, snapshot.size(listing, group))
-                files = snapshot.take_snapshot(listing, group, staging)
-                sync_tree(staging)
+                files = snapshot.take_snapshot(listing, group, staging, self._pool)
             except DropChangedError:
                 return False
             except StageError as error:
@@ -164,21 +202,25 @@ class Intake:
                 if error.errno in _TRANSIENT and self._retries[stamp] < _MAX_RETRIES:
                     return False
                 hint = "Check the disk or the share that holds the inbox."
-                refusal = Failure("unreadable", f"It cannot be copied: {error}.", hint)
-            digest = None if refusal else snapshot.drop_digest(files)
-            source, drop = group.drop.source, group.drop
-            written = order.written(listing, source, group.files)
-            place = functools.partial(positions.place, source, files, written, listing.holds)
-            job = self.queue.offer(drop, stamp, digest, files, keep, refusal, place, written)
+                refusal = Failure(
+                    "unreadable",
+                    f"It cannot be copied: {error.strerror}, at {private(error.filename)}.",
+                    hint,
+                )
+            if self._is_regrouped(listing, source, files):
+                self.queue.seen.remember(source, stamp, listing_digest(files))
+            else:
+                job = self._offer(listing, group, stamp, files, refusal)
         finally:
             shutil.rmtree(staging, ignore_errors=True)
-        self._seen[group.drop.source] = stamp
-        self._untaken.pop(group.drop.source, None)
-        if job and refusal:
-            self.lifecycle.ended.set()
-        elif job:
+        self._seen[source] = stamp
+        self._seen_by_other_releases.discard(source)
+        self._untaken.pop(source, None)
+        if job and not refusal:
+            parts = {"samples": job.drop.samples, "options": job.drop.options}
+            found = {part: path for part, path in parts.items() if path}
             log.info(
-                "queued", job=job.id, stage="snapshot", model=job.drop.model, source=job.drop.source
+                "queued", job=job.id, stage="snapshot", model=job.drop.model, source=source, **found
             )
             self._on_queued()
         return True

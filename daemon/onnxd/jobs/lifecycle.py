@@ -16,12 +16,13 @@ from onnxd.executors.stage_cache import StageCache
 from onnxd.executors.stages import CancelledError, Stages
 from onnxd.jobs.builder import VersionBuilder
 from onnxd.jobs.dispatch import Dispatcher
-from onnxd.messages import Failure, Result, StageError
+from onnxd.messages import Failure, Manifest, Result, StageError, own_fault
 from onnxd.outbox.manifest import read_manifest
 from onnxd.outbox.publish import ModelFolder
-from onnxd.store import disk
+from onnxd.store import disk, history
 from onnxd.store.queue import Job, Place, Published, Queue, regression_among
 from onnxd.store.tables import File
+from onnxd.versions import promotion
 
 log = structlog.get_logger()
 
@@ -147,7 +148,11 @@ class Lifecycle:
         )
 
     def _record(self, job: Job, folder: Path) -> None:
-        outbox, published = self._outbox(job), _published(folder)
+        outbox, manifest, engine = self._outbox(job), read_manifest(folder), self.queue.engine
+        scores = history.scores_of(engine, job.id)
+        rivals = history.rivals(engine, job.drop.model, job.id)
+        demotions = list(promotion.demotions(manifest, scores, rivals, outbox))
+        published = replace(_published(folder, manifest), demotions=demotions)
         outbox.failure_note(job.id).unlink(missing_ok=True)
         StageCache(self.config.paths.job(job.id)).forget(with_work=True)
         self.queue.succeed(job, published, outbox.point_latest)
@@ -160,11 +165,18 @@ class Lifecycle:
         log.bind(**winners).info("published", job=job.id, stage="publish", path=str(folder))
         if loss := regression_among(published.changes):
             log.warning("regression", job=job.id, stage="publish", loss=loss, held=published.held)
+        for later in demotions:
+            log.warning(
+                "regression",
+                job=later.job_id,
+                stage="publish",
+                loss=later.regression,
+                held=later.held,
+            )
 
 
-def _published(folder: Path) -> Published:
+def _published(folder: Path, manifest: Manifest) -> Published:
     """From the manifest alone, which is all that there is after a crash."""
-    manifest = read_manifest(folder)
     files = [
         File(name, sha, artifact, entry.variant, [asdict(step) for step in entry.recipe])
         for artifact, entry in manifest.artifacts.items()
@@ -186,6 +198,4 @@ def as_failure(error: Exception, storage_hint: str) -> Failure:
     if isinstance(error, OSError):
         return Failure("storage", str(error), storage_hint)
     log.exception("onnxd itself failed")
-    return Failure(
-        "unexpected", f"{type(error).__name__}: {error}", "The daemon's log has the details."
-    )
+    return own_fault(error, "The daemon's log")

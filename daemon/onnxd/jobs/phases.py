@@ -59,6 +59,7 @@ class Optimized:
     artifacts: dict[str, m.Artifact]
     p50_ms: float | None
     change: Change | None
+    label_scores: m.LabelScores | None
 
 
 def prepare(stages: Stages, options: Options) -> Prepared:
@@ -96,7 +97,8 @@ def optimize(
         row for c in search.candidates for row in c.results(name, exported, stages.host)
     )
     p50_ms = winner.timing.p50_ms if winner and winner.timing else None
-    return Optimized(name, facts, results, artifacts.entries, p50_ms, change)
+    scores = winner.evaluation.label_scores if winner and winner.evaluation else None
+    return Optimized(name, facts, results, artifacts.entries, p50_ms, change, scores)
 
 
 def _export(stages: Stages, options: Options) -> m.Exported:

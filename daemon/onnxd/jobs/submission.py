@@ -1,6 +1,7 @@
 """Queue jobs that do not come through the inbox: a model from anywhere, and a stale one again."""
 
 import contextlib
+import os
 import shutil
 import tempfile
 from collections.abc import Iterator
@@ -9,16 +10,14 @@ from pathlib import Path
 
 from onnxd.config import Config
 from onnxd.executors.machine_lock import between_timings
-from onnxd.files import sync_tree
+from onnxd.files import listing_digest, sync_tree
 from onnxd.inbox import snapshot
 from onnxd.inbox.group import Group
 from onnxd.inbox.listing import DropChangedError, Listing, list_inbox
-from onnxd.messages import SNAPSHOT, Drop, StageError
+from onnxd.inbox.pool import FilePool
+from onnxd.messages import GIVEN_SAMPLES, SNAPSHOT, Drop, StageError
 from onnxd.store import disk
 from onnxd.store.queue import Job, Queue
-
-# No drop has a hidden folder, so this one clashes with none.
-_GIVEN = ".given/"
 
 
 @contextlib.contextmanager
@@ -34,8 +33,7 @@ def _queue(
     def keep(job: Job) -> None:
         disk.place_snapshot(staging, config.paths.job(job.id))
 
-    sync_tree(staging)
-    return queue.submit(drop, source, snapshot.drop_digest(files), files, keep)
+    return queue.submit(drop, source, listing_digest(files), files, keep)
 
 
 def submit(
@@ -44,25 +42,39 @@ def submit(
     """`samples` from elsewhere take the place of the drop's own."""
     drop, parts = group.drop, [(listing, group, "")]
     if samples:
-        own, limit = samples.name, config.limits.drop_files
-        found = list_inbox(samples.parent, (), [Path("/")], limit, lambda name: name == own)
-        names = frozenset(path for path in found.files if path.partition("/")[0] == own)
-        parts.append((found, Group(replace(drop, source=own), names), _GIVEN))
-        drop = replace(drop, samples=f"{_GIVEN}{own}")
+        name, limit = samples.name, config.limits.drop_files
+        found = list_inbox(samples.parent, (), [Path("/")], limit, lambda entry: entry == name)
+        given = frozenset(path for path in found.files if path.partition("/")[0] == name)
+        kept = frozenset(p for p in group.files if not f"{p}/".startswith(f"{drop.samples}/"))
+        if drop.kind != "script":  # A script may train on them.
+            parts = [(listing, replace(group, files=kept), "")]
+        parts.append((found, Group(replace(drop, source=name), given), GIVEN_SAMPLES))
+        unused = tuple(path for path in drop.unused if listing.root / path != samples)
+        drop = replace(drop, samples=GIVEN_SAMPLES + name, unused=unused)
     for part in parts:
         snapshot.check(part[0], part[1], config.limits)
     disk.require_room(config.paths.state, sum(snapshot.size(*part[:2]) for part in parts))
     source = f"hf://{drop.hub}" if drop.hub else str(listing.root / drop.source)
     files: dict[str, str] = {}
+    pool = FilePool(config.paths.stored_files)
     with _staged(config) as staging:
         try:
             for listed, wanted, prefix in parts:
-                taken = snapshot.take_snapshot(listed, wanted, staging / prefix)
+                taken = snapshot.take_snapshot(listed, wanted, staging / prefix, pool)
                 files |= {prefix + name: digest for name, digest in taken.items()}
         except DropChangedError as error:
             message = f"{source} changed while it was copied."
             raise StageError("changed", message, "Submit it once it is written.") from error
         return _queue(config, queue, drop, source, files, staging)
+
+
+def _share(source: str, target: str) -> None:
+    """A file of the pool gets one more link. Any other is copied."""
+    with contextlib.suppress(OSError):
+        if Path(source).stat().st_nlink > 1:
+            os.link(source, target)
+            return
+    shutil.copyfile(source, target)
 
 
 def rebuild(config: Config, queue: Queue, job_id: int, source: str) -> Job:
@@ -72,5 +84,6 @@ def rebuild(config: Config, queue: Queue, job_id: int, source: str) -> Job:
         raise LookupError("its snapshot was pruned; drop it again")
     disk.require_room(config.paths.state, disk.total_bytes(kept))
     with _staged(config) as staging:
-        shutil.copytree(kept, staging)
+        shutil.copytree(kept, staging, copy_function=_share)
+        sync_tree(staging)
         return _queue(config, queue, old.drop, source, old.files, staging)

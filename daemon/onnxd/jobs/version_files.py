@@ -1,15 +1,19 @@
 """The files of a version that the daemon writes itself, since no worker is trusted with them."""
 
+import json
 import re
 import shutil
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from onnxd.executors.stages import Stages
 from onnxd.files import file_digest
 from onnxd.messages import (
+    ASSET_NAMES,
     MAIN,
+    MODEL_CONFIG,
     SHARED,
     SNAPSHOT,
     TOKENIZER,
@@ -19,14 +23,29 @@ from onnxd.messages import (
     Manifest,
     StageError,
     asset_name,
+    is_model_config,
 )
 from onnxd.outbox import genai, report
 from onnxd.outbox.manifest import write_manifest
+from onnxd.outbox.requirements import write_requirements
 from onnxd.outbox.run_py import write_run_py
 from onnxd.search.winner import has_shared_form
 from onnxd.store.disk import total_bytes
 
+_MAX_CONFIG_BYTES = 64 << 20
 _MODULE = re.compile(r"\.(py.?|so)$")
+
+
+def _is_published(snapshot: Path, asset: str) -> bool:
+    """A trainer's settings may be called config.json too. An older release queued other files."""
+    name = asset_name(asset)
+    if name != Path(MODEL_CONFIG):
+        return name.name in ASSET_NAMES or len(name.parts) > 1
+    try:
+        with (snapshot / asset).open("rb") as file:
+            return is_model_config(json.loads(file.read(_MAX_CONFIG_BYTES)))
+    except (ValueError, RecursionError):
+        return False
 
 
 def write_support_files(stages: Stages, exported: Exported, bundles: Sequence[Bundle]) -> None:
@@ -36,16 +55,17 @@ def write_support_files(stages: Stages, exported: Exported, bundles: Sequence[Bu
     def is_kept(name: Path) -> bool:
         # Users put a version on their import path, so a worker must not leave a module in it.
         is_graph = not _MODULE.search(name.name) and any(
-            own.holds(name)
-            or name in (*own.in_ort_format().paths, own.cache, Path(own.folder, "profile.json"))
-            for own in bundles
+            bundle.holds(name)
+            or name
+            in (*bundle.in_ort_format().paths, bundle.cache, Path(bundle.folder, "profile.json"))
+            for bundle in bundles
         )
         return is_graph or name == Path(TOKENIZER)
 
     for path in sorted(folder.rglob("*"), reverse=True):
         if not is_kept(path.relative_to(folder)) and not (path.is_dir() and any(path.iterdir())):
             path.rmdir() if path.is_dir() else path.unlink()
-    for asset in map(Path, stages.job.drop.assets):
+    for asset in filter(partial(_is_published, root / SNAPSHOT), stages.job.drop.assets):
         (target := folder / asset_name(asset)).parent.mkdir(exist_ok=True)
         shutil.copyfile(root / SNAPSHOT / asset, target)
     for library in map(Path, exported.libraries):
@@ -63,6 +83,8 @@ def _place_shared(folder: Path, made: Bundle) -> None:
     """sentence-transformers looks into onnx/. Optimum takes the first graph that it comes upon."""
     if (folder / made.main).exists():
         (folder / made.folder).rename(folder / SHARED)
+    elif (folder / "portable" / f"{MAIN}.data").exists():  # A weights file cannot be hard-linked.
+        (folder / SHARED).symlink_to("portable")
     else:
         shutil.copytree(
             folder / "portable", folder / SHARED, ignore=lambda *_: [Path(TOKENIZER).name]
@@ -75,11 +97,12 @@ def finalize(stages: Stages, exported: Exported, manifest: Manifest) -> Path:
     folder = stages.folder / VERSION
     bundles, made = [*map(manifest.bundle, manifest.artifacts)], Bundle(f"cpu/{SHARED}")
     write_support_files(stages, exported, [*bundles, made])
-    if has_shared_form(stages.job.drop, exported) and SHARED not in manifest.artifacts:
+    if has_shared_form(exported) and SHARED not in manifest.artifacts:
         _place_shared(folder, made)
     # A sparse file costs a worker nothing, and would cost the daemon hours.
     check_size(stages, "The version holds", total_bytes(folder))
-    write_run_py(folder, exported.task, [own.session for own in manifest.artifacts.values()])
+    write_run_py(folder, exported.task, [entry.session for entry in manifest.artifacts.values()])
+    write_requirements(folder, manifest)
     genai.write_config(folder, manifest)
     report.write_report(folder, manifest)
     files = {

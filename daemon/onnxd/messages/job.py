@@ -2,8 +2,9 @@
 
 import re
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, Literal
+
+from onnxd.messages.privacy import private
 
 # Set in the environment of a worker that is confined.
 IN_SANDBOX = "ONNXD_SANDBOX"
@@ -17,8 +18,6 @@ PORTABLE = f"{VERSION}/portable"
 
 # In a version: the tokenizer that run.py uses, and the winner in a form for other tools.
 TOKENIZER, SHARED = "portable/tokenizer.json", "onnx"
-ADAPTER_CONFIG = "adapter_config.json"
-MODULE_FOLDER = re.compile(r"\d+_(Pooling|Dense|Normalize)")
 _COLOURS = re.compile(r"\x1b\[[0-9;]*m")
 
 CodePolicy = Literal["sandbox", "trust", "refuse"]
@@ -41,12 +40,8 @@ class Drop:
     hub: str | None = None
     # The folder of the model that an adapter tunes.
     base: str | None = None
-
-
-def asset_name(path: str | Path) -> Path:
-    """Where it goes in a version. The modules of sentence-transformers keep their folders."""
-    folder, name = Path(path).parent.name, Path(path).name
-    return Path(folder, name) if MODULE_FOLDER.fullmatch(folder) else Path(name)
+    # Files around it that look meant for onnxd, and are no part of any drop.
+    unused: tuple[str, ...] = ()
 
 
 def printable(text: object, keep: str = "") -> str:
@@ -75,3 +70,13 @@ class StageError(Exception):
     def __init__(self, kind: str, message: str, hint: str, **more: Any) -> None:
         super().__init__(message)
         self.failure = Failure(kind, message, hint, **more)
+
+
+def own_fault(error: BaseException, log_name: str) -> Failure:
+    """For an error that onnxd did not foresee. Its text may quote a sample."""
+    cause = f"{type(error).__name__}: {private(str(error)[:400])}"
+    return Failure(
+        "unexpected",
+        f"This is a fault in onnxd, not in the drop: {cause}",
+        f"{log_name} has the traceback, for a bug report.",
+    )

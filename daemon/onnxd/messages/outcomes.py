@@ -80,6 +80,10 @@ class Exported(ExportFacts):
     graphs: tuple[str, ...] = (MAIN,)
     # The size of a row of the first input, if rows can be run apart and their outputs joined.
     row_size: int = 0
+    # Whether its config.json describes the model, so that Hugging Face's tools could load it.
+    has_model_config: bool = False
+    # The judging batches, as the numbers of their samples. `compare` scores the same ones.
+    judged_rows: tuple[tuple[int, ...], ...] = ()
 
 
 @dataclass(frozen=True)
@@ -133,21 +137,36 @@ class Benchmarked:
 
 
 @dataclass(frozen=True)
+class LabelScores:
+    """How well a model did against the label of each sample, by one metric.
+
+    Two models' `values` pair up if they have the same `samples_digest`.
+    """
+
+    metric: str
+    samples_digest: str
+    values: tuple[float, ...]
+
+    @property
+    def mean(self) -> float:
+        return sum(self.values) / len(self.values)
+
+
+@dataclass(frozen=True)
 class Evaluation:
     """A candidate against a reference on samples. `fault` is a difference that no bound excuses.
 
-    `budget_used` is a smooth estimate of its error, as a multiple of what the gate allows. `lost`
-    samples are those on which it does worse than the reference against the labels, and `won` those
-    on which it does better. `harm` is a squared error that suits the task, and `unproven` says why
-    passing on these samples would show nothing.
+    `budget_used` is a smooth estimate of its error, as a multiple of what the gate allows. `harm`
+    is a squared error that suits the task, and `unproven` says why passing on these samples would
+    show nothing.
     """
 
     samples: int
     metrics: tuple[Measurement, ...] = ()
     fault: str | None = None
     budget_used: float = 0
-    lost: int = 0
-    won: int = 0
+    label_scores: LabelScores | None = None
+    reference_label_scores: LabelScores | None = None
     harm: float = 0
     unproven: str | None = None
     size_bytes: int | None = None

@@ -88,6 +88,9 @@ class PrepareDataset(Request[outcomes.Dataset]):
     shapes: dict[str, ShapeRange]
     batch_size: int
     limit: int | None
+    task: str = "auto"
+    # The batches that a version was judged on, in place of `batch_size` and `limit`.
+    judged_rows: tuple[tuple[int, ...], ...] = ()
 
 
 @dataclass(frozen=True)
@@ -128,8 +131,9 @@ class Compile(Request[Session]):
 class Evaluate(Request[outcomes.Evaluation]):
     """Score `candidate` against `reference` on one split of the samples.
 
-    It stops past `seconds`, once it has seen `min_samples`; at `max_unlabelled`, if there are no
-    labels; and once it could not meet the gate even if the rest of `total` samples were perfect.
+    Once it has seen `min_samples`, it stops past `seconds`. Judging samples with labels are all
+    scored, so that a version has one accuracy. It always stops once it could not meet the gate
+    even if the rest of `total` samples were perfect.
     """
 
     on_provider = True
@@ -139,7 +143,6 @@ class Evaluate(Request[outcomes.Evaluation]):
     split: Split = "judge"
     seconds: float | None = None
     min_samples: int = 1
-    max_unlabelled: int | None = None
     total: int | None = None
 
 
@@ -165,7 +168,8 @@ class Benchmark(Request[outcomes.Benchmarked]):
 class Trial(Request[outcomes.Tried]):
     """Save `model` optimized into `folder`, unless it lies there, and verify it on the probes.
 
-    It then joins `benchmark`, in the process that has already loaded it.
+    It then joins `benchmark`, in the process that has already loaded it. With `unchanged`, the
+    files are copied as they are, and the runtime optimizes them at each load.
     """
 
     on_provider = is_timed = True
@@ -173,7 +177,7 @@ class Trial(Request[outcomes.Tried]):
     folder: str
     tolerance: float
     benchmark: Benchmark
-    anywhere: bool = False
+    unchanged: bool = False
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ from onnxd.catalog.metrics import METRICS, Metric
 from onnxd.catalog.tasks import TASKS, UNKNOWN
 from onnxd.messages import Evaluation, Manifest, Measurement, is_gain
 from onnxd.messages import printable as printable
+from onnxd.messages import public as public
 
 Row = Mapping[str, Any]
 # A miss is near up to this many times the loss that its bound allows.
@@ -38,6 +39,10 @@ def times(ratio: float | None) -> str:
 
 def percent(share: float | None) -> str:
     return "" if share is None else f"{share:.1%}"
+
+
+def accuracy(row: Row) -> str:
+    return "" if row["accuracy"] is None else f"{row['accuracy']:.1%} of {row['samples']}"
 
 
 def figure(metric: Metric, value: float, missed: bool = False) -> str:

@@ -1,13 +1,44 @@
 """One model's folder in the outbox."""
 
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from onnxd.files import replace_text, sync
-from onnxd.messages import Failure, Manifest, PublishingJob, printable
+from onnxd.messages import WITHHELD, Failure, Manifest, PublishingJob, printable, public
 from onnxd.outbox import phrases
 from onnxd.outbox.manifest import read_manifest
+
+
+def _move_tree(
+    source: Path, target: Path, digests: Mapping[str, str], heartbeat: Callable[[], None]
+) -> None:
+    """File by file, since a copy of the whole tree would hide why it failed.
+
+    Equal graphs become hard links to one file. Weights files cannot: onnx refuses linked ones.
+    """
+    graphs: dict[str, Path] = {}
+    for path in [source, *sorted(source.rglob("*"))]:
+        heartbeat()
+        name = path.relative_to(source)
+        if path.is_symlink():
+            shutil.move(path, target / name)
+        elif path.is_dir():
+            (target / name).mkdir()
+        elif name.suffix == ".onnx":
+            first = graphs.setdefault(digests[name.as_posix()], target / name)
+            if first == target / name or not _link(first, target / name):
+                shutil.move(path, target / name)
+        else:
+            shutil.move(path, target / name)
+
+
+def _link(existing: Path, new: Path) -> bool:
+    try:
+        new.hardlink_to(existing)
+    except OSError:  # The file system has none.
+        return False
+    return True
 
 
 class ModelFolder:
@@ -38,26 +69,23 @@ class ModelFolder:
         name = link.readlink().name if link.is_symlink() else ""
         return int(name) if name.isdecimal() else None
 
-    def latest_manifest(self) -> Manifest | None:
+    def manifest(self, version: int | str = "latest") -> Manifest | None:
         try:
-            return read_manifest(self.path / "latest")
+            return read_manifest(self.path / str(version))
         except (FileNotFoundError, NotADirectoryError, ValueError):
             return None
 
     def versions(self) -> list[int]:
         return sorted(int(p.name) for p in self.path.glob("[0-9]*") if p.name.isdecimal())
 
-    def publish(self, built: Path, version: int, heartbeat: Callable[[], None]) -> Path:
+    def publish(self, built: Path, heartbeat: Callable[[], None]) -> Path:
+        manifest = read_manifest(built)
         # Staged here, because a rename cannot cross from the state's mount to the outbox's.
-        staging, target = self.path / ".staging", self.path / str(version)
+        staging, target = self.path / ".staging", self.path / str(manifest.version)
         self._make()
         shutil.rmtree(staging, ignore_errors=True)
         try:
-            # File by file, since a copy of the whole tree would hide why it failed.
-            for source in [built, *sorted(built.rglob("*"))]:
-                heartbeat()
-                path = staging / source.relative_to(built)
-                path.mkdir() if source.is_dir() else shutil.move(source, path)
+            _move_tree(built, staging, manifest.files, heartbeat)
             for path in [*staging.rglob("*"), staging]:
                 path.chmod(0o755 if path.is_dir() else 0o644)
                 sync(path)
@@ -98,11 +126,13 @@ class ModelFolder:
             f"Job {job_id} failed: {printable(source)}",
             "",
             f"Stage:     {stage}",
-            f"Cause:     {failure.message}",
-            f"Next step: {failure.hint}",
+            f"Cause:     {public(failure.message)}",
+            f"Next step: {public(failure.hint)}",
             *([f"Log:       {log}"] if log else []),
             "",
             *phrases.another_try(job_id, stage),
         ]
+        if any(WITHHELD in line for line in lines):
+            lines.append(f"{WITHHELD} stands for text from the samples; see `onnxd show {job_id}`.")
         self._make()
         replace_text(self.failure_note(job_id), "\n".join(lines) + "\n")

@@ -16,17 +16,15 @@ import os
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 """
-# Version 1 has another interface than the one that run.py is proven with.
-_TOKENIZERS = "tokenizers<1"
 
-# By what a method takes: the modules that read it, and the packages that those import.
-READERS: dict[str, tuple[tuple[str, ...], ...]] = {
-    "rows": ((), ()),
-    "text": (("text",), (_TOKENIZERS,)),
-    "image": (("images",), ("pillow",)),
-    "ids": ((), ()),
-    "prompt": ((), (_TOKENIZERS, "jinja2")),
-    "audio": ((), (_TOKENIZERS, "soundfile")),
+# By what a method takes: the modules that read it.
+READERS: dict[str, tuple[str, ...]] = {
+    "rows": (),
+    "text": ("text",),
+    "image": ("images",),
+    "ids": (),
+    "prompt": ("chat",),
+    "audio": (),
 }
 
 
@@ -34,11 +32,9 @@ def write_run_py(folder: Path, task: ChosenTask, sessions: Sequence[Session]) ->
     providers, row = [*map(provider_of, sessions)], TASKS[task.name]
     needed = [name for provider in providers for name in provider.runtime]
     needed += ["streams"] * any(own.piece for own in sessions)
-    readers, packages = READERS[task.serving.get("input", "rows")]
+    readers = READERS[task.serving.get("input", "rows")]
     needed += [*row.runtime, *readers] if task.serving or not row.method else []
     needed += ["cuda_cache"] * ({"cache", "cuda"} <= {*needed})
-    runtime = "onnxruntime-gpu" if any(own.on_gpu for own in providers) else "onnxruntime"
-    (folder / "requirements.txt").write_text("\n".join(["numpy", runtime, *packages, ""]))
     imports, bodies = set[str](), []
     for name in dict.fromkeys(["session", *needed, "loading"]):
         text = resources.files("onnxd").joinpath(f"runtime/{name}.py").read_text(encoding="utf-8")

@@ -8,17 +8,22 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
+import structlog
+
 from onnxd.catalog.providers import provider_of
 from onnxd.files import replace_text, sync, sync_tree
 from onnxd.messages import Manifest, Port, StageError
 from onnxd.outbox.publish import ModelFolder
+
+log = structlog.get_logger()
 
 _CONFIG = "config.pbtxt"
 _HEADER = "# Written by onnxd, which replaces this folder's contents at each new version."
 _TYPES = {"float16": "FP16", "float32": "FP32", "float64": "FP64", "bfloat16": "BF16"}
 # How Triton's ONNX Runtime backend numbers the runtime's levels.
 _LEVELS = {"basic": -1, "all": 0, "extended": 1, "disabled": 2}
-# What ONNX Runtime 1.24 loads, which is the oldest in a current Triton.
+# The oldest ONNX Runtime in a current Triton, and what that loads.
+_OLD_RUNTIME = "1.24"
 _OLD_OPSET, _OLD_IR = 25, 13
 
 
@@ -42,11 +47,11 @@ def _port(side: str, port: Port) -> str:
     return f"{side} {{ name: {_quoted(port.name)} data_type: {data_type} dims: {dims} }}"
 
 
-def _artifact(manifest: Manifest, wanted: str | None, runtime: str | None) -> str:
+def _artifact(manifest: Manifest, wanted: str | None, runtime: str) -> str:
     """The first that is, under a Triton with that ONNX Runtime, what was verified."""
 
     def release(version: str) -> list[int]:
-        return [int(own) for own in version.split(".")[:2]]
+        return [int(part) for part in version.split(".")[:2]]
 
     def suits(name: str) -> bool:
         session, export = manifest.artifacts[name].session, manifest.export
@@ -55,14 +60,27 @@ def _artifact(manifest: Manifest, wanted: str | None, runtime: str | None) -> st
             return False
         built_with = manifest.provider_versions.get(name, manifest.versions)["onnxruntime"]
         is_old = name == "portable" and export.opset <= _OLD_OPSET and export.ir_version <= _OLD_IR
-        return is_old or not runtime or release(built_with) <= release(runtime)
+        return is_old or release(built_with) <= release(runtime)
 
     names = [wanted, "portable"] if wanted else manifest.preference
     if found := next((n for n in names if n in manifest.artifacts and suits(n)), None):
         return found
     raise _refusal(
-        f"Its opset is too new for ONNX Runtime {runtime}. Add a provider with that one."
+        f"Its opset is too new for ONNX Runtime {runtime}. If Triton has a newer one, set "
+        "`onnxruntime` under [triton]; else add a provider with that one."
     )
+
+
+def _served(folder: Path, manifest: Manifest) -> str | None:
+    """The artifact of this version that Triton's folder holds already, if any."""
+    config = folder / _CONFIG
+    lines = config.read_text(errors="replace").splitlines() if config.exists() else []
+    return next((name for name in manifest.artifacts if _origin(manifest, name) in lines), None)
+
+
+def _origin(manifest: Manifest, name: str) -> str:
+    variant = manifest.artifacts[name].variant
+    return f"# The {name} artifact, {variant}, published at {manifest.published_at}."
 
 
 def _lines(manifest: Manifest, name: str) -> Iterator[str]:
@@ -71,7 +89,7 @@ def _lines(manifest: Manifest, name: str) -> Iterator[str]:
     if session.libraries:
         raise _refusal("It needs an operator library, which Triton would run unconfined.")
     yield _HEADER
-    yield f"# The {name} artifact, {entry.variant}, published at {manifest.published_at}."
+    yield _origin(manifest, name)
     yield f"name: {_quoted(manifest.model)}"
     yield 'backend: "onnxruntime"'
     yield "max_batch_size: 0"
@@ -97,8 +115,16 @@ def update(
     lock = os.open(repository, os.O_RDONLY)
     try:
         fcntl.flock(lock, fcntl.LOCK_EX)  # Against `rollback`, so `latest` is read only now.
-        if manifest := outbox.latest_manifest():
-            _update(repository, outbox, manifest, _artifact(manifest, provider, runtime), heartbeat)
+        if not (manifest := outbox.manifest()):
+            return
+        # What Triton already serves has loaded there, and is not replaced on an assumption.
+        served = None if runtime else _served(repository / outbox.path.name, manifest)
+        artifact = served if served and provider in (None, served) else None
+        artifact = artifact or _artifact(manifest, provider, runtime or _OLD_RUNTIME)
+        if not runtime and artifact != (provider or manifest.preference[0]):
+            next_step = "set `onnxruntime` under [triton] to the version in your Triton"
+            log.info("Triton gets a slower artifact", artifact=artifact, next_step=next_step)
+        _update(repository, outbox, manifest, artifact, heartbeat)
     finally:
         os.close(lock)
 
@@ -114,8 +140,8 @@ def _update(
     # In the model's own folder once there is one, since Triton takes any other for a model.
     staging, current = (folder if folder.exists() else repository) / ".staging", folder / _CONFIG
     # Other bytes get another name, so that they never take the place of files that are in use.
-    own = manifest.files_of(manifest.bundle(artifact))
-    name = f"{artifact}-{''.join(sha[:8] for sha in own.values())}.onnx"
+    files = manifest.files_of(manifest.bundle(artifact))
+    name = f"{artifact}-{''.join(sha[:8] for sha in files.values())}.onnx"
     text = "\n".join([*_lines(manifest, artifact), f"default_model_filename: {_quoted(name)}", ""])
     old = current.read_text(errors="replace") if current.exists() else ""
     if folder.exists() and not old.startswith(_HEADER):
@@ -126,7 +152,7 @@ def _update(
         if old != text or not (folder / version / name).exists():
             # As a folder, the one form in which Triton keeps a model's data file with it.
             (staging / version / name).mkdir(parents=True)
-            for file in (outbox.path / version / file for file in own):
+            for file in (outbox.path / version / file for file in files):
                 heartbeat()
                 shutil.copyfile(file, staging / version / name / file.name)
             (staging / _CONFIG).write_text(text, encoding="utf-8")

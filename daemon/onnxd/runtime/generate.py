@@ -1,34 +1,20 @@
 """Continue a text, answer a chat, or extend a list of token ids."""
 
-import datetime
 import functools
 import itertools
-import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NoReturn
 
 import numpy as np
 
 from onnxd.runtime.cache import encode_prompt, open_cache
+from onnxd.runtime.chat import chat_template
 from onnxd.runtime.decoding import Decoder, new_tokens
 from onnxd.runtime.session import MODELS
 
 
 def _refuse(message: str) -> NoReturn:
     raise ValueError(message)
-
-
-@functools.lru_cache(maxsize=4)
-def _chat_template(source: str) -> Any:
-    from jinja2.sandbox import ImmutableSandboxedEnvironment
-
-    jinja = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-    )
-    jinja.filters["tojson"] = functools.partial(json.dumps, ensure_ascii=False)
-    jinja.globals["raise_exception"] = _refuse
-    jinja.globals["strftime_now"] = lambda form: datetime.datetime.now().strftime(form)
-    return jinja.from_string(source)
 
 
 def _sample(rng: Any, temperature: float, top_p: float, logits: Any) -> Any:
@@ -114,7 +100,7 @@ class Generator(Decoder):
         elif _is_text(prompt):
             if not (template := self.serving.get("chat_template")):
                 _refuse("This model has no chat template, so give it a string.")
-            text = _chat_template(template).render(
+            text = chat_template(template).render(
                 messages=prompt, add_generation_prompt=True, tools=None, **self.serving["marks"]
             )
             ids = self.tokenizer.encode(text, add_special_tokens=False).ids

@@ -11,7 +11,8 @@ from typing import Any
 import structlog
 
 from onnxd import messages as m
-from onnxd.catalog.providers import provider_of
+from onnxd.catalog.metrics import METRICS
+from onnxd.catalog.providers import UNSIGNED_WEIGHTS, provider_of
 from onnxd.catalog.recipes import Recipe
 from onnxd.catalog.tasks import TASKS
 from onnxd.config import Options
@@ -31,8 +32,13 @@ MIN_TUNING = 4
 _STREAMED_SIZES = range(5 << 20, 1 << 30)
 # A first look at a timing is this far off.
 _PACE_NOISE = 1.1
-# Without VNNI, int8 weights from elsewhere saturate on some inputs, which a probe may not meet.
-_UNSIGNED = {"session.x64quantprecision": "1"}
+
+
+def _with_label_metrics(wide: m.Evaluation, usual: m.Evaluation) -> m.Evaluation:
+    """A version's accuracy is always that of the usual batches, on all judging samples."""
+    metrics = [found for found in wide.metrics if not METRICS[found.metric].uses_labels]
+    metrics += [found for found in usual.metrics if METRICS[found.metric].uses_labels]
+    return replace(wide, metrics=tuple(metrics), label_scores=usual.label_scores)
 
 
 class Search:
@@ -53,7 +59,7 @@ class Search:
             libraries=exported.libraries,
         )
         if exported.precision == "quantized":
-            self.session = replace(self.session, config=_UNSIGNED | self.session.config)
+            self.session = replace(self.session, config=UNSIGNED_WEIGHTS | self.session.config)
         self.traits = provider_of(self.session)
         self.portable = m.Bundle(PORTABLE, exported.graphs)
         self._min_samples = TASKS[exported.task.name].samples_needed(options.accuracy.min_samples)
@@ -255,11 +261,16 @@ class Search:
         tf32 = self.traits.on_gpu and self.session.provider_options.get("use_tf32") != "0"
         return tolerance.approximate if tf32 else tolerance.float32
 
+    def is_unchanged(self, plan: Plan) -> bool:
+        """Whether its files are the portable model's, so that a version stores them only once."""
+        on_cpu = self.session.provider == m.CPU
+        return plan.name == BASELINE and on_cpu and self.exported.precision != "quantized"
+
     def _trial(self, candidate: Candidate, bundle: m.Bundle) -> None:
         plan, folder = candidate.plan, candidate.folder
         candidate.tolerance, model = self.tolerance(plan), self._compiled(plan, bundle, folder)
         first_look = m.Benchmark((), self.baseline, self.effort.screen, "rough")
-        request = m.Trial(model, folder, candidate.tolerance, first_look, plan.name == BASELINE)
+        request = m.Trial(model, folder, candidate.tolerance, first_look, self.is_unchanged(plan))
         files = [*bundle.paths, *bundle.at(folder).paths]
         candidate.tried = tried = self.stages.run(self.place("verify", plan), request, files)
         candidate.timing = next(iter(tried.benchmarked.timings), None)
@@ -283,7 +294,8 @@ class Search:
         if found.passed and self.exported.wide_batch and candidate.facts.get("shared_scales"):
             wide = self.evaluate(plan, model, "wide", seconds, max(count, found.samples))
             if not wide.passed or wide.is_worse_than(found):
-                found, where = wide, f" in batches of {self.exported.wide_batch}"
+                found = _with_label_metrics(wide, found)
+                where = f" in batches of {self.exported.wide_batch}"
             candidate.fails_wide = not wide.passed
         candidate.evaluation = found
         if not found.passed:

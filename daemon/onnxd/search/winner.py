@@ -5,6 +5,7 @@ from dataclasses import asdict, replace
 from pathlib import Path
 
 from onnxd import messages as m
+from onnxd.catalog.providers import UNSIGNED_WEIGHTS
 from onnxd.catalog.tasks import UNKNOWN
 from onnxd.executors.stages import Stages
 from onnxd.messages import PORTABLE, VERSION, StageError
@@ -14,11 +15,14 @@ from onnxd.search.candidate import BASELINE, Candidate, Plan
 from onnxd.search.search import Search
 from onnxd.store.queue import Place
 
+# What a version may hold beyond two copies of the weights, so that small models lack nothing.
+_SPARE_BYTES = 2 << 20
+_NO_ROOM = "it would be a third copy of the weights"
 
-def has_shared_form(drop: m.Drop, exported: m.Exported) -> bool:
+
+def has_shared_form(exported: m.Exported) -> bool:
     """Whether Hugging Face's tools could load the version, given a graph where they look."""
-    has_config = any(m.asset_name(asset) == Path("config.json") for asset in drop.assets)
-    return has_config and not exported.libraries and len(exported.graphs) == 1
+    return exported.has_model_config and not exported.libraries and len(exported.graphs) == 1
 
 
 class Artifacts:
@@ -45,7 +49,10 @@ class Artifacts:
         """Return its settings: the runtime's own optimizations, unless they change its answers."""
 
         def proven(level: m.Level) -> m.Session:
-            session = m.Session(optimization=level, libraries=self.exported.libraries)
+            config = UNSIGNED_WEIGHTS if self.exported.precision == "quantized" else {}
+            session = m.Session(
+                config=config, optimization=level, libraries=self.exported.libraries
+            )
             request = m.Prove("portable", session, tolerance, tolerance)
             self._prove(Place("verify", "portable", "plain"), Plan("plain"), request)
             return session
@@ -72,7 +79,7 @@ class Artifacts:
                     doubted = True
                     continue
             self._explain(search, candidate)
-            if search.provider == "cpu" and has_shared_form(self.stages.job.drop, self.exported):
+            if self._wants_shared_form(search, candidate):
                 self._share(search, candidate)
             for other in ranking if search.options.keep == "passed" else ():
                 if other is not candidate and other.passed:
@@ -89,8 +96,7 @@ class Artifacts:
             if not candidate.passed:
                 return False
             if not search.traits.compiles:
-                convert = m.Convert(model, candidate.tolerance)
-                candidate.converted = self.stages.run(search.place("convert", plan), convert)
+                candidate.converted = self._convert(search, candidate)
             (self.folder / name).parent.mkdir(parents=True, exist_ok=True)
             (self.stages.folder / candidate.folder).rename(self.folder / name)
             request = m.Prove(
@@ -105,7 +111,31 @@ class Artifacts:
             candidate.proof, candidate.timing = proof, proof.timings[0]
         return True
 
+    def _wants_shared_form(self, search: Search, candidate: Candidate) -> bool:
+        is_portable = search.is_unchanged(candidate.plan)
+        return search.provider == "cpu" and has_shared_form(self.exported) and not is_portable
+
+    def _spare_copies(self, search: Search, candidate: Candidate) -> int:
+        """How many more copies of it fit, if a version holds its weights at most twice."""
+        assert candidate.tried
+        room, size = self.exported.size_bytes + _SPARE_BYTES, candidate.tried.size_bytes
+        has_data_file = any((self.stages.folder / PORTABLE).glob("*.data"))
+        if has_data_file or not search.is_unchanged(candidate.plan):
+            room -= size
+        return room // size
+
+    def _convert(self, search: Search, candidate: Candidate) -> m.Converted:
+        needed = 2 if self._wants_shared_form(search, candidate) else 1
+        spare = self._spare_copies(search, candidate)
+        if search.options.ort == "auto" and spare < needed:
+            return m.Converted(obstacle=f'{_NO_ROOM}; ort = "always" adds it')
+        request = m.Convert(search.runnable(candidate), candidate.tolerance)
+        return self.stages.run(search.place("convert", candidate.plan), request)
+
     def _share(self, search: Search, winner: Candidate) -> None:
+        if self._spare_copies(search, winner) < 1:
+            winner.reason += f"; {m.SHARED}/ holds the portable model in its place: {_NO_ROOM}"
+            return
         graph, won = search.build(Candidate(winner.plan, "")), search.runnable(winner)
         assert graph
         request = m.Share(

@@ -7,23 +7,27 @@ rollback cannot cross.
 import itertools
 from collections.abc import Callable
 
-from sqlalchemy import Connection, Engine, insert, select
+from sqlalchemy import Connection, Engine, insert, select, tuple_, update
 
-from onnxd.store.tables import job, latest
+from onnxd.store.tables import CHOSEN, PASSED_OVER, job, latest
 
 _SET = insert(latest).prefix_with("OR REPLACE")
+_PLACE = tuple_(job.c.position, job.c.id)
+IS_FIT = job.c.review.is_(CHOSEN) | (job.c.held.is_not(1) & job.c.review.is_not(PASSED_OVER))
 
 
-def _is_newest(db: Connection, model: str, job_id: int) -> bool:
-    place = select(job.c.position, job.c.id)
-    named = db.execute(place.join(latest).where(latest.c.model == model)).first()
-    return tuple(named or ()) <= tuple(db.execute(place.where(job.c.id == job_id)).one())
-
-
-def advance(db: Connection, model: str, job_id: int, point: Callable[[], object]) -> None:
-    if _is_newest(db, model, job_id):
-        point()
-        db.execute(_SET.values(model=model, job_id=job_id))
+def advance(db: Connection, model: str, job_id: int, point: Callable[[int], object]) -> None:
+    """After a publication, move it to the last version in training that is fit to be served."""
+    columns = select(job.c.id, job.c.version, job.c.position, IS_FIT.label("is_fit"))
+    new = db.execute(columns.where(job.c.id == job_id)).one()
+    named = db.execute(columns.join(latest).where(latest.c.model == model)).first()
+    if named and not named.is_fit:  # The new version has shown it to be a regression.
+        kept = columns.where(job.c.model == model, job.c.path.is_not(None), IS_FIT)
+        new = db.execute(kept.order_by(job.c.position.desc(), job.c.id.desc()).limit(1)).one()
+    elif named and (not new.is_fit or (new.position, new.id) < (named.position, named.id)):
+        return
+    point(new.version)
+    db.execute(_SET.values(model=model, job_id=new.id))
 
 
 class Latest:
@@ -33,11 +37,6 @@ class Latest:
     def exists(self) -> bool:
         with self._engine.begin() as db:
             return db.scalar(select(latest.c.job_id).limit(1)) is not None
-
-    def would_name(self, model: str, job_id: int) -> bool:
-        """It follows positions, not the order in which jobs finish."""
-        with self._engine.begin() as db:
-            return _is_newest(db, model, job_id)
 
     def is_chosen(self, model: str) -> bool:
         """Whether it is where a person has put it."""
@@ -67,5 +66,9 @@ class Latest:
                 there = ", ".join(map(str, list(jobs)[-10:]))
                 raise LookupError(f'"{model}" has no version {after}; its newest are {there}')
             point(after)
+            position = db.scalar(select(job.c.position).where(job.c.id == jobs[after]))
+            beyond = job.c.version.is_not(None), tuple_(position, jobs[after]) < _PLACE
+            db.execute(update(job).where(job.c.model == model, *beyond).values(review=PASSED_OVER))
+            db.execute(update(job).where(job.c.id == jobs[after]).values(review=CHOSEN))
             db.execute(_SET.values(model=model, job_id=jobs[after], reviewed=max(jobs)))
             return jobs[after], before, after

@@ -2,13 +2,14 @@
 
 from sqlite3 import Connection
 
+from onnxd.messages import public
 from onnxd.store import reports
 from onnxd.store.reports import Row, rows
 
 _MAX_VERSIONS = 30
 _MAX_FAILURES = 50
 _FIGURES = """provider, variant, reason, shape, p50_ms, speedup, speedup_low, size_bytes,
-              error, agreement, cosine, accuracy, evidence, host"""
+              error, agreement, cosine, accuracy, samples, evidence, host"""
 
 
 def best(db: Connection) -> list[Row]:
@@ -25,7 +26,7 @@ def page(db: Connection, max_histories: int) -> Row:
         ) ORDER BY newest DESC LIMIT :limit"""
     history = """
         SELECT j.model, j.version, j.source, j.path, j.is_latest,
-               r.provider, r.p50_ms, r.accuracy, c.summary, c.regression
+               r.provider, r.p50_ms, r.accuracy, c.summary, j.regression
         FROM (SELECT * FROM jobs WHERE model = :model AND version NOT NULL
               ORDER BY position DESC, id DESC LIMIT :limit) j
         CROSS JOIN result r ON r.job_id = j.id AND r.status = 'published' AND r.is_opt
@@ -52,12 +53,15 @@ def event(db: Connection, job_id: int) -> Row:
     winners = (
         f"SELECT {_FIGURES} FROM results WHERE job_id = :id AND status = 'published' AND is_opt"
     )
-    failed = job["state"] == "failed"
+    failed, failure = job["state"] == "failed", None
+    if failed:
+        failure = reports.cause(db, job_id)
+        failure |= {key: public(failure[key]) for key in ("message", "hint")}
     return {
         "event": "failed" if failed else "published",
         "job_id": job_id,
         **{key: job[key] for key in ("model", "version", "path", "source", "digest", "regression")},
         "is_latest": bool(job["is_latest"]),
         "results": rows(db, winners, id=job_id),
-        "failure": reports.cause(db, job_id) if failed else None,
+        "failure": failure,
     }

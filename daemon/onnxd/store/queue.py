@@ -1,6 +1,6 @@
 """Every state transition of a job, each in one transaction."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from datetime import UTC, datetime
 from pathlib import Path
@@ -8,8 +8,8 @@ from typing import Any
 
 from sqlalchemy import Connection, Engine, Select, Table, delete, func, insert, select, update
 
-from onnxd.messages import Change, Drop, Exported, Failure, Result, wire
-from onnxd.store import latest, positions, tables
+from onnxd.messages import Change, Drop, Exported, Failure, LabelScores, Result, wire
+from onnxd.store import latest, positions, seen, tables, turns
 from onnxd.store.tables import File, job
 
 
@@ -37,6 +37,15 @@ class Place:
 
 
 @dataclass(frozen=True)
+class Demotion:
+    """A version that turns out to be a regression, once an earlier checkpoint has been built."""
+
+    job_id: int
+    regression: str
+    held: bool
+
+
+@dataclass(frozen=True)
 class Published:
     """What the record keeps of a version. `held` keeps `latest` from moving to it."""
 
@@ -46,6 +55,7 @@ class Published:
     files: Sequence[File] = ()
     environment: Any = None
     held: bool = False
+    demotions: Sequence[Demotion] = ()
 
 
 def regression_among(changes: Sequence[Change]) -> str | None:
@@ -55,10 +65,6 @@ def regression_among(changes: Sequence[Change]) -> str | None:
 def _job(row: Any) -> Job:
     drop = wire.decode(Drop, row.parts)
     return Job(row.id, drop, row.digest, row.files, row.interruptions, row.created_at)
-
-
-def _last_turn() -> Any:
-    return select(func.coalesce(func.max(job.c.turn), 0) + 1).scalar_subquery()
 
 
 def _put(db: Connection, table: Table, **values: Any) -> None:
@@ -79,7 +85,7 @@ def _insert_results(db: Connection, job_id: int, results: Sequence[Result]) -> N
 
 class Queue:
     def __init__(self, engine: Engine) -> None:
-        self.engine, self.latest = engine, latest.Latest(engine)
+        self.engine, self.latest, self.seen = engine, latest.Latest(engine), seen.Seen(engine)
 
     def _rows(self, query: Select[Any]) -> Sequence[Any]:
         with self.engine.begin() as db:
@@ -92,9 +98,6 @@ class Queue:
         statement = update(job).where(job.c.id == job_id, *conditions).values(values)
         with self.engine.begin() as db:
             return bool(db.execute(statement).rowcount)
-
-    def fingerprints(self) -> dict[str, str]:
-        return {row.source: row.fingerprint for row in self._rows(select(tables.seen))}
 
     def offer(
         self,
@@ -113,9 +116,7 @@ class Queue:
         was not copied, has no digest, and fails at once.
         """
         with self.engine.begin() as db:
-            seen = tables.seen
-            before = db.scalar(select(seen.c.digest).where(seen.c.source == drop.source))
-            _put(db, seen, source=drop.source, fingerprint=fingerprint, digest=digest)
+            before = seen.remember(db, drop.source, fingerprint, digest)
             if digest is not None and digest == before:
                 return None
             offered = self._add(db, drop, drop.source, digest, files, place, written)
@@ -157,7 +158,7 @@ class Queue:
             state="queued",
             attempts=0,
             interruptions=0,
-            turn=_last_turn(),
+            turn=turns.last(),
             position=positions.reserve(db, drop.model, place),
             written=written,
             kept=1,
@@ -172,19 +173,20 @@ class Queue:
     def claim(
         self, but: Collection[int] = (), only: Collection[int] = (), busy: Collection[str] = ()
     ) -> Job | None:
-        """Start the first job in the queue, forgetting what an interrupted attempt recorded.
+        """Start the job whose turn it is, forgetting what an interrupted attempt recorded.
 
         `busy` models are passed over: a version is compared with the one before it.
         """
-        queued = select(job.c.id).where(job.c.state == "queued", job.c.id.not_in(but))
-        queued = queued.where(job.c.model.not_in(busy))
-        queued = queued.where(job.c.id.in_(only)) if only else queued
-        first = queued.order_by(job.c.turn).limit(1).scalar_subquery()
+        eligible = [job.c.state == "queued", job.c.id.not_in(but), job.c.model.not_in(busy)]
+        if only:
+            eligible.append(job.c.id.in_(only))
         start = {"state": "running", "attempts": job.c.attempts + 1, "started_at": now()}
         with self.engine.begin() as db:
-            statement = update(job).where(job.c.id == first).values(start).returning(job)
-            if (row := db.execute(statement).first()) is None:
+            if (job_id := turns.take_next(db, eligible)) is None:
                 return None
+            row = db.execute(
+                update(job).where(job.c.id == job_id).values(start).returning(job)
+            ).one()
             for table in (tables.stage, tables.failure, tables.metric, tables.result):
                 db.execute(delete(table).where(table.c.job_id == row.id))
             return _job(row)
@@ -198,16 +200,9 @@ class Queue:
     def is_in(self, job_id: int, state: str) -> bool:
         return bool(self._value(select(job.c.state).where(job.c.id == job_id)) == state)
 
-    def published_copy(self, source: str) -> int | None:
-        """The job that holds what this path last had, if it succeeded and its snapshot is kept."""
-        last = select(tables.seen.c.digest).where(tables.seen.c.source == source).scalar_subquery()
-        query = select(job).where(job.c.source == source, job.c.digest == last)
-        rows = self._rows(query.order_by(job.c.id.desc()).limit(1))
-        return next((row.id for row in rows if row.state == "succeeded" and row.kept), None)
-
     def requeue(self, job_id: int, interrupted: bool = False) -> None:
         """An interrupted job goes to the back, in case it is what brought the daemon down."""
-        back = {"turn": _last_turn(), "interruptions": job.c.interruptions + 1}
+        back = {"turn": turns.last(), "interruptions": job.c.interruptions + 1}
         with self.engine.begin() as db:
             self._leave(db, job_id, ["running"], state="queued", **back if interrupted else {})
 
@@ -216,7 +211,7 @@ class Queue:
         again = {"finished_at": None, "interruptions": 0, "is_news": 0}
         with self.engine.begin() as db:
             ended = ["failed", "cancelled"]
-            self._leave(db, job_id, ended, state="queued", turn=_last_turn(), **again)
+            self._leave(db, job_id, ended, state="queued", turn=turns.last(), **again)
             row = db.execute(select(job).where(job.c.id == job_id)).one()
             if not row.kept or row.digest is None:
                 raise LookupError(f"job {job_id} has no snapshot; change the drop, to start anew")
@@ -238,8 +233,18 @@ class Queue:
             _put(db, tables.stage, job_id=job_id, seconds=seconds, outcome=outcome, **asdict(place))
 
     def record_export(self, job_id: int, exported: Exported, architecture: str) -> None:
-        export = {key: value for key, value in asdict(exported).items() if key != "sample_hints"}
-        self._update(job_id, export=export, architecture=architecture, task=exported.task.name)
+        export = asdict(exported)
+        del export["sample_hints"]
+        self._update(
+            job_id,
+            judged_rows=export.pop("judged_rows"),
+            export=export,
+            architecture=architecture,
+            task=exported.task.name,
+        )
+
+    def record_scores(self, job_id: int, scores: Mapping[str, LabelScores]) -> None:
+        self._update(job_id, scores={name: asdict(values) for name, values in scores.items()})
 
     def last_winner(self, architecture: str, provider: str) -> tuple[Any, Any]:
         """The recipe that was last published for this architecture, and what it was built with."""
@@ -258,7 +263,7 @@ class Queue:
         return self._value(select(func.max(job.c.version)).where(job.c.model == model)) or 0
 
     def succeed(self, done: Job, published: Published, point: Callable[[int], object]) -> None:
-        """`point` moves the `latest` link, if the version is the newest."""
+        """`point` moves the `latest` link, if that has to move."""
         version, changes = int(published.folder.name), published.changes
         with self.engine.begin() as db:
             self._finish(
@@ -274,8 +279,11 @@ class Queue:
             _insert_results(db, done.id, published.results)
             _insert(db, tables.change, done.id, changes)
             _insert(db, tables.file, done.id, published.files)
-            if not published.held:
-                latest.advance(db, done.drop.model, done.id, lambda: point(version))
+            for demotion in published.demotions:
+                # Unless a rollback has settled it meanwhile.
+                later = update(job).where(job.c.id == demotion.job_id, job.c.review.is_(None))
+                db.execute(later.values(regression=demotion.regression, held=demotion.held))
+            latest.advance(db, done.drop.model, done.id, point)
 
     def unannounced(self) -> list[int]:
         """The jobs whose end the index, Triton and the hook have yet to hear of, in order."""

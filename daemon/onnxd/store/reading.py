@@ -7,7 +7,7 @@ from typing import Any
 
 FILE = "onnxd.db"
 # The newest migration.
-REVISION = "0002"
+REVISION = "0003"
 
 
 class DatabaseError(Exception):

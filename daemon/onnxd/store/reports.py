@@ -3,7 +3,7 @@
 import json
 import unicodedata
 from sqlite3 import Connection
-from typing import Any
+from typing import Any, NamedTuple
 
 Row = dict[str, Any]
 _DOCUMENTS = ("recipe", "placement", "operators", "baseline_operators", "export", "environment")
@@ -20,9 +20,9 @@ def rows(db: Connection, sql: str, /, **parameters: Any) -> list[Row]:
 
 def with_metrics(db: Connection, results: list[Row]) -> list[Row]:
     """Each result with the rows that the `metrics` view has for it."""
-    own = """SELECT metric, value, low, high, source_value, bound, passed, samples FROM metrics
+    query = """SELECT metric, value, low, high, source_value, bound, passed, samples FROM metrics
              WHERE job_id = :job_id AND provider = :provider AND variant = :variant"""
-    return [result | {"metrics": rows(db, own, **result)} for result in results]
+    return [result | {"metrics": rows(db, query, **result)} for result in results]
 
 
 def counts(db: Connection) -> dict[str, int]:
@@ -49,7 +49,7 @@ def regressions(db: Connection) -> list[Row]:
     """Those of a model's `latest` and its newest version, unless a rollback has dealt with them."""
     return rows(
         db,
-        """SELECT id, model, version, regression, is_latest FROM jobs WHERE id IN (
+        """SELECT id, model, version, source, regression, is_latest FROM jobs WHERE id IN (
                SELECT job_id FROM latest UNION
                SELECT (SELECT id FROM job WHERE model = l.model AND version NOT NULL
                        ORDER BY position DESC, id DESC LIMIT 1) FROM latest l
@@ -72,8 +72,8 @@ def status(db: Connection, limit: int) -> Row:
     for job in jobs:
         job["published"] = rows(
             db,
-            """SELECT provider, variant, reason, p50_ms, speedup, speedup_low, accuracy FROM results
-               WHERE job_id = :id AND status = 'published' AND is_opt""",
+            """SELECT provider, variant, reason, p50_ms, speedup, speedup_low, accuracy, samples
+               FROM results WHERE job_id = :id AND status = 'published' AND is_opt""",
             id=job["id"],
         )
         job["failure"] = cause(db, job["id"])["message"] if job["state"] == "failed" else None
@@ -90,9 +90,21 @@ def progress(db: Connection, job_id: int) -> Row:
     return job | {"stages": stages, "ended": ended}
 
 
-def samples_of(db: Connection, job_id: int, digest: str | None) -> str | None:
-    query = "SELECT json_extract(parts, '$.samples') FROM job WHERE id = ? AND digest = ?"
-    return next((row[0] for row in db.execute(query, [job_id, digest])), None)
+class DroppedSamples(NamedTuple):
+    path: str
+    digests: list[str]
+    judged_rows: tuple[tuple[int, ...], ...]
+
+
+def samples_of(db: Connection, job_id: int, digest: str | None) -> DroppedSamples | None:
+    query = """SELECT json_extract(parts, '$.samples') AS path, files, judged_rows
+               FROM job WHERE id = ? AND digest = ?"""
+    job = db.execute(query, [job_id, digest]).fetchone()
+    if not job or not (path := job["path"]):
+        return None
+    files = json.loads(job["files"])
+    digests = [sha for name, sha in files.items() if f"{name}/".startswith(f"{path}/")]
+    return DroppedSamples(path, digests, tuple(map(tuple, json.loads(job["judged_rows"] or "[]"))))
 
 
 def is_busy(db: Connection, model: str) -> bool:

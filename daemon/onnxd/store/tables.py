@@ -9,6 +9,8 @@ from sqlalchemy.schema import SchemaItem
 from onnxd.messages import Change, Measurement, Result
 
 metadata = MetaData()
+# What a rollback has made of a version: `latest` was put on it, or taken back from it.
+CHOSEN, PASSED_OVER = "chosen", "passed over"
 
 
 def _job_id(**more: Any) -> Column[int]:
@@ -35,6 +37,10 @@ job = Table(
     *_columns(Integer, "position written"),
     Index("job_position", "model", "position"),
     Column("export", JSON),
+    # By provider, its winner's LabelScores.
+    Column("scores", JSON),
+    Column("judged_rows", JSON),
+    Column("review", Text),
     Column("architecture", Text, index=True),
     # By provider, the hardware and versions that built it; null for one that did not work.
     Column("environment", JSON),
@@ -56,6 +62,8 @@ seen = Table(
     Column("source", Text, primary_key=True),
     Column("fingerprint", Text, nullable=False),
     Column("digest", Text),
+    # The onnxd that grouped its files. Another may group the same files differently.
+    Column("release", Text),
 )
 
 # Where a rollback has put it there, `reviewed` is the newest version that there then was.

@@ -131,6 +131,7 @@ class Comparison:
         # On the CPU, in onnxd's own environment, which has the tokenizers.
         entry = replace(lead.entries[0], provider="")
         plain = replace(entry.runnable.session, provider=m.CPU, provider_options={})
+        judged_rows = () if self._settings.data or self._settings.limit else lead.judged_rows
         request = m.PrepareDataset(
             replace(entry.runnable, session=plain),
             samples.name if samples else None,
@@ -141,10 +142,14 @@ class Comparison:
             lead.options.ranges(),
             self._settings.batch_size,
             self._settings.limit,
+            lead.task,
+            judged_rows,
         )
         dataset = self._run(f"reading samples for {lead.model}", entry, request)
         self.notes += [f"{lead.model}: {note}" for note in dataset.notes]
-        if samples and not self._settings.data:
+        if judged_rows:
+            self.notes.append(f"{lead.model}: on the samples that {lead.name} was judged on.")
+        elif samples and not self._settings.data:
             self.notes.append(f"{lead.model}: on its own samples, some of which tuned any int8.")
 
     def _round(self, number: int, pending: Sequence[Subject]) -> list[Score]:

@@ -1,22 +1,24 @@
-"""Compare a winner with the previous version's, and tell a real loss from chance."""
+"""Run a winner beside the previous version's, and tell a real loss from chance."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 
 from onnxd import messages as m
 from onnxd.catalog.metrics import METRICS
 from onnxd.config.effort import Effort
 from onnxd.executors.stages import Stages
-from onnxd.messages import Change
+from onnxd.messages import Change, LabelScores
+from onnxd.outbox import phrases
 from onnxd.store.queue import Place
 
 # How often two equally accurate versions may be taken for a loss.
-_FALSE_ALARMS = 0.01
-# A new version is a regression once it is surely no faster than this share of the previous one.
-_SLOWER = 0.95
-_LARGER_ERROR = 1.02
+_FALSE_ALARM_RATE = 0.01
+# A version is slower once its whole confidence interval is below this share of the other's speed.
+MIN_SPEED_RATIO = 0.95
+# An error that is a hair larger on most samples is significant, and still no loss to anyone.
+_MIN_ERROR_RATIO = 1.02
 # Without labels the samples show only how alike the two are, which a few tell well enough.
-_UNLABELLED = 100
+_UNLABELLED_SAMPLES = 100
 
 
 @dataclass(frozen=True)
@@ -31,17 +33,84 @@ class Previous:
 def is_loss(lost: int, won: int) -> bool:
     """An exact sign test, on the samples that only one of the two gets right."""
     chance = sum(math.comb(lost + won, count) for count in range(won + 1)) / 2 ** (lost + won)
-    return bool(chance < _FALSE_ALARMS)
+    return bool(chance < _FALSE_ALARM_RATE)
+
+
+def is_less_accurate(new: LabelScores, old: LabelScores) -> bool:
+    """Both are on the same samples."""
+    pairs = list(zip(new.values, old.values, strict=True))
+    lower, higher = sum(a < b for a, b in pairs), sum(a > b for a, b in pairs)
+    if METRICS[new.metric].higher_is_better:
+        return is_loss(lower, higher)
+    return new.mean > old.mean * _MIN_ERROR_RATIO and is_loss(higher, lower)
+
+
+def accuracy_against(new: LabelScores, old: LabelScores, old_version: int) -> str:
+    metric = METRICS[new.metric]
+    return (
+        f"{metric.words} {new.mean:{metric.format}} against {old.mean:{metric.format}} "
+        f"in version {old_version}, on {len(new.values)} samples"
+    )
+
+
+def compare(
+    stages: Stages,
+    provider: str,
+    new: m.Runnable,
+    previous: Previous,
+    effort: Effort,
+    exported: m.Exported,
+) -> Change:
+    place, version = Place("compare", provider), previous.version
+    if previous.artifact.session.cache_option:  # Only files were copied, and it may hold none.
+        (stages.folder / previous.artifact.bundle.cache).mkdir(parents=True, exist_ok=True)
+    benchmark = m.Benchmark((new,), previous.artifact, effort.prove / 2, min_runs=2)
+    try:
+        timing = _timed(stages, place, benchmark)
+        if _is_slower(timing):  # Where its memory lies can slow a session, so try a fresh process.
+            timing = _timed(stages, place, benchmark)
+    except m.StageError as error:
+        summary = f"not compared with version {version}: {_obstacle(stages, error)}"
+        return Change(provider, version, summary)
+
+    evaluation, answers = None, "answers were not compared, as that needs samples"
+    if exported.judge_samples:
+        request = m.Evaluate(new, previous.artifact, seconds=0, min_samples=_UNLABELLED_SAMPLES)
+        try:
+            evaluation = stages.run(place, request)
+            answers = _describe_answers(evaluation, version)
+        except m.StageError as error:
+            answers = f"answers were not compared, as {_obstacle(stages, error)}"
+
+    speed = f"{timing.speedup:.2f}× the speed of version {version}"
+    speed_loss = speed if _is_slower(timing) else None
+    accuracy_loss = _accuracy_loss(evaluation, previous) if evaluation else None
+    columns = evaluation.columns() if evaluation else {}
+    return Change(
+        provider,
+        version,
+        summary=f"{speed}; {answers}",
+        regression=" and ".join(filter(None, (speed_loss, accuracy_loss))) or None,
+        is_slower=int(speed_loss is not None),
+        is_less_accurate=int(accuracy_loss is not None),
+        p50_ms=timing.p50_ms,
+        previous_p50_ms=timing.baseline_p50_ms,
+        speed=timing.speedup,
+        speed_low=timing.speedup_low,
+        speed_high=timing.speedup_high,
+        previous_accuracy=columns.get("source_accuracy"),
+        **{key: columns.get(key) for key in ("samples", "agreement", "cosine", "accuracy")},
+    )
 
 
 def _is_slower(timing: m.Timing) -> bool:
-    return (timing.speedup_high or 1) < _SLOWER
+    return (timing.speedup_high or 1) < MIN_SPEED_RATIO
 
 
 def _timed(stages: Stages, place: Place, request: m.Benchmark) -> m.Timing:
     found = stages.run(place, request)
     if found.baseline_error:
-        message = f"it does not run on these inputs here: {found.baseline_error}"
+        message = f"it does not run on these inputs here: {m.private(found.baseline_error)}"
         raise m.StageError("incompatible", message, "")
     return found.timings[0]
 
@@ -53,62 +122,32 @@ def _obstacle(stages: Stages, error: m.StageError) -> str:
     return error.failure.message
 
 
-def compare(
-    stages: Stages,
-    provider: str,
-    new: m.Runnable,
-    previous: Previous,
-    effort: Effort,
-    exported: m.Exported,
-) -> Change:
-    place, old = Place("compare", provider), f"version {previous.version}"
-    if previous.artifact.session.cache_option:  # Only files were copied, and it may hold none.
-        (stages.folder / previous.artifact.bundle.cache).mkdir(parents=True, exist_ok=True)
-    benchmark = m.Benchmark((new,), previous.artifact, effort.prove / 2, min_runs=2)
-    try:
-        timing = _timed(stages, place, benchmark)
-        # Where a session's memory lies can slow it, so a loss has to show in a fresh process too.
-        timing = _timed(stages, place, benchmark) if _is_slower(timing) else timing
-    except m.StageError as error:
-        return Change(
-            provider, previous.version, f"not compared with {old}: {_obstacle(stages, error)}"
+def _describe_answers(evaluation: m.Evaluation, old_version: int) -> str:
+    new, old = evaluation.label_scores, evaluation.reference_label_scores
+    if new and old:
+        return accuracy_against(new, old, old_version)
+    measurements = [asdict(found) for found in evaluation.metrics]
+    # Of a model whose task is unknown, the top answers say the most.
+    shares = (row for row in measurements if METRICS[row["metric"]].counts_equal_answers)
+    if share := next(shares, None):
+        changed, count = 1 - share["value"], share["samples"]
+        likeness = f"{round(changed * count)} of {count} answers changed ({changed:.1%})"
+    elif leading := phrases.leading(measurements):
+        likeness = (
+            f"{phrases.measurement(leading)} with its answers on {evaluation.samples} samples"
         )
-    found, why = None, "that needs samples with labels"
-    request = m.Evaluate(
-        new, previous.artifact, seconds=effort.regression, max_unlabelled=_UNLABELLED
-    )
-    try:
-        found = stages.run(place, request) if exported.judge_samples else None
-    except m.StageError as error:
-        why = _obstacle(stages, error)
-    scores = found.columns() if found else {}
-    facts = [f"{timing.speedup:.2f}× the speed of {old}"]
-    slower, worse = facts * _is_slower(timing), []
-    labelled = (own for own in (found.metrics if found else ()) if own.source_value is not None)
-    if found and (own := next(labelled, None)):
-        metric, after, before = METRICS[own.metric], own.value or 0, own.source_value or 0
-        accuracy = f"{metric.words} {after:{metric.format}} against {before:{metric.format}}"
-        facts.append(f"{accuracy} on {found.samples} samples")
-        # An error that is a hair larger on most samples is sure, and still no loss to anyone.
-        matters = metric.higher_is_better or after > before * _LARGER_ERROR
-        if matters and is_loss(found.lost, found.won):
-            worse = [f"{accuracy} in {old}"]
-        elif previous.is_degraded and not is_loss(found.won, found.lost):
-            worse = [f"{accuracy} in {old}, which had already lost accuracy"]
     else:
-        facts.append(f"accuracy was not compared, as {why}")
-    return Change(
-        provider,
-        previous.version,
-        summary="; ".join(facts),
-        regression=" and ".join(slower + worse) or None,
-        is_slower=len(slower),
-        is_less_accurate=len(worse),
-        p50_ms=timing.p50_ms,
-        previous_p50_ms=timing.baseline_p50_ms,
-        speed=timing.speedup,
-        speed_low=timing.speedup_low,
-        speed_high=timing.speedup_high,
-        previous_accuracy=scores.get("source_accuracy"),
-        **{key: scores.get(key) for key in ("samples", "agreement", "cosine", "accuracy")},
-    )
+        likeness = f"its outputs differ by {evaluation.error:.1%} on {evaluation.samples} samples"
+    return f"{likeness}; the samples have no labels to tell which is better"
+
+
+def _accuracy_loss(evaluation: m.Evaluation, previous: Previous) -> str | None:
+    new, old = evaluation.label_scores, evaluation.reference_label_scores
+    if not new or not old:
+        return None
+    comparison = accuracy_against(new, old, previous.version)
+    if is_less_accurate(new, old):
+        return comparison
+    if previous.is_degraded and not is_less_accurate(old, new):
+        return f"{comparison}; that version had already lost accuracy"
+    return None

@@ -8,6 +8,7 @@ from pathlib import Path
 from sqlalchemy import Engine
 
 from onnxd.config import Config
+from onnxd.inbox.pool import FilePool
 from onnxd.outbox.publish import ModelFolder
 from onnxd.store import expiry
 
@@ -48,4 +49,6 @@ def prune(
             file.unlink()
     if not dry_run:
         shutil.rmtree(trash, ignore_errors=True)
+        if removed or not model:
+            FilePool(paths.stored_files).prune()
     return removed

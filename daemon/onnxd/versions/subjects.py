@@ -9,7 +9,7 @@ from pathlib import Path
 
 from onnxd import messages as m
 from onnxd.config import Config, ConfigError, Options, load_options
-from onnxd.inbox.parts import with_parts
+from onnxd.inbox.parts import PartFinder
 from onnxd.messages import SNAPSHOT
 from onnxd.outbox import manifest as manifests
 from onnxd.store import reading, reports
@@ -39,6 +39,8 @@ class Subject:
     samples_key: object
     assets: tuple[Path, ...]
     hints: m.SampleHints = field(default_factory=m.SampleHints)
+    task: str = "auto"
+    judged_rows: tuple[tuple[int, ...], ...] = ()
 
     @property
     def name(self) -> str:
@@ -98,7 +100,7 @@ def _file(config: Config, path: Path, shown: Path) -> Subject:
     drop = m.Drop(name, str(path), "file")
     # A Hugging Face repository keeps its ONNX files in a folder below its tokenizer.
     for folder in path.parents[: 1 + (path.parent.name == "onnx")]:
-        drop = with_parts(drop, str(folder), _entries)
+        drop = PartFinder(_entries).complete(drop, str(folder))
     written, samples = (Path(part) if part else None for part in (drop.options, drop.samples))
     try:
         options = load_options(config, written, written.name) if written else config.model
@@ -130,11 +132,11 @@ def _version(config: Config, folder: Path) -> Subject:
             provider = Path(name).parent.name or name
             entries.append(Entry(artifact.variant, provider, runnable, provider == name))
     samples = _dropped_samples(config, manifest)
-    path = config.paths.job(manifest.job.id) / SNAPSHOT / samples if samples else None
-    key = [
-        sha for file, sha in manifest.source.files.items() if f"{file}/".startswith(f"{samples}/")
-    ]
-    assets = with_parts(m.Drop("", str(folder), "pretrained"), str(folder), _entries).assets
+    path = config.paths.job(manifest.job.id) / SNAPSHOT / samples.path if samples else None
+    is_plain = manifest.task and not manifest.bundle("portable").generates
+    assets = (
+        PartFinder(_entries).complete(m.Drop("", str(folder), "pretrained"), str(folder)).assets
+    )
     return Subject(
         manifest.model,
         manifest.version,
@@ -142,19 +144,21 @@ def _version(config: Config, folder: Path) -> Subject:
         tuple(entries),
         options,
         path,
-        key or None,
+        samples.digests if samples else None,
         tuple(map(Path, assets)),
         manifest.export.sample_hints,
+        manifest.task.name if manifest.task and is_plain else "auto",
+        samples.judged_rows if samples else (),
     )
 
 
-def _dropped_samples(config: Config, manifest: m.Manifest) -> str | None:
+def _dropped_samples(config: Config, manifest: m.Manifest) -> reports.DroppedSamples | None:
     """Those that came with the drop, while its snapshot is kept and this user may read it."""
     with (
         contextlib.suppress(reading.DatabaseError, OSError),
         contextlib.closing(reading.open_for_reading(config.paths.state)) as db,
     ):
-        name = reports.samples_of(db, manifest.job.id, manifest.source.digest)
-        if name and (config.paths.job(manifest.job.id) / SNAPSHOT / name).exists():
-            return name
+        samples = reports.samples_of(db, manifest.job.id, manifest.source.digest)
+        if samples and (config.paths.job(manifest.job.id) / SNAPSHOT / samples.path).exists():
+            return samples
     return None

@@ -8,7 +8,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from onnxd.messages import IN_SANDBOX, SNAPSHOT, CodePolicy, StageError, printable
+import numpy as np
+
+from onnxd.messages import IN_SANDBOX, SNAPSHOT, CodePolicy, StageError, printable, private
 
 _NOISE = re.compile(
     r"\[ONNXRuntimeError\] : \d+ : \w+ : |Load model from .*? failed:"
@@ -16,7 +18,10 @@ _NOISE = re.compile(
     r"|\S+\.(?:cc|h|cpp):\d+ (?:\S+ )?[\w:<>]+::~?\w+(?:\(.*?\)(?: const)?)?(?: \[with.*?\])? "
 )
 
-_WALLS = (errno.EROFS, errno.ENOENT, errno.ENETUNREACH, None)
+_PROGRAMMING_ERRORS = (AssertionError, AttributeError, LookupError, NameError, TypeError)
+_PACKAGE = Path(__file__).parents[1]
+_NUMPY, _STANDARD_LIBRARY = Path(np.__file__).parent, Path(os.__file__).parent
+_SANDBOX_ERRNOS = (errno.EROFS, errno.ENOENT, errno.ENETUNREACH, None)
 _FAILED_NODE = re.compile(r"Non-zero status code .*? running (\w+) node\. .*? Status Message: ")
 
 
@@ -38,7 +43,30 @@ def brief(error: BaseException, limit: int = 400) -> str:
 def blames_disk(error: BaseException | None) -> bool:
     """The runtime and PyTorch tell of a full disk only in the system's words."""
     words = (os.strerror(code) for code in (errno.ENOSPC, errno.EDQUOT))
-    return bool(error and (any(own in str(error) for own in words) or blames_disk(error.__cause__)))
+    return bool(
+        error and (any(text in str(error) for text in words) or blames_disk(error.__cause__))
+    )
+
+
+def is_own_fault(error: BaseException) -> bool:
+    """Whether onnxd's code has tripped by itself, and neither a library nor a check has refused."""
+    if not isinstance(error, _PROGRAMMING_ERRORS):
+        return False
+    for frame in reversed(traceback.extract_tb(error.__traceback__)):
+        file = Path(frame.filename)
+        if file.is_relative_to(_PACKAGE):
+            return not (frame.line or "").startswith("raise")
+        if not file.is_relative_to(_NUMPY) and file.parent != _STANDARD_LIBRARY:
+            return False
+    return False
+
+
+def reason_to_withhold(error: Exception) -> str:
+    """Why a method or a graph is left out of a version, as the end of a sentence."""
+    if is_own_fault(error):
+        return f"a fault in onnxd, not in the drop ({brief(error, 200)})"
+    text = error.failure.message if isinstance(error, StageError) else brief(error, 200)
+    return text.removeprefix("ValueError: ").rstrip(".")
 
 
 def listed(names: list[str], limit: int = 6) -> str:
@@ -56,8 +84,11 @@ def user_line(error: BaseException) -> str:
 
 
 @contextmanager
-def explained(kind: str, what: str, hint: str) -> Iterator[None]:
-    """Report any exception of the block as `what`, followed by the library's own words."""
+def explained(kind: str, what: str, hint: str, reads_samples: bool = False) -> Iterator[None]:
+    """Report any exception of the block as `what`, followed by the library's own words.
+
+    Where the block `reads_samples`, those words may quote one.
+    """
     try:
         yield
     except StageError:
@@ -70,7 +101,7 @@ def explained(kind: str, what: str, hint: str) -> Iterator[None]:
             hint = "Keep the model and its inputs on the CPU, where they are exported."
         elif (
             isinstance(error, OSError)
-            and error.errno in _WALLS
+            and error.errno in _SANDBOX_ERRNOS
             and line
             and IN_SANDBOX in os.environ
         ):
@@ -79,7 +110,8 @@ def explained(kind: str, what: str, hint: str) -> Iterator[None]:
                 "shows only the drop and security.readable, and lets a script write only to its "
                 "working folder and those that it is given."
             )
-        raise StageError(kind, f"{what}{line}: {brief(error)}", hint) from error
+        cause = private(brief(error)) if reads_samples else brief(error)
+        raise StageError(kind, f"{what}{line}: {cause}", hint) from error
 
 
 _EXTRAS = {
@@ -93,11 +125,13 @@ _EXTRAS = {
 }
 
 
-def _to_install(module: str, may_be_own: bool) -> str:
+def _to_install(module: str, imported_by_drop: bool) -> str:
     if module in _EXTRAS:
         return f'Install onnxd\'s "{_EXTRAS[module]}" extra into its environment.'
-    own = f" If {module} is your own code, drop a folder with it, model.py and the weights."
-    return f"Install the package that has {module} into onnxd's environment.{own * may_be_own}"
+    hint = f"Install the package that has {module} into onnxd's environment."
+    if imported_by_drop:
+        hint += f" If {module} is your own code, drop a folder with it, model.py and the weights."
+    return hint
 
 
 def require_trust(policy: CodePolicy, what: str) -> None:

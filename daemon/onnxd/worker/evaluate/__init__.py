@@ -27,12 +27,12 @@ def evaluate(request: Evaluate) -> Evaluation:
         candidate = Loaded(request.candidate, rules.task)
     end = time.monotonic() + (math.inf if request.seconds is None else request.seconds)
 
-    def enough(score: Score) -> object:
-        return (
-            (time.monotonic() > end and score.samples >= request.min_samples)
-            or (score.samples >= (request.max_unlabelled or math.inf) and not score.gains)
-            or (request.total and score.is_hopeless(request.total))
-        )
+    def enough(score: Score) -> bool:
+        if request.total and score.is_hopeless(request.total):
+            return True
+        if request.split == "judge" and score.has_labels:
+            return False
+        return time.monotonic() >= end and score.samples >= request.min_samples
 
     found = Score(rules, request.gate.bounds).over(_outputs(request, candidate, rules.task), enough)
     if adapter := candidate.adapter:
@@ -48,13 +48,15 @@ def _outputs(
     reference, written = None, request.reference.bundle.main.stat().st_mtime_ns
     key = digest([request.reference.bundle, written, request.split])[:16]
     for index, batch in enumerate(read_batches(request.split)):
-        with explained("does-not-run", "It fails on the samples", _HINT):
+        with explained("does-not-run", "It fails on the samples", _HINT, reads_samples=True):
             expected = actual = candidate.run(batch.feeds)
         if (cache := Path(WORK, "answers", f"{key}-{index}.npz")).exists():
             expected = values.load(cache)
         else:
             if request.reference != request.candidate:
-                with explained("incompatible", "the other model fails on the samples", ""):
+                with explained(
+                    "incompatible", "the other model fails on the samples", "", reads_samples=True
+                ):
                     reference = reference or Loaded(request.reference, task)
                     expected = reference.run(tasks.load(task).at_once(batch.feeds))
             if sum(leaf.nbytes for leaf in values.leaves(list(expected.values()))) < _MAX_CACHED:

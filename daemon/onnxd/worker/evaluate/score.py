@@ -1,5 +1,6 @@
 """Apply a task's metrics to a candidate's answers, and the gate to the metrics."""
 
+import hashlib
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 from typing import Any, Self
@@ -8,13 +9,13 @@ import numpy as np
 
 from onnxd.catalog.metrics import METRICS, Metric
 from onnxd.catalog.tasks import TASKS, UNKNOWN
-from onnxd.messages import Evaluation, Measurement
+from onnxd.messages import Evaluation, LabelScores, Measurement
 from onnxd.worker import tasks
 from onnxd.worker.evaluate import metrics, summaries
 from onnxd.worker.reference.tolerance import MismatchError, Rules
 from onnxd.worker.samples.batches import Batch
 from onnxd.worker.tasks.answers import Answer
-from onnxd.worker.values import Array, Values
+from onnxd.worker.values import Array, Values, leaves
 
 # An output, and the kind of answer that was read from it.
 _Reading = tuple[str, str]
@@ -31,6 +32,7 @@ class Score:
         self._counts: Counter[tuple[Metric, _Reading]] = Counter()
         self._margins: dict[_Reading, list[Array]] = defaultdict(list)
         self.samples, self._fault = 0, ""
+        self._samples_digest = hashlib.sha256()
 
     def over(
         self,
@@ -40,6 +42,8 @@ class Score:
         """Each batch comes with the source's outputs and the candidate's."""
         for batch, source, candidate in batches:
             self.samples += batch.rows
+            if batch.labels is not None:
+                self._add_to_digest(batch)
             try:
                 for answer in self._task.answers(self._rules, batch, source, candidate):
                     self._add(answer)
@@ -65,14 +69,32 @@ class Score:
         if answer.margins is not None:
             self._margins[reading].append(answer.margins)
 
-    @property
-    def gains(self) -> list[float]:
-        """For each labelled sample, how much better the candidate does than the source."""
+    def _add_to_digest(self, batch: Batch) -> None:
+        for array in leaves([batch.labels, *batch.feeds.values()]):
+            is_text = array.dtype.kind in "OU"
+            self._samples_digest.update(
+                ascii(array.tolist()).encode() if is_text else array.tobytes()
+            )
+
+    def _against_labels(self) -> tuple[Metric, list[Any]] | None:
+        """The first metric that reads labels, with each sample's two values."""
         for metric, readings in self._values.items():
-            for pairs in readings.values() if metric.summary in ("with_source", "means") else ():
-                sign = 1 if metric.higher_is_better else -1
-                return [sign * (float(candidate) - float(source)) for candidate, source in pairs]
-        return []
+            if metric.uses_labels and readings:
+                return metric, next(iter(readings.values()))
+        return None
+
+    @property
+    def has_labels(self) -> bool:
+        return self._against_labels() is not None
+
+    def _label_scores(self) -> list[LabelScores | None]:
+        """The candidate's, then the source's."""
+        if not (found := self._against_labels()):
+            return [None, None]
+        metric, pairs = found
+        digest = self._samples_digest.hexdigest()
+        columns = np.array(pairs, float).T.tolist()
+        return [LabelScores(metric.name, digest, tuple(column)) for column in columns]
 
     def is_hopeless(self, total: int) -> bool:
         """Whether it would miss a bound even if the rest of `total` samples were perfect."""
@@ -125,14 +147,15 @@ class Score:
         found, used = {}, {}
         for metric in filter(self._values.get, self._metrics):
             found[metric], used[metric] = self._measure(metric)
-        gains, fault = np.array(self.gains), 1e6 * bool(self._fault)
+        fault = 1e6 if self._fault else 0
+        label_scores, reference_label_scores = self._label_scores()
         return Evaluation(
             self.samples,
             tuple(found.values()),
             self._fault or None,
             budget_used=max([fault, *used.values()]),
-            lost=int((gains < 0).sum()),
-            won=int((gains > 0).sum()),
+            label_scores=label_scores,
+            reference_label_scores=reference_label_scores,
             harm=fault or sum(own**2 for metric, own in used.items() if metric.steers),
             unproven=self._unproven(found),
         )

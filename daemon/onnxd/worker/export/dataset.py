@@ -34,16 +34,19 @@ def prepare_dataset(request: PrepareDataset) -> Dataset:
         model = sessions.open_model(path, request.model.session)
         facts = GraphFacts(onnx.load(path, format="protobuf", load_external_data=False))
     hints, run = request.hints, Rebatched(model).run
-    clues = Clues(request.gate.measure, hints.classifier, facts, label_names=hints.label_names)
+    clues = Clues(
+        request.gate.measure, hints.classifier, facts, request.task, label_names=hints.label_names
+    )
     if request.samples and facts.inputs:
         context = outputs.sample_context(request.samples, clues, hints)
         context.inputs = _with_any_batch(facts.inputs)
-        samples = tasks.load(tasks.recognize(clues).name).read_samples(context, request.preprocess)
+        if request.judged_rows:
+            context.max_rows = split.max_rows(request.gate.min_samples)
+        task = tasks.load(tasks.recognize(clues).name)
+        samples = task.read_samples(context, request.preprocess)
         clues.labels, clues.has_samples = samples.labels, True
-        timed, notes = (
-            _write_samples(request, replace(samples, groups=None), context),
-            context.notes,
-        )
+        samples = task.arrange(samples) if request.judged_rows else replace(samples, groups=None)
+        timed, notes = _write_samples(request, samples, context), context.notes
         if clues.label_kind != "i" and not notes:
             lacks = context.classes and samples.labels is None
             why = "the samples have no labels" if lacks else "its outputs are no class scores"
@@ -51,7 +54,12 @@ def prepare_dataset(request: PrepareDataset) -> Dataset:
     else:
         timed = _write_made_up(request, facts, run)
         notes = [f"The inputs were made up, so only latency and size tell much. {_GIVE_DATA}"]
-    with explained("samples", f"{path.name} does not run on the samples", "Check their values."):
+    with explained(
+        "samples",
+        f"{path.name} does not run on the samples",
+        "Check their values.",
+        reads_samples=True,
+    ):
         probes = [Probe(timed, run(timed))]
     Reference(probes, outputs.learn_rules(clues, probes, run)).save()
     return Dataset(tuple(notes))
@@ -84,8 +92,9 @@ def _write_samples(request: PrepareDataset, samples: Samples, context: Context) 
     timed = split.fit(samples.feeds(rows[:size]), context)
     if samples.lengths:
         rows.sort(key=samples.lengths.__getitem__)
-    for index, start in enumerate(range(0, len(rows), size)):
-        write_batch("judge", index, split.batch_of(samples, rows[start : start + size], context))
+    batches = request.judged_rows or [rows[at : at + size] for at in range(0, len(rows), size)]
+    for index, batch in enumerate(batches):
+        write_batch("judge", index, split.batch_of(samples, list(batch), context))
     return timed
 
 

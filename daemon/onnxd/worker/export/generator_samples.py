@@ -17,7 +17,7 @@ from onnxd.worker.errors import explained
 from onnxd.worker.export.formats.language_model import LanguageModel
 from onnxd.worker.samples import readers, split, tables
 from onnxd.worker.samples.batches import Samples
-from onnxd.worker.samples.context import Context
+from onnxd.worker.samples.context import Context, file_name
 from onnxd.worker.samples.text_files import read_rows
 from onnxd.worker.values import Array, Values
 
@@ -30,11 +30,10 @@ _MIN_SAMPLES, _TIMES_EFFORT = 20, 8
 
 def write(
     request: Export, source: LanguageModel, model: Any, inputs: Sequence[Port], notes: list[str]
-) -> tuple[int, int]:
-    """Return how many samples tune and judge."""
+) -> split.Splits:
     if not request.drop.samples or not model.serving:
-        return 0, 0
-    context = Context(request.drop.samples, inputs, None, notes=notes)
+        return split.Splits()
+    context = Context(request.drop.samples, inputs, None, max_rows=4 * _MAX_SAMPLES, notes=notes)
     prompts = _distinct(_prompts(request, source, model, context))
     needed = TASKS[source.task].samples_needed(request.accuracy.min_samples)
     least, end = (
@@ -89,7 +88,7 @@ def _prompts(
     request: Export, source: LanguageModel, model: Any, context: Context
 ) -> Iterator[Array]:
     """In a seeded random order, since only the first may be used."""
-    path, shuffle = Path(SNAPSHOT, context.name), random.Random(0).sample
+    path, shuffle = Path(SNAPSHOT, context.path), random.Random(0).sample
     is_speech = source.task == "transcribe"
     kinds = _SOUNDS if is_speech else readers.TEXT
     files = [own for own in readers.files_in(path) if own.suffix.lower() in kinds]
@@ -97,6 +96,8 @@ def _prompts(
     if not files and not any(own.suffix.lower() == ".npz" for own in readers.files_in(path)):
         message = f"{context.name} holds no {'sound' if is_speech else 'prompts'}."
         raise StageError("samples", message, f"Put files of these kinds there: {', '.join(kinds)}.")
+    if files:
+        readers.note_unread(context, files)
     if not files:
         samples = readers.read_samples(context, request.preprocess)
         count = len(samples.identities)
@@ -121,7 +122,9 @@ def _unpadded(feeds: Values, name: str) -> Any:
 
 def _heard(file: Path, model: Any) -> Iterator[Array]:
     how, hint = model.serving["audio"], "Save it again as WAV or FLAC, or remove it."
-    with explained("samples", f"{file.relative_to(SNAPSHOT)} cannot be read as sound", hint):
+    with explained(
+        "samples", f"{file_name(file)} cannot be read as sound", hint, reads_samples=True
+    ):
         audio = read_audio(file, how["sampling_rate"])
     return (log_mel(own, how)[0] for own in windows(audio, how))
 
@@ -131,14 +134,17 @@ def _read(files: list[Path], model: Any, context: Context) -> Iterator[list[int]
         message = f"{context.name} holds text, but there is no tokenizer that run.py can use."
         raise StageError("samples", message, "Add tokenizer.json, or give input_ids in an .npz.")
     every = (row for file in files for row in read_rows(file))
-    rows = tables.thinned(every, 4 * _MAX_SAMPLES, lambda row: (ascii(row.texts).encode(), None))
+    rows = tables.thinned(every, context.max_rows, lambda row: (ascii(row.texts).encode(), None))
     rows = list({row.texts: row for row in rows}.values())
     for number, row in enumerate(random.Random(0).sample(rows, len(rows))):
         text = "\n\n".join(row.texts)
         # A chat model may be given a plain text either way, so it is judged in both.
         chat = row.chat or [{"role": "user", "content": text}] * (number % 2)
         with explained(
-            "samples", f"A chat in {context.name} does not suit the model", "Check its roles."
+            "samples",
+            f"A chat in {context.name} does not suit the model",
+            "Check its roles.",
+            reads_samples=True,
         ):
             ids = model.token_ids(chat if chat and "chat_template" in model.serving else text)
         yield ids

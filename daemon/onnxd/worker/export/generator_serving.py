@@ -9,11 +9,11 @@ import numpy as np
 import transformers
 
 from onnxd import runtime
-from onnxd.messages import MAIN, PORTABLE, TOKENIZER, VERSION, Session, StageError
+from onnxd.messages import MAIN, PORTABLE, TOKENIZER, VERSION, Session
 from onnxd.runtime.cache import IN_PLACE, PAST, encode_prompt
 from onnxd.runtime.transcribe import log_mel, spoken
 from onnxd.worker import sessions
-from onnxd.worker.errors import brief, listed
+from onnxd.worker.errors import listed, reason_to_withhold
 from onnxd.worker.export.formats.language_model import LanguageModel
 from onnxd.worker.reference.probes import Reference
 from onnxd.worker.samples.context import ASSETS, has_tokenizer
@@ -38,8 +38,7 @@ def serve(source: LanguageModel, reference: Reference, notes: list[str]) -> Any:
         try:
             yield
         except Exception as error:
-            why = error.failure.message if isinstance(error, StageError) else brief(error, 200)
-            notes.append(f"{lack}: {why.removeprefix('ValueError: ').rstrip('.')}.")
+            notes.append(f"{lack}: {reason_to_withhold(error)}.")
             model.serving = before
 
     if source.task == "generate":

@@ -24,7 +24,7 @@ from onnxd.messages import (
     StageError,
 )
 from onnxd.worker import sessions, tasks
-from onnxd.worker.errors import blames_disk, brief
+from onnxd.worker.errors import blames_disk, brief, reason_to_withhold
 from onnxd.worker.export import generator_samples, generator_serving
 from onnxd.worker.export.formats.language_model import LanguageModel
 from onnxd.worker.graph import weights
@@ -52,7 +52,7 @@ def export(
             if blames_disk(error):
                 raise
             traceback.print_exc()
-            why = f"No graph with a cache gives PyTorch's answers: {brief(error, 200).rstrip('.')}."
+            why = f"No graph with a cache gives PyTorch's answers: {reason_to_withhold(error)}."
             if request.task != "auto":
                 hint = "Leave `task` out, and the full forward pass is published."
                 raise StageError("export", why, hint) from error
@@ -135,9 +135,7 @@ class _Cached:
         shutil.rmtree(_DRAFT)
 
         served = generator_serving.serve(model, reference, self.notes)
-        tuning, judging = generator_samples.write(
-            request, model, served, forward.inputs, self.notes
-        )
+        splits = generator_samples.write(request, model, served, forward.inputs, self.notes)
         run, end = tasks.load(model.task).drive(served), time.monotonic() + request.seconds
         for count, batch in enumerate(read_batches("judge")):
             if count >= REAL_PROBES and time.monotonic() > end:
@@ -166,8 +164,8 @@ class _Cached:
             size_bytes=bundle.size(),
             error=max(self.error, forward.error),
             shapes=tuple(probe.shape for probe in reference.timed()),
-            evidence="real" if judging else forward.evidence,
-            tune_samples=tuning,
-            judge_samples=judging,
+            evidence="real" if splits.judge else forward.evidence,
+            tune_samples=splits.tune_samples,
+            judge_samples=splits.judge_samples,
             notes=(*forward.notes, *self.notes),
         )

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from onnxd.messages import Evidence, Port, SampleHints
+from onnxd.messages import Port, SampleHints
 from onnxd.worker import tasks
 from onnxd.worker.graph import protos
 from onnxd.worker.graph.facts import GraphFacts
@@ -104,7 +104,9 @@ def separable_row_size(facts: GraphFacts, probes: list[Probe], rules: Rules, run
     several = (own.feeds for own in probes if len(own.feeds[first]) > 2)
     are_plain = all(isinstance(own, np.ndarray) for own in values) and not _sized_by_values(facts)
     feeds = next(several, None) if are_plain else None
-    return probes[0].feeds[first][0].size if feeds and rows_are_independent(run, feeds, axes) else 0
+    if not feeds or not rows_are_independent(run, feeds, axes):
+        return 0
+    return math.prod(probes[0].feeds[first].shape[1:])
 
 
 def _sized_by_values(facts: GraphFacts) -> bool:
@@ -147,29 +149,3 @@ def add_scores(
     for probe in probes:
         found = run(probe.feeds)
         probe.scores = {output: found[name] for output, name in scores.items()}
-
-
-def evidence(probes: list[Probe], rules: Rules) -> tuple[Evidence, str | None]:
-    """What the probes prove, and why if that is nothing."""
-    names = [name for name in probes[0].expected if name not in rules.random]
-    if not names:
-        return "none", "Every output is random, so no comparison proves anything."
-
-    def arrays(name: str) -> list[np.ndarray]:
-        return [leaf for probe in probes for leaf in leaves(probe.expected[name])]
-
-    more = "Drop real samples on which the model finds something."
-    if empty := [name for name in names if not any(array.size for array in arrays(name))]:
-        why = "was empty on every input, and empty outputs prove nothing"
-        return "none", f'Output "{empty[0]}" {why}. {more}'
-    if not any(
-        a.dtype.kind in "OU" or a.astype(bool).any() for name in names for a in arrays(name)
-    ):
-        return "none", f"The outputs were zero on every input, which proves nothing. {more}"
-    first = probes[0]
-    others = [probe for probe in probes if not same(probe.feeds, first.feeds)]
-    if others and all(
-        same(p.expected[name], first.expected[name]) for p in others for name in names
-    ):
-        return "none", f"The outputs were the same on every input, which proves nothing. {more}"
-    return ("real" if any(probe.real for probe in probes) else "synthetic"), None

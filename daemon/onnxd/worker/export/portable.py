@@ -14,10 +14,20 @@ from typing import Any, Literal
 import onnx
 
 from onnxd.catalog.tasks import TASKS
-from onnxd.messages import PORTABLE, Bundle, Export, Exported, SampleHints, StageError
+from onnxd.messages import (
+    PORTABLE,
+    Bundle,
+    Export,
+    Exported,
+    SampleHints,
+    StageError,
+    is_model_config,
+    private,
+)
 from onnxd.worker import sessions, tasks
-from onnxd.worker.errors import blames_disk, brief
+from onnxd.worker.errors import blames_disk, brief, is_own_fault
 from onnxd.worker.export import outputs
+from onnxd.worker.export.evidence import weigh
 from onnxd.worker.export.formats import open_source
 from onnxd.worker.export.missing import probe_missing
 from onnxd.worker.export.probing import Probing, first_clues
@@ -30,7 +40,8 @@ from onnxd.worker.reference.probes import Reference, Run
 from onnxd.worker.reference.source import Source
 from onnxd.worker.reference.tolerance import MismatchError
 from onnxd.worker.samples.batches import read_batches
-from onnxd.worker.samples.context import gather_assets
+from onnxd.worker.samples.context import gather_assets, model_config
+from onnxd.worker.samples.labels import class_names
 from onnxd.worker.samples.split import REAL_PROBES
 
 _QUANTIZED = (
@@ -54,11 +65,14 @@ def _export(request: Export, source: Source) -> Exported:
     path = Bundle(PORTABLE).main
     task = tasks.recognize(first_clues(request, source))
     errors: dict[str, str] = {}
+    first_error = None
     for strategy, write in tasks.load(task.name).exporters(source):
         shutil.rmtree(path.parent, ignore_errors=True)
         path.parent.mkdir(parents=True)
+        written = False
         try:
             write(path)
+            written = True
             return _Verification(request, source, path).run(strategy, errors)
         except StageError:
             raise
@@ -74,6 +88,11 @@ def _export(request: Export, source: Source) -> Exported:
             ):
                 cause = cause.__cause__
             errors[strategy] = brief(cause, 300)
+            if written and request.drop.samples and not isinstance(error, MismatchError):
+                errors[strategy] = private(errors[strategy])
+            first_error = first_error or error
+    if first_error and is_own_fault(first_error):
+        raise first_error
     raise source.failure(errors)
 
 
@@ -157,13 +176,13 @@ class _Verification:
             probe.expected = {k: v for k, v in probe.expected.items() if k not in rules.picks}
             reference.check(probe, run, tolerance)
         row_size = outputs.separable_row_size(facts, probes, rules, run)
+        evidence, why = weigh(probes, rules, run)
         del model, run
         if real := sorted((probe for probe in probes if probe.real), key=lambda p: p.shape):
             reference.missing, rules.nan_reaches = probe_missing(real[-1], self.probing.run)
         serving = self._serve(reference)
         reference.save()
 
-        evidence, why = outputs.evidence(probes, rules)
         self.notes += [why] if why else []
         self.notes += [
             f'Output "{name}" is random, so its values were not compared.' for name in rules.random
@@ -174,11 +193,16 @@ class _Verification:
                 for name, text in earlier.items()
                 if name != strategy
             ]
-        batching = self.probing.batching
+        batching, label_names = self.probing.batching, source.hints.label_names
+        has_model_config = is_model_config(model_config())
+        if not has_model_config:  # It is not published, and `compare` needs the names in it.
+            label_names = class_names(label_names)
         return Exported(
             task=replace(tasks.recognize(clues), serving=serving),
             wide_batch=batching.largest * (batching.wide and not batching.fixed),
             row_size=row_size,
+            has_model_config=has_model_config,
+            judged_rows=tuple(map(tuple, self.probing.splits.judge)),
             format=source.format,
             strategy=strategy,
             opset=self.opset,
@@ -195,16 +219,14 @@ class _Verification:
             error=max(errors.values()),
             shapes=tuple(probe.shape for probe in reference.timed()),
             random_outputs=tuple(rules.random),
-            tune_samples=self.probing.tuning,
-            judge_samples=self.probing.judging,
+            tune_samples=self.probing.splits.tune_samples,
+            judge_samples=self.probing.splits.judge_samples,
             kv_cache=source.hints.kv_cache,
             libraries=source.hints.libraries,
             notes=tuple(self.notes),
             versions=sessions.versions() | {"onnx": onnx.__version__} | source.hints.versions,
             sample_hints=SampleHints(
-                rules.task == "classify",
-                tuple(source.hints.label_names),
-                source.hints.image_defaults,
+                rules.task == "classify", tuple(label_names), source.hints.image_defaults
             ),
         )
 

@@ -10,7 +10,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from onnxd.messages import Export, SampleHints, StageError
+from onnxd.messages import Export, SampleHints, StageError, sample_name
 from onnxd.worker import tasks
 from onnxd.worker.errors import explained
 from onnxd.worker.export import outputs
@@ -26,7 +26,6 @@ from onnxd.worker.samples.context import Context, npz_hint
 from onnxd.worker.tasks.base import Clues, Derive
 from onnxd.worker.values import Values, is_float, leaves, shape_label
 
-_MAX_ROWS = 5000
 _USUAL_LARGEST, _MAX_BATCH_NUMBERS = 64, 1 << 26
 
 
@@ -42,7 +41,7 @@ class Probing:
         self.request, self.source, self.facts = request, source, facts
         self.dimensions = Dimensions(facts, request.shapes, source.hints.sizes)
         self.notes = [*source.notes, *source.export_notes]
-        self.tuning = self.judging = 0
+        self.splits = split.Splits()
         self.clues, self._derive = first_clues(request, source, facts), derive
         self.batching = split.Batching()
         self.fixed_rows: int | None = None
@@ -116,14 +115,14 @@ class Probing:
         request, clues = self.request, self.clues
         if not request.drop.samples or not self.facts.inputs:
             return []
-        context = replace(self.context(), max_rows=_MAX_ROWS)
+        context = replace(self.context(), max_rows=split.max_rows(request.accuracy.min_samples))
         samples = tasks.load(tasks.recognize(clues).name).read_samples(context, request.preprocess)
         clues.labels, clues.has_samples = samples.labels, True
         clues.grouped = samples.is_grouped
         samples = tasks.load(tasks.recognize(clues).name).arrange(samples)
         self.batching, left_out = self._batching(samples), self._unanswered(samples, context)
         rare = split.rare_rows(self._answers(samples, context))
-        self.tuning, self.judging = split.write_splits(
+        self.splits = split.write_splits(
             samples, context, self.batching, request.accuracy.min_samples, rare, left_out
         )
         self.notes += [note for note in context.notes if note not in self.notes]
@@ -198,11 +197,12 @@ class Probing:
         return answers[:count]
 
     def real_probe(self, batch: Batch) -> Probe:
-        name, shape = self.request.drop.samples, shape_label(batch.feeds)
+        name, shape = sample_name(self.request.drop.samples or ""), shape_label(batch.feeds)
         with explained(
             "samples",
             f"The model does not run on {name} at shape {shape}",
             npz_hint(self.facts.inputs),
+            reads_samples=True,
         ):
             expected = self.run(batch.feeds)
         if any(is_float(a) and np.isnan(a).any() for a in leaves(list(expected.values()))):

@@ -9,12 +9,12 @@ import numpy as np
 
 from onnxd import runtime
 from onnxd.catalog.tasks import TASKS
-from onnxd.messages import PORTABLE, TOKENIZER, VERSION, Preprocess, Session, StageError
+from onnxd.messages import PORTABLE, TOKENIZER, VERSION, Preprocess, Session
 from onnxd.runtime.images import prepare_image
 from onnxd.runtime.methods import TaskModel
 from onnxd.runtime.text import encode
 from onnxd.worker import tasks
-from onnxd.worker.errors import brief
+from onnxd.worker.errors import reason_to_withhold
 from onnxd.worker.reference.probes import Probe, Reference, Run
 from onnxd.worker.samples import images, text
 from onnxd.worker.samples.context import Context, has_tokenizer
@@ -112,9 +112,7 @@ def serve(
         arguments, model.run = tasks.load(row.name).arguments(items, model.serving), run
         answer = getattr(model, row.method)(*copy.deepcopy(arguments))
     except Exception as error:
-        why = error.failure.message if isinstance(error, StageError) else brief(error, 200)
-        why = why.removeprefix("ValueError: ").rstrip(".")
-        context.notes.append(f"Its run.py has no {row.method}(): {why}.")
+        context.notes.append(f"Its run.py has no {row.method}(): {reason_to_withhold(error)}.")
         Path(VERSION, TOKENIZER).unlink(missing_ok=True)
         reference.served.clear()
         return {}

@@ -6,8 +6,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from onnxd import messages
-from onnxd.messages import Failure, StageError, wire
-from onnxd.worker.errors import blames_disk, brief
+from onnxd.messages import Failure, StageError, own_fault, wire
+from onnxd.worker.errors import blames_disk
 
 # Named, not imported: a provider's own environment cannot import the graph tools.
 HANDLERS: dict[type, str] = {
@@ -33,8 +33,7 @@ def handle(path: Path, answer: Path) -> bool:
         outcome = pkgutil.resolve_name(f"onnxd.worker.{HANDLERS[type(request)]}")(request)
     except Exception as error:
         traceback.print_exc()
-        unexpected = Failure("unexpected", brief(error), "The log has the details.")
-        failure = error.failure if isinstance(error, StageError) else unexpected
+        failure = error.failure if isinstance(error, StageError) else own_fault(error, "The log")
         outcome = replace(failure, blames_disk=blames_disk(error))
     wire.write(answer, outcome)
     return not isinstance(outcome, Failure)

@@ -17,18 +17,16 @@ from onnxd.worker.graph.protos import LARGE, all_nodes
 
 
 def save_optimized(
-    model: Runnable, saved: Bundle, anywhere: bool = False
+    model: Runnable, saved: Bundle, unchanged: bool = False
 ) -> tuple[Session, Counter[str]]:
     """Return the settings that run `saved`, and its operators.
 
-    One that must run `anywhere` is not tied to this processor.
+    With `unchanged`, the runtime optimizes it only to tell its operators, and `saved` is a copy.
     """
-    shutil.rmtree(saved.folder, ignore_errors=True)
-    Path(saved.folder).mkdir(parents=True)
+    _clear(saved)
     session, nodes = model.session, list[onnx.NodeProto]()
     if saved.generates:  # Optimized, each graph would hold its own widened copy of the weights.
-        for file in model.bundle.files():
-            shutil.copyfile(file, Path(saved.folder, file.name))
+        _copy(model.bundle, saved)
         graphs = (onnx.load(path, load_external_data=False).graph for path in saved.paths[:-1])
         return session, Counter(node.op_type for graph in graphs for node in graph.node)
     for graph, target in zip(model.bundle.paths, saved.paths, strict=True):
@@ -43,22 +41,35 @@ def save_optimized(
             config["session.optimized_model_external_initializers_min_size_in_bytes"] = "1024"
         sessions.open_model(graph, replace(session, config=session.config | config), options)
         nodes += all_nodes(onnx.load(target, load_external_data=False).graph)
+    operators = Counter(node.op_type for node in nodes)
+    if unchanged:
+        _copy(model.bundle, saved)
+        return session, operators
     built_in = _requirements(nodes) if session.provider == runtime.CPU else {}
-    if built_in and anywhere:  # The layout for this processor is then left to each load.
-        extended = replace(model, session=replace(session, optimization="extended"))
-        return session, save_optimized(extended, saved)[1]
     features = session.requires.get("cpu_features", {}) | built_in.get("cpu_features", {})
     requires = session.requires | built_in | ({"cpu_features": features} if features else {})
-    operators = Counter(node.op_type for node in nodes)
     return replace(session, optimization="disabled", requires=requires), operators
 
 
+def _clear(bundle: Bundle) -> None:
+    shutil.rmtree(bundle.folder, ignore_errors=True)
+    Path(bundle.folder).mkdir(parents=True)
+
+
+def _copy(bundle: Bundle, target: Bundle) -> None:
+    _clear(target)
+    for file in bundle.files():
+        shutil.copyfile(file, Path(target.folder, file.name))
+
+
 def save_ort(model: Runnable) -> None:
+    # The level "all" would tie it to this processor.
+    is_optimized = model.session.optimization == "disabled" or model.bundle.generates
+    session = replace(model.session, optimization="disabled" if is_optimized else "extended")
     for target in model.bundle.in_ort_format().paths:
         options = ort.SessionOptions()
         options.optimized_model_filepath = str(target)
         options.add_session_config_entry("session.save_model_format", "ORT")
-        session = replace(model.session, optimization="disabled")
         sessions.open_model(target.with_suffix(".onnx"), session, options)
 
 

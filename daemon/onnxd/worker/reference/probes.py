@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from onnxd.messages import QUANTIZED_TOLERANCE, WORK
+from onnxd.messages import QUANTIZED_TOLERANCE, WORK, private
 from onnxd.worker import values
 from onnxd.worker.errors import brief
 from onnxd.worker.reference.rows import paired
@@ -108,7 +108,8 @@ class Reference:
         try:
             actual = run(probe.feeds)
         except Exception as error:
-            raise MismatchError(f"it does not run {where}: {brief(error, 250)}") from error
+            cause = private(brief(error, 250)) if probe.real else brief(error, 250)
+            raise MismatchError(f"it does not run {where}: {cause}") from error
         rules = self.rules
         if tolerance == QUANTIZED_TOLERANCE and rules.settings.get("unordered"):
             rules = replace(rules, random=[*rules.random, *rules.rows, *rules.settings["outputs"]])

@@ -1,32 +1,22 @@
 """Samples in an .npz: one array per input, rows first, and optionally `labels`."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from onnxd.messages import StageError
-from onnxd.worker.errors import explained
+from onnxd.messages import StageError, private
+from onnxd.worker.samples import npz, tables
 from onnxd.worker.samples.batches import Samples
 from onnxd.worker.samples.context import Context
 from onnxd.worker.samples.labels import COLUMNS, read_labels
 from onnxd.worker.values import Values, nan_rows
 
 
-def load_arrays(path: Path, name: str) -> Values:
-    hint = "Write it with numpy.savez(path, input_name=array), from plain arrays, not objects."
-    with (
-        explained("samples", f"{name} is not an .npz of plain arrays", hint),
-        path.open("rb") as file,
-        np.lib.npyio.NpzFile(file) as archive,
-    ):
-        return dict(archive)
-
-
 def read_arrays(path: Path, context: Context) -> Samples:
-    arrays = load_arrays(path, context.name)
+    arrays = npz.open_arrays(path)
     spare = [name for name in arrays if name not in (port.name for port in context.inputs)]
     needed = len(context.inputs) - len(context.defaults)
 
@@ -34,7 +24,35 @@ def read_arrays(path: Path, context: Context) -> Samples:
         found = (name for name in names if name in spare and len(arrays) > needed)
         return next(map(arrays.pop, found), None)
 
-    return from_arrays(arrays, context, take(COLUMNS), take(("groups", "query_id", "qid")))
+    labels, groups = take(COLUMNS), take(("groups", "query_id", "qid"))
+    count, rows = _rows_to_read(arrays, context, labels, groups)
+
+    def thin(array: Any) -> Any:
+        return array[rows] if len(rows) < count and np.shape(array)[:1] == (count,) else array
+
+    arrays = {name: thin(array) for name, array in arrays.items()}
+    return from_arrays(arrays, context, thin(labels), thin(groups))
+
+
+def _rows_to_read(
+    arrays: Values, context: Context, labels: Any, groups: Any
+) -> tuple[int, Sequence[int]]:
+    """How many rows there are, and those to read: all of a small file, a draw from a large one."""
+    shapes = {port.name: port.shape for port in context.inputs}
+    batches = [a for name, a in arrays.items() if a.ndim and a.shape != shapes.get(name)]
+    count = min(map(len, batches), default=0)
+    size = sum(array.nbytes for array in batches)
+    if not context.max_rows or not count or size <= npz.MAX_LOADED_BYTES:
+        return count, range(count)
+    is_class = np.shape(labels) in ((count,), (count, 1)) and labels.dtype.kind != "f"
+
+    def key(row: int) -> tuple[bytes, Hashable]:
+        if np.shape(groups) == (count,):
+            return groups[row].tobytes(), None
+        return row.to_bytes(8, "little"), labels[row].tobytes() if is_class else None
+
+    limit = max(context.max_rows // 2, npz.MAX_LOADED_BYTES * count // size)
+    return count, tables.thinned(range(count), limit, key)
 
 
 def from_arrays(arrays: Values, context: Context, labels: Any, groups: Any) -> Samples:
@@ -44,7 +62,7 @@ def from_arrays(arrays: Values, context: Context, labels: Any, groups: Any) -> S
     if len(arrays) == len(ports) == 1:  # There is only one thing that it can mean.
         arrays = dict(zip(ports, arrays.values(), strict=True))
     if absent := [name for name in ports if name not in arrays]:
-        found = ", ".join(f"{name} {list(array.shape)}" for name, array in arrays.items())
+        found = ", ".join(f"{private(name)} {list(a.shape)}" for name, a in arrays.items())
         message = f"{context.name} lacks {', '.join(absent)}; it holds {found or 'nothing'}."
         raise StageError("samples", message, context.npz_hint())
 
@@ -84,9 +102,9 @@ def from_arrays(arrays: Values, context: Context, labels: Any, groups: Any) -> S
         return {name: picked.get(name, arrays[name]) for name in ports}
 
     labels = None if isinstance(labels, np.ndarray) and not labels.ndim else labels
-    for what, own in (("labels", labels if context.classes else None), ("groups", groups)):
-        if own is not None and len(own) != count:
-            message = f"{context.name} has {len(own)} {what} for {count} samples."
+    for what, column in (("labels", labels if context.classes else None), ("groups", groups)):
+        if column is not None and len(column) != count:
+            message = f"{context.name} has {len(column)} {what} for {count} samples."
             raise StageError("samples", message, "Give one for each sample, or none.")
     identities = [
         hashlib.sha256(b"".join(arrays[name][row].tobytes() for name in rowed)).digest()

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from onnxd.messages import SNAPSHOT, WORK, Port, asset_name
+from onnxd.messages import SNAPSHOT, WORK, Port, asset_name, sample_name
 from onnxd.worker.errors import explained
 
 ASSETS = Path(WORK, "assets")
@@ -19,6 +19,11 @@ def gather_assets(assets: Sequence[str]) -> None:
     for asset in assets:
         (target := ASSETS / asset_name(asset)).parent.mkdir(exist_ok=True)
         shutil.copyfile(Path(SNAPSHOT, asset), target)
+
+
+def file_name(path: Path) -> str:
+    """How a message names a file of samples."""
+    return sample_name(path.relative_to(SNAPSHOT))
 
 
 def has_tokenizer() -> bool:
@@ -48,7 +53,8 @@ def npz_hint(inputs: Sequence[Port]) -> str:
 
 @dataclass
 class Context:
-    name: str
+    # Of the samples, in the snapshot.
+    path: str
     inputs: Sequence[Port]
     classes: int | None
     # For images, the preprocessing that the architecture was trained with, if it is known.
@@ -62,6 +68,10 @@ class Context:
     notes: list[str] = field(default_factory=list)
     # What fills each optional input that the samples lack.
     defaults: dict[str, int] = field(default_factory=dict)
+
+    @property
+    def name(self) -> str:
+        return sample_name(self.path)
 
     def npz_hint(self) -> str:
         return npz_hint(self.inputs)

@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from onnxd.messages import SNAPSHOT, Preprocess, StageError
+from onnxd.messages import Preprocess, StageError
 from onnxd.runtime.images import open_image, prepare_image
 from onnxd.worker.errors import explained
 from onnxd.worker.samples.batches import Samples
-from onnxd.worker.samples.context import ASSETS, Context
+from onnxd.worker.samples.context import ASSETS, Context, file_name
 from onnxd.worker.samples.labels import read_labels
 from onnxd.worker.values import Values
 
@@ -21,8 +21,8 @@ SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff", ".gif", "
 
 @contextlib.contextmanager
 def _reading(path: Path) -> Iterator[None]:
-    name = path.relative_to(SNAPSHOT)
-    with explained("samples", f"{name} cannot be read as an image", "Replace or remove it."):
+    problem = f"{file_name(path)} cannot be read as an image"
+    with explained("samples", problem, "Replace or remove it.", reads_samples=True):
         yield
 
 

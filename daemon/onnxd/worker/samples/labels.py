@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from onnxd.messages import private
 from onnxd.worker.errors import listed
 from onnxd.worker.samples.context import Context, model_config
 from onnxd.worker.values import Array
@@ -78,7 +79,7 @@ def read_labels(given: Sequence[Any] | Array, context: Context) -> Array | None:
 
     rows = [[] if str(label) in ("None", "nan") else parts(label) for label in given]
     if unknown := sorted({str(own) for row in rows for own in row if plain(own) not in indices}):
-        names = listed([*map(repr, unknown)], 3)
+        names = private(listed([*map(repr, unknown)], 3))
         context.notes.append(
             f"The labels were ignored, as the model has no class {names}: "
             f"use its label names, or indices below {context.classes}."

@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from onnxd.messages import SNAPSHOT, StageError
+from onnxd.messages import StageError, private
 from onnxd.worker.errors import listed
 from onnxd.worker.samples import arrays, labels, tables
 from onnxd.worker.samples.batches import Samples
-from onnxd.worker.samples.context import Context
+from onnxd.worker.samples.context import Context, file_name
 from onnxd.worker.values import Array
 
 _TARGET = re.compile(r"(label|target)s?([-_ :.].+|\d+)?")
@@ -79,7 +79,7 @@ def _table(path: Path, count: int) -> tuple[list[str], Iterator[tuple[int, list[
         return is_split and named >= count and not cells[0].startswith("sep=")
 
     if not (found := tables.table(path, is_header)):
-        message = f"{path.relative_to(SNAPSHOT)} has no line with the model's {count} features."
+        message = f"{file_name(path)} has no line with the model's {count} features."
         raise StageError("samples", message, "Give each feature a column, in the model's order.")
     header, rows = found
     is_counting = [own for own in header if own] == [*map(str, range(sum(map(bool, header))))]
@@ -107,16 +107,21 @@ def _columns(path: Path, header: list[str], context: Context, count: int) -> tup
         if len(features) > count:
             features = [index for index in features if not _MAYBE_TARGET.fullmatch(header[index])]
         if len(features) != count or len(inputs) > 1:
-            last = listed([repr(header[index]) for index in features[-3:]])
+            last = private(listed([repr(header[index]) for index in features[-3:]]))
             problem = f"has {len(features)} features, ending in {last}; the model takes {count}"
             hint = 'Name a target\'s column "target", or "target_…", and remove the others.'
             if len(inputs) > 1:
                 hint = f"Name a column after each input. Or: {context.npz_hint()}"
-            raise StageError("samples", f"{path.relative_to(SNAPSHOT)} {problem}.", hint)
+            raise StageError("samples", f"{file_name(path)} {problem}.", hint)
     others = (index for index in range(len(header)) if index not in features)
     targets = targets or [index for index in others if _MAYBE_TARGET.fullmatch(header[index])]
-    fed, aims = (listed([header[index] for index in own], 4) for own in (features, targets))
-    context.notes.append(f"The features are the columns {fed}; the targets, {aims or 'none'}.")
+
+    def named(columns: list[int]) -> str:
+        return private(listed([header[index] for index in columns], 4)) if columns else "none"
+
+    context.notes.append(
+        f"The features are the columns {named(features)}; the targets, {named(targets)}."
+    )
     return features, targets
 
 
@@ -142,7 +147,9 @@ def _cell(path: Path, line: int, column: str, cell: Any) -> float:
     try:
         return _number(cell)
     except ValueError:
-        problem = f'has {str(cell)[:40]!r} under "{column}", which is no plain number'
+        problem = (
+            f"has {private(repr(str(cell)[:40]))} under {private(column)}, which is no plain number"
+        )
         hint = "Write the numbers that the model takes, with a point for decimals and no commas."
         raise tables.refuse(path, line, problem, hint) from None
 

@@ -17,6 +17,7 @@ from onnxd.worker.values import Values
 
 MAX_SAMPLES = 2000
 REAL_PROBES = 3
+_MAX_ROWS = 5000
 _MAX_TUNING = 128
 _MAX_RARE = 500
 _MAX_PASSAGES = 50
@@ -31,6 +32,27 @@ class Batching:
     fixed: int | None = None
     largest: int = 4
     wide: bool = False
+
+
+@dataclass(frozen=True)
+class Splits:
+    """The batches that tune candidates and those that judge them, as the numbers of samples."""
+
+    tune: Sequence[list[int]] = ()
+    judge: Sequence[list[int]] = ()
+
+    @property
+    def tune_samples(self) -> int:
+        return _count(self.tune)
+
+    @property
+    def judge_samples(self) -> int:
+        return _count(self.judge)
+
+
+def max_rows(min_samples: int) -> int:
+    """About how many rows of a long file are read. Repeated rows are then left out."""
+    return max(_MAX_ROWS, 5 * min_samples)
 
 
 def rare_rows(answers: Sequence[Hashable]) -> set[int]:
@@ -48,8 +70,8 @@ def write_splits(
     min_samples: int,
     rare: Collection[int] = (),
     left_out: Collection[int] = (),
-) -> tuple[int, int]:
-    """Return how many samples tune and judge. The `rare` ones all judge, and do so first."""
+) -> Splits:
+    """The `rare` samples all judge, and do so first."""
     # A copy of a sample is no more evidence, and could fall on both sides of the split.
     distinct = list({identity: row for row, identity in enumerate(samples.identities)}.values())
     if repeats := len(samples.identities) - len(distinct):
@@ -93,7 +115,7 @@ def write_splits(
     if not splits["judge"]:
         message = f"{context.name} holds {total} samples, less than one batch of {fixed or 1}."
         raise StageError("samples", message, "Add samples, or remove the file.")
-    return _count(splits["tune"]), _count(splits["judge"])
+    return Splits(splits["tune"], splits["judge"])
 
 
 def batch_of(samples: Samples, rows: list[int], context: Context) -> Batch:

@@ -10,12 +10,15 @@ from collections.abc import Callable, Hashable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
-from onnxd.messages import SNAPSHOT, StageError
+from onnxd.messages import StageError
+from onnxd.worker.samples.context import file_name
 
 T = TypeVar("T")
 Record = dict[str, Any]
 Lines = Iterator[tuple[int, str]]
 SUFFIXES = (".tsv", ".csv", ".jsonl")
+# By ending, in the order in which they are tried.
+_DELIMITERS = {".csv": ",;\t|", ".tsv": "\t,;|", ".txt": ",;\t| "}
 _NOT_TEXT = re.compile("[\0\udc80-\udcff]")
 _QUOTED = re.compile(r'"([^"]|"")*+"')
 _OPENED = re.compile(r'(^|\t)"([^"]|"")*+$')
@@ -25,7 +28,7 @@ _KEPT_OF_EACH, _MAX_LABELS = 50, 100
 
 
 def refuse(path: Path, line: int, problem: str, hint: str) -> StageError:
-    return StageError("samples", f"{path.relative_to(SNAPSHOT)}, line {line}, {problem}.", hint)
+    return StageError("samples", f"{file_name(path)}, line {line}, {problem}.", hint)
 
 
 def lines(path: Path) -> Lines:
@@ -57,7 +60,7 @@ def table(
     csv.field_size_limit(_MAX_CELL)
     rest = lines(path)
     for _, line in itertools.islice(rest, _HEADER_LINES):
-        for delimiter in "\t,;|" if path.suffix.lower() == ".tsv" else ",;\t|":
+        for delimiter in _DELIMITERS[path.suffix.lower()]:
             (cells,) = csv.reader([line], delimiter=delimiter, skipinitialspace=True)
             if is_header(header := [cell.strip().lower() for cell in cells]):
                 is_tsv = delimiter == "\t"

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from onnxd.messages import SNAPSHOT, StageError
+from onnxd.messages import StageError, private
 from onnxd.worker.samples import labels, tables
+from onnxd.worker.samples.context import file_name
 from onnxd.worker.samples.tables import Record
 
 _TEXT = ("text", "sentence", "review", "content", "document", "prompt", "comment", "tweet", "input")
@@ -41,7 +42,7 @@ def read_rows(path: Path, names: Sequence[str] = ()) -> Iterator[Row]:
             yield Row(("\n".join(own["content"] for own in chat),), chat=chat)
         for record in () if chat else _by_passage(whole):
             if not (columns := _text_columns(tuple(record))):
-                problem = f"has no text column among {', '.join(record)}"
+                problem = f"has no text column among {private(', '.join(record))}"
                 raise tables.refuse(path, line, problem, 'Name the column "text".')
             if odd := [own for own in columns if isinstance(record[own], list | dict)]:
                 problem = f'has a list or an object as its "{odd[0]}"'
@@ -66,7 +67,7 @@ def _records(path: Path) -> Iterator[tuple[int, Record]]:
         return tables.json_records(path)
     if not (found := tables.table(path, lambda cells: _text_columns(tuple(cells)))):
         first = next((line for _, line in tables.lines(path) if line.strip()), "")[:80]
-        message = f"{path.relative_to(SNAPSHOT)} has no text column; it starts with {first!r}."
+        message = f"{file_name(path)} has no text column; it starts with {private(repr(first))}."
         raise StageError("samples", message, _HINT)
     header, blank = found[0], dict.fromkeys(found[0], "")
     return ((line, blank | dict(zip(header, cells, strict=False))) for line, cells in found[1])

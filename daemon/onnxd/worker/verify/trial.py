@@ -26,7 +26,7 @@ def trial(request: Trial) -> Tried:
         gpu = sessions.gpu_of(session) if provider_of(session).on_gpu else None
         free = gpu.free_bytes() if gpu else 0
         if bundle != request.model.bundle:
-            session, operators = save_optimized(request.model, bundle, request.anywhere)
+            session, operators = save_optimized(request.model, bundle, request.unchanged)
         loaded = Loaded(Runnable(bundle, session), task, options=sessions.recording_placement())
         model, startup = loaded.model, loaded.first_run(reference.probes[0].feeds)
     fused = sum(n for kind, n in (operators or {}).items() if kind.endswith("Attention"))

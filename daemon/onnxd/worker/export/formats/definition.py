@@ -48,12 +48,15 @@ class Script:
             raise StageError(
                 "definition", f"{self.name} has no {function}().", f"Define {TEMPLATE}."
             )
-        with self._running(f"failed in {function}()"):
+        with self._running(f"failed in {function}()", reads_data=function == "train_and_export"):
             return getattr(self.module, function)(*arguments)
 
     @contextlib.contextmanager
-    def _running(self, what: str, advice: str = "") -> Iterator[None]:
+    def _running(self, what: str, advice: str = "", reads_data: bool = False) -> Iterator[None]:
         hint = f"Correct the script; the log has its output and the traceback.{advice}"
         # Scripts open the files beside them by relative paths.
-        with explained("script", f"{self.name} {what}", hint), contextlib.chdir(self.folder):
+        with (
+            explained("script", f"{self.name} {what}", hint, reads_data),
+            contextlib.chdir(self.folder),
+        ):
             yield

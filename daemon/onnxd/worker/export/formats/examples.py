@@ -11,8 +11,8 @@ import torch
 
 from onnxd.messages import SNAPSHOT, Export, StageError
 from onnxd.worker.export.formats.definition import Script
-from onnxd.worker.samples.arrays import load_arrays
 from onnxd.worker.samples.labels import COLUMNS
+from onnxd.worker.samples.npz import open_arrays
 
 _PHOTO = (480, 640)
 
@@ -64,8 +64,8 @@ def example_inputs(
             return named(module, (), given) if takes_keywords else named(module, (given,), {})
         return named(module, tuple(given) if isinstance(given, tuple | list) else (given,), {})
     samples = request.drop.samples
-    if samples and samples.endswith(".npz"):
-        arrays = load_arrays(Path(SNAPSHOT, samples), samples)
+    if samples and samples.lower().endswith(".npz"):
+        arrays = open_arrays(Path(SNAPSHOT, samples))
         arrays.pop("labels", None)
         if len(arrays) > len(takes := parameter_names(module)):
             arrays = {
@@ -85,7 +85,9 @@ def example_inputs(
         first = next(leaves, module)
         indexed = getattr(first, "original_name", type(first).__name__) == "Embedding"
         make: Any = functools.partial(torch.ones, dtype=torch.int64) if indexed else torch.randn
-        return _from_mapping(module, {name: make(own.opt) for name, own in request.shapes.items()})
+        return _from_mapping(
+            module, {name: make(shape.opt) for name, shape in request.shapes.items()}
+        )
     if image:
         size = request.preprocess.crop or request.preprocess.resize or image[1:]
         if is_detector(module):  # Its answer is a list, with an entry for each image.

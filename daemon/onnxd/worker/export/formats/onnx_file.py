@@ -44,25 +44,32 @@ class OnnxFile(Source):
             }
         )
         self.external = self._external_files(model)
-        if request.custom_ops:
-            require_trust(request.code, f"The operator library {request.custom_ops}")
-            folder = Path(SNAPSHOT, request.drop.options or request.drop.source).parent
-            library = folder / request.custom_ops
-            if not library.is_file() or not library.resolve().is_relative_to(
-                Path(SNAPSHOT).resolve()
-            ):
-                message = f"custom_ops names {request.custom_ops}, which is not in the drop."
-                raise StageError("missing-part", message, "Put it beside the options file.")
-            hint = "Build it for this machine, against the ONNX Runtime that `onnxd doctor` names."
-            with explained("custom-operator", f"{request.custom_ops} does not load", hint):
-                ort.SessionOptions().register_custom_ops_library(str(library.absolute()))
-            self.hints.libraries = (str(library),)
+        if request.custom_ops and self._needs_library():
+            self.hints.libraries = (self._load_library(request, request.custom_ops),)
         names = [value.name for value in model.graph.input]
         if any(re.search(r"(?i)past_?key|^past[_.]|cache", name) for name in names):
             self.hints.kv_cache = True
         self._read_metadata({entry.key: entry.value for entry in model.metadata_props})
         self._written: Run | None = None
         self._source: Run | None = None
+
+    def _needs_library(self) -> bool:
+        try:
+            sessions.open_plain(self.path)
+        except Exception as error:
+            return bool(self.foreign) or "registered" in str(error)
+        return False
+
+    def _load_library(self, request: Export, name: str) -> str:
+        require_trust(request.code, f"The operator library {name}")
+        library = Path(SNAPSHOT, request.drop.options or request.drop.source).parent / name
+        if not library.is_file() or not library.resolve().is_relative_to(Path(SNAPSHOT).resolve()):
+            message = f"custom_ops names {name}, which is not in the drop."
+            raise StageError("missing-part", message, "Put it beside the options file.")
+        hint = "Build it for this machine, against the ONNX Runtime that `onnxd doctor` names."
+        with explained("custom-operator", f"{name} does not load", hint):
+            ort.SessionOptions().register_custom_ops_library(str(library.absolute()))
+        return str(library)
 
     def _read_metadata(self, metadata: dict[str, str]) -> None:
         """As Ultralytics writes it: Python's literals, under these keys."""
@@ -204,8 +211,8 @@ class OnnxFile(Source):
                 "custom-operator",
                 f"{self.name} uses operators that the runtime does not have: "
                 f"{listed(self.foreign)}.",
-                'Drop their library with it and set custom_ops = "libNAME.so" in the options file, '
-                "or export the model with standard operators.",
+                "Export the model with standard operators. Or drop their library with it, and set "
+                'custom_ops = "libNAME.so" in the options file; that needs security.libraries.',
             )
         if locale := re.search(r"locale with name:? ?([\w.@-]+?):", first):
             return StageError(

@@ -1,0 +1,80 @@
+"""Find the files around a drop that look meant for onnxd, and that no drop has taken."""
+
+import difflib
+import functools
+import posixpath
+import re
+from collections.abc import Collection, Iterator
+
+from onnxd.inbox.listing import Listing
+from onnxd.inbox.parts import model_stem
+from onnxd.messages import Drop, private
+
+_DATA_OR_SETTINGS = re.compile(
+    r"(?i)\.(np[yz]|csv|tsv|txt|jsonl?|xlsx?|ods|parquet|feather|arrow|toml|ya?ml|ini|cfg|conf)\b"
+)
+_ONLY_FOR_ONNXD = re.compile(r"(?i)onnxd\b.*|.*\.npz|(?!pyproject\.).*\.toml(\.txt)?")
+_MIN_LIKENESS = 0.85
+_MAX_NAMED = 20
+
+
+@functools.lru_cache(maxsize=20_000)
+def _looks_like_a_part(name: str) -> bool:
+    if name.endswith(".py") or (model_stem(name) and not name.endswith((".zip", ".gz", ".tar"))):
+        return False
+    words = re.findall(r"[a-z]+", name.lower())
+    says_samples = bool(difflib.get_close_matches("samples", words, 1, _MIN_LIKENESS))
+    return says_samples or bool(_ONLY_FOR_ONNXD.fullmatch(name))
+
+
+def _first_word(name: str) -> str:
+    return name.partition(".")[0].casefold()
+
+
+class Leftovers:
+    def __init__(self, listing: Listing, taken: Collection[str]) -> None:
+        self._listing, self._taken = listing, set(taken)
+        for folder in {posixpath.dirname(path) for path in taken}:
+            while folder:
+                self._taken.add(folder)
+                folder = posixpath.dirname(folder)
+        self._in = functools.cache(self._candidates)
+
+    def _candidates(self, folder: str) -> list[str]:
+        return [
+            name
+            for name in sorted(self._listing.entries(folder))
+            if posixpath.join(folder, name) not in self._taken
+            if _looks_like_a_part(name) or _DATA_OR_SETTINGS.search(name)
+        ]
+
+    def around(self, drop: Drop) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(self._around(drop)))[:_MAX_NAMED]
+
+    def _around(self, drop: Drop) -> Iterator[str]:
+        top, is_inside, _ = drop.source.partition("/")
+        stems = {_first_word(top), _first_word(posixpath.basename(drop.source))}
+        # In the inbox itself, a name such as other.npz is for a model that has yet to come.
+        for name in self._in(""):
+            named_after = re.sub(r"[-_ ]samples?$", "", _first_word(name))
+            if named_after in (_first_word(top), "samples", "sample", "onnxd"):
+                yield name
+        if not is_inside and drop.kind != "pretrained":
+            return
+        beside = drop.source if drop.kind == "pretrained" else posixpath.dirname(drop.source)
+        for folder in (top, beside):
+            for name in self._in(folder):
+                if _looks_like_a_part(name) or _first_word(name) in stems:
+                    yield f"{folder}/{name}"
+
+
+def note(drop: Drop, path: str) -> str:
+    """The note of a version. A name that is not onnxd's or the model's may tell of a person."""
+    folder, name = posixpath.split(path)
+    usual = {"samples", "sample", "onnxd", *map(_first_word, drop.source.split("/"))}
+    if _first_word(name) not in usual or name.count(".") > 2:
+        path = posixpath.join(folder, private(name))
+    return (
+        f"{path} was not used. A model takes one set of samples and one options file, by the "
+        "names under Samples and Options in docs/drops.md."
+    )

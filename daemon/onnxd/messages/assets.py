@@ -1,0 +1,39 @@
+"""The files beside a model that a loader reads, which are the only ones that a version copies."""
+
+import re
+from pathlib import Path
+
+ADAPTER_CONFIG = "adapter_config.json"
+MODEL_CONFIG = "config.json"
+# The modules of sentence-transformers, and the files in each.
+MODULE_FOLDER = re.compile(r"\d+_(Pooling|Dense|Normalize)")
+MODULE_FILES = frozenset([MODEL_CONFIG, "model.safetensors"])
+
+_SETTINGS = """
+    config.json generation_config.json preprocessor_config.json processor_config.json
+    video_preprocessor_config.json chat_template.jinja chat_template.json
+    modules.json config_sentence_transformers.json sentence_bert_config.json
+    sentence_roberta_config.json sentence_distilbert_config.json sentence_camembert_config.json
+    sentence_albert_config.json sentence_xlm-roberta_config.json sentence_xlnet_config.json
+"""
+_TOKENIZER_FILES = """
+    tokenizer.json tokenizer_config.json special_tokens_map.json added_tokens.json normalizer.json
+    vocab.txt vocab.json merges.txt bpe.codes dict.txt emoji.json entity_vocab.json byte_maps.json
+    tokenizer.model spiece.model sentencepiece.model sentencepiece.bpe.model spm.model
+    spm_char.model source.spm target.spm target_vocab.json vocab-src.json vocab-tgt.json
+    prophetnet.tokenizer word_pronunciation.json word_shape.json tekken.json tiktoken.model
+    qwen.tiktoken cl100k_base.tiktoken o200k_base.tiktoken
+"""
+ASSET_NAMES = frozenset([*_SETTINGS.split(), *_TOKENIZER_FILES.split()])
+
+
+def asset_name(path: str | Path) -> Path:
+    """Where it goes in a version. The modules of sentence-transformers keep their folders."""
+    folder, name = Path(path).parent.name, Path(path).name
+    return Path(folder, name) if MODULE_FOLDER.fullmatch(folder) else Path(name)
+
+
+def is_model_config(config: object) -> bool:
+    """Whether a config.json is that of a Hugging Face or timm model, and not a trainer's."""
+    keys = {"model_type", "architectures", "pretrained_cfg"}
+    return isinstance(config, dict) and not keys.isdisjoint(config)

@@ -1,0 +1,134 @@
+"""Decide which versions `latest` may name. docs/versions.md states these rules.
+
+A version is weighed against every earlier one that is fit to be served. An earlier checkpoint may
+be built after a later one, so a new version is also a rival to those that follow it.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from onnxd.catalog.metrics import METRICS
+from onnxd.messages import Change, LabelScores, Manifest
+from onnxd.outbox.publish import ModelFolder
+from onnxd.store.history import Rivals, Version
+from onnxd.store.queue import Demotion
+from onnxd.versions.regression import MIN_SPEED_RATIO, accuracy_against, is_less_accurate
+
+Scores = Mapping[str, LabelScores]
+# Inputs that a method takes as they are, and that need nothing of the drop but its graph.
+_RAW_INPUTS = ("rows", "ids")
+
+
+@dataclass(frozen=True)
+class _Loss:
+    provider: str
+    text: str
+    harms_quality: bool
+    is_less_accurate: bool = False
+
+
+def weigh(
+    manifest: Manifest, scores: Scores, rivals: Rivals, previous: Manifest | None
+) -> Manifest:
+    """Add to a new version's `changes` what running it beside `previous` cannot show."""
+    changes = {change.provider: change for change in manifest.changes}
+    losses = list(_lacks(manifest, previous)) if previous else []
+    unflagged = {
+        provider: values
+        for provider, values in scores.items()
+        if provider not in changes or not changes[provider].is_less_accurate
+    }
+    losses += _accuracy_losses(unflagged, rivals.earlier)
+    for loss in losses:
+        version = previous.version if previous else rivals.earlier[-1].number
+        change = changes.get(loss.provider, Change(loss.provider, version, loss.text))
+        changes[loss.provider] = replace(
+            change,
+            regression=" and ".join(filter(None, (change.regression, loss.text))),
+            is_less_accurate=int(change.is_less_accurate or loss.is_less_accurate),
+        )
+    harms = [loss.harms_quality for loss in losses]
+    harms += [bool(change.is_less_accurate) for change in manifest.changes if change.regression]
+    return replace(manifest, changes=tuple(changes.values()), held=_is_held(manifest, harms))
+
+
+def demotions(
+    manifest: Manifest, scores: Scores, rivals: Rivals, outbox: ModelFolder
+) -> Iterator[Demotion]:
+    """The later versions that would have been regressions, had this one been built first."""
+    if manifest.held:
+        return
+    new = Version(manifest.job.id, manifest.version, scores, is_pruned=False)
+    for version in rivals.later:
+        if not (later := outbox.manifest(version.number)):
+            continue
+        losses = [*_lacks(later, manifest), *_speed_losses(later, manifest)]
+        losses += _accuracy_losses(version.scores, [new])
+        if losses:
+            text = "; ".join(f"{loss.provider}: {loss.text}" for loss in losses)
+            harms = [loss.harms_quality for loss in losses]
+            yield Demotion(version.job_id, text, _is_held(later, harms))
+
+
+def _is_held(manifest: Manifest, harms_quality: Sequence[bool]) -> bool:
+    """`harms_quality` has an entry for each of the version's losses."""
+    match manifest.options["on_regression"]:
+        case "hold-quality":
+            return any(harms_quality)
+        case "hold":
+            return bool(harms_quality)
+    return False
+
+
+def _accuracy_losses(scores: Scores, earlier: Sequence[Version]) -> Iterator[_Loss]:
+    """Against any earlier version, so that a decline in small steps is caught too."""
+    for provider, new in scores.items():
+        better = {
+            version.number: old
+            for version in earlier
+            if (old := version.scores.get(provider))
+            and (old.metric, old.samples_digest) == (new.metric, new.samples_digest)
+            and is_less_accurate(new, old)
+        }
+        if better:
+            pick = max if METRICS[new.metric].higher_is_better else min
+            best = pick(better, key=lambda number: better[number].mean)
+            text = accuracy_against(new, better[best], best)
+            yield _Loss(provider, text, harms_quality=True, is_less_accurate=True)
+
+
+def _lacks(new: Manifest, old: Manifest) -> Iterator[_Loss]:
+    first, where = new.preference[0], f"version {old.version}"
+    if new.evidence == "none" and old.evidence != "none":
+        text = f"it gives one answer to everything, where {where} does not"
+        yield _Loss(first, text, harms_quality=True)
+    if method := _lost_method(new, old):
+        yield _Loss(first, f"it has no {method}, which {where} has", harms_quality=True)
+    for provider in dict.fromkeys(result.provider for result in new.results):
+        if provider in old.artifacts and provider not in new.artifacts:
+            yield _Loss(provider, f"no artifact, where {where} has one", harms_quality=False)
+
+
+def _lost_method(new: Manifest, old: Manifest) -> str | None:
+    before, now = (manifest.task.serving if manifest.task else {} for manifest in (old, new))
+    if not (method := before.get("method")):
+        return None
+    if now.get("method") != method:
+        return f"{method}()"
+    if before["input"] not in (*_RAW_INPUTS, now["input"]):
+        return f"{method}() for {before['input']} input"
+    if before.get("chat_template") and not now.get("chat_template"):
+        return f"{method}() for chats"
+    return None
+
+
+def _speed_losses(later: Manifest, earlier: Manifest) -> Iterator[_Loss]:
+    """The two never ran side by side, but each may have been timed against the same third."""
+    timed = {(c.provider, c.previous_version): c for c in earlier.changes}
+    for change in later.changes:
+        other = timed.get((change.provider, change.previous_version))
+        if not (other and other.speed and other.speed_low and change.speed and change.speed_high):
+            continue
+        if change.speed_high / other.speed_low < MIN_SPEED_RATIO:
+            text = f"{change.speed / other.speed:.2f}× the speed of version {earlier.version}"
+            yield _Loss(change.provider, text, harms_quality=False)
