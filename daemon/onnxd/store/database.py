@@ -4,11 +4,12 @@ import contextlib
 import sqlite3
 from pathlib import Path
 
-from sqlalchemy import Connection, Engine, QueuePool, StaticPool, create_engine, event
+from sqlalchemy import Connection, Engine, QueuePool, create_engine, event
 
+from onnxd.store.migrating import MigrationError, migrate
 from onnxd.store.reading import FILE, REVISION, DatabaseError, open_for_reading, revision
 
-# The limit lets the log shrink again after a slow reader has made it grow.
+# The size limit lets the write-ahead log shrink again after a slow reader has made it grow.
 _PRAGMAS = (
     "PRAGMA journal_mode = WAL; PRAGMA foreign_keys = ON; PRAGMA journal_size_limit = 8000000"
 )
@@ -31,40 +32,18 @@ def open_for_writing(state: Path) -> Engine:
         connection.exec_driver_sql("BEGIN IMMEDIATE")
 
     with contextlib.closing(engine.raw_connection()) as db:
-        current = revision(db) == REVISION
-    if not current:  # Importing Alembic is a fifth of a start.
-        migrate(engine, state)
-    return engine
-
-
-def migrate(engine: Engine, state: Path) -> None:
-    from alembic import command
-    from alembic.config import Config
-    from alembic.util import CommandError
-
-    config = Config()
-    config.set_main_option("script_location", "onnxd.store:migrations")
-    with engine.begin() as connection:
-        config.attributes["connection"] = connection
+        is_current = revision(db) == REVISION
+    if not is_current:  # Importing Alembic would take a fifth of the daemon's start-up time.
         try:
-            command.upgrade(config, "head")
-        except CommandError as error:
-            raise DatabaseError(
-                f"{state / FILE} was written by a newer onnxd ({error}). Upgrade onnxd."
-            ) from error
-
-
-def migrated_copy(old: sqlite3.Connection, state: Path) -> sqlite3.Connection:
-    """In a temporary file, so that a reader needs no right to write."""
-    copy = sqlite3.connect("", isolation_level=None)
-    old.backup(copy)
-    migrate(create_engine("sqlite://", creator=lambda: copy, poolclass=StaticPool), state)
-    return copy
+            migrate(engine, state / FILE)
+        except MigrationError as error:
+            raise DatabaseError(str(error)) from error
+    return engine
 
 
 def close(engine: Engine, state: Path) -> None:
     """Leave the -wal and -shm files, without which a user who cannot write could not read."""
-    # The last connection to close removes them, unless it is read-only.
+    # The last connection to close removes those files, unless that connection is read-only.
     with contextlib.suppress(sqlite3.Error), contextlib.closing(open_for_reading(state)) as last:
         last.execute("SELECT 1 FROM job LIMIT 1").fetchall()
         with contextlib.closing(sqlite3.connect(state / FILE, timeout=0)) as writer:

@@ -1,4 +1,4 @@
-"""Open the database to read it, without SQLAlchemy, whose import is most of a `status`."""
+"""Open the database for reading, without SQLAlchemy: its import would dominate `onnxd status`."""
 
 import contextlib
 import sqlite3
@@ -20,10 +20,13 @@ def open_for_reading(state: Path) -> sqlite3.Connection:
         raise DatabaseError(f"There is no {path} yet. Start `onnxd run`, or give --config FILE.")
     connection = sqlite3.connect(f"{path.as_uri()}?mode=ro", uri=True, timeout=10)
     if revision(connection) < REVISION:  # No daemon has started since an upgrade.
-        from onnxd.store.database import migrated_copy
+        from onnxd.store.migrating import MigrationError, migrated_copy
 
         with contextlib.closing(connection) as old:
-            connection = migrated_copy(old, state)
+            try:
+                connection = migrated_copy(old, path)
+            except MigrationError as error:
+                raise DatabaseError(str(error)) from error
     connection.row_factory = sqlite3.Row
     return connection
 
