@@ -20,6 +20,7 @@ from onnxd.messages import CheckProvider, Failure, ProviderFacts, StageError
 # By provider, the facts of each machine on which it works.
 Offered = dict[str, list[dict[str, Any]]]
 _RECHECK_SECONDS = 120
+_CHECK_TIMEOUT_SECONDS = 120
 
 
 def installation(config: Config) -> str:
@@ -64,12 +65,17 @@ class Providers:
             with tempfile.TemporaryDirectory() as scratch:
                 log = Path(scratch, "check.log")
                 invocation = Invocation(
-                    None, log, 120, name, lambda _: heartbeat(), lambda _: heartbeat()
+                    None,
+                    log,
+                    _CHECK_TIMEOUT_SECONDS,
+                    name,
+                    tick=lambda _: heartbeat(),
+                    waiting=lambda _: heartbeat(),
                 )
                 try:
                     known = self._executor.run(request, invocation)
                 except StageError as error:
-                    known = _with_last_line(error.failure, invocation.log)
+                    known = _explain(error.failure, invocation.log)
             self._known[name] = known
         return known
 
@@ -102,7 +108,15 @@ def survey_aside(config: Config) -> dict[str, ProviderFacts | Failure]:
         return Providers(config, executor).survey()
 
 
-def _with_last_line(failure: Failure, log: Path) -> Failure:
+def _explain(failure: Failure, log: Path) -> Failure:
+    """Reword a timeout or a crash, which the executor describes as if it were a job's stage."""
+    if failure.kind == "timeout":
+        message = f"its check timed out after {_CHECK_TIMEOUT_SECONDS:g} s"
+        hint = (
+            "The check only starts the runtime and runs a tiny model. "
+            "Look for a hung driver or an overloaded machine, then run `onnxd doctor`."
+        )
+        return Failure(failure.kind, message, hint)
     if failure.kind != "crash":
         return failure
     last = log.read_text(errors="replace").strip().rpartition("\n")[2]
