@@ -27,16 +27,17 @@ def load_config(path: Path | None) -> Config:
     """Read `path`, else ./config.toml, else use the defaults. Paths come back absolute."""
     if path is None and Path("config.toml").exists():
         path = Path("config.toml")
-    given, base = (_read(path, str(path)), path.absolute().parent) if path else ({}, Path.cwd())
+    given = _read(path, str(path)) if path else {}
+    base = path.absolute().parent if path else Path.cwd()
     config = _validate(Config, {"paths": {}} | given, str(path), base)
     paths, repository = dict(config.paths), config.triton.repository
     for key in ("outbox", "state"):
         if paths[key].is_relative_to(paths["inbox"]):
             raise ConfigError(f"{path}: paths.{key} is inside paths.inbox; give it its own folder")
-    for own in paths.values():
-        if repository and (repository.is_relative_to(own) or own.is_relative_to(repository)):
+    for folder in paths.values():
+        if repository and (repository.is_relative_to(folder) or folder.is_relative_to(repository)):
             raise ConfigError(f"{path}: triton.repository overlaps [paths]; give it its own folder")
-    config._file = path and path.absolute()
+    config._file = path.absolute() if path else None
     return config
 
 
@@ -90,11 +91,12 @@ def _validate(table: type[T], data: dict[str, Any], name: str, base: Path | None
 
 
 def _keys(table: type[Table], path: list[str]) -> list[str]:
-    """Every dotted key of `table`, taking the names of open tables from `path`."""
+    """Every dotted key of `table`. Names that users choose, as in providers.*, come from `path`."""
     keys = []
     for name, field in table.model_fields.items():
         keys.append(name)
-        inner = (get_args(field.annotation) or [field.annotation])[-1]
+        type_arguments = get_args(field.annotation)
+        inner = type_arguments[-1] if type_arguments else field.annotation
         if isinstance(inner, type) and issubclass(inner, Table):
             steps = 1 if inner is field.annotation else 2
             prefix = ".".join([name, *path[1:steps]])
@@ -104,8 +106,8 @@ def _keys(table: type[Table], path: list[str]) -> list[str]:
 
 def _suggestion(table: type[Table], key: str) -> str:
     path = key.split(".")
-    owned = (Config, Security, Limits, Paths, Provider)
-    if table is Options and any(path[0] in own.model_fields for own in owned):
+    admin_tables = (Config, Security, Limits, Paths, Provider)
+    if table is Options and any(path[0] in admin.model_fields for admin in admin_tables):
         return " (only the administrator can set that, in config.toml)"
     keys = _keys(table, path)
     # A key under the wrong heading is as common as a misspelled one.

@@ -10,11 +10,12 @@ from onnxd.messages import Outcome, Request
 
 @dataclass(frozen=True)
 class Invocation:
-    """Where and how long a request runs. With no `folder`, it needs none of a job's files.
+    """Where and how long a request runs. `folder` is None if the request needs no job's files.
 
     `provider` picks that provider's environment and devices. `tick` is called a few times a
     second with the worker's last line of output, and may raise to have the worker killed.
-    `waiting` is told of each moment that passes before the machine is free for it.
+    `waiting` is called repeatedly while the request waits for the machine lock, with the seconds
+    since the previous call.
     """
 
     folder: Path | None
@@ -27,4 +28,4 @@ class Invocation:
 
 class Executor(Protocol):
     def run(self, request: Request[Outcome], invocation: Invocation) -> Outcome:
-        """Raise StageError if it fails, crashes, or passes a limit."""
+        """Raise StageError if the request fails, crashes, or exceeds a limit."""

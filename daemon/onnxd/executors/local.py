@@ -64,19 +64,22 @@ class LocalExecutor:
         self._hidden = config.private if hidden is None else hidden
         self._config, self._sandboxes = config, sandboxes or config.paths.state / SANDBOXES
         self._servers: dict[tuple[Path, tuple[Path, ...], str], Server] = {}
-        self._exported: set[str] = set()
+        # The kinds of PyTorch drop that have been exported since the last `close`.
+        self._exported_kinds: set[str] = set()
         self._mounts: Mounts | None = None
         self._sandboxed = False
         gigabytes = config.limits.memory_gb
-        self._memory = int(gigabytes * 1e9 if gigabytes else psutil.virtual_memory().total * 0.9)
+        self._max_memory_bytes = int(
+            gigabytes * 1e9 if gigabytes else psutil.virtual_memory().total * 0.9
+        )
 
     def warm(self, provider: str | None = None, preload: str = "") -> Server:
         """Start a fork server, so that its imports overlap with the wait for a drop."""
         if self._mounts is None:
             self._sandboxed = self._config.security.code != "trust" and not sandbox.obstacle()
             self._mounts = Mounts.make(self._sandboxes)
-        own = provider and self._config.providers[provider].python
-        key = own or Path(sys.executable), self._devices(provider), preload
+        python = self._config.providers[provider].python if provider else None
+        key = python or Path(sys.executable), self._devices(provider), preload
         if key in self._servers and not self._servers[key].alive:
             self._servers.pop(key).close()
         if key not in self._servers:
@@ -94,110 +97,129 @@ class LocalExecutor:
     def _start(self, python: Path, devices: tuple[Path, ...], preload: str) -> Server:
         assert self._mounts
         entry = str(Path(onnxd.__path__[0], "worker", "process", "standalone.py"))
-        hidden = ("NOTIFY_SOCKET", IN_SANDBOX)
-        environment = {name: value for name, value in os.environ.items() if name not in hidden}
+        withheld = ("NOTIFY_SOCKET", IN_SANDBOX)
+        environment = {name: value for name, value in os.environ.items() if name not in withheld}
         try:
-            around = []
+            wrapper = []
             if self._sandboxed:
-                around = sandbox.command(self._config, self._mounts, python, devices, self._hidden)
+                wrapper = sandbox.command(self._config, self._mounts, python, devices, self._hidden)
                 environment = sandbox.environment()
-            command = [*around, str(python), "-P", entry, "--serve", preload]
+            command = [*wrapper, str(python), "-P", entry, "--serve", preload]
             return Server(command, environment | _ENVIRONMENT, self._sandboxed)
         except (OSError, subprocess.CalledProcessError) as error:
             why = error.strerror if isinstance(error, OSError) else "it is not Python 3.11 or later"
             hint = "Check `python` in the provider's table of config.toml."
             raise StageError("no-python", f"{python} does not start: {why}", hint) from error
 
-    def _kill(self) -> None:
+    def _kill_servers(self) -> None:
         while self._servers:
             self._servers.popitem()[1].close()
 
     def close(self) -> None:
-        self._kill()
-        self._exported.clear()
+        self._kill_servers()
+        self._exported_kinds.clear()
         if self._mounts:
             self._mounts.remove()
             self._mounts = None
 
     def run(self, request: Request[Outcome], invocation: Invocation) -> Outcome:
-        path, answer = (invocation.log.with_suffix(end) for end in (".json", ".outcome.json"))
+        path = invocation.log.with_suffix(".json")
+        answer = invocation.log.with_suffix(".outcome.json")
         wire.write(path, request)
         answer.unlink(missing_ok=True)
-        again = self._reproduce_command(path, invocation)
+        reproduce = self._reproduce_command(path, invocation)
         try:
             with machine_lock(self._config.lock, request.is_timed, invocation.waiting):
-                status = self._exchange(path, answer, invocation, self._preload(request))
+                status = self._run_in_worker(path, answer, invocation, self._preload(request))
         except TimeoutError:
             message = f"The worker did not finish within {invocation.seconds:g} s."
             hint = f"Raise limits.{request.deadline} in config.toml if it needs longer."
-            raise StageError("timeout", message, hint, command=again) from None
+            raise StageError("timeout", message, hint, command=reproduce) from None
         except MemoryError:
-            message = f"The worker passed its memory limit of {self._memory / 1e9:.3g} GB."
+            message = (
+                f"The worker passed its memory limit of {self._max_memory_bytes / 1e9:.3g} GB."
+            )
             hint = "Raise limits.memory_gb in config.toml if it needs more."
-            raise StageError("memory", message, hint, command=again) from None
+            raise StageError("memory", message, hint, command=reproduce) from None
         try:
             kinds: tuple[type[Any], ...] = (request.outcome, Failure)
             result: Outcome | Failure = wire.read(answer, *kinds)
         except (OSError, ValueError, RecursionError):
             hint = "The end of its log shows where it was."
-            raise StageError("crash", _death(status), hint, command=again) from None
+            raise StageError("crash", _describe_exit(status), hint, command=reproduce) from None
         if isinstance(result, Failure):
-            raise StageError(**asdict(result) | {"command": again * (result.kind == "unexpected")})
+            command = reproduce if result.kind == "unexpected" else ""
+            raise StageError(**asdict(result) | {"command": command})
         if isinstance(result, Exported) and "torch" in result.versions:
-            self._exported.add("pretrained" if "transformers" in result.versions else "file")
+            self._exported_kinds.add("pretrained" if "transformers" in result.versions else "file")
         return result
 
     def _preload(self, request: object) -> str:
-        """Importing the exporter takes ten seconds. A backlog is worth a server that holds it."""
+        """The kind of drop whose exporter the fork server should import in advance, or "".
+
+        That import takes ten seconds, which pays off from the second export of a backlog.
+        """
         if not isinstance(request, Export) or request.drop.kind == "script":
             return ""
         if request.drop.source.lower().endswith(".onnx"):
             return ""
         # The server for Hugging Face folders has all that the one for checkpoints has.
-        return next(
-            (kind for kind in ("pretrained", request.drop.kind) if kind in self._exported), ""
-        )
+        for kind in ("pretrained", request.drop.kind):
+            if kind in self._exported_kinds:
+                return kind
+        return ""
 
     def _reproduce_command(self, request: Path, invocation: Invocation) -> str:
+        if not invocation.folder:
+            return ""
         words = [sys.executable, "-m", "onnxd", "reproduce", str(request)]
-        words += ["--provider", invocation.provider] if invocation.provider else []
-        words += ["--config", str(self._config.file)] if self._config.file else []
-        return shlex.join(words) if invocation.folder else ""
+        if invocation.provider:
+            words += ["--provider", invocation.provider]
+        if self._config.file:
+            words += ["--config", str(self._config.file)]
+        return shlex.join(words)
 
-    def _exchange(self, request: Path, answer: Path, invocation: Invocation, preload: str) -> int:
+    def _run_in_worker(
+        self, request: Path, answer: Path, invocation: Invocation, preload: str
+    ) -> int:
         server, mounts = self.warm(invocation.provider, preload), self._mounts
         assert mounts
-        own = None if self._sandboxed else invocation.folder
-        work = own / WORK if own else mounts.writable
+        # Without a sandbox, a worker runs directly in the job's folder and nothing is mounted.
+        direct_folder = None if self._sandboxed else invocation.folder
+        work = direct_folder / WORK if direct_folder else mounts.writable
         with (
-            mounts.mounted(None if own else invocation.folder),
+            mounts.mounted(None if direct_folder else invocation.folder),
             invocation.log.open("wb", 0) as file,
         ):
             work.mkdir(exist_ok=True)
-            order = [str(own or mounts.path), str(request), f"{WORK}/{_OUTCOME}"]
+            order = [str(direct_folder or mounts.path), str(request), f"{WORK}/{_OUTCOME}"]
             if self._sandboxed:
                 shutil.copyfile(request, mounts.readable / "request.json")
                 order[:2] = sandbox.JOB, "request.json"
             log = Log(file)
             try:
-                status = server.work(order, log, invocation.seconds, self._memory, invocation.tick)
+                status = server.work(
+                    order, log, invocation.seconds, self._max_memory_bytes, invocation.tick
+                )
             except BaseException:
-                self._kill()
+                self._kill_servers()
                 raise
             if status:
-                self._kill()
+                self._kill_servers()
             log.finish()
             sanitize(work)
             with contextlib.suppress(FileNotFoundError):
                 written = work / _OUTCOME
                 if written.is_dir():
                     shutil.rmtree(written)
-                fits = written.stat().st_size < _MAX_OUTCOME_BYTES
-                shutil.move(written, answer) if fits else written.unlink()
+                if written.stat().st_size < _MAX_OUTCOME_BYTES:
+                    shutil.move(written, answer)
+                else:
+                    written.unlink()
         return status
 
 
-def _death(status: int) -> str:
+def _describe_exit(status: int) -> str:
     if status >= 0:
         return f"The worker exited with status {status} and gave no result."
     why = ", which usually means that memory ran out" if -status == signal.SIGKILL else ""

@@ -17,15 +17,20 @@ from pathlib import Path
 
 from onnxd.messages import SNAPSHOT, WORK
 
-_MAX_DEPTH = 64
+_MAX_FOLDER_DEPTH = 64
+_MAX_PATH_CHARACTERS = 3000
 
 
 def sanitize(folder: Path, depth: int = 0) -> None:
-    """Leave only plain files and folders, which the daemon can read without being led astray."""
+    """Leave only plain files and folders, so that no link or pipe can mislead the daemon."""
     folder.chmod(0o755)
     for entry in list(os.scandir(folder)):
         path, mode = Path(entry.path), entry.stat(follow_symlinks=False).st_mode
-        if stat.S_ISDIR(mode) and depth < _MAX_DEPTH and len(entry.path) < 3000:
+        if (
+            stat.S_ISDIR(mode)
+            and depth < _MAX_FOLDER_DEPTH
+            and len(entry.path) < _MAX_PATH_CHARACTERS
+        ):
             sanitize(path, depth + 1)
         elif stat.S_ISDIR(mode):
             _remove_deep(path)
@@ -36,7 +41,7 @@ def sanitize(folder: Path, depth: int = 0) -> None:
 
 
 def _remove_deep(folder: Path) -> None:
-    """Level by level, since neither a path nor Python's recursion reaches the bottom."""
+    """Remove a tree level by level: it may be too deep for a path or for Python's recursion."""
     folder.chmod(0o700)
     while entries := list(os.scandir(folder)):
         for entry in entries:
@@ -59,9 +64,13 @@ def _move_all(source: Path, target: Path) -> None:
 
 class Mounts:
     def __init__(self, path: Path) -> None:
-        """Raises BlockingIOError if a running process has it."""
-        self.path, self._owner = path, path / "borrower"
-        self.readable, self.writable, self.scratch = (path / n for n in ("job", WORK, "scratch"))
+        """Raises BlockingIOError if a running process is using `path`."""
+        self.path = path
+        # A link to the folder of the job whose files are mounted.
+        self._job_link = path / "borrower"
+        self.readable = path / "job"
+        self.writable = path / WORK
+        self.scratch = path / "scratch"
         self._lock = os.open(path, os.O_RDONLY)
         try:
             fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -82,7 +91,7 @@ class Mounts:
         self._give_back()
         try:
             if folder:
-                self._owner.symlink_to(os.path.relpath(folder, self.path))
+                self._job_link.symlink_to(os.path.relpath(folder, self.path))
                 (folder / WORK).mkdir(exist_ok=True)
                 (folder / SNAPSHOT).rename(self.readable / SNAPSHOT)
                 _move_all(folder / WORK, self.writable)
@@ -91,18 +100,22 @@ class Mounts:
             self._give_back()
 
     def _give_back(self) -> None:
-        for own in (self.writable, self.scratch):
-            sanitize(own)
-        if self._owner.is_dir():
+        for folder in (self.writable, self.scratch):
+            sanitize(folder)
+        if self._job_link.is_dir():
             if (self.readable / SNAPSHOT).exists():
-                (self.readable / SNAPSHOT).rename(self._owner / SNAPSHOT)
-            if (self._owner / WORK).is_dir():
-                _move_all(self.writable, self._owner / WORK)
-        self._owner.unlink(missing_ok=True)
+                (self.readable / SNAPSHOT).rename(self._job_link / SNAPSHOT)
+            if (self._job_link / WORK).is_dir():
+                _move_all(self.writable, self._job_link / WORK)
+        self._job_link.unlink(missing_ok=True)
         leftovers = [*self.writable.iterdir(), *self.scratch.iterdir(), *self.readable.iterdir()]
         for path in leftovers:
-            if path != self.readable / WORK:
-                shutil.rmtree(path) if path.is_dir() else path.unlink()
+            if path == self.readable / WORK:
+                continue
+            if path.is_dir():
+                shutil.rmtree(path)
+            else:
+                path.unlink()
 
     def remove(self) -> None:
         self._give_back()
@@ -111,7 +124,7 @@ class Mounts:
 
 
 def recover_mounts(parent: Path) -> None:
-    """Give back the files that were lent when their process died."""
+    """Return to their jobs the files that a dead process left mounted."""
     for path in parent.glob("*"):
         with contextlib.suppress(BlockingIOError, PermissionError):
             Mounts(path).remove()

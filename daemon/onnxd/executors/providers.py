@@ -24,7 +24,7 @@ _CHECK_TIMEOUT_SECONDS = 120
 
 
 def installation(config: Config) -> str:
-    """Changes with whatever could change a provider's facts, and takes milliseconds to tell."""
+    """A digest of everything that could change a provider's facts. It takes milliseconds."""
     folders = [Path(folder) for folder in sys.path[1:] if folder]
     for provider in config.providers.values():
         if provider.python:
@@ -52,14 +52,14 @@ class Providers:
         self._installation, self._recheck_at = installation(config), 0.0
 
     def notice_upgrade(self) -> None:
-        """After one, what was proven is void, and the fork servers hold the old runtime."""
+        """After an upgrade, drop the old checks and the fork servers that hold the old runtime."""
         if (now := installation(self._config)) != self._installation:
             self._installation, self._known = now, {}
             self._executor.close()
 
     def check(self, name: str, heartbeat: Callable[[], object] = int) -> ProviderFacts | Failure:
         known = self._known.get(name)
-        # A failure is checked again, since a driver may come up later than we do.
+        # A failure is checked again, since a driver may come up after the daemon.
         if not isinstance(known, ProviderFacts):
             request = CheckProvider(replace(self._config.session(name), cache_option=""))
             with tempfile.TemporaryDirectory() as scratch:
@@ -85,9 +85,14 @@ class Providers:
         if time.monotonic() > self._recheck_at:
             self._recheck_at = time.monotonic() + _RECHECK_SECONDS
             self._known = {
-                n: own for n, own in self._known.items() if isinstance(own, ProviderFacts)
+                name: facts
+                for name, facts in self._known.items()
+                if isinstance(facts, ProviderFacts)
             }
-        return {n: self._known.get(n) or self.check(n, heartbeat) for n in self._config.providers}
+        return {
+            name: self._known.get(name) or self.check(name, heartbeat)
+            for name in self._config.providers
+        }
 
     def offered(self, heartbeat: Callable[[], object] = int) -> Offered:
         return as_offered(self.survey(heartbeat))
@@ -95,12 +100,14 @@ class Providers:
 
 def as_offered(survey: dict[str, ProviderFacts | Failure]) -> Offered:
     return {
-        name: [own.environment] for name, own in survey.items() if isinstance(own, ProviderFacts)
+        name: [facts.environment]
+        for name, facts in survey.items()
+        if isinstance(facts, ProviderFacts)
     }
 
 
 def survey_aside(config: Config) -> dict[str, ProviderFacts | Failure]:
-    """The same for a command, which may not be able to write to the state folder."""
+    """Survey in a temporary folder, as a command may be unable to write to the state."""
     with (
         tempfile.TemporaryDirectory() as sandboxes,
         contextlib.closing(LocalExecutor(config, Path(sandboxes))) as executor,

@@ -19,7 +19,7 @@ _POLL_SECONDS = 0.25
 
 
 class Log:
-    """A worker's output on its way to a file, which it cannot make grow without bound."""
+    """Writes a worker's output to a file. Past `MAX_LOG_BYTES`, only the tail is kept."""
 
     def __init__(self, file: BinaryIO) -> None:
         self._file, self._tail = file, b""
@@ -48,8 +48,8 @@ def _children(pid: int) -> list[int]:
     return found
 
 
-def _memory(pid: int) -> int:
-    """What a process and its descendants hold, less the files that they have mapped."""
+def _memory_bytes(pid: int) -> int:
+    """The memory of a process and its descendants, not counting mapped files."""
     family, total = [pid], 0
     for member in family:
         family += _children(member)
@@ -79,15 +79,21 @@ class Server:
     def close(self) -> None:
         """Kill the server, the running worker and whatever that has started."""
         with self._process, contextlib.suppress(ProcessLookupError):
-            # Once the sandbox's first process is reaped, nothing in it can touch a file.
-            for first in _children(self._process.pid) if self._sandboxed and self.alive else ():
-                with contextlib.suppress(ProcessLookupError, subprocess.TimeoutExpired):
-                    os.kill(first, signal.SIGKILL)
-                    self._process.wait(5)
+            if self._sandboxed and self.alive:
+                # Once the sandbox's process 1 is reaped, nothing in the sandbox can touch a file.
+                for pid in _children(self._process.pid):
+                    with contextlib.suppress(ProcessLookupError, subprocess.TimeoutExpired):
+                        os.kill(pid, signal.SIGKILL)
+                        self._process.wait(5)
             os.killpg(self._process.pid, signal.SIGKILL)
 
     def work(
-        self, order: list[str], log: Log, seconds: float, memory: int, tick: Callable[[str], object]
+        self,
+        order: list[str],
+        log: Log,
+        seconds: float,
+        max_memory_bytes: int,
+        tick: Callable[[str], object],
     ) -> int:
         """Return the worker's exit status, or raise TimeoutError or MemoryError."""
         orders, answers, output = self._process.stdin, self._process.stdout, self._process.stderr
@@ -96,16 +102,21 @@ class Server:
             orders.write(json.dumps(order).encode() + b"\n")
         began = checked = time.monotonic()
         watched = [answers, output]
-        while answers not in (ready := select.select(watched, [], [], _POLL_SECONDS)[0]):
-            if ready:
-                log.write(chunk := output.read(1 << 16))
-                watched = watched if chunk else [answers]
+        while True:
+            ready, _, _ = select.select(watched, [], [], _POLL_SECONDS)
+            if answers in ready:
+                break
+            if output in ready:
+                chunk = output.read(1 << 16)
+                log.write(chunk)
+                if not chunk:  # The output has been closed.
+                    watched = [answers]
             if time.monotonic() - checked >= _POLL_SECONDS:
                 checked = time.monotonic()
                 tick(log.last_line)
                 if checked - began > seconds:
                     raise TimeoutError
-                if _memory(self._process.pid) > memory:
+                if _memory_bytes(self._process.pid) > max_memory_bytes:
                     raise MemoryError
         if select.select([output], [], [], 0)[0]:
             log.write(output.read(1 << 20))

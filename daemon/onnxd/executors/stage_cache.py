@@ -18,7 +18,7 @@ class StageCache:
         self._job, self._records = job_folder, job_folder / "finished"
 
     def begin(self, context: object) -> None:
-        """Start over unless `context`, which is all that the outcomes depend on, is the same."""
+        """Start over if `context`, which is everything that the outcomes depend on, has changed."""
         # Work files are not synced, so they count only until the machine restarts.
         marker = self._records / digest([PROTOCOL, context, BOOT_ID.read_text()])
         if not marker.exists():
@@ -32,18 +32,18 @@ class StageCache:
         if with_work:
             shutil.rmtree(self._job / WORK, ignore_errors=True)
 
-    def _record(self, request: Any, files: Sequence[str | Path]) -> Path:
+    def _record_path(self, request: Any, files: Sequence[str | Path]) -> Path:
         statuses = [(self._job / name).stat() for name in files]
-        asked: dict[str, Any] = asdict(request) | {"seconds": None}
+        arguments: dict[str, Any] = asdict(request) | {"seconds": None}
         stamps = [(status.st_ino, status.st_size, status.st_mtime_ns) for status in statuses]
-        return self._records / f"{digest([type(request).__name__, asked, stamps])}.json"
+        return self._records / f"{digest([type(request).__name__, arguments, stamps])}.json"
 
     def remember(self, request: Any, outcome: object, files: Sequence[str | Path]) -> None:
         with contextlib.suppress(FileNotFoundError):  # A recipe that had nothing to do.
-            wire.write(self._record(request, files), outcome)
+            wire.write(self._record_path(request, files), outcome)
 
     def recall(self, request: Any, outcome: type[T], files: Sequence[str | Path]) -> T | None:
         try:
-            return wire.read(self._record(request, files), outcome)
+            return wire.read(self._record_path(request, files), outcome)
         except (FileNotFoundError, ValueError):
             return None

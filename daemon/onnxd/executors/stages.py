@@ -23,6 +23,7 @@ from onnxd.store.queue import Job, Place
 log = structlog.get_logger()
 
 _PROGRESS_SECONDS = 15
+_ANNOUNCE_WAIT_AFTER_SECONDS = 2
 
 
 class CancelledError(Exception):
@@ -30,7 +31,7 @@ class CancelledError(Exception):
 
 
 class Recorder(Protocol):
-    """The queue, or on a fleet's worker the way back to it."""
+    """The queue, or on a fleet's worker a stand-in that forwards to the daemon's queue."""
 
     def enter(
         self, job_id: int, place: Place, progress: str = "", waiting: bool = False
@@ -60,7 +61,7 @@ class Stages:
         self.waited = 0.0
 
     def through(self, executor: Executor) -> Self:
-        """Needed before `run`. A fleet's daemon has no executor, and runs no request."""
+        """Set the executor, which `run` needs. A fleet's daemon has none, and runs no request."""
         self._executor = executor
         return self
 
@@ -70,12 +71,13 @@ class Stages:
         if not self.queue.enter(self.job.id, place):
             raise CancelledError
         structlog.contextvars.unbind_contextvars("provider", "variant")
-        structlog.contextvars.bind_contextvars(**{k: v for k, v in asdict(place).items() if v})
+        fields = {name: value for name, value in asdict(place).items() if value}
+        structlog.contextvars.bind_contextvars(**fields)
 
     def run(
         self, place: Place, request: Request[Outcome], files: Sequence[Path] | None = None
     ) -> Outcome:
-        """With `files`, an interrupted attempt's outcome stands while those are as it left them."""
+        """With `files`, reuse an interrupted attempt's outcome if those files are unchanged."""
         self.enter(place)
         if files is not None and (earlier := self.cache.recall(request, request.outcome, files)):
             log.info("resumed")
@@ -90,7 +92,7 @@ class Stages:
                     summary = f"skipped: {error.failure.message}"
                 if error.failure.kind != "crash":
                     raise
-                # Something else may have killed it, such as the kernel in want of memory.
+                # Something else may have killed the worker, such as the kernel's OOM killer.
                 log.warning("crashed, so it runs once more", cause=error.failure.message)
                 result = self._execute(request)
             summary = _summary(result)
@@ -101,17 +103,20 @@ class Stages:
         return result
 
     def _execute(self, request: Request[Outcome]) -> Outcome:
-        label = re.sub(r"[^\w+-]", "_", "-".join(filter(None, asdict(self.place).values())))
+        parts = [part for part in asdict(self.place).values() if part]
+        label = re.sub(r"[^\w+-]", "_", "-".join(parts))
         self.log = self.folder / "logs" / f"{next(self._numbers):02}-{label}.log"
         seconds = getattr(self.config.limits, request.deadline)
-        theirs = request.on_provider and self.place.provider != "portable"
-        provider = self.place.provider if theirs else None
-        tick, before = self._ticker(isinstance(request, Train | Compile)), self.waited
+        needs_provider = request.on_provider and self.place.provider != "portable"
+        provider = self.place.provider if needs_provider else None
+        tick = self._ticker(shows_progress=isinstance(request, Train | Compile))
+        waited_earlier = self.waited
 
-        def waiting(moment: float) -> None:
-            if self.waited - before <= 2 < self.waited - before + moment:
+        def waiting(more_seconds: float) -> None:
+            so_far = self.waited - waited_earlier
+            if so_far <= _ANNOUNCE_WAIT_AFTER_SECONDS < so_far + more_seconds:
                 self.queue.enter(self.job.id, self.place, "(waiting for the machine)", True)
-            self.waited += moment
+            self.waited += more_seconds
             tick("")
 
         invocation = Invocation(self.folder, self.log, seconds, provider, tick, waiting)
@@ -122,19 +127,19 @@ class Stages:
             raise
 
     def _ticker(self, shows_progress: bool) -> Callable[[str], None]:
-        began = looked = shown = time.monotonic()
+        began = checked_at = shown_at = time.monotonic()
 
         def tick(line: str) -> None:
-            nonlocal looked, shown
+            nonlocal checked_at, shown_at
             self.heartbeat()
-            if (now := time.monotonic()) - looked < 1:
+            if (now := time.monotonic()) - checked_at < 1:
                 return
-            looked = now
+            checked_at = now
             disk.require_room(self.config.paths.state)
             if not self.queue.is_in(self.job.id, "running"):
                 raise CancelledError
-            if shows_progress and now - shown > _PROGRESS_SECONDS:
-                shown = now
+            if shows_progress and now - shown_at > _PROGRESS_SECONDS:
+                shown_at = now
                 log.info("working", seconds=round(now - began), output=line)
                 self.queue.enter(self.job.id, self.place, f"({now - began:.0f} s: {line[-60:]})")
 

@@ -1,4 +1,4 @@
-"""Who runs a job's phases. Without a fleet it is this machine, one after another."""
+"""Run a job's phases. Without a fleet they run on this machine, one after another."""
 
 import shutil
 from collections.abc import Callable
@@ -29,7 +29,8 @@ class LocalDispatcher:
         return self._providers.offered(heartbeat)
 
     def run(self, builder: VersionBuilder) -> None:
-        stages, working = builder.stages.through(self._executor), dict[str, ProviderFacts]()
+        stages = builder.stages.through(self._executor)
+        working: dict[str, ProviderFacts] = {}
         self._providers.notice_upgrade()
         for name in builder.wanted:
             stages.enter(Place("providers", name))

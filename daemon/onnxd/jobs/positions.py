@@ -6,11 +6,11 @@ from collections.abc import Callable, Mapping, Sequence
 from onnxd.inbox.order import progress
 from onnxd.store.positions import Earlier, last
 
-_COMPANION = re.compile(r"\.(py|toml|json|ya?ml|txt|np[yz]|jinja|model|so)$|(^|[/.])samples[/.]")
+_NOT_WEIGHTS = re.compile(r"\.(py|toml|json|ya?ml|txt|np[yz]|jinja|model|so)$|(^|[/.])samples[/.]")
 
 
-def _weights(files: Mapping[str, str]) -> list[str]:
-    return sorted(digest for name, digest in files.items() if not _COMPANION.search(name))
+def _weight_digests(files: Mapping[str, str]) -> list[str]:
+    return sorted(digest for name, digest in files.items() if not _NOT_WEIGHTS.search(name))
 
 
 def place(
@@ -20,32 +20,52 @@ def place(
     is_there: Callable[[str], object],
     earlier: Sequence[Earlier],
 ) -> tuple[int, bool]:
-    """Its position, and whether it shares that. `earlier` runs from the last position down."""
-    if "/" not in source:  # Only a folder's checkpoints have an order of their own.
+    """Return the drop's position, and whether an earlier job shares that position.
+
+    `earlier` holds the model's jobs, highest position first. `is_there` tells whether a source
+    is still in the inbox.
+    """
+    if "/" not in source:  # Only checkpoints in a folder are ordered by name and age.
         return last(earlier)
-    before = max(
-        (own for own in earlier if own.source == source), key=lambda own: own.id, default=None
-    )
-    others = (own for own in earlier if own.source != source)
-    weights = _weights(files)
-    for own in filter(None, (before, *others)) if weights else ():
-        if _weights(own.files) == weights:
-            return own.position, True
-    (counted, mine), (position, _) = progress(source), last(earlier)
-    above: tuple[int, ...] | None = None
-    for own in earlier:
-        its_counted, theirs = progress(own.source)
-        is_later = written < (own.written or 0)
-        if own.source == source:
+    same_name = [job for job in earlier if job.source == source]
+    overwritten = max(same_name, key=lambda job: job.id, default=None)
+    if weights := _weight_digests(files):
+        comparable = [job for job in earlier if job.source != source]
+        if overwritten:
+            comparable.insert(0, overwritten)
+        for job in comparable:
+            if _weight_digests(job.files) == weights:
+                return job.position, True
+    return _position_in_run(source, written, is_there, earlier, overwritten is not None), False
+
+
+def _position_in_run(
+    source: str,
+    written: int,
+    is_there: Callable[[str], object],
+    earlier: Sequence[Earlier],
+    is_overwritten: bool,
+) -> int:
+    """Start at the last position, and move down past each later checkpoint of the same run."""
+    counters, steps = progress(source)
+    position, _ = last(earlier)
+    steps_above: tuple[int, ...] | None = None
+    for job in earlier:
+        if job.source == source:
             break
-        if not counted or its_counted != counted or theirs == mine:
-            position = own.position if is_later and is_there(own.source) else position
+        job_counters, job_steps = progress(job.source)
+        job_is_newer = written < (job.written or 0)
+        if not counters or job_counters != counters or job_steps == steps:
+            # The names give no order, so the time of writing decides.
+            if job_is_newer and is_there(job.source):
+                position = job.position
             continue
-        # A name that is written anew starts another run, and numbers that rise again end this one.
-        is_same_run = (is_later or (is_there(own.source) and not before)) and theirs <= (
-            above or theirs
-        )
-        if theirs < mine or not is_same_run:
+        if job_steps < steps:
             break
-        position, above = own.position, theirs
-    return position, False
+        # An overwritten or deleted checkpoint, or step numbers that restart, mean a new run.
+        if not job_is_newer and (is_overwritten or not is_there(job.source)):
+            break
+        if steps_above and job_steps > steps_above:
+            break
+        position, steps_above = job.position, job_steps
+    return position

@@ -26,13 +26,14 @@ from onnxd.store.queue import Queue
 
 log = structlog.get_logger()
 
-_STOP_SECONDS = 8
+_MAX_STOP_SECONDS = 8
+_STOP_SIGNALS = {signal.SIGTERM, signal.SIGINT}
 
 
 def run(config: Config, once: bool, only: Sequence[int] = ()) -> bool:
     """Run until a signal, or with `once` until the inbox is done. Tell whether no job failed.
 
-    With `only`, it runs those jobs and ends, and does not look at the inbox.
+    With `only`, run just the jobs with those numbers, and do not look at the inbox.
     """
     keep_capabilities_from_children()
     with only_daemon(config.paths.state, visiting=bool(only)) as pidfile:
@@ -47,7 +48,7 @@ class _Daemon:
         self.signals: list[int] = []
         signal.signal(signal.SIGHUP, lambda number, _: self.signals.append(number))
         signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGHUP})
-        for number in (signal.SIGTERM, signal.SIGINT):
+        for number in _STOP_SIGNALS:
             signal.signal(number, self._on_stop)
         signal.signal(signal.SIGIO, signal.SIG_IGN)  # See inbox.settle.has_writer.
         disk.make_folders(config.paths)
@@ -55,8 +56,8 @@ class _Daemon:
         self.failed = 0
         self.paused: str | None = None
         self.reloaded: Config | None = None
-        self.unsettled = True  # Whether a job may be marked as running.
-        self.shown, self.shown_at = "", 0.0
+        self.needs_recovery = True  # A job that nobody runs may still be marked as running.
+        self.shown_status, self.shown_at = "", 0.0
         self.runner = make_runner(config, self.wake.set)
         self.lifecycle = Lifecycle(config, self.queue, self.runner.dispatcher, self._heartbeat)
         self.scanner = Scanner(self._adopt(config), once, self.stop, self.wake)
@@ -68,14 +69,17 @@ class _Daemon:
 
     def _on_stop(self, number: int, _: object) -> None:
         """A step that cannot be cut short, such as a long copy, is left for the next start."""
-        if not {signal.SIGTERM, signal.SIGINT} & set(self.signals):
+        if not self._got_stop_signal():
             signal.signal(signal.SIGALRM, lambda *_: os._exit(int(self.once)))
-            signal.alarm(_STOP_SECONDS)
+            signal.alarm(_MAX_STOP_SECONDS)
         self.signals.append(number)
 
+    def _got_stop_signal(self) -> bool:
+        return not _STOP_SIGNALS.isdisjoint(self.signals)
+
     def _heartbeat(self) -> None:
-        """Called wherever the loop waits, so that only a loop that turns feeds the watchdog."""
-        if {signal.SIGTERM, signal.SIGINT} & set(self.signals) or self.stop.is_set():
+        """Called wherever the loop waits, so that a stuck loop stops feeding the watchdog."""
+        if self._got_stop_signal() or self.stop.is_set():
             raise StoppedError
         if threading.current_thread() is not threading.main_thread():
             return
@@ -84,18 +88,24 @@ class _Daemon:
             self._reload()
         self.systemd.ping()
         if time.monotonic() - self.shown_at > 1:
-            self._show()
+            self._show_status()
             self.maintenance.measure(self.paused)
 
-    def _show(self) -> None:
+    def _show_status(self) -> None:
         self.shown_at = time.monotonic()
         jobs = "; ".join(f"job {job.id}, {job.drop.model}" for job in self.runner.active.values())
-        status = f"paused: {self.paused}" if self.paused else f"running {jobs}" if jobs else "idle"
+        if self.paused:
+            status = f"paused: {self.paused}"
+        elif jobs:
+            status = f"running {jobs}"
+        else:
+            status = "idle"
         with contextlib.suppress(OperationalError):
             # An idle loop has just found the queue empty, and should cost next to nothing.
-            status = f"{0 if status == 'idle' else self.queue.count_queued()} queued; {status}"
-        if status != self.shown:
-            self.shown = status
+            queued = 0 if status == "idle" else self.queue.count_queued()
+            status = f"{queued} queued; {status}"
+        if status != self.shown_status:
+            self.shown_status = status
             self.systemd.send(STATUS=status)
 
     def _reload(self) -> None:
@@ -105,10 +115,10 @@ class _Daemon:
             if config.paths != self.config.paths:
                 raise ConfigError("a change to [paths] needs a restart")
             self.reloaded = config
-            self.pidfile.tell_reload(None)
+            self.pidfile.record_reload(None)
             log.info("reloaded", applies="from the next job")
         except ConfigError as error:
-            self.pidfile.tell_reload(str(error))
+            self.pidfile.record_reload(str(error))
             log.error("not reloaded, so the old settings stay", cause=str(error))
         self.systemd.send(READY=1)
 
@@ -146,9 +156,9 @@ class _Daemon:
         self.wake.clear()
         scanning, worked = self.scanner.is_alive(), False
         try:
-            self._take_up_reload()
+            self._apply_reload()
             if obstacle := disk.obstacle(self.config.paths):
-                self.unsettled = True
+                self.needs_recovery = True
                 list(self.runner.reap())
                 self.maintenance.make_room(self.runner.active)
             else:
@@ -169,10 +179,10 @@ class _Daemon:
                 self.wake.wait(1)  # Also polls, for jobs that another command queues.
         return worked or scanning or bool(self.runner.active)
 
-    def _take_up_reload(self) -> None:
+    def _apply_reload(self) -> None:
         if not (config := self.reloaded):
             return
-        if not self.runner.adopts(config):
+        if not self.runner.try_adopt(config):
             if self.runner.active:
                 return
             try:
@@ -188,33 +198,36 @@ class _Daemon:
 
     def _work(self) -> bool:
         runner, job = self.runner, None
-        if self.unsettled:
+        if self.needs_recovery:
             recover_mounts(self.config.paths.state / SANDBOXES)
             self.lifecycle.recover(runner.active)
-            self.unsettled = False
+            self.needs_recovery = False
         self.maintenance.before_jobs()
-        self.unsettled = True
+        self.needs_recovery = True
         if runner.has_room() and not self.reloaded:
-            busy = [own.drop.model for own in runner.active.values()]
+            busy = [active.drop.model for active in runner.active.values()]
             job = self.lifecycle.claim(self.only, busy)
         if job:
             self._pause(None)
             self.shown_at = 0
             runner.start(job, self.lifecycle.run)
         ended = list(runner.reap())
-        self.unsettled = False
-        for own in ended:
-            self.maintenance.after_job(own)
+        self.needs_recovery = False
+        for ended_job in ended:
+            self.maintenance.after_job(ended_job)
             if self.config.inbox.consume:
                 self.scanner.wake.set()
-        runner.expect(bool(ended or self.scanner.intake.settling))
+        runner.keep_warm(bool(ended or self.scanner.intake.settling))
         return bool(job or ended)
 
     def _pause(self, reason: str | None) -> None:
         if reason == self.paused:
             return
         self.paused = reason
-        self.pidfile.tell(reason)
+        self.pidfile.record_pause(reason)
         self.maintenance.measure(reason, at_once=True)
-        self._show()
-        log.warning("paused", reason=reason) if reason else log.info("resumed")
+        self._show_status()
+        if reason:
+            log.warning("paused", reason=reason)
+        else:
+            log.info("resumed")

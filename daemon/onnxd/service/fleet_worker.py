@@ -18,8 +18,9 @@ def run(config: Config, name: str, host: str | None) -> None:
 
     address = worker.listening_address(config, host)
     transport.configure(config.fleet)
-    # Apart from a daemon's files and other workers', which may share the configuration.
+    # A folder for this worker alone, as a daemon and other workers may share the configuration.
     paths = config.paths.model_copy(update={"state": config.paths.state / "workers" / name})
     with only_daemon(paths.state):
-        own = config.model_copy(update={"paths": paths})
-        worker.run(Node(own, name, config.private), address, lambda: Notifier().send(READY=1))
+        worker_config = config.model_copy(update={"paths": paths})
+        node = Node(worker_config, name, config.private)
+        worker.run(node, address, lambda: Notifier().send(READY=1))

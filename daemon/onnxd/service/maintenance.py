@@ -20,22 +20,27 @@ from onnxd.store.queue import Job
 from onnxd.versions import staleness
 from onnxd.versions.retention import prune
 
-_SECONDS = {"catch up": math.inf, "prune": 3600, "clear": 60, "survey": 60, "measure": 15}
+_INTERVAL_SECONDS = {"catch up": math.inf, "prune": 3600, "clear": 60, "survey": 60, "measure": 15}
 
 
 class Maintenance:
     def __init__(self, lifecycle: Lifecycle) -> None:
         self._lifecycle, self._config, self._queue = lifecycle, lifecycle.config, lifecycle.queue
         self._notifications = Notifications(self._config, self._queue, lifecycle.heartbeat)
-        self._due: dict[str, float] = defaultdict(float)
+        self._due_at: dict[str, float] = defaultdict(float)
 
     def _is_due(self, duty: str) -> bool:
-        if due := time.monotonic() >= self._due[duty]:
-            self._due[duty] = time.monotonic() + _SECONDS[duty]
-        return due
+        """If the duty is due, also schedule its next turn."""
+        now = time.monotonic()
+        if now < self._due_at[duty]:
+            return False
+        self._due_at[duty] = now + _INTERVAL_SECONDS[duty]
+        return True
 
     def before_jobs(self) -> None:
-        pruned = self._is_due("prune") and prune(self._config, self._queue.engine)
+        pruned = False
+        if self._is_due("prune"):
+            pruned = bool(prune(self._config, self._queue.engine))
         if self._is_due("catch up"):
             self._notifications.catch_up()
         elif pruned:
@@ -47,7 +52,7 @@ class Maintenance:
             except BaseException:
                 self._lifecycle.ended.set()
                 raise
-            self._due["measure"] = 0
+            self._due_at["measure"] = 0
         fleet = self._config.fleet.scheduler
         if self._is_due("survey") and (fleet or staleness.recorded(self._config) is None):
             self._survey()
@@ -64,11 +69,12 @@ class Maintenance:
 
     def measure(self, paused: str | None, at_once: bool = False) -> None:
         if self._is_due("measure") or at_once:
-            with contextlib.suppress(sqlite3.Error):  # The file's age then tells of the fault.
+            # After a database error, the age of the metrics file shows that something is wrong.
+            with contextlib.suppress(sqlite3.Error):
                 self._notifications.write_metrics(paused)
 
     def make_room(self, active: Collection[int]) -> None:
-        """Nothing else would free a disk that our own leftovers have filled."""
+        """Delete idle jobs' work files, and prune. Nothing else frees a disk that they fill."""
         paths = self._config.paths
         if not self._is_due("clear"):
             return

@@ -14,8 +14,8 @@ import psutil
 from onnxd.files import BOOT_ID
 
 _FILE = "daemon.json"
-# Always this long, so that writing over it needs no new block.
-_BYTES = 4096
+# The file is padded to this size, so that overwriting it needs no new block on a full disk.
+_FILE_BYTES = 4096
 
 
 class AlreadyRunningError(Exception):
@@ -25,27 +25,29 @@ class AlreadyRunningError(Exception):
 class PidFile:
     def __init__(self, descriptor: int, visiting: bool) -> None:
         self._descriptor = descriptor
-        self._facts: dict[str, Any] = {"pid": os.getpid(), "boot": _boot(), "visiting": visiting}
+        self._facts: dict[str, Any] = {"pid": os.getpid(), "boot": _boot_id(), "visiting": visiting}
 
-    def tell(self, paused: str | None) -> None:
-        self._write(paused=paused and paused[:300])
+    def record_pause(self, paused: str | None) -> None:
+        self._write(paused=paused[:300] if paused else None)
 
-    def tell_reload(self, refusal: str | None) -> None:
-        self._write(reloads=self._facts.get("reloads", 0) + 1, refusal=refusal and refusal[:300])
+    def record_reload(self, refusal: str | None) -> None:
+        self._write(
+            reloads=self._facts.get("reloads", 0) + 1, refusal=refusal[:300] if refusal else None
+        )
 
     def _write(self, **facts: object) -> None:
         self._facts |= facts
         with contextlib.suppress(OSError):
-            os.pwrite(self._descriptor, json.dumps(self._facts).encode().ljust(_BYTES), 0)
+            os.pwrite(self._descriptor, json.dumps(self._facts).encode().ljust(_FILE_BYTES), 0)
 
 
-def _boot() -> str:
+def _boot_id() -> str:
     return BOOT_ID.read_text().strip()
 
 
 @contextlib.contextmanager
 def only_daemon(state: Path, visiting: bool = False) -> Iterator[PidFile]:
-    """A `visiting` daemon runs a few jobs for `submit`, and a real one waits for it to end."""
+    """A `visiting` daemon runs a few jobs for `submit`, and a regular daemon waits for it."""
     state.mkdir(parents=True, exist_ok=True)
     with contextlib.ExitStack() as stack:
         # Private, since anyone who can open it could hold it and keep the daemon out.
@@ -63,19 +65,21 @@ def only_daemon(state: Path, visiting: bool = False) -> Iterator[PidFile]:
         descriptor = os.open(state / _FILE, os.O_RDWR | os.O_CREAT, 0o644)
         stack.callback(os.close, descriptor)
         pidfile = PidFile(descriptor, visiting)
-        pidfile.tell(None)
+        pidfile.record_pause(None)
         try:
             yield pidfile
         finally:
             with contextlib.suppress(OSError):
-                os.pwrite(descriptor, b"null".ljust(_BYTES), 0)
+                os.pwrite(descriptor, b"null".ljust(_FILE_BYTES), 0)
 
 
 def running_daemon(state: Path) -> dict[str, Any] | None:
-    """Its `pid`, whether it is only `visiting`, and why it is `paused`."""
+    """The daemon's `pid`, whether it is only `visiting`, and why it is `paused`."""
     try:
         found: dict[str, Any] | None = json.loads((state / _FILE).read_bytes())
     except (OSError, ValueError):
         return None
-    alive = found and found.pop("boot") == _boot() and psutil.pid_exists(found["pid"])
-    return found if alive else None
+    if not found:
+        return None
+    same_boot = found.pop("boot") == _boot_id()
+    return found if same_boot and psutil.pid_exists(found["pid"]) else None

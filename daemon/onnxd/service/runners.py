@@ -10,10 +10,10 @@ from onnxd.jobs.dispatch import Dispatcher, LocalDispatcher
 from onnxd.store.queue import Job
 
 # The fork server holds more memory than the whole daemon, so it goes soon after the last job.
-_LINGER_SECONDS = 2
+_MAX_IDLE_SERVER_SECONDS = 2
 # One job's files and publication overlap with the next one's work.
 _JOBS_PER_WORKER = 2
-_MAX_JOBS = 256
+_MAX_ACTIVE_JOBS = 256
 
 
 class _Serial:
@@ -27,8 +27,8 @@ class _Serial:
         """Why no job could run now."""
         return None
 
-    def adopts(self, config: Config) -> bool:
-        """Take up new settings in place, if it can."""
+    def try_adopt(self, config: Config) -> bool:
+        """Apply new settings in place. False means that they need a new runner."""
         return False
 
     def has_room(self) -> bool:
@@ -46,11 +46,11 @@ class _Serial:
         while self._ended:
             yield self._ended.pop()
 
-    def expect(self, more: bool) -> None:
-        if more:
+    def keep_warm(self, more_jobs_expected: bool) -> None:
+        if more_jobs_expected:
             self._executor.warm()
             self._needed_at = time.monotonic()
-        elif time.monotonic() - self._needed_at > _LINGER_SECONDS:
+        elif time.monotonic() - self._needed_at > _MAX_IDLE_SERVER_SECONDS:
             self._executor.close()
 
     def close(self) -> None:
@@ -67,21 +67,22 @@ class _Parallel:
         self._dispatcher = FleetDispatcher(config, self._link)
         self.dispatcher: Dispatcher = self._dispatcher
         self.active: dict[int, Job] = {}
-        self._threads = ThreadPoolExecutor(_MAX_JOBS, "job")
+        self._threads = ThreadPoolExecutor(_MAX_ACTIVE_JOBS, "job")
         self._futures: dict[int, Future[None]] = {}
 
     def obstacle(self) -> str | None:
         return self._link.obstacle
 
-    def adopts(self, config: Config) -> bool:
-        if same := config.fleet == self._dispatcher.config.fleet:
-            self._dispatcher.config = config
-        return same
+    def try_adopt(self, config: Config) -> bool:
+        if config.fleet != self._dispatcher.config.fleet:
+            return False
+        self._dispatcher.config = config
+        return True
 
     def has_room(self) -> bool:
         workers = sum(not member.refusal for member in self._link.members.values())
         served = len(self.active.keys() - self._dispatcher.stalled())
-        fits = served < max(_JOBS_PER_WORKER * workers, 1) and len(self.active) < _MAX_JOBS
+        fits = served < max(_JOBS_PER_WORKER * workers, 1) and len(self.active) < _MAX_ACTIVE_JOBS
         return fits and not self._link.obstacle
 
     def start(self, job: Job, run: Callable[[Job], None]) -> None:
@@ -89,13 +90,13 @@ class _Parallel:
         self._futures[job.id].add_done_callback(lambda _: self._wake())
 
     def reap(self) -> Iterator[Job]:
-        """Those that have ended since. It raises what they raised."""
+        """Yield the jobs that have ended since the last call, and re-raise their errors."""
         for job_id in [job_id for job_id, future in self._futures.items() if future.done()]:
             job = self.active.pop(job_id)
             self._futures.pop(job_id).result()
             yield job
 
-    def expect(self, more: bool) -> None:
+    def keep_warm(self, more_jobs_expected: bool) -> None:
         """The workers keep their own fork servers."""
 
     def close(self) -> None:

@@ -11,9 +11,9 @@ from onnxd.jobs.intake import Intake
 
 log = structlog.get_logger()
 
-_SETTLING_POLL = 0.25
+_MIN_SCAN_INTERVAL_SECONDS = 0.25
 # Another machine's writes send no event.
-_NETWORK_POLL = 5
+_NETWORK_POLL_SECONDS = 5
 
 
 class Scanner(threading.Thread):
@@ -31,7 +31,9 @@ class Scanner(threading.Thread):
         watcher = Watcher(inbox, self.wake)
         while not self._stopping.is_set():
             self.wake.clear()
-            spent, intake, self.failed = time.thread_time(), self.intake, False
+            cpu_at_start = time.thread_time()
+            intake = self.intake
+            self.failed = False
             try:
                 if not self._once:
                     watcher.ensure()
@@ -44,10 +46,11 @@ class Scanner(threading.Thread):
             if intake.settling:
                 self._wake_jobs.set()
             # A busy or very large inbox must not keep a core scanning.
-            self._stopping.wait(max(_SETTLING_POLL, 3 * (time.thread_time() - spent)))
+            cpu_seconds = time.thread_time() - cpu_at_start
+            self._stopping.wait(max(_MIN_SCAN_INTERVAL_SECONDS, 3 * cpu_seconds))
             seconds = intake.config.inbox.scan_seconds
             if self.failed or on_network(inbox):
-                seconds = min(seconds, _NETWORK_POLL)
+                seconds = min(seconds, _NETWORK_POLL_SECONDS)
             if not intake.settling:
                 self.wake.wait(1 if intake.waiting else seconds)
         self._wake_jobs.set()

@@ -18,8 +18,9 @@ class Notifier:
     def __init__(self) -> None:
         address = os.environ.get("NOTIFY_SOCKET", "")
         self._address = "\0" + address[1:] if address.startswith("@") else address
-        self._interval = int(os.environ.get("WATCHDOG_USEC", 0)) / 4e6
-        self._pinged = 0.0
+        watchdog_seconds = int(os.environ.get("WATCHDOG_USEC", 0)) / 1e6
+        self._ping_seconds = watchdog_seconds / 4
+        self._pinged_at = 0.0
 
     def send(self, **fields: object) -> None:
         if not self._address:
@@ -29,6 +30,6 @@ class Notifier:
             out.sendto("\n".join(lines).encode(), socket.MSG_DONTWAIT, self._address)
 
     def ping(self) -> None:
-        if self._interval and time.monotonic() - self._pinged > self._interval:
-            self._pinged = time.monotonic()
+        if self._ping_seconds and time.monotonic() - self._pinged_at > self._ping_seconds:
+            self._pinged_at = time.monotonic()
             self.send(WATCHDOG=1)

@@ -7,7 +7,7 @@ from sqlalchemy import Connection, select, update
 
 from onnxd.store.tables import job
 
-_LOOKED_AT = 1000
+_MAX_EARLIER_JOBS = 1000
 
 
 @dataclass(frozen=True)
@@ -21,21 +21,25 @@ class Earlier:
     written: int | None
 
 
-# From a model's last jobs, the last first: the new one's position, and whether it shares that.
+# Takes a model's jobs, highest position first. Returns the new job's position, and whether an
+# earlier job shares that position.
 Placer = Callable[[Sequence[Earlier]], tuple[int, bool]]
 
 
 def last(earlier: Sequence[Earlier]) -> tuple[int, bool]:
-    return earlier[0].position + 1 if earlier else 1, False
+    position = earlier[0].position + 1 if earlier else 1
+    return position, False
 
 
 def reserve(db: Connection, model: str, place: Placer) -> int:
-    """The position for a new job. Unless it shares that, the jobs from there on move up."""
-    alike = job.c.model == model
-    earlier = select(*(job.c[field.name] for field in fields(Earlier))).where(alike)
-    rows = db.execute(earlier.order_by(job.c.position.desc(), job.c.id.desc()).limit(_LOOKED_AT))
+    """Return a new job's position. Unless it is shared, the jobs at or above it move up."""
+    same_model = job.c.model == model
+    earlier = select(*(job.c[field.name] for field in fields(Earlier))).where(same_model)
+    rows = db.execute(
+        earlier.order_by(job.c.position.desc(), job.c.id.desc()).limit(_MAX_EARLIER_JOBS)
+    )
     position, is_shared = place([Earlier(*row) for row in rows])
     if not is_shared:
-        later = update(job).where(alike, job.c.position >= position)
+        later = update(job).where(same_model, job.c.position >= position)
         db.execute(later.values(position=job.c.position + 1))
     return position

@@ -25,8 +25,12 @@ def _hint(db: sqlite3.Connection, error: str, sql: str) -> str:
     if error.startswith("no such table"):
         return f"The views are {', '.join(views)}."
     if error.startswith("no such column"):
-        columns = "SELECT group_concat(name, ', ') FROM pragma_table_info(?)"
-        named = (view for view in views if view in sql.lower())
-        return " ".join(f"{v} has {db.execute(columns, [v]).fetchone()[0]}." for v in named)
-    writes = ("readonly", "attached", "because it is a view")
-    return "`onnxd query` only reads." if any(word in error for word in writes) else ""
+        list_columns = "SELECT group_concat(name, ', ') FROM pragma_table_info(?)"
+        hints = []
+        for view in views:
+            if view in sql.lower():
+                (columns,) = db.execute(list_columns, [view]).fetchone()
+                hints.append(f"{view} has {columns}.")
+        return " ".join(hints)
+    write_errors = ("readonly", "attached", "because it is a view")
+    return "`onnxd query` only reads." if any(text in error for text in write_errors) else ""

@@ -18,14 +18,14 @@ _LABELS = {
 }
 
 
-def _subject(config: Config) -> str:
+def _installation_key(config: Config) -> str:
     """A fleet's providers are its workers', whatever is installed here."""
     return config.fleet.scheduler or installation(config)
 
 
 def record(config: Config, offered: Offered) -> None:
     if offered != recorded(config):
-        body = {"installation": _subject(config), "offered": offered}
+        body = {"installation": _installation_key(config), "offered": offered}
         replace_text(config.paths.state / _FILE, json.dumps(body))
 
 
@@ -36,13 +36,16 @@ def recorded(config: Config) -> Offered | None:
     except (OSError, ValueError):
         return None
     offered: Offered = body["offered"]
-    return offered if body["installation"] == _subject(config) else None
+    return offered if body["installation"] == _installation_key(config) else None
 
 
 def offered_now(config: Config) -> Offered:
-    """After an upgrade that the daemon has not seen yet, this takes a few seconds, once."""
-    if (offered := recorded(config)) is not None or config.fleet.scheduler:
-        return offered or {}
+    """After an upgrade that the daemon has not seen yet, the first call takes a few seconds."""
+    offered = recorded(config)
+    if offered is not None:
+        return offered
+    if config.fleet.scheduler:
+        return {}
     if (key := installation(config)) not in _surveys:
         _surveys[key] = as_offered(survey_aside(config))
     return _surveys[key]
@@ -56,7 +59,8 @@ def _relevant(facts: dict[str, Any]) -> dict[str, Any]:
 def _reasons(built: dict[str, Any], offered: Offered) -> Iterator[str]:
     for name, facts in built.items():
         # Where a provider has stopped working, building again would only lose its artifact.
-        if not (machines := [_relevant(own) for own in offered.get(name, ())]):
+        machines = [_relevant(machine) for machine in offered.get(name, ())]
+        if not machines:
             continue
         if facts is None:
             yield f"{name} works now"
@@ -68,8 +72,15 @@ def _reasons(built: dict[str, Any], offered: Offered) -> Iterator[str]:
 
 def stale(latest: Iterable[dict[str, Any]], offered: Offered) -> list[dict[str, Any]]:
     """Those of the `latest` jobs that would be built differently today, each with its `reason`."""
-    return [
-        {key: job[key] for key in ("id", "model", "version")} | {"reason": reason}
-        for job in latest
-        if (reason := "; ".join(_reasons(job["environment"], offered)))
-    ]
+    stale_jobs = []
+    for job in latest:
+        if reason := "; ".join(_reasons(job["environment"], offered)):
+            stale_jobs.append(
+                {
+                    "id": job["id"],
+                    "model": job["model"],
+                    "version": job["version"],
+                    "reason": reason,
+                }
+            )
+    return stale_jobs

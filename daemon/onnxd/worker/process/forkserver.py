@@ -21,24 +21,31 @@ import onnx
 from onnxd.messages import IN_SANDBOX
 from onnxd.worker.process.handlers import handle
 
-_PRELOAD = ("verify.prove", "providers.probe", "export.portable", "export.formats.onnx_file")
-_EXPORTER = (
+_WORKER_MODULES = ("verify.prove", "providers.probe", "export.portable", "export.formats.onnx_file")
+_EXPORTER_MODULES = (
     *("torch._dynamo", "torch.onnx._internal.exporter._compat"),
     "onnxscript.function_libs.torch_lib.ops",
 )
-_BY_KIND = {"": (), "file": _EXPORTER, "pretrained": (*_EXPORTER, "transformers.modeling_utils")}
+_MODULES_BY_DROP_KIND = {
+    "": (),
+    "file": _EXPORTER_MODULES,
+    "pretrained": (*_EXPORTER_MODULES, "transformers.modeling_utils"),
+}
 _PR_SET_DUMPABLE = 4
 
 
 def serve(drop_kind: str) -> None:
-    """With a `drop_kind`, it also imports what exporting such a drop from PyTorch needs."""
+    """With a `drop_kind`, also import what exporting such a drop from PyTorch needs."""
     answers = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)  # Libraries print, and that must not reach the daemon as an answer.
     confined = IN_SANDBOX in os.environ and os.getpid() == 1
-    for module in (*(f"onnxd.worker.{name}" for name in _PRELOAD), *_BY_KIND[drop_kind]):
-        with contextlib.suppress(Exception):  # The request that needs it will report it.
+    for module in (
+        *(f"onnxd.worker.{name}" for name in _WORKER_MODULES),
+        *_MODULES_BY_DROP_KIND[drop_kind],
+    ):
+        with contextlib.suppress(Exception):  # A request that needs the module reports the error.
             importlib.import_module(module)
-    onnx.defs.has("Abs")  # The first question builds every schema, which takes half a second.
+    onnx.defs.has("Abs")  # The first lookup builds every schema, which takes half a second.
     if confined:
         # Later jobs fork from this process, so no worker may trace it, open its files or end it.
         if ctypes.CDLL(None).prctl(_PR_SET_DUMPABLE, 0, 0, 0, 0):
@@ -49,7 +56,8 @@ def serve(drop_kind: str) -> None:
     signal.set_wakeup_fd(wakeup)
     signal.signal(signal.SIGCHLD, lambda *_: None)
     while order := sys.stdin.readline():
-        if not (child := os.fork()):
+        child = os.fork()
+        if child == 0:
             signal.set_wakeup_fd(-1)
             answers.close()
             os.close(exits)
@@ -57,19 +65,25 @@ def serve(drop_kind: str) -> None:
             if confined:
                 ctypes.CDLL(None).prctl(_PR_SET_DUMPABLE, 1, 0, 0, 0)  # For its own /proc files.
             _work(*json.loads(order))
-        while not (done := os.waitpid(child, os.WNOHANG))[0]:
-            # The daemon sends nothing while a worker runs, so input here means that it has died.
+        while True:
+            exited, wait_status = os.waitpid(child, os.WNOHANG)
+            if exited:
+                break
+            # The daemon sends nothing while a worker runs, so input means that the daemon has died.
             if sys.stdin in select.select([sys.stdin, exits], [], [])[0]:
                 _end_everything()
             os.read(exits, 64)
         if confined:
             _end_strays()
-        print(os.waitstatus_to_exitcode(done[1]), file=answers)
+        print(os.waitstatus_to_exitcode(wait_status), file=answers)
     _end_everything()
 
 
 def _end_strays() -> None:
-    """What a worker has left running must not see the next job. Only for a sandbox's first."""
+    """Kill what a worker has left running, which must not see the next job.
+
+    This signals every process, so only process 1 of a sandbox may call it.
+    """
     with contextlib.suppress(ProcessLookupError, ChildProcessError):
         while True:
             os.kill(-1, signal.SIGKILL)
@@ -78,7 +92,7 @@ def _end_strays() -> None:
 
 def _end_everything() -> NoReturn:
     os.killpg(0, signal.SIGKILL)
-    os._exit(1)  # A sandbox's first process is deaf to that, and takes the others with it.
+    os._exit(1)  # Process 1 of a sandbox ignores that signal, but its exit kills the rest.
 
 
 def _work(folder: str, request: str, outcome: str) -> NoReturn:
