@@ -39,16 +39,16 @@ def stop(message: object, code: int = 2) -> NoReturn:
 
 
 def _service_config() -> Path | None:
-    """The installed service's, unless this folder is a site of its own."""
+    """The installed service's config.toml, unless this folder has a configuration or state."""
     from onnxd.config import load_config
 
     if Path("config.toml").exists() or not os.access(SERVICE_CONFIG, os.R_OK):
         return None
-    is_own_site = (
+    has_separate_state = (
         Path("state").is_dir()
         and Path("state").resolve() != load_config(SERVICE_CONFIG).paths.state
     )
-    return None if is_own_site else SERVICE_CONFIG
+    return None if has_separate_state else SERVICE_CONFIG
 
 
 @contextmanager
@@ -60,7 +60,9 @@ def configured(path: Path | None, or_service: bool = True) -> Iterator[Config]:
     from onnxd.store.reading import DatabaseError
 
     try:
-        yield load_config(path or (_service_config() if or_service else None))
+        if path is None and or_service:
+            path = _service_config()
+        yield load_config(path)
     except (ConfigError, DatabaseError) as error:
         stop(error)
     except StageError as error:
@@ -68,15 +70,17 @@ def configured(path: Path | None, or_service: bool = True) -> Iterator[Config]:
     except BrokenPipeError:
         raise
     except OSError as error:
-        stop(error, 1)  # Unlike a wrong configuration, it may pass, so systemd starts us again.
+        # Unlike a wrong configuration this may be temporary, and systemd restarts on status 1.
+        stop(error, 1)
     except Exception as error:
-        if not isinstance(cause := getattr(error, "orig", error), sqlite3.Error):
+        cause = getattr(error, "orig", error)  # SQLAlchemy wraps SQLite's errors.
+        if not isinstance(cause, sqlite3.Error):
             raise
         stop(f"cannot use the database in the state folder: {cause}", 1)
 
 
 def require_owner(settings: Config, otherwise: str = "", by_database: bool = False) -> None:
-    """Files that another user made in the state, root too, would be beyond the daemon's reach."""
+    """Stop any other user, even root: the daemon could not change the files that they made."""
     from onnxd.store.reading import FILE
 
     # In a container, root may be the daemon's user in a folder that belongs to another.
@@ -94,7 +98,7 @@ def writing(settings: Config, create: bool = False) -> Iterator[Queue]:
     if create:
         disk.make_folders(settings.paths)
     else:
-        reading.open_for_reading(settings.paths.state).close()  # It refuses if there is none yet.
+        reading.open_for_reading(settings.paths.state).close()  # Fails if there is no database.
     engine = database.open_for_writing(settings.paths.state)
     try:
         yield Queue(engine)
@@ -114,7 +118,8 @@ def find_job(settings: Config, name: str, by_number: bool = True) -> dict[str, A
             return job
         nearest = difflib.get_close_matches(name, reports.models(db), n=1)
     hint = f'Did you mean "{nearest[0]}"?' if nearest else "`onnxd status` lists them."
-    stop(f'there is no {"job or " * by_number}model "{name}". {hint}', 1)
+    sought = "job or model" if by_number else "model"
+    stop(f'there is no {sought} "{name}". {hint}', 1)
 
 
 def mention_absent_daemon(settings: Config) -> None:

@@ -79,8 +79,9 @@ def _code(policy: str) -> Finding:
             "on the copy."
         )
         return "sandbox", "WARNING", text
-    what = "code in drops is refused" if policy == "refuse" else "code in drops runs confined"
-    return "sandbox", "works", what
+    if policy == "refuse":
+        return "sandbox", "works", "code in drops is refused"
+    return "sandbox", "works", "code in drops runs confined"
 
 
 def _fleet(config: Config) -> Iterator[Finding]:
@@ -91,9 +92,10 @@ def _fleet(config: Config) -> Iterator[Finding]:
     from onnxd.fleet.protocol import wanted_resource
 
     with closing(Link(config.fleet, logs=False)) as link:
-        obstacle, members = link.obstacle, sorted(link.members.values(), key=lambda m: m.name)
+        obstacle = link.obstacle
+        members = sorted(link.members.values(), key=lambda member: member.name)
     if obstacle:
-        also = ", and the certificates" * config.fleet.uses_tls
+        also = ", and the certificates" if config.fleet.uses_tls else ""
         yield "scheduler", "FAILS", f"{obstacle}. Check that it runs{also}."
         return
     yield "scheduler", "works", str(config.fleet.scheduler)
@@ -102,20 +104,24 @@ def _fleet(config: Config) -> Iterator[Finding]:
         return
     for member in members:
         offers = [
-            f"{name} ({own['hardware']['name']}, ONNX Runtime {own['versions']['onnxruntime']})"
-            for name, own in member.providers.items()
+            f"{name} ({facts['hardware']['name']}, ONNX Runtime {facts['versions']['onnxruntime']})"
+            for name, facts in member.providers.items()
         ]
         offers += [f"class {name}" for name in member.classes]
         text = member.refusal or f"{member.address}: {'; '.join(offers)}"
         yield f"worker {member.name}", "REFUSED" if member.refusal else "ready", text
     serving = {
-        name: [own.name for own in members if wanted_resource(config, name) in own.resources]
+        name: [
+            member.name for member in members if wanted_resource(config, name) in member.resources
+        ]
         for name in config.providers
     }
     for name, workers in serving.items():
         needed = config.providers[name].required or not any(serving.values())
-        verdict = "served" if workers else "FAILS" if needed else "skipped"
-        yield name, verdict, ", ".join(workers) or "no worker offers it"
+        if workers:
+            yield name, "served", ", ".join(workers)
+        else:
+            yield name, "FAILS" if needed else "skipped", "no worker offers it"
 
 
 def _examine(config: Config) -> bool:
@@ -124,8 +130,9 @@ def _examine(config: Config) -> bool:
     out = console()
     if config.fleet.scheduler:
         out.print("This machine", grid(findings), "", "The fleet", sep="\n")
-        findings += (fleet := list(_fleet(config)))
-        out.print(grid(fleet))
+        fleet_findings = list(_fleet(config))
+        out.print(grid(fleet_findings))
+        findings += fleet_findings
     else:
         out.print(grid(findings))
     return all(verdict != "FAILS" for _, verdict, _ in findings)

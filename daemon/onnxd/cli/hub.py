@@ -8,10 +8,18 @@ from pathlib import Path
 from onnxd.messages import ADAPTER_CONFIG, StageError
 
 PREFIX = "hf://"
-_SUPPORT = ["*.json", "*.txt", "*.model", "*.spm", "*.tiktoken", "*.jinja", "?_Dense/*.safetensors"]
+_SUPPORT_FILES = [
+    "*.json",
+    "*.txt",
+    "*.model",
+    "*.spm",
+    "*.tiktoken",
+    "*.jinja",
+    "?_Dense/*.safetensors",
+]
 _OTHER_RUNTIMES = ["onnx/*", "openvino/*", "coreml/*"]
-# The first kind that the repository has is taken.
-_WEIGHTS = (
+# Only the first format that the repository has is downloaded.
+_WEIGHT_FORMATS = (
     ["model.safetensors", "model-*-of-*.safetensors"],
     ["pytorch_model.bin", "pytorch_model-*-of-*.bin"],
     ["adapter_model.safetensors", "adapter_model.bin"],
@@ -33,9 +41,9 @@ def download(address: str, folder: Path) -> tuple[Path, str]:
 
         if not os.isatty(2):
             disable_progress_bars()
-        how = {"allow_patterns": _SUPPORT, "ignore_patterns": _OTHER_RUNTIMES}
-        cached = Path(snapshot_download(repository, revision=revision, **how))
-        for weights in _WEIGHTS:
+        filters = {"allow_patterns": _SUPPORT_FILES, "ignore_patterns": _OTHER_RUNTIMES}
+        cached = Path(snapshot_download(repository, revision=revision, **filters))
+        for weights in _WEIGHT_FORMATS:
             snapshot_download(repository, revision=revision, allow_patterns=weights)
             if any(any(cached.glob(pattern)) for pattern in weights):
                 break
@@ -46,14 +54,14 @@ def download(address: str, folder: Path) -> tuple[Path, str]:
         message = f"{address} cannot be downloaded: {str(error).strip().splitlines()[0][:200]}"
         hint = "Check its name and the network; a private model needs `hf auth login`."
         raise StageError("hub", message, hint) from error
-    # Only these, since the cache may hold more from earlier downloads.
-    for pattern in (*_SUPPORT, "?_*/config.json", *weights):
+    # Link only these files, since the cache may hold more from earlier downloads.
+    for pattern in (*_SUPPORT_FILES, "?_*/config.json", *weights):
         for file in cached.glob(pattern):
-            (link := folder / name / file.relative_to(cached)).parent.mkdir(
-                parents=True, exist_ok=True
-            )
+            link = folder / name / file.relative_to(cached)
+            link.parent.mkdir(parents=True, exist_ok=True)
             link.symlink_to(file)
     if weights[0].startswith("adapter") and (cached / ADAPTER_CONFIG).exists():
         base = json.loads((cached / ADAPTER_CONFIG).read_bytes())["base_model_name_or_path"]
-        download(base, folder / ".base")[0].rename(folder / name / "base")
+        base_folder, _ = download(base, folder / ".base")
+        base_folder.rename(folder / name / "base")
     return folder / name, f"{repository}@{cached.name}"

@@ -17,17 +17,21 @@ from rich.text import Text
 
 from onnxd.outbox.phrases import printable
 
-# A space at which no line breaks. It is a blank of Braille's until the lines are laid out.
+# A non-breaking space: a Braille blank, which becomes a space once the lines are laid out.
 GLUE = "\u2800"
+# A longer word may be folded, so it does not force a table into blocks.
+_MAX_WORD_WIDTH = 30
+_COLUMN_GAP_WIDTH = 2
 
 
 class _Console(Console):
-    def render(self, *parts: Any, **how: Any) -> Iterator[Segment]:
-        for own in super().render(*parts, **how):
-            yield own._replace(text=own.text.replace(GLUE, " "))
+    def render(self, *parts: Any, **options: Any) -> Iterator[Segment]:
+        for segment in super().render(*parts, **options):
+            yield segment._replace(text=segment.text.replace(GLUE, " "))
 
-    def print(self, *parts: Any, **how: Any) -> None:
-        super().print(*(printable(p, keep="\n") if isinstance(p, str) else p for p in parts), **how)
+    def print(self, *parts: Any, **options: Any) -> None:
+        escaped = [printable(part, keep="\n") if isinstance(part, str) else part for part in parts]
+        super().print(*escaped, **options)
 
 
 def console(stderr: bool = False) -> Console:
@@ -40,16 +44,18 @@ def console(stderr: bool = False) -> Console:
 
 @contextlib.contextmanager
 def spinner(out: Console | None = None) -> Iterator[Callable[..., None]]:
-    """Yield a way to say what goes on now. Off a terminal, only waits are worth a line."""
-    err, told = out or console(stderr=True), [""]
+    """Yield a function that shows the current activity. Off a terminal it prints only waits."""
+    err = out or console(stderr=True)
+    last_text = ""
     with err.status("") if err.is_terminal else contextlib.nullcontext() as status:
 
         def tell(text: str, waiting: bool = False) -> None:
+            nonlocal last_text
             if status:
                 status.update(Text(printable(text)))
-            elif waiting and text != told[0]:
+            elif waiting and text != last_text:
                 err.print(text, soft_wrap=True)
-            told[0] = text
+            last_text = text
 
         yield tell
 
@@ -71,7 +77,7 @@ def grid(
     return table
 
 
-def _plain(value: object) -> object:
+def _bytes_as_hex(value: object) -> object:
     return value.hex() if isinstance(value, bytes) else value
 
 
@@ -81,17 +87,19 @@ def print_rows(columns: Sequence[str], rows: Sequence[Sequence[Any]]) -> None:
     def text(value: object) -> str:
         if isinstance(value, float):
             return f"{value:.0f}" if 1e4 <= abs(value) < 1e15 else f"{value:.4g}"
-        return "" if value is None else printable(_plain(value))
+        return "" if value is None else printable(_bytes_as_hex(value))
 
     out, cells = console(), [[text(value) for value in row] for row in rows]
-    words = [
-        [w for c in (name, *own) for w in c.split()]
-        for name, *own in zip(columns, *cells, strict=True)
-    ]
-    widths = [min(max(map(cell_len, own), default=0), 30) + 2 for own in words]
-    if sum(widths) - 2 <= out.width:
+    widths = []
+    for column in zip(columns, *cells, strict=True):
+        words = [word for cell in column for word in cell.split()]
+        longest_word = max(map(cell_len, words), default=0)
+        widths.append(min(longest_word, _MAX_WORD_WIDTH) + _COLUMN_GAP_WIDTH)
+    if sum(widths) - _COLUMN_GAP_WIDTH <= out.width:
         numbers = [
-            i for i in range(len(columns)) if any(isinstance(r[i], int | float) for r in rows)
+            index
+            for index in range(len(columns))
+            if any(isinstance(row[index], int | float) for row in rows)
         ]
         out.print(grid(cells, columns, numbers))
     else:
@@ -105,7 +113,7 @@ def print_rows(columns: Sequence[str], rows: Sequence[Sequence[Any]]) -> None:
 def write_csv(file: IO[str], columns: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
     def cell(value: object) -> object:
         if not isinstance(value, str):
-            return _plain(value)
+            return _bytes_as_hex(value)
         text = printable(value, keep="\n")
         # A spreadsheet would take these for the start of a formula.
         return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text
@@ -117,7 +125,9 @@ def write_csv(file: IO[str], columns: Sequence[str], rows: Iterable[Sequence[Any
 
 def as_json(columns: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
     def value(given: object) -> object:
-        return None if isinstance(given, float) and not math.isfinite(given) else _plain(given)
+        return (
+            None if isinstance(given, float) and not math.isfinite(given) else _bytes_as_hex(given)
+        )
 
     keys, seen = [], Counter[str]()
     for name in columns:  # A join may give two columns one name.

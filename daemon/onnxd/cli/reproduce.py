@@ -30,14 +30,16 @@ def reproduce(
         if not job or job["state"] != "failed" or folder != settings.paths.job(job["id"]):
             stop(f"{request} is not in the logs of a failed job")
         try:
-            again: Request[Any] = wire.read(request, *Request.__subclasses__())
+            stage_request: Request[Any] = wire.read(request, *Request.__subclasses__())
         except ValueError as error:
             stop(f"this onnxd cannot read {request} ({error}); `onnxd retry` runs the job again.")
-        (log := Path(scratch, request.name).with_suffix(".log")).touch()
-        invocation, failure = Invocation(folder, log, settings.limits.train_seconds, provider), None
+        log = Path(scratch, request.name).with_suffix(".log")
+        log.touch()
+        invocation = Invocation(folder, log, settings.limits.train_seconds, provider)
+        failure = None
         try:
             with closing(LocalExecutor(settings)) as executor:
-                executor.run(again, invocation)
+                executor.run(stage_request, invocation)
         except StageError as error:
             failure = error.failure.message
         typer.echo(printable(log.read_text(errors="replace") + (failure or "It worked."), "\n\t"))

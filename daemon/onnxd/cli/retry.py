@@ -35,10 +35,12 @@ def retry(
         stop("name a job or a model, or give --stale.")
     with configured(config) as settings:
         if stale or name is None:
-            _rebuild_stale(settings, name and find_job(settings, name)["model"])
+            model = find_job(settings, name)["model"] if name else name
+            _rebuild_stale(settings, model)
             return
         with writing(settings) as queue:
-            queue.retry(number := find_job(settings, name)["id"])
+            number = find_job(settings, name)["id"]
+            queue.retry(number)
         say(f"Job {number} is queued again.")
         mention_absent_daemon(settings)
 
@@ -54,23 +56,27 @@ def _rebuild_stale(settings: Config, model: str | None) -> None:
         latest = {job["id"]: job for job in reports.latest(db) if model in (None, job["model"])}
         found = staleness.stale(latest.values(), staleness.offered_now(settings)) if latest else []
         for old in found:
-            what = f"{old['model']}, version {old['version']}"
-            # A job after one for a newer drop would take `latest` from it.
+            label = f"{old['model']}, version {old['version']}"
+            # A rebuild queued behind a newer drop would take `latest` away from that drop.
             if reports.is_busy(db, old["model"]):
-                say(f"{what}, is left, as that model has a job in the queue.")
+                say(f"{label}, is left, as that model has a job in the queue.")
                 continue
             try:
                 job = submission.rebuild(settings, queue, old["id"], latest[old["id"]]["source"])
-                say(f"Job {job.id} is queued, to build {what} again: {old['reason']}.")
+                say(f"Job {job.id} is queued, to build {label} again: {old['reason']}.")
             except LookupError as error:
-                say(f"onnxd: {what}: {error}.", err=True)
+                say(f"onnxd: {label}: {error}.", err=True)
                 complete = False
-    mention_absent_daemon(settings) if found else say("Nothing is stale.")
+    if found:
+        mention_absent_daemon(settings)
+    else:
+        say("Nothing is stale.")
     raise typer.Exit(0 if complete else 1)
 
 
 def cancel(name: Annotated[str, JOB_NAME], config: ConfigFile = None) -> None:
     """End a queued or running job. Nothing of it is published."""
     with configured(config) as settings, writing(settings) as queue:
-        queue.cancel(number := find_job(settings, name)["id"])
+        number = find_job(settings, name)["id"]
+        queue.cancel(number)
     say(f"Job {number} is cancelled.")

@@ -12,7 +12,7 @@ import typer
 
 from onnxd.cli.common import ConfigFile, configured, require_owner, stop
 
-_RELOAD_SECONDS = 60
+_RELOAD_TIMEOUT_SECONDS = 60
 
 
 def run(
@@ -48,9 +48,10 @@ def reload(config: ConfigFile = None) -> None:
         if not (found := running_daemon(state)):
             stop(f"no daemon is running on {state}. A change to [paths] needs a restart.", 1)
         os.kill(found["pid"], signal.SIGHUP)
-        before, end = found.get("reloads"), time.monotonic() + _RELOAD_SECONDS
-        while found.get("reloads") == before:
-            if time.monotonic() > end:
+        reloads_before = found.get("reloads")
+        deadline = time.monotonic() + _RELOAD_TIMEOUT_SECONDS
+        while found.get("reloads") == reloads_before:
+            if time.monotonic() > deadline:
                 stop("the daemon is busy, and has yet to answer. Its log will tell.", 1)
             time.sleep(0.05)
             found = running_daemon(state) or found

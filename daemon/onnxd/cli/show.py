@@ -35,7 +35,10 @@ def show(
         job = find_job(settings, name)
         with closing(reading.open_for_reading(settings.paths.state)) as db:
             report = reports.details(db, job)
-        print(json.dumps(report, indent=2)) if as_json else _print_job(report)
+        if as_json:
+            print(json.dumps(report, indent=2))
+        else:
+            _print_job(report)
 
 
 def _summary(job: Row) -> Iterator[tuple[str, str]]:
@@ -46,9 +49,11 @@ def _summary(job: Row) -> Iterator[tuple[str, str]]:
             yield "task", f"{task['name']}: {task['grounds']}"
         for side in ("inputs", "outputs"):
             for index, port in enumerate(export[side][:8]):
-                yield side * (not index), f"{port['name']}: {kind(port)}"
-        samples = f"; {export['tune_samples']} samples tune, {export['judge_samples']} judge"
-        yield "evidence", export["evidence"] + samples * bool(export["judge_samples"])
+                yield side if index == 0 else "", f"{port['name']}: {kind(port)}"
+        evidence = export["evidence"]
+        if export["judge_samples"]:
+            evidence += f"; {export['tune_samples']} samples tune, {export['judge_samples']} judge"
+        yield "evidence", evidence
         shapes = ", ".join(export["shapes"])
         yield "verified", f"at {shapes}; the export is off by {export['error']:.1e}"
         yield from (("note", note) for note in export["notes"])
@@ -65,7 +70,7 @@ def _summary(job: Row) -> Iterator[tuple[str, str]]:
         yield "stages", ", ".join(f"{stage} {spent:.1f} s" for stage, spent in seconds.items())
 
 
-def _winner(rows: list[Row], path: str | None, *samples: int) -> Iterator[tuple[str, str]]:
+def _winner(rows: list[Row], path: str | None, export: Row) -> Iterator[tuple[str, str]]:
     best = rows[0]
     yield "published", f"{best['variant']}, {size(best['size_bytes'])}"
     for index, row in enumerate(rows):
@@ -77,25 +82,29 @@ def _winner(rows: list[Row], path: str | None, *samples: int) -> Iterator[tuple[
             text += f", {row['speedup']:.2f}× ({row['speedup_low']:.2f}–{row['speedup_high']:.2f})"
         if row["device_p50_ms"]:
             text += f"; {ms(row['device_p50_ms'])} ms on device arrays"
-        yield "speed" * (not index), text
+        yield "speed" if index == 0 else "", text
     if best["gpu_bytes"] is not None:
         copies = "" if best["copies"] is None else f", {best['copies']} copies to or from the CPU"
         yield "GPU", f"{size(best['gpu_bytes'])} at its peak{copies}"
     if pace(best):
         yield "pace", pace(best)
-    scores = quality(best) and f"{quality(best)}, {sample_use(best, *samples)}"
-    yield "quality", scores or f"relative error {best['error']:.1e}"
+    if scores := quality(best):
+        samples = sample_use(best, export["tune_samples"], export["judge_samples"])
+        yield "quality", f"{scores}, {samples}"
+    else:
+        yield "quality", f"relative error {best['error']:.1e}"
     if best["attention_blocks"]:
         yield "attention", f"{best['attention_fused']} of {best['attention_blocks']} blocks fused"
-    starts = {"baseline": "baseline_", ".onnx": "", ".ort": "ort_"}
-    loads = (
-        f"{name} {ms(best[f'{key}load_ms'])} + {ms(best[f'{key}first_run_ms'])} ms"
-        for name, key in starts.items()
-        if best[f"{key}load_ms"] is not None
-    )
+    loads = []
+    for name, prefix in (("baseline", "baseline_"), (".onnx", ""), (".ort", "ort_")):
+        if (load_ms := best[f"{prefix}load_ms"]) is not None:
+            first_run_ms = best[f"{prefix}first_run_ms"]
+            loads.append(f"{name} {ms(load_ms)} + {ms(first_run_ms)} ms")
     yield "load + first run", ", ".join(loads)
-    yield "nodes", ", ".join(f"{n} on {name}" for name, n in best["placement"].items()) or "none"
-    yield "slowest", ", ".join(f"{o['operator']} {o['share']:.0%}" for o in best["operators"][:4])
+    nodes = [f"{count} on {provider}" for provider, count in best["placement"].items()]
+    yield "nodes", ", ".join(nodes) or "none"
+    slowest = [f"{entry['operator']} {entry['share']:.0%}" for entry in best["operators"][:4]]
+    yield "slowest", ", ".join(slowest)
     use = f'onnxd.load("{path}", "{best["provider"]}"), or load() in its run.py'
     yield "use", use if path else "this version was pruned"
 
@@ -108,8 +117,10 @@ def _cells(row: Row) -> tuple[str, ...]:
 def _print_job(job: Row) -> None:
     out = console()
     state = f"published as version {job['version']}" if job["version"] else job["state"]
-    state += ", which is latest" * job["is_latest"]
-    state += f" ({job['stage']})" if job["stage"] else ""
+    if job["is_latest"]:
+        state += ", which is latest"
+    if job["stage"]:
+        state += f" ({job['stage']})"
     out.print(f"Job {job['id']}: {job['model']}, {state}", style="bold")
     for row in job["results"]:
         if row["status"] == "published" and row["is_opt"]:
@@ -120,20 +131,20 @@ def _print_job(job: Row) -> None:
         if rows[0]["variant"] is None:
             out.print(f"\n{provider}: skipped, {rows[0]['reason']}")
             continue
-        cells = [_cells(dict(row)) for row in comparable([row for row in rows if row["is_opt"]])]
+        at_opt_shape = [row for row in rows if row["is_opt"]]
+        cells = [_cells(dict(row)) for row in comparable(at_opt_shape)]
         out.print()
         out.print(grid(cells, (provider, "status", "ms", "speed", "reason"), right=(2, 3)))
         if published := [row for row in rows if row["status"] == "published"]:
             out.print()
-            samples = (job["export"][f"{own}_samples"] for own in ("tune", "judge"))
-            out.print(grid(_winner(published, job["path"], *samples)))
+            out.print(grid(_winner(published, job["path"], job["export"])))
     for failure in job["failures"]:
         out.print()
         out.print(failure_grid(failure))
 
 
 def failure_grid(failure: Row) -> Table:
-    where = " ".join(filter(None, (failure[key] for key in ("stage", "provider", "variant"))))
+    where = " ".join(failure[key] for key in ("stage", "provider", "variant") if failure[key])
     details = {
         "failed in": where,
         "cause": failure["message"],

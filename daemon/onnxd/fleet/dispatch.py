@@ -1,4 +1,4 @@
-"""A job on the fleet: each provider on a worker that offers it, and the export on the first."""
+"""Run a job on the fleet: each provider on a worker that offers it. The first worker exports."""
 
 import contextlib
 import contextvars
@@ -26,11 +26,11 @@ from onnxd.store.queue import Place
 
 log = structlog.get_logger()
 
-MAX_LOSSES = 5
-# Finalizing writes run.py anew, and from then on the export is no longer whole.
+MAX_LOST_LEASES = 5
+# An export is resumed only while these files are unchanged. Finalizing rewrites run.py.
 _RESUMABLE_WITH = (f"{VERSION}/run.py", *phases.EXPORT_FILES)
 _TICK_SECONDS = 0.25
-# By then the link knows who has gone.
+# After this long, the link has polled again and knows which workers have left.
 _SETTLE_SECONDS = 1.2
 
 
@@ -52,17 +52,21 @@ def _marked(marks: set[tuple[int, str]], mark: tuple[int, str]) -> Iterator[None
 class FleetDispatcher:
     def __init__(self, config: Config, link: Link) -> None:
         self.config, self.link = config, link
-        # Jobs, each with a provider that no worker offers now, or only busy ones do.
+        # Pairs of job and provider, where no worker offers the provider now.
         self.unserved: set[tuple[int, str]] = set()
+        # The same, where only busy workers offer the provider.
         self.queued: set[tuple[int, str]] = set()
 
     def stalled(self) -> set[int]:
-        """The jobs that must not keep out others, which a worker could take."""
-        marks = self.unserved | self.queued if self.link.has_idle_worker() else self.unserved.copy()
+        """The waiting jobs that take no slot, so that a job that a worker could run may start."""
+        marks = self.unserved.copy()
+        if self.link.has_idle_worker():
+            marks |= self.queued
         return {job_id for job_id, _ in marks}
 
     def offered(self, heartbeat: Callable[[], None]) -> Offered:
-        config, members = self.config, sorted(self.link.members.values(), key=lambda m: m.name)
+        config = self.config
+        members = sorted(self.link.members.values(), key=lambda member: member.name)
         return {
             name: [
                 member.providers[config.offered_as(name)]
@@ -83,7 +87,7 @@ class _Job:
         self._dispatcher, self._link, self._builder = dispatcher, dispatcher.link, builder
         self._stages, self._config = builder.stages, builder.stages.config
         self._resources = {name: wanted_resource(self._config, name) for name in builder.wanted}
-        self._over, self._exporting = threading.Event(), threading.Lock()
+        self._finished, self._exporting = threading.Event(), threading.Lock()
         self._export_order = self._order("", None)
         self._export = self._stages.cache.recall(self._export_order, Ended, _RESUMABLE_WITH)
 
@@ -94,7 +98,7 @@ class _Job:
             builder.adopt(self._export.prepared)
         with ThreadPoolExecutor(len(builder.wanted)) as pool:
             pending = {
-                pool.submit(contextvars.copy_context().run, self._provider, name): name
+                pool.submit(contextvars.copy_context().run, self._run_provider, name): name
                 for name in builder.wanted
             }
             try:
@@ -111,43 +115,46 @@ class _Job:
                 stages.place, stages.log = error.place, error.log
                 raise
             finally:
-                self._over.set()
+                self._finished.set()
 
     def _heartbeat(self) -> None:
         self._stages.heartbeat()
-        if self._over.is_set():
+        if self._finished.is_set():
             raise CancelledError
 
     def _order(self, name: str, assignment: phases.Assignment | None) -> Order:
         config, options = self._config, self._builder.options.model_dump(mode="json")
-        own = (config.offered_as(name), config.providers[name].options) if assignment else ("", {})
+        provider = config.offered_as(name) if assignment else ""
+        provider_options = config.providers[name].options if assignment else {}
         job = replace(self._stages.job, interruptions=0)
-        return Order(job, options, config.security.code, *own, assignment)
+        return Order(job, options, config.security.code, provider, provider_options, assignment)
 
-    def _say(self, name: str | None, why: str) -> None:
+    def _show_waiting(self, name: str | None, why: str) -> None:
         self._stages.queue.enter(self._stages.job.id, Place("waiting", name), f"({why})", True)
 
-    def _provider(self, name: str) -> phases.Optimized | _Skipped:
+    def _run_provider(self, name: str) -> phases.Optimized | _Skipped:
         # A worker that fails quickly is always the idle one, which Dask would pick again.
         losses, failed = 0, set[str]()
         while not (absence := self._await_offer(name)):
-            lease, others = None, self._link.offers(self._resources[name]) - failed
+            lease = None
+            untried = self._link.offers(self._resources[name]) - failed
             try:
-                with self._lease(name, others if failed else set()) as (lease, must_export):
+                with self._lease(name, untried if failed else set()) as (lease, must_export):
                     self._await_worker(lease, name)
                     if must_export:
                         self._prepare(lease, name)
                     outcome = self._optimize(lease, name)
                 failed.add(lease.name)
-                if not isinstance(outcome, _Skipped) or not others - failed:
+                if not isinstance(outcome, _Skipped) or not untried - failed:
                     return outcome
             except LostError as error:
                 log.warning("lost, so it starts over", provider=name, cause=str(error))
                 time.sleep(_SETTLE_SECONDS)
-                # Only a worker's own end counts, as the job may be what brings it about.
+                # Count a lost worker, which this job may have killed, but not a lost scheduler.
                 if lease and lease.is_connected and (lease.name or lease.is_broken):
-                    losses, failed = losses + 1, failed | {lease.name}
-                if losses == MAX_LOSSES:
+                    losses += 1
+                    failed.add(lease.name)
+                if losses == MAX_LOST_LEASES:
                     self._stages.place = Place("fleet", name)
                     message = f"Its work was lost {losses} times. The last time, {error}."
                     hint = (
@@ -158,37 +165,40 @@ class _Job:
 
     def _await_worker(self, lease: Lease, name: str) -> None:
         if not lease.began.wait(_TICK_SECONDS):
-            self._say(name, "for a free worker")
+            self._show_waiting(name, "for a free worker")
             with _marked(self._dispatcher.queued, (self._stages.job.id, name)):
                 while not lease.began.wait(_TICK_SECONDS):
                     lease.check()
 
     def _await_offer(self, name: str) -> Failure | None:
-        """Wait until some worker offers the provider, or say why that is given up."""
-        link, patience = self._link, self._config.fleet.wait_seconds
-        began, said_at, mark = time.monotonic(), -math.inf, (self._stages.job.id, name)
-        with _marked(self._dispatcher.unserved, mark):
+        """Wait until some worker offers the provider, or return the reason for giving up."""
+        link, max_wait_seconds = self._link, self._config.fleet.wait_seconds
+        began, shown_at = time.monotonic(), -math.inf
+        with _marked(self._dispatcher.unserved, (self._stages.job.id, name)):
             while not link.offers(self._resources[name]):
                 self._heartbeat()
                 now = time.monotonic()
-                if link.obstacle and now - began > patience:
-                    raise StoppedError  # It goes back into the queue, which is paused.
-                left = self._absent_since(name, began) + patience - now
-                absence = self._absence(name)
-                if left <= 0 and not link.obstacle:
+                if link.obstacle and now - began > max_wait_seconds:
+                    raise StoppedError  # The job goes back into the queue, which is paused.
+                seconds_left = self._absent_since(name, began) + max_wait_seconds - now
+                absence = self._absence_reason(name)
+                if seconds_left <= 0 and not link.obstacle:
                     hint = "Start `onnxd worker` where it works; `onnxd doctor` lists the fleet."
                     return Failure("no-worker", absence, hint)
-                if now - said_at > 2:
-                    if said_at < began:
+                if now - shown_at > 2:
+                    if shown_at < began:
                         log.info("waiting", provider=name, reason=link.obstacle or absence)
-                    said_at = now
-                    why = link.obstacle or f"{absence}; it gives up after {patience:g} s"
-                    self._say(name if link.members else None, why)
+                    shown_at = now
+                    why = link.obstacle or f"{absence}; it gives up after {max_wait_seconds:g} s"
+                    self._show_waiting(name if link.members else None, why)
                 time.sleep(_TICK_SECONDS)
         return None
 
     def _absent_since(self, name: str, began: float) -> float:
-        """A job that can go on without the provider waits only for one that may be restarting."""
+        """The time from which the wait for a provider is counted.
+
+        A job that can go on without the provider waits only for a worker that may be restarting.
+        """
         link, config = self._link, self._config
         if config.providers[name].required or not any(map(link.offers, self._resources.values())):
             return max(began, link.connected_at)
@@ -196,20 +206,22 @@ class _Job:
         seen = link.offered_at.get(self._resources[name], -math.inf)
         return max(seen, link.connected_at) if chosen else seen
 
-    def _absence(self, name: str) -> str:
-        own = self._config.providers[name].worker_class
-        refused = "".join(f", and {m.refusal}" for m in self._link.members.values() if m.refusal)
-        if not self._link.members:
+    def _absence_reason(self, name: str) -> str:
+        worker_class = self._config.providers[name].worker_class
+        members = self._link.members.values()
+        if not members:
             return "no worker has joined the fleet"
-        who = f"no worker of class {own}" if own else "no worker"
+        refused = "".join(f", and {member.refusal}" for member in members if member.refusal)
+        who = f"no worker of class {worker_class}" if worker_class else "no worker"
         return f"{who} offers {self._config.offered_as(name)}{refused}"
 
     @contextlib.contextmanager
     def _lease(self, name: str, among: set[str]) -> Iterator[tuple[Lease, bool]]:
-        """Until the export is done, only the provider that does it holds a worker."""
+        """Until the export is done, only the exporting provider holds a worker."""
         while not self._exporting.acquire(timeout=_TICK_SECONDS):
             self._heartbeat()
-        if not (must_export := self._export is None):
+        must_export = self._export is None
+        if not must_export:
             self._exporting.release()
         try:
             with self._link.lease(
@@ -239,18 +251,21 @@ class _Job:
         stages, export = self._stages, self._export
         assert export and export.prepared
         assignment, inputs = self._builder.assignment(name)
-        digests = {n: blob.digest for n, blob in export.files.items() if n.startswith(f"{WORK}/")}
+        digests = {
+            file: blob.digest for file, blob in export.files.items() if file.startswith(f"{WORK}/")
+        }
         for library in export.prepared.exported.libraries:
             digests[library] = stages.job.files[library.removeprefix(f"{SNAPSHOT}/")]
         inputs |= {file: (stages.folder / file, digest) for file, digest in digests.items()}
-        takes = (f"{VERSION}/{name}/", f"{VERSION}/variants/{name}/")
-        for own in takes:
-            shutil.rmtree(stages.folder / own, ignore_errors=True)
-        ended = RemoteCall(stages, lease, name).run(self._order(name, assignment), inputs, takes)
+        output_folders = (f"{VERSION}/{name}/", f"{VERSION}/variants/{name}/")
+        for folder in output_folders:
+            shutil.rmtree(stages.folder / folder, ignore_errors=True)
+        order = self._order(name, assignment)
+        ended = RemoteCall(stages, lease, name).run(order, inputs, output_folders)
         if ended.unavailable:
             return _Skipped(ended.unavailable, lease.name)
         assert ended.optimized
         for artifact, entry in ended.optimized.artifacts.items():
-            if entry.session.cache_option:  # Only files cross, and it may hold none.
+            if entry.session.cache_option:  # An empty cache folder is not transferred.
                 (stages.folder / VERSION / artifact / "cache").mkdir(exist_ok=True)
         return ended.optimized

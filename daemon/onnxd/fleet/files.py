@@ -12,7 +12,7 @@ from onnxd.fleet.protocol import CHUNK_BYTES, Blob
 
 # A file's name, and where in it the piece starts and how long it is.
 Piece = tuple[str, int, int]
-_MAX_PIECES = 2000
+_MAX_PIECES_PER_CHUNK = 2000
 
 
 def chunks(sizes: Mapping[str, int]) -> Iterator[list[Piece]]:
@@ -22,7 +22,7 @@ def chunks(sizes: Mapping[str, int]) -> Iterator[list[Piece]]:
     for name, size in sizes.items():
         for offset in range(0, max(size, 1), CHUNK_BYTES):
             length = min(size - offset, CHUNK_BYTES)
-            if length > room or len(chunk) == _MAX_PIECES:
+            if length > room or len(chunk) == _MAX_PIECES_PER_CHUNK:
                 yield chunk
                 chunk, room = [], CHUNK_BYTES
             chunk.append((name, offset, length))
@@ -55,7 +55,7 @@ def inside(folder: Path, name: str) -> Path:
 
 
 class Cache:
-    """Nothing in it is trusted: a file is checked against its digest each time it is taken."""
+    """The cache is not trusted: a file is checked against its digest each time it is read."""
 
     def __init__(self, folder: Path, max_bytes: float) -> None:
         self._folder, self._max_bytes = folder, max_bytes
@@ -71,7 +71,7 @@ class Cache:
             write_piece(self._path(digest), offset, data)
 
     def copy_out(self, digest: str, target: Path) -> bool:
-        """False if it is missing or damaged. A copy, as onnx refuses hard-linked data files."""
+        """False if the file is missing or damaged. It copies, as onnx refuses hard-linked data."""
         path, found = self._path(digest), hashlib.sha256()
         if not path.exists():
             return False
@@ -90,12 +90,13 @@ class Cache:
         with contextlib.suppress(FileNotFoundError):
             os.utime(source.replace(self._path(digest)))
 
-    def trim(self, limit: float | None = None) -> None:
-        """Those that were used longest ago go first."""
+    def trim(self, max_bytes: float | None = None) -> None:
+        """Keep the most recently used files that fit in `max_bytes`, or in the cache's limit."""
+        limit = self._max_bytes if max_bytes is None else max_bytes
         statuses = [(path.stat(), path) for path in self._folder.iterdir()]
-        kept = 0
+        kept_bytes = 0
         for status, path in sorted(statuses, key=lambda pair: -pair[0].st_mtime_ns):
-            if kept + status.st_size > (self._max_bytes if limit is None else limit):
+            if kept_bytes + status.st_size > limit:
                 path.unlink()
             else:
-                kept += status.st_size
+                kept_bytes += status.st_size

@@ -34,12 +34,12 @@ _TICK_SECONDS = 0.25
 
 
 class LostError(Exception):
-    """The lease is over before its work is: that has to be done again."""
+    """The lease ended before its work did, so the work must be done again."""
 
 
 @dataclass(frozen=True)
 class Member:
-    """`refusal` says why it gets no work."""
+    """A worker in the fleet. `refusal`, if set, says why the worker gets no work."""
 
     name: str
     address: str
@@ -49,7 +49,7 @@ class Member:
     refusal: str | None = None
 
 
-def _key() -> str:
+def _lease_key() -> str:
     return f"lease-{uuid.uuid4().hex}"
 
 
@@ -70,15 +70,15 @@ class Link:
         self._topic, self._logs = f"onnxd-{uuid.uuid4().hex}", logs
         self.members: dict[str, Member] = {}
         self.obstacle: str | None = "not connected yet"
-        # When it last connected, last asked for the members, and last saw each resource offered.
+        # When the link last connected, last polled the members, and last saw each resource offered.
         self.connected_at = self.polled_at = -math.inf
         self.offered_at: dict[str, float] = {}
         self.client: Client | None = None
         self._leases: dict[str, Lease] = {}
-        self._tried = threading.Event()
+        self._first_attempt_done = threading.Event()
         self._thread = threading.Thread(target=asyncio.run, args=[self._run()], daemon=True)
         self._thread.start()
-        self._tried.wait()
+        self._first_attempt_done.wait()
 
     def close(self) -> None:
         self._loop.call_soon_threadsafe(self._closing.set)
@@ -96,43 +96,51 @@ class Link:
                     timeout=_CONNECT_SECONDS,
                 ) as client:
                     try:
-                        await self._follow(client)
+                        await self._poll_members(client)
                     finally:
-                        self._lose("the connection broke")
+                        self._mark_disconnected("the connection broke")
             except Exception as error:
                 cause = error.__cause__ or error
-                self._lose(str(cause).rpartition(": ")[2] or type(cause).__name__)
-            await self._rest()
+                self._mark_disconnected(str(cause).rpartition(": ")[2] or type(cause).__name__)
+            await self._await_next_poll()
 
-    def _lose(self, cause: str) -> None:
+    def _mark_disconnected(self, cause: str) -> None:
         self.obstacle = f"the scheduler at {self._fleet.scheduler} does not answer ({cause})"
         self.client, self.members = None, {}
-        self._tried.set()
+        self._first_attempt_done.set()
 
-    async def _rest(self) -> None:
+    async def _await_next_poll(self) -> None:
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(self._closing.wait(), _POLL_SECONDS)
 
-    async def _follow(self, client: Client) -> None:
+    async def _poll_members(self, client: Client) -> None:
         client.subscribe_topic(self._topic, self._on_announcement)
-        # It never runs. The scheduler keeps a record each time that its last task goes.
-        self._anchor = client.submit(int, key=_key(), resources={"onnxd nowhere": 1})
+        # A task that never runs. Without it the scheduler would grow, as it keeps a record each
+        # time that its last task ends.
+        self._anchor = client.submit(int, key=_lease_key(), resources={"onnxd nowhere": 1})
         stream, self.connected_at = client.scheduler_comm, time.monotonic()
-        # If it reconnects by itself, it has lost its leases and its subscription.
+        # If the client reconnects by itself, it has lost its leases and its subscription.
         while client.scheduler_comm is stream and not self._closing.is_set():
             asked = time.monotonic()
             identity = await asyncio.wait_for(client.scheduler.identity(), _ANSWER_SECONDS)
             members = {
-                address: _member(address, own) for address, own in identity["workers"].items()
+                address: _member(address, details)
+                for address, details in identity["workers"].items()
             }
-            self._tell_changes(members)
-            self.offered_at |= {name: asked for own in members.values() for name in own.resources}
-            self.members, self.polled_at, self.client, self.obstacle = members, asked, client, None
-            self._tried.set()
-            await self._rest()
+            self._log_changes(members)
+            offered = {resource for member in members.values() for resource in member.resources}
+            self.offered_at |= dict.fromkeys(offered, asked)
+            self.members = members
+            self.polled_at = asked
+            self.client = client
+            self.obstacle = None
+            self._first_attempt_done.set()
+            await self._await_next_poll()
 
-    def _tell_changes(self, members: dict[str, Member]) -> None:
-        for address, member in (self.members | members).items() if self._logs else ():
+    def _log_changes(self, members: dict[str, Member]) -> None:
+        if not self._logs:
+            return
+        for address, member in (self.members | members).items():
             if address not in members:
                 log.warning("a worker has left", worker=member.name)
             elif address not in self.members and member.refusal:
@@ -143,16 +151,19 @@ class Link:
                 )
 
     async def _on_announcement(self, event: tuple[float, dict[str, str]]) -> None:
-        if lease := self._leases.get(event[1]["key"]):
-            lease.begin(event[1]["address"], event[1]["name"])
+        _, announcement = event
+        if lease := self._leases.get(announcement["key"]):
+            lease.begin(announcement["address"], announcement["name"])
 
     def offers(self, resource: str) -> set[str]:
-        """The names of the workers that do."""
+        """The names of the workers that offer `resource`."""
         return {member.name for member in self.members.values() if resource in member.resources}
 
     def has_idle_worker(self) -> bool:
         busy = {lease.name for lease in self._leases.copy().values()}
-        return any(not own.refusal and own.name not in busy for own in self.members.values())
+        return any(
+            not member.refusal and member.name not in busy for member in self.members.values()
+        )
 
     def run(self, work: Coroutine[Any, Any, T]) -> concurrent.futures.Future[T]:
         return asyncio.run_coroutine_threadsafe(work, self._loop)
@@ -161,9 +172,9 @@ class Link:
     def lease(
         self, resource: str, job_id: int, heartbeat: Callable[[], None], among: set[str]
     ) -> Iterator[Lease]:
-        """It may still be waiting for a free worker. Older jobs get one first.
+        """Yield a lease, which may still be waiting for a free worker. Older jobs go first.
 
-        `among` names the workers to choose from, where not all that offer it will do.
+        `among` names the workers to choose from. If empty, any worker with the resource will do.
         """
         if not (client := self.client):
             raise LostError(self.obstacle)
@@ -172,10 +183,20 @@ class Link:
         async def submit() -> None:
             # By name, so that the scheduler, which unpickles every task, needs no onnxd.
             hold = Task(None, pkgutil.resolve_name, f"{worker.__name__}:hold")
-            how = {"key": lease.key, "resources": {resource: 1}, "priority": -job_id}
             lease.task = client.submit(
-                operator.call, hold, self._topic, job_id, workers=among or None, **how
+                operator.call,
+                hold,
+                self._topic,
+                job_id,
+                key=lease.key,
+                resources={resource: 1},
+                priority=-job_id,
+                workers=among or None,
             )
+
+        def release() -> None:
+            if lease.task:
+                lease.task.release()
 
         self._leases[lease.key] = lease
         try:
@@ -184,7 +205,7 @@ class Link:
         finally:
             del self._leases[lease.key]
             # Dask cancels a task once nobody refers to it.
-            self._loop.call_soon_threadsafe(lambda: lease.task and lease.task.release())
+            self._loop.call_soon_threadsafe(release)
 
 
 class Lease:
@@ -198,7 +219,7 @@ class Lease:
     ) -> None:
         self._among = among
         self._link, self._client, self._resource, self.heartbeat = link, client, resource, heartbeat
-        self.key, self.name = _key(), ""
+        self.key, self.name = _lease_key(), ""
         self.task: Future | None = None
         self._address, self._began_at, self._moved = "", math.inf, False
         self.began = threading.Event()
@@ -233,7 +254,9 @@ class Lease:
         if self.is_broken:
             raise LostError(f"Dask could not run its task: {self._error()}")
         offering = link.offers(self._resource)
-        if not self.began.is_set() and not offering & (self._among or offering):
+        if self._among:
+            offering &= self._among
+        if not self.began.is_set() and not offering:
             raise LostError("the last worker for it has left")
         gone = link.polled_at > self._began_at and self._address not in link.members
         if gone or self._moved or (self.task and self.task.done()):
@@ -252,7 +275,7 @@ class Lease:
             raise LostError(f"the worker {self.name} failed: {error!r:.300}") from error
 
     def call(self, method: str, *arguments: Any) -> Any:
-        """Call a method of the worker's own `Lease`."""
+        """Call a method of the worker's side of the lease, `node.Lease`."""
 
         async def run() -> Any:
             found = await self._client.run(

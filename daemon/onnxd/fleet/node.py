@@ -27,7 +27,7 @@ from onnxd.store.queue import Place
 log = structlog.get_logger()
 
 _POLL_SECONDS = 0.02
-_EVENT_SECONDS = 5
+_MAX_EVENT_WAIT_SECONDS = 5
 # The sandbox and the offer were made for the devices that this worker names.
 _DEVICE_OPTIONS = ("device_type", "device_id")
 
@@ -41,20 +41,20 @@ class Node:
         self.providers = Providers(config, self.executor)
         self.cache = files.Cache(config.paths.state / "cache", config.fleet.cache_gb * 1e9)
         self.leases: dict[str, Lease] = {}
-        # After the scheduler restarts, a new lease may begin before the last has wound up.
+        # After the scheduler restarts, a new lease may begin before the previous lease has ended.
         self.busy = threading.Lock()
 
     def has_room(self) -> bool:
-        """On a full disk it gives up its cache."""
+        """Whether the disk has room. An idle worker first empties its cache if the disk is full."""
         if not self.leases and disk.free_bytes(self.config.paths.state) < disk.RESERVE_BYTES:
             self.cache.trim(0)
         return disk.free_bytes(self.config.paths.state) >= disk.RESERVE_BYTES
 
     def serve(
-        self, key: str, job_id: int, lasts: Callable[[], bool], announce: Callable[[], None]
+        self, key: str, job_id: int, is_active: Callable[[], bool], announce: Callable[[], None]
     ) -> None:
         with self.busy, structlog.contextvars.bound_contextvars(job=job_id):
-            self.leases[key] = lease = Lease(self, self.config.paths.job(job_id), lasts)
+            self.leases[key] = lease = Lease(self, self.config.paths.job(job_id), is_active)
             try:
                 announce()
                 lease.serve()
@@ -71,16 +71,16 @@ def _failed(place: Place, failure: Failure, log: Path | None) -> Failed:
 class _EventQueue:
     """Stands in for the queue, and keeps what the daemon should record until it asks."""
 
-    def __init__(self, lasts: Callable[[], bool]) -> None:
-        self._lasts = lasts
+    def __init__(self, is_active: Callable[[], bool]) -> None:
+        self._is_active = is_active
         self.pending: queue.Queue[Event] = queue.Queue()
 
     def enter(self, job_id: int, place: Place, progress: str = "", waiting: bool = False) -> bool:
         self.pending.put(Entered(place, progress, waiting))
-        return self._lasts()
+        return self._is_active()
 
     def is_in(self, job_id: int, state: str) -> bool:
-        return self._lasts()
+        return self._is_active()
 
     def record_stage(self, job_id: int, place: Place, seconds: float, outcome: str) -> None:
         self.pending.put(Timed(place, seconds, outcome))
@@ -89,29 +89,30 @@ class _EventQueue:
         self.pending.put(_failed(place, failure, log))
 
 
-class _Renamed:
+class _ProviderAlias:
     """The daemon's "cuda-h100" runs in the environment that is "cuda" here."""
 
     def __init__(self, executor: Executor, provider: str) -> None:
         self._executor, self._provider = executor, provider
 
     def run(self, request: Request[Outcome], invocation: Invocation) -> Outcome:
-        own = replace(invocation, provider=invocation.provider and self._provider)
-        return self._executor.run(request, own)
+        if invocation.provider:
+            invocation = replace(invocation, provider=self._provider)
+        return self._executor.run(request, invocation)
 
 
 class Lease:
     """The daemon calls `place`, `receive`, `begin`, `events` and `send`, from other threads."""
 
-    def __init__(self, node: Node, folder: Path, lasts: Callable[[], bool]) -> None:
-        self._node, self._folder, self._lasts = node, folder, lasts
-        self._events, self._orders = _EventQueue(lasts), queue.Queue[Order]()
+    def __init__(self, node: Node, folder: Path, is_active: Callable[[], bool]) -> None:
+        self._node, self._folder, self._is_active = node, folder, is_active
+        self._events, self._orders = _EventQueue(is_active), queue.Queue[Order]()
         self._placed: dict[str, str] = {}
         self._made: dict[str, str] = {}
         self._handling = threading.Lock()
 
     def _heartbeat(self, _: object = None) -> None:
-        if not self._lasts():
+        if not self._is_active():
             raise CancelledError
 
     @contextlib.contextmanager
@@ -121,7 +122,7 @@ class Lease:
             yield
 
     def place(self, wanted: dict[str, str]) -> list[str]:
-        """Put these files into the job's folder, by their digests. Return those it lacks."""
+        """Copy files from the cache to the job's folder. Return the names that it lacks."""
         with self._moving_files():
             for name, digest in wanted.items():
                 self._heartbeat()
@@ -136,22 +137,25 @@ class Lease:
 
     def send(self, pieces: Sequence[files.Piece]) -> list[bytes]:
         with self._moving_files():
-            return [files.read_piece(files.inside(self._folder, n), *span) for n, *span in pieces]
+            return [
+                files.read_piece(files.inside(self._folder, name), offset, length)
+                for name, offset, length in pieces
+            ]
 
     def begin(self, order: str) -> None:
         self._orders.put(wire.loads(order, Order))
 
     def events(self) -> list[str]:
-        """It waits a while for the first, so that asking costs a timing next to nothing."""
+        """Wait a while for the first event, so that frequent polls do not disturb a timing."""
         found = []
         with contextlib.suppress(queue.Empty):
-            found.append(self._events.pending.get(timeout=_EVENT_SECONDS))
+            found.append(self._events.pending.get(timeout=_MAX_EVENT_WAIT_SECONDS))
             while True:
                 found.append(self._events.pending.get_nowait())
         return [wire.dumps(item) for item in found]
 
     def serve(self) -> None:
-        while self._lasts():
+        while self._is_active():
             try:
                 self._events.pending.put(self._execute(self._orders.get(timeout=_POLL_SECONDS)))
             except queue.Empty:
@@ -176,14 +180,15 @@ class Lease:
             (self._folder / name).mkdir(parents=True, exist_ok=True)
         disk.require_room(self._folder)
         stages = Stages(order.job, self._settings(order), self._events, self._heartbeat)
-        stages.through(_Renamed(node.executor, order.provider)).host = node.name
+        stages.through(_ProviderAlias(node.executor, order.provider))
+        stages.host = node.name
         log.info(
             "started", model=order.job.drop.model, part="search" if order.assignment else "export"
         )
         try:
             ended, made = self._run(order, stages)
         except StageError as error:
-            failure = replace(error.failure, command="")  # Its files here are about to go.
+            failure = replace(error.failure, command="")  # The files to reproduce it are not kept.
             log.error("failed", cause=failure.message)
             ended, made = Ended(failed=_failed(stages.place, failure, stages.log)), []
         logs = {f"logs/{path.name}" for path in self._folder.glob("logs/*")} - self._placed.keys()
@@ -194,18 +199,22 @@ class Lease:
         return replace(ended, files=blobs)
 
     def _settings(self, order: Order) -> Config:
-        """This worker's own, with the daemon's name and options for the provider."""
+        """This worker's configuration, with the daemon's name and options for the provider."""
         config, update = self._node.config, dict[str, object]()
         if order.code == "refuse":
             update["security"] = config.security.model_copy(update={"code": "refuse"})
         if order.assignment:
-            own = config.providers[order.provider]
+            table = config.providers[order.provider]
+            ordered = {
+                key: value
+                for key, value in order.provider_options.items()
+                if key not in _DEVICE_OPTIONS
+            }
             changes = {
                 "name": config.session(order.provider).provider,
-                "options": own.options
-                | {k: v for k, v in order.provider_options.items() if k not in _DEVICE_OPTIONS},
+                "options": table.options | ordered,
             }
-            update["providers"] = {order.assignment.provider: own.model_copy(update=changes)}
+            update["providers"] = {order.assignment.provider: table.model_copy(update=changes)}
         return config.model_copy(update=update)
 
     def _run(self, order: Order, stages: Stages) -> tuple[Ended, list[str]]:
@@ -220,13 +229,17 @@ class Lease:
             message = f"the worker {stages.host} may not run the model's operator library"
             hint = "Check security.code and bubblewrap there, with `onnxd doctor`."
             return Ended(unavailable=Failure("code-refused", message, hint)), []
-        if isinstance(facts := providers.check(order.provider, self._heartbeat), Failure):
+        facts = providers.check(order.provider, self._heartbeat)
+        if isinstance(facts, Failure):
             return Ended(unavailable=facts), []
         optimized = phases.optimize(stages, options, assignment, facts)
         made = self._files(*(f"{VERSION}/{artifact}" for artifact in optimized.artifacts))
         return Ended(optimized=optimized), made
 
     def _files(self, *names: str) -> list[str]:
-        tops = [self._folder / name for name in names]
-        paths = (path for top in tops for path in (top, *sorted(top.rglob("*"))))
+        """The files with these names, and all files in the folders with these names."""
+        paths = []
+        for name in names:
+            top = self._folder / name
+            paths += [top, *sorted(top.rglob("*"))]
         return [path.relative_to(self._folder).as_posix() for path in paths if path.is_file()]

@@ -20,7 +20,7 @@ EXPORTED = (
 
 
 def resource(provider: str, worker_class: str | None = None) -> str:
-    """It holds the protocol, so that Dask gives a worker of another one no lease."""
+    """The name includes the protocol, so a worker with another protocol gets no lease."""
     return f"onnxd {PROTOCOL} {provider}" + (f"@{worker_class}" if worker_class else "")
 
 
@@ -36,7 +36,7 @@ class Blob:
 
 @dataclass(frozen=True)
 class Order:
-    """Export the job, or with an `assignment` optimize it on the worker's table `provider`."""
+    """Export the job, or with an `assignment` optimize it on the worker's `provider`."""
 
     job: Job
     options: dict[str, Any]
@@ -71,14 +71,14 @@ class Failed:
 
 @dataclass(frozen=True)
 class Ended:
-    """An order's outcome is one of these five. `files` are what it leaves for the daemon."""
+    """An order's end. The daemon fetches `files`; exactly one of the other fields is set."""
 
     files: dict[str, Blob] = field(default_factory=dict)
     prepared: Prepared | None = None
     optimized: Optimized | None = None
     failed: Failed | None = None
     unavailable: Failure | None = None
-    # The worker's own trouble, such as a full disk. Another may do better.
+    # The worker's own trouble, such as a full disk. Another worker may succeed.
     fault: str | None = None
 
 

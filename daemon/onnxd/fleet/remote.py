@@ -34,15 +34,19 @@ class RemoteCall:
     def __init__(self, stages: Stages, lease: Lease, provider: str) -> None:
         self._stages, self._lease, self._provider = stages, lease, provider
 
-    def run(self, order: Order, inputs: Files, takes: tuple[str, ...]) -> Ended:
-        """`takes` has the beginnings of the names under which it may send files back."""
+    def run(self, order: Order, inputs: Files, output_prefixes: tuple[str, ...]) -> Ended:
+        """The worker may send back only logs, and files whose names start with a given prefix."""
         self._send(inputs)
         self._lease.call("begin", wire.dumps(order))
         ended = self._follow()
         if ended.fault:
             raise LostError(f"the worker {self._lease.name} failed: {ended.fault}")
-        if stray := [name for name in ended.files if not name.startswith((*takes, "logs/"))]:
-            raise LostError(f"the worker {self._lease.name} sent {stray[0]}, which is not its own")
+        if stray := [
+            name for name in ended.files if not name.startswith((*output_prefixes, "logs/"))
+        ]:
+            raise LostError(
+                f"the worker {self._lease.name} sent {stray[0]}, which was not asked for"
+            )
         self._fetch(ended.files)
         if ended.failed:
             raise RemoteError(ended.failed, self._log(ended.failed))
@@ -54,17 +58,21 @@ class RemoteCall:
             raise CancelledError
 
     def _send(self, inputs: Files) -> None:
-        lacking = self._lease.call("place", {name: digest for name, (_, digest) in inputs.items()})
+        digests = {name: digest for name, (_, digest) in inputs.items()}
+        lacking = self._lease.call("place", digests)
         if not lacking:
             return
         self._enter(Place("send", self._provider))
-        sources = {inputs[name][1]: inputs[name][0] for name in lacking}
+        sources = {digest: path for path, digest in (inputs[name] for name in lacking)}
         sizes = {digest: path.stat().st_size for digest, path in sources.items()}
         for chunk in files.chunks(sizes):
-            pieces = [(d, at, files.read_piece(sources[d], at, length)) for d, at, length in chunk]
+            pieces = [
+                (digest, offset, files.read_piece(sources[digest], offset, length))
+                for digest, offset, length in chunk
+            ]
             self._lease.call("receive", pieces)
         log.info("sent", worker=self._lease.name, files=len(sizes), bytes=sum(sizes.values()))
-        damaged = self._lease.call("place", {name: inputs[name][1] for name in lacking})
+        damaged = self._lease.call("place", {name: digests[name] for name in lacking})
         # Someone may have changed a published file, which then costs only the comparison.
         if damaged := [name for name in damaged if not name.startswith(PREVIOUS)]:
             raise LostError(f"{damaged[0]} reached {self._lease.name} with another digest")
@@ -90,7 +98,7 @@ class RemoteCall:
         return self._target(f"logs/{failed.log}") if failed.log else None
 
     def _target(self, name: str) -> Path:
-        """Each worker numbers its own logs."""
+        """Where a fetched file goes. Logs get a folder per worker, as their numbers may clash."""
         if name.startswith("logs/"):
             name = name.replace("logs/", f"logs/{self._lease.name}/", 1)
         return files.inside(self._stages.folder, name)
@@ -98,7 +106,8 @@ class RemoteCall:
     def _fetch(self, blobs: Mapping[str, Blob]) -> None:
         self._enter(Place("fetch", self._provider))
         sizes = {name: blob.size for name, blob in blobs.items()}
-        version_files.check_size(self._stages, "It has made", total := sum(sizes.values()))
+        total = sum(sizes.values())
+        version_files.check_size(self._stages, "It has made", total)
         disk.require_room(self._stages.folder, total)
         digests = {name: hashlib.sha256() for name in blobs}
         for chunk in files.chunks(sizes):

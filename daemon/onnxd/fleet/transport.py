@@ -16,7 +16,7 @@ _SETTINGS = {
     "distributed.admin.system-monitor.interval": "5s",
     "distributed.admin.tick.interval": "1s",
     "distributed.admin.tick.limit": "1h",
-    # It would open the GPU from the worker's own process.
+    # NVML would open the GPU from the Dask worker's process.
     "distributed.diagnostics.nvml": False,
     # A worker always has an HTTP server, which then serves nothing.
     "distributed.worker.http.routes": [],
@@ -25,7 +25,8 @@ _SETTINGS = {
 
 class _Forward(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        if "CancelledError" not in (message := record.getMessage()):  # So every lease ends.
+        message = record.getMessage()
+        if "CancelledError" not in message:  # Every lease ends by being cancelled.
             structlog.get_logger().warning("dask", message=message[:300])
 
 
@@ -45,6 +46,12 @@ def configure(fleet: Fleet, logs: bool = True) -> Security:
     except OSError as error:
         names = ", ".join(map(str, (fleet.ca, fleet.certificate, fleet.key)))
         raise ConfigError(f"fleet: cannot use {names} for TLS: {error}") from error
-    own = {"cert": fleet.certificate, "key": fleet.key}
-    files = {f"tls_{role}_{k}": str(v) for role in ("client", "worker") for k, v in own.items()}
-    return Security(require_encryption=True, tls_ca_file=str(fleet.ca), **files)
+    certificate, key = str(fleet.certificate), str(fleet.key)
+    return Security(
+        require_encryption=True,
+        tls_ca_file=str(fleet.ca),
+        tls_client_cert=certificate,
+        tls_client_key=key,
+        tls_worker_cert=certificate,
+        tls_worker_key=key,
+    )

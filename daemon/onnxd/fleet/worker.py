@@ -24,7 +24,7 @@ from onnxd.messages import Failure, ProviderFacts
 log = structlog.get_logger()
 
 _RETRY_SECONDS = 1
-_UPGRADE_SECONDS = 60
+_UPGRADE_CHECK_SECONDS = 60
 _nodes: dict[str, Node] = {}
 
 
@@ -33,24 +33,24 @@ def hold(topic: str, job_id: int) -> None:
     worker = get_worker()
     key = str(worker.get_current_task())
 
-    def lasts() -> bool:
+    def is_active() -> bool:
         task = worker.state.tasks.get(key)
         return worker.status == Status.running and task is not None and task.state == "executing"
 
     def announce() -> None:
         worker.log_event(topic, {"key": key, "address": worker.address, "name": worker.name})
 
-    _nodes[worker.name].serve(key, job_id, lasts, announce)
+    _nodes[worker.name].serve(key, job_id, is_active, announce)
 
 
 async def call(key: str, method: str, *arguments: Any, dask_worker: Worker) -> Any:
-    """In a thread, so that the worker's heartbeat goes on."""
+    """Call a lease's method in a thread, so that the worker's heartbeat goes on."""
     lease = _nodes[dask_worker.name].leases[key]
     return await asyncio.to_thread(getattr(lease, method), *arguments)
 
 
 def listening_address(config: Config, given: str | None) -> tuple[str, int]:
-    """Always an explicit one: left to itself, Dask asks for the route to a public host."""
+    """Never leave the address to Dask, which would ask for the route to a public host."""
     fleet = config.fleet
     if given is None and not is_loopback(urlsplit(fleet.scheduler or "").hostname or ""):
         raise ConfigError("give --host: the address at which the scheduler can reach this machine.")
@@ -87,40 +87,45 @@ async def _serve(node: Node, address: tuple[str, int], ready: Callable[[], None]
     assert serving
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, serving.cancel)
-    told = None
+    logged_cause = None
     ready()
     with contextlib.suppress(asyncio.CancelledError):
         while True:
             try:
-                working = await asyncio.to_thread(_prove, node)
-                await _take_part(node, address, working)
-                told = None
+                working = await asyncio.to_thread(_working_providers, node)
+                await _join_fleet(node, address, working)
+                logged_cause = None
             except (OSError, RuntimeError, ValueError) as error:
-                # A name may be taken only by our own last self, until the scheduler misses that.
+                # This worker's previous process may hold its name until the scheduler drops it.
                 cause = str(error.__cause__ or error) or "it does not answer"
-                if cause != told:
-                    scheduler = node.config.fleet.scheduler
-                    log.warning("cannot join yet", scheduler=scheduler, cause=(told := cause))
+                if cause != logged_cause:
+                    log.warning(
+                        "cannot join yet", scheduler=node.config.fleet.scheduler, cause=cause
+                    )
+                    logged_cause = cause
             await asyncio.sleep(_RETRY_SECONDS)
 
 
-def _prove(node: Node) -> dict[str, ProviderFacts]:
+def _working_providers(node: Node) -> dict[str, ProviderFacts]:
     with node.busy:
         if not node.has_room():
             raise OSError(f"the disk of {node.config.paths.state} is full")
         survey = node.providers.survey()
-    if not (working := {n: f for n, f in survey.items() if isinstance(f, ProviderFacts)}):
+    working = {name: facts for name, facts in survey.items() if isinstance(facts, ProviderFacts)}
+    if not working:
         reasons = "; ".join(
-            f"{n}: {f.message}" for n, f in survey.items() if isinstance(f, Failure)
+            f"{name}: {failure.message}"
+            for name, failure in survey.items()
+            if isinstance(failure, Failure)
         )
         raise OSError(f"no provider works here ({reasons}). `onnxd doctor` says how to mend that.")
     return working
 
 
-async def _take_part(
+async def _join_fleet(
     node: Node, address: tuple[str, int], working: dict[str, ProviderFacts]
 ) -> None:
-    """Until the scheduler goes, the disk is full, or an upgrade makes the offer untrue."""
+    """Work until the scheduler goes, the disk is full, or an upgrade makes the offer untrue."""
     config, fleet = node.config, node.config.fleet
     classes, installed = [node.name, *fleet.classes], installation(config)
     offer = {
@@ -136,7 +141,9 @@ async def _take_part(
         protocol="tls" if fleet.uses_tls else "tcp",
         security=transport.configure(fleet),
         nthreads=1,  # One lease at a time.
-        resources={resource(name, own): 1 for name in working for own in (None, *classes)},
+        resources={
+            resource(name, worker_class): 1 for name in working for worker_class in (None, *classes)
+        },
         startup_information={"onnxd": lambda _: json.dumps(offer)},
         memory_limit=0,  # The executor watches the memory of what does the work.
         local_directory=str(config.paths.state / "dask"),
@@ -152,8 +159,8 @@ async def _take_part(
                 await asyncio.wait_for(worker.finished(), _RETRY_SECONDS)
                 log.warning("lost the scheduler")
                 break
-            looks = tick % _UPGRADE_SECONDS == 0 and not node.leases
-            if not node.has_room() or (looks and installed != installation(config)):
+            check_upgrade = tick % _UPGRADE_CHECK_SECONDS == 0 and not node.leases
+            if not node.has_room() or (check_upgrade and installed != installation(config)):
                 break
     finally:
         await worker.close(timeout=5, executor_wait=False)

@@ -14,12 +14,19 @@ from onnxd.outbox.phrases import printable
 
 Format = Callable[[float], str]
 # Narrow, so that the text is still legible when a phone scales it down.
-_WIDTH = 440
+_WIDTH_PIXELS = 440
 _STYLE = pygal.style.Style(
     label_font_size=13, major_label_font_size=13, title_font_size=13, value_label_font_size=11
 )
-_COMMON = {"js": [], "css": [], "style": _STYLE, "width": _WIDTH, "show_legend": False, "margin": 6}
-etree.to_etree()  # Or its elements would be lxml's, wherever that happens to be installed.
+_CHART_OPTIONS = {
+    "js": [],
+    "css": [],
+    "style": _STYLE,
+    "width": _WIDTH_PIXELS,
+    "show_legend": False,
+    "margin": 6,
+}
+etree.to_etree()  # Otherwise pygal builds lxml elements wherever lxml is installed.
 
 
 @dataclass(frozen=True)
@@ -38,12 +45,13 @@ def _inline(chart: Any, description: str, kinds: Sequence[str]) -> Markup:
     unwanted = ("defs", "desc", "title", ElementTree.Comment)
     for parent in list(root.iter()):
         parent[:] = [
-            c
-            for c in parent
-            if c.tag not in unwanted and "tooltip-overlay" not in c.get("class", "")
+            child
+            for child in parent
+            if child.tag not in unwanted and "tooltip-overlay" not in child.get("class", "")
         ]
         if (classes := parent.get("class", "")).startswith("series serie-"):
-            parent.set("class", f"series {kinds[int(classes.split()[1].removeprefix('serie-'))]}")
+            index = int(classes.split()[1].removeprefix("serie-"))
+            parent.set("class", f"series {kinds[index]}")
     root.attrib = {"viewBox": root.get("viewBox"), "role": "img", "aria-label": description}
     return Markup(ElementTree.tostring(root, encoding="unicode"))
 
@@ -51,7 +59,7 @@ def _inline(chart: Any, description: str, kinds: Sequence[str]) -> Markup:
 def bars(description: str, rows: Sequence[tuple[str, float, str]], unit: Format) -> Markup:
     """Each row is a label, a length and a class."""
     chart = pygal.HorizontalStackedBar(
-        **_COMMON,
+        **_CHART_OPTIONS,
         height=14 + 25 * len(rows),
         # With room for the figure behind the longest bar.
         range=(0, max(length for _, length, _ in rows) * 1.4 or 1),
@@ -65,7 +73,7 @@ def bars(description: str, rows: Sequence[tuple[str, float, str]], unit: Format)
     upward, kinds = rows[::-1], sorted({kind for _, _, kind in rows})
     chart.x_labels = [printable(label) for label, _, _ in upward]
     for kind in kinds:
-        chart.add(kind, [length if own == kind else None for _, length, own in upward])
+        chart.add(kind, [length if row_kind == kind else None for _, length, row_kind in upward])
     return _inline(chart, description, kinds)
 
 
@@ -78,24 +86,23 @@ def _ticks(low: float, high: float, unit: Format) -> list[dict[str, Any]]:
 
 
 def _labelled(dots: Sequence[Dot], width: float, height: float) -> Iterator[tuple[Dot, str]]:
-    """Dots that lie too close for a label each share one."""
-    crowds: list[list[Dot]] = []
+    """Yield each dot with its label. Dots that lie close together share the middle dot's label."""
+    clusters: list[list[Dot]] = []
     for dot in dots:
-        near = (
-            c
-            for c in crowds
-            if abs(c[0].x - dot.x) < width / 11 and abs(c[0].y - dot.y) < height / 16
-        )
-        if crowd := next(near, None):
-            crowd.append(dot)
+        for cluster in clusters:
+            first = cluster[0]
+            if abs(first.x - dot.x) < width / 11 and abs(first.y - dot.y) < height / 16:
+                cluster.append(dot)
+                break
         else:
-            crowds.append([dot])
-    for crowd in crowds:
-        numbers = sorted(dot.number for dot in crowd)
-        runs = len(numbers) > 2 and numbers[-1] - numbers[0] == len(numbers) - 1
-        label = f"{numbers[0]}–{numbers[-1]}" if runs else ",".join(map(str, numbers))
-        middle = sorted(crowd, key=lambda dot: dot.x)[len(crowd) // 2]
-        yield from ((dot, label * (dot is middle)) for dot in crowd)
+            clusters.append([dot])
+    for cluster in clusters:
+        numbers = sorted(dot.number for dot in cluster)
+        is_range = len(numbers) > 2 and numbers[-1] - numbers[0] == len(numbers) - 1
+        label = f"{numbers[0]}–{numbers[-1]}" if is_range else ",".join(map(str, numbers))
+        middle = sorted(cluster, key=lambda dot: dot.x)[len(cluster) // 2]
+        for dot in cluster:
+            yield dot, label if dot is middle else ""
 
 
 def _padded(values: Sequence[float], min_span: float) -> tuple[float, float]:
@@ -112,7 +119,7 @@ def scatter(
     min_span: float,
     unit: Format,
 ) -> Markup:
-    """Speed across, with the band that is noise; quality upward, with a line for each gate.
+    """Plot quality against speed, with a band for timing noise and a line for each gate.
 
     `min_span` is the smallest span of quality to show.
     """
@@ -121,7 +128,7 @@ def scatter(
     heights = [*gates, *(dot.y for dot in dots)]
     low, high = _padded(heights, min_span)
     chart = pygal.XY(
-        **_COMMON,
+        **_CHART_OPTIONS,
         height=280,
         margin_right=22,
         xrange=(left, right),
@@ -140,7 +147,8 @@ def scatter(
     marks = list(_labelled(dots, right - left, high - low))[::-1]
     for dot, label in marks:
         chart.add(dot.kind, [{"value": (dot.x, dot.y), "label": label}], stroke=False)
-    return _inline(chart, description, [*(kind for kind, _ in lines), *(d.kind for d, _ in marks)])
+    kinds = [kind for kind, _ in lines] + [dot.kind for dot, _ in marks]
+    return _inline(chart, description, kinds)
 
 
 def trend(description: str, dots: Sequence[Dot], unit: Format, from_zero: bool) -> Markup:
@@ -148,16 +156,15 @@ def trend(description: str, dots: Sequence[Dot], unit: Format, from_zero: bool) 
     heights, versions = [dot.y for dot in dots], [dot.x for dot in dots]
     marks = [0 if from_zero else min(heights), max(heights)]
     chart = pygal.XY(
-        **_COMMON,
+        **_CHART_OPTIONS,
         height=130,
         xrange=_padded(versions, 0),
         range=_padded(marks, 1e-6 if from_zero else 0.01),
         dots_size=4,
     )
     chart.x_labels = [{"label": f"v{x:g}", "value": x} for x in versions[:: 1 + len(dots) // 9]]
-    chart.y_labels = [
-        {"label": text, "value": y} for text, y in {unit(y): y for y in marks}.items()
-    ]
+    heights_by_label = {unit(y): y for y in marks}  # Marks that print alike get one label.
+    chart.y_labels = [{"label": label, "value": y} for label, y in heights_by_label.items()]
     chart.add("spread", list(zip(versions, heights, strict=True)), show_dots=False)
     for dot in dots:
         chart.add(dot.kind, [(dot.x, dot.y)], stroke=False)

@@ -8,7 +8,7 @@ from prometheus_client import CollectorRegistry, Gauge, generate_latest
 
 from onnxd.files import replace_text
 
-_ARTIFACTS = {
+_ARTIFACT_GAUGES = {
     "latency_seconds": ("p50_ms", 1e-3, "The median latency at the opt shape."),
     "speedup_ratio": ("speedup", 1, "The speed over the baseline."),
     "agreement_ratio": ("agreement", 1, "The share of answers equal to the source's."),
@@ -29,17 +29,20 @@ def write_metrics(path: Path, state: dict[str, Any]) -> None:
     for name, count in state["counts"].items():
         jobs.labels(name).set(count)
     version = gauge("latest_version", "The version that latest names.", "model")
-    regression = gauge("regression", "1 if latest or the newest version is one.", "model")
-    stale = gauge("stale", "1 if the runtime or the hardware has changed since.", "model")
-    flagged = {key: {row["model"] for row in state[key]} for key in ("regressions", "stale")}
+    regression = gauge("regression", "1 if latest or the newest version has regressed.", "model")
+    stale = gauge(
+        "stale", "1 if the runtime or the hardware has changed since latest was built.", "model"
+    )
+    regressed_models = {row["model"] for row in state["regressions"]}
+    stale_models = {row["model"] for row in state["stale"]}
     for row in state["best"]:
         version.labels(row["model"]).set(row["version"])
-        regression.labels(row["model"]).set(row["model"] in flagged["regressions"])
-        stale.labels(row["model"]).set(row["model"] in flagged["stale"])
-    for name, (column, scale, meaning) in _ARTIFACTS.items():
-        own = gauge(name, meaning, "model", "provider")
+        regression.labels(row["model"]).set(row["model"] in regressed_models)
+        stale.labels(row["model"]).set(row["model"] in stale_models)
+    for name, (column, scale, meaning) in _ARTIFACT_GAUGES.items():
+        artifact_gauge = gauge(name, meaning, "model", "provider")
         for row in state["best"]:
             if row[column] is not None:
-                own.labels(row["model"], row["provider"]).set(row[column] * scale)
+                artifact_gauge.labels(row["model"], row["provider"]).set(row[column] * scale)
     path.parent.mkdir(parents=True, exist_ok=True)
     replace_text(path, generate_latest(registry).decode())

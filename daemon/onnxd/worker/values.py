@@ -28,8 +28,9 @@ def save(path: Path, tree: Any) -> None:
 
     index = np.array(json.dumps(encode(tree)))
     path.parent.mkdir(parents=True, exist_ok=True)
-    # By a rename, since a job that resumes takes a file that is there for a whole one.
-    np.savez(draft := path.with_name("draft.npz"), *arrays, index=index)
+    # Write, then rename: a resumed job assumes that a file that exists is complete.
+    draft = path.with_name("draft.npz")
+    np.savez(draft, *arrays, index=index)
     draft.replace(path)
 
 
@@ -65,12 +66,15 @@ def leaves(value: Any) -> list[Array]:
     return [] if value is None else [np.asarray(value)]
 
 
+def _shape_text(value: Any) -> str:
+    if not hasattr(value, "shape"):
+        return "list"
+    return "x".join(map(str, value.shape)) or "scalar"
+
+
 def shape_label(feeds: Values) -> str:
     """Such as "1x128" where all inputs agree, else "image:1x3x8x8 size:2"."""
-    shapes = {
-        name: "x".join(map(str, value.shape)) or "scalar" if hasattr(value, "shape") else "list"
-        for name, value in feeds.items()
-    }
+    shapes = {name: _shape_text(value) for name, value in feeds.items()}
     if len(set(shapes.values())) <= 1:
         return next(iter(shapes.values()), "none")
     return " ".join(f"{name}:{shape}" for name, shape in shapes.items())
@@ -80,14 +84,18 @@ def nan_rows(array: Array) -> Array:
     return np.asarray(np.isnan(array).reshape(len(array), -1).any(1))
 
 
-def same(first: object, second: object) -> bool:
-    a, b = leaves(first), leaves(second)
-    return len(a) == len(b) and all(
-        x.shape == y.shape
-        and (
-            np.allclose(x.astype(float), y.astype(float), 1e-5, 1e-6, equal_nan=True)
-            if is_float(x) and x.dtype.kind != "c"
-            else np.array_equal(x, y)
+def _same_array(first: Array, second: Array) -> bool:
+    if first.shape != second.shape:
+        return False
+    if is_float(first) and first.dtype.kind != "c":
+        return np.allclose(
+            first.astype(float), second.astype(float), rtol=1e-5, atol=1e-6, equal_nan=True
         )
-        for x, y in zip(a, b, strict=True)
-    )
+    return np.array_equal(first, second)
+
+
+def same(first: object, second: object) -> bool:
+    first_arrays, second_arrays = leaves(first), leaves(second)
+    if len(first_arrays) != len(second_arrays):
+        return False
+    return all(map(_same_array, first_arrays, second_arrays))

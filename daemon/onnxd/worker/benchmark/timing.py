@@ -15,22 +15,25 @@ from onnxd.messages import Timing
 from onnxd.worker.values import Values, shape_label
 
 Call = Callable[[Values], object]
+# A speedup, and the low and high ends of its 95% interval.
 Interval = tuple[float, float, float]
-_ROUNDS_PER_LOOK = 10
-# On a machine so restless that these leave it open, more would hardly narrow the interval.
+_ROUNDS_PER_CHECK = 10
+# If a machine is too noisy for this many rounds to decide, more would hardly narrow the interval.
 _MAX_ROUNDS = 120
 # Short, because a shared machine changes its pace several times a second.
 _BLOCK_SECONDS = 0.008
 # Student's t at 97.5%, by degrees of freedom.
-_T = {1: 12.71, 2: 4.30, 3: 3.18, 4: 2.78, 5: 2.57, 7: 2.36, 10: 2.23, 15: 2.13, 30: 2.04}
+_STUDENT_T = {1: 12.71, 2: 4.30, 3: 3.18, 4: 2.78, 5: 2.57, 7: 2.36, 10: 2.23, 15: 2.13, 30: 2.04}
 
 
-def _block(call: Call, feeds: Values, seconds: float, min_runs: int) -> list[float]:
+def _time_block(call: Call, feeds: Values, seconds: float, min_runs: int) -> list[float]:
     times: list[float] = []
-    end = (start := time.perf_counter()) + seconds
+    start = time.perf_counter()
+    end = start + seconds
     while len(times) < min_runs or start < end:
         call(feeds)
-        times.append((stop := time.perf_counter()) - start)
+        stop = time.perf_counter()
+        times.append(stop - start)
         start = stop
     return times
 
@@ -42,7 +45,9 @@ def _let_threads_rest() -> None:
         running = 0
         for stat in Path("/proc/self/task").glob("*/stat"):
             with contextlib.suppress(OSError):
-                running += stat.read_text().rpartition(") ")[2].startswith("R")
+                state = stat.read_text().rpartition(") ")[2]
+                if state.startswith("R"):
+                    running += 1
         if running <= 1:
             return
         time.sleep(0.002)
@@ -56,19 +61,31 @@ def _interval(ratios: Sequence[float]) -> Interval:
     logs, cut = np.sort(np.log(ratios)), len(ratios) // 5
     kept = logs[cut : len(logs) - cut]
     spread = logs.clip(kept[0], kept[-1]).var() * len(logs) / (len(kept) * (len(kept) - 1))
-    t = _T[max(freedom for freedom in _T if freedom < len(kept))]
+    t = _STUDENT_T[max(freedom for freedom in _STUDENT_T if freedom < len(kept))]
     mean, margin = kept.mean(), t * math.sqrt(spread)
     return math.exp(mean), math.exp(mean - margin), math.exp(mean + margin)
 
 
 def is_precise(speedup: Interval) -> bool:
     """A gain that is far beyond doubt need not be known as closely."""
-    return speedup[2] / speedup[1] < (1.08 if speedup[1] > 1.5 else 1.03)
+    _, low, high = speedup
+    return high / low < (1.08 if low > 1.5 else 1.03)
 
 
 def is_decided(speedup: Interval) -> bool:
-    """Enough for a first look: it is plainly no gain, or its gain is roughly known."""
-    return speedup[2] < 1.03 or speedup[2] / speedup[1] < 1.08
+    """Enough for a first look: there is plainly no gain, or the gain is roughly known."""
+    _, low, high = speedup
+    return high < 1.03 or high / low < 1.08
+
+
+def _batch_size(feeds: Values, batch_axes: Mapping[str, int] | None) -> int:
+    """Without `batch_axes`, the batch is the first axis of the first input with several axes."""
+    if batch_axes is None:
+        return next((len(value) for value in feeds.values() if getattr(value, "ndim", 0) > 1), 1)
+    for name, axis in batch_axes.items():
+        if size := np.shape(feeds[name])[axis : axis + 1]:
+            return int(size[0])
+    return 1
 
 
 def measure(
@@ -82,47 +99,51 @@ def measure(
     batch_axes: Mapping[str, int] | None = None,
 ) -> list[Timing]:
     """Time until every speedup is known well `enough`, or for `seconds`."""
-    calls = [*candidates, *([baseline] if baseline else [])]
+    calls = list(candidates)
+    if baseline:
+        calls.append(baseline)
+    # By call, then by round: the seconds of each run.
     blocks: list[list[list[float]]] = [[] for _ in calls]
 
     def speedups() -> list[Interval]:
-        typical = np.array([[statistics.median_low(times) for times in own] for own in blocks])
-        return [_interval(typical[-1] / own) for own in typical[:-1]] if baseline else []
+        if not baseline:
+            return []
+        medians = np.array(
+            [list(map(statistics.median_low, call_blocks)) for call_blocks in blocks]
+        )
+        return [_interval(medians[-1] / candidate) for candidate in medians[:-1]]
 
     for call in calls:
-        _block(call, feeds, _BLOCK_SECONDS, min_runs)
+        _time_block(call, feeds, _BLOCK_SECONDS, min_runs)
     gc.disable()
     try:
         end, order = time.perf_counter() + seconds, list(range(len(calls)))
         for rounds in itertools.count(1):
             for index in order:
                 _let_threads_rest()
-                times = _block(calls[index], feeds, _BLOCK_SECONDS, min_runs)
+                times = _time_block(calls[index], feeds, _BLOCK_SECONDS, min_runs)
                 # The first run of a block wakes the threads and refills the caches.
                 blocks[index].append(times[1:] or times)
             order.reverse()
             if rounds == _MAX_ROUNDS or (rounds >= min_rounds and time.perf_counter() > end):
                 break
-            if rounds % _ROUNDS_PER_LOOK == 0 and all(map(enough, speedups())):
+            if rounds % _ROUNDS_PER_CHECK == 0 and all(map(enough, speedups())):
                 break
     finally:
         gc.enable()
 
-    rows = next((len(value) for value in feeds.values() if getattr(value, "ndim", 0) > 1), 1)
-    if batch_axes is not None:
-        sizes = (np.shape(feeds[name])[axis : axis + 1] for name, axis in batch_axes.items())
-        rows = next((own[0] for own in sizes if own), 1)
-    pooled = [np.concatenate(own) * 1000 for own in blocks]
+    rows = _batch_size(feeds, batch_axes)
+    pooled_ms = [np.concatenate(call_blocks) * 1000 for call_blocks in blocks]
     intervals = speedups() or [(None, None, None)] * len(candidates)  # type: ignore[list-item]
     return [
         Timing(
             shape_label(feeds),
             rows,
-            float(np.median(own)),
-            float(np.percentile(own, 95)),
-            float(rows * 1000 / own.mean()),
-            float(np.median(pooled[-1])) if baseline else None,
+            float(np.median(times_ms)),
+            float(np.percentile(times_ms, 95)),
+            float(rows * 1000 / times_ms.mean()),
+            float(np.median(pooled_ms[-1])) if baseline else None,
             *interval,
         )
-        for own, interval in zip(pooled, intervals, strict=False)
+        for times_ms, interval in zip(pooled_ms, intervals, strict=False)
     ]

@@ -9,10 +9,11 @@ from onnxd.runtime.detect import overlaps
 from onnxd.worker.tasks.answers import Answer
 from onnxd.worker.values import Array
 
-# By class: the source's answers that the candidate keeps, those it loses, and its false ones.
+# Counts by class and outcome: the candidate has KEPT or LOST an answer of the source, or has
+# GAINED an answer that the source does not give.
 Tally = Counter[tuple[Any, int]]
 KEPT, LOST, GAINED = range(3)
-_SAME_BOX = 0.75
+_MIN_IOU_TO_MATCH = 0.75
 
 
 def agreement(answer: Answer) -> float:
@@ -33,11 +34,15 @@ def relative_error(answer: Answer) -> tuple[float, float]:
 def class_recall(answer: Answer) -> Tally:
     a, b = np.atleast_1d(answer.source, answer.candidate)
     if answer.kind == "tags":
-        parts = [np.nonzero(own)[-1] for own in (a & b, a & ~b, b & ~a)]
+        parts = [np.nonzero(tags)[-1] for tags in (a & b, a & ~b, b & ~a)]
     else:
         parts = [a[a == b], a[a != b], b[a != b]]
-    counted = (zip(*np.unique(part, return_counts=True), strict=True) for part in parts)
-    return Counter({(name, how): int(n) for how, own in enumerate(counted) for name, n in own})
+    tally: Tally = Counter()
+    for outcome, classes in zip((KEPT, LOST, GAINED), parts, strict=True):
+        names, counts = np.unique(classes, return_counts=True)
+        for name, count in zip(names, counts, strict=True):
+            tally[name, outcome] = int(count)
+    return tally
 
 
 tag_f1 = mask_iou = class_recall
@@ -49,23 +54,31 @@ def span_f1(answer: Answer) -> Tally:
 
 
 def detection_f1(answer: Answer) -> Tally:
-    """A row's fifth number says whether it counts: one near the threshold need not be matched."""
-    tally: Tally = Counter()
-    free = answer.candidate
+    """Match the source's boxes to the candidate's, by class and overlap.
+
+    A row holds four coordinates, whether the box counts, and its class. A box whose score is near
+    the threshold does not count, so it need not be matched.
+    """
+    kept = lost = 0
+    unmatched = answer.candidate
     for box in answer.source:
-        fit = np.where((free[:, :4] == box[:4]).all(1), 1, overlaps(box, free))
-        if (fit := fit * (free[:, 5] == box[5])).max(initial=0) >= _SAME_BOX:
-            tally["", KEPT] += bool(box[4] or free[fit.argmax(), 4])
-            free = np.delete(free, fit.argmax(), 0)
-        else:
-            tally["", LOST] += bool(box[4])
-    tally["", GAINED] += int(free[:, 4].sum())
-    return tally
+        iou = np.where((unmatched[:, :4] == box[:4]).all(1), 1, overlaps(box, unmatched))
+        iou = iou * (unmatched[:, 5] == box[5])
+        if iou.max(initial=0) >= _MIN_IOU_TO_MATCH:
+            best = iou.argmax()
+            if box[4] or unmatched[best, 4]:
+                kept += 1
+            unmatched = np.delete(unmatched, best, 0)
+        elif box[4]:
+            lost += 1
+    gained = int(unmatched[:, 4].sum())
+    return Counter({("", KEPT): kept, ("", LOST): lost, ("", GAINED): gained})
 
 
 def spread_error(answer: Answer) -> Array:
+    """By channel: the count, the source's sum and sum of squares, and the squared error."""
     a, b = answer.source, answer.candidate
-    return np.stack([own.sum(0) for own in (np.ones_like(a), a, a**2, (b - a) ** 2)])
+    return np.stack([term.sum(0) for term in (np.ones_like(a), a, a**2, (b - a) ** 2)])
 
 
 def order_agreement(answer: Answer) -> Array:
@@ -81,7 +94,9 @@ def top_agreement(answer: Answer) -> float:
 
 def rank_correlation(answer: Answer) -> float:
     """Spearman's, in which ties share their rank."""
-    a, b = (np.sign(own[:, None] - own).sum(1) for own in (answer.source, answer.candidate))
+    a, b = (
+        np.sign(scores[:, None] - scores).sum(1) for scores in (answer.source, answer.candidate)
+    )
     return cosine(Answer("", "", a, b))
 
 
@@ -101,7 +116,9 @@ def word_error(answer: Answer) -> tuple[int, int]:
     for word in answer.source:
         above, row = row, [row[0] + 1]
         for place, other in enumerate(answer.candidate):
-            row.append(min(above[place] + (word != other), above[place + 1] + 1, row[-1] + 1))
+            substitution = above[place] if word == other else above[place] + 1
+            deletion, insertion = above[place + 1] + 1, row[-1] + 1
+            row.append(min(substitution, deletion, insertion))
     return row[-1], len(answer.source)
 
 
@@ -115,23 +132,30 @@ def accuracy(answer: Answer) -> tuple[bool, bool] | None:
 
 
 def f1(answer: Answer) -> list[float] | None:
-    if (true := answer.label) is None:
+    if answer.label is None:
         return None
-    sizes = ((2 * (own & true).sum(), own.sum() + true.sum()) for own in answer.both)
-    return [shared / total if total else 1.0 for shared, total in sizes]
+    scores = []
+    for tags in answer.both:
+        shared = (tags & answer.label).sum()
+        total = tags.sum() + answer.label.sum()
+        scores.append(2 * shared / total if total else 1.0)
+    return scores
 
 
 def mrr(answer: Answer) -> list[float] | None:
     if answer.label is None or np.ptp(answer.label) == 0:
         return None
     best = answer.label == answer.label.max()
-    return [1 / (1 + (own > own[best].max()).sum()) for own in answer.both]
+    return [1 / (1 + (scores > scores[best].max()).sum()) for scores in answer.both]
 
 
 def mae(answer: Answer) -> list[float] | None:
-    if answer.label is None or not (known := np.isfinite(answer.label)).any():
+    if answer.label is None:
         return None
-    return [np.abs(own.ravel() - answer.label)[known].mean() for own in answer.both]
+    known = np.isfinite(answer.label)
+    if not known.any():
+        return None
+    return [np.abs(values.ravel() - answer.label)[known].mean() for values in answer.both]
 
 
 mae_rise = mae

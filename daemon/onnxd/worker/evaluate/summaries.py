@@ -8,11 +8,13 @@ import numpy as np
 from onnxd.worker.evaluate.metrics import GAINED, KEPT, LOST, Tally
 from onnxd.worker.values import Array
 
-_Z = 1.645  # One-sided 95%.
-_PRIOR_ANSWERS = 60
-_NEIGHBOURS = 10
-# Fewer answers of one class, or pixels, say little of it. So do fewer samples of a spread.
-_MIN_ANSWERS, _MIN_SAMPLES = 20, 5
+_Z_SCORE = 1.645  # One-sided 95%.
+_PRIOR_WEIGHT_IN_ANSWERS = 60
+_NEIGHBOUR_COUNT = 10
+# A class with fewer answers, or pixels, than this is too small to judge.
+_MIN_ANSWERS_PER_CLASS = 20
+# Fewer samples than this say little about a spread or an order.
+_MIN_SAMPLES = 5
 
 
 class Estimate(NamedTuple):
@@ -23,14 +25,14 @@ class Estimate(NamedTuple):
 
 
 def mean(values: Array) -> Estimate:
-    middle, margin = float(values.mean()), float(_Z * values.std() / math.sqrt(len(values)))
+    middle, margin = float(values.mean()), float(_Z_SCORE * values.std() / math.sqrt(len(values)))
     return Estimate(middle, middle - margin, middle + margin)
 
 
 def _wilson(share: float, count: float) -> Estimate:
     """Wilson's interval keeps a width when every sample agrees."""
-    middle, scale = share + _Z**2 / (2 * count), 1 + _Z**2 / count
-    margin = _Z * math.sqrt(share * (1 - share) / count + _Z**2 / (4 * count**2))
+    middle, scale = share + _Z_SCORE**2 / (2 * count), 1 + _Z_SCORE**2 / count
+    margin = _Z_SCORE * math.sqrt(share * (1 - share) / count + _Z_SCORE**2 / (4 * count**2))
     return Estimate(share, (middle - margin) / scale, min((middle + margin) / scale, 1))
 
 
@@ -38,7 +40,7 @@ def proportion(values: Array) -> Estimate:
     return _wilson(float(values.mean()), len(values))
 
 
-# Its count is not that of the samples, so it is never taken for hopeless early.
+# A separate name, as this counts tokens and not samples, so evaluation must not stop early on it.
 token_share = proportion
 
 
@@ -57,18 +59,19 @@ def means(pairs: Array) -> Estimate:
 
 def rise(pairs: Array) -> Estimate:
     before = pairs[:, 1].mean()
-    enough = before and len(pairs) >= _MIN_SAMPLES
-    return mean((pairs[:, 0] - pairs[:, 1]) / before) if enough else Estimate(None)
+    if not before or len(pairs) < _MIN_SAMPLES:
+        return Estimate(None)
+    return mean((pairs[:, 0] - pairs[:, 1]) / before)
 
 
 def root_ratio(pairs: Array) -> Estimate:
-    off, size = pairs.sum(axis=0)
-    return Estimate(math.sqrt(off / size if size else off))
+    squared_error, squared_norm = pairs.sum(axis=0)
+    return Estimate(math.sqrt(squared_error / squared_norm if squared_norm else squared_error))
 
 
 def _by_class(tally: Tally) -> list[list[int]]:
     names = {name for name, _ in tally}
-    return [[tally[name, how] for how in (KEPT, LOST, GAINED)] for name in names]
+    return [[tally[name, outcome] for outcome in (KEPT, LOST, GAINED)] for name in names]
 
 
 def f1_score(tally: Tally) -> Estimate:
@@ -77,7 +80,7 @@ def f1_score(tally: Tally) -> Estimate:
     return _wilson(kept / count, count) if count else Estimate(None)
 
 
-def _at_most(kept: int, missed: int, risk: float) -> float:
+def _upper_bound(kept: int, missed: int, risk: float) -> float:
     """The exact upper bound on a share (Clopper and Pearson's)."""
     shares = np.linspace(0, 1, 4001)[1:-1]
     density = kept * np.log(shares) + (missed - 1) * np.log1p(-shares)
@@ -86,29 +89,39 @@ def _at_most(kept: int, missed: int, risk: float) -> float:
 
 
 def worst_recall(tally: Tally) -> Estimate:
-    """Of each class's answers, the source's that are kept and the candidate's that are true."""
+    """The lowest recall or precision of any class, with the source's answers as the truth."""
     classes = _by_class(tally)
-    pairs = {(kept, missed) for kept, *own in classes for missed in own if kept + missed}
+    # Pairs of hits and misses: one for each class's recall, and one for its precision.
+    pairs = set()
+    for kept, lost, gained in classes:
+        pairs |= {(kept, lost), (kept, gained)}
+    pairs.discard((0, 0))
     # Among many classes some look bad by chance, so each is tested more strictly.
     risk = 0.1 / max(len(classes), 2.5)
-    highs = {pair: _at_most(*pair, risk) if pair[1] else 1.0 for pair in pairs}
-    telling = [pair for pair in pairs if sum(pair) >= _MIN_ANSWERS or highs[pair] < 0.95]
-    high = min(highs.values(), default=1)
+    lows, highs, reliable_shares = [], [], []
+    for kept, missed in pairs:
+        count = kept + missed
+        upper = _upper_bound(kept, missed, risk) if missed else 1.0
+        highs.append(upper)
+        lows.append(_wilson(kept / count, count).low or 0)
+        if count >= _MIN_ANSWERS_PER_CLASS or upper < 0.95:
+            reliable_shares.append(kept / count)
+    high = min(highs, default=1)
     if len(classes) < 2 and high == 1:
         return Estimate(None)
-    if not telling:
+    if not reliable_shares:
         return Estimate(None, None, high)
-    low = min(_wilson(pair[0] / sum(pair), sum(pair)).low or 0 for pair in pairs)
-    return Estimate(min(pair[0] / sum(pair) for pair in telling), low, high)
+    return Estimate(min(reliable_shares), min(lows), high)
 
 
 def worst_overlap(tally: Tally) -> Estimate:
-    shares = [own[KEPT] / sum(own) for own in _by_class(tally) if sum(own) >= _MIN_ANSWERS]
+    large_classes = [counts for counts in _by_class(tally) if sum(counts) >= _MIN_ANSWERS_PER_CLASS]
+    shares = [counts[KEPT] / sum(counts) for counts in large_classes]
     return Estimate(min(shares) if len(shares) > 1 else None)
 
 
 def worst_spread(sums: Array) -> Estimate:
-    """The channel whose error is largest beside its own standard deviation."""
+    """The channel whose error is largest relative to its standard deviation."""
     if not sums.size or sums[0, 0] < _MIN_SAMPLES:
         return Estimate(None)
     middle, square, error = sums[1:] / sums[0]
@@ -118,30 +131,39 @@ def worst_spread(sums: Array) -> Estimate:
 
 
 def pairs_in_order(values: Array) -> Estimate:
-    """Of the pairs of samples that the source tells apart, in the worst channel."""
+    """The share of sample pairs that keep the source's order, in the worst channel."""
+    if len(values) < _MIN_SAMPLES:
+        return Estimate(None)
     shares = []
-    for a, b in values[:1000].transpose(2, 1, 0) if len(values) >= _MIN_SAMPLES else ():
-        if (above := a[:, None] - a > 1e-5 * np.abs(a)).any():
-            shares.append(float((b[:, None] > b)[above].mean()))
+    for source, candidate in values[:1000].transpose(2, 1, 0):
+        above = source[:, None] - source > 1e-5 * np.abs(source)
+        if above.any():
+            shares.append(float((candidate[:, None] > candidate)[above].mean()))
     return Estimate(min(shares, default=None))
 
 
 def shared_neighbours(vectors: Array) -> Estimate:
     """How many of each sample's nearest others, by the source, are also the candidate's."""
-    if len(vectors) <= 3 * _NEIGHBOURS:
+    if len(vectors) <= 3 * _NEIGHBOUR_COUNT:
         return Estimate(None)
     units = vectors / np.maximum(np.linalg.norm(vectors, axis=-1, keepdims=True), 1e-30)
-    a, b = (own @ own.T - 3 * np.eye(len(own)) for own in units.transpose(1, 0, 2))
-    found = np.take_along_axis(a, np.argpartition(-b, _NEIGHBOURS)[:, :_NEIGHBOURS], 1)
-    # One that ties with the source's last neighbour is as good as that.
-    return mean((found >= np.sort(a)[:, -_NEIGHBOURS, None] - 1e-7).mean(1))
+    # Lowering the diagonal keeps a sample from being its own neighbour.
+    source, candidate = (side @ side.T - 3 * np.eye(len(side)) for side in units.transpose(1, 0, 2))
+    neighbours = np.argpartition(-candidate, _NEIGHBOUR_COUNT)[:, :_NEIGHBOUR_COUNT]
+    similarities = np.take_along_axis(source, neighbours, 1)
+    # A neighbour that ties with the source's last neighbour counts too.
+    cutoff = np.sort(source)[:, -_NEIGHBOUR_COUNT, None] - 1e-7
+    return mean((similarities >= cutoff).mean(1))
 
 
 def expected_agreement(margins: list[Array]) -> float:
-    """Try every observed shift on every lead: far steadier than counting the few that flip."""
+    """Estimate agreement from each answer's lead over the runner-up, before and after.
+
+    Trying every observed shift on every lead is far steadier than counting the few flipped answers.
+    """
     leads, shifted = np.concatenate(margins, axis=1).astype(np.float64)
     shifts = np.sort(np.abs(shifted - leads))
     seen = np.mean(1 - np.searchsorted(shifts, leads, "right") / len(shifts))
     # Among few leads, one close call would decide. So lean on what exponential leads would give.
     smooth = np.mean(-np.expm1(-shifts / max(leads.mean(), 1e-30)))
-    return 1 - float(np.average([seen, smooth], weights=[len(leads), _PRIOR_ANSWERS])) / 2
+    return 1 - float(np.average([seen, smooth], weights=[len(leads), _PRIOR_WEIGHT_IN_ANSWERS])) / 2

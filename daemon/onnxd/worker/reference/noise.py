@@ -7,18 +7,23 @@ import numpy as np
 from onnxd.worker.reference.probes import Probe, Run
 from onnxd.worker.reference.rows import paired
 from onnxd.worker.reference.tolerance import MismatchError, Rules, relative_error, spectral_error
-from onnxd.worker.values import is_float
+from onnxd.worker.values import Array, is_float
 
+# A noisy output's tolerance is this multiple of its noise floor.
+_TOLERANCE_PER_FLOOR = 3
 # Past these floors, a real fault could hide in the noise, so nothing is excused.
-_MARGIN, _MAX_FLOOR, _MAX_SPECTRAL_FLOOR, _MAX_SPECTRAL = 3, 0.03, 0.25, 0.5
-_MIN_SIGNAL = 1024
+_MAX_NOISE_FLOOR = 0.03
+_MAX_SPECTRAL_FLOOR = 0.25
+_MAX_SPECTRAL_TOLERANCE = 0.5
+# An output whose last axis is at least this long may be a waveform.
+_MIN_WAVEFORM_LENGTH = 1024
 
 
-def learn_floors(
-    probes: Sequence[Probe], rules: Rules, tolerance: float, when: str, run: Run
-) -> Iterator[str]:
-    """Widen the tolerance of each output that moves past it in `run`, and say so."""
-    pairs: dict[str, list[tuple[np.ndarray, np.ndarray]]] = {}
+def _output_pairs(
+    probes: Sequence[Probe], rules: Rules, tolerance: float, run: Run
+) -> dict[str, list[tuple[Array, Array]]]:
+    """By float output: for each probe, the expected value and the value from `run`."""
+    pairs: dict[str, list[tuple[Array, Array]]] = {}
     for probe in probes:
         expected, found = probe.expected, run(probe.feeds)
         if rules.rows and found.keys() >= {*rules.rows}:
@@ -26,32 +31,45 @@ def learn_floors(
                 expected, found = paired(rules, expected, found, tolerance)
             except MismatchError:
                 continue
-        for name, other in found.items():
-            own = expected.get(name)
-            if isinstance(own, np.ndarray) and is_float(own) and own.shape == other.shape:
-                pairs.setdefault(name, []).append((own, other))
+        for name, actual in found.items():
+            wanted = expected.get(name)
+            if isinstance(wanted, np.ndarray) and is_float(wanted) and wanted.shape == actual.shape:
+                pairs.setdefault(name, []).append((wanted, actual))
+    return pairs
+
+
+def learn_floors(
+    probes: Sequence[Probe], rules: Rules, tolerance: float, when: str, run: Run
+) -> Iterator[str]:
+    """Widen the tolerance of each output that moves past it in `run`, and say so."""
+    pairs = _output_pairs(probes, rules, tolerance, run)
     for name in sorted(pairs.keys() - {*rules.random}):
+        scale = rules.scales.get(name, 0)
         try:
-            floor = max(relative_error(*own, rules.scales.get(name, 0)) for own in pairs[name])
+            floor = max(relative_error(wanted, actual, scale) for wanted, actual in pairs[name])
         except MismatchError:
             continue
-        if floor * _MARGIN <= tolerance:
+        allowed = _TOLERANCE_PER_FLOOR * floor
+        if allowed <= tolerance:
             continue
-        said = f'The source\'s own "{name}" moves by {floor:.2g} {when}'
-        is_signal = any(own.shape[-1:] >= (_MIN_SIGNAL,) for own, _ in pairs[name])
-        if floor <= _MAX_FLOOR:
-            rules.floors[name], rules.unstable[name] = _MARGIN * floor, said
-            yield f"{said}. That is its noise floor, so its tolerance is {_MARGIN * floor:.2g}."
-        elif (
-            is_signal
-            and (floor := max(spectral_error(*own) for own in pairs[name])) <= _MAX_SPECTRAL_FLOOR
+        cause = f'The source\'s own "{name}" moves by {floor:.2g} {when}'
+        if floor <= _MAX_NOISE_FLOOR:
+            rules.floors[name] = allowed
+            rules.unstable[name] = cause
+            yield f"{cause}. That is its noise floor, so its tolerance is {allowed:.2g}."
+            continue
+        if any(
+            wanted.ndim and wanted.shape[-1] >= _MIN_WAVEFORM_LENGTH for wanted, _ in pairs[name]
         ):
-            rules.spectral.append(name)
-            rules.floors[name] = allowed = min(_MARGIN * floor, _MAX_SPECTRAL)
-            yield (
-                f"{said}, so only its coarse spectrogram is compared. There its noise floor is "
-                f"{floor:.2g}, and its tolerance {allowed:.2g}."
-            )
-        else:
-            rules.unstable[name] = f"{said}, which is too unstable to verify against"
-            yield f"{rules.unstable[name]}."
+            spectral_floor = max(spectral_error(wanted, actual) for wanted, actual in pairs[name])
+            if spectral_floor <= _MAX_SPECTRAL_FLOOR:
+                allowed = min(_TOLERANCE_PER_FLOOR * spectral_floor, _MAX_SPECTRAL_TOLERANCE)
+                rules.spectral.append(name)
+                rules.floors[name] = allowed
+                yield (
+                    f"{cause}, so only its coarse spectrogram is compared. There its noise floor "
+                    f"is {spectral_floor:.2g}, and its tolerance {allowed:.2g}."
+                )
+                continue
+        rules.unstable[name] = f"{cause}, which is too unstable to verify against"
+        yield f"{rules.unstable[name]}."

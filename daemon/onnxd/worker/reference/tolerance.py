@@ -9,7 +9,7 @@ import numpy as np
 from onnxd.worker.values import Array, Values, is_float, leaves
 
 # Rounding can flip a close call anywhere in a large map of labels.
-_ROUNDED_LABELS = 1e-3
+_MAX_FLIPPED_LABEL_SHARE = 1e-3
 # Models mark what is masked with values such as -1e9, beside which any error would look small.
 SENTINEL = 1e4
 
@@ -28,24 +28,27 @@ class Rules:
     masks: dict[str, str] = field(default_factory=dict)
     # Output of indices to the axis of the scores that they were picked from.
     picks: dict[str, int] = field(default_factory=dict)
-    # Output to its usual root mean square: a value that happens to be near zero is no yardstick.
+    # Output to its usual root mean square, so that a value near zero does not inflate the error.
     scales: dict[str, float] = field(default_factory=dict)
     # Output to the kinds of answer that the task reads from it.
     kinds: dict[str, list[str]] = field(default_factory=dict)
-    # Outputs that stay within 0 to 1, so that a lone score decides at one half.
+    # Outputs that stay within 0 to 1, so that a single score has its threshold at 0.5.
     probabilities: list[str] = field(default_factory=list)
-    # Outputs whose first axis is not one of samples, and how many channels each output has.
+    # Outputs whose first axis is not the batch.
     unbatched: list[str] = field(default_factory=list)
+    # Output to its number of channels.
     channels: dict[str, int] = field(default_factory=dict)
     # Input to the outputs whose row is NaN whenever that input's row holds one.
     nan_reaches: dict[str, list[str]] = field(default_factory=dict)
     # Outputs that have one row for each detected box.
     rows: list[str] = field(default_factory=list)
-    # By noisy output, its own tolerance; those that it applies to as spectrograms; and the cause.
+    # Noisy output to the wider tolerance that it gets.
     floors: dict[str, float] = field(default_factory=dict)
+    # Noisy outputs that are compared as spectrograms.
     spectral: list[str] = field(default_factory=list)
+    # Noisy output to a sentence on how far the source differs from itself.
     unstable: dict[str, str] = field(default_factory=dict)
-    # By input, the axis of its batch. None if the shapes are fixed, and so say nothing.
+    # Input to its batch axis. None if the shapes are fixed, which hides the batch axis.
     batch_axes: dict[str, int] | None = None
     # What the task needs to decode the outputs.
     settings: dict[str, Any] = field(default_factory=dict)
@@ -62,9 +65,9 @@ def relative_error(expected: Array, actual: Array, scale: float = 0) -> float:
         # A language model's logits run to tens of millions; spare them the copies below.
         peak = max(max(array.max(), -array.min()) for array in (actual, expected))
         size = max(float(np.linalg.norm(expected)), scale * math.sqrt(expected.size))
-        off = float(np.linalg.norm(actual - expected))
-        if 1e-6 < peak < SENTINEL and size and math.isfinite(off):
-            return off / size
+        difference = float(np.linalg.norm(actual - expected))
+        if 1e-6 < peak < SENTINEL and size and math.isfinite(difference):
+            return difference / size
     kind = np.complex128 if expected.dtype.kind == "c" else np.float64
     expected, actual = expected.astype(kind).ravel(), actual.astype(kind).ravel()
     finite = np.isfinite(expected) & np.isfinite(actual)
@@ -86,26 +89,27 @@ def relative_error(expected: Array, actual: Array, scale: float = 0) -> float:
 
 
 def spectral_error(expected: Array, actual: Array) -> float:
-    """The median log ratio of magnitudes, in 16 spans by 16 bands, at the worst half of either.
+    """The median log ratio of two spectrograms of 16 time spans by 16 frequency bands.
 
-    A waveform whose phase drifts keeps these. Silence, a wrong gain or another sound does not.
+    The worst half counts: early, late, low or high. A waveform whose phase drifts keeps its
+    spectrogram, but silence, a wrong gain or another sound does not.
     """
     if not np.isfinite(actual).all():
         raise MismatchError("holds NaN or an infinity")
-    if (size := min(256, np.atleast_1d(expected).shape[-1] // 4)) < 32:
+    frame_length = min(256, np.atleast_1d(expected).shape[-1] // 4)
+    if frame_length < 32:
         return relative_error(expected, actual)
 
-    def cells(signal: Array) -> Array:
-        frames = signal[..., : signal.shape[-1] // size * size].reshape(
-            *signal.shape[:-1], -1, size
-        )
-        power = np.abs(np.fft.rfft(frames * np.hanning(size))) ** 2
+    def spectrogram(signal: Array) -> Array:
+        whole_frames = signal[..., : signal.shape[-1] // frame_length * frame_length]
+        frames = whole_frames.reshape(*signal.shape[:-1], -1, frame_length)
+        power = np.abs(np.fft.rfft(frames * np.hanning(frame_length))) ** 2
         for axis in (-1, -2):
             parts = np.array_split(power, min(16, power.shape[axis]), axis)
             power = np.stack([part.mean(axis) for part in parts], axis)
         return power
 
-    a, b = cells(expected), cells(actual)
+    a, b = spectrogram(expected), spectrogram(actual)
     quiet = 1e-6 * a.mean() + 1e-30
     ratios = np.abs(np.log((b + quiet) / (a + quiet))) / 2
     halves = (half for axis in (-1, -2) for half in np.array_split(ratios, 2, axis))
@@ -155,8 +159,9 @@ def _leaf_error(
     if is_float(expected):
         return relative_error(expected, actual, rules.scales.get(name, 0))
     differing = float(np.mean(expected != actual)) if expected.size else 0.0
-    # Scaled so that rounding passes the float32 tolerance, and anything more passes no float one.
-    return differing / 10 if differing <= _ROUNDED_LABELS else max(differing, 0.1)
+    # Scaled so that a few flipped labels pass the float32 tolerance, while any more exceed the
+    # tolerance of every float type.
+    return differing / 10 if differing <= _MAX_FLIPPED_LABEL_SHARE else max(differing, 0.1)
 
 
 def _pick_error(scores: Array, axis: int, expected: Array, actual: Array) -> float:
