@@ -42,14 +42,16 @@ def divide(task, arguments):
     else:
         items = arguments.text.read_text(encoding="utf-8").splitlines()[1:]
     random.Random(0).shuffle(items)
-    return items[len(items) // 3 :], items[: len(items) // 3][: arguments.limit]
+    third = len(items) // 3
+    return items[third:], items[:third][: arguments.limit]
 
 
 def drop(site, name, arguments):
     model, task = CASES[name]
     print(f"{name}: {model}", flush=True)
     fetch(model, site.inbox / "model")
-    samples, (dropped, _) = site.inbox / "model/samples", divide(task, arguments)
+    dropped, _ = divide(task, arguments)
+    samples = site.inbox / "model/samples"
     samples.mkdir()
     if task == "image-classification":
         for photo in dropped:
@@ -106,15 +108,16 @@ def describe_job(site, label):
         f"{best['samples']} unseen; {best['size_bytes'] / 1e6:.0f} MB",
         flush=True,
     )
-    stages = (
-        "SELECT stage, sum(seconds) AS s FROM stage WHERE job_id = ? GROUP BY 1 ORDER BY s DESC"
+    stages = site.rows(
+        "SELECT stage, sum(seconds) AS seconds FROM stage WHERE job_id = ? "
+        "GROUP BY 1 ORDER BY 2 DESC",
+        job["id"],
     )
-    print(
-        "      " + ", ".join(f"{r['stage']} {r['s']:.0f} s" for r in site.rows(stages, job["id"]))
-    )
+    print("      " + ", ".join(f"{row['stage']} {row['seconds']:.0f} s" for row in stages))
     if label == "job":
         for row in site.rows("SELECT * FROM results WHERE is_opt"):
             speed = f"{row['speedup']:.2f}×" if row["speedup"] else ""
             print(f"      {row['variant']:38}{row['status']:10}{speed:7}{row['reason']}")
-        slowest = (f"{o['operator']} {o['share']:.0%}" for o in json.loads(best["operators"])[:7])
+        operators = json.loads(best["operators"])[:7]
+        slowest = (f"{entry['operator']} {entry['share']:.0%}" for entry in operators)
         print(f"      slowest: {', '.join(slowest)}")

@@ -24,19 +24,20 @@ PEERS = ("onnxruntime", "openvino", "nncf", "olive", "optimum")
 
 def contenders(site, task, calibration, wanted):
     folder, plain = site.inbox / "model", site.outbox / "model/latest/portable/model.onnx"
-    is_static, scratch = not site.manifest("model")["export"]["attention_blocks"], site.root
-    arrays = {key: [own[key][0] for own in calibration] for key in calibration[0] if is_static}
-    np.savez(saved := scratch / "calibration.npz", **arrays)
+    is_static = not site.manifest("model")["export"]["attention_blocks"]
+    scratch = site.root
+    olive, optimum = scratch / "olive", scratch / "optimum"
+    olive_arguments = [plain, olive]
+    if is_static:
+        arrays = {key: [feeds[key][0] for feeds in calibration] for key in calibration[0]}
+        np.savez(scratch / "calibration.npz", **arrays)
+        olive_arguments.append(scratch / "calibration.npz")
     makers = {
         "onnxruntime": partial(peers.runtime_int8, plain, scratch, calibration, is_static),
         "openvino": partial(peers.openvino, plain, scratch),
         "nncf": partial(peers.openvino, plain, scratch, calibration),
-        "olive": partial(
-            peers.exported_by, "olive", at := scratch / "olive", plain, at, *[saved] * is_static
-        ),
-        "optimum": partial(
-            peers.exported_by, "optimum", at := scratch / "optimum", folder, task, at
-        ),
+        "olive": partial(peers.exported_by, "olive", olive, *olive_arguments),
+        "optimum": partial(peers.exported_by, "optimum", optimum, folder, task, optimum),
     }
     found = {"onnxd": onnxd.load(site.outbox / "model/latest", "cpu").run}
     for name in wanted:
@@ -57,12 +58,14 @@ def compare(site, task, arguments):
         return [{key: feeds[key] for key in baseline.inputs} for feeds in [*samples, timed]]
 
     dropped, held_out = divide(task, arguments)
-    *samples, one = read(held_out)
+    *samples, timed_feeds = read(held_out)
     calls = contenders(site, task, read(dropped[:64])[:-1], arguments.peers)
     plain, expected = partial(baseline.session.run, None), answers(baseline.run, samples)
-    batches = [{key: own.repeat(rows, 0) for key, own in one.items()} for rows in (1, 16)]
-    timings = [timing.measure(plain, [*calls.values()], own, 8, min_runs=2) for own in batches]
-    milliseconds = " / ".join(f"{own[0].baseline_p50_ms:.1f}" for own in timings)
+    timings = []
+    for rows in (1, 16):
+        batch = {key: value.repeat(rows, 0) for key, value in timed_feeds.items()}
+        timings.append(timing.measure(plain, [*calls.values()], batch, 8, min_runs=2))
+    milliseconds = " / ".join(f"{at_batch[0].baseline_p50_ms:.1f}" for at_batch in timings)
     print(
         f"  at batch 1 / 16 the baseline takes {milliseconds} ms; quality on {len(samples)} samples"
     )
@@ -70,7 +73,7 @@ def compare(site, task, arguments):
         speeds = (f"{t.speedup:.2f}× ({t.speedup_low:.2f}–{t.speedup_high:.2f})" for t in found)
         print(f"  {name:12}{' / '.join(speeds)}  {quality(task, expected, answers(call, samples))}")
     leads = (ours.speedup / max(t.speedup for t in others) for ours, *others in timings if others)
-    print("  lead over the fastest peer:", " / ".join(f"{own:.2f}×" for own in leads), flush=True)
+    print("  lead over the fastest peer:", " / ".join(f"{lead:.2f}×" for lead in leads), flush=True)
 
 
 def next_checkpoint(site):

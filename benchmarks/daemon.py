@@ -10,10 +10,9 @@ CONFIG = '[model]\neffort = "quick"'
 SETTLE_SECONDS = 2
 
 
-def report(what, value, target, unit):
-    print(
-        f"{what:52}{value:7.2f} {unit:3} target {target}: {'met' if value <= target else 'MISSED'}"
-    )
+def report(label, value, target, unit):
+    verdict = "met" if value <= target else "MISSED"
+    print(f"{label:52}{value:7.2f} {unit:3} target {target}: {verdict}")
 
 
 def backlog():

@@ -20,13 +20,12 @@ sentences = [line.split("\t")[0] for line in arguments.text.read_text("utf-8").s
 rows = map(json.loads, arguments.queries.read_text("utf-8").splitlines())
 texts = sentences + sorted({row["passage"] for row in rows})[:100]
 random.Random(0).shuffle(texts)
-theirs = SentenceTransformer(arguments.model, device="cpu")
-ours = onnxd.load(arguments.version, "cpu")
-print(
-    f"Mean cosine {theirs.similarity_pairwise(theirs.encode(texts), ours.embed(texts)).mean():.4f}"
-)
+source = SentenceTransformer(arguments.model, device="cpu")
+published = onnxd.load(arguments.version, "cpu")
+cosines = source.similarity_pairwise(source.encode(texts), published.embed(texts))
+print(f"Mean cosine {cosines.mean():.4f}")
 (found,) = timing.measure(
-    lambda _: theirs.encode(texts, batch_size=32), [lambda _: ours.embed(texts)], {}, 30
+    lambda _: source.encode(texts, batch_size=32), [lambda _: published.embed(texts)], {}, 30
 )
 print(
     f"{len(texts)} texts in {found.p50_ms:.0f} ms: {found.speedup:.2f}× PyTorch "

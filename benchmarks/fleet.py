@@ -45,13 +45,15 @@ def finish(site, processes, staged, count=1):
     """Drop what is staged. Return each process's CPU seconds, and its peak memory."""
 
     def spent():
-        return {name: sum(own.cpu_times()[:2]) for name, own in processes.items()}
+        return {name: sum(process.cpu_times()[:2]) for name, process in processes.items()}
 
     before, peaks = spent(), dict.fromkeys(processes, 0)
     for path in sorted(staged.iterdir()):
         path.rename(site.inbox / path.name)
     while len(site.rows("SELECT 1 FROM job WHERE finished_at NOT NULL AND NOT is_news")) < count:
-        peaks = {name: max(peaks[name], own.memory_info().rss) for name, own in processes.items()}
+        peaks = {
+            name: max(peaks[name], process.memory_info().rss) for name, process in processes.items()
+        }
         time.sleep(0.5)
     if failures := site.rows("SELECT * FROM jobs WHERE state != 'succeeded'"):
         sys.exit(site.failure(failures[0]["model"]))
@@ -59,39 +61,46 @@ def finish(site, processes, staged, count=1):
 
 
 def staging(site):
-    (folder := site.root / "staged").mkdir()
+    folder = site.root / "staged"
+    folder.mkdir()
     return folder
 
 
-def tell_ceiling(label, cpu, count):
-    each = {name: cpu[name] / count for name in ("daemon", "scheduler")}
-    costs = ", ".join(f"{name} {seconds:.2f} s" for name, seconds in each.items())
-    print(f"{label}: CPU for a job: {costs}; ceiling {60 / max(each.values()):.0f} jobs a minute")
+def print_ceiling(label, cpu, count):
+    per_job = {name: cpu[name] / count for name in ("daemon", "scheduler")}
+    costs = ", ".join(f"{name} {seconds:.2f} s" for name, seconds in per_job.items())
+    print(
+        f"{label}: CPU for a job: {costs}; ceiling {60 / max(per_job.values()):.0f} jobs a minute"
+    )
 
 
 def resnet(arguments):
-    seconds, between = {}, {}
+    seconds, outside_stages = {}, {}
     for on_fleet in (False, True):
         with running(on_fleet, "standard") as (site, processes):
-            fetch("microsoft/resnet-50", folder := staging(site) / "model")
+            folder = staging(site) / "model"
+            fetch("microsoft/resnet-50", folder)
             shutil.copytree(arguments.images, folder / "samples", copy_function=shutil.copyfile)
             cpu, _ = finish(site, processes, folder.parent)
             seconds[on_fleet] = site.job("model")["seconds"]
-            staged = site.rows("SELECT sum(seconds) AS s FROM stage")[0]["s"]
-            between[on_fleet] = seconds[on_fleet] - staged
+            in_stages = site.rows("SELECT sum(seconds) AS s FROM stage")[0]["s"]
+            outside_stages[on_fleet] = seconds[on_fleet] - in_stages
             (best,) = site.rows("SELECT * FROM best")
             print(
                 f"ResNet-50, {'fleet' if on_fleet else 'local'}: {seconds[on_fleet]:.0f} s, "
-                f"{between[on_fleet]:.1f} s of it outside the stages; {best['variant']}, "
+                f"{outside_stages[on_fleet]:.1f} s of it outside the stages; {best['variant']}, "
                 f"{best['reason']}, {best['agreement']:.1%} agree"
             )
             lines = [json.loads(line) for line in (site.root / "log").read_text().splitlines()]
-    # The search is bounded by time and the machine's pace swings, so the second is the steadier.
+    # The search is bounded by time and the machine's speed varies, so the overhead outside the
+    # stages is the steadier figure.
     print(f"Overhead on the whole job: {seconds[True] / seconds[False] - 1:+.0%} (target: 20%)")
-    print(f"Overhead outside the stages: {(between[True] - between[False]) / seconds[False]:+.1%}")
+    added_seconds = outside_stages[True] - outside_stages[False]
+    print(f"Overhead outside the stages: {added_seconds / seconds[False]:+.1%}")
     for event in ("sent", "fetched"):
-        print(f"{event}: {sum(e['bytes'] for e in lines if e['event'] == event) / 1e6:,.0f} MB")
-    tell_ceiling("ResNet-50", cpu, 1)
+        total = sum(line["bytes"] for line in lines if line["event"] == event)
+        print(f"{event}: {total / 1e6:,.0f} MB")
+    print_ceiling("ResNet-50", cpu, 1)
 
 
 def small(_):
@@ -101,12 +110,13 @@ def small(_):
             onnx.save(small_model(seed), folder / f"model-{seed}.onnx")
         cpu, _ = finish(site, processes, folder, SMALL_JOBS)
         rate = SMALL_JOBS * 60 / (time.monotonic() - began)
-    tell_ceiling(f"Small models, {rate:.0f} a minute on one worker", cpu, SMALL_JOBS)
+    print_ceiling(f"Small models, {rate:.0f} a minute on one worker", cpu, SMALL_JOBS)
 
 
 def large(_):
     with running(True, "quick") as (site, processes):
-        size, _, _ = write_large_model(folder := staging(site))
+        folder = staging(site)
+        size, _, _ = write_large_model(folder)
         _, peaks = finish(site, processes, folder)
         memory = ", ".join(f"{name} {peak / 1e6:.0f} MB" for name, peak in peaks.items())
         print(f"{size / 1e9:.2f} GB in {site.job('large')['seconds']:.0f} s; peaks: {memory}")

@@ -11,6 +11,7 @@ import subprocess
 import tempfile
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import torch
@@ -22,8 +23,8 @@ from onnxd.runtime import decoding
 from onnxd.runtime.transcribe import read_audio
 from onnxd.worker.tasks.generate import Steps
 
-PROMPT, ANSWER, ROUNDS = 128, 64, 9
-ASKS = ("{query}", "Summarize this:\n{passage}", "{passage}\n\n{query} Explain.", "{passage}")
+PROMPT_TOKENS, ANSWER_TOKENS, ROUNDS = 128, 64, 9
+TEMPLATES = ("{query}", "Summarize this:\n{passage}", "{passage}\n\n{query} Explain.", "{passage}")
 
 
 def publish(site, name, model, add_samples):
@@ -32,7 +33,7 @@ def publish(site, name, model, add_samples):
         add_samples(site.inbox / name)
         print(f"{name}: the job peaked at {site.run_once() / 1e9:.1f} GB")
     version, job = site.outbox / name / "latest", site.job(name)
-    size = sum(own.stat().st_size for own in version.rglob("*") if own.is_file())
+    size = sum(path.stat().st_size for path in version.rglob("*") if path.is_file())
     (best,) = site.rows("SELECT variant FROM best WHERE model = ?", name)
     print(f"{name}: {best['variant']}, in {job['seconds']:.0f} s; {size / 1e6:,.0f} MB")
     return onnxd.load(version, "cpu")
@@ -45,10 +46,12 @@ def alternate(calls, rounds=ROUNDS):
         for name, call in calls.items():
             time.sleep(0.2)  # Another library's threads may still spin.
             found[name].append(call(number))
-    return {name: np.median(own[1:], axis=0) for name, own in found.items()}
+    # The first round only warms up.
+    return {name: np.median(figures[1:], axis=0) for name, figures in found.items()}
 
 
 def timed(tokens):
+    """The seconds until the first and the last item that `tokens()` yields."""
     began = time.perf_counter()
     times = [time.perf_counter() - began for _ in tokens()]
     return times[0], times[-1]
@@ -56,9 +59,10 @@ def timed(tokens):
 
 def through_pytorch(source, ids):
     times, began = [], time.perf_counter()
-    watch = type("Watch", (), {"put": lambda _: times.append(time.perf_counter()), "end": int})
-    lengths = {"min_new_tokens": ANSWER, "max_new_tokens": ANSWER}
-    source.generate(torch.tensor([ids]), **lengths, do_sample=False, streamer=watch)
+    # The streamer gets the prompt first, and then each new token.
+    streamer = SimpleNamespace(put=lambda _: times.append(time.perf_counter()), end=lambda: None)
+    lengths = {"min_new_tokens": ANSWER_TOKENS, "max_new_tokens": ANSWER_TOKENS}
+    source.generate(torch.tensor([ids]), **lengths, do_sample=False, streamer=streamer)
     return times[1] - began, times[-1] - began
 
 
@@ -72,7 +76,9 @@ def peers(site, folder, prompts, llama_bench):
     server = subprocess.Popen([python, PEERS / "genai_decode.py"], **pipes)
 
     def genai(folder, number):
-        print(json.dumps([str(folder), prompts[number], ANSWER]), file=server.stdin, flush=True)
+        print(
+            json.dumps([str(folder), prompts[number], ANSWER_TOKENS]), file=server.stdin, flush=True
+        )
         return json.loads(server.stdout.readline())[:2]
 
     def llama(_):
@@ -81,8 +87,8 @@ def peers(site, folder, prompts, llama_bench):
             words = [*map(str, command), "-r", "1", "-o", "json"]
             return json.loads(subprocess.run(words, capture_output=True).stdout)[0]["avg_ns"] / 1e9
 
-        first = seconds("-p", PROMPT, "-n", 0)
-        return first, first + seconds("-p", 0, "-n", ANSWER - 1, "-d", PROMPT)
+        first = seconds("-p", PROMPT_TOKENS, "-n", 0)
+        return first, first + seconds("-p", 0, "-n", ANSWER_TOKENS - 1, "-d", PROMPT_TOKENS)
 
     calls = {"genai int8": lambda number: genai(built, number)}
     calls["onnxd's in genai"] = lambda n: genai(site.outbox / folder.name / "latest", n)
@@ -93,7 +99,9 @@ def peers(site, folder, prompts, llama_bench):
 
 
 def with_drafts(drafts, call):
-    usual, decoding.DRAFTS = decoding.DRAFTS, decoding.DRAFTS if drafts else ()
+    usual = decoding.DRAFTS
+    if not drafts:
+        decoding.DRAFTS = ()
     try:
         return call()
     finally:
@@ -103,17 +111,18 @@ def with_drafts(drafts, call):
 def quality(source, model, prompts):
     same, divergence = [], []
     for ids in prompts:
-        how = {"do_sample": False, "output_logits": True, "return_dict_in_generate": True}
-        made = source.generate(torch.tensor([ids]), max_new_tokens=ANSWER, **how)
+        options = {"do_sample": False, "output_logits": True, "return_dict_in_generate": True}
+        made = source.generate(torch.tensor([ids]), max_new_tokens=ANSWER_TOKENS, **options)
         feeds = {
             "prompt": np.array([ids]),
             "answer": made.sequences[:, -len(made.logits) :].numpy(),
         }
-        feeds |= {"start": np.array([model.serving["start"]])} if model.serving["start"] else {}
-        a = torch.cat(made.logits).log_softmax(1)
-        b = torch.from_numpy(Steps(model)(feeds)["logits"]).log_softmax(1)
-        same += (a.argmax(1) == b.argmax(1)).tolist()
-        divergence += (a.exp() * (a - b)).sum(1).tolist()
+        if model.serving["start"]:
+            feeds["start"] = np.array([model.serving["start"]])
+        expected = torch.cat(made.logits).log_softmax(1)
+        actual = torch.from_numpy(Steps(model)(feeds)["logits"]).log_softmax(1)
+        same += (expected.argmax(1) == actual.argmax(1)).tolist()
+        divergence += (expected.exp() * (expected - actual)).sum(1).tolist()
     print(f"  held out: {np.mean(same):.1%} of {len(same)} tokens, KL {np.mean(divergence):.4f}")
 
 
@@ -121,7 +130,7 @@ def language(site, name, arguments):
     rows = [json.loads(line) for line in arguments.queries.read_text("utf-8").splitlines()]
     rows = random.Random(0).sample([row for row in rows if row["label"]], 150)
     texts = [
-        ASKS[n % 4].format(query=row["query"], passage=" ".join(row["passage"].split()[:70]))
+        TEMPLATES[n % 4].format(query=row["query"], passage=" ".join(row["passage"].split()[:70]))
         for n, row in enumerate(rows)
     ]
     lines, folder = "\n".join(map(json.dumps, texts[30:])), site.inbox / name.split("/")[1]
@@ -135,37 +144,35 @@ def language(site, name, arguments):
 
     quality(source, model, [as_ids(text) for text in texts[:30]])
     model.serving["rules"]["eos_token_id"] = []
-    prompts = [model.token_ids(row["passage"] + rows[0]["passage"])[:PROMPT] for row in rows]
+    prompts = [model.token_ids(row["passage"] + rows[0]["passage"])[:PROMPT_TOKENS] for row in rows]
 
-    def ours(ids, drafts):
-        return with_drafts(drafts, lambda: timed(lambda: model.stream(ids, ANSWER)))
+    def through_onnxd(ids, drafts):
+        return with_drafts(drafts, lambda: timed(lambda: model.stream(ids, ANSWER_TOKENS)))
 
     calls = {"PyTorch": lambda n: through_pytorch(source, prompts[n])}
-    calls["onnxd"] = lambda n: ours(prompts[n], True)
-    calls["onnxd, no drafts"] = lambda n: ours(prompts[n], False)
+    calls["onnxd"] = lambda n: through_onnxd(prompts[n], True)
+    calls["onnxd, no drafts"] = lambda n: through_onnxd(prompts[n], False)
     if "Llama" in head and not arguments.no_peers:
         calls |= peers(site, folder, prompts, arguments.llama_bench)
     found = alternate(calls)
     for label, (first, last) in found.items():
-        rate = (ANSWER - 1) / (last - first)
+        rate = (ANSWER_TOKENS - 1) / (last - first)
         figures = f"{first * 1000:5.0f} ms to the first token, {rate:4.0f} a second"
         print(f"  {label:18}{figures}, {found['PyTorch'][1] / last:.2f}× PyTorch", flush=True)
-    for label, ask in {
-        "questions": "{}",
-        "summaries": ASKS[1],
-        "edits": "Fix any typos:\n{passage}",
-    }.items():
-        asked = [as_ids(ask.format(r["query"], passage=r["passage"][:400])) for r in rows[:10]]
-        without, drafted = np.sum([[ours(ids, own)[1] for own in (0, 1)] for ids in asked], 0)
+    templates = {"questions": "{}", "summaries": TEMPLATES[1], "edits": "Fix any typos:\n{passage}"}
+    for label, template in templates.items():
+        without = drafted = 0
+        for row in rows[:10]:
+            ids = as_ids(template.format(row["query"], passage=row["passage"][:400]))
+            without += through_onnxd(ids, drafts=False)[1]
+            drafted += through_onnxd(ids, drafts=True)[1]
         print(f"  drafts on {label}: {without / drafted:.2f}×", flush=True)
 
 
 def speech(site, name, arguments):
     clips = sorted(arguments.speech.glob("*.wav"))
-    held_out, folder = (
-        [read_audio(own, 16_000)[:480_000] for own in clips[:10]],
-        site.inbox / "bare",
-    )
+    held_out = [read_audio(clip, 16_000)[:480_000] for clip in clips[:10]]
+    folder = site.inbox / "bare"
 
     def add_clips(folder):
         (folder / "samples").mkdir()
@@ -184,14 +191,14 @@ def speech(site, name, arguments):
     def seconds(transcribe):
         return lambda _: timed(lambda: map(transcribe, held_out))[1]
 
-    calls = {"PyTorch": pytorch} | {label: own.transcribe for label, own in models.items()}
-    found = alternate({label: seconds(own) for label, own in calls.items()}, 3)
-    expected, heard = list(map(pytorch, held_out)), sum(map(len, held_out)) / 16_000
+    calls = {"PyTorch": pytorch} | {label: model.transcribe for label, model in models.items()}
+    found = alternate({label: seconds(call) for label, call in calls.items()}, 3)
+    expected = list(map(pytorch, held_out))
+    audio_seconds = sum(map(len, held_out)) / 16_000
     for label, call in calls.items():
         same = sum(call(audio) == text for audio, text in zip(held_out, expected, strict=True))
-        pace = (
-            f"real-time factor {found[label] / heard:.4f}, {found['PyTorch'] / found[label]:.2f}×"
-        )
+        speedup = found["PyTorch"] / found[label]
+        pace = f"real-time factor {found[label] / audio_seconds:.4f}, {speedup:.2f}×"
         print(f"  {label:14}{pace}; {same} of {len(held_out)} transcripts are PyTorch's exactly")
 
 
@@ -211,7 +218,10 @@ def main():
     with tempfile.TemporaryDirectory() as scratch:
         site = Site((arguments.site or Path(scratch)).absolute(), "[providers.cpu]")
         for name in arguments.models:
-            (speech if "whisper" in name else language)(site, name, arguments)
+            if "whisper" in name:
+                speech(site, name, arguments)
+            else:
+                language(site, name, arguments)
 
 
 main()

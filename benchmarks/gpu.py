@@ -37,7 +37,11 @@ def make_feeds(names, shape):
     if names == ["pixel_values"]:
         return {"pixel_values": rng.normal(size=shape).astype(np.float32)}
     ids = rng.integers(1000, 30000, shape)
-    feeds = {"input_ids": ids, "attention_mask": ids * 0 + 1, "token_type_ids": ids * 0}
+    feeds = {
+        "input_ids": ids,
+        "attention_mask": np.ones_like(ids),
+        "token_type_ids": np.zeros_like(ids),
+    }
     return {name: feeds[name] for name in names}
 
 
@@ -66,7 +70,7 @@ def describe_job(site, name):
 
 
 def compare(version, module, size, targets, compiled):
-    ours = onnxd.load(version, "cuda")
+    published = onnxd.load(version, "cuda")
     baseline = sessions.open_model(version / "portable/model.onnx", Session(CUDA))
     peers = {"PyTorch eager, float32": through_pytorch(module.cuda(), half=False)}
     if compiled:
@@ -74,15 +78,15 @@ def compare(version, module, size, targets, compiled):
         fast = torch.compile(half, mode="reduce-overhead", dynamic=False)
         peers["torch.compile, fp16"] = through_pytorch(fast, half=True)
     for batch, target in zip((1, 32), targets, strict=True):
-        feeds = make_feeds(ours.inputs, (batch, *size))
-        resident = {name: ours.to_device(value) for name, value in feeds.items()}
-        pinned = {name: ours.pinned(value.shape, value.dtype) for name, value in feeds.items()}
+        feeds = make_feeds(published.inputs, (batch, *size))
+        resident = {name: published.to_device(value) for name, value in feeds.items()}
+        pinned = {name: published.pinned(value.shape, value.dtype) for name, value in feeds.items()}
         for name, value in feeds.items():
             pinned[name][:] = value
         calls = {
-            f"onnxd (target {target}×)": ours.run,
-            "onnxd, pinned inputs": lambda _, given=pinned: ours.run(given),
-            "onnxd, device arrays": lambda _, given=resident: ours.run(given, True),
+            f"onnxd (target {target}×)": published.run,
+            "onnxd, pinned inputs": lambda _, given=pinned: published.run(given),
+            "onnxd, device arrays": lambda _, given=resident: published.run(given, True),
         } | peers
         plain = partial(baseline.session.run, None)
         timings = timing.measure(plain, list(calls.values()), feeds, 3, min_runs=4)
@@ -103,7 +107,8 @@ def main():
         build, main_input, size, targets = CASES[name]
         with scratch_site("[providers.cuda]\nrequired = true") as site:
             torch.manual_seed(0)
-            (module := build().eval()).save_pretrained(site.inbox / name)
+            module = build().eval()
+            module.save_pretrained(site.inbox / name)
             low, opt, high = ([batch, *size] for batch in (1, arguments.opt, 32))
             (site.inbox / name / "onnxd.toml").write_text(
                 f"[shapes]\n{main_input} = {{ min = {low}, opt = {opt}, max = {high} }}"

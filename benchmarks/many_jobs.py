@@ -5,6 +5,7 @@ import subprocess
 import sys
 import time
 from contextlib import closing
+from functools import partial
 
 import onnx
 
@@ -30,8 +31,15 @@ def multiply(db):
     """Copy job 1, which succeeded, and every tenth time job 2, which failed, with their rows."""
     db.execute("CREATE TEMP TABLE copies (number INTEGER PRIMARY KEY, original)")
     numbers = range(3, JOBS + 1)
-    db.executemany("INSERT INTO copies VALUES (?, ?)", ((n, 1 + (n % 10 == 0)) for n in numbers))
-    own = {"model": f"'m' || (number % {MODELS})", "version": "iif(original = 1, number, NULL)"}
+    copies = ((number, 2 if number % 10 == 0 else 1) for number in numbers)
+    db.executemany("INSERT INTO copies VALUES (?, ?)", copies)
+    # The SQL for each column in which a copy differs from its original.
+    overrides = {
+        "id": "NULL",
+        "turn": "number",
+        "model": f"'m' || (number % {MODELS})",
+        "version": "iif(original = 1, number, NULL)",
+    }
     for table, key in (
         ("job", "id"),
         ("result", "job_id"),
@@ -40,7 +48,7 @@ def multiply(db):
         ("file", "job_id"),
     ):
         columns = [row[1] for row in db.execute(f"PRAGMA table_info({table})")]
-        changed = {"id": "NULL", "turn": "number"} | own | {key: "number"}
+        changed = overrides | {key: "number"}
         values = ", ".join(changed.get(column, column) for column in columns)
         originals = f"copies CROSS JOIN {table} ON {key} = original"
         db.execute(f"INSERT INTO {table} SELECT {values} FROM {originals}")
@@ -51,11 +59,11 @@ def multiply(db):
     db.commit()
 
 
-def report(what, action):
+def report(label, action):
     began = time.monotonic()
     action()
     seconds = time.monotonic() - began
-    print(f"{what:58}{seconds:5.2f} s  target 1: {'met' if seconds <= 1 else 'MISSED'}")
+    print(f"{label:58}{seconds:5.2f} s  target 1: {'met' if seconds <= 1 else 'MISSED'}")
 
 
 with scratch_site() as site:
@@ -67,8 +75,8 @@ with scratch_site() as site:
         print(f"{JOBS:,} jobs, {db.execute('SELECT count(*) FROM result').fetchone()[0]:,} results")
     for words in (["status"], ["show", "m7"]):
         command = [sys.executable, "-m", "onnxd", *words]
-        run = {"cwd": site.root, "check": True, "capture_output": True}
-        report(f"onnxd {' '.join(words)}", lambda c=command, r=run: subprocess.run(c, **r))
+        run = partial(subprocess.run, command, cwd=site.root, check=True, capture_output=True)
+        report(f"onnxd {' '.join(words)}", run)
     config = load_config(site.root / "config.toml")
     notifications = Notifications(config, Queue(open_for_writing(config.paths.state)))
     notifications.write_index()

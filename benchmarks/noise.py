@@ -19,12 +19,10 @@ with tempfile.TemporaryDirectory() as folder:
     feeds = {"frames": np.load(Path(folder, "example.npz"))["frames"][:16]}
     timings = []
     for _ in range(20):
-        one, other = (
-            sessions.open_model(Path(folder, "example.onnx"), Session()) for _ in range(2)
-        )
-        baseline = partial(one.session.run, None)
-        timings += timing.measure(baseline, [other.run], feeds, effort.prove, min_runs=2)
+        first = sessions.open_model(Path(folder, "example.onnx"), Session())
+        second = sessions.open_model(Path(folder, "example.onnx"), Session())
+        baseline = partial(first.session.run, None)
+        timings += timing.measure(baseline, [second.run], feeds, effort.prove, min_runs=2)
 print(" ".join(f"{found.speedup:.2f}" for found in timings))
-print(
-    f'"No gain" {sum(not is_gain(found.speedup_low) for found in timings)} times in 20 (target: 19)'
-)
+no_gains = sum(not is_gain(found.speedup_low) for found in timings)
+print(f'"No gain" {no_gains} times in 20 (target: 19)')

@@ -16,7 +16,7 @@ from onnxd.messages import Session
 from onnxd.worker import sessions
 from onnxd.worker.benchmark import timing
 
-SERVE = """
+SERVER_SCRIPT = """
 import sys, numpy
 sys.path.insert(0, sys.argv[1])
 import run
@@ -33,13 +33,13 @@ def compare(site, task, arguments):
     _, timed = as_inputs(site.inbox / "model", task, divide(task, arguments)[1], arguments)
     feeds = {name: timed[name] for name in baseline.inputs}
     np.savez(site.root / "feeds.npz", **feeds)
-    command = [arguments.python, "-I", "-B", "-c", SERVE, version, site.root / "feeds.npz"]
+    command = [arguments.python, "-I", "-B", "-c", SERVER_SCRIPT, version, site.root / "feeds.npz"]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "bufsize": 0}
-    with subprocess.Popen(command, **pipes) as there:
+    with subprocess.Popen(command, **pipes) as server:
 
         def ask(_):
-            there.stdin.write(b".")
-            assert there.stdout.readline()
+            server.stdin.write(b".")
+            assert server.stdout.readline()
 
         plain = partial(baseline.session.run, None)
         (found,) = timing.measure(plain, [ask], feeds, 15, min_runs=2)

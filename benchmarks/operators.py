@@ -19,11 +19,11 @@ from harness import scratch_site
 CONFIG = '[providers.cpu]\n[model]\neffort = "quick"\nthreads = 1'
 
 
-def plain(value):
+def as_arrays(value):
     if isinstance(value, onnx.TensorProto):
         return onnx.numpy_helper.to_array(value)
     if isinstance(value, list):
-        return [plain(item) for item in value]
+        return [as_arrays(item) for item in value]
     return None if value is None else np.asarray(value)
 
 
@@ -33,15 +33,17 @@ def same(actual, expected, case):
         return all(same(a, e, case) for a, e in pairs)
     if actual.shape != expected.shape or expected.dtype.kind in "OUiub":
         return np.array_equal(actual, expected)
-    return np.allclose(actual.astype(float), expected.astype(float), case.rtol, case.atol, True)
+    return np.allclose(
+        actual.astype(float), expected.astype(float), case.rtol, case.atol, equal_nan=True
+    )
 
 
 def passes(case, run):
     names = [value.name for value in case.model.graph.input]
     try:
         for inputs, expected in case.data_sets:
-            outputs = run(dict(zip(names, map(plain, inputs), strict=True)))
-            if not all(same(a, plain(e), case) for a, e in zip(outputs, expected, strict=True)):
+            outputs = run(dict(zip(names, map(as_arrays, inputs), strict=True)))
+            if not all(same(a, as_arrays(e), case) for a, e in zip(outputs, expected, strict=True)):
                 return False
     except Exception:
         return False
@@ -54,9 +56,8 @@ def on_the_runtime(case):
         options.log_severity_level, options.intra_op_num_threads = 4, 1
         providers = ["CPUExecutionProvider"]
         model = case.model.SerializeToString()
-        return ort.InferenceSession(model, options, providers, enable_fallback=False).run(
-            None, feeds
-        )
+        session = ort.InferenceSession(model, options, providers, enable_fallback=False)
+        return session.run(None, feeds)
 
     return run
 
@@ -67,22 +68,22 @@ def main():
     parser.add_argument("--daemons", type=int, default=2)
     arguments = parser.parse_args()
     with warnings.catch_warnings(action="ignore"):
-        every = [
+        all_cases = [
             case
             for case in load_model_tests(kind="node")
             if re.search(arguments.pattern, case.name)
         ]
-    cases = [case for case in every if passes(case, on_the_runtime(case))]
-    print(f"ONNX Runtime passes {len(cases)} of {len(every)} tests.", flush=True)
+    cases = [case for case in all_cases if passes(case, on_the_runtime(case))]
+    print(f"ONNX Runtime passes {len(cases)} of {len(all_cases)} tests.", flush=True)
     published = wrong = 0
     with ExitStack() as stack:
         sites = [stack.enter_context(scratch_site(CONFIG)) for _ in range(arguments.daemons)]
-        homes = [sites[number % len(sites)] for number in range(len(cases))]
-        for case, site in zip(cases, homes, strict=True):
+        case_sites = [sites[number % len(sites)] for number in range(len(cases))]
+        for case, site in zip(cases, case_sites, strict=True):
             onnx.save(case.model, site.inbox / f"{case.name}.onnx")
         for daemon in [site.start("--once") for site in sites]:
             daemon.wait()
-        for case, site in zip(cases, homes, strict=True):
+        for case, site in zip(cases, case_sites, strict=True):
             if not (folder := site.outbox / case.name / "latest").exists():
                 print(f"not published: {case.name}: {site.failure(case.name)[:240]}")
                 continue

@@ -1,6 +1,7 @@
 """Drops under random kills: none lost, doubled or misordered, and nothing that grows.
 
-The last 100 drops come after the kills. One daemon does those, and its memory and handles count.
+The last 100 drops come after the kills. One daemon runs them, while its memory and open files are
+watched.
 """
 
 import argparse
@@ -18,7 +19,8 @@ import onnx
 from harness import scratch_site, small_model, wait_for
 
 CONFIG = '[inbox]\nsettle_seconds = 0.2\n[providers.cpu]\n[model]\neffort = "quick"'
-MODELS, CALM = 20, 100
+MODELS = 20
+DROPS_AFTER_KILLS = 100
 
 
 def finished(site):
@@ -41,25 +43,36 @@ def epoch(source):
     return int(source.rpartition("-")[2].removesuffix(".onnx"))
 
 
+def is_broken(number):
+    return number % 25 == 0
+
+
 def drop(site, numbers):
-    """Each is the next checkpoint of one of a few models, and every 25th is broken."""
+    """Each drop is the next checkpoint of one of a few models, and every 25th is broken."""
     for number in numbers:
         path = site.inbox / f"run{number % MODELS}/epoch-{number}.onnx"
         path.parent.mkdir(exist_ok=True)
-        onnx.save(small_model(number), path) if number % 25 else path.write_text(f"{number}")
+        if is_broken(number):
+            path.write_text(f"{number}")
+        else:
+            onnx.save(small_model(number), path)
 
 
 def kill_at_random(site, rng, numbers, kills):
     """Yield each time that a kill leaves `latest` at an older epoch than the kill before."""
     served = {}
-    (log := site.root / "log").touch()
+    log = site.root / "log"
+    log.touch()
     for turn in range(kills):
-        first, end = (len(numbers) * own // kills for own in (turn, turn + 1))
+        first = len(numbers) * turn // kills
+        end = len(numbers) * (turn + 1) // kills
         drop(site, numbers[first:end])
         start, daemon = log.stat().st_size, site.start()
-        if turn % 5:  # The others die while they start, recover or take snapshots.
+        if turn % 5 == 0:  # Kill the daemon while it starts, recovers or takes snapshots.
+            time.sleep(rng.uniform(0, 2))
+        else:
             wait_for(lambda at=start, end=end: events(site, "exported", at) or is_idle(site, end))
-        time.sleep(rng.uniform(0, 1 if turn % 5 else 2))
+            time.sleep(rng.uniform(0, 1))
         daemon.kill()
         daemon.wait()
         for model in (link.parent.name for link in site.outbox.glob("*/latest")):
@@ -74,7 +87,8 @@ def kill_at_random(site, rng, numbers, kills):
 def problems(site, drops):
     jobs = site.rows("SELECT * FROM jobs ORDER BY position, id")
     sources = Counter(job["source"] for job in jobs)
-    yield f"{drops - len(sources)} lost" if len(sources) != drops else None
+    if len(sources) != drops:
+        yield f"{drops - len(sources)} lost"
     yield from (f"{source} has {n} jobs" for source, n in sources.items() if n > 1)
     published = Counter()
     for folder in site.outbox.glob("*/[0-9]*"):
@@ -85,17 +99,27 @@ def problems(site, drops):
                 yield f"{folder / name} is damaged"
     runs = defaultdict(list)
     for job in jobs:
-        runs[job["model"]].append(number := epoch(job["source"]))
-        expected = ("succeeded", 1) if number % 25 else ("failed", 0)
+        number = epoch(job["source"])
+        runs[job["model"]].append(number)
+        expected = ("failed", 0) if is_broken(number) else ("succeeded", 1)
         if (job["state"], published[job["id"]]) != expected:
             yield f"job {job['id']} is {job['state']}, in {published[job['id']]} versions"
     for model, numbers in runs.items():
         if numbers != sorted(numbers):
             yield f"the positions of {model} are out of order: {numbers}"
-        newest = max(number for number in numbers if number % 25)
+        newest = max(number for number in numbers if not is_broken(number))
         if epoch(site.manifest(model)["source"]["path"]) != newest:
             yield f"the latest of {model} is not epoch {newest}"
     yield from (f"{path} is left over" for path in site.outbox.glob("*/.*"))
+
+
+def idle_handles(daemon):
+    """The lowest of several counts, which leaves out the files that a running request holds."""
+    counts = []
+    for _ in range(20):
+        time.sleep(0.05)
+        counts.append(daemon.num_fds())
+    return min(counts)
 
 
 def main():
@@ -108,26 +132,26 @@ def main():
     # A checkpoint may arrive after the next two of its model.
     numbers = sorted(range(drops), key=lambda number: number + rng.uniform(0, 3 * MODELS))
     with scratch_site(CONFIG) as site:
-        found = list(kill_at_random(site, rng, numbers[:-CALM], arguments.kills))
-        drop(site, numbers[-CALM:])
-        first, daemon, held = finished(site), site.start(), []
+        found = list(kill_at_random(site, rng, numbers[:-DROPS_AFTER_KILLS], arguments.kills))
+        drop(site, numbers[-DROPS_AFTER_KILLS:])
+        first, daemon = finished(site), site.start()
+        megabytes, handles = [], []
         try:
             for quarter in range(1, 5):
                 goal = first + (drops - first) * quarter // 4
                 wait_for(lambda goal=goal: finished(site) >= goal, step=0.5)
-                # The fewest of a few looks, which leaves out what a running request holds.
-                looks = [time.sleep(0.05) or daemon.num_fds() for _ in range(20)]
-                held.append((daemon.memory_info().rss / 1e6, min(looks)))
-                print(f"After {goal - first} jobs: {held[-1][0]:.1f} MB, {min(looks)} handles")
+                handles.append(idle_handles(daemon))
+                megabytes.append(daemon.memory_info().rss / 1e6)
+                print(f"After {goal - first} jobs: {megabytes[-1]:.1f} MB, {handles[-1]} handles")
         finally:
             daemon.terminate()
             daemon.wait()
-        found += filter(None, problems(site, drops))
-        if held[-1][0] > held[0][0] * 1.05 or held[-1][1] > held[0][1] + 2:
+        found += problems(site, drops)
+        if megabytes[-1] > megabytes[0] * 1.05 or handles[-1] > handles[0] + 2:
             found.append("the daemon grows")
-        again = site.rows("SELECT sum(attempts - 1) AS n FROM jobs")[0]["n"]
+        interrupted = site.rows("SELECT sum(attempts - 1) AS n FROM jobs")[0]["n"]
         print(
-            f"{drops} drops, {arguments.kills} kills, {again} jobs interrupted, "
+            f"{drops} drops, {arguments.kills} kills, {interrupted} jobs interrupted, "
             f"{events(site, 'resumed')} stages resumed"
         )
     if found:

@@ -21,49 +21,61 @@ from harness import Site
 
 
 def agreement(source, winner, items):
-    a, b = ([own[0]["label"] for own in model.predict(items)] for model in (source, winner))
-    return f"agreement {np.mean(np.equal(a, b)):.1%}"
+    def top_labels(model):
+        return [ranking[0]["label"] for ranking in model.predict(items)]
+
+    return f"agreement {np.mean(np.equal(top_labels(source), top_labels(winner))):.1%}"
 
 
 def neighbours(source, winner, items):
-    a, b = (model.embed(items) for model in (source, winner))
-    a, b = (own / np.linalg.norm(own, axis=1, keepdims=True) for own in (a, b))
-    nearest = (np.argsort(-own @ own.T)[:, 1:11].tolist() for own in (a, b))
-    shared = np.mean([len({*x} & {*y}) / 10 for x, y in zip(*nearest, strict=True)])
-    return f"cosine {(a * b).sum(1).mean():.4f}, neighbour recall {shared:.1%}"
+    def unit_vectors(model):
+        vectors = model.embed(items)
+        return vectors / np.linalg.norm(vectors, axis=1, keepdims=True)
+
+    def ten_nearest(vectors):
+        return [set(row) for row in np.argsort(-vectors @ vectors.T)[:, 1:11].tolist()]
+
+    expected, actual = unit_vectors(source), unit_vectors(winner)
+    pairs = zip(ten_nearest(expected), ten_nearest(actual), strict=True)
+    recall = np.mean([len(wanted & found) / 10 for wanted, found in pairs])
+    return f"cosine {(expected * actual).sum(1).mean():.4f}, neighbour recall {recall:.1%}"
 
 
 def best_passage(source, winner, items):
-    a, b = (
-        [model.rank(own["query"], own["passages"])[0]["index"] for own in items]
-        for model in (source, winner)
-    )
-    return f"top agreement {np.mean(np.equal(a, b)):.1%}"
+    def best(model):
+        return [model.rank(item["query"], item["passages"])[0]["index"] for item in items]
+
+    return f"top agreement {np.mean(np.equal(best(source), best(winner))):.1%}"
 
 
 def spans(source, winner, items):
-    a, b = (
-        {(n, s["label"], s["start"], s["end"]) for n, own in enumerate(found) for s in own}
-        for found in (source.predict(items), winner.predict(items))
-    )
-    return f"span F1 {2 * len(a & b) / (len(a) + len(b)):.1%} of {len(a)}"
+    def all_spans(model):
+        return {
+            (index, span["label"], span["start"], span["end"])
+            for index, item_spans in enumerate(model.predict(items))
+            for span in item_spans
+        }
+
+    expected, actual = all_spans(source), all_spans(winner)
+    f1 = 2 * len(expected & actual) / (len(expected) + len(actual))
+    return f"span F1 {f1:.1%} of {len(expected)}"
 
 
 def boxes(source, winner, items):
-    def same(one, other):
-        a, b = np.array(one["box"]), np.array(other["box"])
+    def same(first, second):
+        a, b = np.array(first["box"]), np.array(second["box"])
         shared = (np.minimum(a[2:], b[2:]) - np.maximum(a[:2], b[:2])).clip(0).prod()
         union = (a[2:] - a[:2]).prod() + (b[2:] - b[:2]).prod() - shared
-        return one["label"] == other["label"] and shared >= 0.75 * union
+        return first["label"] == second["label"] and shared >= 0.75 * union
 
-    found = zip(*(model.predict(items[:30], 0.45) for model in (source, winner)), strict=True)
-    matched = [
-        any(same(box, other) for other in others)
-        for pair in found
-        for own, others in (pair, pair[::-1])
-        for box in own
-        if box["score"] > 0.55
-    ]
+    def has_match(detections, others):
+        confident = [box for box in detections if box["score"] > 0.55]
+        return [any(same(box, other) for other in others) for box in confident]
+
+    photos, matched = items[:30], []
+    by_photo = zip(source.predict(photos, 0.45), winner.predict(photos, 0.45), strict=True)
+    for expected, actual in by_photo:
+        matched += has_match(expected, actual) + has_match(actual, expected)
     return f"detection F1 {np.mean(matched):.1%} of {len(matched) // 2}"
 
 
@@ -88,15 +100,15 @@ def read_data(arguments):
     reviews = [line.split("\t")[0] for line in arguments.text.read_text("utf-8").splitlines()[1:]]
     passages, queries = sorted({row["passage"] for row in rows}), {}
     for row in rows:
-        own = queries.setdefault(
-            row["query"], {"query": row["query"], "passages": [], "labels": []}
-        )
-        own["passages"].append(row["passage"])
-        own["labels"].append(row["label"])
+        empty = {"query": row["query"], "passages": [], "labels": []}
+        query = queries.setdefault(row["query"], empty)
+        query["passages"].append(row["passage"])
+        query["labels"].append(row["label"])
+    sentences = {sentence for text in passages for sentence in re.split(r"(?<=\.) ", text)}
     return {
         "reviews": reviews,
         "mixed": reviews[:600] + passages,
-        "facts": sorted({own for text in passages for own in re.split(r"(?<=\.) ", text)})[:900],
+        "facts": sorted(sentences)[:900],
         "queries": list(queries.values()),
         "questions": [
             {"question": r["query"], "context": r["passage"]} for r in rows if r["label"]
@@ -130,17 +142,18 @@ def main():
         held_out, dropped = items[: len(items) // 3], items[len(items) // 3 :]
         with tempfile.TemporaryDirectory() as scratch:
             site = Site(arguments.site or Path(scratch), "[providers.cpu]")
-            write_samples(
-                samples := Path(scratch, "samples"), dropped[: 130 if name == "detr" else None]
-            )
+            samples = Path(scratch, "samples")
+            write_samples(samples, dropped[:130] if name == "detr" else dropped)
             words = ["submit", f"hf://{model}", "--samples", samples, "--name", name, "--wait"]
             subprocess.run([sys.executable, "-m", "onnxd", *words], cwd=site.root, check=False)
             if (job := site.job(name))["state"] != "succeeded":
                 continue
-            own = (
-                "SELECT * FROM metrics WHERE job_id = ? AND status = 'published' AND value NOT NULL"
+            metrics = site.rows(
+                "SELECT * FROM metrics WHERE job_id = ? AND status = 'published' "
+                "AND value NOT NULL",
+                job["id"],
             )
-            judged = ", ".join(f"{r['metric']} {r['value']:.4f}" for r in site.rows(own, job["id"]))
+            judged = ", ".join(f"{row['metric']} {row['value']:.4f}" for row in metrics)
             models = (onnxd.load(job["path"], provider) for provider in ("portable", "cpu"))
             print(f"{name}: {job['task']} in {job['seconds']:.0f} s; {judged}")
             print(f"{name}: on {len(held_out)} held out, {score(*models, held_out)}\n", flush=True)

@@ -21,18 +21,22 @@ def main() -> None:
     while pending:
         line, extra = pending.pop()
         needed = Requirement(line)
-        if (line, extra) in seen or (
-            needed.marker and not needed.marker.evaluate({"extra": extra})
-        ):
+        if (line, extra) in seen:
+            continue
+        if needed.marker and not needed.marker.evaluate({"extra": extra}):
             continue
         seen.add((line, extra))
         pins[canonicalize_name(needed.name)] = metadata.version(needed.name)
-        own = metadata.requires(needed.name) or []
-        pending += [(inner, extra) for inner in own for extra in ("", *needed.extras)]
+        dependencies = metadata.requires(needed.name) or []
+        pending += [
+            (dependency, extra) for dependency in dependencies for extra in ("", *needed.extras)
+        ]
     print("# Written by `make lock`.")
     for name, version in sorted(pins.items()):
-        gpu = name.startswith(("nvidia-", "cuda-", "triton", "onnxruntime-gpu"))
-        print(f"{name}=={version}" + f"; {LINUX_X86}" * gpu)
+        if name.startswith(("nvidia-", "cuda-", "triton", "onnxruntime-gpu")):
+            print(f"{name}=={version}; {LINUX_X86}")
+        else:
+            print(f"{name}=={version}")
     print(f"onnxruntime=={pins['onnxruntime-gpu']}; {ELSEWHERE}")
 
 

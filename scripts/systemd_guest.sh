@@ -1,8 +1,8 @@
-# The half of systemd_vm.sh that runs in the machine.
+# The half of systemd_vm.sh that runs inside the virtual machine.
 set -eux
 trap 'journalctl -n 40 --no-pager' ERR
-soon() { for _ in $(seq 150); do "$@" && return; sleep 2; done; false; }
-manual() {  # The nth block of commands, less those that need a network or never end.
+retry() { for _ in $(seq 150); do "$@" && return; sleep 2; done; false; }
+documented_commands() {  # The nth code block, without commands that need a network or never end.
     awk -v n="$1" '/^```/ { fence++; next } fence == 2 * n - 1' /opt/onnxd/docs/service.md |
         grep -v -e 'apt install' -e 'journalctl.* -fu'
 }
@@ -20,13 +20,13 @@ echo "127.0.0.1 $HOSTNAME" >> /etc/hosts
 useradd --create-home --shell /bin/bash user
 echo 'user ALL = (ALL) NOPASSWD: ALL' > /etc/sudoers.d/user
 
-runuser -l user -c "set -e; $(manual 1)"
+runuser -l user -c "set -e; $(documented_commands 1)"
 cd /var/lib/onnxd
 sed -i -e 's/"standard"/"quick"/' -e 's/^# .providers.cpu./[providers.cpu]/' /etc/onnxd/config.toml
 systemctl reload onnxd
 echo 'not a model' > /opt/broken.onnx
 runuser -u user -- cp /opt/broken.onnx /opt/net.onnx inbox/
-soon test -e outbox/net/latest/run.py
+retry test -e outbox/net/latest/run.py
 runuser -l user -c 'onnxd status' | grep succeeded
 sudo -u onnxd onnxd prune
 if onnxd prune; then false; fi
@@ -38,9 +38,9 @@ systemctl stop onnxd
 test -z "$(find state outbox ! -user onnxd)"
 
 runuser -l user -c 'mkdir onnxd && cp -r /opt/onnxd/{config.toml,systemd} onnxd && ln -s /opt/onnxd/.venv onnxd'
-soon systemctl start "user@$(id -u user)"  # As a login would.
+retry systemctl start "user@$(id -u user)"  # As a login would.
 as_user="set -e; export XDG_RUNTIME_DIR=/run/user/$(id -u user); cd onnxd"
-runuser -l user -c "$as_user; $(manual 2)
+runuser -l user -c "$as_user; $(documented_commands 2)
     systemctl --user reload onnxd; cp /opt/broken.onnx inbox/"
-soon test -e /home/user/onnxd/outbox/broken/failed-1.txt
+retry test -e /home/user/onnxd/outbox/broken/failed-1.txt
 echo 'Every step passed.'

@@ -16,7 +16,7 @@ def _opened(path):
 
 
 def exported_by(name, output, *arguments):
-    """By Olive or Optimum, in its own environment."""
+    """Export and quantize with Olive or Optimum, in that tool's environment."""
     quiet = {"OLIVE_DISABLE_TELEMETRY": "1", "HF_HUB_OFFLINE": "1", "DO_NOT_TRACK": "1"}
     command = [peer_python(name), PEERS / f"{name}_int8.py", *arguments]
     subprocess.run(command, env=os.environ | quiet, capture_output=True, check=True)
@@ -29,18 +29,18 @@ def runtime_int8(plain, scratch, calibration, is_static):
 
     prepared, made = scratch / "prepared.onnx", scratch / "int8.onnx"
     quantization.quant_pre_process(plain, prepared, skip_symbolic_shape=True)
-    how = {"per_channel": True, "reduce_range": True}
+    options = {"per_channel": True, "reduce_range": True}
     if is_static:
         reader = SimpleNamespace(get_next=iter([*calibration, None]).__next__)
         unsigned = quantization.QuantType.QUInt8
-        quantization.quantize_static(prepared, made, reader, activation_type=unsigned, **how)
+        quantization.quantize_static(prepared, made, reader, activation_type=unsigned, **options)
     else:
-        quantization.quantize_dynamic(prepared, made, **how)
+        quantization.quantize_dynamic(prepared, made, **options)
     return _opened(made)
 
 
 def openvino(plain, scratch, calibration=None):
-    """Feeds that it has seen do not cross the pipe again, and neither do their outputs."""
+    """Native OpenVINO in a subprocess. Repeated feeds, and their outputs, skip the pipe."""
     command, seen = [peer_python("openvino"), PEERS / "openvino_serve.py", plain], {}
     if calibration:
         command.append(scratch / "calibration.pickle")

@@ -9,7 +9,8 @@ import onnxruntime_genai as genai
 
 load = functools.cache(genai.Model)
 for folder, ids, count in map(json.loads, sys.stdin):
-    settings = genai.GeneratorParams(model := load(folder))
+    model = load(folder)
+    settings = genai.GeneratorParams(model)
     length = len(ids) + count
     settings.set_search_options(min_length=length, max_length=length, do_sample=False)
     began, times = time.perf_counter(), []
@@ -18,7 +19,5 @@ for folder, ids, count in map(json.loads, sys.stdin):
     for _ in range(count):
         generator.generate_next_token()
         times.append(time.perf_counter() - began)
-    print(
-        json.dumps([times[0], times[-1], generator.get_sequence(0).tolist()[len(ids) :]]),
-        flush=True,
-    )
+    new_ids = generator.get_sequence(0).tolist()[len(ids) :]
+    print(json.dumps([times[0], times[-1], new_ids]), flush=True)

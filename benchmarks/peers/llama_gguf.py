@@ -8,10 +8,8 @@ import gguf
 from safetensors.torch import load_file
 
 folder, kind = Path(sys.argv[1]), gguf.GGMLQuantizationType.Q8_0
-config, writer = (
-    json.loads((folder / "config.json").read_bytes()),
-    gguf.GGUFWriter(sys.argv[2], "llama"),
-)
+config = json.loads((folder / "config.json").read_bytes())
+writer = gguf.GGUFWriter(sys.argv[2], "llama")
 for name, key in {
     "context_length": "max_position_embeddings",
     "embedding_length": "hidden_size",

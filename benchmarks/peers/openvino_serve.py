@@ -18,16 +18,13 @@ import openvino  # noqa: E402
 model = openvino.Core().read_model(sys.argv[1])
 if sys.argv[2:]:
     samples = pickle.loads(Path(sys.argv[2]).read_bytes())
-    kind = (
-        nncf.ModelType.TRANSFORMER
-        if any(op.type_info.name == "MVN" for op in model.get_ops())
-        else None
-    )
+    has_layer_norm = any(op.type_info.name == "MVN" for op in model.get_ops())
+    kind = nncf.ModelType.TRANSFORMER if has_layer_norm else None
     model = nncf.quantize(model, nncf.Dataset(samples), model_type=kind, subset_size=len(samples))
 compiled, known = openvino.compile_model(model, "CPU", {"PERFORMANCE_HINT": "LATENCY"}), {}
 while sys.stdin.buffer.peek():
     key, feeds = pickle.load(sys.stdin.buffer)
     known[key] = feeds or known[key]
     outputs = compiled(known[key], share_inputs=True, share_outputs=True)
-    pickle.dump(feeds and {"output": outputs[0]}, answers)
+    pickle.dump({"output": outputs[0]} if feeds else None, answers)
     answers.flush()

@@ -125,9 +125,9 @@ def write_csv(file: IO[str], columns: Sequence[str], rows: Iterable[Sequence[Any
 
 def as_json(columns: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
     def value(given: object) -> object:
-        return (
-            None if isinstance(given, float) and not math.isfinite(given) else _bytes_as_hex(given)
-        )
+        if isinstance(given, float) and not math.isfinite(given):
+            return None
+        return _bytes_as_hex(given)
 
     keys, seen = [], Counter[str]()
     for name in columns:  # A join may give two columns one name.

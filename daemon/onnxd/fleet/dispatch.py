@@ -58,7 +58,7 @@ class FleetDispatcher:
         self.queued: set[tuple[int, str]] = set()
 
     def stalled(self) -> set[int]:
-        """The waiting jobs that take no slot, so that a job that a worker could run may start."""
+        """Waiting jobs that do not count as active, so that they cannot block runnable jobs."""
         marks = self.unserved.copy()
         if self.link.has_idle_worker():
             marks |= self.queued
