@@ -20,10 +20,11 @@ from onnxd.messages import CheckProvider, Failure, ProviderFacts, StageError
 # By provider, the facts of each machine on which it works.
 Offered = dict[str, list[dict[str, Any]]]
 _RECHECK_SECONDS = 120
+_CHECK_TIMEOUT_SECONDS = 120
 
 
 def installation(config: Config) -> str:
-    """Changes with whatever could change a provider's facts, and takes milliseconds to tell."""
+    """A digest of everything that could change a provider's facts. It takes milliseconds."""
     folders = [Path(folder) for folder in sys.path[1:] if folder]
     for provider in config.providers.values():
         if provider.python:
@@ -51,25 +52,30 @@ class Providers:
         self._installation, self._recheck_at = installation(config), 0.0
 
     def notice_upgrade(self) -> None:
-        """After one, what was proven is void, and the fork servers hold the old runtime."""
+        """After an upgrade, drop the old checks and the fork servers that hold the old runtime."""
         if (now := installation(self._config)) != self._installation:
             self._installation, self._known = now, {}
             self._executor.close()
 
     def check(self, name: str, heartbeat: Callable[[], object] = int) -> ProviderFacts | Failure:
         known = self._known.get(name)
-        # A failure is checked again, since a driver may come up later than we do.
+        # A failure is checked again, since a driver may come up after the daemon.
         if not isinstance(known, ProviderFacts):
             request = CheckProvider(replace(self._config.session(name), cache_option=""))
             with tempfile.TemporaryDirectory() as scratch:
                 log = Path(scratch, "check.log")
                 invocation = Invocation(
-                    None, log, 120, name, lambda _: heartbeat(), lambda _: heartbeat()
+                    None,
+                    log,
+                    _CHECK_TIMEOUT_SECONDS,
+                    name,
+                    tick=lambda _: heartbeat(),
+                    waiting=lambda _: heartbeat(),
                 )
                 try:
                     known = self._executor.run(request, invocation)
                 except StageError as error:
-                    known = _with_last_line(error.failure, invocation.log)
+                    known = _explain(error.failure, invocation.log)
             self._known[name] = known
         return known
 
@@ -79,9 +85,14 @@ class Providers:
         if time.monotonic() > self._recheck_at:
             self._recheck_at = time.monotonic() + _RECHECK_SECONDS
             self._known = {
-                n: own for n, own in self._known.items() if isinstance(own, ProviderFacts)
+                name: facts
+                for name, facts in self._known.items()
+                if isinstance(facts, ProviderFacts)
             }
-        return {n: self._known.get(n) or self.check(n, heartbeat) for n in self._config.providers}
+        return {
+            name: self._known.get(name) or self.check(name, heartbeat)
+            for name in self._config.providers
+        }
 
     def offered(self, heartbeat: Callable[[], object] = int) -> Offered:
         return as_offered(self.survey(heartbeat))
@@ -89,12 +100,14 @@ class Providers:
 
 def as_offered(survey: dict[str, ProviderFacts | Failure]) -> Offered:
     return {
-        name: [own.environment] for name, own in survey.items() if isinstance(own, ProviderFacts)
+        name: [facts.environment]
+        for name, facts in survey.items()
+        if isinstance(facts, ProviderFacts)
     }
 
 
 def survey_aside(config: Config) -> dict[str, ProviderFacts | Failure]:
-    """The same for a command, which may not be able to write to the state folder."""
+    """Survey in a temporary folder, as a command may be unable to write to the state."""
     with (
         tempfile.TemporaryDirectory() as sandboxes,
         contextlib.closing(LocalExecutor(config, Path(sandboxes))) as executor,
@@ -102,7 +115,15 @@ def survey_aside(config: Config) -> dict[str, ProviderFacts | Failure]:
         return Providers(config, executor).survey()
 
 
-def _with_last_line(failure: Failure, log: Path) -> Failure:
+def _explain(failure: Failure, log: Path) -> Failure:
+    """Reword a timeout or a crash, which the executor describes as if it were a job's stage."""
+    if failure.kind == "timeout":
+        message = f"its check timed out after {_CHECK_TIMEOUT_SECONDS:g} s"
+        hint = (
+            "The check only starts the runtime and runs a tiny model. "
+            "Look for a hung driver or an overloaded machine, then run `onnxd doctor`."
+        )
+        return Failure(failure.kind, message, hint)
     if failure.kind != "crash":
         return failure
     last = log.read_text(errors="replace").strip().rpartition("\n")[2]
