@@ -165,7 +165,7 @@ def test_a_detector_takes_any_image_size(done):
     assert_close(done.answer("detector", images_0=image)["output_0_boxes"], expected["boxes"], 1e-3)
 
 
-def test_the_next_checkpoint_fills_the_last_graph_unless_that_gives_wrong_answers(site):
+def test_the_next_checkpoint_fills_the_last_graph_unless_another_constant_differs(site):
     scaled = definition(forward="return self.layers(x) * getattr(self, 'gain', 1)")
     sources, models = {"plain": definition(), "baked": scaled.replace("def forward", BAKES)}, {}
     for (name, source), epoch in itertools.product(sources.items(), (1, 2)):
@@ -179,6 +179,6 @@ def test_the_next_checkpoint_fills_the_last_graph_unless_that_gives_wrong_answer
     for name in sources:
         manifest = site.manifest(name)
         log = (site.state / f"jobs/{manifest['job']['id']}/logs/01-export.log").read_text()
-        assert "earlier checkpoint" in log and ("failed" in log) == (name == "baked")
+        assert ("earlier checkpoint" in log) == (name == "plain") and "failed" not in log
         assert manifest["export"]["strategy"] == "torch.export"
         assert_answers(site, name, x=normal(3, 16))

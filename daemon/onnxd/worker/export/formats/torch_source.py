@@ -14,11 +14,10 @@ import torch
 from onnx_ir.passes import common as passes
 from onnxscript.rewriter import onnx_fusions
 
-from onnxd.files import digest
 from onnxd.messages import Export, StageError
 from onnxd.runtime.session import DEFAULTS
 from onnxd.worker.errors import explained, listed
-from onnxd.worker.export.formats import branches, departures, template
+from onnxd.worker.export.formats import branches, capture, departures
 from onnxd.worker.export.formats.axes import Axes, find_axes, resized
 from onnxd.worker.export.formats.examples import Example
 from onnxd.worker.export.formats.flat import Flat
@@ -60,8 +59,7 @@ class TorchSource(Source):
         self.hints.versions["torch"] = str(torch.__version__)
         self._branches: set[branches.Branch] = set()
         self._cause: StageError | None = None
-        self._guards_on_data = self._has_reused = False
-        self._may_reuse = format != "pt2"
+        self._guards_on_data = False
         # An export that fixed some sizes, and sizes at which to verify a trace.
         self._lenient: ir.Model | None = None
         self._far: list[dict[str, int]] = []
@@ -116,9 +114,6 @@ class TorchSource(Source):
             del exporters["torch.export"]
         for name, exporter in exporters.items():
             yield name, functools.partial(self._write, exporter, self.axes)
-            if self._has_reused and self._may_reuse:  # It held something of the earlier weights.
-                self._may_reuse = False
-                yield name, functools.partial(self._write, exporter, self.axes)
         if model := self._lenient:
             yield "torch.export, with fixed sizes", functools.partial(self.finish, model, self.axes)
         for name, exporter in exporters.items() if batch_only != self.axes else ():
@@ -143,7 +138,7 @@ class TorchSource(Source):
             with exportable(self.flat.model):
                 model = exporter(axes, target)
         except torch.onnx.OnnxExporterError as error:
-            self._guards_on_data |= "GuardOnDataDependentSymNode" in str(error)
+            self._guards_on_data |= capture.guards_on_data(error)
             raise
         if fixed := self._fixed(model, axes):
             self._lenient = None if BATCH in fixed or axes is not self.axes else model
@@ -197,34 +192,8 @@ class TorchSource(Source):
                 )
 
     def _captured(self, axes: Axes, _: Path) -> ir.Model:
-        flat, example = self.flat, self._example(axes)
-        attention = getattr(getattr(flat.model, "config", None), "_attn_implementation", None)
-        tensors = {name: (own.shape, own.dtype) for name, own in flat.state_dict().items()}
-        inputs = [(own.shape, own.dtype) for own in example]
-        key = digest(
-            repr([flat, attention, tensors, axes, inputs, self.opset, self.hints.versions])
-        )
-        if self._may_reuse and (earlier := template.load(flat, key)):
-            print("The graph of an earlier checkpoint gets these weights.")
-            self._has_reused, (model, found) = True, earlier
-        else:
-            dynamic = tuple(
-                dict.fromkeys(axes.get(n, ()), torch.export.Dim.AUTO) for n in flat.inputs
-            )
-            program = torch.onnx.export(
-                flat,
-                example,
-                input_names=list(flat.inputs),
-                output_names=flat.outputs,
-                dynamic_shapes=(dynamic,),
-                opset_version=self.opset,
-                optimize=False,
-                verbose=False,
-            )
-            assert program is not None and program.exported_program is not None
-            model, found = program.model, [*branches.guarded(program.exported_program, axes)]
-            passes.ClearMetadataAndDocStringPass()(model)
-            template.save(model, flat, key, found)
+        program = capture.capture(self.flat, self._example(axes), axes)
+        model, found = capture.translate(program, self.flat, axes, self.opset)
         # They stay for later strategies, since a trace freezes the same branches.
         self._branches.update(found)
         onnxscript.optimizer.optimize_ir(model)
