@@ -14,14 +14,15 @@ from onnxd.worker.export.formats.flat import Flat
 from onnxd.worker.reference.tolerance import relative_error
 from onnxd.worker.samples.context import ASSETS
 
-_HEADS = {
+_HEAD_BY_TASK_TYPE = {
     "SEQ_CLS": "SequenceClassification",
     "TOKEN_CLS": "TokenClassification",
     "QUESTION_ANS": "QuestionAnswering",
     "CAUSAL_LM": "CausalLM",
 }
-_PREFIX = "base_model.model."
-_MERGE_ERROR = 1e-4
+_KEY_PREFIX = "base_model.model."
+_HEAD_LAYERS = ("classifier.out_proj", "classifier", "score")
+_MAX_MERGE_ERROR = 1e-4
 
 
 class Adapter:
@@ -29,23 +30,26 @@ class Adapter:
         self.folder, self.name = folder, shown(folder)
         with explained("corrupt", f"{self.name}/{ADAPTER_CONFIG} is damaged", "Copy it again."):
             self.config = dict(json.loads((folder / ADAPTER_CONFIG).read_bytes()))
-        files = [folder / f"adapter_model.{end}" for end in ("safetensors", "bin")]
-        self.weights = read_checkpoint(next(filter(Path.exists, files), files[0]))
+        weights_file = folder / "adapter_model.safetensors"
+        if not weights_file.exists() and weights_file.with_suffix(".bin").exists():
+            weights_file = weights_file.with_suffix(".bin")
+        self.weights = read_checkpoint(weights_file)
 
-    def refusal(self, why: str) -> StageError:
+    def refusal(self, reason: str) -> StageError:
         hint = "Drop the tuned model's whole state_dict(), with a model.py that builds it."
-        return StageError("adapter", f"The adapter in {self.name} cannot be merged: {why}.", hint)
+        message = f"The adapter in {self.name} cannot be merged: {reason}."
+        return StageError("adapter", message, hint)
 
     def base(self, request: Export) -> Path:
-        """A folder with the base alone, since transformers would apply an adapter that it finds."""
+        """A folder of links to the base's files alone: transformers applies any adapter in it."""
         if request.drop.base:
-            found = Path(SNAPSHOT, request.drop.base)
+            base_folder = Path(SNAPSHOT, request.drop.base)
         elif request.base and Path(request.base).is_absolute():
             require_trust(request.code, "A drop whose `base` lies outside the inbox")
-            found = Path(request.base)
+            base_folder = Path(request.base)
         else:
-            found = self.folder
-        if not (found / "config.json").exists():
+            base_folder = self.folder
+        if not (base_folder / "config.json").exists():
             wanted = request.base or self.config.get("base_model_name_or_path") or "its base"
             raise StageError(
                 "missing-part",
@@ -53,30 +57,39 @@ class Adapter:
                 'Put its folder into the inbox, and name it in onnxd.toml: base = "NAME". '
                 "A folder elsewhere must be in security.readable.",
             )
-        shutil.rmtree(links := Path(WORK, "base"), ignore_errors=True)
+        links = Path(WORK, "base")
+        shutil.rmtree(links, ignore_errors=True)
         links.mkdir()
-        for file in (own for own in found.iterdir() if not own.name.startswith("adapter_")):
+        for file in base_folder.iterdir():
+            if file.name.startswith("adapter_"):
+                continue
             (links / file.name).symlink_to(file.absolute())
             if file.suffix in (".json", ".txt", ".model") and not (ASSETS / file.name).exists():
                 shutil.copyfile(file, ASSETS / file.name)
         return links
 
-    def head(self, own: str) -> tuple[str, dict[str, Any]] | None:
+    def head(self, base_class: str) -> tuple[str, dict[str, Any]] | None:
         """The class to load the base as, and its arguments, if the adapter has another head."""
-        kind = _HEADS.get(self.config.get("task_type") or "")
-        last = (
-            f"{_PREFIX}{name}.weight" for name in ("classifier.out_proj", "classifier", "score")
-        )
-        rows = next((len(self.weights[key]) for key in last if key in self.weights), None)
-        if not kind or (not rows and own.endswith((kind, "LMHeadModel"))):
+        head = _HEAD_BY_TASK_TYPE.get(self.config.get("task_type") or "")
+        if not head:
             return None
-        return f"AutoModelFor{kind}", {"num_labels": rows} if rows else {}
+        if num_labels := self._num_labels():
+            return f"AutoModelFor{head}", {"num_labels": num_labels}
+        if base_class.endswith((head, "LMHeadModel")):
+            return None
+        return f"AutoModelFor{head}", {}
 
-    def holds(self, key: str) -> bool:
-        return _PREFIX + key in self.weights
+    def _num_labels(self) -> int | None:
+        for layer in _HEAD_LAYERS:
+            if self.has_weight(f"{layer}.weight"):
+                return len(self.weights[f"{_KEY_PREFIX}{layer}.weight"])
+        return None
+
+    def has_weight(self, key: str) -> bool:
+        return _KEY_PREFIX + key in self.weights
 
     def merge(self, model: Any, example: Example, notes: list[str]) -> Any:
-        """The merged model must answer as the base with the adapter does."""
+        """Merge the adapter into the base's weights, and check that no answer changes."""
         with explained("adapter", f"The adapter in {self.name} does not load", "Check its base."):
             import peft
 
@@ -84,11 +97,11 @@ class Adapter:
             if config.is_prompt_learning:
                 raise self.refusal("it adds tokens, and changes no weights")
             tuned = peft.get_peft_model(model, config).eval()
-            wanted = peft.get_peft_model_state_dict(tuned, save_embedding_layers=False)
+            expected = peft.get_peft_model_state_dict(tuned, save_embedding_layers=False)
             report = peft.set_peft_model_state_dict(tuned, dict(self.weights))
-        wrong = {"missing": sorted(wanted.keys() - self.weights.keys())}
-        wrong["unexpected"] = report.unexpected_keys
-        if problems := [f"{kind}: {listed(keys, 3)}" for kind, keys in wrong.items() if keys]:
+        missing = sorted(expected.keys() - self.weights.keys())
+        wrong_keys = {"missing": missing, "unexpected": report.unexpected_keys}
+        if problems := [f"{kind}: {listed(keys, 3)}" for kind, keys in wrong_keys.items() if keys]:
             message = f"The adapter in {self.name} does not fit its base: {'; '.join(problems)}."
             raise StageError("weights-mismatch", message, "Give the base that it was trained on.")
         before = Flat(tuned, example).run(example.arguments)
@@ -97,9 +110,10 @@ class Adapter:
         except Exception as error:
             raise self.refusal(brief(error)) from error
         after = Flat(merged, example).run(example.arguments)
-        if (off := max(relative_error(before[n], after[n]) for n in before)) > _MERGE_ERROR:
-            raise self.refusal(f"its answers then change by {off:.2g}")
+        change = max(relative_error(before[name], after[name]) for name in before)
+        if change > _MAX_MERGE_ERROR:
+            raise self.refusal(f"its answers then change by {change:.2g}")
         merged.config.architectures = [type(merged).__name__]
-        merged.config.to_json_file(ASSETS / "config.json")  # The task is told from it.
+        merged.config.to_json_file(ASSETS / "config.json")  # Task recognition reads this file.
         notes.append(f"Its {config.peft_type.value} adapter was merged into the base's weights.")
         return merged

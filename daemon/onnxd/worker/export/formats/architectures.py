@@ -18,9 +18,14 @@ from onnxd.worker.errors import explained, require_trust
 from onnxd.worker.export.formats import weights
 from onnxd.worker.export.formats.weights import State
 
-_SEARCH_SECONDS = 45
+_MAX_SEARCH_SECONDS = 45
+# No architecture in either library is smaller.
+_MIN_PARAMETERS = 300_000
+# The families to try in each library, and the share of their keys' words that must match.
+_MAX_FAMILIES = 6
+_MIN_FAMILY_SIMILARITY = 0.4
 _COCO_CLASSES = 91
-_FORMS = 'Write "torchvision:NAME", "timm:NAME" or "package.module:factory".'
+_SPEC_HINT = 'Write "torchvision:NAME", "timm:NAME" or "package.module:factory".'
 
 
 @dataclass
@@ -39,7 +44,7 @@ def _torchvision(name: str, **arguments: Any) -> torch.nn.Module:
     if "weights_backbone" in inspect.signature(builder).parameters:
         arguments["weights_backbone"] = None  # Its default would download.
     if name in ("googlenet", "inception_v3"):
-        # The published weights, and all that is tuned from them, expect the inputs rescaled.
+        # The published weights, and any that are tuned from them, expect rescaled inputs.
         arguments = {"init_weights": False, "transform_input": True} | arguments
     module: torch.nn.Module = builder(weights=None, **arguments)
     return module
@@ -60,87 +65,99 @@ def _names(library: str) -> list[str]:
     return list(module.list_models())
 
 
-def _arguments(state: State, expected: State, library: str) -> dict[str, Any]:
-    """The class count, and timm's input channels, where the weights differ from the default."""
-    state, _ = weights.unwrap(state, expected)
+def _infer_arguments(state: State, default: State, library: str) -> dict[str, Any]:
+    """The builder's arguments that the weights need. `default` is what it builds without any."""
+    state, _ = weights.unwrap(state, default)
     arguments: dict[str, Any] = {}
-    shared = [key for key in expected if key in state and state[key].ndim == expected[key].ndim > 0]
-    if resized := [key for key in shared if len(state[key]) != len(expected[key])]:
-        last = resized[-1]
-        if any(key.startswith(("roi_heads.", "head.classification_head.")) for key in resized):
-            last = min(resized, key=lambda key: len(expected[key]))
-        # A detector's head has a row for each class of each anchor.
-        anchors = len(expected[last]) // _COCO_CLASSES if "classification_head" in last else 1
-        arguments["num_classes"] = len(state[last]) // max(anchors, 1)
+    shared = [key for key in default if key in state and state[key].ndim == default[key].ndim > 0]
+    if resized := [key for key in shared if len(state[key]) != len(default[key])]:
+        arguments["num_classes"] = _num_classes(state, default, resized)
     if library == "timm":
-        if expected and list(expected)[-1] not in state:
+        has_no_head = default and list(default)[-1] not in state
+        if has_no_head:
             arguments["num_classes"] = 0
-        stem = next((key for key in shared if expected[key].ndim == 4), None)
-        if stem and expected[stem].shape[1] == 3 != state[stem].shape[1]:
+        stem = next((key for key in shared if default[key].ndim == 4), None)
+        if stem and default[stem].shape[1] == 3 and state[stem].shape[1] != 3:
             arguments["in_chans"] = state[stem].shape[1]
     elif library == "torchvision":
-        extra, absent = (
-            " ".join(keys).lower()
-            for keys in (state.keys() - expected.keys(), expected.keys() - state.keys())
-        )
-        arguments |= {"aux_loss": True} if "aux_classifier." in extra else {}
-        arguments |= {"aux_logits": False} if re.search(r"aux(1|logits)\.", absent) else {}
+        if any("aux_classifier." in key.lower() for key in state.keys() - default.keys()):
+            arguments["aux_loss"] = True
+        if any(re.search(r"aux(1|logits)\.", key.lower()) for key in default.keys() - state.keys()):
+            arguments["aux_logits"] = False
     return arguments
+
+
+def _num_classes(state: State, default: State, resized: list[str]) -> int:
+    """`resized` has the keys whose number of rows differs from the default's."""
+    head = resized[-1]
+    if any(key.startswith(("roi_heads.", "head.classification_head.")) for key in resized):
+        # A detector's boxes and masks may be resized too. Its class scores have the fewest rows.
+        head = min(resized, key=lambda key: len(default[key]))
+    if "classification_head" in head:  # This head has a row for each class of each anchor.
+        anchors = max(len(default[head]) // _COCO_CLASSES, 1)
+        return len(state[head]) // anchors
+    return len(state[head])
 
 
 def build_architecture(spec: str, state: State, policy: CodePolicy, **given: Any) -> Architecture:
     library, _, name = spec.partition(":")
     if not name:
-        raise StageError("options", f'architecture = "{spec}" names no library.', _FORMS)
-    with explained("architecture", f'architecture = "{spec}" cannot be built', _FORMS):
+        raise StageError("options", f'architecture = "{spec}" names no library.', _SPEC_HINT)
+    with explained("architecture", f'architecture = "{spec}" cannot be built', _SPEC_HINT):
         if library not in _LIBRARIES:
             require_trust(policy, f'architecture = "{spec}"')
-            factory = pkgutil.resolve_name(spec)
-            count = inspect.signature(factory).parameters.get("num_classes")
-            if count and count.default is count.empty:
-                return Architecture(factory(num_classes=len(list(state.values())[-1])))
-            module = factory()
-            arguments = _arguments(state, weights.tensors_of(module), library)
-            return Architecture(factory(**arguments) if arguments else module)
-        if name.split(".")[0] not in (names := _names(library)):
+            return Architecture(_from_factory(pkgutil.resolve_name(spec), state, library))
+        names = _names(library)
+        if name.split(".")[0] not in names:
             nearest = difflib.get_close_matches(name, names, n=3)
-            hint = f"Did you mean {', '.join(nearest)}?" if nearest else _FORMS
+            hint = f"Did you mean {', '.join(nearest)}?" if nearest else _SPEC_HINT
             raise StageError("options", f'{library} has no architecture "{name}".', hint)
-
-        def build(**arguments: Any) -> torch.nn.Module:
-            return _LIBRARIES[library](name, **given | arguments)
-
-        module = build()
-        if arguments := _arguments(state, weights.tensors_of(module), library):
-            module = build(**arguments)
+        build = _LIBRARIES[library]
+        module = build(name, **given)
+        if inferred := _infer_arguments(state, weights.tensors_of(module), library):
+            module = build(name, **(given | inferred))
         if library == "timm":
             return _describe_timm(module)
-        return _describe_torchvision(module, name, "num_classes" not in arguments)
+        return _describe_torchvision(module, name, has_default_head="num_classes" not in inferred)
+
+
+def _from_factory(factory: Callable[..., Any], state: State, package: str) -> Any:
+    num_classes = inspect.signature(factory).parameters.get("num_classes")
+    if num_classes and num_classes.default is num_classes.empty:
+        last_tensor = list(state.values())[-1]
+        return factory(num_classes=len(last_tensor))
+    module = factory()
+    arguments = _infer_arguments(state, weights.tensors_of(module), package)
+    return factory(**arguments) if arguments else module
 
 
 def _channels(module: torch.nn.Module) -> int:
-    return next((m.in_channels for m in module.modules() if isinstance(m, torch.nn.Conv2d)), 3)
+    for layer in module.modules():
+        if isinstance(layer, torch.nn.Conv2d):
+            return layer.in_channels
+    return 3
 
 
 def _describe_timm(module: Any) -> Architecture:
     config = module.pretrained_cfg
-    size = tuple(
-        getattr(getattr(module, "patch_embed", None), "img_size", None) or config["input_size"][1:]
-    )
+    patch_embed = getattr(module, "patch_embed", None)
+    size = tuple(getattr(patch_embed, "img_size", None) or config["input_size"][1:])
     defaults = {key: config[key] for key in ("mean", "std", "interpolation") if key in config}
     sides = size if config.get("crop_mode") == "squash" else (min(size),)
     defaults |= {
-        "resize": tuple(int(own / config.get("crop_pct", 1)) for own in sides),
+        "resize": tuple(int(side / config.get("crop_pct", 1)) for side in sides),
         "crop": size,
     }
     return Architecture(module, (_channels(module), *size), defaults)
 
 
-def _describe_torchvision(module: torch.nn.Module, name: str, same_head: bool) -> Architecture:
+def _describe_torchvision(
+    module: torch.nn.Module, name: str, has_default_head: bool
+) -> Architecture:
     from torchvision import models
 
-    trained = models.get_model_weights(name).DEFAULT
-    preset = trained.transforms()
+    default_weights = models.get_model_weights(name).DEFAULT
+    preset = default_weights.transforms()
     side = getattr(preset, "crop_size", [224])[0]
     defaults = {key: getattr(preset, key) for key in ("mean", "std") if hasattr(preset, key)}
     defaults |= {
@@ -149,8 +166,8 @@ def _describe_torchvision(module: torch.nn.Module, name: str, same_head: bool) -
     }
     if hasattr(preset, "interpolation"):
         defaults["interpolation"] = preset.interpolation.value
-    names = trained.meta.get("categories", [])
-    built = Architecture(module, (3, side, side), defaults, names if same_head else [])
+    names = default_weights.meta.get("categories", [])
+    built = Architecture(module, (3, side, side), defaults, names if has_default_head else [])
     if re.fullmatch(r"(\w+rcnn|retinanet)_resnet50_fpn", name):
         built.notes.append(
             "Its batch norms have eps=1e-5. torchvision sets 0 when it loads its first COCO "
@@ -165,55 +182,70 @@ def _describe_torchvision(module: torch.nn.Module, name: str, same_head: bool) -
 
 
 def _families(library: str) -> Iterator[list[str]]:
-    """Names grouped by the source file that they share, and so by their kind of keys."""
+    """Architectures' names, grouped by source file. Those in one file have similar keys."""
     if library == "timm":
         from timm.models import model_entrypoint as builder
     else:
         from torchvision.models import get_model_builder as builder
     families: dict[str, list[str]] = {}
     for name in _names(library):
-        home = builder(name).__module__
-        if home.count(".") == 2 or ".detection." in home or ".segmentation." in home:
-            families.setdefault(home, []).append(name)
+        python_module = builder(name).__module__
+        is_top_level = python_module.count(".") == 2  # Such as timm.models.resnet.
+        if is_top_level or ".detection." in python_module or ".segmentation." in python_module:
+            families.setdefault(python_module, []).append(name)
     yield from families.values()
 
 
+def _key_words(state: State) -> set[str]:
+    return {word for key in state for word in re.split(r"[.\d]+", key)}
+
+
+def _similar_families(library: str, state: State) -> list[list[str]]:
+    """The families whose keys use most nearly the same words as these keys, the nearest first."""
+    words = _key_words(state)
+    ranked = []
+    for family in _families(library):
+        family_words = _key_words(_meta_state(library, min(family, key=len)))
+        similarity = len(words & family_words) / len(words | family_words)
+        if similarity > _MIN_FAMILY_SIMILARITY:
+            ranked.append((similarity, family))
+    return [family for _, family in sorted(ranked, reverse=True)[:_MAX_FAMILIES]]
+
+
 def matching(state: State) -> list[str]:
-    """Architectures whose keys and shapes are exactly these, as far as a time limit allows."""
-    if sum(tensor.numel() for tensor in state.values()) < 300_000:
-        return []  # Below the smallest that either library has.
-    end = time.monotonic() + _SEARCH_SECONDS
-    found: list[str] = []
-    words = {word for key in state for word in re.split(r"[.\d]+", key)}
+    """Architectures with exactly these keys and shapes, as far as a time limit allows."""
+    if sum(tensor.numel() for tensor in state.values()) < _MIN_PARAMETERS:
+        return []
+    deadline = time.monotonic() + _MAX_SEARCH_SECONDS
+    matches: list[str] = []
     for library in filter(importlib.util.find_spec, _LIBRARIES):
-        ranked = []
-        for family in _families(library):
-            first = _skeleton(library, min(family, key=len))
-            own = {word for key in first for word in re.split(r"[.\d]+", key)}
-            ranked.append((len(words & own) / len(words | own), family))
-        for likeness, family in sorted(ranked, reverse=True)[:6]:
-            for name in sorted(family, key=len) if likeness > 0.4 else ():
-                if time.monotonic() > end:
-                    return found
+        for family in _similar_families(library, state):
+            for name in sorted(family, key=len):
+                if time.monotonic() > deadline:
+                    return matches
                 if _fits(library, name, state):
-                    found.append(f"{library}:{name}")
-            if any(spec.startswith(library) for spec in found):
+                    matches.append(f"{library}:{name}")
+            if any(spec.startswith(library) for spec in matches):
                 break
-    return found
+    return matches
 
 
-def _skeleton(library: str, name: str, **arguments: Any) -> State:
+def _meta_state(library: str, name: str, **arguments: Any) -> State:
+    """An architecture's state dict, with shapes but no data."""
     try:
         with torch.device("meta"), warnings.catch_warnings(action="ignore"):
             return weights.tensors_of(_LIBRARIES[library](name, **arguments))
     except Exception:
-        return {}  # A few need real tensors in order to be built.
+        return {}  # A few architectures need real tensors in order to be built.
 
 
 def _fits(library: str, name: str, state: State) -> bool:
-    expected = _skeleton(library, name)
+    expected = _meta_state(library, name)
     if abs(len(expected) - len(state)) > len(state) / 4:
         return False
-    if arguments := _arguments(state, expected, library):
-        expected = _skeleton(library, name, **arguments)
-    return bool(expected) and not weights.mismatches(*weights.unwrap(state, expected), expected)
+    if arguments := _infer_arguments(state, expected, library):
+        expected = _meta_state(library, name, **arguments)
+    if not expected:
+        return False
+    inside, outside = weights.unwrap(state, expected)
+    return not weights.mismatches(inside, outside, expected)

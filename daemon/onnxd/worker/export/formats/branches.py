@@ -11,75 +11,111 @@ import torch
 from onnxd.worker.export.formats.axes import Axes
 from onnxd.worker.graph import editing
 
+# The symbol of a dynamic axis, and a size at which the module takes the other path.
 Branch = tuple[str, int]
-# Beyond this lie only PyTorch's own checks on the width of its indices.
-_FARTHEST, _INDEX_LIMIT = 1 << 21, (1 << 31) - 2
+# Past these lie only PyTorch's checks on whether an index fits into 32 bits.
+_MAX_BRANCH_SIZE = 1 << 21
+_MAX_GUARD_CONSTANT = (1 << 31) - 2
 
 
-def guarded(program: torch.export.ExportedProgram, axes: Axes) -> Iterator[Branch]:
-    """On either side of the example, the nearest size at which each of its guards fails."""
+def from_guards(program: torch.export.ExportedProgram, axes: Axes) -> Iterator[Branch]:
+    """For each guard of the program, the nearest sizes around the example's that fail the guard."""
     inputs = program.graph_signature.user_inputs
     nodes = [node for node in program.graph.find_nodes(op="placeholder") if node.name in inputs]
-    sizes = {
-        symbol: node.meta["val"].shape[axis]
-        for node, own in zip(nodes, axes.values(), strict=True)
-        for axis, symbol in own.items()
+    sizes = {}
+    for node, symbols in zip(nodes, axes.values(), strict=True):
+        for axis, symbol in symbols.items():
+            sizes[symbol] = node.meta["val"].shape[axis]
+    dynamic: dict[str, Any] = {
+        symbol: size.node for symbol, size in sizes.items() if isinstance(size, torch.SymInt)
     }
-    traced: dict[str, Any] = {n: s.node for n, s in sizes.items() if isinstance(s, torch.SymInt)}
-    names = {node.expr: name for name, node in traced.items() if node.expr.is_Symbol}
-    example = {node.expr: node.hint for node in traced.values() if node.expr.is_Symbol}
-    guards = {guard.expr for node in list(traced.values())[:1] for guard in node.shape_env.guards}
-    for symbol, limit in program.range_constraints.items():
-        guards |= {symbol >= limit.lower, *[symbol <= limit.upper] * limit.upper.is_Integer}
+    # By each variable of the guards: our symbol for it, and its size in the example.
+    symbol_of, example = {}, {}
+    for symbol, size_node in dynamic.items():
+        if size_node.expr.is_Symbol:
+            symbol_of[size_node.expr] = symbol
+            example[size_node.expr] = size_node.hint
+    guards = set()
+    if dynamic:
+        shape_env = next(iter(dynamic.values())).shape_env  # All sizes share it.
+        guards = {guard.expr for guard in shape_env.guards}
+    for variable, limits in program.range_constraints.items():
+        guards.add(variable >= limits.lower)
+        if limits.upper.is_Integer:
+            guards.add(variable <= limits.upper)
     for guard in guards:
-        numbers = {abs(int(number)) for number in guard.atoms(sympy.Integer)}
-        if guard.free_symbols <= example.keys() and max(numbers, default=0) < _INDEX_LIMIT:
-            for symbol in guard.free_symbols:
-                yield from ((names[symbol], n) for n in _failing(guard, symbol, example, numbers))
+        constants = {abs(int(number)) for number in guard.atoms(sympy.Integer)}
+        if guard.free_symbols <= example.keys() and max(constants, default=0) < _MAX_GUARD_CONSTANT:
+            for variable in guard.free_symbols:
+                for size in _nearest_failing_sizes(guard, variable, example, constants):
+                    yield symbol_of[variable], size
 
 
-def _failing(guard: Any, symbol: Any, example: dict[Any, int], numbers: set[int]) -> Iterator[int]:
+def _nearest_failing_sizes(
+    guard: Any, variable: Any, example: dict[Any, int], constants: set[int]
+) -> Iterator[int]:
+    """Try a few likely sizes, and bisect between the example's size and the first that fails."""
+
     def fails(size: int) -> bool:
-        values = {own: sympy.Integer(n) for own, n in (example | {symbol: size}).items()}
+        sizes = example | {variable: size}
+        values = {key: sympy.Integer(value) for key, value in sizes.items()}
         try:
             return guard.xreplace(values) is sympy.false
         except ZeroDivisionError:
             return False
 
-    start = example[symbol]
-    tried = {start + 1, start - 1, 2, _FARTHEST, *numbers}
-    for side in (sorted(n for n in tried if n > start), sorted(tried, reverse=True)):
-        failing = (n for n in side if 2 <= n <= _FARTHEST and n != start and fails(n))
-        if end := next(failing, None):
-            way = range(start, end, 1 if end > start else -1)
-            yield [*way[bisect.bisect_left(way, True, key=fails) :][:1], end][0]
-            if end < start:
-                return
+    start = example[variable]
+    likely = {start + 1, start - 1, 2, _MAX_BRANCH_SIZE, *constants} - {start}
+    ascending = [size for size in sorted(likely) if 2 <= size <= _MAX_BRANCH_SIZE]
+    larger = [size for size in ascending if size > start]
+    # First upwards from the example's size, then downwards from the largest size.
+    for sizes in (larger, ascending[::-1]):
+        end = next(filter(fails, sizes), None)
+        if end is None:
+            continue
+        between = range(start, end, 1 if end > start else -1)
+        index = bisect.bisect_left(between, True, key=fails)
+        yield between[index] if index < len(between) else end
 
 
-def compared(pairs: set[tuple[int, int]], example: Mapping[str, int]) -> Iterator[Branch]:
-    """From the tracer's comparisons of a size with a number. The size may be a derived one."""
-    for size, number in pairs:
-        same = [symbol for symbol, own in example.items() if own == size]
-        for symbol in same or (example if 0 < size < number else ()):
-            edge = -(-number * example[symbol] // max(size, 1))
-            around = (edge - 1, edge, edge + 1) if same else (edge + example[symbol],)
-            yield from ((symbol, own) for own in around if 1 < own < _FARTHEST)
+def from_comparisons(
+    comparisons: set[tuple[int, int]], example: Mapping[str, int]
+) -> Iterator[Branch]:
+    """The branches that the tracer shows, where it saw a size compared with a threshold."""
+    for size, threshold in comparisons:
+        is_input_size = size in example.values()
+        for symbol, example_size in example.items():
+            # The input's size at which the compared size would reach the threshold, rounded up.
+            edge = -(-threshold * example_size // max(size, 1))
+            if example_size == size:
+                candidates = [edge - 1, edge, edge + 1]
+            elif not is_input_size and 0 < size < threshold:
+                # The size may derive from any input's, so the edge is an estimate: go well past it.
+                candidates = [edge + example_size]
+            else:
+                continue
+            for candidate in candidates:
+                if 1 < candidate < _MAX_BRANCH_SIZE:
+                    yield symbol, candidate
 
 
 def refuse_from(model: ir.Model, axes: Axes, symbol: str, size: int) -> None:
-    """Make the graph raise from this size on, with the rule as the failing node's name."""
+    """Make the graph raise from this size on. The failing node's name states the limit."""
     value, axis = next(
         (value, axis)
         for value in model.graph.inputs
-        for axis, own in axes[value.name or ""].items()
-        if own == symbol
+        for axis, axis_symbol in axes[value.name or ""].items()
+        if axis_symbol == symbol
     )
-    uses, add, numbers = list(value.uses()), editing.Builder(model.graph[0]), editing.integers
-    length = add("Gather", add("Shape", value), numbers([axis]))
-    end = add("Gather", numbers([size]), add("Div", length, numbers([size])))
+    uses = list(value.uses())
+    add = editing.Builder(model.graph[0])
+    integers = editing.integers
+    length = add("Gather", add("Shape", value), integers([axis]))
+    # length // size is 0 below the limit. From the limit on, that index is out of range.
+    end = add("Gather", integers([size]), add("Div", length, integers([size])))
     end.producer().name = f"{symbol} must be below {size}"  # type: ignore[union-attr]
-    checked = add("Slice", value, numbers([0]), end, numbers([axis]))
+    # The slice changes nothing, but makes the rest of the graph depend on the check.
+    checked = add("Slice", value, integers([0]), end, integers([axis]))
     checked.type, checked.shape = value.type, value.shape
     for node, index in uses:
         node.replace_input_with(index, checked)

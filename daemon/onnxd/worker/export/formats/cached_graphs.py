@@ -13,89 +13,107 @@ from onnxd.runtime.cache import IN_PLACE, KEEP, PAST, PRESENT
 from onnxd.worker.graph import editing
 from onnxd.worker.graph.editing import MICROSOFT, Builder, integers
 
-_STATES = "encoder_hidden_states"
+_ENCODER_STATES = "encoder_hidden_states"
 
 
 def build(
     folder: Path, is_plain: bool, has_encoder: bool, epsilon: float | None
 ) -> dict[str, ir.Model]:
-    """A plain decoder has only standard attention, whose cache is copied at every step."""
+    """With `is_plain`, the decoder has standard attention, which copies the cache at every step.
+
+    `epsilon` is that of the source's layer norms, if they all have the same.
+    """
     import mobius
 
     with warnings.catch_warnings(action="ignore"):
-        # Its fusion for the CPU loses T5's position bias.
+        # mobius's fusion for the CPU loses T5's position bias.
         provider = "default" if is_plain or has_encoder else "cpu"
         package = mobius.build(str(folder), execution_provider=provider, dtype="f32")
     models = {DECODER: package["decoder" if has_encoder else "model"]}
     decoder = models[DECODER].graph
     decoder.inputs[0].name = "input_ids"
-    _keep_only_the_past(decoder)
+    _remove_unneeded_ports(decoder)
     if has_encoder:
         models[ENCODER] = package["encoder"]
-        _project_once(models[ENCODER].graph, decoder)
+        _move_cross_projections(models[ENCODER].graph, decoder)
     if not is_plain:
-        _attend_in_place(decoder)
+        _update_cache_in_place(decoder)
     _slice_before_the_head(decoder)
     for model in models.values():
         for node in list(model.graph):
             if node.op_type == "Attention" and not any(node.inputs[3:]):
-                _as_multi_head(node)
+                # MultiHeadAttention takes keys that are laid out by head, and has a tiled kernel.
+                _replace_attention(node, "MultiHeadAttention", list(node.inputs[:3]), 1)
             elif epsilon and node.op_type in ("LayerNormalization", "SkipLayerNormalization"):
-                node.attributes.add(ir.AttrFloat32("epsilon", epsilon))  # It guesses BART's.
+                # For BART, mobius guesses the epsilon.
+                node.attributes.add(ir.AttrFloat32("epsilon", epsilon))
         passes.ClearMetadataAndDocStringPass()(editing.tidy(model))
-        model.graph.name = "main_graph"  # It holds a path.
-    readers = {node.op_type for own in _pasts(decoder) for node in own.consumers()}
-    if readers == {"GroupQueryAttention"}:
+        model.graph.name = "main_graph"  # mobius names the graph after a local path.
+    if {node.op_type for node in _cache_readers(decoder)} == {"GroupQueryAttention"}:
         models[DECODER].metadata_props[IN_PLACE] = "1"
     return models
 
 
-def _pasts(decoder: ir.Graph) -> list[ir.Value]:
-    return [own for own in decoder.inputs if (own.name or "").startswith(PAST)]
+def _cache_inputs(decoder: ir.Graph) -> list[ir.Value]:
+    return [value for value in decoder.inputs if (value.name or "").startswith(PAST)]
 
 
-def _keep_only_the_past(decoder: ir.Graph) -> None:
-    for value in [own for own in decoder.inputs if not own.uses()]:
-        decoder.inputs.remove(value)
-    if any(not (own.name or "").endswith((".key", ".value")) for own in _pasts(decoder)):
+def _cache_readers(decoder: ir.Graph) -> list[ir.Node]:
+    return [node for value in _cache_inputs(decoder) for node in value.consumers()]
+
+
+def _remove_unneeded_ports(decoder: ir.Graph) -> None:
+    """Remove unused inputs, and every output but the logits and the updated cache."""
+    for value in list(decoder.inputs):
+        if not value.uses():
+            decoder.inputs.remove(value)
+    cache_names = [value.name or "" for value in _cache_inputs(decoder)]
+    if not all(name.endswith((".key", ".value")) for name in cache_names):
         raise ValueError("its state is not one of keys and values")
-    kept = {"logits", *((own.name or "").replace(PAST, PRESENT) for own in _pasts(decoder))}
-    for value in [own for own in decoder.outputs if own.name not in kept]:
-        decoder.outputs.remove(value)
+    needed = {"logits", *(name.replace(PAST, PRESENT) for name in cache_names)}
+    for value in list(decoder.outputs):
+        if value.name not in needed:
+            decoder.outputs.remove(value)
 
 
-def _project_once(encoder: ir.Graph, decoder: ir.Graph) -> None:
-    """Move the keys and values of cross-attention from every step into the encoder."""
+def _move_cross_projections(encoder: ir.Graph, decoder: ir.Graph) -> None:
+    """Compute the keys and values of cross-attention once, in the encoder, not at every step."""
     encoder.inputs[0].name = "prompt"
-    states = next(own for own in decoder.inputs if own.name == _STATES)
+    states = next(value for value in decoder.inputs if value.name == _ENCODER_STATES)
+    # For each of the decoder's values that has moved, its counterpart in the encoder.
     moved: dict[Any, Any] = {states: encoder.outputs.pop()}
-    encoder.append(end := ir.node("Identity", [moved[states]]))
-    add = Builder(end)
+    last_node = ir.node("Identity", [moved[states]])
+    encoder.append(last_node)
+    add = Builder(last_node)
     for node in list(decoder):
-        if not moved.keys() & {*node.inputs}:
+        if not any(value in moved for value in node.inputs):
             continue
         if node.op_type != "Attention":
-            operands = (moved.get(own) or editing.constant(own) for own in node.inputs)
+            operands = (moved.get(value) or editing.constant(value) for value in node.inputs)
             moved[node.outputs[0]] = add(node.op_type, *operands, **node.attributes)
             continue
         heads = node.attributes["kv_num_heads"].as_int()
-        for index in (1, 2):
-            rows = add("Reshape", moved[node.inputs[index]], integers([0, 0, heads, -1]))
-            made = add("Transpose", rows, perm=[0, 2, 1, 3])
+        for index in (1, 2):  # The keys, then the values.
+            split = add("Reshape", moved[node.inputs[index]], integers([0, 0, heads, -1]))
+            output = add("Transpose", split, perm=[0, 2, 1, 3])
             shape = ir.Shape(["batch", heads, "prompt", "head_size"])
-            given = ir.val(f"cross.{len(encoder.outputs)}", ir.DataType.FLOAT, shape)
-            made.name, made.type, made.shape = given.name, given.type, shape
-            encoder.outputs.append(made)
-            decoder.inputs.append(given)
-            node.replace_input_with(index, given)
-    decoder.remove([own.producer() for own in moved if own is not states], safe=True)
+            new_input = ir.val(f"cross.{len(encoder.outputs)}", ir.DataType.FLOAT, shape)
+            output.name, output.type, output.shape = new_input.name, new_input.type, shape
+            encoder.outputs.append(output)
+            decoder.inputs.append(new_input)
+            node.replace_input_with(index, new_input)
+    decoder.remove([value.producer() for value in moved if value is not states], safe=True)
     decoder.inputs.remove(states)
 
 
-def _replace(old: ir.Node, kind: str, inputs: list[Any], outputs: int, **attributes: Any) -> None:
-    attributes |= {"num_heads": old.attributes["q_num_heads"].as_int()}
-    attributes |= {key: old.attributes[key] for key in old.attributes.keys() & {"scale", "softcap"}}
-    new = ir.node(kind, inputs, attributes, domain=MICROSOFT, num_outputs=outputs)
+def _replace_attention(
+    old: ir.Node, op_type: str, inputs: list[Any], num_outputs: int, **attributes: Any
+) -> None:
+    attributes["num_heads"] = old.attributes["q_num_heads"].as_int()
+    for key in ("scale", "softcap"):
+        if key in old.attributes:
+            attributes[key] = old.attributes[key]
+    new = ir.node(op_type, inputs, attributes, domain=MICROSOFT, num_outputs=num_outputs)
     assert old.graph is not None
     old.graph.insert_before(old, new)
     for before, after in zip(old.outputs, new.outputs, strict=False):
@@ -103,49 +121,57 @@ def _replace(old: ir.Node, kind: str, inputs: list[Any], outputs: int, **attribu
     old.graph.remove(old, safe=True)
 
 
-def _as_multi_head(node: ir.Node) -> None:
-    """That operator takes keys that are already laid out by head, and has a tiled kernel."""
-    _replace(node, "MultiHeadAttention", list(node.inputs[:3]), 1)
-
-
-def _attend_in_place(decoder: ir.Graph) -> None:
+def _update_cache_in_place(decoder: ir.Graph) -> None:
+    """Use GroupQueryAttention, which can write into a cache of a fixed size."""
     blocks = [node for node in decoder if node.op_type == "Attention" and any(node.inputs[4:6])]
     if not blocks:
         return
-    if not (mask := next((own for own in decoder.inputs if own.name == "attention_mask"), None)):
+    mask = next((value for value in decoder.inputs if value.name == "attention_mask"), None)
+    if mask is None:
         mask = ir.val("attention_mask", ir.DataType.INT64, ir.Shape(["batch", "total"]))
         decoder.inputs.insert(1, mask)
     add = Builder(decoder[0])
-    total, new = (add("Shape", own, start=1) for own in (mask, decoder.inputs[0]))
-    last = add("Sub", add("ReduceSum", mask, integers([1]), keepdims=0), np.int64(1))
-    lengths = [add("Cast", own, to=ir.DataType.INT32) for own in (last, add("Squeeze", total))]
+    total_length = add("Shape", mask, start=1)
+    new_length = add("Shape", decoder.inputs[0], start=1)
+    last_position = add("Sub", add("ReduceSum", mask, integers([1]), keepdims=0), np.int64(1))
+    lengths = [
+        add("Cast", length, to=ir.DataType.INT32)
+        for length in (last_position, add("Squeeze", total_length))
+    ]
     for node in blocks:
         query, key, value, bias, *past = node.inputs[:6]
-        inputs = [query, key, value, *past, *lengths, *[None, None, None, bias] * bool(bias)]
+        inputs = [query, key, value, *past, *lengths]
+        if bias is not None:
+            inputs += [None, None, None, bias]  # No rotary cosines, sines or positions.
         heads = node.attributes["kv_num_heads"].as_int()
-        _replace(node, "GroupQueryAttention", inputs, 3, kv_num_heads=heads)
-    # A buffer's size no longer tells how many tokens it holds.
-    for node in [
-        own for past in _pasts(decoder) for own in past.consumers() if own.op_type == "Shape"
-    ]:
-        editing.substitute(node.outputs[0], add("Sub", total, new))
-        decoder.remove(node, safe=True)
+        _replace_attention(node, "GroupQueryAttention", inputs, 3, kv_num_heads=heads)
+    # The cache's shape no longer tells how many tokens it holds.
+    for node in _cache_readers(decoder):
+        if node.op_type == "Shape":
+            editing.substitute(node.outputs[0], add("Sub", total_length, new_length))
+            decoder.remove(node, safe=True)
 
 
 def _slice_before_the_head(decoder: ir.Graph) -> None:
-    """The new input is optional, so a caller that does not know it gets every position."""
-    logits, head = decoder.outputs[0], decoder.outputs[0].producer()
+    """Add an input that gives the first position to compute logits for.
+
+    The input is optional, so a caller that omits it gets every position.
+    """
+    logits = decoder.outputs[0]
+    head = logits.producer()
     while head and head.op_type != "MatMul":
-        head = next(own for own in head.inputs if own and editing.constant(own) is None).producer()
+        activations = (value for value in head.inputs if value and editing.constant(value) is None)
+        head = next(activations).producer()
     assert head and logits.shape
     add = Builder(head)
-    keep = add.weight(integers([0]))
-    keep.name = KEEP
-    decoder.inputs.append(keep)
-    last = add("Slice", head.inputs[0], keep, integers([2**62]), integers([1]))
-    head.replace_input_with(0, last)
-    for node in list(decoder)[list(decoder).index(head) :]:
-        shape = node.outputs[0].shape
-        node.outputs[0].shape = (
-            ir.Shape([shape[0], "kept", shape[2]]) if node.outputs[0] is logits and shape else None
-        )
+    first_position = add.weight(integers([0]))
+    first_position.name = KEEP
+    decoder.inputs.append(first_position)
+    kept = add("Slice", head.inputs[0], first_position, integers([2**62]), integers([1]))
+    head.replace_input_with(0, kept)
+    # The slice changes every shape from the head on.
+    nodes = list(decoder)
+    for node in nodes[nodes.index(head) :]:
+        if node.outputs[0] is not logits:
+            node.outputs[0].shape = None
+    logits.shape = ir.Shape([logits.shape[0], "kept", logits.shape[2]])

@@ -43,7 +43,7 @@ def translate(
 ) -> tuple[ir.Model, list[branches.Branch]]:
     """The unoptimized graph, and the sizes at which the module would take another path."""
     # A branch on a size leaves no node in the program, so the fingerprint does not cover it.
-    captured_branches = sorted(set(branches.guarded(program, axes)))
+    captured_branches = sorted(set(branches.from_guards(program, axes)))
     settings = [list(flat.inputs), flat.outputs, axes, opset]
     versions = [torch.__version__, onnxscript.__version__]
     key = digest([template.fingerprint(program), captured_branches, settings, versions])
@@ -60,7 +60,7 @@ def translate(
     )
     assert translated is not None and translated.exported_program is not None
     # Decomposing the operators may add branches.
-    all_branches = list(branches.guarded(translated.exported_program, axes))
+    all_branches = list(branches.from_guards(translated.exported_program, axes))
     passes.ClearMetadataAndDocStringPass()(translated.model)
     template.save(translated.model, program, key, all_branches)
     return translated.model, all_branches

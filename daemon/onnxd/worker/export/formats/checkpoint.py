@@ -19,7 +19,7 @@ from onnxd.worker.export.formats.torch_source import TorchSource
 from onnxd.worker.export.formats.unpickle import Inert
 from onnxd.worker.samples.context import model_config
 
-_HUB_WEIGHTS = ("model.safetensors", "pytorch_model.bin")
+HUB_WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 
 
 def read_checkpoint(path: Path) -> Any:
@@ -30,17 +30,20 @@ def read_checkpoint(path: Path) -> Any:
             shards = sorted(set(json.loads(path.read_bytes())["weight_map"].values()))
             parts = [read_checkpoint(path.with_name(shard)) for shard in shards]
             return {key: tensor for part in parts for key, tensor in part.items()}
-        load: Any = safetensors.torch.load_file if kind == "safetensors" else unpickle.load_inert
-        return load(path)
+        if kind == "safetensors":
+            return safetensors.torch.load_file(path)
+        return unpickle.load_inert(path)
 
 
 def open_checkpoint(request: Export, path: Path) -> TorchSource:
     checkpoint = read_checkpoint(path)
-    modules = dict(_modules(checkpoint))
+    modules = dict(_pickled_modules(checkpoint))
+    if request.weights is not None and request.weights in modules:
+        return _whole_module(request, path, request.weights, modules[request.weights])
     has_weights = any("." in key for _, state in weights.state_dicts(checkpoint) for key in state)
-    if modules and ("" in modules or request.weights in modules or not has_weights):
-        place = request.weights if request.weights in modules else next(iter(modules))
-        return _whole_module(request, path, place or "", modules[place or ""])
+    if "" in modules or (modules and not has_weights):
+        place = next(iter(modules))
+        return _whole_module(request, path, place, modules[place])
     return from_weights(request, shown(path), checkpoint, request.architecture)
 
 
@@ -52,13 +55,14 @@ def _definition_name(request: Export) -> str:
 def from_weights(
     request: Export, name: str, checkpoint: Any, architecture: str | None, **arguments: Any
 ) -> TorchSource:
-    options = weights.choose(checkpoint, request.weights, name)
-    state = next(iter(options.values()))
+    states = weights.choose(checkpoint, request.weights, name)
+    state = next(iter(states.values()))
     if not request.drop.definition and not architecture:
-        raise _undefined(request, name, state)
+        raise _no_definition_error(request, name, state)
     # Plain weights of a known architecture never need code, whatever script lies beside them.
-    use_script = request.drop.definition and (not architecture or request.code == "trust")
-    script = Script(request.drop.definition or "", request.code) if use_script else None
+    script = None
+    if request.drop.definition and (not architecture or request.code == "trust"):
+        script = Script(request.drop.definition, request.code)
     if architecture:
         built = architectures.build_architecture(architecture, state, request.code, **arguments)
     else:
@@ -67,7 +71,7 @@ def from_weights(
     if not isinstance(built.module, torch.nn.Module):
         message = f"The model was built as {type(built.module).__name__}, not a torch.nn.Module."
         raise StageError("definition", message, "Return the module itself.")
-    notes = weights.load_strictly(built.module, options, name)
+    notes = weights.load_strictly(built.module, states, name)
     example = example_inputs(request, built.module, script, built.image_size)
     source = TorchSource("state dict", name, request, built.module, example)
     source.notes += notes + built.notes
@@ -78,26 +82,28 @@ def from_weights(
     return source
 
 
-def _undefined(request: Export, name: str, state: weights.State) -> StageError:
+def _no_definition_error(request: Export, name: str, state: weights.State) -> StageError:
     message = f"{name} holds weights, but nothing says what model they belong to."
-    options = "onnxd.toml" if "/" in request.drop.source else f"{request.drop.model}.toml"
-    hint = (
-        f"Add {_definition_name(request)} beside it, with {TEMPLATE}; or for a torchvision or "
-        f'timm model add {options} with a line such as architecture = "torchvision:resnet50".'
+    options_file = "onnxd.toml" if "/" in request.drop.source else f"{request.drop.model}.toml"
+    to_add = (
+        f"{_definition_name(request)} beside it, with {TEMPLATE}; or for a torchvision or "
+        f'timm model add {options_file} with a line such as architecture = "torchvision:resnet50".'
     )
-    if "/" in request.drop.source and Path(name).name.startswith(_HUB_WEIGHTS):
-        model_config()  # If it is damaged, that is the cause.
-        hint = f"For a Hugging Face model, add its config.json. Otherwise, a{hint[1:]}"
-    if found := architectures.matching(state):
-        message += f" Their keys and shapes match {listed(found, 12)}."
+    hint = f"Add {to_add}"
+    if "/" in request.drop.source and Path(name).name.startswith(HUB_WEIGHT_FILES):
+        model_config()  # This raises if config.json is damaged, which is then the real cause.
+        hint = f"For a Hugging Face model, add its config.json. Otherwise, add {to_add}"
+    if matches := architectures.matching(state):
+        message += f" Their keys and shapes match {listed(matches, 12)}."
         hint = (
-            f'Add {options} beside it with the line architecture = "{found[0]}", or with the '
-            "other match that it was trained as: the same weights can compute different things."
+            f'Add {options_file} beside it with the line architecture = "{matches[0]}", or with '
+            "the other match that it was trained as: the same weights can compute different things."
         )
     return StageError("no-definition", message, hint)
 
 
-def _modules(checkpoint: Any) -> Iterator[tuple[str, Inert]]:
+def _pickled_modules(checkpoint: Any) -> Iterator[tuple[str, Inert]]:
+    """Whole modules by key, with "model" first. The checkpoint itself has an empty key."""
     if isinstance(checkpoint, Inert) and "_modules" in checkpoint:
         yield "", checkpoint
     elif isinstance(checkpoint, Mapping):
@@ -107,29 +113,35 @@ def _modules(checkpoint: Any) -> Iterator[tuple[str, Inert]]:
 
 
 def _classes(module: Inert) -> Iterator[tuple[str, str]]:
+    """The Python module and the class name of this layer and of every layer inside it."""
     yield module.origin
     for child in module.get("_modules", {}).values():
         if isinstance(child, Inert):
             yield from _classes(child)
 
 
+def _is_importable(python_module: str) -> bool:
+    package = python_module.partition(".")[0]
+    if package == "__main__":
+        return False
+    return package in sys.modules or importlib.util.find_spec(package) is not None
+
+
 def _whole_module(request: Export, path: Path, place: str, inert: Inert) -> TorchSource:
     name, definition = shown(path), request.drop.definition
     script = Script(definition, request.code) if definition else None
-    is_yolo = inert.origin[0].partition(".")[0] == "ultralytics"
-    if is_yolo or inert.origin[0] == "models.yolo":
-        yolo.require_package(name, is_yolo)
-    for home, kind in _classes(inert):
-        package = home.partition(".")[0]
-        importable = package != "__main__" and (
-            package in sys.modules or importlib.util.find_spec(package)
-        )
-        if not importable and not (script and script.has(kind)):
+    python_module, _ = inert.origin
+    is_ultralytics = python_module.partition(".")[0] == "ultralytics"
+    if is_ultralytics or python_module == "models.yolo":
+        yolo.require_package(name, is_ultralytics)
+    for python_module, class_name in _classes(inert):
+        if not _is_importable(python_module) and not (script and script.has(class_name)):
             raise StageError(
                 "no-definition",
-                f"{name} is a whole pickled model, and its class {kind} (from {home}) is not here.",
-                f"Add the class {kind} to {definition or _definition_name(request)} beside it, "
-                "with example_inputs(), which returns a tuple of tensors.",
+                f"{name} is a whole pickled model, and its class {class_name} "
+                f"(from {python_module}) is not here.",
+                f"Add the class {class_name} to {definition or _definition_name(request)} "
+                "beside it, with example_inputs(), which returns a tuple of tensors.",
             )
     require_trust(request.code, f"{name}, a whole pickled model,")
     with explained("corrupt", f"{name} cannot be unpickled", "Save model.state_dict() instead."):
@@ -137,8 +149,9 @@ def _whole_module(request: Export, path: Path, place: str, inert: Inert) -> Torc
     module = loaded[place] if place else loaded
     while isinstance(module, torch.nn.DataParallel | torch.nn.parallel.DistributedDataParallel):
         module = module.module
-    if is_yolo:
-        return yolo.open_model(request, name, module, loaded.get("train_args") if place else None)
+    if is_ultralytics:
+        train_args = loaded.get("train_args") if place else None
+        return yolo.open_model(request, name, module, train_args)
     return TorchSource(
         "pickled module", name, request, module, example_inputs(request, module, script)
     )

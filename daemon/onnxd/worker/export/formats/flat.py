@@ -16,7 +16,7 @@ from onnxd.worker.values import Values
 
 
 def leaves(value: Any, name: str = "") -> Iterator[tuple[str, Any]]:
-    """What lies inside dictionaries, dataclasses and sequences, by its keys and positions."""
+    """The values in nested dictionaries, dataclasses and sequences, each named by its path."""
     items: Any
     if isinstance(value, Mapping):
         items = value.items()
@@ -28,16 +28,21 @@ def leaves(value: Any, name: str = "") -> Iterator[tuple[str, Any]]:
         yield name, value
         return
     for key, item in items:
-        outer = name or ("output" if isinstance(key, int) else "")
-        yield from leaves(item, f"{outer}_{key}" if outer else str(key))
+        if name:
+            item_name = f"{name}_{key}"
+        elif isinstance(key, int):
+            item_name = f"output_{key}"
+        else:
+            item_name = str(key)
+        yield from leaves(item, item_name)
 
 
 def flatten(value: Any) -> Iterator[tuple[str, torch.Tensor]]:
-    return ((name, own) for name, own in leaves(value) if isinstance(own, torch.Tensor))
+    return ((name, leaf) for name, leaf in leaves(value) if isinstance(leaf, torch.Tensor))
 
 
 def varied(tensor: torch.Tensor, shift: float = 0) -> torch.Tensor:
-    """Other floats with the same signs, so that copies of a row differ."""
+    """Scale each float by a random positive factor, so that copies of a row differ."""
     if not tensor.is_floating_point():
         return tensor
     noise = torch.randn(tensor.shape, generator=torch.Generator().manual_seed(0))
@@ -45,6 +50,7 @@ def varied(tensor: torch.Tensor, shift: float = 0) -> torch.Tensor:
 
 
 def _refill(value: Any, tensors: Iterator[torch.Tensor]) -> Any:
+    """A copy of the nested `value`, with each tensor replaced by the next of `tensors`."""
     if isinstance(value, torch.Tensor):
         return next(tensors)
     if isinstance(value, Mapping):
@@ -65,10 +71,12 @@ class Flat(torch.nn.Module):
         self.training = False
         self.inputs = {name: tensor.detach() for name, tensor in flatten(example.arguments)}
         self.outputs: list[str] = []
-        # From its first run: whether it draws random numbers, and the size of what goes in and out.
-        self.is_random, self.numbers = False, 0
+        # The first run sets these two: whether the module draws random numbers, and how many
+        # elements its inputs and outputs hold together.
+        self.is_random = False
+        self.elements = 0
         self.is_detector = is_detector(module)
-        # What `forward`, which only exporters call, runs under.
+        # These modes are active in `forward`, which only exporters call.
         self.modes: list[TorchFunctionMode] = []
 
     def call(self, *tensors: torch.Tensor) -> Any:
@@ -78,15 +86,16 @@ class Flat(torch.nn.Module):
         return self.model(*positional, **dict(arguments[split:]), **self.example.constants)
 
     def run(self, feeds: Values) -> Values:
+        inputs = [torch.from_numpy(np.asarray(feeds[name]).copy()) for name in self.inputs]
         with torch.no_grad():
-            results = self.call(
-                *(torch.from_numpy(np.asarray(feeds[n]).copy()) for n in self.inputs)
-            )
-        named = ((name or "output", tensor) for name, tensor in flatten(results))
-        return {
-            f"{name}_out" if name in self.inputs else name: tensor.detach().numpy().copy()
-            for name, tensor in named
-        }
+            results = self.call(*inputs)
+        outputs = {}
+        for name, tensor in flatten(results):
+            name = name or "output"
+            if name in self.inputs:
+                name = f"{name}_out"
+            outputs[name] = tensor.detach().numpy().copy()
+        return outputs
 
     def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
         with contextlib.ExitStack() as stack:

@@ -1,4 +1,4 @@
-"""Stock layers that read their tensors into Python, replaced while a module is exported."""
+"""Exportable stand-ins for library layers, such as those that read tensors into Python."""
 
 import contextlib
 import functools
@@ -16,49 +16,53 @@ def _fake_quantize(layer: Any, is_enabled: bool, X: Tensor) -> Tensor:
     if not is_enabled:
         return X
     shape = [-1 if layer.is_per_channel and axis == layer.ch_axis else 1 for axis in range(X.ndim)]
-    scale, zero = (own.reshape(shape).to(X.dtype) for own in (layer.scale, layer.zero_point))
+    scale = layer.scale.reshape(shape).to(X.dtype)
+    zero = layer.zero_point.reshape(shape).to(X.dtype)
     steps = ((X * (1 / scale)).round() + zero).clamp(layer.quant_min, layer.quant_max)
     return (steps - zero) * scale  # type: ignore[no-any-return]
 
 
 def _experts(layer: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Any:
-    """Every expert of a transformers layer, each on the tokens that were sent to it."""
+    """A transformers mixture-of-experts layer. Each expert runs on the tokens routed to it."""
 
-    def product(rows: Tensor, name: str, expert: int) -> Any:
+    def linear(rows: Tensor, name: str, expert: int) -> Any:
         weight = getattr(layer, name)[expert]
-        found = rows @ (weight if layer.is_transposed else weight.t())
-        return found + getattr(layer, f"{name}_bias")[expert] if layer.has_bias else found
+        result = rows @ (weight if layer.is_transposed else weight.t())
+        return result + getattr(layer, f"{name}_bias")[expert] if layer.has_bias else result
 
-    total, is_first = torch.zeros_like(hidden_states), torch.arange(hidden_states.shape[0]) == 0
+    total = torch.zeros_like(hidden_states)
+    is_first = torch.arange(hidden_states.shape[0]) == 0
+    up_name = "gate_up_proj" if layer.has_gate else "up_proj"
     for expert in range(layer.down_proj.shape[0]):
-        sent = top_k_index == expert
-        # The first token always comes too, at no weight: some kernels refuse an empty tensor.
-        tokens = (sent.any(1) | is_first).nonzero()[:, 0]
-        rows = product(
-            hidden_states[tokens], "gate_up_proj" if layer.has_gate else "up_proj", expert
-        )
+        is_routed = top_k_index == expert
+        # Some kernels refuse an empty tensor, so every expert also gets the first token. If that
+        # token was not routed to the expert, its weight is zero.
+        tokens = (is_routed.any(1) | is_first).nonzero()[:, 0]
+        rows = linear(hidden_states[tokens], up_name, expert)
         rows = layer._apply_gate(rows) if layer.has_gate else layer.act_fn(rows)
-        rows = product(rows, "down_proj", expert)
+        rows = linear(rows, "down_proj", expert)
         if getattr(layer, "has_post_expert_norm", False):
             rows = layer._apply_post_expert_norm(rows, torch.full_like(tokens, expert))
-        rows = rows * (top_k_weights * sent).sum(1)[tokens, None]
+        rows = rows * (top_k_weights * is_routed).sum(1)[tokens, None]
         total = total.scatter_add(0, tokens[:, None].expand_as(rows), rows)
     return total
 
 
-def _use_steps(_: Any, __: Any, found: Any) -> Any:
-    """The tracer translates a packed recurrence only if something reads the output of its steps."""
-    steps, state = found
+def _make_state_depend_on_steps(_layer: Any, _args: Any, result: Any) -> Any:
+    """The tracer translates a packed RNN only if something reads the output of its steps."""
+    steps, state = result
     if not isinstance(steps, rnn.PackedSequence):
-        return found
+        return result
     zero = rnn.pad_packed_sequence(steps)[0][0, 0, 0] * 0
-    return steps, tuple(own + zero for own in state) if isinstance(state, tuple) else state + zero
+    if isinstance(state, tuple):
+        return steps, tuple(part + zero for part in state)
+    return steps, state + zero
 
 
 def _resize(layer: Any, image: Tensor, target: None = None) -> tuple[Tensor, None]:
-    """torchvision works out the size in float32 under the tracer, and so may be a pixel short."""
+    """A detector's resize. When traced, torchvision's uses float32, and may be a pixel short."""
     sides = torch._shape_as_tensor(image)[-2:].double()
-    # The exporter narrows a lone number too, so these stay vectors.
+    # The exporter would turn float64 scalars into float32, so these stay vectors.
     limits = torch.tensor([layer.min_size[-1], layer.max_size], dtype=torch.float64)
     scale = (limits / torch.cat([sides.amin(0, True), sides.amax(0, True)])).amin(0, True)
     size: Any = (sides * scale).long()
@@ -66,12 +70,15 @@ def _resize(layer: Any, image: Tensor, target: None = None) -> tuple[Tensor, Non
 
 
 def stop_observers(module: torch.nn.Module) -> bool:
-    """Whether any was on. It would go on learning from each input, even in eval()."""
+    """Turn off the quantization observers, and return whether any was on.
+
+    An observer goes on learning from each input, even after eval().
+    """
     flags = (getattr(layer, "observer_enabled", None) for layer in module.modules())
-    watching = [flag for flag in flags if isinstance(flag, Tensor) and flag.any()]
-    for flag in watching:
+    enabled = [flag for flag in flags if isinstance(flag, Tensor) and flag.any()]
+    for flag in enabled:
         flag.zero_()
-    return bool(watching)
+    return bool(enabled)
 
 
 @contextlib.contextmanager
@@ -81,14 +88,17 @@ def exportable(module: torch.nn.Module) -> Iterator[None]:
         def patch(owner: Any, name: str, value: Any) -> None:
             stack.enter_context(mock.patch.object(owner, name, value))
 
-        # Both only look: one to raise on bad arguments, and one to pick a faster kernel.
+        # Both read tensors but change no result. The first raises on bad arguments, and the
+        # second picks a faster kernel.
         patch(torch.distributions.Distribution, "_validate_args", False)
         patch(
             torch.nn.modules.transformer,
             "_detect_is_causal_mask",
             lambda mask, is_causal=None, size=None: is_causal is True,
         )
-        for layer in () if isinstance(module, torch.jit.ScriptModule) else module.modules():
+        # The layers of a TorchScript module are compiled, and cannot be patched.
+        layers = [] if isinstance(module, torch.jit.ScriptModule) else module.modules()
+        for layer in layers:
             if isinstance(layer, torch.ao.quantization.FakeQuantize):
                 is_enabled = bool(layer.fake_quant_enabled)
                 patch(layer, "forward", functools.partial(_fake_quantize, layer, is_enabled))
@@ -97,5 +107,5 @@ def exportable(module: torch.nn.Module) -> Iterator[None]:
             elif type(layer).__name__ == "GeneralizedRCNNTransform" and not layer.fixed_size:
                 patch(layer, "resize", functools.partial(_resize, layer))
             elif isinstance(layer, torch.nn.RNNBase):
-                stack.enter_context(layer.register_forward_hook(_use_steps))
+                stack.enter_context(layer.register_forward_hook(_make_state_depend_on_steps))
         yield

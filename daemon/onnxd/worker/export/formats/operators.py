@@ -1,6 +1,8 @@
 """Operators that the exporters lack or get wrong, written with those that they get right.
 
-They apply only while a module is exported; its own answers come from PyTorch's operators.
+The translations apply only while a module is exported. Its reference answers come from PyTorch's
+operators. Each translation has the parameter names of its operator, and returns NotImplemented to
+leave a call to that operator.
 """
 
 import functools
@@ -14,20 +16,22 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 # Elimination is unrolled, so the graph grows with the matrix.
-_MAX_MATRIX = 16
+_MAX_MATRIX_ROWS = 16
 
 
 def operator_name(function: Any) -> str:
-    """The same for a function, a method, and the overload that a captured program calls."""
+    """One name for an operator's function, its method, and its overload in a captured program."""
     return str(getattr(function, "__name__", "")).partition(".")[0]
 
 
 def _atan2(input: Tensor, other: Tensor) -> Tensor:
-    y, x = input * 1.0, other * 1.0
-    # A reciprocal tells the sign of a zero, which decides between a turn up and one down.
-    left, down = (x < 0) | (1 / x < 0), (y < 0) | (1 / y < 0)
+    y, x = input * 1.0, other * 1.0  # Integers become floats.
+    # The reciprocal shows the sign of a zero, which decides between adding and subtracting pi.
+    is_left = (x < 0) | (1 / x < 0)
+    is_below = (y < 0) | (1 / y < 0)
     slope = torch.where(y == 0, y, y / x)
-    return slope.atan() + left.to(y.dtype) * (1 - 2 * down.to(y.dtype)) * math.pi
+    sign = 1 - 2 * is_below.to(y.dtype)
+    return slope.atan() + is_left.to(y.dtype) * sign * math.pi
 
 
 def _angle(input: Tensor) -> Tensor:
@@ -46,29 +50,31 @@ def _scatter_reduce(
     if reduce == "mean":
         sums = (input if include_self else torch.zeros_like(input)).scatter_add(dim, index, src)
         rounding = None if input.is_floating_point() else "floor"
-        found = sums.div((counts + int(include_self)).clamp(min=1), rounding_mode=rounding)
+        terms = counts + 1 if include_self else counts
+        result = sums.div(terms.clamp(min=1), rounding_mode=rounding)
     else:
-        limits = (torch.finfo if input.is_floating_point() else torch.iinfo)(input.dtype)
-        start = {"sum": 0, "prod": 1, "amax": limits.min, "amin": limits.max}[reduce]
-        found = torch.full_like(input, start).scatter_reduce(dim, index, src, reduce)
-    return torch.where(counts > 0, found, input)
+        limits = torch.finfo(input.dtype) if input.is_floating_point() else torch.iinfo(input.dtype)
+        neutral = {"sum": 0, "prod": 1, "amax": limits.min, "amin": limits.max}[reduce]
+        result = torch.full_like(input, neutral).scatter_reduce(dim, index, src, reduce)
+    return torch.where(counts > 0, result, input)
 
 
-def _along(index: Tensor, dim: int, like: Tensor) -> Tensor:
+def _scatter_index(index: Tensor, dim: int, like: Tensor) -> Tensor:
+    """Expand a vector of indices along `dim` to the shape of `like`, as scatter needs."""
     shape = [-1 if axis == dim % like.ndim else 1 for axis in range(like.ndim)]
     return index.long().reshape(shape).expand_as(like)
 
 
 def _index_add(input: Tensor, dim: int, index: Tensor, source: Tensor, alpha: Any = 1) -> Tensor:
-    return input.scatter_add(dim, _along(index, dim, source), source * alpha)
+    return input.scatter_add(dim, _scatter_index(index, dim, source), source * alpha)
 
 
 def _index_reduce(
     input: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str, include_self: bool = True
 ) -> Tensor:
-    arguments = dim, _along(index, dim, source), source, reduce
-    found = _scatter_reduce(input, *arguments, include_self)
-    return input.scatter_reduce(*arguments) if found is NotImplemented else found
+    arguments = dim, _scatter_index(index, dim, source), source, reduce
+    result = _scatter_reduce(input, *arguments, include_self)
+    return input.scatter_reduce(*arguments) if result is NotImplemented else result
 
 
 def _embedding_bag(
@@ -86,51 +92,56 @@ def _embedding_bag(
         offsets, include_last_offset = torch.arange(input.shape[0]) * input.shape[1], False
     offsets = offsets.long()
     starts = torch.zeros(tokens.shape[0] + 1, dtype=torch.int64)
+    # For each token, the index of its bag.
     bags = starts.scatter_add(0, offsets, torch.ones_like(offsets)).cumsum(0)[:-1] - 1
-    if padding_idx is not None:  # Into one more bag, which is then cut off.
+    if padding_idx is not None:  # Padding goes into an extra bag, which is cut off at the end.
         bags = torch.where(tokens == padding_idx % weight.shape[0], offsets.shape[0], bags)
     rows = functional.embedding(tokens, weight)
     if per_sample_weights is not None:
         rows = rows * per_sample_weights.reshape(-1, 1)
     empty = rows.new_zeros(offsets.shape[0] + 1, weight.shape[1])
-    found: Tensor = _scatter_reduce(
-        empty, 0, _along(bags, 0, rows), rows, mode.replace("max", "amax"), False
+    result: Tensor = _scatter_reduce(
+        empty, 0, _scatter_index(bags, 0, rows), rows, mode.replace("max", "amax"), False
     )
-    return found[: -2 if include_last_offset else -1]
+    return result[: -2 if include_last_offset else -1]
 
 
 def _adaptive_pool(
-    axes: int, is_max: bool, input: Tensor, output_size: Any, return_indices: bool = False
+    rank: int, is_max: bool, input: Tensor, output_size: Any, return_indices: bool = False
 ) -> Any:
-    sizes = list(output_size) if isinstance(output_size, tuple | list) else [output_size] * axes
-    pairs = [(have, bins) for have, bins in zip(input.shape[-axes:], sizes, strict=True)]
-    is_global = all(isinstance(bins, int) and bins == 1 for bins in sizes)
-    divides = all(type(a) is type(b) is int and a % b == 0 for a, b in pairs)
+    """Pool the last `rank` axes, one after another."""
+    bin_counts = (
+        list(output_size) if isinstance(output_size, tuple | list) else [output_size] * rank
+    )
+    pairs = list(zip(input.shape[-rank:], bin_counts, strict=True))
+    is_global = all(isinstance(bins, int) and bins == 1 for bins in bin_counts)
+    divides = all(type(size) is type(bins) is int and size % bins == 0 for size, bins in pairs)
     if return_indices or divides or (is_global and not is_max):
         return NotImplemented
-    for axis, (have, bins) in enumerate(pairs, -axes):
+    for axis, (size, bins) in enumerate(pairs, -rank):
         if bins is None:
             continue
-        edges = torch.arange(bins)[:, None] * have
-        starts, ends = edges // bins, (edges + have + bins - 1) // bins
-        if is_max:  # Each bin's places, with its last one repeated up to the widest's length.
-            places = torch.minimum(starts + torch.arange(have // bins + 2), ends - 1)
-            input = input.movedim(axis, -1)[..., places].amax(-1).movedim(-1, axis)
+        edges = torch.arange(bins)[:, None] * size
+        starts, ends = edges // bins, (edges + size + bins - 1) // bins
+        if is_max:
+            # The indices in each bin. A narrow bin repeats its last index, so that all are as long.
+            indices = torch.minimum(starts + torch.arange(size // bins + 2), ends - 1)
+            input = input.movedim(axis, -1)[..., indices].amax(-1).movedim(-1, axis)
         else:
-            inside = (torch.arange(have) >= starts) & (torch.arange(have) < ends)
-            shares = inside.to(input.dtype) / (ends - starts).to(input.dtype)
-            input = (input.movedim(axis, -1) @ shares.t()).movedim(-1, axis)
+            is_in_bin = (torch.arange(size) >= starts) & (torch.arange(size) < ends)
+            weights = is_in_bin.to(input.dtype) / (ends - starts).to(input.dtype)
+            input = (input.movedim(axis, -1) @ weights.t()).movedim(-1, axis)
     return input
 
 
 def _fourier_basis(
     size: int, window: Tensor | None, win_length: int | None, bins: int, like: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """The real waves, then the imaginary ones, each under the window; and that window."""
-    turns = torch.arange(bins)[:, None] * torch.arange(size) % size
-    angles = turns.to(like.dtype) * (2 * math.pi / size)
-    # Exactly zero where it should be: the phase of a real bin turns on that zero's sign.
-    sines = torch.where(2 * turns % size == 0, 0, -angles.sin())
+    """The windowed basis, with the real rows above the imaginary rows; and the padded window."""
+    phases = torch.arange(bins)[:, None] * torch.arange(size) % size
+    angles = phases.to(like.dtype) * (2 * math.pi / size)
+    # Make the sine of a multiple of pi exactly zero: a real bin's phase depends on its sign.
+    sines = torch.where(2 * phases % size == 0, 0, -angles.sin())
     window = like.new_ones(win_length or size) if window is None else window
     margin = size - (win_length or size)
     window = functional.pad(window, (margin // 2, margin - margin // 2))
@@ -155,10 +166,11 @@ def _stft(
     bins = n_fft if onesided is False else n_fft // 2 + 1
     basis, _ = _fourier_basis(n_fft, window, win_length, bins, input)
     signal = input[None, None] if input.ndim == 1 else input[:, None]
-    signal = functional.pad(signal, (n_fft // 2,) * 2, pad_mode) if center else signal
+    if center:
+        signal = functional.pad(signal, (n_fft // 2, n_fft // 2), pad_mode)
     basis = basis[:, None] * (n_fft**-0.5 if normalized else 1)
-    found = functional.conv1d(signal, basis, stride=hop_length or n_fft // 4)
-    parts = torch.stack([found[:, :bins], found[:, bins:]], -1)
+    result = functional.conv1d(signal, basis, stride=hop_length or n_fft // 4)
+    parts = torch.stack([result[:, :bins], result[:, bins:]], -1)
     parts = parts[0] if input.ndim == 1 else parts
     return torch.view_as_complex(parts) if return_complex else parts
 
@@ -177,17 +189,20 @@ def _istft(
 ) -> Any:
     if return_complex:
         return NotImplemented
-    parts, bins, hop = torch.view_as_real(input), n_fft // 2 + 1, hop_length or n_fft // 4
+    parts = torch.view_as_real(input)
+    bins = n_fft // 2 + 1
+    hop = hop_length or n_fft // 4
     parts = (parts[None] if input.ndim == 2 else parts)[:, :bins]
     basis, window = _fourier_basis(n_fft, window, win_length, bins, parts)
-    # Each bin but the real ones stands for its mirror image too.
-    twice = 1 + (2 * torch.arange(bins) % n_fft != 0).to(parts.dtype).repeat(2)
-    basis = basis * twice[:, None] / (n_fft**0.5 if normalized else n_fft)
+    # A bin counts twice, since it stands for its mirror image too, unless the bin is purely real.
+    counts = 1 + (2 * torch.arange(bins) % n_fft != 0).to(parts.dtype).repeat(2)
+    basis = basis * counts[:, None] / (n_fft**0.5 if normalized else n_fft)
     frames = torch.cat([parts[..., 0], parts[..., 1]], 1)
     signal = functional.conv_transpose1d(frames, basis[:, None], stride=hop)
     ones, squares = torch.ones_like(frames[:1, :1]), window.square()[None, None]
     envelope = functional.conv_transpose1d(ones, squares, stride=hop)
-    signal, start = (signal / envelope.clamp(min=1e-11))[:, 0], n_fft // 2 * center
+    signal = (signal / envelope.clamp(min=1e-11))[:, 0]
+    start = n_fft // 2 if center else 0
     if length is None:
         signal = signal[:, start : -start or None]
     else:
@@ -196,26 +211,31 @@ def _istft(
 
 
 def _solve(A: Tensor, B: Tensor, left: bool = True) -> Any:
-    """Gauss-Jordan elimination. Each column takes its largest entry among the unused rows."""
+    """Gauss-Jordan elimination. A column's pivot is its largest entry among the unused rows."""
     size = int(A.shape[-1])
-    if size > _MAX_MATRIX or A.is_complex() or not left:
+    if size > _MAX_MATRIX_ROWS or A.is_complex() or not left:
         return NotImplemented
-    is_vector = B.ndim == 1 or B.ndim == A.ndim - 1 == sum(
-        bool(a == b) for a, b in zip(A.shape, B.shape, strict=False)
+    is_vector = B.ndim == 1 or (
+        B.ndim == A.ndim - 1 and all(bool(a == b) for a, b in zip(A.shape, B.shape, strict=False))
     )
     B = B[..., None] if is_vector else B
+    # Broadcast their batch axes against each other.
     A, B = A + torch.zeros_like(B[..., :1]), B + torch.zeros_like(A[..., :1])
-    rows, unused, order = torch.cat([A, B], -1), torch.ones_like(A[..., :1]), []
+    rows = torch.cat([A, B], -1)
+    unused = torch.ones_like(A[..., :1])  # 1 for each row that has not been a pivot, else 0.
+    order = []
     for column in range(size):
         entries = rows[..., column : column + 1]
+        # A used row scores -1, and so loses to any unused row.
         best = (entries.abs() * unused + unused - 1).argmax(-2, keepdim=True)
         chosen = (torch.arange(size)[:, None] == best).to(A.dtype)
         pivot = (rows * chosen).sum(-2, keepdim=True)
         pivot = pivot / pivot[..., column : column + 1]
-        rows, unused = rows - entries * pivot + chosen * pivot, unused - chosen
+        rows = rows - entries * pivot + chosen * pivot
+        unused = unused - chosen
         order.append(chosen)
-    found = torch.cat(order, -1).transpose(-1, -2) @ rows[..., size:]
-    return found[..., 0] if is_vector else found
+    result = torch.cat(order, -1).transpose(-1, -2) @ rows[..., size:]
+    return result[..., 0] if is_vector else result
 
 
 def _inverse(A: Tensor) -> Any:
@@ -239,8 +259,8 @@ def _searchsorted(
 
 def _in_place(translation: Callable[..., Any]) -> Callable[..., Any]:
     def write(input: Tensor, *arguments: Any, **keywords: Any) -> Any:
-        found = translation(input, *arguments, **keywords)
-        return found if found is NotImplemented else input.copy_(found)
+        result = translation(input, *arguments, **keywords)
+        return result if result is NotImplemented else input.copy_(result)
 
     return write
 
@@ -249,7 +269,7 @@ TRANSLATIONS: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(("atan2", "arctan2"), _atan2),
     **dict.fromkeys(("inverse", "linalg_inv"), _inverse),
     "angle": _angle,
-    "bucketize": lambda input, boundaries, **how: _searchsorted(boundaries, input, **how),
+    "bucketize": lambda input, boundaries, **options: _searchsorted(boundaries, input, **options),
     "embedding_bag": _embedding_bag,
     "hypot": lambda input, other: (input.square() + other.square()).sqrt(),
     "index_add": _index_add,
@@ -260,19 +280,20 @@ TRANSLATIONS: dict[str, Callable[..., Any]] = {
     "searchsorted": _searchsorted,
     "stft": _stft,
     **{
-        f"adaptive_{kind}_pool{axes}d": functools.partial(_adaptive_pool, axes, kind == "max")
+        f"adaptive_{kind}_pool{rank}d": functools.partial(_adaptive_pool, rank, kind == "max")
         for kind in ("avg", "max")
-        for axes in (1, 2, 3)
+        for rank in (1, 2, 3)
     },
 }
-TRANSLATIONS |= {f"{name}_": _in_place(own) for name, own in TRANSLATIONS.items()}
+TRANSLATIONS |= {f"{name}_": _in_place(function) for name, function in TRANSLATIONS.items()}
 
 
 class Translating(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = operator_name(func), kwargs or {}
-        # In a captured program, these two have other arguments than the functions of their names.
-        differs = isinstance(func, torch._ops.OpOverload) and name in ("stft", "embedding_bag")
-        translation = None if differs else TRANSLATIONS.get(name)
-        found = translation(*args, **kwargs) if translation else NotImplemented
-        return func(*args, **kwargs) if found is NotImplemented else found
+        translation = TRANSLATIONS.get(name)
+        # In a captured program, these two take other arguments than the functions of their names.
+        if isinstance(func, torch._ops.OpOverload) and name in ("stft", "embedding_bag"):
+            translation = None
+        result = translation(*args, **kwargs) if translation else NotImplemented
+        return func(*args, **kwargs) if result is NotImplemented else result

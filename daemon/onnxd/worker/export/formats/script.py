@@ -12,13 +12,14 @@ def train(request: Train) -> Trained:
     script = Script(request.drop.source, request.code, Path(WORK, "script").absolute())
     output, scratch = Path(WORK, "trained").absolute(), Path(WORK, "scratch").absolute()
     for folder in (output, scratch):
-        shutil.rmtree(folder, ignore_errors=True)  # From an attempt that was interrupted.
+        shutil.rmtree(folder, ignore_errors=True)  # An interrupted attempt may have left it.
         folder.mkdir(parents=True)
     returned = script.call("train_and_export", str(output), str(scratch))
-    places = (output, script.folder) if isinstance(returned, str | os.PathLike) else ()
-    for path in ((place / returned).resolve() for place in places):
-        if path.is_file() and path.is_relative_to(Path.cwd()):
-            return Trained(str(path.relative_to(Path.cwd())))
+    if isinstance(returned, str | os.PathLike):
+        for folder in (output, script.folder):
+            path = (folder / returned).resolve()
+            if path.is_file() and path.is_relative_to(Path.cwd()):
+                return Trained(str(path.relative_to(Path.cwd())))
     raise StageError(
         "script",
         f"train_and_export() in {script.name} returned {returned!r:.200}, which is no file in "

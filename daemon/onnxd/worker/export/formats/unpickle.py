@@ -18,8 +18,9 @@ import torch
 
 
 class Inert(dict[Any, Any]):
-    """Accepts whatever a pickle does to an object. Its attributes become its items."""
+    """Stands in for any pickled object, and stores that object's attributes as items."""
 
+    # The module and the name of the class that the pickle asked for.
     origin = ("", "")
 
     def __init__(self, *_: Any, **__: Any) -> None:
@@ -41,19 +42,25 @@ class Inert(dict[Any, Any]):
     append = add = extend
 
 
-def _tensor(storage: Any, offset: int, size: Any, stride: Any, *rest: Any) -> torch.Tensor:
+def _rebuild_tensor(storage: Any, offset: int, size: Any, stride: Any, *rest: Any) -> torch.Tensor:
     dtype = next((item for item in rest if isinstance(item, torch.dtype)), storage.dtype)
     return torch.empty(0, dtype=dtype).set_(storage._untyped_storage, offset, size, stride)
 
 
-_REBUILT: dict[tuple[str, str], Callable[..., Any]] = {
-    **{("torch._utils", f"_rebuild_tensor{version}"): _tensor for version in ("", "_v2", "_v3")},
+def _rebuild_subclass(rebuild: Any, _subclass: Any, arguments: Any, _state: Any) -> Any:
+    """An instance of a tensor's subclass becomes a plain tensor."""
+    return rebuild(*arguments)
+
+
+_REBUILDERS: dict[tuple[str, str], Callable[..., Any]] = {
+    **{
+        ("torch._utils", f"_rebuild_tensor{version}"): _rebuild_tensor
+        for version in ("", "_v2", "_v3")
+    },
     ("torch._utils", "_rebuild_parameter"): lambda data, *_: data,
     ("torch._utils", "_rebuild_parameter_with_state"): lambda data, *_: data,
     ("torch._utils", "_rebuild_device_tensor_from_cpu_tensor"): lambda data, *_: data,
-    ("torch._tensor", "_rebuild_from_type_v2"): lambda rebuild, _, arguments, __: rebuild(
-        *arguments
-    ),
+    ("torch._tensor", "_rebuild_from_type_v2"): _rebuild_subclass,
     ("torch", "Size"): tuple,
     ("collections", "OrderedDict"): OrderedDict,
 }
@@ -63,21 +70,21 @@ def _load(path: Path, unpickler: type[pickle.Unpickler]) -> Any:
     module = types.SimpleNamespace(
         __name__="pickle",
         Unpickler=unpickler,
-        load=lambda file, **how: unpickler(file, **how).load(),
+        load=lambda file, **options: unpickler(file, **options).load(),
     )
-    mapped = zipfile.is_zipfile(path)
-    return torch.load(path, "cpu", pickle_module=module, weights_only=False, mmap=mapped)
+    can_mmap = zipfile.is_zipfile(path)
+    return torch.load(path, "cpu", pickle_module=module, weights_only=False, mmap=can_mmap)
 
 
 class _InertUnpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
-        if rebuild := _REBUILT.get((module, name)):
-            # A wrapper each time, so that the pickle cannot alter the function that we keep.
+        if rebuild := _REBUILDERS.get((module, name)):
+            # Return a new wrapper, so that the pickle cannot alter the shared function.
             return lambda *arguments: rebuild(*arguments)
         if module == "torch" and isinstance(dtype := vars(torch).get(name), torch.dtype):
             return dtype
         if (module, name) == ("torch.storage", "UntypedStorage"):
-            return types.SimpleNamespace(dtype=torch.uint8)  # All that torch.load asks of it.
+            return types.SimpleNamespace(dtype=torch.uint8)  # torch.load reads only its dtype.
         return type("Inert", (Inert,), {"origin": (module, name)})
 
 

@@ -13,9 +13,10 @@ from onnxd.worker.export.formats.torch_source import TorchSource
 from onnxd.worker.reference.source import ultralytics_images
 
 
-def require_package(name: str, is_current: bool) -> None:
+def require_package(name: str, is_ultralytics: bool) -> None:
+    """A YOLO checkpoint that is not from the ultralytics package is from YOLOv5."""
     os.environ |= {"YOLO_OFFLINE": "true", "YOLO_AUTOINSTALL": "false"}
-    if not is_current:
+    if not is_ultralytics:
         hint = f"Run `python export.py --weights {name} --include onnx` there, and drop that file."
         raise StageError("no-definition", f"{name} needs the code of the YOLOv5 repository.", hint)
     if not importlib.util.find_spec("ultralytics"):
@@ -28,26 +29,26 @@ def require_package(name: str, is_current: bool) -> None:
 
 
 class _Predictions(torch.nn.Module):
-    """Without the feature maps that only its loss reads, and named as its own export does."""
+    """The model's outputs, named as Ultralytics exports them, without the loss's feature maps."""
 
     def __init__(self, model: Any) -> None:
         super().__init__()
         self.model = model
 
     def forward(self, images: torch.Tensor) -> dict[str, torch.Tensor]:
-        found = self.model(images)
-        kept = found[0] if isinstance(found, tuple | list) else found
-        return {f"output{place}": own for place, (_, own) in enumerate(flatten(kept))}
+        results = self.model(images)
+        predictions = results[0] if isinstance(results, tuple | list) else results
+        return {f"output{index}": tensor for index, (_, tensor) in enumerate(flatten(predictions))}
 
 
-def open_model(request: Export, name: str, model: Any, trained: Any) -> TorchSource:
-    size = (trained or {}).get("imgsz", 640)
+def open_model(request: Export, name: str, model: Any, train_args: Any) -> TorchSource:
+    size = (train_args or {}).get("imgsz", 640)
     height, width = (size, size) if isinstance(size, int) else (size[0], size[-1])
     example = Example({"images": torch.rand(1, model.yaml.get("channels", 3), height, width)}, 1)
     source = TorchSource("ultralytics", name, request, _Predictions(model), example)
     hints = source.hints
-    hints.task = type(model).__name__.removesuffix("Model").lower()
-    hints.task = {"detection": "detect", "classification": "classify"}.get(hints.task, hints.task)
+    kind = type(model).__name__.removesuffix("Model").lower()
+    hints.task = {"detection": "detect", "classification": "classify"}.get(kind, kind)
     hints.label_names = [str(model.names[key]) for key in sorted(model.names)]
     hints.image_defaults = ultralytics_images(hints.task, height, width)
     source.notes.append("The feature maps that it returns for training were left out.")
