@@ -118,15 +118,17 @@ def test_a_decoders_steps_replay_one_graph(placed):
     import onnx_ir
     import transformers
 
-    from onnxd.worker.export.formats.language_model import LanguageModel
-    from onnxd.worker.graph.weights import save_together
+    from onnxd.worker.export.generation.language_model import LanguageModel
+    from onnxd.worker.graph.weights import save_together, widened
 
     sizes = {"hidden_size": 128, "intermediate_size": 64, "num_attention_heads": 2}
     config = transformers.LlamaConfig(vocab_size=50, num_hidden_layers=1, **sizes)
     Path("work").mkdir(exist_ok=True)
-    ways = LanguageModel(transformers.LlamaForCausalLM(config)).graphs()
+    source = LanguageModel(transformers.LlamaForCausalLM(config), "generate")
+    source.write_graphs(Path("draft"), is_plain=False)
+    decoder = widened(onnx_ir.load(Path("draft", DECODER)))
     unused = onnx_ir.from_proto(parse("(float[n] x) => (float[n] y) { y = Abs(x) }"))
-    save_together(next(ways)() | {MAIN: unused}, Path())
+    save_together({DECODER: decoder, MAIN: unused}, Path())
     found = placed({"prompt": IDS[:1], "answer": IDS[:1]}, "fp16", graphs=(DECODER, MAIN))
     on_host, captures, replays = found
     assert {*on_host} <= {"Gather", "Cast"} and captures == 1 and replays >= 7

@@ -157,7 +157,7 @@ def test_an_architecture_stands_in_for_a_definition(done):
 
 
 def test_bare_weights_fail_with_the_architecture_that_fits(done, monkeypatch):
-    from onnxd.worker.export.formats import architectures, checkpoint
+    from onnxd.worker.export.sources import architectures, checkpoint
 
     monkeypatch.delitem(architectures._LIBRARIES, "timm")  # Its thousand models take 20 seconds.
     request = types.SimpleNamespace(drop=Drop("bare", "bare.pt", "file"), weights=None)

@@ -18,6 +18,8 @@ class Task:
     method: str = ""
     # Toward min_samples, a sample that holds many answers counts as this many.
     sample_weight: int = 1
+    # The class under worker/export/ that exports its graphs, if the forward pass is not enough.
+    entry_point: str = ""
 
     def samples_needed(self, min_samples: int) -> int:
         return math.ceil(min_samples / self.sample_weight)
@@ -28,7 +30,15 @@ def _served(name: str, metrics: str, method: str = "predict", *needs: str) -> Ta
 
 
 def _decoded(name: str, *metrics: str) -> Task:
-    return Task(name, metrics, (DECODER, ENCODER, MAIN), ("cache", "decoding", name), name, 10)
+    return Task(
+        name,
+        metrics,
+        (DECODER, ENCODER, MAIN),
+        ("cache", "decoding", name),
+        name,
+        10,
+        "generation.steps:Stepwise",
+    )
 
 
 # A model has the first task that recognizes it, and the last recognizes any. The last one's metrics

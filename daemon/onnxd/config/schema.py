@@ -92,7 +92,16 @@ class Accuracy(create_model("Bounds", __base__=Table, **_BOUNDS)):  # type: igno
     """With a key for each metric that has a bound."""
 
     min_samples: Count = 100
-    measure: Literal["auto", "agreement", "cosine"] = "auto"
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_measure(cls, given: Any) -> Any:
+        if isinstance(given, dict) and "measure" in given:
+            raise ValueError(
+                '`measure` is gone, so delete it. For "agreement", set task = "classify" or '
+                'another task that picks classes; for "cosine", set task = "embed"'
+            )
+        return given
 
     def gate(self) -> messages.Gate:
         bounds: dict[str, float] = {}
@@ -101,7 +110,7 @@ class Accuracy(create_model("Bounds", __base__=Table, **_BOUNDS)):  # type: igno
                 bounds[name] = getattr(self, metric.key) or metric.bound(bounds)
             elif metric.bound is not None:
                 bounds[name] = getattr(self, metric.key)
-        return messages.Gate(self.min_samples, self.measure, bounds)
+        return messages.Gate(self.min_samples, bounds)
 
 
 class Tolerance(Table):

@@ -68,6 +68,8 @@ def write_support_files(stages: Stages, exported: Exported, bundles: Sequence[Bu
     for asset in filter(partial(_is_published, root / SNAPSHOT), stages.job.drop.assets):
         (target := folder / asset_name(asset)).parent.mkdir(exist_ok=True)
         shutil.copyfile(root / SNAPSHOT / asset, target)
+    if config := exported.new_model_config:
+        (folder / MODEL_CONFIG).write_text(json.dumps(config, indent=2) + "\n")
     for library in map(Path, exported.libraries):
         (folder / "lib").mkdir(exist_ok=True)
         shutil.copyfile(root / library, folder / "lib" / library.name)

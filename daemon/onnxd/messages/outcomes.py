@@ -82,6 +82,8 @@ class Exported(ExportFacts):
     row_size: int = 0
     # Whether its config.json describes the model, so that Hugging Face's tools could load it.
     has_model_config: bool = False
+    # To publish in place of the drop's config.json, which for an adapter is the base's.
+    new_model_config: dict[str, Any] | None = None
     # The judging batches, as the numbers of their samples. `compare` scores the same ones.
     judged_rows: tuple[tuple[int, ...], ...] = ()
 

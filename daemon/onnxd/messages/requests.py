@@ -26,7 +26,6 @@ class Gate:
     """`bounds` are by metric. One without a bound is measured, and decides nothing."""
 
     min_samples: int = 0
-    measure: Literal["auto", "agreement", "cosine"] = "auto"
     bounds: dict[str, float] = field(default_factory=dict)
 
 

@@ -234,7 +234,7 @@ class Queue:
 
     def record_export(self, job_id: int, exported: Exported, architecture: str) -> None:
         export = asdict(exported)
-        del export["sample_hints"]
+        del export["sample_hints"], export["new_model_config"]
         self._update(
             job_id,
             judged_rows=export.pop("judged_rows"),

@@ -115,6 +115,7 @@ def _file(config: Config, path: Path, shown: Path) -> Subject:
 def _version(config: Config, folder: Path) -> Subject:
     try:
         manifest = manifests.read_manifest(folder)
+        manifest.options["accuracy"].pop("measure", None)  # Releases before 0.3.0 wrote it.
         options = Options.model_validate(manifest.options)
     except ValueError as error:
         raise LookupError(f"{folder} is not a whole version: {error}") from error

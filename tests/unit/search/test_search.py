@@ -155,9 +155,7 @@ def test_int8_does_not_saturate(tmp_path):
         "(float[n, 256] x) => (float[n, 16] totals) { g = Sigmoid(x)  totals = MatMul(g, w) }",
         w=np.random.default_rng(0).uniform(0.5, 1, (256, 16)).astype("f"),
     )
-    job = Job(
-        tmp_path, model, {"x": normal(130, 256) + 3}, {"int8": 2}, accuracy={"measure": "cosine"}
-    )
+    job = Job(tmp_path, model, {"x": normal(130, 256) + 3}, {"int8": 2}, task="embed")
     assert job.optimize()["int8"].status == "published"
     published = runtime.load("cpu", folder=job.folder / m.VERSION)
     for x in (normal(1, 256) + 5, normal(8, 256)):

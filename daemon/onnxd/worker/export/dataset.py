@@ -10,13 +10,13 @@ from onnxd.worker import sessions, tasks
 from onnxd.worker.errors import explained
 from onnxd.worker.evaluate.adapter import Rebatched
 from onnxd.worker.export import outputs
-from onnxd.worker.export.formats import sniff
+from onnxd.worker.export.sources import sniff
 from onnxd.worker.graph.facts import GraphFacts
 from onnxd.worker.inputs.dimensions import Dimensions
 from onnxd.worker.inputs.fill import Filler
 from onnxd.worker.inputs.search import InputSearch
 from onnxd.worker.reference.probes import Probe, Reference, Run
-from onnxd.worker.samples import split
+from onnxd.worker.samples import readers, split
 from onnxd.worker.samples.batches import Batch, Samples, write_batch
 from onnxd.worker.samples.context import Context, gather_assets
 from onnxd.worker.tasks.base import Clues
@@ -34,17 +34,15 @@ def prepare_dataset(request: PrepareDataset) -> Dataset:
         model = sessions.open_model(path, request.model.session)
         facts = GraphFacts(onnx.load(path, format="protobuf", load_external_data=False))
     hints, run = request.hints, Rebatched(model).run
-    clues = Clues(
-        request.gate.measure, hints.classifier, facts, request.task, label_names=hints.label_names
-    )
+    clues = Clues(hints.classifier, facts, request.task, label_names=hints.label_names)
     if request.samples and facts.inputs:
         context = outputs.sample_context(request.samples, clues, hints)
         context.inputs = _with_any_batch(facts.inputs)
         if request.judged_rows:
             context.max_rows = split.max_rows(request.gate.min_samples)
+        samples = readers.read_samples(context, request.preprocess)
+        clues.learn_from(samples)
         task = tasks.load(tasks.recognize(clues).name)
-        samples = task.read_samples(context, request.preprocess)
-        clues.labels, clues.has_samples = samples.labels, True
         samples = task.arrange(samples) if request.judged_rows else replace(samples, groups=None)
         timed, notes = _write_samples(request, samples, context), context.notes
         if clues.label_kind != "i" and not notes:
@@ -61,7 +59,7 @@ def prepare_dataset(request: PrepareDataset) -> Dataset:
         reads_samples=True,
     ):
         probes = [Probe(timed, run(timed))]
-    Reference(probes, outputs.learn_rules(clues, probes, run)).save()
+    Reference(probes, outputs.learn_rules(tasks.recognize(clues).name, clues, probes, run)).save()
     return Dataset(tuple(notes))
 
 

@@ -29,16 +29,17 @@ def weigh(probes: list[Probe], rules: Rules, run: Run) -> tuple[Evidence, str | 
         name: [leaf for probe in probes for leaf in leaves(probe.expected[name])] for name in names
     }
     every_array = [array for name in names for array in arrays[name]]
+    has_samples = any(probe.real for probe in probes)
     if empty := [name for name in names if not any(array.size for array in arrays[name])]:
         reason = f'Output "{empty[0]}" was empty on every input'
     elif not any(array.dtype.kind in "OU" or array.astype(bool).any() for array in every_array):
         reason = "The outputs were zero on every input"
     elif _is_constant(probes, names, rules):
         reason = "The outputs were the same on every input"
-    elif count := _samples_with_one_answer(rules, run):
+    elif has_samples and (count := _samples_with_one_answer(rules, run)):
         reason = f"It gives the same answer on all {count} judging samples"
     else:
-        return ("real" if any(probe.real for probe in probes) else "synthetic"), None
+        return ("real" if has_samples else "synthetic"), None
     return "none", f"{reason}, which proves nothing. {_ADVICE}"
 
 

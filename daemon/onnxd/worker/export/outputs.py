@@ -38,11 +38,11 @@ def random_outputs(facts: GraphFacts, probes: list[Probe], run: Run) -> list[str
     return sorted(found)
 
 
-def learn_rules(clues: Clues, probes: list[Probe], run: Run) -> Rules:
+def learn_rules(task_name: str, clues: Clues, probes: list[Probe], run: Run) -> Rules:
     facts = clues.graph
     assert facts
     clues.examples = [probe.expected for probe in probes if probe.real] or [probes[0].expected]
-    rules = Rules(tasks.recognize(clues).name, random_outputs(facts, probes, run))
+    rules = Rules(task_name, random_outputs(facts, probes, run))
     task = tasks.load(rules.task)
     rules.kinds = {port.name: task.readings(clues, port) for port in facts.outputs}
     rules.settings = task.settings(clues)

@@ -1,4 +1,4 @@
-"""Choose the inputs on which an export is verified: made-up ones, and the first real samples."""
+"""Choose the inputs on which a forward pass is verified: made-up ones, and the first samples."""
 
 import contextlib
 import functools
@@ -11,40 +11,49 @@ from dataclasses import replace
 import numpy as np
 
 from onnxd.messages import Export, SampleHints, StageError, sample_name
-from onnxd.worker import tasks
 from onnxd.worker.errors import explained
 from onnxd.worker.export import outputs
+from onnxd.worker.export.source import Source
 from onnxd.worker.graph.facts import GraphFacts
 from onnxd.worker.inputs.dimensions import Dimensions
 from onnxd.worker.inputs.fill import Filler
 from onnxd.worker.inputs.search import InputSearch, feed_shapes
 from onnxd.worker.reference.probes import Probe
-from onnxd.worker.reference.source import Source
-from onnxd.worker.samples import split
-from onnxd.worker.samples.batches import Batch, Samples, read_batches
+from onnxd.worker.samples import readers, split
+from onnxd.worker.samples.batches import Samples, read_batches
 from onnxd.worker.samples.context import Context, npz_hint
-from onnxd.worker.tasks.base import Clues, Derive
+from onnxd.worker.tasks.base import BaseTask, Clues, Derive
 from onnxd.worker.values import Values, is_float, leaves, shape_label
 
-_USUAL_LARGEST, _MAX_BATCH_NUMBERS = 64, 1 << 26
+# The largest batch that is judged, unless [shapes] says otherwise.
+_MAX_BATCH_ROWS, _MAX_BATCH_NUMBERS = 64, 1 << 26
+_ASSUMED_DYNAMIC_SIZE = 256
+_EXAMPLE_ROWS = 3
 
 
-def first_clues(request: Export, source: Source, facts: GraphFacts | None = None) -> Clues:
-    hints, measure = source.hints, request.accuracy.measure
-    return Clues(measure, hints.classifier, facts, request.task, hints.task, hints.label_names)
+def _has_nan(outputs: Values) -> bool:
+    return any(is_float(array) and np.isnan(array).any() for array in leaves([*outputs.values()]))
 
 
 class Probing:
+    """Call `gather_clues`, from which the task is decided, and then `probes`."""
+
     def __init__(
-        self, request: Export, source: Source, facts: GraphFacts, derive: Derive | None
+        self, request: Export, source: Source, facts: GraphFacts, notes: list[str]
     ) -> None:
-        self.request, self.source, self.facts = request, source, facts
-        self.dimensions = Dimensions(facts, request.shapes, source.hints.sizes)
-        self.notes = [*source.notes, *source.export_notes]
-        self.splits = split.Splits()
-        self.clues, self._derive = first_clues(request, source, facts), derive
-        self.batching = split.Batching()
-        self.fixed_rows: int | None = None
+        self.request, self.source, self.facts, self._notes = request, source, facts, notes
+        hints = source.hints
+        self.dimensions = Dimensions(facts, request.shapes, hints.sizes)
+        self.clues = Clues(hints.classifier, facts, request.task, hints.task, hints.label_names)
+        self.splits, self.batching = split.Splits(), split.Batching()
+        self._derive: Derive | None = None
+        self._samples: Samples | None = None
+        # The only batch size that runs, of a graph that declares a dynamic one.
+        self._only_batch: int | None = None
+        self._context = replace(
+            self.context(), max_rows=split.max_rows(request.accuracy.min_samples)
+        )
+        self._context.notes = notes
 
     def run(self, feeds: Values, made_up: bool = False) -> Values:
         """The source's outputs, with those that the graph has gained."""
@@ -56,156 +65,188 @@ class Probing:
         known = SampleHints(hints.classifier, tuple(hints.label_names), hints.image_defaults)
         return outputs.sample_context(self.request.drop.samples or "it", self.clues, known)
 
-    def probes(self) -> list[Probe]:
-        hints, dimensions = self.source.hints, self.dimensions
-        samples = self._samples()
-        first = samples[0].feeds if samples else {}
-        filler = Filler(self.facts, first or hints.examples)
-        run = functools.partial(self.run, made_up=True)
-        self._search = search = InputSearch(dimensions, filler, run, hints.limits)
-        if not hints.examples and not samples:
-            search.learn_batch()
-        made = search.probes(dimensions.sizes_of(feed_shapes(first)))
-        if hints.task == "detect":  # One pixel is resized to a flat image, where every box ties.
-            made = [own for own in made if not own.shape.endswith("x1x1")]
-        if not made:
-            name, hint = self.source.name, npz_hint(self.facts.inputs)
-            if search.gave_nan and not samples:
-                message = f"{name} gives NaN on every made-up input, and NaN never passes."
-                raise StageError("nan", message, f"Check its weights for NaN. {hint}")
-            if self.request.shapes and not search.gave_nan:
-                message = f"{name} does not run at the shape in [shapes]: {search.problem}."
-                raise StageError("options", message, "Correct [shapes] in the options file.")
-            if not samples:
-                raise StageError(
-                    "no-inputs", f"No made-up inputs suit {name}: {search.problem}.", hint
-                )
-        sizes = [dimensions.sizes_of(feed_shapes(probe.feeds)) for probe in made]
-        for limit in ("min", "max") if made else ():
-            if not any(dimensions.pinned[limit].items() <= own.items() for own in sizes):
-                self.notes.append(f"The source does not run at the {limit} shape in [shapes].")
-        rows = {own[symbol] for own in sizes for symbol in dimensions.batches if symbol in own}
-        is_guess = not samples and not any(map(dimensions.is_named_batch, dimensions.batches))
-        if len(rows) == 1 and min(rows) > 1 and is_guess:  # Such as the channels of a lone image.
-            dimensions.set_batches(set())
-        elif len(rows) == 1:
-            self.fixed_rows = min(rows)
-            self.notes.append(
-                f"Only batch {min(rows)} runs, although the batch axis is declared dynamic."
-            )
-            samples = self._samples() if samples else samples
-        probes = made + [self.real_probe(batch) for batch in samples]
+    def gather_clues(self) -> Clues:
+        """Read the samples, and see what the source answers."""
+        clues = self.clues
+        if self.request.drop.samples and self.facts.inputs:
+            self._samples = readers.read_samples(self._context, self.request.preprocess)
+            clues.learn_from(self._samples)
+        self._made_up = self._make_up(next(self._example_batches(), {}))
+        real = [self.real_probe(feeds) for feeds in self._example_batches()]
+        clues.examples = [probe.expected for probe in real or self._made_up[:1]]
+        return clues
+
+    def add_outputs(self, facts: GraphFacts, derive: Derive) -> None:
+        self.facts = self.clues.graph = facts
+        self._derive = derive
+        for probe in self._made_up:
+            probe.expected |= derive(probe.feeds, probe.expected)
+
+    def probes(self, task: BaseTask) -> list[Probe]:
+        """Also split and write the samples. The first probe is the one to time."""
+        probes = list(self._made_up)
+        if self._samples:
+            self._split(task.arrange(self._samples))
+            batches = itertools.islice(read_batches("judge"), split.REAL_PROBES)
+            probes += [self.real_probe(batch.feeds) for batch in batches]
         # Time real data where it has the right shape: some models' work depends on their input.
-        opt = next((p for p in probes if p.real and p.shape == probes[0].shape), probes[0])
-        return [opt, *(probe for probe in probes if probe is not opt)]
+        timed = next((p for p in probes if p.real and p.shape == probes[0].shape), probes[0])
+        return [timed, *(probe for probe in probes if probe is not timed)]
 
     def awkward(self) -> Iterator[Probe]:
-        """More probes, for a graph that an exporter has made. Candidates are spared them."""
+        """More probes, for a graph that an exporter has made."""
         if not (examples := self.source.hints.examples):
             return
         if self._search.opt.sizes or not self.dimensions.defaults:
             yield from self._search.awkward(self.source.hints.edges)
         feeds = {port.name: examples[port.name] for port in self.facts.inputs}
-        expected = self.run(feeds)
-        if not any(is_float(own) and np.isnan(own).any() for own in expected.values()):
+        if not _has_nan(expected := self.run(feeds)):
             yield Probe(feeds, expected, about="on its example")
 
-    def _samples(self) -> list[Batch]:
-        """Split and write the samples, and return the first few batches."""
-        request, clues = self.request, self.clues
-        if not request.drop.samples or not self.facts.inputs:
-            return []
-        context = replace(self.context(), max_rows=split.max_rows(request.accuracy.min_samples))
-        samples = tasks.load(tasks.recognize(clues).name).read_samples(context, request.preprocess)
-        clues.labels, clues.has_samples = samples.labels, True
-        clues.grouped = samples.is_grouped
-        samples = tasks.load(tasks.recognize(clues).name).arrange(samples)
-        self.batching, left_out = self._batching(samples), self._unanswered(samples, context)
-        rare = split.rare_rows(self._answers(samples, context))
-        self.splits = split.write_splits(
-            samples, context, self.batching, request.accuracy.min_samples, rare, left_out
-        )
-        self.notes += [note for note in context.notes if note not in self.notes]
-        return list(itertools.islice(read_batches("judge"), split.REAL_PROBES))
+    def real_probe(self, feeds: Values) -> Probe:
+        name = sample_name(self.request.drop.samples or "")
+        problem = f"The model does not run on {name} at shape {shape_label(feeds)}"
+        with explained("samples", problem, npz_hint(self.facts.inputs), reads_samples=True):
+            expected = self.run(feeds)
+        if _has_nan(expected):
+            message = f"The source itself gives NaN on {name}, and NaN never passes."
+            raise StageError("nan", message, "Check the weights and the samples for NaN.")
+        return Probe(feeds, expected, real=True)
 
     def max_batch(self) -> int | None:
         pinned = self.dimensions.pinned
-        ranged = (own for own in self.dimensions.batches if own in pinned["max"])
+        symbols = (symbol for symbol in self.dimensions.batches if symbol in pinned["max"])
         # A lone shape is the one to time, and no limit.
-        return min(
-            (pinned["max"][s] for s in ranged if pinned["max"][s] > pinned["min"][s]), default=None
-        )
+        ranged = (symbol for symbol in symbols if pinned["max"][symbol] > pinned["min"][symbol])
+        return min((pinned["max"][symbol] for symbol in ranged), default=None)
 
     def fixed_batch(self) -> int | None:
         leading = (self.facts.inputs[0].shape or ("?",))[0] if self.facts.inputs else None
-        return self.fixed_rows or (leading if isinstance(leading, int) else None)
+        return self._only_batch or (leading if isinstance(leading, int) else None)
+
+    def _example_batches(self) -> Iterator[Values]:
+        """A few small batches from all over the samples, without a missing value if possible."""
+        if not (samples := self._samples) or not samples.identities:
+            return
+        every = range(len(samples.identities))
+        rows = np.random.default_rng(0).permutation(sorted({*every} - {*samples.with_nan}) or every)
+        size = 1
+        if not samples.one_at_a_time:
+            size = self.fixed_batch() or min(_EXAMPLE_ROWS, self.max_batch() or _EXAMPLE_ROWS)
+        for batch in np.resize(rows, (split.REAL_PROBES, size)).tolist():
+            yield split.fit(samples.feeds(batch), self._context)
+
+    def _make_up(self, sample: Values) -> list[Probe]:
+        hints, dimensions = self.source.hints, self.dimensions
+        filler = Filler(self.facts, sample or hints.examples)
+        run = functools.partial(self.run, made_up=True)
+        self._search = search = InputSearch(dimensions, filler, run, hints.limits)
+        if not hints.examples and not sample:
+            search.learn_batch()
+        probes = search.probes(dimensions.sizes_of(feed_shapes(sample)))
+        if hints.task == "detect":  # One pixel is resized to a flat image, where every box ties.
+            probes = [probe for probe in probes if not probe.shape.endswith("x1x1")]
+        if probes:
+            self._learn_sizes(probes)
+        elif error := self._lack_of_inputs():
+            raise error
+        return probes
+
+    def _lack_of_inputs(self) -> StageError | None:
+        """Why no made-up input runs, unless the samples can stand in for them."""
+        name, search, hint = self.source.name, self._search, npz_hint(self.facts.inputs)
+        if self.request.shapes and not search.gave_nan:
+            message = f"{name} does not run at the shape in [shapes]: {search.problem}."
+            return StageError("options", message, "Correct [shapes] in the options file.")
+        if self._samples:
+            return None
+        if search.gave_nan:
+            message = f"{name} gives NaN on every made-up input, and NaN never passes."
+            return StageError("nan", message, f"Check its weights for NaN. {hint}")
+        return StageError("no-inputs", f"No made-up inputs suit {name}: {search.problem}.", hint)
+
+    def _learn_sizes(self, probes: list[Probe]) -> None:
+        """From the sizes at which the source has run."""
+        dimensions = self.dimensions
+        runs = [dimensions.sizes_of(feed_shapes(probe.feeds)) for probe in probes]
+        for limit in ("min", "max"):
+            if not any(dimensions.pinned[limit].items() <= sizes.items() for sizes in runs):
+                self._notes.append(f"The source does not run at the {limit} shape in [shapes].")
+        batches = {sizes[name] for sizes in runs for name in dimensions.batches if name in sizes}
+        if len(batches) != 1:
+            return
+        (batch,) = batches
+        is_guess = not self._samples and not any(map(dimensions.is_named_batch, dimensions.batches))
+        if batch > 1 and is_guess:  # That axis is no batch: the channels of a lone image, say.
+            dimensions.set_batches(set())
+        else:
+            self._only_batch = batch
+            note = f"Only batch {batch} runs, although the batch axis is declared dynamic."
+            self._notes.append(note)
+
+    def _split(self, samples: Samples) -> None:
+        self.batching = self._batching(samples)
+        left_out, rare = self._unanswered(samples), split.rare_rows(self._answers(samples))
+        min_samples = self.request.accuracy.min_samples
+        self.splits = split.write_splits(
+            samples, self._context, self.batching, min_samples, rare, left_out
+        )
 
     def _batching(self, samples: Samples) -> split.Batching:
         if samples.one_at_a_time:
-            return split.Batching(self.fixed_rows, 1)
-        ports = (port.shape or () for port in (*self.facts.inputs, *self.facts.outputs))
-        sizes = [math.prod(d if isinstance(d, int) else 256 for d in own[1:]) for own in ports]
-        opt = (self.dimensions.pinned["opt"].get(own, 0) for own in self.dimensions.batches)
-        usual = max([min(_USUAL_LARGEST, _MAX_BATCH_NUMBERS // max(*sizes, 1)), 4, *opt])
+            return split.Batching(self._only_batch, 1)
+        row_sizes = [
+            math.prod(d if isinstance(d, int) else _ASSUMED_DYNAMIC_SIZE for d in port.shape[1:])
+            for port in (*self.facts.inputs, *self.facts.outputs)
+            if port.shape
+        ]
+        fitting = min(_MAX_BATCH_ROWS, _MAX_BATCH_NUMBERS // max([1, *row_sizes]))
+        timed = (self.dimensions.pinned["opt"].get(name, 0) for name in self.dimensions.batches)
+        largest = self.max_batch() or max(fitting, 4, *timed)
         # Behind a layer norm, int8 rows may share a scale, which then depends on the whole batch.
         norms = ("LayerNormalization", "RMSNormalization", "Sqrt")
-        wide = any(node.op_type.endswith(norms) for node in self.facts.producers.values())
-        largest = self.max_batch() or usual
-        return split.Batching(self.fixed_batch(), largest, wide and largest > 4)
+        has_norm = any(node.op_type.endswith(norms) for node in self.facts.producers.values())
+        return split.Batching(self.fixed_batch(), largest, wide=has_norm and largest > 4)
 
-    def _run_rows(self, samples: Samples, rows: list[int], context: Context) -> Values:
-        return self.source.run(split.fit(samples.feeds(rows), context))
+    def _run_rows(self, samples: Samples, rows: list[int]) -> Values:
+        return self.source.run(split.fit(samples.feeds(rows), self._context))
 
-    def _unanswered(self, samples: Samples, context: Context) -> set[int]:
-        """Rows with a missing value, if the source answers those with NaN."""
+    def _unanswered(self, samples: Samples) -> set[int]:
+        """The rows with a missing value, if the source answers those with NaN."""
         if not samples.with_nan or len(samples.with_nan) == len(samples.identities):
             return set()
         with contextlib.suppress(Exception):  # The probes will meet that error, and explain it.
             rows = [samples.with_nan[0]] * (self.batching.fixed or 1)
-            found = leaves(self._run_rows(samples, rows, context))
-            if not any(is_float(own) and np.isnan(own).any() for own in found):
+            if not _has_nan(self._run_rows(samples, rows)):
                 return set()
-        context.notes.append(f"{len(samples.with_nan)} samples hold NaN, and were left out.")
+        self._notes.append(f"{len(samples.with_nan)} samples hold NaN, and were left out.")
         return set(samples.with_nan)
 
-    def _answers(self, samples: Samples, context: Context) -> list[Hashable]:
-        """Each sample's label, or where some must be left out, the source's own answer."""
+    def _answers(self, samples: Samples) -> list[Hashable]:
+        """Each sample's class, by which the rare ones are found."""
         labels, count = samples.labels, len(samples.identities)
         if samples.groups:
             return []
-        if labels is not None and labels.dtype.kind in "ib":
-            rarest = (
-                labels if labels.ndim == 1 else np.where(labels, labels.sum(0), count).argmin(1)
-            )
-            return list(rarest.tolist())
-        answers: list[Hashable] = []
-        size, end = (
-            self.batching.fixed or self.batching.largest,
-            time.monotonic() + self.request.seconds,
-        )
-        with contextlib.suppress(Exception):
-            while (
-                context.classes
-                and split.MAX_SAMPLES < count > len(answers)
-                and time.monotonic() < end
-            ):
-                rows = np.minimum(np.arange(size) + len(answers), count - 1).tolist()
-                found = self._run_rows(samples, rows, context).values()
-                scores = next(own for own in found if is_float(own)).reshape(size, -1)
-                lone = np.digitize(scores[:, 0], (0, 0.5))
-                answers += (scores.argmax(1) if scores.shape[1] > 1 else lone).tolist()
-        return answers[:count]
+        if labels is None or labels.dtype.kind not in "ib":
+            # Only where some samples will be left out is it worth asking the source.
+            is_worthwhile = self._context.classes and count > split.MAX_SAMPLES
+            return self._predicted_classes(samples) if is_worthwhile else []
+        if labels.ndim > 1:  # Of several tags, the rarest counts.
+            labels = np.where(labels, labels.sum(0), count).argmin(1)
+        return list(labels.tolist())
 
-    def real_probe(self, batch: Batch) -> Probe:
-        name, shape = sample_name(self.request.drop.samples or ""), shape_label(batch.feeds)
-        with explained(
-            "samples",
-            f"The model does not run on {name} at shape {shape}",
-            npz_hint(self.facts.inputs),
-            reads_samples=True,
-        ):
-            expected = self.run(batch.feeds)
-        if any(is_float(a) and np.isnan(a).any() for a in leaves(list(expected.values()))):
-            message = f"The source itself gives NaN on {name}, and NaN never passes."
-            raise StageError("nan", message, "Check the weights and the samples for NaN.")
-        return Probe(batch.feeds, expected, real=True)
+    def _predicted_classes(self, samples: Samples) -> list[Hashable]:
+        """Of as many samples as time allows."""
+        classes: list[Hashable] = []
+        count, size = len(samples.identities), self.batching.fixed or self.batching.largest
+        end = time.monotonic() + self.request.seconds
+        with contextlib.suppress(Exception):  # The probes will meet that error, and explain it.
+            while len(classes) < count and time.monotonic() < end:
+                rows = np.minimum(np.arange(size) + len(classes), count - 1).tolist()
+                found = self._run_rows(samples, rows).values()
+                scores = next(output for output in found if is_float(output)).reshape(size, -1)
+                if scores.shape[1] > 1:
+                    classes += scores.argmax(1).tolist()
+                else:  # Its threshold is 0 if it is a logit, and 0.5 if it is a probability.
+                    classes += np.digitize(scores[:, 0], (0, 0.5)).tolist()
+        return classes[:count]

@@ -21,7 +21,7 @@ import onnx
 from onnxd.messages import IN_SANDBOX
 from onnxd.worker.process.handlers import handle
 
-_WORKER_MODULES = ("verify.prove", "providers.probe", "export.portable", "export.formats.onnx_file")
+_WORKER_MODULES = ("verify.prove", "providers.probe", "export.portable", "export.sources.onnx_file")
 _EXPORTER_MODULES = (
     *("torch._dynamo", "torch.onnx._internal.exporter._compat"),
     "onnxscript.function_libs.torch_lib.ops",

@@ -12,7 +12,7 @@ from onnxd.worker.errors import blames_disk
 # Named, not imported: a provider's own environment cannot import the graph tools.
 HANDLERS: dict[type, str] = {
     messages.CheckProvider: "providers.probe:check_provider",
-    messages.Train: "export.formats.script:train",
+    messages.Train: "export.sources.script:train",
     messages.Export: "export.portable:export",
     messages.PrepareDataset: "export.dataset:prepare_dataset",
     messages.Build: "recipes:build",

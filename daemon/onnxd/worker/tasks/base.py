@@ -3,17 +3,15 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
-from onnxd.messages import Measurement, Port, Preprocess
+import onnx
+
+from onnxd.messages import Measurement, Port
 from onnxd.runtime.session import Model
 from onnxd.worker.reference.probes import Run
-from onnxd.worker.reference.source import Source, Strategy
 from onnxd.worker.reference.tolerance import Rules
-from onnxd.worker.samples import readers
 from onnxd.worker.samples.batches import Batch, Samples
-from onnxd.worker.samples.context import Context
 from onnxd.worker.tasks.answers import Answer, read_output
 from onnxd.worker.tasks.clues import VECTORS
 from onnxd.worker.tasks.clues import Clues as Clues
@@ -36,19 +34,12 @@ class BaseTask(ABC):
     def recognize(self, clues: Clues) -> str | None:
         """The grounds on which a model with such outputs has this task, if it has."""
 
-    def exporters(self, source: Source) -> Iterator[Strategy]:
-        """Each writes the main graph to a path, and any others beside it."""
-        return source.strategies()
-
-    def extend(self, clues: Clues, graph: Path, notes: list[str]) -> Derive | None:
+    def extend(self, clues: Clues, graph: onnx.ModelProto, notes: list[str]) -> Derive | None:
         """Add outputs to the exported graph, and return how to get them from the source's."""
         return None
 
-    def read_samples(self, context: Context, preprocess: Preprocess) -> Samples:
-        return readers.read_samples(context, preprocess)
-
     def arrange(self, samples: Samples) -> Samples:
-        """Once the samples have had their say in the choice of task. Only some use `groups`."""
+        """The samples as this task judges them. Only some tasks use their `groups`."""
         return replace(samples, groups=None)
 
     def drive(self, model: Model) -> Run:
@@ -67,7 +58,7 @@ class BaseTask(ABC):
         return ()
 
     def readings(self, clues: Clues, port: Port) -> list[str]:
-        if not self.needs or clues.measure != "auto":
+        if not self.needs:
             return clues.readings(port)
         if port in self.outputs(clues):
             return list(self.reads)

@@ -11,8 +11,6 @@ class Task(BaseTask):
         return [port] if (port := clues.first(1, 2)) else []
 
     def recognize(self, clues: Clues) -> str | None:
-        if clues.measure == "agreement":
-            return 'its options have measure = "agreement"'
         if clues.head.endswith("Classification") and not clues.is_lone(clues.outputs[0]):
             return f"it is a {clues.head}"
         if clues.label_kind == "i":
@@ -24,7 +22,7 @@ class Task(BaseTask):
         )
 
     def readings(self, clues: Clues, port: Port) -> list[str]:
-        if port is not clues.outputs[0] or clues.measure != "auto":
+        if port is not clues.outputs[0]:
             return super().readings(clues, port)
         # Whoever has one score may set its threshold anywhere. Sigmoids may each be read alone.
         is_sigmoid = clues.last_operator(port) == "Sigmoid"

@@ -7,6 +7,7 @@ from typing import Any
 
 from onnxd.messages import Port
 from onnxd.worker.graph.facts import GraphFacts
+from onnxd.worker.samples.batches import Samples
 from onnxd.worker.samples.context import model_config
 from onnxd.worker.samples.labels import class_names
 from onnxd.worker.values import Array, Values, leaves
@@ -18,10 +19,7 @@ _PICKS_TOKENS = re.compile(r"LMHead|CausalLM|MaskedLM|ConditionalGeneration|CTC|
 
 @dataclass
 class Clues:
-    """Before the export there is no `graph`; the last four come with the samples and probes."""
-
-    measure: str = "auto"
-    # Whether its format says so.
+    # Whether its format or its class says that it is one.
     classifier: bool = False
     graph: GraphFacts | None = None
     # The `task` option, and the task that the ONNX metadata names.
@@ -29,10 +27,15 @@ class Clues:
     stated: str = ""
     label_names: Sequence[str] = ()
     config: dict[str, Any] = field(default_factory=model_config)
+    # Of its samples: their labels, and whether they are queries with their passages.
     labels: Array | None = None
     grouped: bool = False
     has_samples: bool = False
+    # The source's outputs on a few inputs.
     examples: list[Values] = field(default_factory=list)
+
+    def learn_from(self, samples: Samples) -> None:
+        self.labels, self.grouped, self.has_samples = samples.labels, samples.is_grouped, True
 
     @property
     def outputs(self) -> list[Port]:
@@ -82,8 +85,6 @@ class Clues:
 
     def readings(self, port: Port) -> list[str]:
         """Every way in which a user might read an output that no task explains."""
-        if self.measure != "auto":
-            return ["classes" if self.measure == "agreement" else "vectors"]
         if "Softmax" in self.last_operator(port):
             return ["classes"]
         if VECTORS.search(port.name):

@@ -1,7 +1,8 @@
 """One vector for each sample."""
 
-from pathlib import Path
 from typing import Any
+
+import onnx
 
 from onnxd.messages import Port
 from onnxd.worker.samples.context import has_tokenizer, model_config
@@ -26,7 +27,7 @@ class Task(BaseTask):
             return "its outputs are named as embeddings"
         return None
 
-    def extend(self, clues: Clues, graph: Path, notes: list[str]) -> Derive | None:
+    def extend(self, clues: Clues, graph: onnx.ModelProto, notes: list[str]) -> Derive | None:
         assert clues.graph
         tokens, masks = clues.first(3), clues.graph.mask_inputs()
         has_it = any(port.name == pooling.OUTPUT for port in clues.outputs)
@@ -42,8 +43,6 @@ class Task(BaseTask):
         return lambda feeds, own: {pooling.OUTPUT: steps(own[tokens.name], feeds[masks[0]])}
 
     def readings(self, clues: Clues, port: Port) -> list[str]:
-        if clues.measure != "auto":
-            return ["vectors"]
         if port.name == pooling.OUTPUT:
             return ["vectors", "embeddings"]
         if pooling.is_described() and self.outputs(clues)[0].name == pooling.OUTPUT:

@@ -1,6 +1,5 @@
 """The modules that follow a sentence-transformers encoder: as ONNX nodes, and in numpy to check."""
 
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -105,8 +104,7 @@ class Pooling:
                 pooled /= np.maximum(np.linalg.norm(pooled, axis=1, keepdims=True), 1e-12)
         return pooled[:, : self.width].astype(np.float32)
 
-    def append_to(self, path: Path, tokens: Port, mask: str) -> None:
-        model = onnx.load(path, load_external_data=False)
+    def append_to(self, model: onnx.ModelProto, tokens: Port, mask: str) -> None:
         graph, opset = model.graph, protos.default_opset(model)
 
         def add(kind: str, *inputs: Any, **attributes: Any) -> str:
@@ -159,4 +157,3 @@ class Pooling:
         graph.node[-1].output[0] = OUTPUT
         shape = [(tokens.shape or ("batch",))[0], width]
         graph.output.append(onnx.helper.make_tensor_value_info(OUTPUT, 1, shape))
-        onnx.save(model, path)

@@ -27,7 +27,7 @@ def calls():
 
 @pytest.mark.parametrize("seed", range(8))
 def test_translations_give_pytorchs_answers(seed):
-    from onnxd.worker.export.formats.operators import Translating
+    from onnxd.worker.export.torch.operators import Translating
 
     torch.manual_seed(seed)
     for call in calls():

@@ -35,8 +35,8 @@ CONSTANTS = {
 
 @pytest.fixture
 def export(job_folder):
-    from onnxd.worker.export.formats.examples import Example
-    from onnxd.worker.export.formats.torch_source import TorchSource
+    from onnxd.worker.export.torch.example import Example
+    from onnxd.worker.export.torch.torch_source import TorchSource
 
     Path(TEMPLATE).parent.mkdir()
     request = types.SimpleNamespace(drop=Drop("net", "net.pt", "file"), opset=None, shapes={})

@@ -24,7 +24,7 @@ def test_the_pixels_are_the_librarys(spec, settings):
     import timm
     from torchvision import models
 
-    from onnxd.worker.export.formats.architectures import build_architecture
+    from onnxd.worker.export.sources.architectures import build_architecture
 
     library, _, name = spec.partition(":")
     given = {"pretrained_cfg_overlay": settings} if settings else {}

@@ -6,6 +6,7 @@ import pytest
 from models import parse
 from onnxd.config import Accuracy
 from onnxd.outbox import phrases
+from onnxd.worker import tasks
 from onnxd.worker.evaluate.score import Score
 from onnxd.worker.export.outputs import learn_rules
 from onnxd.worker.graph.facts import GraphFacts
@@ -24,7 +25,7 @@ def judged(task, source, candidate, labels=None, groups=None, **known):
     feeds = {"x": np.zeros(first.shape[:2])}
     graph = GraphFacts(parse(f"(float[n] x) => ({', '.join(ports)}) {{}}"))
     clues = Clues(graph=graph, wanted=task, config={}, **known)
-    rules = learn_rules(clues, [Probe(feeds, source, real=True)], None)
+    rules = learn_rules(tasks.recognize(clues).name, clues, [Probe(feeds, source, real=True)], None)
     batch = Batch(feeds, labels, len(first), groups)
     return Score(rules, Accuracy().gate().bounds).over([(batch, source, candidate)])
 

@@ -52,8 +52,6 @@ def clues(outputs, body="", **known):
         ("float[n, 1, 5] detections", {"examples": [{"detections": BOXES}]}, "detect"),
         ("float[n, 1, 5] detections", {"examples": [{"detections": -BOXES}]}, "tensors"),
         ("float[n, 4, 8, 8] logits", head("SegformerForSemanticSegmentation"), "segment"),
-        ("float[n, 8] embedding", {"measure": "agreement"}, "classify"),
-        (LOGITS, {"measure": "cosine", "classifier": True}, "tensors"),
     ],
 )
 def test_the_task_follows_from_the_clues(outputs, known, task):

@@ -12,11 +12,11 @@ import torch
 
 from onnxd.messages import Export, StageError
 from onnxd.worker.errors import explained, listed, require_trust
-from onnxd.worker.export.formats import architectures, shown, sniff, unpickle, weights, yolo
-from onnxd.worker.export.formats.definition import TEMPLATE, Script
-from onnxd.worker.export.formats.examples import example_inputs
-from onnxd.worker.export.formats.torch_source import TorchSource
-from onnxd.worker.export.formats.unpickle import Inert
+from onnxd.worker.export.sources import architectures, shown, sniff, unpickle, weights, yolo
+from onnxd.worker.export.sources.definition import TEMPLATE, Script
+from onnxd.worker.export.sources.examples import example_inputs
+from onnxd.worker.export.sources.unpickle import Inert
+from onnxd.worker.export.torch.torch_source import TorchSource
 from onnxd.worker.samples.context import model_config
 
 HUB_WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")

@@ -10,8 +10,8 @@ import torch
 
 from onnxd.messages import StageError
 from onnxd.worker.errors import listed
-from onnxd.worker.export.formats.examples import Example
-from onnxd.worker.export.formats.flat import Flat
+from onnxd.worker.export.torch.example import Example
+from onnxd.worker.export.torch.flat import Flat
 from onnxd.worker.inputs.dimensions import BATCH
 from onnxd.worker.samples import images
 from onnxd.worker.samples.context import ASSETS, has_tokenizer

@@ -9,14 +9,15 @@ import torch
 
 from onnxd.messages import Export, StageError
 from onnxd.worker.errors import explained, require_trust
-from onnxd.worker.export.formats import shown
-from onnxd.worker.export.formats.axes import Axes
-from onnxd.worker.export.formats.definition import Script
-from onnxd.worker.export.formats.examples import example_inputs, named
-from onnxd.worker.export.formats.flat import flatten
-from onnxd.worker.export.formats.torch_source import TorchSource
+from onnxd.worker.export.source import Strategy
+from onnxd.worker.export.sources import shown
+from onnxd.worker.export.sources.definition import Script
+from onnxd.worker.export.sources.examples import example_inputs
+from onnxd.worker.export.torch.axes import Axes
+from onnxd.worker.export.torch.example import named
+from onnxd.worker.export.torch.flat import flatten
+from onnxd.worker.export.torch.torch_source import TorchSource
 from onnxd.worker.inputs.dimensions import BATCH
-from onnxd.worker.reference.source import Strategy
 
 _RESAVE_HINT = "Copy it again, or save it with a torch no newer than onnxd's."
 

@@ -9,15 +9,16 @@ import numpy as np
 import transformers
 
 from onnxd import runtime
-from onnxd.messages import MAIN, PORTABLE, TOKENIZER, VERSION, Session
+from onnxd.messages import PORTABLE, TOKENIZER, VERSION, Bundle, Session
 from onnxd.runtime.cache import IN_PLACE, PAST, encode_prompt
 from onnxd.runtime.transcribe import log_mel, spoken
 from onnxd.worker import sessions
 from onnxd.worker.errors import listed, reason_to_withhold
-from onnxd.worker.export.formats.language_model import LanguageModel
+from onnxd.worker.export.generation.language_model import LanguageModel
 from onnxd.worker.reference.probes import Reference
 from onnxd.worker.samples.context import ASSETS, has_tokenizer
 from onnxd.worker.samples.text import load_tokenizer
+from onnxd.worker.values import Values
 
 _TEXT = "Zoë O'Brien flew from São Paulo to 東京."
 _TURNS = ("user", "assistant", "user")
@@ -25,10 +26,16 @@ _AUDIO = ("sampling_rate", "n_samples", "n_fft", "hop_length", "feature_size")
 _CHECKED_TOKENS = 12
 
 
-def serve(source: LanguageModel, reference: Reference, notes: list[str]) -> Any:
-    """The portable model with its method, of which `reference` keeps a call for the final proof."""
+def open_method(bundle: Bundle, task: str) -> Any:
     settings = asdict(sessions.without_spinning(Session()))
-    model: Any = runtime.MODELS[source.task](Path(PORTABLE, MAIN), settings)
+    model = runtime.MODELS[task](bundle.main, settings)
+    model.root = Path(VERSION)
+    Path(PORTABLE).mkdir(parents=True, exist_ok=True)  # For its tokenizer.
+    return model
+
+
+def serve(source: LanguageModel, model: Any, reference: Reference, notes: list[str]) -> Values:
+    """Set up the method of `model`, and return its settings. `reference` gets a call to prove."""
     model.serving = {"method": source.task, "input": "ids", "rules": source.rules}
     model.serving |= {"context": source.context, "start": source.start}
 
@@ -60,7 +67,7 @@ def serve(source: LanguageModel, reference: Reference, notes: list[str]) -> Any:
         notes.append(
             f"Its {source.task}() does not apply these settings: {listed(source.ignored)}."
         )
-    return model
+    return dict(model.serving)
 
 
 def _add_text(model: Any) -> Any:

@@ -8,9 +8,9 @@ from torch.export import ExportedProgram
 from torch.onnx._internal.exporter import _capture_strategies, _flags
 
 from onnxd.files import digest
-from onnxd.worker.export.formats import branches, template
-from onnxd.worker.export.formats.axes import Axes
-from onnxd.worker.export.formats.flat import Flat
+from onnxd.worker.export.torch import branches, template
+from onnxd.worker.export.torch.axes import Axes
+from onnxd.worker.export.torch.flat import Flat
 
 
 @_flags.set_onnx_exporting_flag

@@ -1,8 +1,7 @@
 """A transformers model that generates: its reference answers, and its generation settings."""
 
-import functools
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +10,8 @@ import torch
 import transformers
 
 from onnxd.messages import WORK
-from onnxd.worker.export.formats import cached_graphs
+from onnxd.worker.export.generation import cached_graphs
+from onnxd.worker.graph import weights
 from onnxd.worker.tasks.generate import centred
 from onnxd.worker.values import Array, Values
 
@@ -31,17 +31,9 @@ _IGNORED_SETTINGS = {
 }
 
 
-def task_of(model: Any) -> str:
-    if not model.can_generate() or model.dtype != torch.float32:
-        return ""
-    if model.config.model_type == "whisper" and model.config.is_encoder_decoder:
-        return "transcribe"
-    return "generate" if model.main_input_name == "input_ids" else ""
-
-
 class LanguageModel:
-    def __init__(self, model: Any) -> None:
-        self.model, self.task = model, task_of(model)
+    def __init__(self, model: Any, task: str) -> None:
+        self.model, self.task = model, task
         self.config, self.generation = model.config.get_text_config(), model.generation_config
         self.has_encoder = bool(getattr(model.config, "is_encoder_decoder", False))
         self.context: int | None = (
@@ -92,18 +84,17 @@ class LanguageModel:
             if getattr(self.generation, name, None) not in (None, neutral)
         ]
 
-    def graphs(self) -> Iterator[Any]:
-        """Functions that build the cached graphs in different ways, the fastest graphs first."""
+    def write_graphs(self, folder: Path, is_plain: bool) -> tuple[str, ...]:
+        """Return their names. Plain ones have no fused attention, and are slower."""
         layers = self.model.modules()
         epsilons = {layer.eps for layer in layers if isinstance(layer, torch.nn.LayerNorm)}
         epsilon = epsilons.pop() if len(epsilons) == 1 else None
         # Save the model again: an adapter may have been merged, and mobius reads only safetensors.
-        with tempfile.TemporaryDirectory(dir=WORK) as folder:
-            self.model.save_pretrained(folder)
-            for is_plain in (False, True):
-                yield functools.partial(
-                    cached_graphs.build, Path(folder), is_plain, self.has_encoder, epsilon
-                )
+        with tempfile.TemporaryDirectory(dir=WORK) as saved:
+            self.model.save_pretrained(saved)
+            graphs = cached_graphs.build(Path(saved), is_plain, self.has_encoder, epsilon)
+            weights.save_together(graphs, folder)
+        return tuple(graphs)
 
     def run(self, feeds: Values) -> Values:
         """The logits before each token of the answer, in one pass with no cache."""

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 
 from onnxd.messages import Export, StageError
-from onnxd.worker.export.formats.examples import Example
-from onnxd.worker.export.formats.flat import flatten
-from onnxd.worker.export.formats.torch_source import TorchSource
-from onnxd.worker.reference.source import ultralytics_images
+from onnxd.worker.export.source import ultralytics_images
+from onnxd.worker.export.torch.example import Example
+from onnxd.worker.export.torch.flat import flatten
+from onnxd.worker.export.torch.torch_source import TorchSource
 
 
 def require_package(name: str, is_ultralytics: bool) -> None:

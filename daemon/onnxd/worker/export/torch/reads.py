@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import torch
 from torch.overrides import TorchFunctionMode
 
-from onnxd.worker.export.formats.flat import Flat, flatten
-from onnxd.worker.export.formats.operators import operator_name
+from onnxd.worker.export.torch.flat import Flat, flatten
+from onnxd.worker.export.torch.operators import operator_name
 
 _READS = {
     *("__bool__", "__int__", "__float__", "__index__", "__array__", "__contains__", "__len__"),

@@ -8,7 +8,7 @@ import onnx_ir as ir
 import torch
 
 from onnxd.messages import ShapeRange
-from onnxd.worker.export.formats.flat import Flat, varied
+from onnxd.worker.export.torch.flat import Flat, varied
 from onnxd.worker.inputs.batch_axis import rows_are_independent
 from onnxd.worker.inputs.dimensions import BATCH
 

@@ -15,8 +15,8 @@ import torch
 
 from onnxd.messages import CodePolicy, StageError
 from onnxd.worker.errors import explained, require_trust
-from onnxd.worker.export.formats import weights
-from onnxd.worker.export.formats.weights import State
+from onnxd.worker.export.sources import weights
+from onnxd.worker.export.sources.weights import State
 
 _MAX_SEARCH_SECONDS = 45
 # No architecture in either library is smaller.

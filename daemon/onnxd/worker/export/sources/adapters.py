@@ -7,10 +7,10 @@ from typing import Any
 
 from onnxd.messages import ADAPTER_CONFIG, SNAPSHOT, WORK, Export, StageError
 from onnxd.worker.errors import brief, explained, listed, require_trust
-from onnxd.worker.export.formats import shown
-from onnxd.worker.export.formats.checkpoint import read_checkpoint
-from onnxd.worker.export.formats.examples import Example
-from onnxd.worker.export.formats.flat import Flat
+from onnxd.worker.export.sources import shown
+from onnxd.worker.export.sources.checkpoint import read_checkpoint
+from onnxd.worker.export.torch.example import Example
+from onnxd.worker.export.torch.flat import Flat
 from onnxd.worker.reference.tolerance import relative_error
 from onnxd.worker.samples.context import ASSETS
 

@@ -18,11 +18,11 @@ from onnx.reference import ReferenceEvaluator
 from onnxd.messages import SNAPSHOT, Export, Session, StageError
 from onnxd.worker import sessions
 from onnxd.worker.errors import explained, listed, require_trust
-from onnxd.worker.export.formats import shown
+from onnxd.worker.export.source import Source, Strategy, ultralytics_images
+from onnxd.worker.export.sources import shown
 from onnxd.worker.graph import editing, protos
 from onnxd.worker.graph.narrow import narrow_doubles
 from onnxd.worker.reference.probes import Run
-from onnxd.worker.reference.source import Source, Strategy, ultralytics_images
 from onnxd.worker.sessions import runtime_limits
 from onnxd.worker.values import Values
 

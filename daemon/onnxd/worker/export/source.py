@@ -25,11 +25,14 @@ class Hints:
     limits: dict[str, int] = field(default_factory=dict)
     defaults: dict[str, int] = field(default_factory=dict)
     classifier: bool = False
+    # The task that its metadata or its class states.
     task: str = ""
     label_names: Sequence[str] = ()
     image_defaults: dict[str, Any] = field(default_factory=dict)
     kv_cache: bool | None = None
     libraries: tuple[str, ...] = ()
+    # To publish as config.json, if the drop's own does not describe what was exported.
+    model_config: dict[str, Any] | None = None
     versions: dict[str, str] = field(default_factory=dict)
 
 
@@ -42,11 +45,14 @@ class Source(ABC):
     def __init__(self, format: str, name: str) -> None:
         self.format, self.name = format, name
         self.hints = Hints()
-        # The transformers model, if it is one that generates.
-        self.generator: Any = None
-        # On the source, and on the graph that was last written.
+        # Notes on the source, and notes on the graph that was last written.
         self.notes: list[str] = []
         self.export_notes: list[str] = []
+
+    @property
+    def is_converted(self) -> bool:
+        """Whether an exporter writes its graph, which was not ONNX to begin with."""
+        return self.format != "onnx"
 
     @abstractmethod
     def strategies(self) -> Iterator[Strategy]:

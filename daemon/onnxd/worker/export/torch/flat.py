@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
 
-from onnxd.worker.export.formats.examples import Example, is_detector
+from onnxd.worker.export.torch.example import Example, is_detector
 from onnxd.worker.values import Values
 
 

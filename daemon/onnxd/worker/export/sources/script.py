@@ -5,7 +5,7 @@ import shutil
 from pathlib import Path
 
 from onnxd.messages import WORK, StageError, Train, Trained
-from onnxd.worker.export.formats.definition import Script
+from onnxd.worker.export.sources.definition import Script
 
 
 def train(request: Train) -> Trained:

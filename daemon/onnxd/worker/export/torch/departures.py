@@ -11,9 +11,9 @@ from torch.overrides import TorchFunctionMode
 
 from onnxd.messages import StageError
 from onnxd.worker.errors import listed
-from onnxd.worker.export.formats.flat import Flat, flatten, leaves, varied
-from onnxd.worker.export.formats.layers import stop_observers
-from onnxd.worker.export.formats.operators import operator_name
+from onnxd.worker.export.torch.flat import Flat, flatten, leaves, varied
+from onnxd.worker.export.torch.layers import stop_observers
+from onnxd.worker.export.torch.operators import operator_name
 from onnxd.worker.values import same
 
 _MATRIX_PRODUCTS = ("linear", "conv", "matmul", "__matmul__", "bmm", "addmm", "einsum")

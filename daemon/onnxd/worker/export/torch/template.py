@@ -17,7 +17,7 @@ from torch.export import ExportedProgram
 
 from onnxd.files import digest
 from onnxd.messages import TEMPLATE
-from onnxd.worker.export.formats.branches import Branch
+from onnxd.worker.export.torch.branches import Branch
 
 _METADATA_KEY = "onnxd.template"
 

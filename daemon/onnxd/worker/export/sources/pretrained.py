@@ -11,11 +11,14 @@ import torch
 
 from onnxd.messages import ADAPTER_CONFIG, Export, StageError
 from onnxd.worker.errors import explained, listed, require_trust
-from onnxd.worker.export.formats import checkpoint, departures, shown, sniff
-from onnxd.worker.export.formats.adapters import Adapter
-from onnxd.worker.export.formats.model_inputs import Inputs
-from onnxd.worker.export.formats.torch_source import TorchSource
-from onnxd.worker.reference.source import Strategy
+from onnxd.worker.export import generation
+from onnxd.worker.export.source import Strategy
+from onnxd.worker.export.sources import checkpoint, shown, sniff
+from onnxd.worker.export.sources.adapters import Adapter
+from onnxd.worker.export.sources.model_inputs import Inputs
+from onnxd.worker.export.torch import departures
+from onnxd.worker.export.torch.torch_source import TorchSource
+from onnxd.worker.samples.context import model_config
 from onnxd.worker.tasks import pooling
 
 # Weights that are left over from pre-training, or used in training only. No output needs them.
@@ -81,9 +84,9 @@ def open_pretrained(request: Export, folder: Path) -> TorchSource:
     source.hints.defaults = inputs.defaults
     source.hints.classifier = "Classification" in type(model).__name__
     source.hints.versions["transformers"] = transformers.__version__
-    if model.can_generate():
-        source.hints.kv_cache = False
-        source.generator = model
+    if adapter:  # The drop has only the base's.
+        source.hints.model_config = model_config()
+    generation.state_task(source, model)
     return source
 
 

@@ -8,7 +8,7 @@ import onnx_ir as ir
 import sympy
 import torch
 
-from onnxd.worker.export.formats.axes import Axes
+from onnxd.worker.export.torch.axes import Axes
 from onnxd.worker.graph import editing
 
 # The symbol of a dynamic axis, and a size at which the module takes the other path.

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from onnxd.messages import SNAPSHOT, Export, StageError
 from onnxd.worker.errors import explained
-from onnxd.worker.reference.source import Source
+from onnxd.worker.export.source import Source
 
 # Named, not imported: an ONNX file must not pay for importing torch.
 OPENERS = {
@@ -41,20 +41,31 @@ _FOREIGN_SUFFIXES = {
 }
 
 
+class _RecognizedError(StageError):
+    """The content has the mark of a format that onnxd does not read."""
+
+
 def open_source(request: Export) -> Source:
     name = request.drop.source
     path = Path(request.trained) if request.trained else Path(SNAPSHOT, name)
+    if request.drop.kind == "pretrained":
+        return _open("pretrained", request, path)
     try:
-        kind = "pretrained" if request.drop.kind == "pretrained" else sniff(path)
-        source: Source = pkgutil.resolve_name(f"{__name__}.{OPENERS[kind]}")(request, path)
-    except StageError as error:
-        is_unread = error.failure.kind in ("unknown-format", "corrupt") and path.is_file()
-        suffix = "" if name.lower().endswith(".pth.tar") else path.suffix.lower()
-        if is_unread and suffix in _FOREIGN_SUFFIXES:
-            what, hint = _FOREIGN_SUFFIXES[suffix]
-            message = f"{name} seems to be {what}, which onnxd does not read."
-            raise StageError("unknown-format", message, hint) from error
+        return _open(sniff(path), request, path)
+    except _RecognizedError:
         raise
+    except StageError as error:
+        suffix = "" if name.lower().endswith(".pth.tar") else path.suffix.lower()
+        is_unread = error.failure.kind in ("unknown-format", "corrupt")
+        if not is_unread or suffix not in _FOREIGN_SUFFIXES:
+            raise
+        what, hint = _FOREIGN_SUFFIXES[suffix]
+        message = f"{name} seems to be {what}, which onnxd does not read."
+        raise StageError("unknown-format", message, hint) from error
+
+
+def _open(kind: str, request: Export, path: Path) -> Source:
+    source: Source = pkgutil.resolve_name(f"{__name__}.{OPENERS[kind]}")(request, path)
     return source
 
 
@@ -88,7 +99,7 @@ def sniff(path: Path) -> str:
         return "checkpoint"  # The magic number of torch.save before zip archives.
     for magic, (what, hint) in _FOREIGN.items():
         if head.startswith(magic) or head[4:8] == magic:
-            raise StageError("unknown-format", f"{name} is {what}.", hint)
+            raise _RecognizedError("unknown-format", f"{name} is {what}.", hint)
     if head[:1] == b"\x80":
         message = f"{name} is a pickle that torch.save did not write."
         hint = "Use torch.save, or convert it to ONNX (skl2onnx does so for scikit-learn)."

@@ -16,8 +16,9 @@ from onnxscript.rewriter import onnx_fusions
 from onnxd.messages import Export, StageError
 from onnxd.runtime.session import DEFAULTS
 from onnxd.worker.errors import explained, listed
-from onnxd.worker.export.formats import branches, capture, departures
-from onnxd.worker.export.formats.axes import (
+from onnxd.worker.export.source import Source, Strategy
+from onnxd.worker.export.torch import branches, capture, departures
+from onnxd.worker.export.torch.axes import (
     Axes,
     find_axes,
     fixed_sizes,
@@ -25,16 +26,15 @@ from onnxd.worker.export.formats.axes import (
     resized,
     symbols_of,
 )
-from onnxd.worker.export.formats.examples import Example
-from onnxd.worker.export.formats.flat import Flat
-from onnxd.worker.export.formats.layers import exportable
-from onnxd.worker.export.formats.operators import TRANSLATIONS, Translating
-from onnxd.worker.export.formats.reads import Watch, frozen_reads
+from onnxd.worker.export.torch.example import Example
+from onnxd.worker.export.torch.flat import Flat
+from onnxd.worker.export.torch.layers import exportable
+from onnxd.worker.export.torch.operators import TRANSLATIONS, Translating
+from onnxd.worker.export.torch.reads import Watch, frozen_reads
 from onnxd.worker.graph import editing
 from onnxd.worker.graph.narrow import narrow_doubles
 from onnxd.worker.inputs.dimensions import BATCH
 from onnxd.worker.reference.probes import Run
-from onnxd.worker.reference.source import Source, Strategy
 from onnxd.worker.sessions import runtime_limits
 from onnxd.worker.values import Values
 

@@ -9,7 +9,8 @@ import torch
 
 from onnxd.messages import StageError
 from onnxd.worker.errors import listed
-from onnxd.worker.export.formats import departures, leftovers
+from onnxd.worker.export.sources import leftovers
+from onnxd.worker.export.torch import departures
 
 State = leftovers.State
 

@@ -1,0 +1,115 @@
+"""The forward pass, which every source has. It becomes model.onnx."""
+
+import functools
+import itertools
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import onnx
+
+from onnxd.messages import PORTABLE, Bundle
+from onnxd.worker import sessions, tasks
+from onnxd.worker.errors import is_own_fault
+from onnxd.worker.export import graph_summary, outputs
+from onnxd.worker.export.entry_point import Attempt, EntryPoint
+from onnxd.worker.export.missing import probe_missing
+from onnxd.worker.export.probing import Probing
+from onnxd.worker.export.serving import serve
+from onnxd.worker.graph.facts import GraphFacts
+from onnxd.worker.inputs.search import TIES
+from onnxd.worker.reference.probes import Probe, Reference, Run
+from onnxd.worker.samples.batches import read_batches
+from onnxd.worker.samples.split import REAL_PROBES
+
+_TIE_BREAKERS = {"TopK", "ArgMax", "ArgMin", "NonMaxSuppression", "MaxUnpool"}
+
+
+class ForwardPass(EntryPoint):
+    bundle = Bundle(PORTABLE)
+
+    def attempts(self) -> Iterator[Attempt]:
+        for name, write in self.source.strategies():
+            yield name, functools.partial(self._write, write)
+
+    def _write(self, write: Callable[[Path], None]) -> None:
+        Path(PORTABLE).mkdir(parents=True, exist_ok=True)
+        for file in self.bundle.files():
+            file.unlink()
+        write(self.bundle.main)
+
+    def open(self) -> tuple[Reference, Run]:
+        request, path, libraries = self.request, self.bundle.main, self.source.hints.libraries
+        graph = onnx.load(path, load_external_data=False)
+        self.notes = [*self.source.notes, *self.source.export_notes]
+        self._probing = probing = Probing(request, self.source, GraphFacts(graph), self.notes)
+        self.task = tasks.recognize(probing.gather_clues())
+        task = tasks.load(self.task.name)
+        if derive := task.extend(probing.clues, graph, self.notes):
+            onnx.save(graph, path)
+            probing.add_outputs(GraphFacts(graph), derive)
+        self.facts = probing.facts
+        self.summary = graph_summary.summarize(graph, self.facts)
+        self.precision = graph_summary.precision(graph)
+        self.tolerance = (
+            request.tolerance if self.precision == "float32" else request.half_tolerance
+        )
+        self.checker = graph_summary.checker_verdict(path)
+        if self.checker != "passed":
+            warning = f"Warning: the ONNX checker objects, but the runtime runs it: {self.checker}"
+            self.notes.append(warning)
+
+        model = sessions.open_plain(path, libraries)
+        probes = probing.probes(task)
+        self.splits = probing.splits
+        if probing.batching.wide and not probing.batching.fixed:
+            self.wide_batch = probing.batching.largest
+        rules = outputs.learn_rules(self.task.name, probing.clues, probes, probing.run)
+        rules.batch_axes = probing.dimensions.batch_axes()
+        outputs.add_scores(path, self.facts, probes, rules, libraries)
+        return Reference(probes, rules), task.drive(model)
+
+    def harmless_variant(self) -> tuple[str, Run] | None:
+        return self.source.harmless_variant()
+
+    def awkward_probes(self, reference: Reference) -> Iterator[Probe]:
+        path, libraries = self.bundle.main, self.source.hints.libraries
+        for probe in self._probing.awkward():
+            outputs.add_scores(path, self.facts, [probe], reference.rules, libraries)
+            yield probe
+
+    def excuses(self, probe: Probe) -> bool:
+        if probe.about != TIES or _TIE_BREAKERS.isdisjoint(self.summary.operators):
+            return False
+        self.notes.append("Where inputs tie exactly, it may pick another than PyTorch.")
+        return True
+
+    def sample_probes(self, reference: Reference) -> Iterator[Probe]:
+        if not self.splits.judge:
+            return
+        others = itertools.islice(read_batches("judge"), REAL_PROBES, None)
+        for batch in itertools.chain(others, read_batches("tune")):
+            probe = self._probing.real_probe(batch.feeds)
+            # Ties cannot be told without the scores, so indices are left to the other probes.
+            for name in reference.rules.picks:
+                del probe.expected[name]
+            yield probe
+
+    def study(self, reference: Reference, run: Run) -> None:
+        probes, rules = reference.probes, reference.rules
+        self.row_size = outputs.separable_row_size(self.facts, probes, rules, run)
+        if real := sorted((probe for probe in probes if probe.real), key=lambda p: p.shape):
+            reference.missing, rules.nan_reaches = probe_missing(real[-1], self._probing.run)
+        for name in rules.random:
+            self.notes.append(f'Output "{name}" is random, so its values were not compared.')
+
+    def serve(self, reference: Reference) -> dict[str, Any]:
+        probing, context = self._probing, self._probing.context()
+        batches = {"batch": probing.fixed_batch(), "max_batch": probing.max_batch()}
+        preprocess, libraries = self.request.preprocess, self.source.hints.libraries
+        serving = serve(reference, context, preprocess, batches, libraries, probing.run)
+        self.notes += context.notes
+        return serving
+
+    def give_up(self, errors: dict[str, str], first_error: Exception) -> None:
+        raise first_error if is_own_fault(first_error) else self.source.failure(errors)

@@ -1,0 +1,1 @@
+"""Capture a PyTorch module as an ONNX graph."""
