@@ -50,7 +50,7 @@ PROVIDERS = {
     "cpu": Provider(
         CPU,
         (
-            *_recipes("fused", "unpacked", "sliced", "plain-norm"),
+            *_recipes("fused", "unpacked", "sliced"),
             Recipe(  # It never pays here, but whoever drops such a model looks for its result.
                 "fp16",
                 loss="half",
@@ -61,7 +61,7 @@ PROVIDERS = {
             ),
             RECIPES["int8"],
         ),
-        _recipes("unpacked", "int8-rotated", "int4-blocks", "int8-blocks"),
+        _recipes("unpacked", "int8-rotated", "int8-blocks"),
         is_default=True,
         compiles=False,
         on_cpu_with={},

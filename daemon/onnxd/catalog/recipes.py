@@ -6,112 +6,127 @@ from typing import Any, Literal
 
 from onnxd.messages import Exported
 
-# Of the model, and the names of the recipes that have been applied to it.
+# Takes the model and the names of the recipes already applied. The result is read as a boolean.
 Condition = Callable[[Exported, Collection[str]], object]
 
 
 @dataclass(frozen=True)
 class Recipe:
     name: str
-    # "module:function" under worker/recipes/, and the settings that it is given.
+    # The rewrite, as "module:function" under worker/recipes/, and the settings passed to it.
     rewrite: str = ""
     settings: dict[str, Any] = field(default_factory=dict)
+    # Changes to the session's settings.
     session: dict[str, Any] = field(default_factory=dict)
-    # A lossy one must meet the gate. A quantized one is not tried without enough samples for that.
+    # A lossy recipe must pass the accuracy gate. A quantized recipe is tried only if there are
+    # enough samples for the gate.
     loss: Literal["exact", "half", "quantized"] = "exact"
+    # Of a quantized recipe: its `Quantizer`, as "module:class" under worker/recipes/.
+    quantizer: str = ""
     applies: Condition = lambda model, applied: True
-    # Where it does not apply, a result gives this reason. Without one, it leaves no result.
+    # The reason to record when the recipe does not apply. An empty reason records no result.
     otherwise: Callable[[Exported], str] = lambda model: ""
-    # Whether it builds on the recipes before it, or starts from the plain model.
-    stacks: bool = True
 
 
 def has(*operators: str) -> Condition:
+    """The model has at least one of these operators."""
     return lambda model, _: model.operators.keys() & set(operators)
+
+
+def _has_attention(model: Exported, _: Collection[str]) -> bool:
+    return bool(model.attention_blocks)
+
+
+def _is_float32(model: Exported, _: Collection[str]) -> bool:
+    return model.precision == "float32"
+
+
+def _may_fuse(model: Exported, applied: Collection[str]) -> bool:
+    has_norm_or_gelu = has("LayerNormalization", "Sqrt", "Erf")
+    return bool(model.attention_blocks or has_norm_or_gelu(model, applied))
+
+
+def _may_unpack(model: Exported, applied: Collection[str]) -> bool:
+    """An earlier recipe may have added fused operators that the exported model lacks."""
+    has_fused = has("Attention", "SkipLayerNormalization", "SkipSimplifiedLayerNormalization")
+    return bool(applied or has_fused(model, applied))
+
+
+def _may_slice(model: Exported, applied: Collection[str]) -> bool:
+    return "MatMul" in model.operators and bool(has("Gather", "Slice")(model, applied))
+
+
+def _why_not_float32(model: Exported) -> str:
+    if model.precision == "half":
+        return "the model is already in half precision"
+    return f"the model is already {model.precision}"
 
 
 def _provider_option(name: str, applies: Condition, **options: str) -> Recipe:
     return Recipe(name, session={"provider_options": options}, applies=applies)
 
 
-def _already(model: Exported) -> str:
-    state = "in half precision" if model.precision == "half" else model.precision
-    return f"the model is already {state}"
-
-
-# The first would fuse again what was unpacked; the second would quantize layers kept in float32.
-_OPTIMIZERS = "SkipLayerNormFusion;WeightBiasQuantization"
-_KEEP_AS_WRITTEN = {"config": {"optimization.disable_specified_optimizers": _OPTIMIZERS}}
-# An earlier runtime's replay may read a host buffer that another shape has written since.
-_REPLAYS = {"requires": {"min_onnxruntime": "1.32"}}
-_SKIP_NORMS = ("SkipLayerNormalization", "SkipSimplifiedLayerNormalization")
-_FROM_FLOAT32: dict[str, Any] = {
-    "applies": lambda model, _: model.precision == "float32",
-    "otherwise": _already,
-}
+# SkipLayerNormFusion would fuse unpacked layer norms again, and WeightBiasQuantization would
+# quantize the layers that mixed precision keeps in float32.
+_DISABLED_OPTIMIZERS = "SkipLayerNormFusion;WeightBiasQuantization"
+_KEEP_AS_WRITTEN = {"config": {"optimization.disable_specified_optimizers": _DISABLED_OPTIMIZERS}}
+# Before this release, a replayed CUDA graph may read a host buffer that a run with another shape
+# has overwritten.
+_NEEDS_SAFE_REPLAY = {"requires": {"min_onnxruntime": "1.32"}}
 
 _ROWS = (
     Recipe("lowered", "lower:lower"),
     Recipe(
         "fused",
         "fusion:fuse",
-        applies=lambda model, applied: (
-            model.attention_blocks or has("LayerNormalization", "Sqrt", "Erf")(model, applied)
-        ),
+        applies=_may_fuse,
         otherwise=lambda _: "it has no attention or layer normalization",
     ),
     Recipe("fused-classic", "fusion:fuse_classic", {"model_type": "bert"}),
+    Recipe("unpacked", "unpack:unpack", session=_KEEP_AS_WRITTEN, applies=_may_unpack),
+    Recipe("sliced", "slicing:push_slices", applies=_may_slice),
     Recipe(
-        "unpacked",
-        "unpack:unpack",
+        "int8",
+        "int8:quantize",
         session=_KEEP_AS_WRITTEN,
-        applies=lambda model, applied: applied or has("Attention", *_SKIP_NORMS)(model, applied),
+        loss="quantized",
+        quantizer="int8:CalibratedQuantizer",
+        applies=_is_float32,
+        otherwise=_why_not_float32,
     ),
     Recipe(
-        "sliced",
-        "slicing:push_slices",
-        applies=lambda model, applied: (
-            "MatMul" in model.operators and has("Gather", "Slice")(model, applied)
-        ),
+        "int8-rotated", "rotated:quantize", loss="quantized", quantizer="rotated:RotatedQuantizer"
     ),
     Recipe(
-        "plain-norm",
-        session=_KEEP_AS_WRITTEN,
-        applies=lambda model, applied: (
-            "LayerNormalization" in model.operators and "unpacked" not in applied
-        ),
-        stacks=False,
+        "int8-blocks", "rotated:quantize", loss="quantized", quantizer="rotated:RotatedQuantizer"
     ),
-    Recipe("int8", "int8:quantize", session=_KEEP_AS_WRITTEN, loss="quantized", **_FROM_FLOAT32),
-    *(
-        Recipe(name, "rotated:quantize", loss="quantized")
-        for name in ("int8-rotated", "int8-blocks", "int4-blocks")
+    Recipe("fp16", "half:to_float16", loss="half", applies=_is_float32, otherwise=_why_not_float32),
+    Recipe(
+        "bf16", "half:to_bfloat16", loss="half", applies=_is_float32, otherwise=_why_not_float32
     ),
-    Recipe("fp16", "half:to_float16", loss="half", **_FROM_FLOAT32),
-    Recipe("bf16", "half:to_bfloat16", loss="half", **_FROM_FLOAT32),
-    *(
-        Recipe(f"level-{level}", session={"optimization": level})
-        for level in ("extended", "basic", "disabled")
-    ),
+    Recipe("level-extended", session={"optimization": "extended"}),
+    Recipe("level-basic", session={"optimization": "basic"}),
+    Recipe("level-disabled", session={"optimization": "disabled"}),
     Recipe("joined", "joined:without_is_nan", applies=has("IsNaN")),
     Recipe("counted", "on_device:count_on_device", applies=has("Shape")),
     Recipe(
         "lengths",
         "on_device:mask_as_lengths",
         session={"requires": {"right_padded": "attention_mask"}},
-        applies=lambda model, _: model.attention_blocks,
+        applies=_has_attention,
     ),
-    Recipe("step-graph", session={"config": {"onnxd.replay_steps": "1"}} | _REPLAYS),
+    Recipe("step-graph", session={"config": {"onnxd.replay_steps": "1"}} | _NEEDS_SAFE_REPLAY),
     Recipe("pinned", session={"pinned": True}),
     Recipe(
         "cuda-graph",
-        session={"provider_options": {"enable_cuda_graph": "1"}, "pinned": True} | _REPLAYS,
+        session={"provider_options": {"enable_cuda_graph": "1"}, "pinned": True}
+        | _NEEDS_SAFE_REPLAY,
     ),
     _provider_option("nhwc", has("Conv"), prefer_nhwc="1"),
-    # Channels first, the fused kernel may add what an earlier run left in its output.
+    # Only with NHWC: with NCHW, the fused kernel may add what an earlier run left in its output.
     _provider_option("conv-bias", lambda _, applied: "nhwc" in applied, fuse_conv_bias="1"),
     _provider_option("conv-heuristic", has("Conv"), cudnn_conv_algo_search="HEURISTIC"),
-    # The kernels that may run: flash (1), memory-efficient (2), cuDNN's (8) and the unfused (16).
-    _provider_option("cudnn-attention", lambda model, _: model.attention_blocks, sdpa_kernel="27"),
+    # A sum of the kernels that may run: flash (1), memory-efficient (2), cuDNN (8), unfused (16).
+    _provider_option("cudnn-attention", _has_attention, sdpa_kernel="27"),
 )
 RECIPES = {row.name: row for row in _ROWS}

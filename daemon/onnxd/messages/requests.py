@@ -103,7 +103,7 @@ class Build(Request[outcomes.Built]):
 
 @dataclass(frozen=True)
 class MeasureSensitivity(Request[outcomes.Sensitivity]):
-    """Measure what quantizing each layer of the main graph alone does to its outputs."""
+    """Measure what quantizing each layer alone does to the model's outputs."""
 
     bundle: Bundle
     recipe: str

@@ -52,6 +52,8 @@ def _if_worth_a_look(search: Search, plan: Plan) -> None:
 
 def _still_wins(search: Search, plan: Plan) -> bool:
     """New weights in a known architecture start from its last winner, verified in full."""
+    if any(step.recipe not in RECIPES for step in plan.steps):  # An older release's recipe.
+        return False
     quantized = [RECIPES[s.recipe] for s in plan.steps if RECIPES[s.recipe].loss == "quantized"]
     if plan.name == BASELINE or not all(search.allows(recipe, plan) for recipe in quantized):
         return False
@@ -94,7 +96,7 @@ def _usual_chain(search: Search, exact: list[Recipe]) -> list[Plan]:
 
 def _stack(search: Search) -> None:
     """Keep each exact recipe that passes, and try each of the others on top of those."""
-    exact = [r for r in search.traits.recipes if r.loss == "exact" and r.stacks]
+    exact = [r for r in search.traits.recipes if r.loss == "exact"]
     chain, plan = _usual_chain(search, exact), Plan()
     # The whole chain nearly always passes, so its parts wait until int8 has had its time.
     if chain and search.attempt(chain[-1]).passed:
@@ -111,7 +113,7 @@ def _stack(search: Search) -> None:
         if recipe.name == "int8":
             mixed_precision.explore_int8(search, plan, recipe)
         else:
-            search.attempt((plan if recipe.stacks else Plan()).then(recipe))
+            search.attempt(plan.then(recipe))
     for part in chain:
         _if_worth_a_look(search, part)
 

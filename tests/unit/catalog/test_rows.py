@@ -13,6 +13,7 @@ from onnxd.worker.tasks.base import BaseTask
 
 FUNCTIONS = [
     *(f"recipes.{row.rewrite}" for row in RECIPES.values() if row.rewrite),
+    *(f"recipes.{row.quantizer}" for row in RECIPES.values() if row.loss == "quantized"),
     *(f"providers.{name}" for row in PROVIDERS.values() for name in (row.probe, row.build)),
     *(f"evaluate.metrics:{name}" for name, row in METRICS.items() if row.reads),
     *(

@@ -91,6 +91,13 @@ def test_the_last_winner_spares_the_search_only_while_it_gains(tmp_path, speed, 
     assert results.keys() & {"sliced", "search", *LEVELS} == tried
 
 
+def test_a_last_winner_whose_recipe_was_deleted_is_searched_afresh(tmp_path):
+    steps = [{"recipe": "int4-blocks", "settings": {}}]
+    job = Job(tmp_path, FIRST_ROW, speeds={"sliced": 2})
+    results = job.optimize(last_winner={"name": "int4-blocks", "steps": steps, "session": {}})
+    assert job.winner.variant == "sliced" and "int4-blocks" not in results
+
+
 def test_the_last_winners_int8_is_not_published_without_samples(tmp_path):
     first = Job(tmp_path / "a", perceptron(), confident_samples(perceptron(), 130), {"int8": 2})
     first.optimize()

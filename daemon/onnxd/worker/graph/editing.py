@@ -40,6 +40,11 @@ def constant(value: ir.Value | None) -> Array | None:
     return None if tensor is None else tensor.numpy()
 
 
+def optional_input(node: ir.Node, index: int) -> ir.Value | None:
+    """None if the input is left out, whether as an empty name or from the end of the list."""
+    return node.inputs[index] if index < len(node.inputs) else None
+
+
 def rank(value: ir.Value | None) -> int | None:
     return None if value is None or value.shape is None else len(value.shape)
 

@@ -1,19 +1,18 @@
-"""Recipes rewrite a graph into a candidate. None depends on a model's or a node's name."""
+"""Recipes rewrite a graph into a candidate. No recipe depends on a model's or a node's name."""
 
 import pkgutil
-import shutil
-from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import onnx_ir as ir
 
-from onnxd.catalog.recipes import RECIPES
-from onnxd.messages import Build, Built
+from onnxd.catalog.recipes import RECIPES, Recipe
+from onnxd.messages import Build, Built, StageError
 from onnxd.runtime.cache import KEEP
 from onnxd.worker.errors import brief, explained
-from onnxd.worker.graph import editing, weights
+from onnxd.worker.graph.storage import Storage, storage_of
 
 # A rewrite returns the changed model and facts about it, or raises NothingToDoError.
 Rewritten = tuple[ir.Model, dict[str, object]]
@@ -24,64 +23,67 @@ class NothingToDoError(Exception):
     pass
 
 
+def find_recipe(name: str) -> Recipe:
+    """`onnxd reproduce` may replay a request that names an older release's recipe."""
+    if name not in RECIPES:
+        raise StageError(
+            "recipe",
+            f'This release of onnxd has no recipe "{name}".',
+            "`onnxd retry` runs the job again with the current recipes.",
+        )
+    return RECIPES[name]
+
+
 def build(request: Build) -> Built:
-    rewrite: Rewrite = pkgutil.resolve_name(f"{__name__}.{RECIPES[request.recipe].rewrite}")
-    if request.bundle.generates:
-        return _apply_to_generator(rewrite, request)
-    built, unchanged = Built(), {}
-    for path in request.bundle.paths:
-        alone = replace(request, bundle=replace(request.bundle, graphs=(path.name,)))
-        if (own := _apply(rewrite, alone)).skipped:
-            unchanged[alone.bundle] = own
-        else:  # The main graph comes first, and its facts stand.
-            built = Built(None, own.facts | built.facts)
-    if len(unchanged) == len(request.bundle.graphs):
-        return next(iter(unchanged.values()))
-    for file in (file for bundle in unchanged for file in bundle.files()):
-        shutil.copyfile(file, Path(request.folder, file.name))
-    return built
-
-
-def _apply_to_generator(rewrite: Rewrite, request: Build) -> Built:
-    """Its layers are numbered through the decoder and on through the encoder."""
-    models = {path.name: ir.load(path) for path in request.bundle.paths}
-    facts, reasons = Counter[str](), []
+    """Apply the recipe to each graph in turn. It is skipped only if it changes no graph."""
+    rewrite: Rewrite = pkgutil.resolve_name(f"{__name__}.{find_recipe(request.recipe).rewrite}")
+    storage = storage_of(request.bundle)
+    rewritten: dict[str, ir.Model] = {}
+    facts: dict[str, Any] = {}
+    skip_reasons = []
     with explained("recipe", "The recipe failed", "Other candidates are not affected."):
-        for name in request.bundle.graphs[:-1]:
-            settings = request.settings | {"first_layer": facts["layers"]}
-            alone = replace(
-                request, bundle=replace(request.bundle, graphs=(name,)), settings=settings
-            )
+        for graph in storage.rewritable:
+            graph_request = _for_graph(request, graph, first_layer=facts.get("layers", 0))
             try:
-                models[name], found = rewrite(weights.widened(models[name]), alone)
-                facts.update(found)
+                rewritten[graph], graph_facts = rewrite(_load(storage, graph), graph_request)
             except NothingToDoError as reason:
-                reasons.append(str(reason))
-        if len(reasons) == len(models) - 1:
-            return Built(reasons[0])
-        weights.save_together(models, Path(request.folder))
-    return Built(None, dict(facts))
-
-
-def _apply(rewrite: Rewrite, request: Build) -> Built:
-    try:
-        model = ir.load(request.bundle.main)
-    except Exception as error:
-        cause = brief(error.__cause__ or error, 120)
-        return Built(f"the graph tools cannot represent this model: {cause}")
-    with explained("recipe", "The recipe failed", "Other candidates are not affected."):
-        try:
-            model, facts = rewrite(model, request)
-        except NothingToDoError as reason:
-            return Built(str(reason))
-        editing.save(editing.tidy(model), request.bundle.at(request.folder).main)
+                skip_reasons.append(str(reason))
+            else:
+                _merge_facts(facts, graph_facts)
+        if not rewritten:
+            return Built(skip_reasons[0])
+        storage.save(rewritten, Path(request.folder))
     return Built(None, facts)
 
 
+def _for_graph(request: Build, graph: str, first_layer: int) -> Build:
+    """Layers are numbered through all graphs, so a graph is told the number of its first layer."""
+    bundle = replace(request.bundle, graphs=(graph,))
+    return replace(request, bundle=bundle, settings=request.settings | {"first_layer": first_layer})
+
+
+def _load(storage: Storage, graph: str) -> ir.Model:
+    try:
+        return storage.load(graph)
+    except Exception as error:
+        cause = brief(error.__cause__ or error, 120)
+        raise NothingToDoError(f"the graph tools cannot represent this model: {cause}") from error
+
+
+def _merge_facts(facts: dict[str, Any], graph_facts: dict[str, object]) -> None:
+    """Counts add up over the graphs. For any other fact, the first graph's value stands."""
+    for name, value in graph_facts.items():
+        if name not in facts:
+            facts[name] = value
+        elif isinstance(value, int):
+            facts[name] += value
+
+
 def modernize(model: ir.Model, opset: int = 18) -> ir.Model:
-    """Make weights constants, and raise an old opset to the one that the recipes write."""
-    for value in [own for own in model.graph.inputs if own.is_initializer() and own.name != KEEP]:
-        model.graph.inputs.remove(value)
+    """Turn weights that are listed as inputs into constants, and raise the opset to `opset`."""
+    for value in list(model.graph.inputs):
+        if value.is_initializer() and value.name != KEEP:
+            model.graph.inputs.remove(value)
     model.ir_version = max(model.ir_version, 8)
     if model.opset_imports.get("", opset) < opset:
         from onnxscript import version_converter

@@ -1,4 +1,4 @@
-"""Watch a graph's activations on the tuning samples, channel by channel."""
+"""Collect per-channel statistics of a graph's activations on the tuning samples."""
 
 from __future__ import annotations
 
@@ -17,91 +17,146 @@ from onnxd.worker.graph.watch import open_watching
 from onnxd.worker.samples.batches import read_batches
 from onnxd.worker.values import Array
 
-_SECONDS = 8
-_KEPT_VALUES = 300_000
-_MAX_BATCHES, _MIN_SAMPLES = 32, 96
-_MAX_PAIRED, _PAIRED_ROWS = 3072, 200
+_MAX_BATCHES = 32
+# Calibration stops after this time, but only once it has seen the minimum number of samples.
+_TIME_LIMIT_SECONDS = 8
+_MIN_SAMPLES = 16
+_MIN_SAMPLES_FOR_CONVOLUTIONS = 96
+_SAMPLED_VALUES_PER_ACTIVATION = 300_000
+_MAX_CHANNELS_FOR_COVARIANCE = 3072
+_COVARIANCE_ROWS_PER_BATCH = 200
 
 
 @dataclass
-class Channels:
-    """One activation. `rows` is a random few of its rows, with channels last."""
+class ChannelStats:
+    """Statistics of one activation. A row is the vector of all channels at one position."""
 
     low: Array
     high: Array
     mean: Array
+    # A random sample of rows, as [rows, channels].
     rows: Array
     rows_per_sample: float
-    # Of a layer's input: how its channels vary together.
+    # Between channels. Only a layer's input has a covariance.
     covariance: Array | None = None
 
-    def divided(self, by: Array) -> Channels:
-        parts = (self.low, self.high, self.mean, self.rows)
-        low, high, mean, rows = (part / by for part in parts)
-        covariance = None if self.covariance is None else self.covariance / np.outer(by, by)
-        return Channels(low, high, mean, rows, self.rows_per_sample, covariance)
+    def divided(self, divisors: Array) -> ChannelStats:
+        """The statistics after each channel is divided by its divisor."""
+        covariance = self.covariance
+        if covariance is not None:
+            covariance = covariance / np.outer(divisors, divisors)
+        return ChannelStats(
+            low=self.low / divisors,
+            high=self.high / divisors,
+            mean=self.mean / divisors,
+            rows=self.rows / divisors,
+            rows_per_sample=self.rows_per_sample,
+            covariance=covariance,
+        )
 
     @property
     def peak(self) -> Array:
+        """Each channel's largest magnitude."""
         return np.asarray(np.maximum(self.high, -self.low))
 
 
-def calibrate(
-    graph: Path, axes: Mapping[str, int], paired: Collection[object], libraries: tuple[str, ...]
-) -> dict[str, Channels]:
-    """Statistics of the values in `axes`, which gives the channel axis of each.
+class _Observer:
+    """Accumulates one activation's statistics, a batch at a time."""
 
-    Those that are `paired` get their covariance.
-    """
+    def __init__(self, channel_axis: int, wants_covariance: bool, rng: np.random.Generator) -> None:
+        self._channel_axis, self._wants_covariance, self._rng = channel_axis, wants_covariance, rng
+        self.row_count = 0
+        self._lows: list[Array] = []
+        self._highs: list[Array] = []
+        self._sums: list[Array] = []
+        self._sampled_rows: list[Array] = []
+        self._covariance_rows: list[Array] = []
+
+    def add(self, activation: Array) -> None:
+        channels_last = np.atleast_2d(np.moveaxis(activation, self._channel_axis, -1))
+        channels = channels_last.shape[-1]
+        row_count = activation.size // channels
+        if not row_count:
+            return
+        self.row_count += row_count
+
+        def random_rows(count: int) -> Array:
+            picks = self._rng.choice(row_count, min(row_count, count), replace=False)
+            return channels_last[np.unravel_index(picks, channels_last.shape[:-1])]
+
+        leading_size = math.prod(activation.shape[: self._channel_axis])
+        channels_second = activation.reshape(leading_size, channels, -1)
+
+        def per_channel(operation: np.ufunc) -> Array:
+            return np.asarray(operation.reduce(operation.reduce(channels_second, axis=0), axis=1))
+
+        self._lows.append(per_channel(np.minimum))
+        self._highs.append(per_channel(np.maximum))
+        self._sums.append(per_channel(np.add))
+        rows_per_batch = _SAMPLED_VALUES_PER_ACTIVATION // _MAX_BATCHES // channels + 4
+        self._sampled_rows.append(random_rows(rows_per_batch))
+        if self._wants_covariance and channels <= _MAX_CHANNELS_FOR_COVARIANCE:
+            self._covariance_rows.append(random_rows(_COVARIANCE_ROWS_PER_BATCH))
+
+    def stats(self, sample_count: int) -> ChannelStats:
+        mean = np.sum(self._sums, axis=0) / self.row_count
+        return ChannelStats(
+            low=np.min(self._lows, axis=0),
+            high=np.max(self._highs, axis=0),
+            mean=mean,
+            rows=np.concatenate(self._sampled_rows),
+            rows_per_sample=self.row_count / sample_count,
+            covariance=self._covariance(mean),
+        )
+
+    def _covariance(self, mean: Array) -> Array | None:
+        # With fewer rows than half the channels, GPTQ would overfit and do worse on other inputs.
+        if sum(map(len, self._covariance_rows)) < len(mean) / 2:
+            return None
+        centred = np.concatenate(self._covariance_rows) - mean
+        return np.asarray(centred.T @ centred / len(centred))
+
+
+def calibrate(
+    graph: Path,
+    channel_axes: Mapping[str, int],
+    with_covariance: Collection[object],
+    libraries: tuple[str, ...],
+) -> dict[str, ChannelStats]:
+    """Statistics of each activation named in `channel_axes`. They are cached for the job."""
     cache = Path(WORK, "calibration", f"{graph.parent.name}-{graph.stem}.npz")
     if not cache.exists():
-        values.save(
-            cache,
-            {name: vars(seen) for name, seen in _watch(graph, axes, paired, libraries).items()},
-        )
-    return {name: Channels(**fields) for name, fields in values.load(cache).items()}
+        observed = _observe(graph, channel_axes, with_covariance, libraries)
+        values.save(cache, {name: vars(stats) for name, stats in observed.items()})
+        del observed  # The covariances are large, and are about to be loaded again.
+    return {name: ChannelStats(**fields) for name, fields in values.load(cache).items()}
 
 
-def _watch(
-    graph: Path, axes: Mapping[str, int], paired: Collection[object], libraries: tuple[str, ...]
-) -> dict[str, Channels]:
-    watched = open_watching(graph, axes, libraries, "basic")
-    rng, end = np.random.default_rng(0), time.monotonic() + _SECONDS
-    seen: dict[str, list[tuple[Array, ...]]] = {name: [] for name in axes}
-    many: dict[str, list[Array]] = {name: [] for name in axes}
-    counts, samples = dict.fromkeys(axes, 0), 0
+def _observe(
+    graph: Path,
+    channel_axes: Mapping[str, int],
+    with_covariance: Collection[object],
+    libraries: tuple[str, ...],
+) -> dict[str, ChannelStats]:
+    model = open_watching(graph, channel_axes, libraries, "basic")
+    rng = np.random.default_rng(0)
+    observers = {
+        name: _Observer(axis, name in with_covariance, rng) for name, axis in channel_axes.items()
+    }
+    has_convolutions = 1 in channel_axes.values()
+    min_samples = _MIN_SAMPLES_FOR_CONVOLUTIONS if has_convolutions else _MIN_SAMPLES
+    deadline = time.monotonic() + _TIME_LIMIT_SECONDS
+    sample_count = 0
     for batch in itertools.islice(read_batches("tune"), _MAX_BATCHES):
-        outputs = watched.run(batch.feeds)
-        samples += batch.rows
-        for name, axis in axes.items():
-            array = outputs[name]
-            last = np.atleast_2d(np.moveaxis(array, axis, -1))
-            count = array.size // last.shape[-1]
-            if not count:
-                continue
-            picks = rng.choice(
-                count, min(count, _KEPT_VALUES // _MAX_BATCHES // last.shape[-1] + 4), False
-            )
-            rows = last[np.unravel_index(picks, last.shape[:-1])]
-            flat = array.reshape(math.prod(array.shape[:axis]), last.shape[-1], -1)
-            folds = (np.minimum, np.maximum, np.add)
-            ends = (own.reduce(own.reduce(flat).reshape(flat.shape[1], -1), 1) for own in folds)
-            seen[name].append((*ends, rows))
-            counts[name] += count
-            if name in paired and last.shape[-1] <= _MAX_PAIRED:
-                picks = rng.choice(count, min(count, _PAIRED_ROWS), False)
-                many[name].append(last[np.unravel_index(picks, last.shape[:-1])])
-        if time.monotonic() > end and samples >= (_MIN_SAMPLES if 1 in axes.values() else 16):
+        outputs = model.run(batch.feeds)
+        sample_count += batch.rows
+        for name in observers:
+            observers[name].add(outputs[name])
+        if time.monotonic() > deadline and sample_count >= min_samples:
             break
-    result = {}
-    for name, parts in seen.items():
-        if parts:
-            lows, highs, sums, kept = zip(*parts, strict=True)
-            mean = np.sum(sums, axis=0) / counts[name]
-            rows, rows_per_sample = np.concatenate(kept), counts[name] / samples
-            result[name] = Channels(np.min(lows, 0), np.max(highs, 0), mean, rows, rows_per_sample)
-        # From fewer rows than this, rounding would be fitted to chance, and do worse on others.
-        if many[name] and 2 * sum(map(len, many[name])) >= len(mean):
-            centred = np.concatenate(many.pop(name)) - mean
-            result[name].covariance = centred.T @ centred / len(centred)
-    return result
+    stats = {}
+    for name in channel_axes:
+        observer = observers.pop(name)  # Frees each activation's rows as its statistics are made.
+        if observer.row_count:
+            stats[name] = observer.stats(sample_count)
+    return stats

@@ -1,119 +1,140 @@
-"""The int8 recipe: which layers there are, and quantizing all but those kept in float32."""
+"""The int8 recipe: find a graph's layers, and quantize all but those kept in float32."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
-from onnxd.messages import Build
+from onnxd.messages import Build, MeasureSensitivity
 from onnxd.worker.graph.editing import Builder, integers
 from onnxd.worker.recipes import NothingToDoError, Rewritten, int8_conv, int8_matmul, modernize
-from onnxd.worker.recipes.calibration import Channels, calibrate
+from onnxd.worker.recipes.calibration import ChannelStats, calibrate
+from onnxd.worker.recipes.quantizer import Layer, Quantizer
 from onnxd.worker.reference.probes import load_rules
+from onnxd.worker.samples.batches import Batch, read_batches
 
-# Below this share of the arithmetic, a layer can only add error.
-_MIN_SHARE = 0.002
-# A table saves only space. In mixed precision that is worth this share of the arithmetic.
-_TABLE_SHARE = 0.1
+# A layer with less than this share of the multiplications gains no speed, and only adds error.
+_MIN_WORK_SHARE = 0.002
+# Quantizing an embedding table saves only space. Mixed precision values that saving as this share
+# of the products' multiplications.
+_TABLE_WORK_SHARE = 0.1
 
 
-class Layers:
+class GraphLayers:
     """A graph's layers, numbered in order: groups of products, tables, then convolutions."""
 
     def __init__(self, model: ir.Model) -> None:
-        self.model = model
-        self.products = int8_matmul.find_products(model.graph)
-        self.tables = int8_matmul.find_tables(model.graph)
-        self.first_convolution = len(self.products) + len(self.tables)
-        self.convolutions = int8_conv.find_convolutions(model.graph)
-        self.axes = dict.fromkeys(int8_conv.watched_values(model.graph), 1)
-        self.axes = {layer.activation: -1 for layer in self.products} | self.axes
+        self.graph = model.graph
+        self.products = int8_matmul.find_products(self.graph)
+        self.tables = int8_matmul.find_tables(self.graph)
+        self.convolutions = int8_conv.find_convolutions(self.graph)
         if not self.products and not self.convolutions:
             raise NothingToDoError("it has no large product or convolution outside control flow")
-        self.seen: dict[ir.Value, Channels] = {}
+        self.first_convolution = len(self.products) + len(self.tables)
+        self.channel_axes = {layer.activation: -1 for layer in self.products}
+        self.channel_axes |= dict.fromkeys(int8_conv.values_to_calibrate(self.graph), 1)
+        self.stats: dict[ir.Value, ChannelStats] = {}
 
-    def calibrate(self, graph: Path, libraries: tuple[str, ...]) -> dict[str, Channels]:
-        axes = {value.name or "": axis for value, axis in self.axes.items()}
-        read = {own.name for node in self.convolutions if (own := node.inputs[0])}
-        named = calibrate(
-            graph, axes, read | {own.activation.name for own in self.products}, libraries
-        )
-        self.use(named)
-        return named
+    def calibrate(self, path: Path, libraries: tuple[str, ...]) -> None:
+        axes = {value.name or "": axis for value, axis in self.channel_axes.items()}
+        layer_inputs = {int8_conv.input_of(node).name for node in self.convolutions}
+        layer_inputs |= {layer.activation.name for layer in self.products}
+        self.use_stats(calibrate(path, axes, layer_inputs, libraries))
 
-    def use(self, named: dict[str, Channels]) -> None:
-        self.seen = {value: named[value.name] for value in self.axes if value.name in named}
+    def use_stats(self, stats_by_name: dict[str, ChannelStats]) -> None:
+        for value in self.channel_axes:
+            if value.name in stats_by_name:
+                self.stats[value] = stats_by_name[value.name]
 
-    def shares(self) -> list[float]:
-        """Each layer's share of the multiplications; zero for one that is never worth it."""
-        usable = {v for v, seen in self.seen.items() if np.isfinite(seen.peak).all()}
-        work = [
-            layer.work(self.seen[layer.activation])
-            if layer.activation in usable and self.axes[layer.activation] == -1
-            else 0
-            for layer in self.products
+    def describe(self) -> list[Layer]:
+        """Each layer is a kind of its own, so that its error is measured alone."""
+        work = self._work()
+        total_work = sum(work) or 1
+        min_share = min(_MIN_WORK_SHARE, 0.1 / len(work))
+        return [
+            Layer(
+                work=layer_work,
+                kind=index,
+                worth_quantizing=layer_work / total_work >= min_share,
+                is_convolution=index >= self.first_convolution,
+            )
+            for index, layer_work in enumerate(work)
         ]
-        work += [_TABLE_SHARE * sum(work)] * len(self.tables)
-        work += [
-            int8_conv.work(node, self.seen)
-            if {node.inputs[0], int8_conv.result_of(node)} <= usable
-            else 0
-            for node in self.convolutions
-        ]
-        shares = [own / (sum(work) or 1) for own in work]
-        least = min(_MIN_SHARE, 0.1 / len(shares))
-        return [share if share >= least else 0 for share in shares]
+
+    def _work(self) -> list[float]:
+        """Each layer's multiplications for a sample, or zero if it lacks usable statistics."""
+        finite = {value for value, stats in self.stats.items() if np.isfinite(stats.peak).all()}
+        work: list[float] = []
+        for layer in self.products:
+            usable = layer.activation in finite and self.channel_axes[layer.activation] == -1
+            work.append(layer.work(self.stats[layer.activation]) if usable else 0)
+        work += [_TABLE_WORK_SHARE * sum(work)] * len(self.tables)
+        for node in self.convolutions:
+            usable = int8_conv.input_of(node) in finite and int8_conv.result_of(node) in finite
+            work.append(int8_conv.work(node, self.stats) if usable else 0)
+        return work
 
     def equalize(self, settings: dict[str, Any]) -> None:
         if settings["smoothing"]:
-            int8_conv.equalize(self.model.graph, self.seen, settings["smoothing"])
+            int8_conv.equalize(self.graph, self.stats, settings["smoothing"])
 
     def quantize(self, chosen: Collection[int], settings: dict[str, Any]) -> None:
-        first = self.first_convolution
-        convolutions = [node for i, node in enumerate(self.convolutions, first) if i in chosen]
+        numbered = enumerate(self.convolutions, self.first_convolution)
+        convolutions = [node for index, node in numbered if index in chosen]
         int8_conv.quantize_convolutions(
-            self.model.graph, convolutions, self.seen, settings["calibration"]
+            self.graph, convolutions, self.stats, settings["calibration"]
         )
-        normalized = int8_matmul.normalized(self.model.graph)
-        # Last to first, since a layer's smoothing may fold into the weights of the one before.
+        normalized = int8_matmul.normalized_values(self.graph)
+        # Last to first, since a layer's smoothing may fold into the weights of the layer before.
         for index, layer in reversed(list(enumerate(self.products))):
             if index in chosen:
-                seen = self.seen[layer.activation]
+                stats = self.stats[layer.activation]
                 sharing = settings.get("sharing", 0) if layer.activation in normalized else 0
                 int8_matmul.quantize_products(
-                    layer, seen, settings["smoothing"], sharing, settings.get("static", False)
+                    layer, stats, settings["smoothing"], sharing, settings.get("static", False)
                 )
         for index, node in enumerate(self.tables, len(self.products)):
             if index in chosen:
                 int8_matmul.quantize_table(node)
 
 
-def prepared(model: ir.Model, settings: dict[str, Any]) -> ir.Model:
-    """Static weights need a scale for each channel, which came with opset 13."""
-    has_convolutions = any(node.op_type == "Conv" for node in model.graph)
-    return modernize(model, 13 if has_convolutions or settings.get("static") else 11)
+def _calibrated_layers(
+    model: ir.Model, path: Path, settings: dict[str, Any], libraries: tuple[str, ...]
+) -> GraphLayers:
+    # Static quantization needs a scale for each channel of the weights, which came with opset 13.
+    is_static = settings.get("static") or any(node.op_type == "Conv" for node in model.graph)
+    layers = GraphLayers(modernize(model, 13 if is_static else 11))
+    layers.calibrate(path, libraries)
+    return layers
 
 
-def _keep_nan(graph: ir.Graph, reaches: dict[str, list[str]], shares_scales: bool) -> None:
-    """int8 has no NaN, so a zero goes around it, which is NaN if its row holds one."""
-    for value in (own for own in graph.inputs if own.name in reaches):
+def _propagate_nan(graph: ir.Graph, nan_reaches: dict[str, list[str]], shares_scales: bool) -> None:
+    """Keep an output's row NaN when its input row holds a NaN, which int8 cannot represent.
+
+    The sum of `0 * input` over a row is NaN in that case and zero otherwise. That sum bypasses the
+    quantized layers, and is added to the outputs that `nan_reaches` lists for the input.
+    """
+    for value in graph.inputs:
+        if value.name not in nan_reaches:
+            continue
         add, readers = Builder(graph[0]), value.uses()
         zero = np.zeros((), (value.dtype or ir.DataType.FLOAT).numpy())
-        zeros = add("Mul", value, zero)
+        zero_or_nan = add("Mul", value, zero)
         if shares_scales:  # One NaN in a shared scale would spoil every row of the batch.
-            finite = add("Where", add("IsNaN", zeros), zero, value)
+            finite = add("Where", add("IsNaN", zero_or_nan), zero, value)
             for reader, index in readers:
                 reader.replace_input_with(index, finite)
         if graph.opset_imports[""] < 13:
-            rows = add("ReduceSum", add("Flatten", zeros), axes=[1])
+            row_sums = add("ReduceSum", add("Flatten", zero_or_nan), axes=[1])
         else:
-            rows = add("ReduceSum", add("Flatten", zeros), integers([1]))
+            row_sums = add("ReduceSum", add("Flatten", zero_or_nan), integers([1]))
         for index, output in enumerate(graph.outputs):
-            if (name := output.name) in reaches[value.name or ""]:
-                # These need not be in order yet: the graph is sorted before it is saved.
-                flat = add("Add", add("Flatten", output), add("Cast", rows, to=output.dtype))
+            name = output.name
+            if name in nan_reaches[value.name]:
+                # These nodes are out of order for now: the graph is sorted before it is saved.
+                flat = add("Add", add("Flatten", output), add("Cast", row_sums, to=output.dtype))
                 guarded = add("Reshape", flat, add("Shape", output))
                 guarded.type, guarded.shape = output.type, output.shape
                 output.name, guarded.name = f"{name}_{len(graph)}", name
@@ -121,19 +142,51 @@ def _keep_nan(graph: ir.Graph, reaches: dict[str, list[str]], shares_scales: boo
 
 
 def quantize(model: ir.Model, request: Build) -> Rewritten:
-    layers = Layers(prepared(model, request.settings))
-    layers.calibrate(request.bundle.main, request.libraries)
-    shares, kept = layers.shares(), request.settings.get("float_layers", ())
-    chosen = {index for index, share in enumerate(shares) if share and index not in kept}
+    settings = request.settings
+    graph_layers = _calibrated_layers(model, request.bundle.main, settings, request.libraries)
+    layers = graph_layers.describe()
+    kept_out = {number - settings["first_layer"] for number in settings.get("float_layers", ())}
+    chosen = {index for index, layer in enumerate(layers) if layer.worth_quantizing} - kept_out
     if not chosen:
         raise NothingToDoError("no layer is left to quantize")
-    layers.equalize(request.settings)
-    layers.quantize(chosen, request.settings)
-    shared = sum(node.op_type == "DynamicQuantizeLinear" for node in model.graph)
-    _keep_nan(model.graph, load_rules().nan_reaches, bool(shared))
+    graph_layers.equalize(settings)
+    graph_layers.quantize(chosen, settings)
+    shared_scales = sum(node.op_type == "DynamicQuantizeLinear" for node in model.graph)
+    _propagate_nan(model.graph, load_rules().nan_reaches, shared_scales > 0)
+    int8_work = sum(layers[index].work for index in chosen)
     return model, {
-        "layers": len(shares),
+        "layers": len(layers),
         "int8_layers": len(chosen),
-        "shared_scales": shared,
-        "int8_share": round(sum(shares[index] for index in chosen), 3),
+        "shared_scales": shared_scales,
+        "int8_share": round(int8_work / sum(layer.work for layer in layers), 3),
     }
+
+
+class CalibratedQuantizer(Quantizer):
+    def __init__(self, request: MeasureSensitivity) -> None:
+        super().__init__(request)
+        # By graph, then by the activation's name.
+        self._stats: dict[str, dict[str, ChannelStats]] = {}
+
+    def prepare(self, model: ir.Model, path: Path) -> list[Layer]:
+        settings = self.request.settings
+        graph_layers = _calibrated_layers(model, path, settings, self.request.libraries)
+        layers = graph_layers.describe()
+        graph_layers.equalize(settings)
+        self._stats[path.name] = {
+            value.name or "": stats for value, stats in graph_layers.stats.items()
+        }
+        return layers
+
+    def quantize(self, model: ir.Model, graph: str, indices: Collection[int]) -> None:
+        graph_layers = GraphLayers(model)
+        graph_layers.use_stats(self._stats[graph])
+        graph_layers.quantize(indices, self.request.settings)
+
+    def batches(self) -> list[Batch]:
+        """Smallest first, so that a slow model can be held to a single sample for each layer."""
+        return sorted(read_batches("tune"), key=lambda batch: batch.rows)
+
+    def has_enough_batches(self, run_seconds: Sequence[float], group_count: int) -> bool:
+        """Stop if one more batch like the last would pass a group's part of the time."""
+        return sum(run_seconds) + run_seconds[-1] > self.request.seconds / group_count

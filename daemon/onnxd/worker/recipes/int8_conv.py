@@ -1,184 +1,256 @@
 """Static int8 for convolutions, written as quantize/dequantize pairs that the runtime fuses."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 import onnx_ir as ir
 
 from onnxd.worker.graph import editing
 from onnxd.worker.graph.editing import Builder
-from onnxd.worker.recipes.calibration import Channels
-from onnxd.worker.recipes.int8_weights import balance, round_together, round_weights
+from onnxd.worker.recipes.calibration import ChannelStats
+from onnxd.worker.recipes.int8_weights import round_gptq, round_weights, smoothing_divisors
 from onnxd.worker.values import Array
 
-Seen = dict[ir.Value, Channels]
-_POOLS = ("MaxPool", "AveragePool", "GlobalAveragePool")
-# Scaling a channel before these is the same as scaling it after.
-_SCALE_FREE = (*_POOLS, "Relu", "LeakyRelu", "Add", "Identity")
+Stats = dict[ir.Value, ChannelStats]
+# Scaling a channel before these operators is the same as scaling it after them.
+_COMMUTES_WITH_SCALING = (
+    *("MaxPool", "AveragePool", "GlobalAveragePool"),
+    *("Relu", "LeakyRelu", "Add", "Identity"),
+)
 
 
-def _weights(node: ir.Node) -> tuple[Array, Array] | None:
+def _is_convolution(node: ir.Node) -> bool:
+    """Whether the node is a convolution whose weight and bias are float32 constants."""
     if node.domain or node.op_type != "Conv":
-        return None
-    weight, given = editing.constant(node.inputs[1]), [*node.inputs, None][2]
+        return False
+    weight, bias = editing.constant(node.inputs[1]), editing.optional_input(node, 2)
     if weight is None or weight.dtype != np.float32:
-        return None
-    bias = editing.constant(given) if given else np.zeros(len(weight), np.float32)
-    return None if bias is None else (weight, bias)
+        return False
+    return bias is None or editing.constant(bias) is not None
 
 
-def _set_weights(node: ir.Node, weight: ir.Value, bias: ir.Value) -> None:
+def _weight_and_bias(node: ir.Node) -> tuple[Array, Array]:
+    weight = editing.constant(node.inputs[1])
+    assert weight is not None
+    bias = editing.constant(editing.optional_input(node, 2))
+    return weight, np.zeros(len(weight), np.float32) if bias is None else bias
+
+
+def _set_weight_and_bias(node: ir.Node, weight: ir.Value, bias: ir.Value) -> None:
     node.resize_inputs(3)
     node.replace_input_with(1, weight)
     node.replace_input_with(2, bias)
 
 
+def _along_first_axis(vector: Array, rank: int) -> Array:
+    """The vector, shaped to broadcast along the first axis of an array of that rank."""
+    return vector.reshape(-1, *[1] * (rank - 1))
+
+
 def find_convolutions(graph: ir.Graph) -> list[ir.Node]:
-    return [node for node in graph if _weights(node)]
+    return [node for node in graph if _is_convolution(node)]
 
 
-def work(node: ir.Node, seen: Seen) -> float:
-    weight = editing.constant(node.inputs[1])
-    return 0 if weight is None else seen[result_of(node)].rows_per_sample * weight.size
+def work(node: ir.Node, stats: Stats) -> float:
+    """The convolution's multiplications for one sample."""
+    weight, _ = _weight_and_bias(node)
+    return stats[result_of(node)].rows_per_sample * weight.size
 
 
-def result_of(node: ir.Node) -> ir.Value:
-    """The node's output, after a ReLU or clip if one follows: rounding to its range does both."""
-    reader = editing.sole_reader(node.outputs[0])
-    return reader.outputs[0] if reader and reader.op_type in ("Relu", "Clip") else node.outputs[0]
-
-
-def _source(node: ir.Node) -> ir.Value:
+def input_of(node: ir.Node) -> ir.Value:
     assert node.inputs[0] is not None
     return node.inputs[0]
 
 
-def _joins(graph: ir.Graph, rounded: set[ir.Value]) -> list[ir.Node]:
-    """Additions and pools whose inputs are all in int8, so that they can stay in it."""
-    joins = []
+def result_of(node: ir.Node) -> ir.Value:
+    """The node's output, or that of a ReLU or Clip behind it: quantizing does the clipping too."""
+    reader = editing.sole_reader(node.outputs[0])
+    if reader and reader.op_type in ("Relu", "Clip"):
+        return reader.outputs[0]
+    return node.outputs[0]
+
+
+def _follow_int8(graph: ir.Graph, quantized: set[ir.Value]) -> list[ir.Node]:
+    """Find each Add and MaxPool whose inputs are all int8, and put its result in `quantized`."""
+    followers = []
     for node in graph:
-        if node.op_type in ("Add", "MaxPool") and all(value in rounded for value in node.inputs):
-            joins.append(node)
-            rounded.add(result_of(node))
-    return joins
+        if node.op_type in ("Add", "MaxPool") and all(value in quantized for value in node.inputs):
+            followers.append(node)
+            quantized.add(result_of(node))
+    return followers
 
 
-def watched_values(graph: ir.Graph) -> set[ir.Value]:
-    convolutions = find_convolutions(graph)
-    watched = {value for node in convolutions for value in (_source(node), result_of(node))}
-    _joins(graph, watched)
-    return watched
+def values_to_calibrate(graph: ir.Graph) -> set[ir.Value]:
+    values = set()
+    for node in find_convolutions(graph):
+        values |= {input_of(node), result_of(node)}
+    _follow_int8(graph, values)
+    return values
 
 
-def equalize(graph: ir.Graph, seen: Seen, strength: float) -> None:
-    """Even out the channels of each activation that only convolutions write and read. Exact."""
-    done: set[ir.Value] = set()
-    for start in (node.outputs[0] for node in find_convolutions(graph)):
-        region, writers, readers = [start], set(), set()
-        closed = start not in done
-        for value in region:
-            closed &= not value.is_graph_output() and value.producer() is not None
-            for node in filter(None, (value.producer(), *value.consumers())):
-                if node.op_type in _SCALE_FREE and not node.domain:
-                    region += [v for v in (*node.inputs, node.outputs[0]) if v and v not in region]
-                elif _weights(node) and node is value.producer():
-                    writers.add(node)
-                elif _weights(node) and node.attributes.get_int("group", 1) == 1:
-                    readers.add(node)
-                else:
-                    closed = False
-        done.update(region)
-        peaks = [seen[value].peak for value in region if value in seen]
-        if not closed or not readers or len({len(peak) for peak in peaks}) != 1:
+@dataclass
+class _Region:
+    """Activations whose channels must be scaled together, and the convolutions around them."""
+
+    values: list[ir.Value]
+    writers: set[ir.Node] = field(default_factory=set)
+    readers: set[ir.Node] = field(default_factory=set)
+    # False if anything but those convolutions would notice the scaling.
+    is_closed: bool = True
+
+
+def _region_around(start: ir.Value) -> _Region:
+    region = _Region([start])
+    for value in region.values:  # The list grows during the loop.
+        if value.is_graph_output() or value.producer() is None:
+            region.is_closed = False
+        for node in filter(None, (value.producer(), *value.consumers())):
+            if node.op_type in _COMMUTES_WITH_SCALING and not node.domain:
+                for neighbour in (*node.inputs, node.outputs[0]):
+                    if neighbour and neighbour not in region.values:
+                        region.values.append(neighbour)
+            elif _is_convolution(node) and node is value.producer():
+                region.writers.add(node)
+            elif _is_convolution(node) and node.attributes.get_int("group", 1) == 1:
+                region.readers.add(node)
+            else:
+                region.is_closed = False
+    return region
+
+
+def _input_channel_peaks(node: ir.Node) -> Array:
+    """Each input channel's largest weight, relative to the largest in the same filter."""
+    magnitudes = np.abs(_weight_and_bias(node)[0])
+    filter_peaks = np.maximum(magnitudes.reshape(len(magnitudes), -1).max(1), 1e-30)
+    relative = magnitudes / _along_first_axis(filter_peaks, magnitudes.ndim)
+    return np.asarray(relative.swapaxes(0, 1).reshape(relative.shape[1], -1).max(1))
+
+
+def equalize(graph: ir.Graph, stats: Stats, strength: float) -> None:
+    """Even out the channels of activations that only convolutions write and read.
+
+    The scaling moves into those convolutions' weights, so the graph's outputs do not change.
+    """
+    visited: set[ir.Value] = set()
+    for convolution in find_convolutions(graph):
+        if convolution.outputs[0] in visited:
             continue
-        reading = [np.abs(found[0]) for found in map(_weights, readers) if found]
-        relative = [
-            w / np.maximum(w.reshape(len(w), -1).max(1), 1e-30).reshape(-1, *[1] * (w.ndim - 1))
-            for w in reading
-        ]
-        weight_peak = np.max([w.swapaxes(0, 1).reshape(w.shape[1], -1).max(1) for w in relative], 0)
-        divisor = balance(np.max(peaks, axis=0), weight_peak, strength)
-        for node in writers | readers:
-            weight, bias = _weights(node)  # type: ignore[misc]
-            spread = divisor.reshape(-1, *[1] * (weight.ndim - 2))
-            weight = weight * spread if node in readers else weight
-            if node in writers:
-                weight, bias = weight / spread[:, None], bias / divisor
-            _set_weights(node, Builder(node).weight(weight), Builder(node).weight(bias))
-        seen |= {value: seen[value].divided(divisor) for value in region if value in seen}
+        region = _region_around(convolution.outputs[0])
+        visited.update(region.values)
+        calibrated = [value for value in region.values if value in stats]
+        peaks = [stats[value].peak for value in calibrated]
+        channel_counts = {len(peak) for peak in peaks}
+        if not region.is_closed or not region.readers or len(channel_counts) != 1:
+            continue
+        weight_peak = np.max([_input_channel_peaks(node) for node in region.readers], axis=0)
+        divisors = smoothing_divisors(np.max(peaks, axis=0), weight_peak, strength)
+        for node in region.writers | region.readers:
+            weight, bias = _weight_and_bias(node)
+            if node in region.readers:
+                weight = weight * _along_first_axis(divisors, weight.ndim - 1)
+            if node in region.writers:
+                weight = weight / _along_first_axis(divisors, weight.ndim)
+                bias = bias / divisors
+            add = Builder(node)
+            _set_weight_and_bias(node, add.weight(weight), add.weight(bias))
+        for value in calibrated:
+            stats[value] = stats[value].divided(divisors)
 
 
-def activation_grid(seen: Channels, method: str) -> tuple[np.float32, np.uint8]:
-    """The step and zero point of an activation, by "minmax" or by least squared error, "mse"."""
-    low, high = min(float(seen.low.min()), 0), max(float(seen.high.max()), 1e-12)
+def _best_range_share(stats: ChannelStats, low: float, high: float) -> float:
+    """The share of the range to keep, for the least squared error of rounding plus clipping."""
+    # The sampled rows may miss the extremes, so each channel's extremes count as rare values.
+    extremes = np.r_[stats.low, stats.high]
+    extreme_frequency = 1 / (32 * stats.rows_per_sample * len(stats.low))
+
+    def squared_error(share: float) -> float:
+        def clipping(values: Array) -> Array:
+            return np.asarray((values - values.clip(low * share, high * share)) ** 2)
+
+        scale = (high - low) * share / 255
+        rounding = scale**2 / 12 * np.mean(stats.rows != 0)
+        usual_clipping = clipping(stats.rows).mean()
+        return float(rounding + usual_clipping + extreme_frequency * clipping(extremes).sum())
+
+    return float(min(np.geomspace(0.15, 1, 16), key=squared_error))
+
+
+def scale_and_zero_point(stats: ChannelStats, method: str) -> tuple[np.float32, np.uint8]:
+    """Of an activation. `method` is "minmax", or "mse" for the least squared error."""
+    low, high = min(float(stats.low.min()), 0), max(float(stats.high.max()), 1e-12)
     if method == "mse":
-        # The sampled rows may hold no extreme, so each channel's own are counted in as rare values.
-        rare = np.r_[seen.low, seen.high]
-        rarity = 1 / (32 * seen.rows_per_sample * len(seen.low))
-
-        def loss(share: float) -> float:
-            def clipped(found: Array) -> Array:
-                return np.asarray((found - found.clip(low * share, high * share)) ** 2)
-
-            rounding = ((high - low) * share / 255) ** 2 / 12 * np.mean(seen.rows != 0)
-            return float(rounding + clipped(seen.rows).mean() + rarity * clipped(rare).sum())
-
-        share = min(np.geomspace(0.15, 1, 16), key=loss)
+        share = _best_range_share(stats, low, high)
         low, high = low * share, high * share
-    step = (high - low) / 255
-    return np.float32(step), np.uint8(round(-low / step))
+    scale = (high - low) / 255
+    return np.float32(scale), np.uint8(round(-low / scale))
 
 
 def quantize_convolutions(
-    graph: ir.Graph, chosen: Sequence[ir.Node], seen: Seen, method: str
+    graph: ir.Graph, convolutions: Sequence[ir.Node], stats: Stats, method: str
 ) -> None:
-    written = {result_of(node) for node in chosen}
-    rounded = written | {_source(node) for node in chosen}
-    joins = _joins(graph, rounded)
-    written |= {result_of(node) for node in joins}
-    grids = {value: activation_grid(seen[value], method) for value in rounded}
-    for node in joins:
+    int8_results = {result_of(node) for node in convolutions}
+    quantized = int8_results | {input_of(node) for node in convolutions}
+    followers = _follow_int8(graph, quantized)
+    int8_results |= {result_of(node) for node in followers}
+    parameters = {value: scale_and_zero_point(stats[value], method) for value in quantized}
+    for node in followers:
         if node.op_type == "MaxPool":
-            grids[result_of(node)] = grids[_source(node)]
-    for node in chosen:
-        _quantize_weights(node, seen[_source(node)], grids[_source(node)][0])
-    in_int8, order = {*chosen, *joins}, {node: index for index, node in enumerate(graph)}
-    for value in sorted(rounded, key=lambda value: value.name or ""):
-        # A float reader of a float value is spared the rounding.
-        uses = [use for use in value.uses() if value in written or use.node in in_int8]
-        if uses:
-            add = Builder(min((use.node for use in uses), key=lambda node: order.get(node, 0)))
-            restored = add(
-                "DequantizeLinear", add("QuantizeLinear", value, *grids[value]), *grids[value]
-            )
-            for reader, index in uses:
-                reader.replace_input_with(index, restored)
+            parameters[result_of(node)] = parameters[input_of(node)]
+    for node in convolutions:
+        input_scale, _ = parameters[input_of(node)]
+        _quantize_weights(node, stats[input_of(node)], input_scale)
+
+    int8_nodes = {*convolutions, *followers}
+    positions = {node: index for index, node in enumerate(graph)}
+    for value in sorted(quantized, key=lambda value: value.name or ""):
+        # A float32 node that reads a float32 node's result keeps the unrounded value.
+        uses = [use for use in value.uses() if value in int8_results or use.node in int8_nodes]
+        if not uses:
+            continue
+        first_reader = min((use.node for use in uses), key=lambda node: positions.get(node, 0))
+        add = Builder(first_reader)
+        as_int8 = add("QuantizeLinear", value, *parameters[value])
+        restored = add("DequantizeLinear", as_int8, *parameters[value])
+        for reader, index in uses:
+            reader.replace_input_with(index, restored)
 
 
-def _quantize_weights(node: ir.Node, source: Channels, step: np.float32) -> None:
-    weight, bias = _weights(node)  # type: ignore[misc]
-    # The kernel sums over input channels first; an odd count lets a pair span two positions.
-    summed = np.moveaxis(weight, 1, -1)
-    whole, scales = round_weights(summed.reshape(len(weight), -1).T, weight.shape[1] % 2 == 0)
-    whole = np.moveaxis(whole.T.reshape(summed.shape), -1, 1)
+def _round_filters(weight: Array, covariance: Array | None) -> tuple[Array, Array]:
+    """The weight in int8, and a scale for each filter. With a covariance, rounded by GPTQ."""
+    # The kernel sums over input channels first. With an odd number of them, a pair of neighbouring
+    # weights can span two positions of the filter.
+    pairs_known = weight.shape[1] % 2 == 0
+    channels_last = np.moveaxis(weight, 1, -1)
+    rounded, scales = round_weights(channels_last.reshape(len(weight), -1).T, pairs_known)
+    if covariance is None:
+        return np.moveaxis(rounded.T.reshape(channels_last.shape), -1, 1), scales
+    scaled = weight.swapaxes(0, 1) / _along_first_axis(scales, weight.ndim - 1)
+    rounded = round_gptq(scaled.reshape(len(scaled), -1), covariance, pairs_known)
+    return rounded.reshape(scaled.shape).swapaxes(0, 1), scales
+
+
+def _quantize_weights(node: ir.Node, input_stats: ChannelStats, input_scale: np.float32) -> None:
+    weight, bias = _weight_and_bias(node)
+    filters, channels = weight.shape[:2]
     groups = node.attributes.get_int("group", 1)
-    if groups == 1 and source.covariance is not None:
-        steps = weight.swapaxes(0, 1) / scales.reshape(-1, *[1] * (weight.ndim - 2))
-        rounded = round_together(
-            steps.reshape(len(steps), -1), source.covariance, len(steps) % 2 == 0
-        )
-        whole = rounded.reshape(steps.shape).swapaxes(0, 1)
-    # Bias correction: take back the mean shift that the rounding of the weights causes.
-    error = (whole.reshape(len(weight), weight.shape[1], -1) * scales[:, None, None]).sum(2)
-    error -= weight.reshape(*error.shape, -1).sum(2)
-    means = np.repeat(source.mean.reshape(groups, -1), len(weight) // groups, axis=0)
-    bias = bias - (error * means).sum(axis=1)
-    # Weights near zero would leave a step so fine that the bias overflows its int32.
-    coarse = np.maximum(scales, np.abs(bias) / step / 2**30).astype(np.float32)
-    whole = np.rint(whole * (scales / coarse).reshape(-1, *[1] * (whole.ndim - 1))).astype(np.int8)
-    add, bias_steps = Builder(node), coarse * step
-    _set_weights(
+    int8_weight, scales = _round_filters(weight, input_stats.covariance if groups == 1 else None)
+
+    # Bias correction: cancel the mean shift of the output that rounding the weights causes.
+    error = (int8_weight.reshape(filters, channels, -1) * scales[:, None, None]).sum(2)
+    error -= weight.reshape(filters, channels, -1).sum(2)
+    input_means = np.repeat(input_stats.mean.reshape(groups, -1), filters // groups, axis=0)
+    bias = bias - (error * input_means).sum(axis=1)
+
+    # A filter of weights near zero has so small a scale that its bias would overflow int32.
+    safe_scales = np.maximum(scales, np.abs(bias) / input_scale / 2**30).astype(np.float32)
+    rescaled = int8_weight * _along_first_axis(scales / safe_scales, weight.ndim)
+    int8_weight = np.rint(rescaled).astype(np.int8)
+    bias_scales = safe_scales * input_scale
+    int32_bias = np.rint(bias / bias_scales).astype(np.int32)
+    add = Builder(node)
+    _set_weight_and_bias(
         node,
-        add("DequantizeLinear", whole, coarse, np.zeros(len(coarse), np.int8), axis=0),
-        add("DequantizeLinear", np.rint(bias / bias_steps).astype(np.int32), bias_steps, axis=0),
+        add("DequantizeLinear", int8_weight, safe_scales, np.zeros(filters, np.int8), axis=0),
+        add("DequantizeLinear", int32_bias, bias_scales, axis=0),
     )

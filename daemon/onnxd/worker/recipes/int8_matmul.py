@@ -1,8 +1,8 @@
-"""int8 matrix products, with activation scales that are found at run time.
+"""int8 matrix products, with activation scales that are computed at run time.
 
-With a scale for each row, a row's result does not depend on the rest of its batch. Behind a layer
-norm no row can dwarf the others, so there the rows may share one, which is faster. A calibrated
-scale would clip on inputs longer than the samples.
+With a scale for each row, a row's result does not depend on the rest of its batch. After a layer
+norm no row can dwarf the others, so there all rows may share one scale, which is faster. A
+calibrated scale would clip on inputs longer than the samples.
 """
 
 from collections.abc import Iterator
@@ -13,39 +13,44 @@ import onnx_ir as ir
 
 from onnxd.worker.graph import editing
 from onnxd.worker.graph.editing import MICROSOFT, Builder, integers
-from onnxd.worker.recipes.calibration import Channels
-from onnxd.worker.recipes.int8_conv import activation_grid
-from onnxd.worker.recipes.int8_weights import balance, round_together, round_weights
+from onnxd.worker.recipes.calibration import ChannelStats
+from onnxd.worker.recipes.int8_conv import scale_and_zero_point
+from onnxd.worker.recipes.int8_weights import round_gptq, round_weights, smoothing_divisors
 from onnxd.worker.values import Array
 
-_FEWEST_WEIGHTS, _LEAST_TABLE = 1024, 1 << 20
-_BOUNDED_STEPS = {
+_MIN_PRODUCT_WEIGHTS = 1024
+_MIN_TABLE_WEIGHTS = 1 << 20
+# If the rows that these operators read are bounded in size, so are the rows that they write.
+_KEEPS_ROWS_BOUNDED = {
     *("MatMul", "Gemm", "Add", "Reshape", "Transpose", "Gather", "MultiHeadAttention"),
     *("Relu", "Gelu", "BiasGelu", "FastGelu", "QuickGelu", "Tanh"),
 }
+# Where only one input decides the size of the output's numbers, its index. Attention averages its
+# values, and the second input of Reshape and Gather is a shape or indices.
+_DATA_INPUT = {"MultiHeadAttention": 2, "Reshape": 0, "Gather": 0}
+
+
+def _transposes_matrix(node: ir.Node) -> bool:
+    return node.op_type == "Transpose" and list(node.attributes.get_ints("perm", [1, 0])) == [1, 0]
 
 
 def _weight(node: ir.Node) -> Array | None:
-    """The node's weights as [inputs, outputs], if it is a product that int8 can take."""
+    """The node's weights as [inputs, outputs], if the node is a product that can be quantized."""
     if node.domain or node.op_type not in ("MatMul", "Gemm"):
         return None
-    value, flag = node.inputs[1], node.attributes.get_int("transB", 0)
-    transposed = bool(flag)
+    value = node.inputs[1]
+    is_transposed = bool(node.attributes.get_int("transB", 0))
     # Tied weights are read through a transpose of the embedding table.
     producer = value.producer() if value else None
-    if (
-        producer
-        and producer.op_type == "Transpose"
-        and list(producer.attributes.get_ints("perm", [1, 0])) == [1, 0]
-    ):
-        value, transposed = producer.inputs[0], not transposed
+    if producer and _transposes_matrix(producer):
+        value, is_transposed = producer.inputs[0], not is_transposed
     weight = editing.constant(value)
     if weight is None or weight.ndim != 2 or weight.dtype != np.float32:
         return None
-    scaled = any(node.attributes.get_float(name, 1.0) != 1 for name in ("alpha", "beta"))
-    if scaled or node.attributes.get_int("transA") or weight.size < _FEWEST_WEIGHTS:
+    is_scaled = any(node.attributes.get_float(name, 1.0) != 1 for name in ("alpha", "beta"))
+    if is_scaled or node.attributes.get_int("transA") or weight.size < _MIN_PRODUCT_WEIGHTS:
         return None
-    return weight.T if transposed else weight
+    return weight.T if is_transposed else weight
 
 
 @dataclass
@@ -58,175 +63,218 @@ class Products:
     def weights(self) -> list[Array]:
         return [weight for weight in map(_weight, self.nodes) if weight is not None]
 
-    def work(self, seen: Channels) -> float:
-        return seen.rows_per_sample * sum(weight.size for weight in self.weights())
+    def work(self, stats: ChannelStats) -> float:
+        """Multiplications for one sample."""
+        return stats.rows_per_sample * sum(weight.size for weight in self.weights())
 
 
 def find_products(graph: ir.Graph) -> list[Products]:
-    found: dict[ir.Value, Products] = {}
+    by_activation: dict[ir.Value, Products] = {}
     for node in graph:
-        if _weight(node) is not None and (value := node.inputs[0]) and not value.is_initializer():
-            found.setdefault(value, Products(value, [])).nodes.append(node)
-    return list(found.values())
+        if _weight(node) is None:
+            continue
+        activation = node.inputs[0]
+        if activation and not activation.is_initializer():
+            by_activation.setdefault(activation, Products(activation, [])).nodes.append(node)
+    return list(by_activation.values())
 
 
-def _scale_input(node: ir.Node, index: int, factor: Array) -> None:
-    weight = editing.constant(node.inputs[index]) if index < len(node.inputs) else None
+def _scale_constant_input(node: ir.Node, index: int, factors: Array) -> None:
+    weight = editing.constant(editing.optional_input(node, index))
     if weight is not None:
-        node.replace_input_with(index, Builder(node).weight(weight * factor))
+        node.replace_input_with(index, Builder(node).weight(weight * factors))
 
 
-def _constant_inputs(node: ir.Node, *indices: int) -> bool:
-    given = [node.inputs[i] for i in indices if i < len(node.inputs) and node.inputs[i]]
-    return all(editing.constant(value) is not None for value in given)
+def _is_constant_or_absent(node: ir.Node, index: int) -> bool:
+    value = editing.optional_input(node, index)
+    return value is None or editing.constant(value) is not None
 
 
-def _fold(layer: Products, factor: Array) -> bool:
-    """Multiply the activation's channels by changing the weights that produce it, if possible."""
-    value, producer = layer.activation, layer.activation.producer()
-    readers = {node for node in value.consumers() if node.op_type != "Shape"}
-    if producer is None or value.is_graph_output() or readers != set(layer.nodes):
+def _fold_into_layer_norm(norm: ir.Node, factors: Array) -> bool:
+    if not (_is_constant_or_absent(norm, 1) and _is_constant_or_absent(norm, 2)):
         return False
-    if producer.op_type == "LayerNormalization" and _constant_inputs(producer, 1, 2):
-        _scale_input(producer, 1, factor)
-        _scale_input(producer, 2, factor)
-        return True
-    # An attention's output is a mixture of its values, channel by channel.
-    if producer.op_type == "MultiHeadAttention" and 3 <= len(producer.inputs) <= 6:
-        values = producer.inputs[2]
-        source = values.producer() if values and editing.sole_reader(values) else None
-        others_read = any(v.uses() or v.is_graph_output() for v in producer.outputs[1:])
-        plain = source and source.op_type == "MatMul" and _constant_inputs(source, 1)
-        if source and plain and _constant_inputs(producer, 3) and not others_read:
-            _scale_input(source, 1, factor)
-            if (bias := editing.constant([*producer.inputs, None][3])) is not None:
-                _scale_input(
-                    producer, 3, np.r_[np.ones(len(bias) - len(factor), np.float32), factor]
-                )
-            return True
+    _scale_constant_input(norm, 1, factors)
+    _scale_constant_input(norm, 2, factors)
+    return True
+
+
+def _fold_into_attention(attention: ir.Node, factors: Array) -> bool:
+    """Attention averages its values channel by channel, so scale the projection of the values."""
+    has_past = len(attention.inputs) > 6
+    if has_past or any(map(editing.is_read, attention.outputs[1:])):
+        return False
+    values = editing.optional_input(attention, 2)
+    if values is None or not editing.sole_reader(values):
+        return False
+    projection = values.producer()
+    if projection is None or projection.op_type != "MatMul":
+        return False
+    if not (_is_constant_or_absent(projection, 1) and _is_constant_or_absent(attention, 3)):
+        return False
+    _scale_constant_input(projection, 1, factors)
+    bias = editing.constant(editing.optional_input(attention, 3))
+    if bias is not None:  # The bias holds the query's and the key's parts before the value's.
+        unchanged = np.ones(len(bias) - len(factors), np.float32)
+        _scale_constant_input(attention, 3, np.r_[unchanged, factors])
+    return True
+
+
+def _fold_into_producer(layer: Products, factors: Array) -> bool:
+    """Scale the activation's channels by changing the weights that produce it, if possible."""
+    activation, producer = layer.activation, layer.activation.producer()
+    readers = {node for node in activation.consumers() if node.op_type != "Shape"}
+    if producer is None or activation.is_graph_output() or readers != set(layer.nodes):
+        return False
+    if producer.op_type == "LayerNormalization":
+        return _fold_into_layer_norm(producer, factors)
+    if producer.op_type == "MultiHeadAttention":
+        return _fold_into_attention(producer, factors)
     return False
 
 
-def _zero_point(rows: Array) -> int:
-    """The one that gives rows the finest steps: far below 128 after a GELU or a ReLU."""
-    points = np.arange(1, 255)[:, None]
-    steps = np.maximum(rows.max(axis=1) / (255 - points), -rows.min(axis=1) / points)
-    return int(points[np.square(steps).mean(axis=1).argmin(), 0])
+def _best_zero_point(rows: Array) -> int:
+    """The zero point that gives these rows the smallest scales: far below 128 after a GELU."""
+    zero_points = np.arange(1, 255)[:, None]
+    scales = np.maximum(rows.max(axis=1) / (255 - zero_points), -rows.min(axis=1) / zero_points)
+    return int(zero_points[np.square(scales).mean(axis=1).argmin(), 0])
 
 
-def _by_row(add: Builder, value: ir.Value, seen: Channels) -> tuple[ir.Value, np.uint8, ir.Value]:
-    """The activation in steps of each row's own size, its zero point, and those steps."""
+def _row_scales(add: Builder, activation: ir.Value, zero_point: int) -> ir.Value:
+    """Add the nodes that compute each row's scale at run time."""
 
-    def extreme(kind: str) -> ir.Value:
+    def reduce_rows(operator: str) -> ir.Value:
         if add.graph.opset_imports[""] < 18:
-            return add(kind, value, axes=[-1])
-        return add(kind, value, integers([-1]))
+            return add(operator, activation, axes=[-1])
+        return add(operator, activation, integers([-1]))
 
-    zero = _zero_point(seen.rows)
-    above = add("Mul", extreme("ReduceMax"), np.float32(1 / (255 - zero)))
-    below = add("Mul", extreme("ReduceMin"), np.float32(-1 / zero))
-    step = add("Max", above, below, np.float32(1e-30))
-    return add("Div", value, step), np.uint8(zero), step
+    to_fit_maximum = add("Mul", reduce_rows("ReduceMax"), np.float32(1 / (255 - zero_point)))
+    to_fit_minimum = add("Mul", reduce_rows("ReduceMin"), np.float32(-1 / zero_point))
+    return add("Max", to_fit_maximum, to_fit_minimum, np.float32(1e-30))
 
 
-def normalized(graph: ir.Graph) -> set[ir.Value]:
-    """The outputs of layer norms, and what only weights and bounded steps make of those."""
-    found: set[ir.Value] = set()
+def normalized_values(graph: ir.Graph) -> set[ir.Value]:
+    """The outputs of layer norms, and the values computed from them whose rows stay bounded."""
+    normalized: set[ir.Value] = set()
     for node in graph:
-        # An attention's output is a mixture of its values; a reshape's second input is a shape.
-        places = {"MultiHeadAttention": slice(2, 3), "Reshape": slice(1), "Gather": slice(1)}
-        read = [v for v in node.inputs[places.get(node.op_type, slice(None))] if v]
-        varying = [value for value in read if editing.constant(value) is None]
-        follows = node.op_type in _BOUNDED_STEPS and varying and found.issuperset(varying)
-        if follows or node.op_type.endswith(("LayerNormalization", "RMSNormalization")):
-            found.add(node.outputs[0])
-    return found
+        if node.op_type.endswith(("LayerNormalization", "RMSNormalization")):
+            normalized.add(node.outputs[0])
+        elif node.op_type in _KEEPS_ROWS_BOUNDED:
+            inputs = node.inputs
+            if node.op_type in _DATA_INPUT:
+                inputs = [editing.optional_input(node, _DATA_INPUT[node.op_type])]
+            activations = [value for value in inputs if value and editing.constant(value) is None]
+            if activations and normalized.issuperset(activations):
+                normalized.add(node.outputs[0])
+    return normalized
 
 
-def _coarsening(seen: Channels) -> float:
-    """How much coarser one scale for all rows is than the typical row's own."""
-    own = np.sqrt(np.square(np.ptp(seen.rows, axis=1)).mean())
-    return float((seen.high.max() - seen.low.min()) / max(own, 1e-30))
+def _shared_scale_ratio(stats: ChannelStats) -> float:
+    """How many times larger one scale for all rows is than a typical row's scale."""
+    typical_row_range = np.sqrt(np.square(np.ptp(stats.rows, axis=1)).mean())
+    return float((stats.high.max() - stats.low.min()) / max(typical_row_range, 1e-30))
+
+
+def _reads_large_table(node: ir.Node) -> bool:
+    if node.op_type != "Gather" or node.attributes.get_int("axis", 0) != 0:
+        return False
+    table = editing.constant(node.inputs[0])
+    if table is None:
+        return False
+    return table.ndim == 2 and table.dtype == np.float32 and table.size >= _MIN_TABLE_WEIGHTS
 
 
 def find_tables(graph: ir.Graph) -> list[ir.Node]:
     """Lookups in large embedding tables."""
-    tables = (
-        (node, editing.constant(node.inputs[0])) for node in graph if node.op_type == "Gather"
-    )
-    return [
-        node
-        for node, table in tables
-        if table is not None and table.ndim == 2 and table.dtype == np.float32
-        if table.size >= _LEAST_TABLE and not node.attributes.get_int("axis", 0)
-    ]
+    return [node for node in graph if _reads_large_table(node)]
 
 
 def quantize_table(node: ir.Node) -> None:
-    """With a scale for each row, after the channels are centred and evened out."""
-    add, table, rows = Builder(node), editing.constant(node.inputs[0]), node.inputs[1]
+    """Standardize each channel of the table, then quantize with a scale for each row."""
+    add, table, indices = Builder(node), editing.constant(node.inputs[0]), node.inputs[1]
     assert table is not None
-    middle, spread = table.mean(0), np.maximum(table.std(0), 1e-30)
-    table = (table - middle) / spread
+    mean, deviation = table.mean(0), np.maximum(table.std(0), 1e-30)
+    table = (table - mean) / deviation
     scales = np.maximum(np.abs(table).max(1, keepdims=True) / 127, 1e-30)
-    whole = add("Gather", np.rint(table / scales).astype(np.int8), rows)
-    scaled = add("Mul", add("Cast", whole, to=ir.DataType.FLOAT), add("Gather", scales, rows))
-    editing.substitute(node.outputs[0], add("Add", add("Mul", scaled, spread), middle))
+    int8_rows = add("Gather", np.rint(table / scales).astype(np.int8), indices)
+    float_rows = add("Cast", int8_rows, to=ir.DataType.FLOAT)
+    standardized = add("Mul", float_rows, add("Gather", scales, indices))
+    editing.substitute(node.outputs[0], add("Add", add("Mul", standardized, deviation), mean))
 
 
-def _rounded(weights: list[Array], seen: Channels) -> Iterator[tuple[Array, Array]]:
-    whole, scales = round_weights(joined := np.hstack(weights))
-    if seen.covariance is not None:
-        moment = seen.covariance + np.outer(seen.mean, seen.mean)
-        whole = round_together(joined / scales, moment, pairs_known=True)
-    ends = np.cumsum([own.shape[1] for own in weights])[:-1]
-    return zip(np.split(whole, ends, 1), np.split(scales, ends), strict=True)
+def _round_all(weights: list[Array], stats: ChannelStats) -> Iterator[tuple[Array, Array]]:
+    """Each matrix in int8, with its scales. The matrices read one input, so are rounded as one."""
+    joined = np.hstack(weights)
+    rounded, scales = round_weights(joined)
+    if stats.covariance is not None:
+        second_moment = stats.covariance + np.outer(stats.mean, stats.mean)
+        rounded = round_gptq(joined / scales, second_moment, pairs_known=True)
+    boundaries = np.cumsum([weight.shape[1] for weight in weights])[:-1]
+    return zip(np.split(rounded, boundaries, 1), np.split(scales, boundaries), strict=True)
 
 
-def _statically(
-    layer: Products, add: Builder, value: ir.Value, weights: list[Array], seen: Channels
+def _quantize_static(
+    nodes: list[ir.Node], activation: ir.Value, weights: list[Array], stats: ChannelStats
 ) -> None:
-    grid = activation_grid(seen, "minmax")
-    value = add("DequantizeLinear", add("QuantizeLinear", value, *grid), *grid)
-    for node, (whole, scales) in zip(layer.nodes, _rounded(weights, seen), strict=True):
-        node.replace_input_with(0, value)
-        node.replace_input_with(1, add("DequantizeLinear", whole, scales, whole[0] * 0, axis=1))
+    add = Builder(nodes[0])
+    parameters = scale_and_zero_point(stats, "minmax")
+    restored = add("DequantizeLinear", add("QuantizeLinear", activation, *parameters), *parameters)
+    for node, (int8_weight, scales) in zip(nodes, _round_all(weights, stats), strict=True):
+        zero_points = np.zeros(len(scales), np.int8)
+        node.replace_input_with(0, restored)
+        node.replace_input_with(
+            1, add("DequantizeLinear", int8_weight, scales, zero_points, axis=1)
+        )
         node.attributes.pop("transB", None)
 
 
-def quantize_products(
-    layer: Products, seen: Channels, smoothing: float, sharing: float, static: bool = False
+def _quantize_dynamic(
+    nodes: list[ir.Node],
+    activation: ir.Value,
+    weights: list[Array],
+    stats: ChannelStats,
+    per_row: bool,
 ) -> None:
-    """Rows share a scale if that makes their steps at most `sharing` times as coarse.
-
-    A `static` scale is calibrated, for a provider that takes no other.
-    """
-    add, value, weights = Builder(layer.nodes[0]), layer.activation, layer.weights()
-    if smoothing:
-        peak = np.max([np.abs(weight).max(axis=1) for weight in weights], axis=0)
-        divisor = balance(seen.peak, peak, smoothing)
-        weights, seen = [weight * divisor[:, None] for weight in weights], seen.divided(divisor)
-        if not _fold(layer, 1 / divisor):
-            value = add("Mul", value, 1 / divisor)
-    if static:
-        _statically(layer, add, value, weights, seen)
-        return
-    step: ir.Value | np.float32
-    zero: ir.Value | np.uint8
-    if by_row := _coarsening(seen) >= sharing:
-        value, zero, row_steps = _by_row(add, value, seen)
-        step = np.float32(1)
-        rounded = add("QuantizeLinear", value, step, zero)
+    add = Builder(nodes[0])
+    scale: ir.Value | np.float32
+    zero_point: ir.Value | np.uint8
+    if per_row:
+        # The kernel takes one scale, so rows are divided before it and multiplied after it.
+        scale, zero_point = np.float32(1), np.uint8(_best_zero_point(stats.rows))
+        row_scales = _row_scales(add, activation, int(zero_point))
+        quantized = add("QuantizeLinear", add("Div", activation, row_scales), scale, zero_point)
     else:
-        rounding = ir.node("DynamicQuantizeLinear", [value], num_outputs=3)
-        add.graph.insert_before(add.anchor, rounding)
-        rounded, step, zero = rounding.outputs
-    for node, (whole, scales) in zip(layer.nodes, _rounded(weights, seen), strict=True):
+        quantizing = ir.node("DynamicQuantizeLinear", [activation], num_outputs=3)
+        add.graph.insert_before(add.anchor, quantizing)
+        quantized, scale, zero_point = quantizing.outputs
+    for node, (int8_weight, weight_scales) in zip(nodes, _round_all(weights, stats), strict=True):
         add = Builder(node)
-        result = add(f"{MICROSOFT}.MatMulIntegerToFloat", rounded, whole, step, scales, zero)
-        if by_row:
-            result = add("Mul", result, row_steps)
-        if len(node.inputs) > 2 and node.inputs[2]:
-            result = add("Add", result, node.inputs[2])
+        operands = (quantized, int8_weight, scale, weight_scales, zero_point)
+        result = add(f"{MICROSOFT}.MatMulIntegerToFloat", *operands)
+        if per_row:
+            result = add("Mul", result, row_scales)
+        if bias := editing.optional_input(node, 2):
+            result = add("Add", result, bias)
         editing.substitute(node.outputs[0], result)
         add.graph.remove(node, safe=True)
+
+
+def quantize_products(
+    layer: Products, stats: ChannelStats, smoothing: float, sharing: float, static: bool = False
+) -> None:
+    """Rows share a scale if that scale is less than `sharing` times a typical row's.
+
+    With `static`, the activation's scale is calibrated, for providers that accept no other kind.
+    """
+    activation, weights = layer.activation, layer.weights()
+    if smoothing:
+        weight_peak = np.max([np.abs(weight).max(axis=1) for weight in weights], axis=0)
+        divisors = smoothing_divisors(stats.peak, weight_peak, smoothing)
+        weights = [weight * divisors[:, None] for weight in weights]
+        stats = stats.divided(divisors)
+        if not _fold_into_producer(layer, 1 / divisors):
+            activation = Builder(layer.nodes[0])("Mul", activation, 1 / divisors)
+    if static:
+        _quantize_static(layer.nodes, activation, weights, stats)
+    else:
+        per_row = _shared_scale_ratio(stats) >= sharing
+        _quantize_dynamic(layer.nodes, activation, weights, stats, per_row)

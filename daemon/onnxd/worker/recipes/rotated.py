@@ -1,12 +1,13 @@
 """Quantize a generator's products without calibration, after a rotation that spreads outliers.
 
-A product's input is cut into blocks, and each is multiplied by an orthogonal matrix. The weights
-take the inverse, so the result is the same. docs/generation.md compares the three forms.
+A product's input is cut into blocks of channels, and each block is multiplied by an orthogonal
+matrix. The weights are multiplied by the inverse, so the result is the same.
+docs/generation.md compares the two recipes, int8-rotated and int8-blocks.
 """
 
 import functools
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Collection, Sequence
+from pathlib import Path
 
 import numpy as np
 import onnx_ir as ir
@@ -17,114 +18,163 @@ from onnxd.worker.graph.editing import MICROSOFT, Builder, integers
 from onnxd.worker.recipes import NothingToDoError, Rewritten
 from onnxd.worker.recipes.int8_matmul import Products, find_products
 from onnxd.worker.recipes.int8_weights import round_weights
+from onnxd.worker.recipes.quantizer import TARGET_GROUP_COUNT, Layer, Quantizer
+from onnxd.worker.samples.batches import Batch, read_batches
 from onnxd.worker.values import Array
 
-# Each form with the next finer one, which takes the layers that are kept out of it.
-_FINER = {"int4-blocks": "int8-rotated", "int8-rotated": "int8-blocks", "int8-blocks": ""}
-_BLOCKS = {"int4-blocks": (4, 32), "int8-blocks": (8, 64)}
+_BLOCKWISE = "int8-blocks"
+# The more precise recipe for the layers that mixed precision keeps out. None means float32.
+_FALLBACK_RECIPE = {"int8-rotated": _BLOCKWISE, _BLOCKWISE: None}
+_WEIGHTS_PER_SCALE = 64
+_ROTATION_SIZES = (64, 32, 16)
 
 
 @functools.cache
 def _hadamard(size: int) -> Array:
-    """With random signs, so that an offset of all channels does not gather in one."""
+    """Has random signs, so that an offset common to all channels does not pile up in one."""
     matrix = functools.reduce(np.kron, [np.array([[1, 1], [1, -1]])] * (size.bit_length() - 1))
     signs = np.random.default_rng(0).choice([-1, 1], (size, 1))
     return np.asarray(matrix * signs / np.sqrt(size), np.float32)
 
 
-def _rotate(add: Builder, value: ir.Value, weight: Array) -> tuple[ir.Value, Array]:
-    size = next((own for own in (64, 32, 16) if len(weight) % own == 0), 0)
-    if not size or editing.rank(value) not in (3, None):
-        return value, weight
-    blocks = add("MatMul", add("Reshape", value, integers([0, 0, -1, size])), _hadamard(size))
-    turned = _hadamard(size).T @ weight.reshape(-1, size, weight.shape[1])
-    return add("Reshape", blocks, integers([0, 0, -1])), turned.reshape(weight.shape)
+def _rotate(add: Builder, activation: ir.Value, weight: Array) -> tuple[ir.Value, Array]:
+    size = next((size for size in _ROTATION_SIZES if len(weight) % size == 0), None)
+    if size is None or editing.rank(activation) not in (3, None):
+        return activation, weight
+    blocks = add("Reshape", activation, integers([0, 0, -1, size]))
+    rotated_blocks = add("MatMul", blocks, _hadamard(size))
+    rotated = add("Reshape", rotated_blocks, integers([0, 0, -1]))
+    rotated_weight = _hadamard(size).T @ weight.reshape(-1, size, weight.shape[1])
+    return rotated, rotated_weight.reshape(weight.shape)
 
 
-def _in_blocks(add: Builder, value: ir.Value, weight: Array, bits: int, size: int) -> ir.Value:
-    (inputs, outputs), middle = weight.shape, 2 ** (bits - 1)
-    blocks = np.pad(weight.T, ((0, 0), (0, -inputs % size))).reshape(outputs, -1, size)
-    # The range reaches further below zero than above, so each block's extreme goes there.
-    scales = np.take_along_axis(blocks, np.abs(blocks).argmax(-1)[..., None], -1) / -middle
+def _blockwise_product(add: Builder, activation: ir.Value, weight: Array) -> ir.Value:
+    """With a scale for each block of weights and of activations."""
+    inputs, outputs = weight.shape
+    padded = np.pad(weight.T, ((0, 0), (0, -inputs % _WEIGHTS_PER_SCALE)))
+    blocks = padded.reshape(outputs, -1, _WEIGHTS_PER_SCALE)
+    # int8 reaches -128 but only +127, so each block's largest magnitude is mapped to -128.
+    extremes = np.take_along_axis(blocks, np.abs(blocks).argmax(-1)[..., None], -1)
+    scales = extremes / -128
     scales[scales == 0] = 1
-    whole = (np.rint(blocks / scales) + middle).clip(0, 2 * middle - 1).astype(np.uint8)
-    packed = whole if bits == 8 else whole[..., ::2] | whole[..., 1::2] << 4
-    sizes = {"K": inputs, "N": outputs, "bits": bits, "block_size": size}
-    return add(f"{MICROSOFT}.MatMulNBits", value, packed, scales[..., 0], **sizes, accuracy_level=4)
+    quantized = (np.rint(blocks / scales) + 128).clip(0, 255).astype(np.uint8)
+    layout = {"K": inputs, "N": outputs, "bits": 8, "block_size": _WEIGHTS_PER_SCALE}
+    operands = (activation, quantized, scales[..., 0])
+    return add(f"{MICROSOFT}.MatMulNBits", *operands, **layout, accuracy_level=4)
 
 
-def _by_row(add: Builder, value: ir.Value, weight: Array) -> ir.Value:
-    peak = add("Max", add("ReduceMax", add("Abs", value), integers([-1])), np.float32(1e-30))
-    (whole, scales), step, zero = round_weights(weight), np.float32(1 / 127), np.uint8(128)
-    rounded = add("QuantizeLinear", add("Div", value, peak), step, zero)
-    return add(
-        "Mul", add(f"{MICROSOFT}.MatMulIntegerToFloat", rounded, whole, step, scales, zero), peak
-    )
+def _per_token_product(add: Builder, activation: ir.Value, weight: Array) -> ir.Value:
+    """With a scale for each column of weights and for each token's activations."""
+    token_peak = add("ReduceMax", add("Abs", activation), integers([-1]))
+    token_peak = add("Max", token_peak, np.float32(1e-30))
+    int8_weight, weight_scales = round_weights(weight)
+    scale, zero_point = np.float32(1 / 127), np.uint8(128)
+    quantized = add("QuantizeLinear", add("Div", activation, token_peak), scale, zero_point)
+    operands = (quantized, int8_weight, scale, weight_scales, zero_point)
+    return add("Mul", add(f"{MICROSOFT}.MatMulIntegerToFloat", *operands), token_peak)
 
 
-def _maker(value: ir.Value) -> str:
+def _producer_type(value: ir.Value) -> str:
+    """The operator that computes the value, looking through slices."""
     node = value.producer()
     if node and node.op_type == "Slice" and node.inputs[0]:
-        return _maker(node.inputs[0])
+        return _producer_type(node.inputs[0])
     return node.op_type if node else ""
 
 
-def _with_bias(node: ir.Node, width: int) -> tuple[ir.Value, Array]:
-    """The product's result once its bias is added, and that bias."""
+def _result_and_bias(node: ir.Node, width: int) -> tuple[ir.Value, Array]:
+    """The product's result after its bias is added, and that bias. No bias counts as zeros."""
     reader = editing.sole_reader(node.outputs[0])
-    bias = editing.constant(reader.inputs[1]) if reader and reader.op_type == "Add" else None
-    if reader and bias is not None and bias.shape == (width,):
-        return reader.outputs[0], bias
+    if reader and reader.op_type == "Add":
+        bias = editing.constant(reader.inputs[1])
+        if bias is not None and bias.shape == (width,):
+            return reader.outputs[0], bias
     return node.outputs[0], np.zeros(width, np.float32)
 
 
-def _quantize(layer: Products, form: str) -> None:
-    """Products that read the same input become one."""
-    add, value, parts = Builder(layer.nodes[0]), layer.activation, layer.weights()
-    widths, maker, weight = [own.shape[1] for own in parts], _maker(value), np.hstack(parts)
-    results, biases = zip(*map(_with_bias, layer.nodes, widths), strict=True)
-    bias: Any = np.concatenate(biases) if any(map(np.any, biases)) else None
-    if results[0].name == "logits":  # What all logits share changes no probability.
+def _split(add: Builder, joined: ir.Value, widths: list[int]) -> Sequence[ir.Value]:
+    if len(widths) == 1:
+        return [joined]
+    operands = [joined, add.weight(integers(widths))]
+    split = ir.node("Split", operands, {"axis": -1}, num_outputs=len(widths))
+    add.graph.insert_before(add.anchor, split)
+    return split.outputs
+
+
+def _quantize_layer(layer: Products, recipe: str) -> None:
+    """Replace the layer's products, which read the same input, with a single quantized product."""
+    add, activation = Builder(layer.nodes[0]), layer.activation
+    producer_type = _producer_type(activation)
+    weights = layer.weights()
+    widths = [weight.shape[1] for weight in weights]
+    weight = np.hstack(weights)
+    results, biases = zip(*map(_result_and_bias, layer.nodes, widths), strict=True)
+    bias = np.concatenate(biases) if any(map(np.any, biases)) else None
+    if results[0].name == "logits":  # An offset common to all logits changes no probability.
         weight = weight - weight.mean(1, keepdims=True)
-    if not maker.endswith("Attention"):  # A mixture of values has few outliers.
-        value, weight = _rotate(add, value, weight)
-    # Elsewhere one token's row can be a thousand times another's, so each needs its own scale.
-    if form not in _BLOCKS and maker.endswith(("Attention", "Normalization")):
-        made = add(f"{MICROSOFT}.DynamicQuantizeMatMul", value, *round_weights(weight), None, bias)
+    if not producer_type.endswith("Attention"):  # Attention averages values, so has few outliers.
+        activation, weight = _rotate(add, activation, weight)
+
+    # Tokens can share a scale only after attention or a norm. Elsewhere, one token's activations
+    # can be a thousand times another's.
+    if recipe != _BLOCKWISE and producer_type.endswith(("Attention", "Normalization")):
+        operands = (activation, *round_weights(weight), None, bias)
+        joined = add(f"{MICROSOFT}.DynamicQuantizeMatMul", *operands)
     else:
-        made = (
-            _in_blocks(add, value, weight, *_BLOCKS[form])
-            if form in _BLOCKS
-            else _by_row(add, value, weight)
-        )
-        made = made if bias is None else add("Add", made, bias)
-    pieces = [made]
-    if len(parts) > 1:
-        operands = [made, add.weight(integers(widths))]
-        split = ir.node("Split", operands, {"axis": -1}, num_outputs=len(parts))
-        add.graph.insert_before(add.anchor, split)
-        pieces = list(split.outputs)
-    for old, new in zip(results, pieces, strict=True):
+        product = _blockwise_product if recipe == _BLOCKWISE else _per_token_product
+        joined = product(add, activation, weight)
+        if bias is not None:
+            joined = add("Add", joined, bias)
+    for old, new in zip(results, _split(add, joined, widths), strict=True):
         editing.substitute(old, new)
 
 
-def layers_of(model: ir.Model) -> list[Products]:
-    return [
-        own for own in find_products(model.graph) if all(n.op_type == "MatMul" for n in own.nodes)
-    ]
+def _find_layers(model: ir.Model) -> list[Products]:
+    layers = find_products(model.graph)
+    return [layer for layer in layers if all(node.op_type == "MatMul" for node in layer.nodes)]
 
 
-def quantize_layers(layers: Iterable[tuple[Products, str]]) -> None:
+def _quantize_layers(recipes: list[tuple[Products, str]]) -> None:
     # Last to first, since a layer's result may be the input of the next.
-    for layer, form in reversed(list(layers)):
-        if form:
-            _quantize(layer, form)
+    for layer, recipe in reversed(recipes):
+        _quantize_layer(layer, recipe)
 
 
 def quantize(model: ir.Model, request: Build) -> Rewritten:
-    if not (layers := layers_of(model)):
+    layers = _find_layers(model)
+    if not layers:
         raise NothingToDoError("it has no large product")
-    first, kept = request.settings.get("first_layer", 0), request.settings.get("float_layers", ())
-    forms = (request.recipe, _FINER[request.recipe])
-    quantize_layers((layer, forms[index in kept]) for index, layer in enumerate(layers, first))
+    kept_out = request.settings.get("float_layers", ())
+    recipes = []
+    for number, layer in enumerate(layers, request.settings["first_layer"]):
+        recipe = _FALLBACK_RECIPE[request.recipe] if number in kept_out else request.recipe
+        if recipe:
+            recipes.append((layer, recipe))
+    _quantize_layers(recipes)
     return model, {"layers": len(layers)}
+
+
+class RotatedQuantizer(Quantizer):
+    def prepare(self, model: ir.Model, path: Path) -> list[Layer]:
+        """Layers whose weights have the same shapes are of one kind."""
+        layers = []
+        for products in _find_layers(model):
+            weights = products.weights()
+            shapes = tuple(weight.shape for weight in weights)
+            layers.append(Layer(work=sum(weight.size for weight in weights), kind=shapes))
+        return layers
+
+    def quantize(self, model: ir.Model, graph: str, indices: Collection[int]) -> None:
+        layers = _find_layers(model)
+        _quantize_layers([(layers[index], self.request.recipe) for index in indices])
+
+    def batches(self) -> list[Batch]:
+        """Longest answers first, since one run scores every token of an answer."""
+        batches = sorted(read_batches("tune"), key=lambda batch: -batch.feeds["answer"].size)
+        for batch in batches:
+            batch.feeds.pop("free", None)  # That feed asks for a whole transcript, which is slow.
+        return batches
+
+    def has_enough_batches(self, run_seconds: Sequence[float], group_count: int) -> bool:
+        """Half of a group's time is left for quantizing it and opening its session."""
+        return sum(run_seconds) > self.request.seconds / TARGET_GROUP_COUNT / 2

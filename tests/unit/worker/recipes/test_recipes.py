@@ -11,7 +11,7 @@ from models import parse, run
 from onnxd.messages import Build, Bundle, MeasureSensitivity
 from onnxd.search.layer_choice import float_layers
 from onnxd.worker.recipes import build
-from onnxd.worker.recipes.int8_weights import round_together, round_weights
+from onnxd.worker.recipes.int8_weights import round_gptq, round_weights
 from onnxd.worker.recipes.sensitivity import measure
 from onnxd.worker.reference.probes import Probe, Reference
 from onnxd.worker.reference.tolerance import Rules
@@ -372,7 +372,7 @@ def test_int8_answers_nan_in_just_the_rows_that_hold_one(seed):
 def test_rounding_together_errs_less_and_cannot_saturate(seed):
     x = normal(500, 8, seed=seed) @ normal(8, 80, seed=seed + 1) + normal(500, 80, seed=9) / 5
     nearest, scales = round_weights(weights := normal(80, 30, seed=seed + 2))
-    whole = round_together(weights / scales, x.T @ x, True).astype(int)
+    whole = round_gptq(weights / scales, x.T @ x, True).astype(int)
     assert np.abs(whole[1:] + whole[:-1]).max() <= 128
     errors = [np.linalg.norm(x @ (own * scales - weights)) for own in (whole, nearest)]
     assert errors[0] < 0.6 * errors[1]
