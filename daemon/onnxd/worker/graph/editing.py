@@ -8,23 +8,26 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes import common as passes
 
-from onnxd.worker.graph.protos import LARGE
+from onnxd.worker.graph.protos import MAX_SINGLE_FILE_BYTES
 from onnxd.worker.values import Array
 
 MICROSOFT = "com.microsoft"
 
 
 def save(model: ir.Model, path: Path) -> None:
-    """One file, or past the size limit of protobuf a file and its data."""
+    """Save as one file, or with the weights in a data file if protobuf cannot hold them."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    weights = [v.const_value for graph in model.graphs() for v in graph.initializers.values()]
-    if sum(tensor.nbytes for tensor in weights if tensor is not None) > LARGE:
+    weights = [
+        value.const_value for graph in model.graphs() for value in graph.initializers.values()
+    ]
+    if sum(tensor.nbytes for tensor in weights if tensor is not None) > MAX_SINGLE_FILE_BYTES:
         ir.save(model, path, external_data=f"{path.name}.data")
     else:
         ir.save(ir.external_data.load_to_model(model), path)
 
 
 def tidy(model: ir.Model) -> ir.Model:
+    """Make an edited model valid: drop unused nodes, sort the rest, and make names unique."""
     if any(node.domain == MICROSOFT for node in model.graph.all_nodes()):
         model.opset_imports.setdefault(MICROSOFT, 1)
     passes.RemoveUnusedNodesPass()(model)
@@ -34,6 +37,7 @@ def tidy(model: ir.Model) -> ir.Model:
 
 
 def constant(value: ir.Value | None) -> Array | None:
+    """The value's array, if the value is a constant that a caller cannot override."""
     if value is None or value.is_graph_input():
         return None
     tensor = ir.convenience.get_const_tensor(value)
@@ -62,8 +66,10 @@ class Builder:
         self.graph, self.anchor = anchor.graph, anchor
 
     def weight(self, array: Array | np.generic) -> ir.Value:
-        taken = self.graph.initializers
-        name = next(n for i in range(len(taken), 2**31) if (n := f"onnxd_weight_{i}") not in taken)
+        number = len(self.graph.initializers)
+        while f"onnxd_weight_{number}" in self.graph.initializers:
+            number += 1
+        name = f"onnxd_weight_{number}"
         tensor = ir.tensor(np.array(array, order="C"), name=name)
         value = ir.Value(
             name=name,
@@ -75,11 +81,15 @@ class Builder:
         return value
 
     def __call__(self, operator: str, *inputs: Any, **attributes: Any) -> ir.Value:
-        domain, _, kind = operator.rpartition(".")
+        """Add a node and return its output. `operator` may start with a domain and a dot."""
+        domain, _, op_type = operator.rpartition(".")
         if domain:
             self.graph.opset_imports.setdefault(domain, 1)
-        operands = [self.weight(i) if isinstance(i, np.ndarray | np.generic) else i for i in inputs]
-        node = ir.node(kind, operands, attributes, domain=domain)
+        operands = []
+        for operand in inputs:
+            is_array = isinstance(operand, np.ndarray | np.generic)
+            operands.append(self.weight(operand) if is_array else operand)
+        node = ir.node(op_type, operands, attributes, domain=domain)
         self.graph.insert_before(self.anchor, node)
         return node.outputs[0]
 
@@ -89,10 +99,11 @@ def integers(numbers: Sequence[int]) -> Array:
 
 
 def substitute(old: ir.Value, new: ir.Value) -> None:
-    """Make everything that reads `old` read `new`, under the same name if it is an output."""
+    """Make every reader of `old` read `new`. If `old` is a graph output, `new` takes its name."""
     new.type, new.shape = old.type, old.shape
     if old.is_graph_output():
-        name, old.name = old.name, f"{old.name}_replaced"
+        name = old.name
+        old.name = f"{name}_replaced"
         new.name = name
     old.replace_all_uses_with(new, replace_graph_outputs=True)
 

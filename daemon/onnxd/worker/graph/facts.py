@@ -8,21 +8,35 @@ from dataclasses import dataclass
 import onnx
 from onnx import NodeProto
 
+from onnxd.messages import Port
 from onnxd.runtime.session import DEFAULTS
 from onnxd.worker.graph import protos
 
-# These hand their first input's values on, more or less unchanged.
-_PASSING = {
+# These pass on the numbers in their first input, rearranged or in another type.
+_PASSES_FIRST_INPUT = {
     *("Cast", "CastLike", "Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose"),
     *("Expand", "Slice", "Gather", "Tile", "Split", "Pad"),
 }
-_JOINING = {"Concat", "Add", "Where"}
+# These pass on the numbers in any of their inputs, at most with an offset.
+_PASSES_ANY_INPUT = {"Concat", "Add", "Where"}
+_MAX_VALUES_TO_FOLLOW = 200
 
 
 @dataclass(frozen=True)
 class Use:
+    """A node that reads a value, and the index of that value among the node's inputs."""
+
     node: NodeProto
     index: int
+
+
+def _is_padding_mask(port: Port) -> bool:
+    name = port.name.lower()
+    if "mask" not in name or len(port.shape or ()) != 2:
+        return False
+    if name == "mask":
+        return port.type.startswith("int")
+    return any(word in name for word in ("attention", "attn", "input"))
 
 
 class GraphFacts:
@@ -36,42 +50,46 @@ class GraphFacts:
         self.shapes: dict[str, tuple[int | str, ...] | None] = {}
         self.consumers: dict[str, list[Use]] = defaultdict(list)
         self.producers: dict[str, NodeProto] = {}
-        for inner in protos.all_graphs(graph):
-            for value in (*inner.value_info, *inner.output, *inner.input):
+        for subgraph in protos.all_graphs(graph):
+            for value in (*subgraph.value_info, *subgraph.output, *subgraph.input):
                 self.shapes[value.name] = protos.port(value).shape
-            for node in inner.node:
+            for node in subgraph.node:
                 self.producers |= dict.fromkeys(node.output, node)
                 for index, name in enumerate(node.input):
                     self.consumers[name].append(Use(node, index))
+        # The shape of each weight.
         self.weights: dict[str, tuple[int, ...]] = {
-            name: tuple(t.dims) for name, t in protos.all_tensors(graph)
+            name: tuple(tensor.dims) for name, tensor in protos.all_tensors(graph)
         }
         self.shapes |= self.weights
 
     def uses(self, name: str) -> Iterator[Use]:
-        """Every place that reads this value or a rearranged copy, nearest first."""
-        pending, seen = [name], {name}
-        while pending and len(seen) < 200:
+        """Every use of this value or of a rearranged copy of it, nearest first."""
+        pending, visited = [name], {name}
+        while pending and len(visited) < _MAX_VALUES_TO_FOLLOW:
             for use in self.consumers[pending.pop(0)]:
                 yield use
-                kind = use.node.op_type
-                if (kind in _PASSING and use.index == 0) or kind in _JOINING:
-                    fresh = [output for output in use.node.output if output not in seen]
-                    seen.update(fresh)
-                    pending += fresh
+                operator = use.node.op_type
+                if (
+                    operator in _PASSES_FIRST_INPUT and use.index == 0
+                ) or operator in _PASSES_ANY_INPUT:
+                    unvisited = [output for output in use.node.output if output not in visited]
+                    visited.update(unvisited)
+                    pending += unvisited
 
     def shape(self, name: str, sizes: Mapping[str, int]) -> list[int] | None:
-        """The value's shape under these sizes, if every dimension is known."""
-        dims = [sizes.get(d) if isinstance(d, str) else d for d in self.shapes.get(name) or ()]
-        known = [size for size in dims if size is not None]
-        return known if self.shapes.get(name) is not None and len(known) == len(dims) else None
+        """The value's shape with `sizes` for its named dimensions, or None if any is unknown."""
+        declared = self.shapes.get(name)
+        if declared is None:
+            return None
+        shape = []
+        for dim in declared:
+            size = sizes.get(dim) if isinstance(dim, str) else dim
+            if size is None:
+                return None
+            shape.append(size)
+        return shape
 
     def mask_inputs(self) -> list[str]:
-        """Padding masks: one for a position that counts, zero for one that does not."""
-        return [
-            port.name
-            for port in self.inputs
-            if "mask" in port.name.lower() and len(port.shape or ()) == 2
-            if any(word in port.name.lower() for word in ("attention", "attn", "input"))
-            or (port.name.lower() == "mask" and port.type.startswith("int"))
-        ]
+        """The names of the padding masks, which hold 1 for a token and 0 for padding."""
+        return [port.name for port in self.inputs if _is_padding_mask(port)]

@@ -18,16 +18,22 @@ def open_watching(
     level: Level = "disabled",
     model: onnx.ModelProto | None = None,
 ) -> runtime.Model:
-    """`model` is `graph`, loaded without its external data, if the caller has added to it."""
+    """Open `graph` with the values in `names` as extra outputs.
+
+    A caller that has edited the graph passes it as `model`, loaded without its external data.
+    """
     model = model or onnx.load(graph, load_external_data=False)
-    known = {value.name for value in model.graph.output}
-    model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in names if name not in known)
-    scratch = graph.with_name("watched.onnx")  # Beside it, to find its external data.
+    outputs = {value.name for value in model.graph.output}
+    model.graph.output.extend(
+        onnx.ValueInfoProto(name=name) for name in names if name not in outputs
+    )
+    # Saved beside the original, so that the paths to its external data stay valid.
+    scratch = graph.with_name("watched.onnx")
     try:
         onnx.save(model, scratch)
         del model
         options = ort.SessionOptions()
-        # As written, so that a value that is only summarized is freed at once.
+        # Run nodes in file order, so that a value is freed right after the nodes that reduce it.
         options.execution_order = ort.ExecutionOrder.PRIORITY_BASED
         session = Session(optimization=level, libraries=libraries)
         return sessions.open_model(scratch, sessions.without_spinning(session), options)

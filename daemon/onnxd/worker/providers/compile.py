@@ -13,7 +13,7 @@ import onnxruntime as ort
 from onnxd import runtime
 from onnxd.messages import Bundle, Runnable, Session
 from onnxd.worker import sessions
-from onnxd.worker.graph.protos import LARGE, all_nodes
+from onnxd.worker.graph.protos import MAX_SINGLE_FILE_BYTES, all_nodes
 
 
 def save_optimized(
@@ -35,7 +35,7 @@ def save_optimized(
         options = ort.SessionOptions()
         options.optimized_model_filepath = str(target)
         config = {"session.disable_prepacking": "1"}
-        if model.bundle.size() > LARGE:
+        if model.bundle.size() > MAX_SINGLE_FILE_BYTES:
             # Without this the saved graph would go on pointing at the source's data file.
             config["session.optimized_model_external_initializers_file_name"] = (
                 f"{target.name}.data"

@@ -1,4 +1,4 @@
-"""Fuse attention and layer normalization. Each library matches what the other misses."""
+"""Fuse attention and layer normalization. Two libraries do so, for different exporters."""
 
 from collections import Counter
 
@@ -6,62 +6,70 @@ import onnx_ir as ir
 
 from onnxd.messages import Build
 from onnxd.worker.graph.editing import Builder, integers
-from onnxd.worker.graph.protos import LARGE
+from onnxd.worker.graph.protos import MAX_SINGLE_FILE_BYTES
 from onnxd.worker.recipes import NothingToDoError, Rewritten, modernize
 
+_FUSED_SUFFIXES = ("Attention", "Normalization", "Gelu", "Embedding")
 
-def _count(model: ir.Model) -> Counter[str]:
+
+def _operator_counts(model: ir.Model) -> Counter[str]:
     return Counter(node.op_type for node in model.graph.all_nodes())
 
 
-def _facts(before: Counter[str], model: ir.Model) -> dict[str, object]:
-    after = _count(model)
-    made = {
-        kind: n
-        for kind, n in (after - before).items()
-        if kind.endswith(("Attention", "Normalization", "Gelu", "Embedding"))
+def _fusion_facts(counts_before: Counter[str], model: ir.Model) -> dict[str, object]:
+    added = _operator_counts(model) - counts_before
+    fused = {
+        operator: count for operator, count in added.items() if operator.endswith(_FUSED_SUFFIXES)
     }
-    if not made:
+    if not fused:
         raise NothingToDoError("it found nothing to fuse")
-    return {"fused": made}
+    return {"fused": fused}
+
+
+def _restore_flattening(attention: ir.Node) -> None:
+    """The fusion drops a Reshape to two axes after the attention, which a Gemm there needs."""
+    result = attention.outputs[0]
+    if result.shape is None or len(result.shape) != 2 or not isinstance(result.shape[1], int):
+        return
+    width, readers = result.shape[1], result.uses()
+    result.shape = None
+    flat = Builder(attention)("Reshape", result, integers([-1, width]))
+    for reader, index in readers:
+        reader.replace_input_with(index, flat)
 
 
 def fuse(model: ir.Model, _: Build) -> Rewritten:
-    """onnxscript's fusions, which match the graphs of PyTorch's default exporter."""
+    """Apply onnxscript's fusions, which match the graphs of PyTorch's default exporter."""
     from onnxscript.rewriter.ort_fusions import optimize_for_ort
 
     model = modernize(model)
-    before = _count(model)
+    counts_before = _operator_counts(model)
     model, _counts = optimize_for_ort(model, clear_metadata=True)
-    for node in [own for own in model.graph if own.op_type == "MultiHeadAttention"]:
-        # The fusion swallows a Reshape to two axes, which a Gemm behind it needs.
-        result = node.outputs[0]
-        if result.shape is not None and len(result.shape) == 2 and isinstance(result.shape[1], int):
-            width, readers, result.shape = result.shape[1], result.uses(), None
-            flat = Builder(node)("Reshape", result, integers([-1, width]))
-            for reader, index in readers:
-                reader.replace_input_with(index, flat)
-    return model, _facts(before, model)
+    for node in list(model.graph):
+        if node.op_type == "MultiHeadAttention":
+            _restore_flattening(node)
+    return model, _fusion_facts(counts_before, model)
 
 
 def fuse_classic(model: ir.Model, request: Build) -> Rewritten:
-    """ONNX Runtime's own, which match traced exports such as Optimum's."""
+    """Apply ONNX Runtime's fusions, which match traced exports such as Optimum's."""
     from onnxruntime.transformers.fusion_options import FusionOptions
     from onnxruntime.transformers.optimizer import optimize_by_fusion
 
     weights = (value.const_value for value in model.graph.initializers.values())
-    if sum(tensor.nbytes for tensor in weights if tensor is not None) > LARGE:
+    if sum(tensor.nbytes for tensor in weights if tensor is not None) > MAX_SINGLE_FILE_BYTES:
         raise NothingToDoError("this fusion cannot take a model past 2 GB")
-    before, kind = _count(model), request.settings["model_type"]
-    options = FusionOptions(kind)
+    counts_before = _operator_counts(model)
+    model_type = request.settings["model_type"]
+    options = FusionOptions(model_type)
     # The fused embedding turns the mask into a length, which is wrong for padding on the left.
     options.enable_embed_layer_norm = False
     options.use_raw_attention_mask(True)
     proto = ir.to_proto(ir.external_data.load_to_model(model))
-    types = {value.name: value.dtype for value in model.graph.inputs}
-    fused = optimize_by_fusion(proto, kind, optimization_options=options)
+    input_types = {value.name: value.dtype for value in model.graph.inputs}
+    fused = optimize_by_fusion(proto, model_type, optimization_options=options)
     fused.topological_sort()
     model = ir.from_proto(fused.model)
-    if types != {value.name: value.dtype for value in model.graph.inputs}:
+    if input_types != {value.name: value.dtype for value in model.graph.inputs}:
         raise NothingToDoError("this fusion would change the model's inputs")
-    return model, _facts(before, model)
+    return model, _fusion_facts(counts_before, model)

@@ -1,4 +1,4 @@
-"""Compute in 16 bits wherever the range allows, behind inputs and outputs that keep their types."""
+"""Compute in 16 bits wherever the range allows. The graph's inputs and outputs keep their types."""
 
 from pathlib import Path
 
@@ -14,138 +14,211 @@ from onnxd.worker.graph.editing import MICROSOFT, Builder
 from onnxd.worker.recipes import NothingToDoError, Rewritten, modernize
 from onnxd.worker.recipes.peaks import activation_peaks, finite_peak
 
-FLOAT = ir.DataType.FLOAT
-# Other inputs will reach further than those that were watched.
-LARGEST, SMALLEST = 65504 / 4, 2.0**-14
-_MASKED = np.float32(-30_000)
-_FUSED = {
+# The largest finite magnitude of each float32 value.
+Peaks = dict[ir.Value, float]
+
+# A quarter of float16's maximum, since other inputs will give larger values than the samples did.
+_MAX_FLOAT16_PEAK = 65504 / 4
+# The smallest normal float16.
+_MIN_FLOAT16_PEAK = 2.0**-14
+_MIN_ATTENTION_BIAS = np.float32(-30_000)
+_FUSED_WITH_HALF_KERNEL = {
     *("Attention", "MultiHeadAttention", "GroupQueryAttention", "RotaryEmbedding"),
     *("SkipLayerNormalization", "SkipSimplifiedLayerNormalization", "FusedMatMul"),
     *("Gelu", "BiasGelu", "FastGelu", "QuickGelu", "BiasSoftmax"),
 }
-# These count, rank or place things, or have no float16 kernel on CUDA.
-_EXACT = {
+# These compute counts, ranks or coordinates, or have no float16 kernel on CUDA.
+_ALWAYS_FLOAT32 = {
     *("Cast", "CastLike", "CumSum", "Range", "TopK", "NonMaxSuppression", "RoiAlign"),
     *("Upsample", "GridSample", "Einsum", "DFT", "STFT", "Det", "Floor", "Ceil", "Round", "Mod"),
 }
-# Their schemas allow bfloat16, but no kernel takes it.
-_NOT_BFLOAT16 = {
+# The schemas of these allow bfloat16, but the runtime has no kernel for it.
+_NO_BFLOAT16_KERNEL = {
     *("BatchNormalization", "Resize", "Clip", "PRelu", "LeakyRelu", "ReduceMax", "ReduceL2"),
     *("Log", "Reciprocal", "LogSoftmax"),
 }
-_BIAS_INPUT = {
+_ATTENTION_BIAS_INPUT = {
     (MICROSOFT, "Attention"): 5,
     (MICROSOFT, "MultiHeadAttention"): 5,
     (MICROSOFT, "GroupQueryAttention"): 10,
     ("", "Attention"): 3,
 }
-_PASSES_EPSILON = {"Add", "Clip", "Max", "Sqrt", "Pow", "Reciprocal", "Expand"}
+# The operators that may lie between an epsilon and the division that it guards.
+_CARRIES_EPSILON = {"Add", "Clip", "Max", "Sqrt", "Pow", "Reciprocal", "Expand"}
+_READS_ONLY_SHAPE = ("Shape", "Size")
 
 
-def _is_bias(node: ir.Node, index: int) -> bool:
-    return _BIAS_INPUT.get((node.domain, node.op_type)) == index
+def _is_attention_bias(node: ir.Node, index: int) -> bool:
+    return _ATTENTION_BIAS_INPUT.get((node.domain, node.op_type)) == index
 
 
-def _takes_half(node: ir.Node, opset: int, kind: ir.DataType) -> bool:
+def _supports(node: ir.Node, opset: int, dtype: ir.DataType) -> bool:
     if node.op_type.endswith("Normalization") and any(map(editing.is_read, node.outputs[1:3])):
-        return False  # Its statistics are float32 whatever its input is.
-    if kind == ir.DataType.BFLOAT16 and node.op_type in _NOT_BFLOAT16:
+        return False  # A norm's mean and variance outputs are float32, whatever its input is.
+    if dtype == ir.DataType.BFLOAT16 and node.op_type in _NO_BFLOAT16_KERNEL:
         return False
-    if node.domain or node.op_type == "SimplifiedLayerNormalization":
-        return node.domain in ("", MICROSOFT) and (not node.domain or node.op_type in _FUSED)
-    nested = any(a.type == ir.AttributeType.GRAPH for a in node.attributes.values())
-    if nested or node.op_type in _EXACT or "dtype" in node.attributes:
+    if node.domain:
+        return node.domain == MICROSOFT and node.op_type in _FUSED_WITH_HALF_KERNEL
+    if node.op_type == "SimplifiedLayerNormalization":  # In the default domain, without a schema.
+        return True
+    attributes = node.attributes.values()
+    has_subgraph = any(attribute.type == ir.AttributeType.GRAPH for attribute in attributes)
+    if has_subgraph or node.op_type in _ALWAYS_FLOAT32 or "dtype" in node.attributes:
         return False
     if not onnx.defs.has(node.op_type, opset) or "Sequence" in node.op_type:
         return False
+    type_name = f"tensor({dtype.name.lower()})"
     schema = onnx.defs.get_schema(node.op_type, opset)
-    return bool(schema.inputs) and any(
-        f"tensor({kind.name.lower()})" in i.types for i in schema.inputs
-    )
+    return any(type_name in parameter.types for parameter in schema.inputs)
 
 
-def _long_axes(value: ir.Value) -> int:
+def _long_axis_count(value: ir.Value) -> int:
     """How many axes of a weight are longer than 1."""
     weight = editing.constant(value)
     return 0 if weight is None else sum(size > 1 for size in weight.shape)
 
 
-def _out_of_range(peaks: dict[ir.Value, float]) -> set[ir.Value]:
-    outside = [value for value, peak in peaks.items() if peak > LARGEST or 0 < peak < SMALLEST]
-    # An epsilon is there for inputs that were not seen, so it must reach its division.
-    guarded = [v for v in outside if peaks[v] < 1 and v.is_initializer() and not _long_axes(v)]
-    for value in guarded:
-        following = (n.outputs[0] for n in value.consumers() if n.op_type in _PASSES_EPSILON)
-        guarded += [output for output in following if output not in guarded]
-    return {*outside, *guarded}
+def _outside_float16(peaks: Peaks) -> set[ir.Value]:
+    too_large = [value for value, peak in peaks.items() if peak > _MAX_FLOAT16_PEAK]
+    too_small = [value for value, peak in peaks.items() if 0 < peak < _MIN_FLOAT16_PEAK]
+    # A tiny scalar is an epsilon, which guards a division against inputs unlike the samples. So
+    # every value from the epsilon to that division stays in float32.
+    with_epsilon = [
+        value for value in too_small if value.is_initializer() and _long_axis_count(value) == 0
+    ]
+    for value in with_epsilon:  # The list grows during the loop.
+        for node in value.consumers():
+            if node.op_type in _CARRIES_EPSILON and node.outputs[0] not in with_epsilon:
+                with_epsilon.append(node.outputs[0])
+    return {*too_large, *too_small, *with_epsilon}
 
 
-def _choose(
-    graph: ir.Graph, peaks: dict[ir.Value, float], kind: ir.DataType
-) -> tuple[set[ir.Node], int]:
-    """The nodes to compute in 16 bits, and how many the range keeps out of them."""
-    outside = _out_of_range(peaks) if kind == ir.DataType.FLOAT16 else set()
-    # Masks, positions and sizes come from shapes and integers alone, and stay exact.
-    data = {value for value in graph.inputs if value in peaks}
+def _choose_nodes(graph: ir.Graph, peaks: Peaks, dtype: ir.DataType) -> tuple[set[ir.Node], int]:
+    """The nodes to compute in 16 bits, and how many more stay in float32 because of their range."""
+    out_of_range = _outside_float16(peaks) if dtype == ir.DataType.FLOAT16 else set()
+    # Only values computed from float inputs or weight matrices are converted. Masks, positions
+    # and sizes come from shapes and integers alone, and stay exact.
+    convertible = {value for value in graph.inputs if value in peaks}
     for value in graph.initializers.values():
-        if value in peaks and _long_axes(value) > 1:
-            data.add(value)
-    chosen, kept = set(), 0
+        if value in peaks and _long_axis_count(value) > 1:
+            convertible.add(value)
+    half_nodes, out_of_range_count = set(), 0
     for node in graph:
-        if node.op_type not in ("If", "Loop", "Scan") and not data.intersection(node.inputs):
+        is_control_flow = node.op_type in ("If", "Loop", "Scan")
+        if not is_control_flow and convertible.isdisjoint(node.inputs):
             continue
-        data.update(value for value in node.outputs if value in peaks)
-        reads_shape = node.op_type in ("Shape", "Size")
-        if not reads_shape and _takes_half(node, graph.opset_imports[""], kind):
-            read = (v for index, v in enumerate(node.inputs) if not _is_bias(node, index))
-            if outside.intersection([*read, *node.outputs]):
-                kept += 1
-            else:
-                chosen.add(node)
-    return chosen, kept
-
-
-def _halve(value: ir.Value, chosen: set[ir.Node], kind: ir.DataType) -> None:
-    """Give each reader of a float32 value the precision that it computes in."""
-    producer, uses = value.producer(), list(value.uses())
-    half = [u for u in uses if u.node in chosen and not (u.node.op_type == "Resize" and u.idx)]
-    if producer in chosen:
-        assert producer
-        others = [u for u in uses if u not in half and u.node.op_type not in ("Shape", "Size")]
-        if others or value.is_graph_output():
-            restored = Builder(producer)("Cast", value, to=FLOAT)
-            value.type = ir.TensorType(FLOAT)
-            editing.substitute(value, restored)
-            for use in uses:
-                use.node.replace_input_with(use.idx, restored if use in others else value)
-            restored.producer().replace_input_with(0, value)  # type: ignore[union-attr]
-        value.type = ir.TensorType(kind)
-    elif half:
-        add, weight = Builder(half[0].node), editing.constant(value)
-        if any(_is_bias(*use) for use in half):
-            # As minus infinity, a mask would turn a row with nothing left in it into NaN.
-            converted = add("Cast", add("Max", value, _MASKED), to=kind)
-        elif weight is not None:
-            converted = add.weight(weight.astype(kind.numpy()))
+        convertible.update(value for value in node.outputs if value in peaks)
+        if node.op_type in _READS_ONLY_SHAPE or not _supports(node, graph.opset_imports[""], dtype):
+            continue
+        inputs = [
+            value for index, value in enumerate(node.inputs) if not _is_attention_bias(node, index)
+        ]
+        if out_of_range.intersection([*inputs, *node.outputs]):
+            out_of_range_count += 1
         else:
-            converted = add("Cast", value, to=kind)
-        for use in half:
-            use.node.replace_input_with(use.idx, converted)
+            half_nodes.add(node)
+    return half_nodes, out_of_range_count
 
 
-def _halve_cache(node: ir.Node, kind: ir.DataType) -> None:
-    """A cache that is written in place must have the type of its attention."""
-    for cast, present in zip(node.inputs[3:5], node.outputs[1:], strict=False):
-        past = cast.producer().inputs[0] if cast and cast.producer() else None  # type: ignore[union-attr]
-        if (
-            node.op_type == "GroupQueryAttention"
-            and cast
-            and past
-            and (past.name or "").startswith(PAST)
-        ):
-            cast.replace_all_uses_with(past)
-            editing.substitute(present.consumers()[0].outputs[0], present)
-            past.type = present.type = ir.TensorType(kind)
+def _reads_half(node: ir.Node, index: int, half_nodes: set[ir.Node]) -> bool:
+    is_resize_parameter = node.op_type == "Resize" and index > 0
+    return node in half_nodes and not is_resize_parameter
+
+
+def _convert_half_result(value: ir.Value, half_nodes: set[ir.Node], dtype: ir.DataType) -> None:
+    """Give a half node's result its new type, and cast it back for readers in float32."""
+    producer, uses = value.producer(), list(value.uses())
+    assert producer is not None
+    half_uses = [
+        use
+        for use in uses
+        if _reads_half(use.node, use.idx, half_nodes) or use.node.op_type in _READS_ONLY_SHAPE
+    ]
+    if len(half_uses) < len(uses) or value.is_graph_output():
+        as_float32 = Builder(producer)("Cast", None, to=ir.DataType.FLOAT)
+        value.type = ir.TensorType(ir.DataType.FLOAT)
+        editing.substitute(value, as_float32)
+        for node, index in half_uses:
+            node.replace_input_with(index, value)
+        # Connected last, so that the substitution does not redirect the cast's input too.
+        cast = as_float32.producer()
+        assert cast is not None
+        cast.replace_input_with(0, value)
+    value.type = ir.TensorType(dtype)
+
+
+def _convert_for_half_readers(
+    value: ir.Value, half_nodes: set[ir.Node], dtype: ir.DataType
+) -> None:
+    """Give the half nodes that read a float32 value a 16-bit copy of that value."""
+    half_uses = [use for use in value.uses() if _reads_half(use.node, use.idx, half_nodes)]
+    if not half_uses:
+        return
+    add, weight = Builder(half_uses[0].node), editing.constant(value)
+    if any(_is_attention_bias(node, index) for node, index in half_uses):
+        # A mask that overflowed to minus infinity would turn a fully masked row into NaN.
+        converted = add("Cast", add("Max", value, _MIN_ATTENTION_BIAS), to=dtype)
+    elif weight is not None:
+        converted = add.weight(weight.astype(dtype.numpy()))
+    else:
+        converted = add("Cast", value, to=dtype)
+    for node, index in half_uses:
+        node.replace_input_with(index, converted)
+
+
+def _convert_cache(attention: ir.Node, dtype: ir.DataType) -> None:
+    """The key-value cache is written in place, so give it the attention's type, without casts."""
+    for cast_past, present in zip(attention.inputs[3:5], attention.outputs[1:], strict=False):
+        cast = cast_past.producer() if cast_past else None
+        past = cast.inputs[0] if cast else None
+        if cast_past and past and (past.name or "").startswith(PAST):
+            cast_past.replace_all_uses_with(past)
+            cast_present = present.consumers()[0].outputs[0]
+            editing.substitute(cast_present, present)
+            past.type = present.type = ir.TensorType(dtype)
+
+
+def _measure_peaks(model: ir.Model, request: Build) -> Peaks:
+    """Of every float32 weight, and every float32 activation that something reads."""
+    graph = model.graph
+    scratch = Path(request.folder, "float32.onnx")
+    editing.save(passes.NameFixPass()(model).model, scratch)
+    peaks_by_name = activation_peaks(scratch, request.libraries, Path(request.bundle.folder))
+    for path in scratch.parent.glob(f"{scratch.name}*"):
+        path.unlink()
+    peaks = {}
+    for value in [*graph.inputs, *(output for node in graph for output in node.outputs)]:
+        if value.name in peaks_by_name and editing.is_read(value):
+            peaks[value] = peaks_by_name[value.name]
+    for value in graph.initializers.values():
+        weight = editing.constant(value)
+        if weight is not None and weight.dtype == np.float32:
+            peaks[value] = finite_peak(weight)
+    return peaks
+
+
+def _convert(model: ir.Model, request: Build, dtype: ir.DataType) -> Rewritten:
+    model = modernize(model, opset=11)
+    passes.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(model)
+    peaks = _measure_peaks(model, request)
+    half_nodes, out_of_range_count = _choose_nodes(model.graph, peaks, dtype)
+    if not half_nodes:
+        if out_of_range_count:
+            raise NothingToDoError("its values leave the range of float16")
+        raise NothingToDoError("nothing in it can use 16 bits")
+    for node in half_nodes:
+        for output in node.outputs:
+            if not editing.is_read(output):  # The runtime will infer its new type.
+                output.type = output.shape = None
+    for value in peaks:
+        if value.producer() in half_nodes:
+            _convert_half_result(value, half_nodes, dtype)
+        else:
+            _convert_for_half_readers(value, half_nodes, dtype)
+    for node in half_nodes:
+        if node.op_type == "GroupQueryAttention":
+            _convert_cache(node, dtype)
+    return model, {"half_nodes": len(half_nodes), "out_of_range_nodes": out_of_range_count}
 
 
 def to_float16(model: ir.Model, request: Build) -> Rewritten:
@@ -154,31 +227,3 @@ def to_float16(model: ir.Model, request: Build) -> Rewritten:
 
 def to_bfloat16(model: ir.Model, request: Build) -> Rewritten:
     return _convert(model, request, ir.DataType.BFLOAT16)
-
-
-def _convert(model: ir.Model, request: Build, kind: ir.DataType) -> Rewritten:
-    model = modernize(model, opset=11)
-    passes.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(model)
-    graph = model.graph
-    watched = Path(request.folder, "float32.onnx")
-    editing.save(passes.NameFixPass()(model).model, watched)
-    named = activation_peaks(watched, request.libraries, Path(request.bundle.folder))
-    for path in watched.parent.glob(f"{watched.name}*"):
-        path.unlink()
-    computed = [*graph.inputs, *(value for node in graph for value in node.outputs)]
-    peaks = {v: named[v.name] for v in computed if v.name in named and editing.is_read(v)}
-    for value in graph.initializers.values():
-        if (weight := editing.constant(value)) is not None and weight.dtype == np.float32:
-            peaks[value] = finite_peak(weight)
-    chosen, kept = _choose(graph, peaks, kind)
-    if not chosen:
-        raise NothingToDoError(
-            "its values leave the range of float16" if kept else "nothing in it can use 16 bits"
-        )
-    for value in (value for node in chosen for value in node.outputs if not editing.is_read(value)):
-        value.type = value.shape = None
-    for value in peaks:
-        _halve(value, chosen, kind)
-    for node in chosen:
-        _halve_cache(node, kind)
-    return model, {"half_nodes": len(chosen), "out_of_range_nodes": kept}

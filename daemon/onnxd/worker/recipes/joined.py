@@ -1,4 +1,4 @@
-"""OpenVINO does not take IsNaN, so each one cuts a graph in two."""
+"""Remove IsNaN. OpenVINO lacks that operator, and would cut the graph in two at each such node."""
 
 import numpy as np
 import onnx_ir as ir
@@ -8,23 +8,37 @@ from onnxd.worker.graph import editing
 from onnxd.worker.recipes import Rewritten
 
 
+def _uses_minus_infinity(graph: ir.Graph) -> bool:
+    """Whether a small constant holds minus infinity, as the fill value of a mask may."""
+    for node in graph:
+        for constant in map(editing.constant, node.inputs):
+            if constant is not None and constant.size < 8 and np.any(constant == -np.inf):
+                return True
+    return False
+
+
+def _softmax_guard(is_nan: ir.Node) -> ir.Node | None:
+    """The Where node of the pattern Where(IsNaN(p), fallback, p), where p comes from a Softmax."""
+    checked = is_nan.inputs[0]
+    producer = checked.producer() if checked else None
+    if producer is None or producer.op_type != "Softmax":
+        return None
+    reader = editing.sole_reader(is_nan.outputs[0])
+    if reader and reader.op_type == "Where" and reader.inputs[2] is checked:
+        return reader
+    return None
+
+
 def without_is_nan(model: ir.Model, _: Build) -> Rewritten:
-    graph = model.graph
-    operands = (editing.constant(own) for node in graph for own in node.inputs)
-    is_finite = not any(
-        own.size < 8 and np.any(own == -np.inf) for own in operands if own is not None
-    )
-    for node in (found := [own for own in graph if own.op_type == "IsNaN"]):
-        add, value, guard = (
-            editing.Builder(node),
-            node.inputs[0],
-            editing.sole_reader(node.outputs[0]),
-        )
-        maker = value.producer() if value else None
-        # Only a row that is masked with minus infinity needs the guard behind its softmax.
-        is_guard = guard and guard.op_type == "Where" and guard.inputs[2] is value
-        if guard and is_guard and is_finite and maker and maker.op_type == "Softmax":
-            editing.substitute(guard.outputs[0], maker.outputs[0])
+    # A softmax gives NaN only for a row that is entirely minus infinity.
+    needs_guards = _uses_minus_infinity(model.graph)
+    is_nan_nodes = [node for node in model.graph if node.op_type == "IsNaN"]
+    for node in is_nan_nodes:
+        checked, guard = node.inputs[0], _softmax_guard(node)
+        assert checked is not None
+        if guard and not needs_guards:
+            editing.substitute(guard.outputs[0], checked)
         else:
-            editing.substitute(node.outputs[0], add("Not", add("Equal", value, value)))
-    return model, {"joined": len(found)}
+            add = editing.Builder(node)
+            editing.substitute(node.outputs[0], add("Not", add("Equal", checked, checked)))
+    return model, {"joined": len(is_nan_nodes)}

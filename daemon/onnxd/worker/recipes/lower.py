@@ -8,10 +8,13 @@ from onnxd.worker.recipes import NothingToDoError, Rewritten
 
 
 def lower(model: ir.Model, request: Build) -> Rewritten:
-    opset = request.settings["opset"]
-    if (before := model.opset_imports.get("", 0)) > opset:
-        version_converter.convert_version(model, opset, fallback=True)
-        if model.opset_imports[""] > opset:
-            raise NothingToDoError(f"opset {before} cannot be lowered to this provider's {opset}")
+    target = request.settings["opset"]
+    original = model.opset_imports.get("", 0)
+    if original > target:
+        version_converter.convert_version(model, target, fallback=True)
+        if model.opset_imports[""] > target:
+            raise NothingToDoError(
+                f"opset {original} cannot be lowered to this provider's {target}"
+            )
     model.ir_version = min(model.ir_version, request.settings.get("ir_version", model.ir_version))
     return model, {}

@@ -1,6 +1,5 @@
-"""Rewrites that keep a GPU from waiting for the host, and give it its fastest attention."""
+"""Rewrites that keep a GPU from waiting for the host, or allow its fastest attention kernel."""
 
-import numpy as np
 import onnx_ir as ir
 
 from onnxd.messages import Build
@@ -9,84 +8,115 @@ from onnxd.worker.graph.editing import MICROSOFT, Builder, integers
 from onnxd.worker.recipes import NothingToDoError, Rewritten, modernize
 
 _ARITHMETIC = {
-    "Add",
-    "Sub",
-    "Mul",
-    "Div",
-    "Less",
-    "LessOrEqual",
-    "Greater",
-    "GreaterOrEqual",
-    "Equal",
+    *("Add", "Sub", "Mul", "Div"),
+    *("Less", "LessOrEqual", "Greater", "GreaterOrEqual", "Equal"),
 }
-# These read sizes on the host, and write on the device.
-_FROM_SIZES = {"Range", "ConstantOfShape", "Expand", "Tile"}
-_MASK_INPUT, _BIAS_INPUT = {"Attention": 3, "MultiHeadAttention": 4}, 5
+# These read sizes on the host, and write their output on the device.
+_SIZES_TO_DEVICE = {"Range", "ConstantOfShape", "Expand", "Tile"}
+# Indices among the inputs of the fused attention operators.
+_MASK_INPUT = {"Attention": 3, "MultiHeadAttention": 4}
+_BIAS_INPUT = 5
+# A constant with this many elements or more is taken for a learned weight.
+_MIN_WEIGHT_ELEMENTS = 8
+
+# The values that the runtime computes on the host. A value that holds the size of a single axis
+# maps to its rank, 0 or 1. Any other value maps to None.
+HostValues = dict[ir.Value | None, int | None]
 
 
-def _rank_as_size(node: ir.Node, on_host: dict[ir.Value | None, int | None]) -> int | None:
-    """0 or 1 if the node gives the size of one axis."""
-    maker = node.inputs[0].producer() if node.inputs[0] else None
-    if node.op_type == "Gather" and maker and maker.op_type == "Shape":
+def _rank_if_axis_size(node: ir.Node, on_host: HostValues) -> int | None:
+    """The rank of the node's output if that output is the size of a single axis, or else None."""
+    source = node.inputs[0]
+    producer = source.producer() if source else None
+    if node.op_type == "Gather" and producer and producer.op_type == "Shape":
         index = editing.constant(node.inputs[1])
         return index.ndim if index is not None and index.size == 1 else None
+    if node.op_type == "Shape" and node.outputs[0].shape == [1]:
+        return 1
+    if node.op_type == "Squeeze" and on_host.get(source) == 1:
+        return 0
+    if node.op_type == "Unsqueeze" and on_host.get(source) == 0:
+        return 1
+    return None
+
+
+def _runs_on_host(node: ir.Node, on_host: HostValues) -> bool:
     if node.op_type == "Shape":
-        return 1 if node.outputs[0].shape == [1] else None
-    steps: dict[object, int] = {("Squeeze", 1): 0, ("Unsqueeze", 0): 1}
-    return steps.get((node.op_type, on_host.get(node.inputs[0])))
+        return True
+    computed = [value for value in node.inputs if value and editing.constant(value) is None]
+    return bool(computed) and all(value in on_host for value in computed)
 
 
 def count_on_device(model: ir.Model, _: Build) -> Rewritten:
-    """A size that meets a tensor is copied to the GPU, and one copy rules out a CUDA graph."""
-    graph, count = modernize(model, 13).graph, 0
-    on_host: dict[ir.Value | None, int | None] = {}
+    """Where arithmetic on a tensor reads an axis's size, compute that size on the GPU.
+
+    Otherwise the size is copied from the host, and a single copy rules out a CUDA graph. The GPU
+    computes a size n as the sum of n ones.
+    """
+    graph = modernize(model, 13).graph
+    on_host: HostValues = {}
+    count = 0
     for node in list(graph):
-        varying = {own for own in node.inputs if own and editing.constant(own) is None}
-        if node.op_type == "Shape" or (varying and on_host.keys() >= varying):
-            if node.op_type not in _FROM_SIZES:
-                on_host[node.outputs[0]] = _rank_as_size(node, on_host)
-            continue
-        for index, value in enumerate(node.inputs if node.op_type in _ARITHMETIC else ()):
-            if (rank := on_host.get(value)) is not None:
-                add, one = Builder(node), ir.tensor(integers([1]))
-                ones = add("ConstantOfShape", add("Reshape", value, integers([1])), value=one)
+        if _runs_on_host(node, on_host):
+            if node.op_type not in _SIZES_TO_DEVICE:
+                on_host[node.outputs[0]] = _rank_if_axis_size(node, on_host)
+        elif node.op_type in _ARITHMETIC:
+            for index, value in enumerate(node.inputs):
+                rank = on_host.get(value)
+                if rank is None:
+                    continue
+                add = Builder(node)
+                shape = add("Reshape", value, integers([1]))
+                ones = add("ConstantOfShape", shape, value=ir.tensor(integers([1])))
                 node.replace_input_with(index, add("ReduceSum", ones, keepdims=rank))
                 count += 1
     if not count:
-        raise NothingToDoError("no size meets a tensor")
+        raise NothingToDoError("no arithmetic on a tensor reads the size of an axis")
     return model, {"counted_on_device": count}
 
 
-def _sources(value: ir.Value) -> list[ir.Value]:
-    """The inputs and weights whose values, and not only whose shapes, make it."""
-    found, seen = [value], {value}
-    for own in found:
-        node = own.producer()
-        new = {v for v in node.inputs if v} - seen if node and node.op_type != "Shape" else set()
-        found += new
-        seen |= new
-    return [own for own in found if not own.producer()]
+def _sources(result: ir.Value) -> set[ir.Value]:
+    """The graph inputs and weights whose contents, not just their shapes, affect `result`."""
+    pending, visited = [result], {result}
+    while pending:
+        node = pending.pop().producer()
+        if node and node.op_type != "Shape":
+            unvisited = {value for value in node.inputs if value} - visited
+            pending.extend(unvisited)
+            visited |= unvisited
+    return {value for value in visited if not value.producer()}
+
+
+def _is_small_constant(value: ir.Value) -> bool:
+    constant = editing.constant(value)
+    return constant is not None and constant.size < _MIN_WEIGHT_ELEMENTS
 
 
 def mask_as_lengths(model: ir.Model, _: Build) -> Rewritten:
-    """A bias without weights is taken for padding. Verification refuses it if that is wrong."""
-    graph, count = modernize(model, 13).graph, 0
-    add = Builder(graph[0])
-    masks = {
-        own: add("Cast", add("ReduceSum", own, integers([1]), keepdims=0), to=ir.DataType.INT32)
-        for own in graph.inputs
-        if own.name == "attention_mask" and own.dtype == ir.DataType.INT64
-    }
-    for node in [own for own in graph if own.domain == MICROSOFT and own.op_type in _MASK_INPUT]:
+    """Give fused attention each sequence's length, in place of its mask and bias.
+
+    A mask or bias that is made only from `attention_mask` and small constants is assumed to mark
+    padding. If that is wrong, verification rejects the candidate.
+    """
+    graph = modernize(model, 13).graph
+    attention_mask, lengths = None, None
+    for value in graph.inputs:
+        if value.name == "attention_mask" and value.dtype == ir.DataType.INT64:
+            add = Builder(graph[0])
+            token_counts = add("ReduceSum", value, integers([1]), keepdims=0)
+            attention_mask, lengths = value, add("Cast", token_counts, to=ir.DataType.INT32)
+    count = 0
+    for node in graph:
+        if node.domain != MICROSOFT or node.op_type not in _MASK_INPUT:
+            continue
         node.resize_inputs(max(len(node.inputs), _BIAS_INPUT + 1))
-        place = _MASK_INPUT[node.op_type]
-        given = [own for own in (node.inputs[place], node.inputs[_BIAS_INPUT]) if own]
-        sources = {source for own in given for source in _sources(own)}
-        others = (editing.constant(own) for own in sources - masks.keys())
-        if given and all(own is not None and np.size(own) < 8 for own in others):
-            node.replace_input_with(
-                place, next((masks[own] for own in sources & masks.keys()), None)
-            )
+        mask_index = _MASK_INPUT[node.op_type]
+        masks = [value for value in (node.inputs[mask_index], node.inputs[_BIAS_INPUT]) if value]
+        sources = {source for mask in masks for source in _sources(mask)}
+        if masks and all(
+            source is attention_mask or _is_small_constant(source) for source in sources
+        ):
+            node.replace_input_with(mask_index, lengths if attention_mask in sources else None)
             node.replace_input_with(_BIAS_INPUT, None)
             count += 1
     if not count:

@@ -1,7 +1,8 @@
-"""The largest finite magnitude of every float32 value, in the float32 run."""
+"""Measure the largest finite magnitude that each float32 value of a graph reaches."""
 
 import itertools
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -17,78 +18,106 @@ from onnxd.worker.reference.probes import Reference
 from onnxd.worker.samples.batches import read_batches
 from onnxd.worker.values import Array, Values
 
-_SECONDS = 6
+_TIME_LIMIT_SECONDS = 6
 _PREFIX = "onnxd_peak/"
+_ZERO = f"{_PREFIX}zero"
 
 
 def finite_peak(array: Array) -> float:
     return float(np.abs(array).max(where=np.isfinite(array), initial=0))
 
 
-def _peak_of(name: str) -> list[onnx.NodeProto]:
-    infinite, finite, size = (f"{_PREFIX}{part}/{name}" for part in ("infinite", "finite", "size"))
+def _peak_name(name: str) -> str:
+    return f"{_PREFIX}max/{name}"
+
+
+def _peak_nodes(name: str) -> list[onnx.NodeProto]:
+    """Nodes that compute the value's peak inside the graph, so that the value need not be kept."""
+    is_infinite = f"{_PREFIX}infinite/{name}"
+    finite = f"{_PREFIX}finite/{name}"
+    magnitude = f"{_PREFIX}magnitude/{name}"
     return [
-        make_node("IsInf", [name], [infinite]),
-        make_node("Where", [infinite, f"{_PREFIX}zero", name], [finite]),
-        make_node("Abs", [finite], [size]),
-        make_node("ReduceMax", [size], [f"{_PREFIX}max/{name}"], keepdims=0),
+        make_node("IsInf", [name], [is_infinite]),
+        make_node("Where", [is_infinite, _ZERO, name], [finite]),
+        make_node("Abs", [finite], [magnitude]),
+        make_node("ReduceMax", [magnitude], [_peak_name(name)], keepdims=0),
     ]
 
 
-def _in_one_run(model: Model, feeds: Values, folder: Path) -> Values:
-    """A generator's prompt and answer, as inputs of its encoder or of its decoder."""
+def _float32_names(model: onnx.ModelProto, path: Path, libraries: tuple[str, ...]) -> set[str]:
+    """Asks the runtime, since onnx cannot infer types for the runtime's contributed operators."""
+    names = [name for node in model.graph.node for name in node.output if name]
+    session = open_watching(path, names, libraries).session
+    ports = [*session.get_inputs(), *session.get_outputs()]
+    return {port.name for port in ports if port.type == "tensor(float)"}
+
+
+def _add_peak_nodes(graph: onnx.GraphProto, names: set[str]) -> None:
+    nodes = []
+    for port in graph.input:
+        if port.name in names:
+            nodes += _peak_nodes(port.name)
+    for node in graph.node:
+        nodes.append(node)
+        for output in node.output:
+            if output in names:
+                nodes += _peak_nodes(output)
+    del graph.node[:]
+    graph.node.extend(nodes)
+    graph.initializer.append(onnx.numpy_helper.from_array(np.zeros((), np.float32), _ZERO))
+
+
+def _generator_graph_feeds(model: Model, feeds: Values, bundle_folder: Path) -> Values:
+    """Turn a generator's prompt and answer into the feeds of one run of its encoder or decoder."""
     if model.inputs == ["prompt"]:
         return {"prompt": feeds["prompt"]}
-    ids = np.hstack([feeds["start" if "start" in feeds else "prompt"], feeds["answer"]])
-    made = {
+    has_encoder = "start" in feeds
+    ids = np.hstack([feeds["start"] if has_encoder else feeds["prompt"], feeds["answer"]])
+    known = {
         "input_ids": ids,
-        "attention_mask": ids * 0 + 1,
+        "attention_mask": np.ones_like(ids),
         "position_ids": np.arange(ids.size)[None],
     }
-    if "start" in feeds:
-        made |= encode_prompt(sessions.open_plain(folder / ENCODER), feeds["prompt"])
-    return {
-        port.name: made[port.name]
-        if port.name in made
-        else np.zeros((1, port.shape[1], 0, port.shape[3]), "f")
-        for port in model.session.get_inputs()
-    }
+    if has_encoder:
+        known |= encode_prompt(sessions.open_plain(bundle_folder / ENCODER), feeds["prompt"])
+    graph_feeds = {}
+    for port in model.session.get_inputs():
+        if port.name in known:
+            graph_feeds[port.name] = known[port.name]
+        else:  # The key-value cache, which starts empty.
+            _, heads, _, head_size = port.shape
+            graph_feeds[port.name] = np.zeros((1, heads, 0, head_size), np.float32)
+    return graph_feeds
 
 
-def activation_peaks(graph: Path, libraries: tuple[str, ...], folder: Path) -> dict[str, float]:
-    """`folder` holds the rest of its bundle."""
-    model = onnx.load(graph, load_external_data=False)
-    names = [name for node in model.graph.node for name in node.output if name]
-    # Only the runtime knows the types that its own operators give.
-    typed = open_watching(graph, names, libraries).session
-    ports = [*typed.get_inputs(), *typed.get_outputs()]
-    floats = {port.name for port in ports if port.type == "tensor(float)"}
-    nodes = [
-        node for port in model.graph.input if port.name in floats for node in _peak_of(port.name)
-    ]
-    for node in model.graph.node:
-        nodes += [node, *(added for n in node.output if n in floats for added in _peak_of(n))]
-    del typed, ports, model.graph.node[:]
-    model.graph.node.extend(nodes)
-    model.graph.initializer.append(
-        onnx.numpy_helper.from_array(np.zeros((), "f"), f"{_PREFIX}zero")
-    )
-    watched = open_watching(graph, (f"{_PREFIX}max/{n}" for n in floats), libraries, model=model)
-
-    # Real samples alternate with made-up probes, so that the time limit starves neither.
-    made_up = sorted(
-        (probe.feeds for probe in Reference.load().probes),
-        key=lambda feeds: sum(map(np.size, feeds.values())),
-    )
-    generates = (folder / DECODER).exists()
+def _rounds_of_feeds() -> Iterator[list[Values]]:
+    """Each round has a made-up probe and a real batch, so that a time limit cuts off both alike."""
+    made_up = [probe.feeds for probe in Reference.load().probes]
+    made_up.sort(key=lambda feeds: sum(map(np.size, feeds.values())))
     real = (batch.feeds for batch in read_batches("tune"))
-    peaks, end = dict.fromkeys(floats, 0.0), time.monotonic() + _SECONDS
     for pair in itertools.zip_longest(made_up, real):
-        for feeds in pair:
-            feeds = _in_one_run(watched, feeds, folder) if feeds and generates else feeds
-            outputs = watched.run(feeds) if feeds is not None else {}
-            for name in floats if outputs else ():
-                peaks[name] = max(peaks[name], float(outputs[f"{_PREFIX}max/{name}"]))
-        if time.monotonic() > end:
+        yield [feeds for feeds in pair if feeds is not None]
+
+
+def activation_peaks(
+    path: Path, libraries: tuple[str, ...], bundle_folder: Path
+) -> dict[str, float]:
+    """By name, for the graph at `path`. `bundle_folder` holds the model's other graphs."""
+    proto = onnx.load(path, load_external_data=False)
+    names = _float32_names(proto, path, libraries)
+    _add_peak_nodes(proto.graph, names)
+    model = open_watching(path, map(_peak_name, names), libraries, model=proto)
+
+    is_generator = (bundle_folder / DECODER).exists()
+    peaks = dict.fromkeys(names, 0.0)
+    deadline = time.monotonic() + _TIME_LIMIT_SECONDS
+    for round_feeds in _rounds_of_feeds():
+        for feeds in round_feeds:
+            if is_generator:
+                feeds = _generator_graph_feeds(model, feeds, bundle_folder)
+            outputs = model.run(feeds)
+            for name in names:
+                peaks[name] = max(peaks[name], float(outputs[_peak_name(name)]))
+        if time.monotonic() > deadline:
             break
     return peaks

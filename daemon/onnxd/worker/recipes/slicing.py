@@ -1,7 +1,8 @@
 """Do not compute rows that nobody reads.
 
-Where only some rows of a value are taken (a classifier's first token), the slice moves up through
-every operator that treats rows separately, and through an attention's query. This is exact.
+Where a Gather or Slice takes only some rows of a value, such as a classifier's first token, the
+slice moves up through every operator that treats rows separately, and through an attention's
+query. The outputs do not change.
 """
 
 from dataclasses import dataclass
@@ -15,139 +16,192 @@ from onnxd.worker.graph import editing
 from onnxd.worker.graph.editing import MICROSOFT, Builder, integers
 from onnxd.worker.recipes import NothingToDoError, Rewritten, modernize
 
-_END = 2**63 - 1
+_END_OF_AXIS = 2**63 - 1
 _ELEMENTWISE = {
     *("Add", "Sub", "Mul", "Div", "Pow", "Max", "Min", "Where", "Identity", "Cast", "Neg", "Abs"),
     *("Relu", "LeakyRelu", "Gelu", "Sigmoid", "Tanh", "Erf", "Sqrt", "Reciprocal", "Exp", "Clip"),
     *("HardSigmoid", "HardSwish", "Softplus", "Mish", "Elu", "BiasGelu", "FastGelu", "QuickGelu"),
 }
 _NORMS = ("LayerNormalization", "RMSNormalization", "SimplifiedLayerNormalization")
+# Indices among the inputs of MultiHeadAttention.
+_QUERY, _KEY, _MASK, _BIAS = 0, 1, 4, 5
 
 
 @dataclass(frozen=True)
 class Rows:
-    """A range along one axis, which is counted from the end so that it survives broadcasting."""
+    """A range along one axis. The axis is negative, so that it survives broadcasting."""
 
     axis: int
     start: int
     end: int
 
     @property
-    def at_edge(self) -> bool:
-        """The first or last row: the right slice even of an axis that is only broadcast."""
-        return (self.start, self.end) in ((0, 1), (-1, _END))
+    def is_first_or_last(self) -> bool:
+        """Such a row is also the right slice of an axis that has size 1 and is broadcast."""
+        return (self.start, self.end) in ((0, 1), (-1, _END_OF_AXIS))
 
 
-def _taken(node: ir.Node) -> Rows | None:
+def _from_end(axis: int, rank: int) -> int:
+    return axis % rank - rank
+
+
+def _rows_taken(node: ir.Node) -> Rows | None:
+    """The rows that the node selects, if it is a Gather or Slice of one constant range."""
     if node.domain or node.op_type not in ("Gather", "Slice"):
         return None
-    rank, operands = editing.rank(node.inputs[0]), [editing.constant(v) for v in node.inputs[1:]]
-    numbers = [int(a.item()) for a in operands if a is not None and a.size == 1]
-    if not rank or len(numbers) != len(operands):
+    rank = editing.rank(node.inputs[0])
+    if not rank:
         return None
+    operands = []
+    for constant in map(editing.constant, node.inputs[1:]):
+        if constant is None or constant.size != 1:
+            return None
+        operands.append(int(constant.item()))
     if node.op_type == "Gather":
-        axis, start, end = node.attributes.get_int("axis", 0), numbers[0], numbers[0] + 1 or _END
-    elif len(numbers) >= 3 and numbers[3:] in ([], [1]):
-        start, end, axis = numbers[:3]
+        axis, start = node.attributes.get_int("axis", 0), operands[0]
+        end = _END_OF_AXIS if start == -1 else start + 1
+    elif len(operands) >= 3 and operands[3:] in ([], [1]):  # The step is absent or 1.
+        start, end, axis = operands[:3]
     else:
         return None
-    return Rows(axis % rank - rank, start, end)
+    return Rows(_from_end(axis, rank), start, end)
+
+
+def _attention_row_inputs(node: ir.Node, given: list[int]) -> list[int] | None:
+    """The query and the bias, if each query's result is independent of the query's position."""
+    is_causal = node.attributes.get_int("unidirectional", 0)
+    has_mask_per_query = _MASK in given and editing.rank(node.inputs[_MASK]) not in (1, 2)
+    if is_causal or has_mask_per_query:
+        return None
+    has_past = max(given) > _BIAS
+    if has_past or _KEY not in given:
+        return None
+    return [index for index in (_QUERY, _BIAS) if index in given]
 
 
 def _row_inputs(node: ir.Node, rows: Rows) -> list[int] | None:
-    """The inputs from which the node's rows come one for one, or None if it mixes rows."""
-    kind, rank = node.op_type, editing.rank(node.outputs[0])
-    others_read = any(v.uses() or v.is_graph_output() for v in node.outputs[1:])
-    if node.domain not in ("", MICROSOFT) or rank is None or others_read:
+    """The inputs whose row i gives the node's output row i, or None if the node mixes rows."""
+    operator, rank = node.op_type, editing.rank(node.outputs[0])
+    other_outputs_are_read = any(map(editing.is_read, node.outputs[1:]))
+    if node.domain not in ("", MICROSOFT) or rank is None or other_outputs_are_read:
         return None
 
-    def axis(default: int) -> int:
-        return node.attributes.get_int("axis", default) % rank - rank
+    def node_axis(default: int) -> int:
+        return _from_end(node.attributes.get_int("axis", default), rank)
 
-    everything = [index for index, value in enumerate(node.inputs) if value is not None]
-    if kind in _ELEMENTWISE or (kind in _NORMS and rows.axis < axis(-1)):
-        return everything
-    if kind in ("Softmax", "LogSoftmax"):
+    given = [index for index, value in enumerate(node.inputs) if value is not None]
+    if operator in _ELEMENTWISE or (operator in _NORMS and rows.axis < node_axis(-1)):
+        return given
+    if operator in ("Softmax", "LogSoftmax"):
         assert node.graph is not None
-        # Before opset 13 it takes every axis from its own on as one.
-        old = node.graph.opset_imports[""] < 13
-        return [0] if (rows.axis < axis(1) if old else rows.axis != axis(-1)) else None
-    if kind == "MatMul" and rows.axis < -1 and all((editing.rank(v) or 0) > 1 for v in node.inputs):
+        if node.graph.opset_imports[""] < 13:  # Softmax then spans its axis and all later axes.
+            mixes_rows = rows.axis >= node_axis(1)
+        else:
+            mixes_rows = rows.axis == node_axis(-1)
+        return None if mixes_rows else [0]
+    if operator == "MatMul" and rows.axis < -1:
+        if any((editing.rank(value) or 0) < 2 for value in node.inputs):
+            return None
         return [0] if rows.axis == -2 else [0, 1]
-    if kind == "MultiHeadAttention" and rows.axis == -2 and editing.rank(node.inputs[0]) == 3:
-        causal = node.attributes.get_int("unidirectional", 0)
-        per_query_mask = 4 in everything and editing.rank(node.inputs[4]) not in (1, 2)
-        if not causal and not per_query_mask and 1 in everything and max(everything) <= 5:
-            return [index for index in (0, 5) if index in everything]
+    if operator == "MultiHeadAttention" and rows.axis == -2 and editing.rank(node.inputs[0]) == 3:
+        return _attention_row_inputs(node, given)
     return None
 
 
-def _to_slice(node: ir.Node, rows: Rows) -> list[int] | None:
-    """Of those, the ones to cut: an input that is broadcast along the axis stays as it is."""
-    chosen, result = [], node.outputs[0].shape
-    if (indices := _row_inputs(node, rows)) is None or result is None:
-        return None
-    for index in indices:
-        value = node.inputs[index]
-        weight = editing.constant(value)
-        shape = weight.shape if weight is not None else value.shape if value else None
+def _shape_of(value: ir.Value | None) -> ir.Shape | None:
+    weight = editing.constant(value)
+    if weight is not None:
+        return ir.Shape(weight.shape)
+    return value.shape if value else None
+
+
+def _inputs_to_slice(node: ir.Node, rows: Rows) -> list[int]:
+    """The inputs to slice so that the node computes only `rows`. Empty if that cannot be done."""
+    row_inputs, output_shape = _row_inputs(node, rows), node.outputs[0].shape
+    if row_inputs is None or output_shape is None:
+        return []
+    to_slice = []
+    for index in row_inputs:
+        shape = _shape_of(node.inputs[index])
         if shape is None:
-            if not (node.op_type == "MultiHeadAttention" and index == 5):  # Always four axes.
-                return None
-        elif len(shape) < -rows.axis or (shape[rows.axis] == 1 and result[rows.axis] != 1):
-            continue
-        elif not rows.at_edge and node.op_type in _ELEMENTWISE and len(indices) > 1:
+            has_four_axes = node.op_type == "MultiHeadAttention" and index == _BIAS
+            if not has_four_axes:
+                return []
+        elif len(shape) < -rows.axis or (shape[rows.axis] == 1 and output_shape[rows.axis] != 1):
+            continue  # The input is broadcast along the axis, so it stays as it is.
+        elif not rows.is_first_or_last and node.op_type in _ELEMENTWISE and len(row_inputs) > 1:
+            # An input not known to be as long as the output may be broadcast at run time.
             size = shape[rows.axis]
-            if size != result[rows.axis] or getattr(size, "value", size) is None:
-                return None
-        chosen.append(index)
-    return chosen or None
+            is_unnamed = isinstance(size, ir.SymbolicDim) and size.value is None
+            if is_unnamed or size != output_shape[rows.axis]:
+                return []
+        to_slice.append(index)
+    return to_slice
 
 
-def _push(graph: ir.Graph, rows: Rows, takers: set[ir.Node]) -> int:
-    """Narrow everything above `takers` that is read for these rows alone. Count the products."""
-    cuts: dict[ir.Node, list[int]] = {taker: [0] for taker in takers}
+def _nodes_to_narrow(graph: ir.Graph, rows: Rows, takers: set[ir.Node]) -> dict[ir.Node, list[int]]:
+    """The nodes of whose result only `rows` are read, each with the inputs to slice."""
+    sliced_inputs: dict[ir.Node, list[int]] = {taker: [0] for taker in takers}
     for node in reversed(graph):
         result = node.outputs[0]
-        readers = result.uses()
-        only_rows = readers and all(index in cuts.get(reader, ()) for reader, index in readers)
-        free = node not in cuts and only_rows and not result.is_graph_output()
-        if free and (indices := _to_slice(node, rows)):
-            cuts[node] = indices
-    narrowed = cuts.keys() - takers
-    if not (products := sum(node.op_type == "MatMul" for node in narrowed)):
+        if node in takers or result.is_graph_output() or not result.uses():
+            continue
+        if all(index in sliced_inputs.get(reader, ()) for reader, index in result.uses()):
+            sliced_inputs[node] = _inputs_to_slice(node, rows)
+    return {
+        node: indices for node, indices in sliced_inputs.items() if indices and node not in takers
+    }
+
+
+def _take_from_narrowed(taker: ir.Node) -> None:
+    """Update a Gather or Slice whose input now holds only the rows that it took."""
+    add = Builder(taker)
+    if taker.op_type == "Slice":
+        editing.substitute(taker.outputs[0], add("Identity", taker.inputs[0]))
+    else:
+        first_row = np.zeros_like(editing.constant(taker.inputs[1]))
+        taker.replace_input_with(1, add.weight(first_row))
+
+
+def _push_slice(graph: ir.Graph, rows: Rows, takers: set[ir.Node]) -> int:
+    """Narrow the nodes before `takers` to compute only `rows`. Return how many are products."""
+    narrowed = _nodes_to_narrow(graph, rows, takers)
+    product_count = sum(node.op_type == "MatMul" for node in narrowed)
+    if not product_count:
         return 0
     slices: dict[ir.Value, ir.Value] = {}
-    for node in [node for node in graph if node in cuts]:
-        add = Builder(node)
-        for index in cuts[node]:
+    for node in list(graph):
+        if node in takers:
+            assert node.inputs[0] is not None
+            if node.inputs[0].producer() in narrowed:
+                _take_from_narrowed(node)
+        for index in narrowed.get(node, ()):
             value = node.inputs[index]
             assert value is not None
-            if node in takers and value.producer() in narrowed:
-                if node.op_type == "Slice":
-                    editing.substitute(node.outputs[0], add("Identity", value))
-                else:
-                    first = np.zeros_like(editing.constant(node.inputs[1]))
-                    node.replace_input_with(1, add.weight(first))
-            elif node not in takers and value.producer() not in narrowed:
-                if value not in slices:
-                    bounds = (integers([number]) for number in (rows.start, rows.end, rows.axis))
-                    slices[value] = add("Slice", value, *bounds)
-                node.replace_input_with(index, slices[value])
+            if value.producer() in narrowed:
+                continue
+            if value not in slices:
+                bounds = [integers([number]) for number in (rows.start, rows.end, rows.axis)]
+                slices[value] = Builder(node)("Slice", value, *bounds)
+            node.replace_input_with(index, slices[value])
     for node in narrowed:
-        shape = node.outputs[0].shape
-        assert shape is not None
-        kept = rows.axis % len(shape)
-        node.outputs[0].shape = ir.Shape(None if i == kept else dim for i, dim in enumerate(shape))
-    return products
+        result = node.outputs[0]
+        assert result.shape is not None
+        dims: list[int | ir.SymbolicDim | None] = list(result.shape)
+        dims[rows.axis % len(dims)] = None
+        result.shape = ir.Shape(dims)
+    return product_count
 
 
 def push_slices(model: ir.Model, _: Build) -> Rewritten:
     model = passes.ShapeInferencePass(strict_mode=False)(modernize(model, opset=10)).model
-    takers: dict[Rows, set[ir.Node]] = {}
+    takers_by_rows: dict[Rows, set[ir.Node]] = {}
     for node in model.graph:
-        if rows := _taken(node):
-            takers.setdefault(rows, set()).add(node)
-    if not (products := sum(_push(model.graph, rows, nodes) for rows, nodes in takers.items())):
+        if rows := _rows_taken(node):
+            takers_by_rows.setdefault(rows, set()).add(node)
+    product_count = 0
+    for rows, takers in takers_by_rows.items():
+        product_count += _push_slice(model.graph, rows, takers)
+    if not product_count:
         raise NothingToDoError("every row of every product is read")
-    return model, {"narrowed_products": products}
+    return model, {"narrowed_products": product_count}

@@ -15,75 +15,97 @@ from onnxd.worker.recipes import NothingToDoError, Rewritten, modernize
 from onnxd.worker.values import Array
 
 
-def _operands(node: ir.Node, count: int) -> list[ir.Value | None]:
-    return [*node.inputs, *[None] * count][:count]
+def _padded_inputs(node: ir.Node, count: int) -> list[ir.Value | None]:
+    return [editing.optional_input(node, index) for index in range(count)]
 
 
-def _skip_norm(node: ir.Node) -> bool:
-    if any(map(editing.is_read, node.outputs[1:3])):
+def _statistics_are_read(norm: ir.Node) -> bool:
+    """Only the fused operator outputs its mean and inverse deviation."""
+    return any(map(editing.is_read, norm.outputs[1:3]))
+
+
+def _unpack_skip_layer_norm(node: ir.Node) -> bool:
+    if _statistics_are_read(node):
         return False
-    add = Builder(node)
-    data, skip, gain, shift, bias = _operands(node, 5)
-    total = add("Add", add("Add", data, bias) if bias else data, skip)
+    add, result = Builder(node), node.outputs[0]
+    data, skip, gain, shift, bias = _padded_inputs(node, 5)
+    biased = add("Add", data, bias) if bias else data
+    total = add("Add", biased, skip)
     epsilon = node.attributes.get_float("epsilon", 1e-12)
-    normal = add("LayerNormalization", total, gain, shift, axis=-1, epsilon=epsilon)
-    for value in (total, total.producer().inputs[0]):  # type: ignore[union-attr]
+    normalized = add("LayerNormalization", total, gain, shift, axis=-1, epsilon=epsilon)
+    for value in (total, biased):
         if value is not None and value.shape is None:
-            value.type, value.shape = node.outputs[0].type, node.outputs[0].shape
-    editing.substitute(node.outputs[0], normal)
+            value.type, value.shape = result.type, result.shape
+    editing.substitute(result, normalized)
     if len(node.outputs) > 3 and editing.is_read(node.outputs[3]):
         editing.substitute(node.outputs[3], total)
     return True
 
 
-def _skip_rms_norm(node: ir.Node) -> bool:
-    add, (data, skip, gain, bias) = Builder(node), _operands(node, 4)
-    if bias or any(map(editing.is_read, node.outputs[1:3])) or add.graph.opset_imports[""] < 23:
+def _unpack_skip_rms_norm(node: ir.Node) -> bool:
+    add = Builder(node)
+    data, skip, gain, bias = _padded_inputs(node, 4)
+    has_rms_norm_operator = add.graph.opset_imports[""] >= 23
+    if bias or _statistics_are_read(node) or not has_rms_norm_operator:
         return False
-    total, epsilon = add("Add", data, skip), node.attributes.get_float("epsilon", 1e-12)
+    total = add("Add", data, skip)
+    epsilon = node.attributes.get_float("epsilon", 1e-12)
     editing.substitute(node.outputs[0], add("RMSNormalization", total, gain, epsilon=epsilon))
     if len(node.outputs) > 3:
         editing.substitute(node.outputs[3], total)
     return True
 
 
-def _joined(value: ir.Value | None) -> Array | None:
-    """A constant, or a concatenation of constants that was too large to fold."""
+def _folded_constant(value: ir.Value | None) -> Array | None:
+    """The array of a constant, or of a Concat of constants that was too large to fold earlier."""
     producer = value.producer() if value else None
     if producer is None or producer.op_type != "Concat":
         return editing.constant(value)
     parts = [part for part in map(editing.constant, producer.inputs) if part is not None]
-    axis = producer.attributes.get_int("axis", 0)
-    return np.concatenate(parts, axis) if len(parts) == len(producer.inputs) else None
+    if len(parts) < len(producer.inputs):
+        return None
+    return np.concatenate(parts, producer.attributes.get_int("axis", 0))
 
 
-def _attention(node: ir.Node) -> bool:
-    data, packed, bias, mask, past, attention_bias = _operands(node, 6)
-    weights = _joined(packed)
-    plain = not past and not node.attributes.get_int("do_rotary", 0)
-    if weights is None or not plain or any(map(editing.is_read, node.outputs[1:])):
+def _unpack_attention(node: ir.Node) -> bool:
+    data, packed_weights, bias, mask, past, attention_bias = _padded_inputs(node, 6)
+    weights = _folded_constant(packed_weights)
+    if weights is None or past or node.attributes.get_int("do_rotary", 0):
+        return False
+    if any(map(editing.is_read, node.outputs[1:])):
         return False
     add = Builder(node)
-    sizes = node.attributes.get_ints("qkv_hidden_sizes") or [weights.shape[1] // 3] * 3
-    projections = [add("MatMul", data, part) for part in np.split(weights, np.cumsum(sizes)[:2], 1)]
-    for value, size in zip(projections, sizes, strict=True):
+    widths = node.attributes.get_ints("qkv_hidden_sizes") or [weights.shape[1] // 3] * 3
+    projections = []
+    for weight, width in zip(np.split(weights, np.cumsum(widths)[:2], axis=1), widths, strict=True):
+        projection = add("MatMul", data, weight)
         if data is not None and data.shape is not None:
-            value.type, value.shape = data.type, ir.Shape([*data.shape[:-1], size])
-    kept = ("num_heads", "scale", "unidirectional", "mask_filter_value")
-    attributes = {name: node.attributes[name].value for name in kept if name in node.attributes}
-    biases = _joined(bias)
-    inputs = (*projections, bias if biases is None else biases, mask, attention_bias)
-    editing.substitute(
-        node.outputs[0], add(f"{MICROSOFT}.MultiHeadAttention", *inputs, **attributes)
-    )
+            projection.type, projection.shape = data.type, ir.Shape([*data.shape[:-1], width])
+        projections.append(projection)
+    copied = ("num_heads", "scale", "unidirectional", "mask_filter_value")
+    attributes = {name: node.attributes[name].value for name in copied if name in node.attributes}
+    folded_bias = _folded_constant(bias)
+    inputs = (*projections, bias if folded_bias is None else folded_bias, mask, attention_bias)
+    attention = add(f"{MICROSOFT}.MultiHeadAttention", *inputs, **attributes)
+    editing.substitute(node.outputs[0], attention)
     return True
+
+
+# Each function returns whether it replaced the node.
+_UNPACKERS = {
+    "SkipLayerNormalization": _unpack_skip_layer_norm,
+    "SkipSimplifiedLayerNormalization": _unpack_skip_rms_norm,
+    "Attention": _unpack_attention,
+}
 
 
 def unpack(model: ir.Model, _: Build) -> Rewritten:
     model = modernize(model, opset=7)
-    rewrites = {"SkipLayerNormalization": _skip_norm, "Attention": _attention}
-    rewrites["SkipSimplifiedLayerNormalization"] = _skip_rms_norm
-    fused = [node for node in model.graph if node.domain == MICROSOFT and node.op_type in rewrites]
-    if not (count := sum(rewrites[node.op_type](node) for node in fused)):
+    count = 0
+    for node in list(model.graph):
+        unpacker = _UNPACKERS.get(node.op_type)
+        if node.domain == MICROSOFT and unpacker and unpacker(node):
+            count += 1
+    if not count:
         raise NothingToDoError("it has no fused operator that is faster apart")
     return model, {"unpacked": count}

@@ -10,7 +10,7 @@ from onnxd.worker import sessions
 from onnxd.worker.benchmark import benchmark
 from onnxd.worker.errors import brief, explained
 from onnxd.worker.evaluate.loading import Loaded
-from onnxd.worker.graph.protos import LARGE
+from onnxd.worker.graph.protos import MAX_SINGLE_FILE_BYTES
 from onnxd.worker.providers.compile import save_optimized, save_ort, stamps
 from onnxd.worker.reference.probes import Reference
 from onnxd.worker.reference.tolerance import MismatchError
@@ -70,7 +70,7 @@ def rounds(session: Session) -> int:
 
 def convert(request: Convert) -> Converted:
     reference, bundle = Reference.load(), request.model.bundle
-    if bundle.size() > LARGE:
+    if bundle.size() > MAX_SINGLE_FILE_BYTES:
         return Converted(obstacle="the .ort format cannot hold more than 2 GB")
     converted = replace(request.model, bundle=bundle.in_ort_format())
     try:
