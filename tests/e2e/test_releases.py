@@ -2,12 +2,15 @@
 
 import csv
 import json
+import sqlite3
 import tarfile
+from contextlib import closing
 
 import pytest
 
 import onnxd
 from models import perceptron, run
+from onnxd.messages import Build, Bundle, wire
 from releases.record import HERE, RECORDED_AT, interface
 from sites import Site, assert_close, normal
 
@@ -88,6 +91,25 @@ def test_old_versions_compare(stored):
         rows = [(r["version"], r["accuracy"], float(r["error"])) for r in csv.DictReader(file)]
     # The second version's outputs are twice the first's.
     assert rows == [(n, "1.0", pytest.approx(int(n) - 1, abs=1e-4)) for n in "1122"]
+
+
+def test_a_deleted_recipe_is_still_shown_and_cannot_be_reproduced(stored):
+    plan = {"name": "int4-blocks", "steps": [{"recipe": "int4-blocks", "settings": {}}]}
+    with closing(sqlite3.connect(stored.state / "onnxd.db")) as database, database:
+        update = "UPDATE result SET variant = ?, recipe = ? WHERE status = 'published'"
+        database.execute(update, ("int4-blocks", json.dumps(plan)))
+    path = stored.version("net") / "manifest.json"
+    manifest = json.loads(path.read_text())
+    for artifact in manifest["artifacts"].values():
+        artifact |= {"variant": "int4-blocks", "recipe": plan}
+    path.write_text(json.dumps(manifest))
+    assert "int4-blocks" in stored.command("show", "net/2").stdout
+    assert_is_version(stored.load("net", "cpu"), 2)
+
+    request = stored.state / "jobs/1/logs/02-build.json"
+    wire.write(request, Build(Bundle("portable"), "out", "int4-blocks", {}, ()))
+    again = stored.command("reproduce", request)
+    assert again.returncode == 1 and 'has no recipe "int4-blocks"' in again.stdout
 
 
 def test_the_failed_job_can_be_reproduced_and_retried(stored):

@@ -81,12 +81,13 @@ def _follow_int8(graph: ir.Graph, quantized: set[ir.Value]) -> list[ir.Node]:
     return followers
 
 
-def values_to_calibrate(graph: ir.Graph) -> set[ir.Value]:
+def values_to_calibrate(graph: ir.Graph) -> list[ir.Value]:
+    """Sorted, so that calibration draws the same random rows for each value in every run."""
     values = set()
     for node in find_convolutions(graph):
         values |= {input_of(node), result_of(node)}
     _follow_int8(graph, values)
-    return values
+    return sorted(values, key=lambda value: value.name or "")
 
 
 @dataclass

@@ -64,13 +64,15 @@ def _folded_constant(value: ir.Value | None) -> Array | None:
     parts = [part for part in map(editing.constant, producer.inputs) if part is not None]
     if len(parts) < len(producer.inputs):
         return None
-    return np.concatenate(parts, producer.attributes.get_int("axis", 0))
+    axis = producer.attributes.get_int("axis", 0)
+    return np.concatenate(parts, axis)
 
 
 def _unpack_attention(node: ir.Node) -> bool:
     data, packed_weights, bias, mask, past, attention_bias = _padded_inputs(node, 6)
     weights = _folded_constant(packed_weights)
-    if weights is None or past or node.attributes.get_int("do_rotary", 0):
+    is_rotary = node.attributes.get_int("do_rotary", 0)
+    if weights is None or past or is_rotary:
         return False
     if any(map(editing.is_read, node.outputs[1:])):
         return False

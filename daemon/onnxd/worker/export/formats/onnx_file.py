@@ -189,7 +189,7 @@ class OnnxFile(Source):
         return self.run(feeds)
 
     def harmless_variant(self) -> tuple[str, Run] | None:
-        if self._written or protos.size_with_data(self.path) > protos.LARGE / 2:
+        if self._written or protos.size_with_data(self.path) > protos.MAX_SINGLE_FILE_BYTES / 2:
             return (
                 None  # The runtime cannot load it, or a second copy would double the job's memory.
             )

@@ -1,0 +1,107 @@
+"""Seeded property tests: slicing, unpacking and removing IsNaN change no output."""
+
+import numpy as np
+import onnx
+import pytest
+
+from models import parse, run
+from rewrites import attention_block, rewritten
+from sites import assert_close, normal
+
+pytestmark = pytest.mark.usefixtures("job_folder")
+
+
+# Each takes a value of shape [b, s, 8] to another. The last five mix rows, so a slice must stop.
+LAYERS = [
+    "{y} = MatMul({x}, w)",
+    "{y} = Add({x}, gain)",
+    "{y} = Add({x}, {earlier})",
+    "{y} = Mul({x}, per_sample)",
+    "{y} = Tanh({x})",
+    "{y} = LayerNormalization({x}, gain, gain)",
+    "{y} = Softmax({x})",
+    "{y} = com.microsoft.MultiHeadAttention<num_heads = 2>({x}, {earlier}, {x}, , , bias)",
+    "{y}_t = Transpose<perm = [0, 2, 1]>({x})  {y}_s = MatMul({x}, {y}_t)  {y} = "
+    "MatMul({y}_s, {earlier})",
+    "{y} = com.microsoft.MultiHeadAttention<num_heads = 2, unidirectional = 1>({x}, {x}, {x})",
+    "{y} = Softmax<axis = 1>({x})",
+    "{y} = CumSum({x}, one)",
+    "{y}_m = ReduceMean({x}, ones)  {y} = Sub({x}, {y}_m)",
+    "{y} = LayerNormalization<axis = 1>({x}, gain)",
+]
+
+
+TAKES = [
+    "y = Gather<axis = 1>(last, zero)",
+    "y = Gather<axis = -2>(last, minus)",
+    "y = Gather<axis = 1>(last, ones)",
+    "y = Slice(last, ones, threes, ones)",
+    "y = Slice(last, minuses, far, ones)",
+    "y = Gather<axis = 0>(last, zero)",
+    "y = Gather<axis = 2>(last, one)",
+    "p = Gather<axis = 1>(last, zero)  q = Gather<axis = 1>(last, one)  y = Add(p, q)",
+]
+
+
+def random_network(seed):
+    rng, lines = np.random.default_rng(seed), ["v0 = Identity(x)"]
+    for number in range(1, 7):
+        layer = LAYERS[rng.integers(len(LAYERS) if rng.random() < 0.5 else 8)]
+        lines.append(
+            layer.format(y=f"v{number}", x=f"v{number - 1}", earlier=f"v{rng.integers(number)}")
+        )
+    lines += ["last = MatMul(v6, w)", TAKES[seed % len(TAKES)]]
+    shapes = ", ".join(f"float[b, s, 8] v{number}" for number in range(7))
+    model = parse(
+        f"""(float[b, s, 8] x, float[b, 1, 8] per_sample, float[b, 1, s, s] bias) => (y)
+        <{shapes}, int64 zero = {{0}}, int64 one = {{1}}, int64 minus = {{-1}},
+        int64[1] ones = {{1}},
+        int64[1] threes = {{3}}, int64[1] minuses = {{-1}}, int64[1] far = {{9223372036854775807}}>
+        {{ {"  ".join(lines)} }}""",
+        w=normal(8, 8, seed=seed) / 3,
+        gain=normal(8, seed=seed + 1),
+    )
+    if seed % 5 == 0:  # Then every row of this one is read.
+        model.graph.output.append(onnx.ValueInfoProto(name="v5"))
+    return model
+
+
+def test_pushing_slices_changes_no_output():
+    changed = 0
+    for seed in range(160):
+        model = random_network(seed)
+        sliced, _ = rewritten(model, "sliced")
+        if sliced is None:
+            continue
+        changed += 1
+        for b, s in ((1, 4), (3, 7)):
+            inputs = {
+                "x": normal(b, s, 8),
+                "per_sample": normal(b, 1, 8),
+                "bias": normal(b, 1, s, s),
+            }
+            for actual, expected in zip(run(sliced, **inputs), run(model, **inputs), strict=True):
+                assert_close(actual, expected, 1e-3)
+    assert 100 <= changed <= 120
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_unpacking_then_slicing_reaches_the_query_and_is_exact(seed):
+    model, x = attention_block(seed), normal(3, 9, 32)
+    unpacked, _ = rewritten(model, "unpacked")
+    sliced, facts = rewritten(unpacked, "sliced")
+    assert facts["narrowed_products"] == 3
+    assert_close(run(sliced, x=x)[0], run(model, x=x)[0])
+
+
+@pytest.mark.parametrize("masked", [-1e30, -np.inf])
+def test_a_softmax_keeps_its_answers_without_is_nan(masked):
+    model = parse(
+        """(float[n, 4] x, bool[n, 4] keep) => (float[n, 4] y) <float zero = {0}> {
+        a = Where(keep, x, masked)  p = Softmax(a)  bad = IsNaN(p)  y = Where(bad, zero, p) }""",
+        masked=np.array(masked, "f"),
+    )
+    joined, _ = rewritten(model, "joined")
+    assert "IsNaN" not in {node.op_type for node in joined.graph.node}
+    inputs = {"x": normal(3, 4), "keep": np.tri(3, 4, -1, bool)}
+    assert_close(run(joined, **inputs)[0], run(model, **inputs)[0])

@@ -1,0 +1,140 @@
+"""int8 products, convolutions and tables, against the float32 graph."""
+
+import numpy as np
+import pytest
+
+from models import parse, run
+from onnxd.worker.recipes.int8_weights import round_gptq, round_weights
+from rewrites import INT8_SETTINGS, attention_block, rewritten, tune_on
+from sites import assert_close, normal
+
+pytestmark = pytest.mark.usefixtures("job_folder")
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_int8_products_are_close_and_do_not_depend_on_the_batch(seed):
+    model, x = attention_block(seed), normal(4, 9, 32, seed=9)
+    tune_on(normal(32, 9, 32))
+    quantized, facts = rewritten(rewritten(model, "unpacked")[0], "int8", **INT8_SETTINGS)
+    assert facts["int8_layers"] == 3
+    assert sum(node.op_type == "ReduceMax" for node in quantized.graph.node) == 3
+    # Smoothing folds into the norm and the values; only the last product needs its own Mul.
+    weights = {tensor.name for tensor in quantized.graph.initializer if list(tensor.dims) == [32]}
+    assert (
+        sum(node.op_type == "Mul" and node.input[1] in weights for node in quantized.graph.node)
+        <= 1
+    )
+    (alone,) = run(quantized, x=x[:1])
+    assert_close(run(quantized, x=x)[0], run(model, x=x)[0], 0.04)
+    x[1:] *= 1000
+    assert_close(run(quantized, x=x)[0][:1], alone, 1e-5)
+    assert np.isfinite(run(quantized, x=x * 0)[0]).all()
+
+
+def test_smoothing_helps_with_an_outlier_channel():
+    sizes = np.r_[200, np.ones(63)].astype("f")
+    model = parse(
+        "(float[n, 64] x) => (float[n, 64] y) { y = MatMul(x, w) }",
+        w=normal(64, 64) / sizes[:, None],
+    )
+    tune_on(normal(64, 64) * sizes)
+    x = normal(32, 64, seed=3) * sizes
+    errors = [
+        np.linalg.norm(
+            run(rewritten(model, "int8", **INT8_SETTINGS | {"smoothing": s})[0], x=x)[0]
+            - run(model, x=x)[0]
+        )
+        for s in (0, 0.5)
+    ]
+    assert errors[1] < errors[0] / 4
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_neighbouring_weights_never_sum_past_128(seed):
+    weights = np.random.default_rng(seed).standard_t(3, (33, 16)) + seed % 3
+    weights[:, 0] = 0
+    whole, scale = round_weights(weights.astype("f"))
+    assert np.abs(whole[1:].astype(int) + whole[:-1]).max() <= 128
+    assert (np.abs(whole * scale - weights) <= scale * 0.501).all()
+    assert np.abs(round_weights(weights, pairs_known=False)[0]).max() <= 64
+
+
+def residual_network(seed):
+    uneven = np.exp(normal(16, 1, 1, 1, seed=seed))
+    return parse(
+        """(float[n, 3, 12, 12] x) => (float[n, 16, 6, 6] y) {
+        a = Conv<pads = [1, 1, 1, 1]>(x, k1, b1)  ar = Relu(a)
+        p = MaxPool<kernel_shape = [2, 2], strides = [2, 2]>(ar)
+        b = Conv<pads = [1, 1, 1, 1]>(p, k2)  br = Relu(b)  c = Conv(br, k3, b1)
+        s = Add(c, p)  sr = Relu(s)  y = Conv<group = 16, pads = [1, 1, 1, 1]>(sr, k4) }""",
+        k1=normal(16, 3, 3, 3, seed=seed) / 5,
+        k2=normal(16, 16, 3, 3, seed=seed + 1) / 12 * uneven,
+        k3=normal(16, 16, 1, 1, seed=seed + 2) / 4 / uneven.reshape(1, 16, 1, 1),
+        k4=normal(16, 1, 3, 3, seed=seed + 3),
+        b1=normal(16, seed=seed + 4) / 4,
+    )
+
+
+@pytest.mark.parametrize("calibration", ["mse", "minmax"])
+@pytest.mark.parametrize("seed", range(3))
+def test_int8_convolutions_are_close_and_closer_with_layers_in_float(seed, calibration):
+    model, x = residual_network(seed), normal(8, 3, 12, 12, seed=9)
+    tune_on(normal(64, 3, 12, 12))
+    errors = []
+    for kept in ([], [0, 1, 3]):
+        settings = INT8_SETTINGS | {"calibration": calibration, "float_layers": kept}
+        quantized, facts = rewritten(model, "int8", **settings)
+        assert facts["int8_layers"] == 4 - len(kept)
+        (actual,), (expected,) = run(quantized, x=x), run(model, x=x)
+        errors.append(np.linalg.norm(actual - expected) / np.linalg.norm(expected))
+    assert errors[1] < errors[0] < 0.05
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_int8_answers_nan_in_just_the_rows_that_hold_one(seed):
+    rng = np.random.default_rng(seed)
+    shape, body = [
+        ("64", "h = LayerNormalization(x, gain)  y = MatMul(h, w)"),
+        ("3, 64", "y = MatMul(x, w)"),
+        ("4, 6, 6", "y = Conv(x, kernel)"),
+    ][seed % 3]
+    weights = {"w": normal(64, 32), "gain": np.ones(64, "f"), "kernel": normal(8, 4, 3, 3)}
+    model = parse(f"(float[n, {shape}] x) => (float[] y) {{ {body} }}", **weights)
+    x = normal(32, *map(int, shape.split(",")), seed=seed)
+    tune_on(x, nan_reaches={"x": ["y"]})
+    int8, _ = rewritten(model, "int8", **INT8_SETTINGS, sharing=3)
+    holed = rng.random(32) < 0.3
+    x.reshape(32, -1)[holed, rng.integers(x[0].size, size=holed.sum())] = np.nan
+    (y,) = run(int8, x=x)
+    assert holed.any() and np.array_equal(np.isnan(y).reshape(32, -1).any(1), holed)
+    assert_close(y[~holed], run(model, x=x)[0][~holed], 0.05)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_gptq_errs_less_and_cannot_saturate(seed):
+    x = normal(500, 8, seed=seed) @ normal(8, 80, seed=seed + 1) + normal(500, 80, seed=9) / 5
+    nearest, scales = round_weights(weights := normal(80, 30, seed=seed + 2))
+    whole = round_gptq(weights / scales, x.T @ x, True).astype(int)
+    assert np.abs(whole[1:] + whole[:-1]).max() <= 128
+    errors = [np.linalg.norm(x @ (int8 * scales - weights)) for int8 in (whole, nearest)]
+    assert errors[0] < 0.6 * errors[1]
+
+
+def test_a_large_table_is_stored_in_int8():
+    table = normal(9000, 128) * np.geomspace(0.01, 10, 128, dtype="f") + 3
+    graph = "(int64[b, s] x) => (float[b, s, 128] y) { e = Gather(table, x)  y = MatMul(e, w) }"
+    model, x = parse(graph, table=table, w=normal(128, 128)), np.arange(320).reshape(32, 10)
+    tune_on(x)
+    small, _ = rewritten(model, "int8", **INT8_SETTINGS)
+    assert small.ByteSize() < model.ByteSize() / 3.5
+    assert_close(run(small, x=x + 700)[0], run(model, x=x + 700)[0], 0.03)
+
+
+def test_static_products_have_no_operator_of_the_runtimes_own():
+    model = parse(
+        "(float[n, 64] x) => (float[n, 32] y) { y = Gemm<transB = 1>(x, w) }", w=normal(32, 64)
+    )
+    tune_on(normal(200, 64))
+    static, _ = rewritten(model, "int8", **INT8_SETTINGS, static=True)
+    assert {node.domain for node in static.graph.node} == {""}
+    assert_close(run(static, x=normal(5, 64))[0], run(model, x=normal(5, 64))[0], 0.03)
