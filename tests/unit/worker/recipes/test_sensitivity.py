@@ -57,9 +57,9 @@ def generator():
         sizes |= {f"{side}_layers": 2, f"{side}_attention_heads": 2, f"{side}_ffn_dim": 64}
     source = transformers.BartForConditionalGeneration(transformers.BartConfig(**sizes)).eval()
     Path(WORK).mkdir(exist_ok=True)
-    export = next(LanguageModel(source).graphs())
+    exporters = LanguageModel(source).graphs()  # Holds the saved checkpoint while it is alive.
     forward = onnx_ir.from_proto(parse("(float[n] x) => (float[n] y) { y = Abs(x) }"))
-    save_together(export() | {MAIN: forward}, Path("bart"))
+    save_together(next(exporters)() | {MAIN: forward}, Path("bart"))
     Reference([], Rules(task="generate")).save()
     for index, ids in enumerate(np.random.default_rng(0).integers(4, 300, (3, 1, 20))):
         feeds = {"prompt": ids[:, :8], "start": np.array([[2]]), "answer": ids[:, 8 + index :]}
