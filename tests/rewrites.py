@@ -19,7 +19,7 @@ INT8_SETTINGS = {"smoothing": 0.5, "calibration": "mse"}
 def rewritten(model, recipe, **settings):
     Path(recipe).mkdir(exist_ok=True)
     onnx.save(model, f"{recipe}/model.onnx")
-    built = build(Build(Bundle(recipe), "out", recipe, settings, ()))
+    built = build(Build(Bundle(recipe), "out", recipe, settings))
     return (None if built.skipped else onnx.load("out/model.onnx")), built.facts
 
 

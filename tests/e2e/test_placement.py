@@ -68,12 +68,11 @@ def idle_gpu(tmp_path_factory):
 
 @pytest.fixture
 def placed(idle_gpu, job_folder):
-    def place(feeds, *recipes, graphs=(MAIN,)):
-        Reference([Probe(feeds, {})], Rules()).save()
-        bundle = Bundle(".", graphs)
+    def place(feeds, *recipes, bundle=None, task="tensors"):
+        Reference([Probe(feeds, {})], Rules(task)).save()
+        bundle = bundle or Bundle(".")
         for recipe in recipes:
-            assert not build(Build(bundle, recipe, recipe, {"opset": 21}, ())).skipped
-            bundle = bundle.at(recipe)
+            bundle = build(Build(bundle, recipe, recipe, {"opset": 21})).bundle
         command = [sys.executable, "-c", OPEN, bundle.main, str(int("x" in feeds))]
         ran = subprocess.run(command, env=idle_gpu, capture_output=True, text=True)
         return json.loads(ran.stdout.splitlines()[-1]) if not ran.returncode else ran.stderr[-900:]
@@ -129,6 +128,7 @@ def test_a_decoders_steps_replay_one_graph(placed):
     decoder = widened(onnx_ir.load(Path("draft", DECODER)))
     unused = onnx_ir.from_proto(parse("(float[n] x) => (float[n] y) { y = Abs(x) }"))
     save_together({DECODER: decoder, MAIN: unused}, Path())
-    found = placed({"prompt": IDS[:1], "answer": IDS[:1]}, "fp16", graphs=(DECODER, MAIN))
+    bundle = Bundle(".", DECODER, carried=(MAIN,), shares_weights=True)
+    found = placed({"prompt": IDS[:1], "answer": IDS[:1]}, "fp16", bundle=bundle, task="generate")
     on_host, captures, replays = found
     assert {*on_host} <= {"Gather", "Cast"} and captures == 1 and replays >= 7

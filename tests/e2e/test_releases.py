@@ -107,7 +107,7 @@ def test_a_deleted_recipe_is_still_shown_and_cannot_be_reproduced(stored):
     assert_is_version(stored.load("net", "cpu"), 2)
 
     request = stored.state / "jobs/1/logs/02-build.json"
-    wire.write(request, Build(Bundle("portable"), "out", "int4-blocks", {}, ()))
+    wire.write(request, Build(Bundle("portable"), "out", "int4-blocks", {}))
     again = stored.command("reproduce", request)
     assert again.returncode == 1 and 'has no recipe "int4-blocks"' in again.stdout
 

@@ -2,8 +2,12 @@
 
 import math
 from dataclasses import dataclass
+from typing import Literal
 
 from onnxd.messages import DECODER, ENCODER, MAIN
+
+# How a call uses the graphs: as one run on a batch of rows, or as many steps that keep a cache.
+Workload = Literal["batches", "steps"]
 
 
 @dataclass(frozen=True)
@@ -20,6 +24,10 @@ class Task:
     sample_weight: int = 1
     # The class under worker/export/ that exports its graphs, if the forward pass is not enough.
     entry_point: str = ""
+    # The search tries only the recipes that suit this workload.
+    workload: Workload = "batches"
+    # Multiplies the effort's time for the search.
+    search_time_factor: float = 1
 
     def samples_needed(self, min_samples: int) -> int:
         return math.ceil(min_samples / self.sample_weight)
@@ -38,6 +46,8 @@ def _decoded(name: str, *metrics: str) -> Task:
         name,
         10,
         "generation.steps:Stepwise",
+        workload="steps",
+        search_time_factor=2,  # One call is 64 runs, and takes seconds.
     )
 
 

@@ -69,7 +69,7 @@ def prepare(stages: Stages, options: Options) -> Prepared:
     )
     for note in exported.notes:
         log.info("note", note=note)
-    write_support_files(stages, exported, [m.Bundle("portable", exported.graphs)])
+    write_support_files(stages, exported, [exported.bundle.at("portable")])
     artifacts, exact = Artifacts(stages, exported), exported.precision == "float32"
     reference = artifacts.add_portable(
         options.tolerance.float32 if exact else options.tolerance.float16
@@ -128,7 +128,8 @@ def _export(stages: Stages, options: Options) -> m.Exported:
     if (
         not row
         or reader not in (None, *READERS)
-        or not {m.MAIN} <= {*exported.graphs} <= {*row.graphs}
+        or exported.bundle.folder != PORTABLE
+        or not {m.MAIN} <= {*exported.bundle.graphs} <= {*row.graphs}
     ):
         raise StageError("export", "The export names a task that onnxd lacks.", "Drop it again.")
     # The daemon copies these into the version, on the word of a worker that may have run code.

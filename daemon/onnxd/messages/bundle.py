@@ -9,15 +9,37 @@ MAIN, DECODER, ENCODER = "model.onnx", "decoder.onnx", "encoder.onnx"
 Level = Literal["disabled", "basic", "extended", "all"]
 
 
+def _ort_name(graph: str) -> str:
+    return f"{Path(graph).stem}.ort"
+
+
 @dataclass(frozen=True)
 class Bundle:
-    """A model's graphs in one folder, each named by its role, with the main one first.
+    """A model's graphs in one folder, by file name.
 
     Beside a graph may lie its weights, as <graph>.data, and what a provider has compiled.
     """
 
     folder: str
-    graphs: tuple[str, ...] = (MAIN,)
+    # The graph that is opened, verified and timed.
+    entry: str = MAIN
+    # Other graphs that a call of the entry graph needs, such as a decoder's encoder.
+    companions: tuple[str, ...] = ()
+    # Graphs that are published with the others, and that no recipe changes.
+    carried: tuple[str, ...] = ()
+    # Whether all graphs read their weights from one file, model.onnx.data.
+    shares_weights: bool = False
+    # The operator libraries that its graphs need.
+    libraries: tuple[str, ...] = ()
+
+    @property
+    def rewritable(self) -> tuple[str, ...]:
+        """The graphs that recipes rewrite, in the order in which their layers are numbered."""
+        return (self.entry, *self.companions)
+
+    @property
+    def graphs(self) -> tuple[str, ...]:
+        return (*self.rewritable, *self.carried)
 
     @property
     def paths(self) -> list[Path]:
@@ -25,23 +47,29 @@ class Bundle:
 
     @property
     def main(self) -> Path:
-        return self.paths[0]
+        """The path of the entry graph."""
+        return Path(self.folder, self.entry)
 
     @property
     def cache(self) -> Path:
         return Path(self.folder, "cache")
 
-    @property
-    def generates(self) -> bool:
-        """Then all graphs share one weights file, and model.onnx is only carried along."""
-        return self.graphs[0] == DECODER and MAIN in self.graphs
-
     def at(self, folder: str) -> Self:
         return replace(self, folder=folder)
 
+    def only(self, graph: str) -> Self:
+        return replace(self, entry=graph, companions=(), carried=())
+
     def in_ort_format(self) -> Self:
-        paths = [Path(MAIN)] if self.generates else self.paths  # Each would hold the weights again.
-        return replace(self, graphs=tuple(f"{path.stem}.ort" for path in paths))
+        """Each .ort file holds its weights, so with shared weights only model.onnx is converted."""
+        if self.shares_weights:
+            return replace(self.only(_ort_name(MAIN)), shares_weights=False)
+        return replace(
+            self,
+            entry=_ort_name(self.entry),
+            companions=tuple(map(_ort_name, self.companions)),
+            carried=tuple(map(_ort_name, self.carried)),
+        )
 
     def files(self) -> list[Path]:
         """The graphs and weights that are on disk."""
@@ -51,7 +79,7 @@ class Bundle:
         return sum(path.stat().st_size for path in self.files())
 
     def holds(self, file: str | Path) -> bool:
-        """Whether that is one of its graphs, their weights, or in its cache."""
+        """Whether the file is one of the graphs, their weights, or in the cache."""
         graph = Path(str(file).removesuffix(".data"))
         return graph in self.paths or self.cache in graph.parents
 
@@ -86,16 +114,46 @@ class Session:
     cache_option: str = ""
     requires: dict[str, Any] = field(default_factory=dict)
     libraries: tuple[str, ...] = ()
-    # A large batch is cut into pieces with this many numbers of the first input, one to a core.
+    # A large batch is cut into pieces of this many values of the first input. Each core runs one.
     piece: int = 0
+
+
+@dataclass(frozen=True)
+class SessionChanges:
+    """What a recipe changes in a Session. Dictionaries are merged, and None changes nothing."""
+
+    provider_options: dict[str, str] = field(default_factory=dict)
+    config: dict[str, str] = field(default_factory=dict)
+    requires: dict[str, Any] = field(default_factory=dict)
+    optimization: Level | None = None
+    pinned: bool | None = None
+
+    def then(self, later: "SessionChanges") -> "SessionChanges":
+        return SessionChanges(
+            self.provider_options | later.provider_options,
+            self.config | later.config,
+            self.requires | later.requires,
+            later.optimization or self.optimization,
+            self.pinned if later.pinned is None else later.pinned,
+        )
+
+    def applied_to(self, session: Session) -> Session:
+        return replace(
+            session,
+            provider_options=session.provider_options | self.provider_options,
+            config=session.config | self.config,
+            requires=session.requires | self.requires,
+            optimization=self.optimization or session.optimization,
+            pinned=session.pinned if self.pinned is None else self.pinned,
+        )
 
 
 @dataclass(frozen=True)
 class Runnable:
     """A bundle with the settings that run it.
 
-    It is called as run.py would; through the bare "session", as a baseline is; or "adapted" to
-    inputs that were made for another model.
+    `call` says how: as "run.py" would; through the bare "session", as for a baseline; or "adapted"
+    to inputs that were made for another model.
     """
 
     bundle: Bundle

@@ -19,14 +19,17 @@ class Step:
 
 @dataclass(frozen=True)
 class Artifact:
-    """`files` has the main graph by format, and `errors` the final proof's by shape."""
+    """`files` has the model's file for each format, and `errors` the proof's error by shape."""
 
     variant: str
     files: dict[str, str]
     session: Session
     errors: dict[str, float] = field(default_factory=dict)
     recipe: tuple[Step, ...] = ()
+    # The entry graph comes first. See Bundle for the other two, which are None in old manifests.
     graphs: tuple[str, ...] = (MAIN,)
+    carried: tuple[str, ...] | None = None
+    shares_weights: bool | None = None
     # As its session infers them, which may be more than the graph declares; -1 is dynamic.
     output_sizes: dict[str, tuple[int, ...]] = field(default_factory=dict)
 
@@ -74,8 +77,16 @@ class Manifest:
     files: dict[str, str] = field(default_factory=dict)
 
     def bundle(self, artifact: str) -> Bundle:
-        """Relative to the version's folder."""
-        return Bundle(artifact, self.artifacts[artifact].graphs)
+        """Relative to the version's folder. The artifact's session names its libraries."""
+        stored = self.artifacts[artifact]
+        entry, *others = stored.graphs
+        carried, shares_weights = stored.carried, bool(stored.shares_weights)
+        if carried is None:
+            # Up to 0.2, a model.onnx behind another entry graph was carried, with shared weights.
+            shares_weights = MAIN in others
+            carried = (MAIN,) if shares_weights else ()
+        companions = tuple(graph for graph in others if graph not in carried)
+        return Bundle(artifact, entry, companions, carried, shares_weights)
 
     def files_of(self, bundle: Bundle) -> dict[str, str]:
         return {name: digest for name, digest in self.files.items() if bundle.holds(name)}

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from onnxd.messages.bundle import MAIN, Port, Session
+from onnxd.messages.bundle import Bundle, Port, Session, SessionChanges
 from onnxd.messages.results import Measurement
 
 Evidence = Literal["real", "synthetic", "none"]
@@ -68,16 +68,16 @@ class ExportFacts:
 @dataclass(frozen=True)
 class Exported(ExportFacts):
     task: ChosenTask
+    # The portable model.
+    bundle: Bundle
     inputs: tuple[Port, ...]
     outputs: tuple[Port, ...]
     evidence: Evidence
     kv_cache: bool | None
-    libraries: tuple[str, ...]
     notes: tuple[str, ...]
     versions: dict[str, str]
     # The judging samples are also there in batches of this size, as the split "wide".
     wide_batch: int = 0
-    graphs: tuple[str, ...] = (MAIN,)
     # The size of a row of the first input, if rows can be run apart and their outputs joined.
     row_size: int = 0
     # Whether its config.json describes the model, so that Hugging Face's tools could load it.
@@ -87,13 +87,20 @@ class Exported(ExportFacts):
     # The judging batches, as the numbers of their samples. `compare` scores the same ones.
     judged_rows: tuple[tuple[int, ...], ...] = ()
 
+    @property
+    def libraries(self) -> tuple[str, ...]:
+        return self.bundle.libraries
+
 
 @dataclass(frozen=True)
 class Built:
-    """`skipped` says why the recipe changed nothing; no graph is written then."""
+    """A recipe's output. If it changed nothing there is no `bundle`, and `skipped` says why."""
 
-    skipped: str | None = None
+    bundle: Bundle | None = None
+    # Settings that the new graphs need, beyond those in the recipe's row.
+    session: SessionChanges = field(default_factory=SessionChanges)
     facts: dict[str, Any] = field(default_factory=dict)
+    skipped: str | None = None
 
 
 @dataclass(frozen=True)

@@ -94,13 +94,12 @@ class PrepareDataset(Request[outcomes.Dataset]):
 
 @dataclass(frozen=True)
 class Build(Request[outcomes.Built]):
-    """Apply one recipe to each graph of `bundle`, writing into `folder`."""
+    """Apply one recipe to each rewritable graph of `bundle`, writing into `folder`."""
 
     bundle: Bundle
     folder: str
     recipe: str
     settings: dict[str, Any]
-    libraries: tuple[str, ...]
 
 
 @dataclass(frozen=True)
@@ -110,7 +109,6 @@ class MeasureSensitivity(Request[outcomes.Sensitivity]):
     bundle: Bundle
     recipe: str
     settings: dict[str, Any]
-    libraries: tuple[str, ...]
     seconds: float
     bounds: dict[str, float]
 

@@ -166,12 +166,10 @@ def _sensitivity(search: Search, base: Plan, plan: Plan) -> m.Sensitivity | None
         search.skip(mixed, 'too little time was left; effort = "thorough" has more')
         return None
     try:
-        bundle, libraries = search.build(Candidate(base, "")), search.session.libraries
+        bundle = search.build(Candidate(base, ""))
         assert bundle
         bounds = search.options.accuracy.gate().bounds
-        request = m.MeasureSensitivity(
-            bundle, last.recipe, last.settings, libraries, seconds, bounds
-        )
+        request = m.MeasureSensitivity(bundle, last.recipe, last.settings, seconds, bounds)
         return search.stages.run(search.place("sensitivity", plan), request, bundle.paths)
     except StageError as error:
         search.add(mixed).end("failed", search.stages.record_failure(error).message)

@@ -16,16 +16,18 @@ _CHEAP_BYTES, _FAR = 20 << 20, 1.2
 def explore(search: Search, last_winner: Plan | None) -> None:
     """Fill `search.candidates`."""
     searching = search.effort.search and search.exported.evidence != "none"
-    if searching and search.traits.name == CPU and not search.portable.generates:
+    if searching and search.traits.name == CPU and search.task.workload == "batches":
         search.try_streams()
     if searching and last_winner and _still_wins(search, last_winner):
         return
     baseline = search.attempt(Plan(), always=True)
     if searching:
-        (_for_generator if search.portable.generates else _SEARCHES[search.traits.search])(search)
+        (_for_generator if search.task.workload == "steps" else _SEARCHES[search.traits.search])(
+            search
+        )
     elif search.effort.search:
         search.skip(Plan("search"), "the outputs prove nothing, so only the baseline is offered")
-    searching = searching and search.traits.tries_levels and not search.portable.generates
+    searching = searching and search.traits.tries_levels and search.task.workload == "batches"
     for level in ("extended", "basic", "disabled") if searching or not baseline.passed else ():
         needed = not any(candidate.passed for candidate in search.candidates)
         plan = Plan().then(RECIPES[f"level-{level}"])

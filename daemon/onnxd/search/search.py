@@ -19,7 +19,7 @@ from onnxd.config import Options
 from onnxd.config.effort import EFFORTS
 from onnxd.executors.stages import Stages
 from onnxd.files import digest
-from onnxd.messages import NOISE, PORTABLE, WORK, StageError, Step
+from onnxd.messages import NOISE, WORK, StageError, Step
 from onnxd.outbox import phrases
 from onnxd.search import timing_cache
 from onnxd.search.candidate import BASELINE, Candidate, Plan
@@ -61,7 +61,8 @@ class Search:
         if exported.precision == "quantized":
             self.session = replace(self.session, config=UNSIGNED_WEIGHTS | self.session.config)
         self.traits = provider_of(self.session)
-        self.portable = m.Bundle(PORTABLE, exported.graphs)
+        self.portable = exported.bundle
+        self.task = TASKS[exported.task.name]
         self._min_samples = TASKS[exported.task.name].samples_needed(options.accuracy.min_samples)
         self.candidates: list[Candidate] = []
         self._reference, self._failed_at = reference, 0
@@ -69,7 +70,7 @@ class Search:
         too_new = exported.opset > facts.opset or exported.ir_version > facts.ir_version
         self._first_steps = (Step("lowered", limits),) if too_new else ()
         # One call of a generator is 64 runs, and takes seconds.
-        self._end = self._clock() + self.effort.search * (1 + self.portable.generates)
+        self._end = self._clock() + self.effort.search * self.task.search_time_factor
         self._built: dict[str, tuple[m.Bundle, m.Built]] = {}
 
     @functools.cached_property
@@ -233,8 +234,8 @@ class Search:
         for count, step in enumerate(chain, 1):
             key = digest([asdict(step) for step in chain[:count]])[:16]
             if key not in self._built:
-                made, libraries = bundle.at(f"{WORK}/graphs/{key}"), self.session.libraries
-                request = m.Build(bundle, made.folder, step.recipe, step.settings, libraries)
+                made = bundle.at(f"{WORK}/graphs/{key}")
+                request = m.Build(bundle, made.folder, step.recipe, step.settings)
                 files = [*bundle.paths, *made.paths]
                 built = self.stages.run(self.place("optimize", plan), request, files)
                 self._built[key] = made, built

@@ -22,13 +22,13 @@ _NO_ROOM = "it would be a third copy of the weights"
 
 def has_shared_form(exported: m.Exported) -> bool:
     """Whether Hugging Face's tools could load the version, given a graph where they look."""
-    return exported.has_model_config and not exported.libraries and len(exported.graphs) == 1
+    return exported.has_model_config and not exported.libraries and len(exported.bundle.graphs) == 1
 
 
 class Artifacts:
     def __init__(self, stages: Stages, exported: m.Exported) -> None:
         self.stages, self.exported = stages, exported
-        self.folder, self._graphs = stages.folder / VERSION, exported.graphs
+        self.folder, self._graphs = stages.folder / VERSION, exported.bundle.graphs
         self.entries: dict[str, m.Artifact] = {}
 
     def _prove(self, place: Place, plan: Plan, request: m.Prove) -> m.Proof:
@@ -40,7 +40,7 @@ class Artifacts:
         entry = m.Artifact(plan.name, files, session, {}, plan.steps, self._graphs)
         write_run_py(self.folder, task, [session])
         manifest.write_draft(self.folder, task, {name: entry})
-        unchanged = m.Bundle(PORTABLE, self._graphs).paths if name == "portable" else None
+        unchanged = self.exported.bundle.paths if name == "portable" else None
         proof = self.stages.run(place, request, unchanged)
         self.entries[name] = replace(entry, errors=proof.errors, output_sizes=proof.output_sizes)
         return proof

@@ -106,7 +106,7 @@ def _file(config: Config, path: Path, shown: Path) -> Subject:
         options = load_options(config, written, written.name) if written else config.model
     except ConfigError as error:
         raise LookupError(error) from error
-    bundle = m.Bundle(str(path.parent), (path.name,))
+    bundle = m.Bundle(str(path.parent), path.name)
     session = m.Session(threads=options.threads or 0)
     entries, assets = (Entry("", "cpu", _runnable(bundle, session)),), tuple(map(Path, drop.assets))
     return Subject(name, None, path.parent, entries, options, samples, samples, assets)
@@ -126,7 +126,7 @@ def _version(config: Config, folder: Path) -> Subject:
         session = replace(artifact.session, libraries=libraries, threads=options.threads or 0)
         bundle = manifest.bundle(name).at(str(folder / name))
         # Only model.onnx takes the same inputs as a lone file or an older version.
-        runnable = _runnable(m.Bundle(bundle.folder) if bundle.generates else bundle, session)
+        runnable = _runnable(m.Bundle(bundle.folder) if bundle.carried else bundle, session)
         if name == "portable":
             entries.append(Entry(name, "cpu", runnable))
         else:  # A winner lies in <provider>, and the others in variants/<provider>/<variant>.
@@ -134,7 +134,7 @@ def _version(config: Config, folder: Path) -> Subject:
             entries.append(Entry(artifact.variant, provider, runnable, provider == name))
     samples = _dropped_samples(config, manifest)
     path = config.paths.job(manifest.job.id) / SNAPSHOT / samples.path if samples else None
-    is_plain = manifest.task and not manifest.bundle("portable").generates
+    is_plain = manifest.task and not manifest.bundle("portable").carried
     assets = (
         PartFinder(_entries).complete(m.Drop("", str(folder), "pretrained"), str(folder)).assets
     )

@@ -5,7 +5,7 @@ import pytest
 from onnxd import messages as m
 from onnxd.messages import wire
 
-MODEL = m.Runnable(m.Bundle("work/a", ("model.onnx", "encoder.onnx")), m.Session(threads=2))
+MODEL = m.Runnable(m.Bundle("work/a", companions=("encoder.onnx",)), m.Session(threads=2))
 
 
 def test_a_request_comes_back_equal_and_names_its_outcome():

@@ -70,7 +70,7 @@ def test_a_candidate_that_can_no_longer_agree_enough_stops_early(tmp_path):
     )
     job = Job(tmp_path, close, {"x": normal(500, 64)}, FAST)
     plain, int8 = (m.Runnable(m.Bundle(name), m.Session()) for name in (m.PORTABLE, "work/int8"))
-    job.work(m.Build(plain.bundle, "work/int8", "int8", {"smoothing": 0, "calibration": "mse"}, ()))
+    job.work(m.Build(plain.bundle, "work/int8", "int8", {"smoothing": 0, "calibration": "mse"}))
     gate = job.options.accuracy.gate()
     whole, early = (job.work(m.Evaluate(int8, plain, gate, total=n)) for n in (None, 400))
     assert not whole.passed and not early.passed and early.samples < 40 < whole.samples == 400

@@ -7,7 +7,7 @@ from dataclasses import replace
 import onnx
 
 from onnxd.catalog.tasks import TASKS, UNKNOWN
-from onnxd.messages import PORTABLE, Bundle, Export, Exported, SampleHints, is_model_config
+from onnxd.messages import PORTABLE, Export, Exported, SampleHints, is_model_config
 from onnxd.worker import sessions
 from onnxd.worker.export.forward import ForwardPass
 from onnxd.worker.export.source import Source
@@ -47,7 +47,10 @@ def export(request: Export) -> Exported:
 def _describe(source: Source, verified: list[Verified], forward: ForwardPass) -> Exported:
     lead, hints = verified[0], source.hints
     summaries = [part.entry_point.summary for part in verified]
-    graphs = [graph for part in verified for graph in part.entry_point.bundle.graphs]
+    carried = tuple(graph for part in verified[1:] for graph in part.entry_point.bundle.graphs)
+    bundle = replace(
+        lead.entry_point.bundle, folder=PORTABLE, carried=carried, libraries=hints.libraries
+    )
     notes = [note for part in reversed(verified) for note in part.entry_point.notes]
     if source.is_converted:
         failed = verified[-1].failed
@@ -60,9 +63,8 @@ def _describe(source: Source, verified: list[Verified], forward: ForwardPass) ->
         task=lead.task,
         format=source.format,
         strategy=" and ".join(part.strategy for part in verified),
-        graphs=tuple(graphs),
-        size_bytes=Bundle(PORTABLE, tuple(graphs)).size(),
-        libraries=hints.libraries,
+        bundle=bundle,
+        size_bytes=bundle.size(),
         opset=max(summary.opset for summary in summaries),
         ir_version=max(summary.ir_version for summary in summaries),
         operators=dict(summaries[0].operators),

@@ -1,57 +1,34 @@
-"""How a bundle's graphs are stored: which graphs recipes rewrite, and how to load and save them."""
+"""Load and save a bundle's graphs, in the way that the bundle stores their weights."""
 
 import shutil
 from collections.abc import Mapping
-from dataclasses import replace
 from pathlib import Path
 
 import onnx_ir as ir
 
-from onnxd.messages import MAIN, Bundle
+from onnxd.messages import Bundle
 from onnxd.worker.graph import editing, weights
 
 
-class SeparateWeights:
-    """Each graph holds its own weights, and recipes rewrite every graph."""
-
-    def __init__(self, bundle: Bundle) -> None:
-        self.bundle = bundle
-        self.rewritable = bundle.graphs
-
-    def load(self, graph: str) -> ir.Model:
-        return ir.load(Path(self.bundle.folder, graph))
-
-    def save(self, rewritten: Mapping[str, ir.Model], folder: Path) -> None:
-        """Write the whole bundle into `folder`, with `rewritten` in place of the stored graphs."""
-        for graph, model in rewritten.items():
-            editing.save(editing.tidy(model), folder / graph)
-        for graph in self.bundle.graphs:
-            if graph not in rewritten:
-                for file in replace(self.bundle, graphs=(graph,)).files():
-                    shutil.copyfile(file, folder / file.name)
+def load(bundle: Bundle, graph: str) -> ir.Model:
+    """A rewritable graph comes with plain float32 constants, however they are stored."""
+    model = ir.load(Path(bundle.folder, graph))
+    if bundle.shares_weights and graph in bundle.rewritable:
+        return weights.widened(model)
+    return model
 
 
-class SharedWeights:
-    """All graphs read one weights file. Recipes leave model.onnx, the float32 pass, as it is."""
-
-    def __init__(self, bundle: Bundle) -> None:
-        self.bundle = bundle
-        self.rewritable = tuple(graph for graph in bundle.graphs if graph != MAIN)
-
-    def load(self, graph: str) -> ir.Model:
-        model = ir.load(Path(self.bundle.folder, graph))
-        return weights.widened(model) if graph in self.rewritable else model
-
-    def save(self, rewritten: Mapping[str, ir.Model], folder: Path) -> None:
-        """Write the whole bundle into `folder`, with `rewritten` in place of the stored graphs."""
+def save(bundle: Bundle, changed: Mapping[str, ir.Model], folder: Path) -> None:
+    """Write the whole bundle into `folder`. `changed` replaces or adds graphs, by file name."""
+    if bundle.shares_weights:
         models = {}
-        for graph in self.bundle.graphs:
-            models[graph] = rewritten[graph] if graph in rewritten else self.load(graph)
-        weights.save_together(models, folder)
-
-
-Storage = SeparateWeights | SharedWeights
-
-
-def storage_of(bundle: Bundle) -> Storage:
-    return SharedWeights(bundle) if bundle.generates else SeparateWeights(bundle)
+        for graph in bundle.graphs:
+            models[graph] = changed[graph] if graph in changed else load(bundle, graph)
+        weights.save_together(models | dict(changed), folder)
+        return
+    for graph, model in changed.items():
+        editing.save(editing.tidy(model), folder / graph)
+    for graph in bundle.graphs:
+        if graph not in changed:
+            for file in bundle.only(graph).files():
+                shutil.copyfile(file, folder / file.name)

@@ -25,10 +25,11 @@ def save_optimized(
     """
     _clear(saved)
     session, nodes = model.session, list[onnx.NodeProto]()
-    if saved.generates:  # Optimized, each graph would hold its own widened copy of the weights.
+    if saved.shares_weights:  # Optimized, each graph would hold a float32 copy of the weights.
         _copy(model.bundle, saved)
-        graphs = (onnx.load(path, load_external_data=False).graph for path in saved.paths[:-1])
-        return session, Counter(node.op_type for graph in graphs for node in graph.node)
+        for name in saved.rewritable:
+            nodes += onnx.load(Path(saved.folder, name), load_external_data=False).graph.node
+        return session, Counter(node.op_type for node in nodes)
     for graph, target in zip(model.bundle.paths, saved.paths, strict=True):
         options = ort.SessionOptions()
         options.optimized_model_filepath = str(target)
@@ -63,9 +64,9 @@ def _copy(bundle: Bundle, target: Bundle) -> None:
 
 
 def save_ort(model: Runnable) -> None:
-    # The level "all" would tie it to this processor.
-    is_optimized = model.session.optimization == "disabled" or model.bundle.generates
-    session = replace(model.session, optimization="disabled" if is_optimized else "extended")
+    # The level "all" would tie the file to this processor. Any level would widen shared weights.
+    keeps_graph = model.session.optimization == "disabled" or model.bundle.shares_weights
+    session = replace(model.session, optimization="disabled" if keeps_graph else "extended")
     for target in model.bundle.in_ort_format().paths:
         options = ort.SessionOptions()
         options.optimized_model_filepath = str(target)

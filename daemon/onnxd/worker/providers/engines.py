@@ -8,11 +8,12 @@ from pathlib import Path
 
 from onnxd import runtime
 from onnxd.catalog.providers import provider_of
+from onnxd.catalog.tasks import TASKS
 from onnxd.files import digest, file_digest
 from onnxd.messages import WORK, Compile, Runnable, Session, wire
 from onnxd.worker.errors import explained
 from onnxd.worker.providers import probe
-from onnxd.worker.reference.probes import Reference
+from onnxd.worker.reference.probes import Reference, load_rules
 
 # It opens the graph with these settings and further options, which fills the cache.
 Open = Callable[[Session, dict[str, str]], None]
@@ -40,7 +41,7 @@ def compile_engine(request: Compile) -> Session:
     def open_it(session: Session, more: dict[str, str]) -> None:
         more = more | {session.cache_option: str(cache.absolute())}
         opened = runtime.open_session(bundle.main, asdict(session), **more)
-        if not bundle.generates:  # Some compile at the first run.
+        if TASKS[load_rules().task].workload == "batches":  # Some compile at the first run.
             opened.run(None, Reference.load().probes[0].feeds)
 
     if not (built := cache.with_name("session.json")).exists():

@@ -2,20 +2,29 @@
 
 import pkgutil
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import onnx_ir as ir
 
 from onnxd.catalog.recipes import RECIPES, Recipe
-from onnxd.messages import Build, Built, StageError
+from onnxd.messages import Build, Built, Bundle, SessionChanges, StageError
 from onnxd.runtime.cache import KEEP
 from onnxd.worker.errors import brief, explained
-from onnxd.worker.graph.storage import Storage, storage_of
+from onnxd.worker.graph import storage
+
+
+@dataclass(frozen=True)
+class Additions:
+    """What a rewrite may add to its candidate: companion graphs by file name, and settings."""
+
+    graphs: dict[str, ir.Model] = field(default_factory=dict)
+    session: SessionChanges = field(default_factory=SessionChanges)
+
 
 # A rewrite returns the changed model and facts about it, or raises NothingToDoError.
-Rewritten = tuple[ir.Model, dict[str, object]]
+Rewritten = tuple[ir.Model, dict[str, object]] | tuple[ir.Model, dict[str, object], Additions]
 Rewrite = Callable[[ir.Model, Build], Rewritten]
 
 
@@ -37,34 +46,41 @@ def find_recipe(name: str) -> Recipe:
 def build(request: Build) -> Built:
     """Apply the recipe to each graph in turn. It is skipped only if it changes no graph."""
     rewrite: Rewrite = pkgutil.resolve_name(f"{__name__}.{find_recipe(request.recipe).rewrite}")
-    storage = storage_of(request.bundle)
-    rewritten: dict[str, ir.Model] = {}
+    bundle = request.bundle
+    changed: dict[str, ir.Model] = {}
     facts: dict[str, Any] = {}
+    session = SessionChanges()
     skip_reasons = []
     with explained("recipe", "The recipe failed", "Other candidates are not affected."):
-        for graph in storage.rewritable:
+        for graph in bundle.rewritable:
             graph_request = _for_graph(request, graph, first_layer=facts.get("layers", 0))
             try:
-                rewritten[graph], graph_facts = rewrite(_load(storage, graph), graph_request)
+                rewritten = rewrite(_load(bundle, graph), graph_request)
             except NothingToDoError as reason:
                 skip_reasons.append(str(reason))
-            else:
-                _merge_facts(facts, graph_facts)
-        if not rewritten:
-            return Built(skip_reasons[0])
-        storage.save(rewritten, Path(request.folder))
-    return Built(None, facts)
+                continue
+            changed[graph] = rewritten[0]
+            _merge_facts(facts, rewritten[1])
+            for additions in rewritten[2:]:
+                changed |= additions.graphs
+                session = session.then(additions.session)
+        if not changed:
+            return Built(skipped=skip_reasons[0])
+        storage.save(bundle, changed, Path(request.folder))
+    added = [graph for graph in changed if graph not in bundle.graphs]
+    built = replace(bundle, folder=request.folder, companions=(*bundle.companions, *added))
+    return Built(built, session, facts)
 
 
 def _for_graph(request: Build, graph: str, first_layer: int) -> Build:
     """Layers are numbered through all graphs, so a graph is told the number of its first layer."""
-    bundle = replace(request.bundle, graphs=(graph,))
-    return replace(request, bundle=bundle, settings=request.settings | {"first_layer": first_layer})
+    settings = request.settings | {"first_layer": first_layer}
+    return replace(request, bundle=request.bundle.only(graph), settings=settings)
 
 
-def _load(storage: Storage, graph: str) -> ir.Model:
+def _load(bundle: Bundle, graph: str) -> ir.Model:
     try:
-        return storage.load(graph)
+        return storage.load(bundle, graph)
     except Exception as error:
         cause = brief(error.__cause__ or error, 120)
         raise NothingToDoError(f"the graph tools cannot represent this model: {cause}") from error

@@ -183,7 +183,7 @@ def _measure_peaks(model: ir.Model, request: Build) -> Peaks:
     graph = model.graph
     scratch = Path(request.folder, "float32.onnx")
     editing.save(passes.NameFixPass()(model).model, scratch)
-    peaks_by_name = activation_peaks(scratch, request.libraries, Path(request.bundle.folder))
+    peaks_by_name = activation_peaks(scratch, request.bundle)
     for path in scratch.parent.glob(f"{scratch.name}*"):
         path.unlink()
     peaks = {}

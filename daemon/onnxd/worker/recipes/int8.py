@@ -143,7 +143,9 @@ def _propagate_nan(graph: ir.Graph, nan_reaches: dict[str, list[str]], shares_sc
 
 def quantize(model: ir.Model, request: Build) -> Rewritten:
     settings = request.settings
-    graph_layers = _calibrated_layers(model, request.bundle.main, settings, request.libraries)
+    graph_layers = _calibrated_layers(
+        model, request.bundle.main, settings, request.bundle.libraries
+    )
     layers = graph_layers.describe()
     kept_out = {number - settings["first_layer"] for number in settings.get("float_layers", ())}
     chosen = {index for index, layer in enumerate(layers) if layer.worth_quantizing} - kept_out
@@ -170,7 +172,7 @@ class CalibratedQuantizer(Quantizer):
 
     def prepare(self, model: ir.Model, path: Path) -> list[Layer]:
         settings = self.request.settings
-        graph_layers = _calibrated_layers(model, path, settings, self.request.libraries)
+        graph_layers = _calibrated_layers(model, path, settings, self.request.bundle.libraries)
         layers = graph_layers.describe()
         graph_layers.equalize(settings)
         self._stats[path.name] = {

@@ -9,12 +9,11 @@ import numpy as np
 import onnx
 from onnx.helper import make_node
 
-from onnxd.messages import DECODER, ENCODER
-from onnxd.runtime.cache import encode_prompt
+from onnxd.messages import Bundle
 from onnxd.runtime.session import Model
-from onnxd.worker import sessions
+from onnxd.worker import sessions, tasks
 from onnxd.worker.graph.watch import open_watching
-from onnxd.worker.reference.probes import Reference
+from onnxd.worker.reference.probes import Reference, load_rules
 from onnxd.worker.samples.batches import read_batches
 from onnxd.worker.values import Array, Values
 
@@ -67,29 +66,6 @@ def _add_peak_nodes(graph: onnx.GraphProto, names: set[str]) -> None:
     graph.initializer.append(onnx.numpy_helper.from_array(np.zeros((), np.float32), _ZERO))
 
 
-def _generator_graph_feeds(model: Model, feeds: Values, bundle_folder: Path) -> Values:
-    """Turn a generator's prompt and answer into the feeds of one run of its encoder or decoder."""
-    if model.inputs == ["prompt"]:
-        return {"prompt": feeds["prompt"]}
-    has_encoder = "start" in feeds
-    ids = np.hstack([feeds["start"] if has_encoder else feeds["prompt"], feeds["answer"]])
-    known = {
-        "input_ids": ids,
-        "attention_mask": np.ones_like(ids),
-        "position_ids": np.arange(ids.size)[None],
-    }
-    if has_encoder:
-        known |= encode_prompt(sessions.open_plain(bundle_folder / ENCODER), feeds["prompt"])
-    graph_feeds = {}
-    for port in model.session.get_inputs():
-        if port.name in known:
-            graph_feeds[port.name] = known[port.name]
-        else:  # The key-value cache, which starts empty.
-            _, heads, _, head_size = port.shape
-            graph_feeds[port.name] = np.zeros((1, heads, 0, head_size), np.float32)
-    return graph_feeds
-
-
 def _rounds_of_feeds() -> Iterator[list[Values]]:
     """Each round has a made-up probe and a real batch, so that a time limit cuts off both alike."""
     made_up = [probe.feeds for probe in Reference.load().probes]
@@ -99,23 +75,22 @@ def _rounds_of_feeds() -> Iterator[list[Values]]:
         yield [feeds for feeds in pair if feeds is not None]
 
 
-def activation_peaks(
-    path: Path, libraries: tuple[str, ...], bundle_folder: Path
-) -> dict[str, float]:
-    """By name, for the graph at `path`. `bundle_folder` holds the model's other graphs."""
+def activation_peaks(path: Path, bundle: Bundle) -> dict[str, float]:
+    """By name, for the graph at `path`. The model's other graphs are read from `bundle`."""
     proto = onnx.load(path, load_external_data=False)
-    names = _float32_names(proto, path, libraries)
+    names = _float32_names(proto, path, bundle.libraries)
     _add_peak_nodes(proto.graph, names)
-    model = open_watching(path, map(_peak_name, names), libraries, model=proto)
+    model = open_watching(path, map(_peak_name, names), bundle.libraries, model=proto)
+    task = tasks.load(load_rules().task)
 
-    is_generator = (bundle_folder / DECODER).exists()
+    def open_graph(graph: str) -> Model:
+        return sessions.open_plain(Path(bundle.folder, graph), bundle.libraries)
+
     peaks = dict.fromkeys(names, 0.0)
     deadline = time.monotonic() + _TIME_LIMIT_SECONDS
     for round_feeds in _rounds_of_feeds():
         for feeds in round_feeds:
-            if is_generator:
-                feeds = _generator_graph_feeds(model, feeds, bundle_folder)
-            outputs = model.run(feeds)
+            outputs = model.run(task.graph_feeds(model, feeds, open_graph))
             for name in names:
                 peaks[name] = max(peaks[name], float(outputs[_peak_name(name)]))
         if time.monotonic() > deadline:

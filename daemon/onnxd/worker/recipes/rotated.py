@@ -13,12 +13,14 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxd.messages import Build
+from onnxd.worker import tasks
 from onnxd.worker.graph import editing
 from onnxd.worker.graph.editing import MICROSOFT, Builder, integers
 from onnxd.worker.recipes import NothingToDoError, Rewritten
 from onnxd.worker.recipes.int8_matmul import Products, find_products
 from onnxd.worker.recipes.int8_weights import round_weights
 from onnxd.worker.recipes.quantizer import TARGET_GROUP_COUNT, Layer, Quantizer
+from onnxd.worker.reference.probes import load_rules
 from onnxd.worker.samples.batches import Batch, read_batches
 from onnxd.worker.values import Array
 
@@ -169,11 +171,7 @@ class RotatedQuantizer(Quantizer):
         _quantize_layers([(layers[index], self.request.recipe) for index in indices])
 
     def batches(self) -> list[Batch]:
-        """Longest answers first, since one run scores every token of an answer."""
-        batches = sorted(read_batches("tune"), key=lambda batch: -batch.feeds["answer"].size)
-        for batch in batches:
-            batch.feeds.pop("free", None)  # That feed asks for a whole transcript, which is slow.
-        return batches
+        return tasks.load(load_rules().task).for_sensitivity(read_batches("tune"))
 
     def has_enough_batches(self, run_seconds: Sequence[float], group_count: int) -> bool:
         """Half of a group's time is left for quantizing it and opening its session."""

@@ -14,8 +14,8 @@ import onnx_ir as ir
 from onnxd.messages import WORK, MeasureSensitivity, Sensitivity
 from onnxd.worker import sessions, tasks
 from onnxd.worker.evaluate.score import Score
+from onnxd.worker.graph import storage
 from onnxd.worker.graph.editing import tidy
-from onnxd.worker.graph.storage import storage_of
 from onnxd.worker.recipes import find_recipe
 from onnxd.worker.recipes.quantizer import TARGET_GROUP_COUNT, Layer, Quantizer
 from onnxd.worker.reference.probes import Run, load_rules
@@ -42,7 +42,7 @@ def measure(request: MeasureSensitivity) -> Sensitivity:
     task = tasks.load(rules.task)
 
     def open_variant() -> Run:
-        model = sessions.open_plain(_FOLDER / request.bundle.main.name, request.libraries)
+        model = sessions.open_plain(_FOLDER / request.bundle.entry, request.bundle.libraries)
         run = task.drive(model)
         return lambda feeds: run(task.at_once(feeds))
 
@@ -79,10 +79,9 @@ def _restore_float(graph: str) -> None:
 
 def _prepare_graphs(quantizer: Quantizer, request: MeasureSensitivity) -> dict[str, list[Layer]]:
     """Save each graph in float32, ready to be quantized. Return the layers of each."""
-    storage = storage_of(request.bundle)
     layers_by_graph = {}
-    for graph in storage.rewritable:
-        model = storage.load(graph)
+    for graph in request.bundle.rewritable:
+        model = storage.load(request.bundle, graph)
         layers_by_graph[graph] = quantizer.prepare(model, Path(request.bundle.folder, graph))
         # Every variant reads its float32 weights from this file, so it is quick to write and open.
         ir.save(tidy(model), _float_path(graph), external_data=f"{graph}.weights")

@@ -1,7 +1,7 @@
 """What every task does, unless it says otherwise."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -49,6 +49,16 @@ class BaseTask(ABC):
     def at_once(self, feeds: Values) -> Values:
         """Feeds that give an exact model's same answers in less time."""
         return feeds
+
+    def graph_feeds(
+        self, graph: Model, feeds: Values, open_graph: Callable[[str], Model]
+    ) -> Values:
+        """The feeds of one run of `graph` that does the work of a call of `drive` on `feeds`."""
+        return feeds
+
+    def for_sensitivity(self, batches: Iterable[Batch]) -> list[Batch]:
+        """The batches on which to measure each layer's error, with the most useful first."""
+        return list(batches)
 
     def profiled(self, feeds: Values) -> list[Values]:
         return [feeds] * 5

@@ -5,13 +5,14 @@ than one token goes into each run. The export decides that a model has this task
 """
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from statistics import median
 from typing import Any
 
 import numpy as np
 
-from onnxd.messages import Measurement, Port
+from onnxd.messages import ENCODER, Measurement, Port
 from onnxd.runtime.cache import encode_prompt, open_cache
 from onnxd.runtime.session import Model
 from onnxd.worker.reference.tolerance import Rules
@@ -65,6 +66,39 @@ class Task(BaseTask):
 
     def at_once(self, feeds: Values) -> Values:
         return feeds | {"step": np.int64(feeds["answer"].size)}
+
+    def graph_feeds(
+        self, graph: Model, feeds: Values, open_graph: Callable[[str], Model]
+    ) -> Values:
+        """The encoder gets the prompt. The decoder gets every token at once, and an empty cache."""
+        if graph.inputs == ["prompt"]:
+            return {"prompt": feeds["prompt"]}
+        has_encoder = "start" in feeds
+        ids = np.hstack([feeds["start"] if has_encoder else feeds["prompt"], feeds["answer"]])
+        known = {
+            "input_ids": ids,
+            "attention_mask": np.ones_like(ids),
+            "position_ids": np.arange(ids.size)[None],
+        }
+        if has_encoder:
+            known |= encode_prompt(open_graph(ENCODER), feeds["prompt"])
+        graph_feeds = {}
+        for port in graph.session.get_inputs():
+            if port.name in known:
+                graph_feeds[port.name] = known[port.name]
+            else:
+                _, heads, _, head_size = port.shape
+                graph_feeds[port.name] = np.zeros((1, heads, 0, head_size), np.float32)
+        return graph_feeds
+
+    def for_sensitivity(self, batches: Iterable[Batch]) -> list[Batch]:
+        """Longest answers first, since one run scores every token of an answer."""
+        ordered = []
+        for batch in sorted(batches, key=lambda batch: -batch.feeds["answer"].size):
+            # The feed `free` asks for a whole transcript, which is slow.
+            feeds = {name: value for name, value in batch.feeds.items() if name != "free"}
+            ordered.append(replace(batch, feeds=feeds))
+        return ordered
 
     def profiled(self, feeds: Values) -> list[Values]:
         """Each step adds an event for every node, so only a short call is profiled."""

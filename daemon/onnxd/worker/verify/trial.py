@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from onnxd import runtime
 from onnxd.catalog.providers import provider_of
-from onnxd.messages import Convert, Converted, Runnable, Session, Trial, Tried
+from onnxd.messages import MAIN, Convert, Converted, Runnable, Session, Trial, Tried
 from onnxd.worker import sessions
 from onnxd.worker.benchmark import benchmark
 from onnxd.worker.errors import brief, explained
@@ -75,7 +75,7 @@ def convert(request: Convert) -> Converted:
     converted = replace(request.model, bundle=bundle.in_ort_format())
     try:
         save_ort(request.model)
-        if bundle.generates:  # The final proof verifies it against the source.
+        if MAIN in bundle.carried:  # The final proof verifies that graph against the source.
             return Converted()
         loaded = Loaded(converted, reference.rules.task, spinning=True)
         startup = loaded.first_run(reference.probes[0].feeds)

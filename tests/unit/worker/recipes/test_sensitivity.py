@@ -34,9 +34,7 @@ def test_the_most_harmful_layer_goes_back_to_float_first():
     tune_on(normal(64, 64))
     Path("g").mkdir()
     onnx.save(model, "g/model.onnx")
-    found = measure(
-        MeasureSensitivity(Bundle("g"), "int8", INT8_SETTINGS, (), 5, {"cosine": 0.995})
-    )
+    found = measure(MeasureSensitivity(Bundle("g"), "int8", INT8_SETTINGS, 5, {"cosine": 0.995}))
     assert found.shares == pytest.approx([1 / 3] * 3)
     assert float_layers(found, 0.5, at_least=1) == [1]
 
@@ -47,8 +45,8 @@ def generator():
     import onnx_ir
     import transformers
 
-    from onnxd.worker.export.formats.language_model import LanguageModel
-    from onnxd.worker.graph.weights import save_together
+    from onnxd.worker.export.generation.language_model import LanguageModel
+    from onnxd.worker.graph.weights import save_together, widened
     from torch_models import torch
 
     torch.manual_seed(0)
@@ -57,26 +55,27 @@ def generator():
         sizes |= {f"{side}_layers": 2, f"{side}_attention_heads": 2, f"{side}_ffn_dim": 64}
     source = transformers.BartForConditionalGeneration(transformers.BartConfig(**sizes)).eval()
     Path(WORK).mkdir(exist_ok=True)
-    exporters = LanguageModel(source).graphs()  # Holds the saved checkpoint while it is alive.
+    graphs = LanguageModel(source, "generate").write_graphs(Path("draft"), is_plain=False)
+    models = {name: widened(onnx_ir.load(Path("draft", name))) for name in graphs}
     forward = onnx_ir.from_proto(parse("(float[n] x) => (float[n] y) { y = Abs(x) }"))
-    save_together(next(exporters)() | {MAIN: forward}, Path("bart"))
+    save_together(models | {MAIN: forward}, Path("bart"))
     Reference([], Rules(task="generate")).save()
     for index, ids in enumerate(np.random.default_rng(0).integers(4, 300, (3, 1, 20))):
         feeds = {"prompt": ids[:, :8], "start": np.array([[2]]), "answer": ids[:, 8 + index :]}
         write_batch("tune", index, Batch(feeds, None, 1))
-    return Bundle("bart", (DECODER, ENCODER, MAIN))
+    return Bundle("bart", DECODER, (ENCODER,), (MAIN,), shares_weights=True)
 
 
 def test_a_generators_layers_are_numbered_through_its_decoder_and_then_its_encoder(generator):
     rotated, blocks = (
-        measure(MeasureSensitivity(generator, recipe, {}, (), 600, {"kl": 0.01}))
+        measure(MeasureSensitivity(generator, recipe, {}, 600, {"kl": 0.01}))
         for recipe in ("int8-rotated", "int8-blocks")
     )
     assert min(blocks.errors) > 0 and sum(blocks.errors) < sum(rotated.errors)
     assert sum(blocks.shares) == pytest.approx(1)
 
     def quantized_counts(float_layers):
-        built = build(Build(generator, "out", "int8-blocks", {"float_layers": float_layers}, ()))
+        built = build(Build(generator, "out", "int8-blocks", {"float_layers": float_layers}))
         assert built.facts == {"layers": len(blocks.errors)}
         graphs = [onnx.load(path).graph for path in generator.at("out").paths[:2]]
         return [sum(node.op_type == "MatMulNBits" for node in graph.node) for graph in graphs]

@@ -48,7 +48,8 @@ class Stepwise(EntryPoint):
         yield "mobius, without fused attention", functools.partial(self._write, is_plain=True)
 
     def _write(self, is_plain: bool) -> None:
-        self.bundle = Bundle(str(_DRAFT), self._model.write_graphs(_DRAFT, is_plain))
+        decoder, *others = self._model.write_graphs(_DRAFT, is_plain)
+        self.bundle = Bundle(str(_DRAFT), decoder, tuple(others), shares_weights=True)
 
     def _graphs(self) -> dict[str, ir.Model]:
         return {path.name: weights.widened(ir.load(path)) for path in self.bundle.paths}
