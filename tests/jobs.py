@@ -1,6 +1,7 @@
 """One job's phases in this process: the real worker and runtime, with speeds that a test sets."""
 
 import contextlib
+import json
 from dataclasses import replace
 from pathlib import Path
 
@@ -8,15 +9,22 @@ import numpy as np
 import onnx
 
 from onnxd import messages as m
+from onnxd.catalog.recipes import RECIPES
 from onnxd.config import Config, Options
 from onnxd.executors.stages import Stages
 from onnxd.jobs import phases
 from onnxd.messages import wire
+from onnxd.search.plan import Plan
 from onnxd.store.database import open_for_writing
 from onnxd.store.queue import Queue
 from onnxd.worker.process.handlers import handle
 
 FACTS = m.ProviderFacts({}, {}, 99, 99)
+
+
+def stored_plan(recipe, **settings):
+    """A last winner with one recipe, as the database returns it."""
+    return json.loads(json.dumps(Plan().then(RECIPES[recipe], **settings).record()))
 
 
 class Job:
@@ -52,7 +60,7 @@ class Job:
         name = self.stages.place.variant
         match request:
             case m.Benchmark():
-                names = (Path(own.bundle.folder).name for own in request.candidates)
+                names = [name or Path(model.bundle.folder).name for model in request.candidates]
                 return m.Benchmarked(tuple(map(self._timing, names)))
             case m.Trial():
                 tried = self.work(replace(request, benchmark=m.Benchmark((), None, 0)))

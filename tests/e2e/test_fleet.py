@@ -30,7 +30,7 @@ def held(search, winner):
     explore(search, winner)
     while pathlib.Path("hold").exists():
         pathlib.Path("held").touch()
-        search.stages.heartbeat()
+        search.target.stages.heartbeat()
         time.sleep(0.05)
     if pathlib.Path("sick").exists():
         raise OSError("a disk has failed")

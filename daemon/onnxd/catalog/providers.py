@@ -5,9 +5,10 @@ from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from onnxd.catalog.recipes import RECIPES, Recipe
-from onnxd.messages import CPU, Session
+from onnxd.messages import CPU, Exported, Session, SessionChanges
 
-# Without VNNI, int8 weights from elsewhere saturate on some inputs, which a probe may not meet.
+# For models that arrive quantized. Without VNNI, signed weights saturate on some inputs, which the
+# probes may not include.
 UNSIGNED_WEIGHTS = {"session.x64quantprecision": "1"}
 
 
@@ -20,18 +21,21 @@ class Provider:
     """The defaults suit a provider that onnxd knows only by ONNX Runtime's `name` for it."""
 
     name: str
-    # In the order in which they are tried, by this function of search/plans.py.
+    # In the order in which they are tried. A task gets those that suit its workload.
     recipes: tuple[Recipe, ...] = _recipes("sliced")
-    # In their place, for a model that generates.
-    generator_recipes: tuple[Recipe, ...] = ()
-    search: Literal["stack", "cuda", "tensorrt"] = "stack"
+    # The module under search/strategies/ that decides which recipes to combine.
+    strategy: Literal["stack", "cuda", "tensorrt"] = "stack"
     tries_levels: bool = True
+    # Whether to try cutting large batches into pieces, one for each core.
+    tries_streams: bool = False
+    # Such a build takes minutes, which the search's budget leaves out, and shares a timing cache.
+    builds_engines: bool = False
     # Whether a configuration with no [providers.*] table uses it.
     is_default: bool = False
     # A graph with compiled nodes cannot be saved, so it ships as it is, with the provider's cache.
     compiles: bool = True
     on_gpu: bool = False
-    # Functions under worker/providers/. One describes the hardware, or raises if there is none.
+    # Functions under worker/providers/. `probe` describes the hardware, or raises if it is absent.
     probe: str = "probe:describe_cpu"
     build: str = "engines:build_once"
     # The modules under runtime/ that its artifacts need in run.py.
@@ -42,29 +46,29 @@ class Provider:
     # How it spells false and true, and the options with which it computes in half precision.
     switches: tuple[str, str] = ("False", "True")
     half: tuple[tuple[str, str], ...] = (("precision", "FP16"),)
-    # With these options it needs no device in the sandbox. With None it always does.
+    # With these options it needs no device in the sandbox. None means that it always needs one.
     on_cpu_with: Mapping[str, str] | None = None
     hint: str = (
         "Check `name` and `options` in its table, and set `python` to an environment that has it."
     )
 
 
+def _note_if_half(model: Exported) -> str:
+    return RECIPES["fp16"].otherwise(model) if model.precision == "half" else ""
+
+
+# fp16 never pays on a CPU, but whoever drops a half-precision model looks for its result.
+_NO_FP16 = Recipe("fp16", loss="half", applies=lambda *_: False, otherwise=_note_if_half)
+
 PROVIDERS = {
     "cpu": Provider(
         CPU,
         (
             *_recipes("fused", "unpacked", "sliced"),
-            Recipe(  # It never pays here, but whoever drops such a model looks for its result.
-                "fp16",
-                loss="half",
-                applies=lambda *_: False,
-                otherwise=lambda model: (
-                    RECIPES["fp16"].otherwise(model) * (model.precision == "half")
-                ),
-            ),
-            RECIPES["int8"],
+            _NO_FP16,
+            *_recipes("int8", "int8-rotated", "int8-blocks"),
         ),
-        _recipes("unpacked", "int8-rotated", "int8-blocks"),
+        tries_streams=True,
         is_default=True,
         compiles=False,
         on_cpu_with={},
@@ -72,9 +76,8 @@ PROVIDERS = {
     ),
     "cuda": Provider(
         "CUDAExecutionProvider",
-        _recipes("nhwc", "conv-bias", "conv-heuristic", "cudnn-attention"),
-        _recipes("fp16", "step-graph"),
-        search="cuda",
+        _recipes("nhwc", "conv-bias", "conv-heuristic", "cudnn-attention", "step-graph"),
+        strategy="cuda",
         is_default=True,
         compiles=False,
         on_gpu=True,
@@ -89,17 +92,15 @@ PROVIDERS = {
         (
             Recipe(
                 "fp16",
-                session={
-                    "provider_options": {
-                        "trt_fp16_enable": "True",
-                        "trt_layer_norm_fp32_fallback": "True",
-                    }
-                },
+                session=SessionChanges(
+                    {"trt_fp16_enable": "True", "trt_layer_norm_fp32_fallback": "True"}
+                ),
                 applies=RECIPES["fp16"].applies,
             ),
         ),
-        search="tensorrt",
-        tries_levels=False,  # Each would cost a build, and it optimizes the graph by itself.
+        strategy="tensorrt",
+        tries_levels=False,  # Each level would cost a build, and TensorRT optimizes by itself.
+        builds_engines=True,
         is_default=True,
         on_gpu=True,
         probe="tensorrt:describe",
@@ -113,7 +114,7 @@ PROVIDERS = {
     "openvino": Provider(
         "OpenVINOExecutionProvider",
         (
-            # It fuses better than the runtime, whose own fused operators it may not take.
+            # OpenVINO fuses better than ONNX Runtime, whose fused operators it may lack.
             *_recipes("level-disabled", "joined", "sliced"),
             replace(RECIPES["int8"], settings={"static": True}),
         ),

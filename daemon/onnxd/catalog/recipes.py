@@ -1,13 +1,19 @@
 """Recipes: a rewrite of the graph, a change to the session's settings, or both."""
 
+import math
+import re
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from onnxd.messages import Exported
+from onnxd.catalog.tasks import Workload
+from onnxd.messages import Exported, Level, SessionChanges
 
+Settings = dict[str, Any]
 # Takes the model and the names of the recipes already applied. The result is read as a boolean.
 Condition = Callable[[Exported, Collection[str]], object]
+# Takes the model, the recipe, and whether the effort is thorough. Returns settings by label.
+Tunings = Callable[[Exported, "Recipe", bool], dict[str, Settings]]
 
 
 @dataclass(frozen=True)
@@ -15,17 +21,29 @@ class Recipe:
     name: str
     # The rewrite, as "module:function" under worker/recipes/, and the settings passed to it.
     rewrite: str = ""
-    settings: dict[str, Any] = field(default_factory=dict)
-    # Changes to the session's settings.
-    session: dict[str, Any] = field(default_factory=dict)
+    settings: Settings = field(default_factory=dict)
+    session: SessionChanges = field(default_factory=SessionChanges)
     # A lossy recipe must pass the accuracy gate. A quantized recipe is tried only if there are
     # enough samples for the gate.
     loss: Literal["exact", "half", "quantized"] = "exact"
-    # Of a quantized recipe: its `Quantizer`, as "module:class" under worker/recipes/.
-    quantizer: str = ""
+
+    # It is tried only on tasks with one of these workloads, and only after the recipe `follows`.
+    workloads: tuple[Workload, ...] = ("batches",)
+    follows: str = ""
     applies: Condition = lambda model, applied: True
     # The reason to record when the recipe does not apply. An empty reason records no result.
     otherwise: Callable[[Exported], str] = lambda model: ""
+    # Of a recipe that fuses attention: another fusion to try if it leaves blocks unfused.
+    fallback_fusion: "Recipe | None" = None
+
+    # The rest is for quantized recipes. The `Quantizer`, as "module:class" under worker/recipes/.
+    quantizer: str = ""
+    # The settings to compare on the tuning samples, with the likeliest first.
+    tunings: Tunings = lambda model, recipe, thorough: {recipe.name: {}}
+    # Settings with which a row's answer does not depend on the other rows of its batch.
+    batch_independent: Settings = field(default_factory=dict)
+    # Above this multiple of the allowed error, mixed precision gives no speedup, and is not tried.
+    max_error_to_mix: float = math.inf
 
 
 def has(*operators: str) -> Condition:
@@ -62,17 +80,75 @@ def _why_not_float32(model: Exported) -> str:
     return f"the model is already {model.precision}"
 
 
+def _can_pin(model: Exported, _: Collection[str] = ()) -> bool:
+    """Whether every input and output is a plain array, which pinned memory can hold."""
+    ports = (*model.inputs, *model.outputs)
+    return all(_PLAIN_ARRAY_TYPE.fullmatch(port.type) for port in ports)
+
+
+def _can_replay(model: Exported, _: Collection[str]) -> bool:
+    """A replayed CUDA graph repeats the same kernels, shapes and random numbers."""
+    varies = model.random_outputs or model.operators.keys() & _VALUE_DEPENDENT_OPERATORS
+    return _can_pin(model) and not varies
+
+
+def _why_no_replay(model: Exported) -> str:
+    return "its work depends on chance or on its inputs' values" if _can_pin(model) else ""
+
+
+def _int8_tunings(model: Exported, recipe: Recipe, thorough: bool) -> dict[str, Settings]:
+    is_convolutional = "Conv" in model.operators and not model.attention_blocks
+    has_norm = model.operators.keys() & {"LayerNormalization", "Sqrt"}
+    changes: dict[str, Settings] = {"int8": {}}
+    if is_convolutional:
+        changes = {"int8": {"smoothing": 0.35}, "int8-minmax": {"calibration": "minmax"}}
+    elif has_norm and not recipe.settings.get("static"):
+        changes["int8-by-row"] = recipe.batch_independent
+    if thorough or not is_convolutional:
+        changes["int8-smooth25"] = {"smoothing": 0.25}
+    if thorough:
+        changes |= {"int8-unsmoothed": {"smoothing": 0}, "int8-smooth75": {"smoothing": 0.75}}
+    usual = {"smoothing": 0.5, "calibration": "mse", "sharing": 3}
+    return {label: usual | changed for label, changed in changes.items()}
+
+
 def _provider_option(name: str, applies: Condition, **options: str) -> Recipe:
-    return Recipe(name, session={"provider_options": options}, applies=applies)
+    return Recipe(name, session=SessionChanges(provider_options=options), applies=applies)
 
 
+def _rotated(name: str, rewrite: str, quantizer: str) -> Recipe:
+    return Recipe(
+        name,
+        f"rotated:{rewrite}",
+        loss="quantized",
+        workloads=("steps",),
+        quantizer=f"rotated:{quantizer}",
+        max_error_to_mix=4,
+    )
+
+
+_PLAIN_ARRAY_TYPE = re.compile(r"bool|u?int(8|16|32|64)|float(16|32|64)")
+_VALUE_DEPENDENT_OPERATORS = {
+    *("If", "Loop", "Scan"),
+    *("NonZero", "NonMaxSuppression", "Unique", "Compress"),
+}
 # SkipLayerNormFusion would fuse unpacked layer norms again, and WeightBiasQuantization would
 # quantize the layers that mixed precision keeps in float32.
 _DISABLED_OPTIMIZERS = "SkipLayerNormFusion;WeightBiasQuantization"
-_KEEP_AS_WRITTEN = {"config": {"optimization.disable_specified_optimizers": _DISABLED_OPTIMIZERS}}
+_KEEP_AS_WRITTEN = SessionChanges(
+    config={"optimization.disable_specified_optimizers": _DISABLED_OPTIMIZERS}
+)
 # Before this release, a replayed CUDA graph may read a host buffer that a run with another shape
 # has overwritten.
-_NEEDS_SAFE_REPLAY = {"requires": {"min_onnxruntime": "1.32"}}
+_SAFE_REPLAY = {"min_onnxruntime": "1.32"}
+_CLASSIC_FUSION = Recipe("fused-classic", "fusion:fuse_classic", {"model_type": "bert"})
+
+# ONNX Runtime's optimization levels below "all", which is the baseline's.
+_LOWER_LEVELS: tuple[Level, ...] = ("extended", "basic", "disabled")
+LEVELS = {
+    level: Recipe(f"level-{level}", session=SessionChanges(optimization=level))
+    for level in _LOWER_LEVELS
+}
 
 _ROWS = (
     Recipe("lowered", "lower:lower"),
@@ -81,50 +157,65 @@ _ROWS = (
         "fusion:fuse",
         applies=_may_fuse,
         otherwise=lambda _: "it has no attention or layer normalization",
+        fallback_fusion=_CLASSIC_FUSION,
     ),
-    Recipe("fused-classic", "fusion:fuse_classic", {"model_type": "bert"}),
-    Recipe("unpacked", "unpack:unpack", session=_KEEP_AS_WRITTEN, applies=_may_unpack),
+    _CLASSIC_FUSION,
+    Recipe(
+        "unpacked",
+        "unpack:unpack",
+        session=_KEEP_AS_WRITTEN,
+        workloads=("batches", "steps"),
+        applies=_may_unpack,
+    ),
     Recipe("sliced", "slicing:push_slices", applies=_may_slice),
     Recipe(
         "int8",
         "int8:quantize",
         session=_KEEP_AS_WRITTEN,
         loss="quantized",
+        applies=_is_float32,
+        otherwise=_why_not_float32,
         quantizer="int8:CalibratedQuantizer",
+        tunings=_int8_tunings,
+        batch_independent={"sharing": 0},
+    ),
+    _rotated("int8-rotated", "quantize_per_token", "PerTokenQuantizer"),
+    _rotated("int8-blocks", "quantize_blockwise", "BlockwiseQuantizer"),
+    Recipe(
+        "fp16",
+        "half:to_float16",
+        loss="half",
+        workloads=("batches", "steps"),
         applies=_is_float32,
         otherwise=_why_not_float32,
     ),
     Recipe(
-        "int8-rotated", "rotated:quantize", loss="quantized", quantizer="rotated:RotatedQuantizer"
-    ),
-    Recipe(
-        "int8-blocks", "rotated:quantize", loss="quantized", quantizer="rotated:RotatedQuantizer"
-    ),
-    Recipe("fp16", "half:to_float16", loss="half", applies=_is_float32, otherwise=_why_not_float32),
-    Recipe(
         "bf16", "half:to_bfloat16", loss="half", applies=_is_float32, otherwise=_why_not_float32
     ),
-    Recipe("level-extended", session={"optimization": "extended"}),
-    Recipe("level-basic", session={"optimization": "basic"}),
-    Recipe("level-disabled", session={"optimization": "disabled"}),
+    *LEVELS.values(),
     Recipe("joined", "joined:without_is_nan", applies=has("IsNaN")),
     Recipe("counted", "on_device:count_on_device", applies=has("Shape")),
     Recipe(
         "lengths",
         "on_device:mask_as_lengths",
-        session={"requires": {"right_padded": "attention_mask"}},
+        session=SessionChanges(requires={"right_padded": "attention_mask"}),
         applies=_has_attention,
     ),
-    Recipe("step-graph", session={"config": {"onnxd.replay_steps": "1"}} | _NEEDS_SAFE_REPLAY),
-    Recipe("pinned", session={"pinned": True}),
+    Recipe(
+        "step-graph",
+        session=SessionChanges(config={"onnxd.replay_steps": "1"}, requires=_SAFE_REPLAY),
+        workloads=("steps",),
+    ),
+    Recipe("pinned", session=SessionChanges(pinned=True), applies=_can_pin),
     Recipe(
         "cuda-graph",
-        session={"provider_options": {"enable_cuda_graph": "1"}, "pinned": True}
-        | _NEEDS_SAFE_REPLAY,
+        session=SessionChanges({"enable_cuda_graph": "1"}, requires=_SAFE_REPLAY, pinned=True),
+        applies=_can_replay,
+        otherwise=_why_no_replay,
     ),
     _provider_option("nhwc", has("Conv"), prefer_nhwc="1"),
-    # Only with NHWC: with NCHW, the fused kernel may add what an earlier run left in its output.
-    _provider_option("conv-bias", lambda _, applied: "nhwc" in applied, fuse_conv_bias="1"),
+    # With NCHW, the fused kernel may add what an earlier run left in its output.
+    Recipe("conv-bias", session=SessionChanges({"fuse_conv_bias": "1"}), follows="nhwc"),
     _provider_option("conv-heuristic", has("Conv"), cudnn_conv_algo_search="HEURISTIC"),
     # A sum of the kernels that may run: flash (1), memory-efficient (2), cuDNN (8), unfused (16).
     _provider_option("cudnn-attention", _has_attention, sdpa_kernel="27"),

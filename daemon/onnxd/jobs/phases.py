@@ -13,12 +13,15 @@ from onnxd.config.effort import EFFORTS
 from onnxd.executors.stages import Stages
 from onnxd.jobs import templates
 from onnxd.jobs.version_files import write_support_files
-from onnxd.messages import PORTABLE, SNAPSHOT, VERSION, WORK, Change, Result, StageError, wire
+from onnxd.messages import PORTABLE, SNAPSHOT, VERSION, WORK, Change, Result, StageError
 from onnxd.outbox.run_py import READERS
 from onnxd.search import plans
-from onnxd.search.candidate import Plan
+from onnxd.search.artifacts import Artifacts
+from onnxd.search.plan import Plan
+from onnxd.search.results import results
 from onnxd.search.search import Search
-from onnxd.search.winner import Artifacts
+from onnxd.search.target import Target
+from onnxd.search.winner import Finals
 from onnxd.store.queue import Place
 from onnxd.versions import regression
 from onnxd.versions.regression import Previous
@@ -40,7 +43,7 @@ class Prepared:
 
 @dataclass(frozen=True)
 class Assignment:
-    """`last_winner` is a recipe that counts only in `last_environment`."""
+    """`last_winner` is the stored plan that won last time. It counts only in `last_environment`."""
 
     provider: str
     prepared: Prepared
@@ -70,10 +73,9 @@ def prepare(stages: Stages, options: Options) -> Prepared:
     for note in exported.notes:
         log.info("note", note=note)
     write_support_files(stages, exported, [exported.bundle.at("portable")])
-    artifacts, exact = Artifacts(stages, exported), exported.precision == "float32"
-    reference = artifacts.add_portable(
-        options.tolerance.float32 if exact else options.tolerance.float16
-    )
+    artifacts, limits = Artifacts(stages, exported), options.tolerance
+    limit = limits.float32 if exported.precision == "float32" else limits.float16
+    reference = artifacts.add_portable(m.Tolerance(limit))
     if exported.precision == "quantized":  # The runtime's fusions change how it rounds.
         reference = replace(reference, optimization="disabled")
     return Prepared(exported, artifacts.entries["portable"], reference)
@@ -84,21 +86,26 @@ def optimize(
 ) -> Optimized:
     """Search, and leave the proven winner in the version's folder."""
     name, exported = assignment.provider, assignment.prepared.exported
-    search = Search(stages, name, facts, assignment.prepared.reference, options, exported)
-    known = options.keep == "winner" and assignment.last_environment == facts.environment
-    plans.explore(search, wire.decode(Plan, assignment.last_winner) if known else None)
-    artifacts, change = Artifacts(stages, exported), None
-    winner = artifacts.add_winner(search)
-    if winner and (previous := assignment.previous):
-        won = search.runnable(winner)
-        new = replace(won, bundle=won.bundle.at(f"{VERSION}/{name}"))
-        change = regression.compare(stages, name, new, previous, search.effort, exported)
-    results = tuple(
-        row for c in search.candidates for row in c.results(name, exported, stages.host)
-    )
+    target = Target(stages, name, facts, assignment.prepared.reference, options, exported)
+    search, artifacts = Search(target), Artifacts(stages, exported)
+    last_winner = None
+    if options.keep == "winner" and assignment.last_environment == facts.environment:
+        last_winner = Plan.from_record(assignment.last_winner)
+    plans.explore(search, last_winner)
+    winner = Finals(search, artifacts).add_winner()
+
+    change = None
+    if winner and assignment.previous:
+        published = replace(winner.runnable, bundle=winner.runnable.bundle.at(f"{VERSION}/{name}"))
+        change = regression.compare(
+            stages, name, published, assignment.previous, target.effort, exported
+        )
+    rows = []
+    for candidate in search.candidates:
+        rows += results(candidate, name, exported, stages.host)
     p50_ms = winner.timing.p50_ms if winner and winner.timing else None
     scores = winner.evaluation.label_scores if winner and winner.evaluation else None
-    return Optimized(name, facts, results, artifacts.entries, p50_ms, change, scores)
+    return Optimized(name, facts, tuple(rows), artifacts.entries, p50_ms, change, scores)
 
 
 def _export(stages: Stages, options: Options) -> m.Exported:

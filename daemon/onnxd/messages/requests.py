@@ -8,9 +8,22 @@ from onnxd.messages.bundle import Bundle, Runnable, Session, ShapeRange
 from onnxd.messages.job import CodePolicy, Drop
 
 Outcome = TypeVar("Outcome")
-# A quantized model is judged on real samples. On made-up inputs it need only work at every shape.
-QUANTIZED_TOLERANCE = 0.75
 Split = Literal["tune", "judge", "wide"]
+
+
+@dataclass(frozen=True)
+class Tolerance:
+    """The largest relative error allowed on the probes.
+
+    A `quantized` model may reorder its detections, and must keep the source's NaNs.
+    """
+
+    limit: float
+    quantized: bool = False
+
+
+# A quantized model is judged on real samples. On made-up inputs it need only work at every shape.
+QUANTIZED_TOLERANCE = Tolerance(0.75, quantized=True)
 
 
 @dataclass(frozen=True)
@@ -23,7 +36,7 @@ class Preprocess:
 
 @dataclass(frozen=True)
 class Gate:
-    """`bounds` are by metric. One without a bound is measured, and decides nothing."""
+    """`bounds` are by metric. A metric without a bound is measured, and decides nothing."""
 
     min_samples: int = 0
     bounds: dict[str, float] = field(default_factory=dict)
@@ -34,7 +47,7 @@ class Request(Generic[Outcome]):
     # Whether it runs in its provider's environment, and whether it needs the machine to itself.
     on_provider: ClassVar[bool] = False
     is_timed: ClassVar[bool] = False
-    # Its key under [limits].
+    # The key under [limits] that gives its deadline.
     deadline: ClassVar[str] = "stage_seconds"
 
     @property
@@ -147,7 +160,7 @@ class Evaluate(Request[outcomes.Evaluation]):
 class Benchmark(Request[outcomes.Benchmarked]):
     """Time `candidates` in alternation with `baseline`, until `goal` is met or `seconds` are up.
 
-    A "final" one also times the other shapes, and lets idle threads spin, as in production.
+    A "final" benchmark also times the other shapes, and lets idle threads spin, as in production.
     """
 
     on_provider = is_timed = True
@@ -157,22 +170,22 @@ class Benchmark(Request[outcomes.Benchmarked]):
     goal: Literal["rough", "precise", "final"] = "precise"
     min_runs: int = 1
     min_rounds: int = 5
-    # With this, the input's rows are repeated until each core has as many.
+    # If set, the input's rows are repeated until each core has this many.
     rows_per_core: int = 0
 
 
 @dataclass(frozen=True)
 class Trial(Request[outcomes.Tried]):
-    """Save `model` optimized into `folder`, unless it lies there, and verify it on the probes.
+    """Save `model` optimized into `folder`, unless it lies there already; verify it; and time it.
 
-    It then joins `benchmark`, in the process that has already loaded it. With `unchanged`, the
-    files are copied as they are, and the runtime optimizes them at each load.
+    The process that has loaded the model adds it to the candidates of `benchmark`. With
+    `unchanged`, the files are copied as they are, and the runtime optimizes them at each load.
     """
 
     on_provider = is_timed = True
     model: Runnable
     folder: str
-    tolerance: float
+    tolerance: Tolerance
     benchmark: Benchmark
     unchanged: bool = False
 
@@ -183,12 +196,12 @@ class Convert(Request[outcomes.Converted]):
 
     on_provider = is_timed = True
     model: Runnable
-    tolerance: float
+    tolerance: Tolerance
 
 
 @dataclass(frozen=True)
 class Share(Request[outcomes.Converted]):
-    """Put `graph` into `folder` in a form that, with no settings, answers as `winner` does."""
+    """Save `graph` into `folder` so that, with default settings, it gives `winner`'s answers."""
 
     graph: Runnable
     winner: Runnable
@@ -202,7 +215,7 @@ class Prove(Request[outcomes.Proof]):
     on_provider = is_timed = True
     artifact: str
     session: Session
-    tolerance: float
-    # For a generator's model.onnx, which no recipe changes.
-    exact_tolerance: float
+    tolerance: Tolerance
+    # For carried graphs, which no recipe changes.
+    exact_tolerance: Tolerance
     benchmark: Benchmark | None = None

@@ -1,176 +1,165 @@
-"""Find the fastest int8 candidate that the gate lets through.
+"""Find the fastest quantized candidate that the gate lets through.
 
 Settings are chosen on the tuning samples, by a smooth measure. Only a few finalists meet the
 judging samples, each with more layers in float32 than the last, so that none passes by luck.
+
+The constants named ERROR are multiples of the error that the gate allows.
 """
 
 import math
 from dataclasses import replace
-from typing import Any
 
 from onnxd import messages as m
 from onnxd.catalog.recipes import RECIPES, Recipe
 from onnxd.messages import StageError
 from onnxd.outbox import phrases
-from onnxd.search.candidate import Candidate, Plan
+from onnxd.search.builds import UnchangedError
+from onnxd.search.candidate import Candidate
 from onnxd.search.layer_choice import float_layers
-from onnxd.search.search import MIN_TUNING, Search
+from onnxd.search.plan import Plan
+from onnxd.search.search import MIN_TUNING_SAMPLES, Search
 
-_INT8 = RECIPES["int8"]
-_USUAL = {"smoothing": 0.5, "calibration": "mse", "sharing": 3}
-# How much of its error a rejected finalist's successor keeps.
-_NEXT_ERROR = 0.75
-# The budget used is estimated from a few close calls, so a candidate a little past 1 is judged.
-_HOPEFUL = 1.25
-# The first mixed finalist aims past the gate too: a miss is cut short, and caution costs speed.
-_AIM = 1.4
-# A few layers cause most of the error. The rest is spread thin, and dear to remove.
-_MIN_FIRST_ERROR = 0.36
-# Errors on a few samples differ by this much by chance, so a smaller lead changes no setting.
-_LEAD = 0.85
 # Below this, other settings are not worth their time.
-_SAFE = 0.7
-# Past this, so few of a generator's layers could keep a form that it would gain nothing.
-_HOPELESS = 4
+_MIN_ERROR_TO_TUNE = 0.7
+# The error is estimated from a few close calls, so a candidate a little past 1 is still judged.
+_MAX_ERROR_TO_JUDGE = 1.25
+# The first mixed finalist aims past the gate too: a miss is cut short, and caution costs speed.
+_FIRST_MIX_ERROR = 1.4
+# The least share of the error that the first mixed finalist keeps. A few layers cause most of the
+# error. The rest is spread over many layers, and removing it costs much speed.
+_MIN_FIRST_MIX_SHARE = 0.36
+# The share of a rejected finalist's error that the next finalist keeps.
+_NEXT_MIX_SHARE = 0.75
+# Other settings must cut the error to this share of the best so far. Less is chance.
+_MAX_SHARE_TO_LEAD = 0.85
 _ON_TUNING = ", on the tuning samples"
 
 
-def _settings(search: Search, recipe: Recipe) -> dict[str, dict[str, Any]]:
-    """By name, what differs from the usual settings."""
-    options: dict[str, dict[str, Any]] = {"int8": {}}
-    if "Conv" in search.exported.operators and not search.exported.attention_blocks:
-        options = {"int8": {"smoothing": 0.35}, "int8-minmax": {"calibration": "minmax"}}
-    elif search.exported.operators.keys() & {"LayerNormalization", "Sqrt"} and not recipe.settings:
-        options["int8-by-row"] = {"sharing": 0}
-    if "int8-minmax" not in options or search.options.effort == "thorough":
-        options["int8-smooth25"] = {"smoothing": 0.25}
-    if search.options.effort == "thorough":
-        options |= {"int8-unsmoothed": {"smoothing": 0}, "int8-smooth75": {"smoothing": 0.75}}
-    return {name: _USUAL | own for name, own in options.items()}
-
-
-def explore_int8(search: Search, base: Plan, recipe: Recipe = _INT8) -> None:
-    tuned: list[Candidate] = []
-    for name, settings in _settings(search, recipe).items():
-        is_late = search.seconds_left < search.effort.search / 2
-        if tuned and (is_late or _budget_used(tuned[0]) < _SAFE):
-            break
-        candidate = _tune(search, base.then(recipe, name, **settings))
-        if candidate.evaluation is None:
-            break
-        so_far = tuned[0].evaluation if tuned else None
-        leads = so_far and candidate.evaluation.harm < _LEAD**2 * so_far.harm
-        tuned.insert(0 if leads else len(tuned), candidate)
-    if not tuned:
+def explore(search: Search, base: Plan, recipe: Recipe) -> None:
+    """Tune the recipe's settings on top of `base`, and judge the best, mixed if need be."""
+    best = _best_tuning(search, base, recipe)
+    if not best:
         return
-    best, *worse = tuned
-    for candidate in worse:
-        candidate.end("rejected", f"not clearly better on the tuning samples than {best.plan.name}")
-    _settle(search, best)
-
-
-def explore_form(search: Search, plan: Plan) -> None:
-    """A recipe with no settings to choose. Its layers may fall back on a finer form."""
-    tuned = _tune(search, plan)
-    if tuned.status == "skipped" and tuned.evaluation:
-        if _budget_used(tuned) > _HOPELESS:
-            assert tuned.evaluation
-            tuned.end("rejected", phrases.refusal(tuned.evaluation, _ON_TUNING))
-        else:
-            _settle(search, tuned)
-
-
-def _settle(search: Search, best: Candidate) -> None:
-    """Judge it as it is if it has a chance, and else with some layers kept out."""
-    if (budget_used := _budget_used(best)) <= _HOPEFUL:
-        add_float(search, search.attempt(best.plan, always=True))
+    assert best.evaluation
+    error = best.evaluation.budget_used
+    refusal = phrases.refusal(best.evaluation, _ON_TUNING)
+    if error > recipe.max_error_to_mix:
+        best.end("rejected", refusal)
+    elif error <= _MAX_ERROR_TO_JUDGE:
+        add_float_if_rejected(search, search.attempt(best.plan, even_if_late=True))
     else:
-        assert best.evaluation
-        estimate = f"{budget_used:.1f} times the error that the gate allows{_ON_TUNING}"
-        best.end("rejected", phrases.refusal(best.evaluation, _ON_TUNING) or estimate)
-        share = min(max(_AIM / budget_used, _MIN_FIRST_ERROR), _NEXT_ERROR)
-        mixed = _mix(search, best.plan, share, search.effort.finalists)
-        # With no mixture to try, an estimate alone should not have the last word.
+        estimate = f"{error:.1f} times the error that the gate allows{_ON_TUNING}"
+        best.end("rejected", refusal or estimate)
+        share = min(max(_FIRST_MIX_ERROR / error, _MIN_FIRST_MIX_SHARE), _NEXT_MIX_SHARE)
+        mixed = _try_mixes(search, best.plan, share, search.target.effort.finalists)
+        # With no mix to try, an estimate alone should not reject the candidate.
         if mixed and mixed.status == "skipped" and best.evaluation.passed:
             search.attempt(best.plan)
 
 
-def add_float(search: Search, judged: Candidate) -> Candidate:
-    """If accuracy is what an int8 finalist lacks, give more of its layers back to float32."""
-    if judged.fails_wide:  # With a scale for each row, no answer depends on its batch.
-        plan, settings = judged.plan, judged.plan.steps[-1].settings | {"sharing": 0}
-        name = f"{plan.applied[-1]}-by-row"
-        judged = search.attempt(plan.before_last_step().then(_INT8, name, **settings), always=True)
-    if not _worth_more_float(search, judged):
-        return judged
-    return _mix(search, judged.plan, _NEXT_ERROR, search.effort.finalists - 1) or judged
-
-
-def _mix(search: Search, plan: Plan, share: float, finalists: int) -> Candidate | None:
-    """Try finalists, of which the first keeps this share of the error that `plan` has."""
-    base, last = plan.before_last_step(), plan.steps[-1]
-    if (sensitivity := _sensitivity(search, base, plan)) is None:
-        return None
-    kept, candidate = last.settings.get("float_layers", []), None
-    left = sum(error for index, error in enumerate(sensitivity.errors) if index not in kept)
-    share *= math.sqrt(left / (sum(sensitivity.errors) or 1))
-    for _ in range(finalists):
-        kept = float_layers(sensitivity, share, at_least=len(kept) + 1)
-        settings = last.settings | {"float_layers": kept}
-        name = f"{last.recipe}-mixed{len(kept)}"
-        candidate = search.attempt(base.then(RECIPES[last.recipe], name, **settings))
-        if not _worth_more_float(search, candidate):
+def _best_tuning(search: Search, base: Plan, recipe: Recipe) -> Candidate | None:
+    """Of the recipe's tunings, the one that does the least harm. The others are rejected."""
+    target = search.target
+    tunings = recipe.tunings(target.exported, recipe, target.options.effort == "thorough")
+    tuned: list[Candidate] = []
+    best, least_harm = None, math.inf
+    for label, settings in tunings.items():
+        if best and not _is_worth_tuning_on(search, best):
             break
-        last = (
-            replace(last, settings=last.settings | {"sharing": 0}) if candidate.fails_wide else last
-        )
-        share *= _NEXT_ERROR
-    return candidate
+        candidate = _tune(search, base.then(recipe, label, **settings))
+        if candidate.evaluation is None:
+            break
+        tuned.append(candidate)
+        if not best or candidate.evaluation.harm < _MAX_SHARE_TO_LEAD**2 * least_harm:
+            best, least_harm = candidate, candidate.evaluation.harm
+    for candidate in tuned:
+        if best and candidate is not best:
+            reason = f"not clearly better on the tuning samples than {best.plan.name}"
+            candidate.end("rejected", reason)
+    return best
 
 
-def _budget_used(candidate: Candidate) -> float:
-    assert candidate.evaluation
-    return max(candidate.evaluation.budget_used, 1e-9)
-
-
-def _worth_more_float(search: Search, candidate: Candidate) -> bool:
-    """Whether accuracy is what it lacks. More float32 cannot make it faster."""
-    unproven = candidate.evaluation and candidate.evaluation.passed
-    return candidate.status == "rejected" and not unproven and search.may_win(candidate)
+def _is_worth_tuning_on(search: Search, best: Candidate) -> bool:
+    assert best.evaluation
+    is_late = search.target.budget.seconds_left < search.target.effort.search / 2
+    return not (is_late or best.evaluation.budget_used < _MIN_ERROR_TO_TUNE)
 
 
 def _tune(search: Search, plan: Plan) -> Candidate:
-    if search.seconds_left <= 0:
-        return search.attempt(plan)
-    candidate = search.add(plan)
+    """Build the plan and score it on the tuning samples. It is not saved, verified or timed."""
+    if search.target.budget.seconds_left <= 0:
+        return search.attempt(plan)  # Which records that the time was spent.
+    candidate = search.candidates.add(plan)
+    seconds, min_samples = 2 * search.target.effort.samples, MIN_TUNING_SAMPLES
+    # Every tuning sees as many samples as the first did, so that their errors compare.
+    for earlier in search.candidates:
+        if earlier.plan.is_quantized and earlier.evaluation:
+            seconds, min_samples = 0, earlier.evaluation.samples
+            break
     try:
-        if bundle := search.build(candidate):
-            model = m.Runnable(bundle, replace(plan.settings(search.session), cache_option=""))
-            # Every setting sees the same samples, so that their errors compare.
-            others = (c.evaluation for c in search.candidates if "quantized" in c.plan.losses)
-            seen = [own.samples for own in others if own]
-            seconds, count = (0, seen[0]) if seen else (2 * search.effort.samples, MIN_TUNING)
-            candidate.evaluation = search.evaluate(plan, model, "tune", seconds, count)
+        built = search.builds.build(plan)
+        candidate.facts = built.facts
+        model = replace(built.model, session=replace(built.model.session, cache_option=""))
+        candidate.evaluation = search.trials.evaluate(plan, model, "tune", seconds, min_samples)
+    except UnchangedError as reason:
+        candidate.end("skipped", str(reason))
     except StageError as error:
-        candidate.end("failed", search.stages.record_failure(error).message)
+        candidate.end("failed", search.target.record_failure(error))
     return candidate
 
 
-def _sensitivity(search: Search, base: Plan, plan: Plan) -> m.Sensitivity | None:
-    last = plan.steps[-1]
-    mixed, seconds = (
-        Plan("+".join([*base.applied, f"{last.recipe}-mixed"])),
-        search.effort.sensitivity,
-    )
-    if search.seconds_left < 1.5 * seconds:
+def add_float_if_rejected(search: Search, judged: Candidate) -> Candidate:
+    """If a quantized finalist is too inaccurate, try it with more layers in float32."""
+    if judged.fails_wide:
+        last = judged.plan.last
+        settings = RECIPES[last.recipe].batch_independent
+        by_row = judged.plan.with_last_changed(f"{last.label}-by-row", **settings)
+        judged = search.attempt(by_row, even_if_late=True)
+    if not _needs_more_float(search, judged):
+        return judged
+    finalists = search.target.effort.finalists - 1
+    return _try_mixes(search, judged.plan, _NEXT_MIX_SHARE, finalists) or judged
+
+
+def _needs_more_float(search: Search, candidate: Candidate) -> bool:
+    """Whether it was rejected for its error alone. More float32 cannot make it faster."""
+    met_the_gate = candidate.evaluation and candidate.evaluation.passed
+    if candidate.status != "rejected" or met_the_gate:
+        return False
+    return search.candidates.may_win(candidate)
+
+
+def _try_mixes(search: Search, plan: Plan, share: float, finalists: int) -> Candidate | None:
+    """Return the last finalist tried. The first keeps this share of the error that `plan` has."""
+    sensitivity = _sensitivity(search, plan)
+    if sensitivity is None:
+        return None
+    recipe = RECIPES[plan.last.recipe]
+    kept = plan.last.settings.get("float_layers", [])
+    error_left = sum(error for index, error in enumerate(sensitivity.errors) if index not in kept)
+    share *= math.sqrt(error_left / (sum(sensitivity.errors) or 1))
+    candidate = None
+    for _ in range(finalists):
+        kept = float_layers(sensitivity, share, at_least=len(kept) + 1)
+        plan = plan.with_last_changed(f"{recipe.name}-mixed{len(kept)}", float_layers=kept)
+        candidate = search.attempt(plan)
+        if not _needs_more_float(search, candidate):
+            break
+        if candidate.fails_wide:
+            plan = plan.with_last_changed(plan.last.label, **recipe.batch_independent)
+        share *= _NEXT_MIX_SHARE
+    return candidate
+
+
+def _sensitivity(search: Search, plan: Plan) -> m.Sensitivity | None:
+    """If it cannot be measured, a candidate says why."""
+    target = search.target
+    mixed = plan.without_last().then_label(f"{plan.last.recipe}-mixed")
+    if target.budget.seconds_left < 1.5 * target.effort.sensitivity:
         search.skip(mixed, 'too little time was left; effort = "thorough" has more')
         return None
     try:
-        bundle = search.build(Candidate(base, ""))
-        assert bundle
-        bounds = search.options.accuracy.gate().bounds
-        request = m.MeasureSensitivity(bundle, last.recipe, last.settings, seconds, bounds)
-        return search.stages.run(search.place("sensitivity", plan), request, bundle.paths)
+        return search.trials.sensitivity(plan)
     except StageError as error:
-        search.add(mixed).end("failed", search.stages.record_failure(error).message)
+        search.candidates.add(mixed).end("failed", target.record_failure(error))
         return None

@@ -7,17 +7,19 @@ from collections.abc import Iterator
 from onnxd.executors.stages import Stages
 from onnxd.messages import TIMING_CACHE
 
-_MAX_BYTES = 200_000_000
+_MAX_FILES = 4  # There is one for each kind of GPU.
+_MAX_FILE_BYTES = 200_000_000
 
 
 @contextlib.contextmanager
 def shared(stages: Stages) -> Iterator[None]:
-    common, own = stages.config.paths.timing_cache, stages.folder / TIMING_CACHE
-    if common.is_dir() and not own.exists():
-        shutil.copytree(common, own)
+    """Lend the daemon's cache to the job, and take back what the job's build has added."""
+    daemon_cache, job_cache = stages.config.paths.timing_cache, stages.folder / TIMING_CACHE
+    if daemon_cache.is_dir() and not job_cache.exists():
+        shutil.copytree(daemon_cache, job_cache)
     yield
-    common.mkdir(parents=True, exist_ok=True)
-    for file in sorted(own.glob("*.timing"))[:4]:  # One for each kind of GPU.
-        if file.is_file() and file.stat().st_size < _MAX_BYTES:
-            shutil.copyfile(file, own / "draft")
-            shutil.move(own / "draft", common / file.name)
+    daemon_cache.mkdir(parents=True, exist_ok=True)
+    for file in sorted(job_cache.glob("*.timing"))[:_MAX_FILES]:
+        if file.is_file() and file.stat().st_size < _MAX_FILE_BYTES:
+            shutil.copyfile(file, job_cache / "draft")
+            shutil.move(job_cache / "draft", daemon_cache / file.name)

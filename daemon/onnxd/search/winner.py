@@ -1,175 +1,163 @@
-"""Move a search's winners into the version, and prove each through the version's run.py."""
+"""Move a search's winner into the version, once a fresh proof and timing have confirmed it."""
 
 import shutil
 from dataclasses import asdict, replace
-from pathlib import Path
 
 from onnxd import messages as m
-from onnxd.catalog.providers import UNSIGNED_WEIGHTS
 from onnxd.catalog.tasks import UNKNOWN
-from onnxd.executors.stages import Stages
 from onnxd.messages import PORTABLE, VERSION, StageError
-from onnxd.outbox import manifest, phrases
-from onnxd.outbox.run_py import write_run_py
-from onnxd.search.candidate import BASELINE, Candidate, Plan
+from onnxd.outbox import phrases
+from onnxd.search.artifacts import Artifacts
+from onnxd.search.candidate import Candidate
+from onnxd.search.plan import Plan
+from onnxd.search.ranking import rank
 from onnxd.search.search import Search
-from onnxd.store.queue import Place
 
-# What a version may hold beyond two copies of the weights, so that small models lack nothing.
+# What a version may hold beyond two copies of the weights, so that small models get every format.
 _SPARE_BYTES = 2 << 20
 _NO_ROOM = "it would be a third copy of the weights"
 
 
 def has_shared_form(exported: m.Exported) -> bool:
     """Whether Hugging Face's tools could load the version, given a graph where they look."""
-    return exported.has_model_config and not exported.libraries and len(exported.bundle.graphs) == 1
+    is_one_graph = len(exported.bundle.graphs) == 1
+    return exported.has_model_config and is_one_graph and not exported.libraries
 
 
-class Artifacts:
-    def __init__(self, stages: Stages, exported: m.Exported) -> None:
-        self.stages, self.exported = stages, exported
-        self.folder, self._graphs = stages.folder / VERSION, exported.bundle.graphs
-        self.entries: dict[str, m.Artifact] = {}
+class Finals:
+    def __init__(self, search: Search, artifacts: Artifacts) -> None:
+        self._search, self._artifacts = search, artifacts
+        self._target, self._trials = search.target, search.trials
+        self._job_folder = search.target.stages.folder
 
-    def _prove(self, place: Place, plan: Plan, request: m.Prove) -> m.Proof:
-        name, task = request.artifact, self.exported.task
-        files = {kind: f"{name}/model.{kind}" for kind in ("onnx", "ort")}
-        files = {kind: path for kind, path in files.items() if (self.folder / path).exists()}
-        libraries = tuple(f"lib/{Path(library).name}" for library in request.session.libraries)
-        session = replace(request.session, libraries=libraries)
-        entry = m.Artifact(plan.name, files, session, {}, plan.steps, self._graphs)
-        write_run_py(self.folder, task, [session])
-        manifest.write_draft(self.folder, task, {name: entry})
-        unchanged = self.exported.bundle.paths if name == "portable" else None
-        proof = self.stages.run(place, request, unchanged)
-        self.entries[name] = replace(entry, errors=proof.errors, output_sizes=proof.output_sizes)
-        return proof
+    def add_winner(self) -> Candidate | None:
+        """None if no candidate survives its proof."""
+        ranking = rank(self._search)
+        winner = self._first_confirmed(ranking)
+        if not winner:
+            return None
+        self._explain(winner)
+        if self._wants_shared_form(winner):
+            self._add_shared_form(winner)
+        if self._target.options.keep == "passed":
+            for other in ranking:
+                if other is not winner and other.passed:
+                    self._add(other, f"variants/{self._target.name}/{other.plan.name}", seconds=0)
+        return winner
 
-    def add_portable(self, tolerance: float) -> m.Session:
-        """Return its settings: the runtime's own optimizations, unless they change its answers."""
-
-        def proven(level: m.Level) -> m.Session:
-            config = UNSIGNED_WEIGHTS if self.exported.precision == "quantized" else {}
-            session = m.Session(
-                config=config, optimization=level, libraries=self.exported.libraries
-            )
-            request = m.Prove("portable", session, tolerance, tolerance)
-            self._prove(Place("verify", "portable", "plain"), Plan("plain"), request)
-            return session
-
-        try:
-            return proven("all")
-        except StageError:
-            return proven("disabled")
-
-    def add_winner(self, search: Search) -> Candidate | None:
-        ranking = search.ranking()
-        doubted = False
+    def _first_confirmed(self, ranking: list[Candidate]) -> Candidate | None:
+        """Adds the baseline to `ranking`, if it has to be attempted only now."""
+        a_gain_has_vanished = False
         for candidate in ranking:
-            if doubted and candidate.plan.name != BASELINE and not candidate.gains:
+            must_gain = not candidate.plan.is_baseline
+            if a_gain_has_vanished and must_gain and not candidate.gains:
                 continue
-            if not self._add(search, candidate, search.provider, search.effort.prove):
+            if not self._add(candidate, self._target.name, self._target.effort.prove):
                 continue
-            # Its own first timing chose it, so only this fresh one counts.
-            if candidate.plan.name != BASELINE and not candidate.gains:
-                plain = search.find(Plan()) or search.attempt(Plan(), always=True)
-                if plain.passed:
-                    self._withdraw(candidate, search.provider)
-                    ranking += [plain] * (plain not in ranking)
-                    doubted = True
-                    continue
-            self._explain(search, candidate)
-            if self._wants_shared_form(search, candidate):
-                self._share(search, candidate)
-            for other in ranking if search.options.keep == "passed" else ():
-                if other is not candidate and other.passed:
-                    self._add(search, other, f"variants/{search.provider}/{other.plan.name}", 0)
-            return candidate
+            # The candidate was chosen for its first timing, so only the proof's timing counts.
+            if candidate.gains or not must_gain:
+                return candidate
+            baseline = self._search.candidates.find(Plan())
+            if not baseline:
+                baseline = self._search.attempt(Plan(), even_if_late=True)
+            if not baseline.passed:
+                return candidate
+            self._withdraw(candidate)
+            a_gain_has_vanished = True
+            if baseline not in ranking:
+                ranking.append(baseline)
         return None
 
-    def _add(self, search: Search, candidate: Candidate, name: str, seconds: float) -> bool:
-        model, plan = search.runnable(candidate), candidate.plan
-        final = m.Benchmark((), search.baseline, seconds, "final", min_runs=2) if seconds else None
+    def _add(self, candidate: Candidate, name: str, seconds: float) -> bool:
+        """Make it the artifact `name`, and time it for `seconds`. Return whether it passed."""
+        target, folder = self._target, self._artifacts.folder / name
         try:
-            if search.exported.judge_samples and candidate.evaluation is None:
-                search.judge(candidate, lossy=False)
+            if target.exported.judge_samples and candidate.evaluation is None:
+                self._trials.judge(candidate, lossy=False)
             if not candidate.passed:
                 return False
-            if not search.traits.compiles:
-                candidate.converted = self._convert(search, candidate)
-            (self.folder / name).parent.mkdir(parents=True, exist_ok=True)
-            (self.stages.folder / candidate.folder).rename(self.folder / name)
-            request = m.Prove(
-                name, model.session, candidate.tolerance, search.tolerance(Plan()), final
-            )
-            proof = self._prove(search.place("prove", plan), plan, request)
+            if not target.provider.compiles:
+                candidate.converted = self._convert(candidate)
+            folder.parent.mkdir(parents=True, exist_ok=True)
+            (self._job_folder / candidate.folder).rename(folder)
+            proof = self._prove(candidate, name, seconds)
         except StageError as error:
-            candidate.end("failed", self.stages.record_failure(error).message)
-            shutil.rmtree(self.folder / name, ignore_errors=True)
+            candidate.end("failed", target.record_failure(error))
+            shutil.rmtree(folder, ignore_errors=True)
             return False
         if seconds:
             candidate.proof, candidate.timing = proof, proof.timings[0]
         return True
 
-    def _wants_shared_form(self, search: Search, candidate: Candidate) -> bool:
-        is_portable = search.is_unchanged(candidate.plan)
-        return search.provider == "cpu" and has_shared_form(self.exported) and not is_portable
+    def _prove(self, candidate: Candidate, name: str, seconds: float) -> m.Proof:
+        assert candidate.tolerance
+        plan, model, benchmark = candidate.plan, candidate.runnable, None
+        if seconds:
+            benchmark = m.Benchmark((), self._trials.baseline, seconds, "final", min_runs=2)
+        exact = self._trials.tolerance(Plan(), self._target.session)
+        request = m.Prove(name, model.session, candidate.tolerance, exact, benchmark)
+        return self._artifacts.prove(self._target.place("prove", plan), plan, model.bundle, request)
 
-    def _spare_copies(self, search: Search, candidate: Candidate) -> int:
+    def _withdraw(self, candidate: Candidate) -> None:
+        folder = self._artifacts.folder / self._target.name
+        (folder / "profile.json").unlink()
+        folder.rename(self._job_folder / candidate.folder)
+        del self._artifacts.entries[self._target.name]
+        candidate.proof = None
+
+    def _copies_that_fit(self, candidate: Candidate) -> int:
         """How many more copies of it fit, if a version holds its weights at most twice."""
         assert candidate.tried
-        room, size = self.exported.size_bytes + _SPARE_BYTES, candidate.tried.size_bytes
-        has_data_file = any((self.stages.folder / PORTABLE).glob("*.data"))
-        if has_data_file or not search.is_unchanged(candidate.plan):
+        room, size = self._target.exported.size_bytes + _SPARE_BYTES, candidate.tried.size_bytes
+        has_data_file = any((self._job_folder / PORTABLE).glob("*.data"))
+        if has_data_file or not self._trials.keeps_portable_files(candidate.plan):
             room -= size
         return room // size
 
-    def _convert(self, search: Search, candidate: Candidate) -> m.Converted:
-        needed = 2 if self._wants_shared_form(search, candidate) else 1
-        spare = self._spare_copies(search, candidate)
-        if search.options.ort == "auto" and spare < needed:
+    def _convert(self, candidate: Candidate) -> m.Converted:
+        """Add the .ort format, if there is room for it beside the shared form."""
+        assert candidate.tolerance
+        copies_needed = 2 if self._wants_shared_form(candidate) else 1
+        if self._target.options.ort == "auto" and self._copies_that_fit(candidate) < copies_needed:
             return m.Converted(obstacle=f'{_NO_ROOM}; ort = "always" adds it')
-        request = m.Convert(search.runnable(candidate), candidate.tolerance)
-        return self.stages.run(search.place("convert", candidate.plan), request)
+        request = m.Convert(candidate.runnable, candidate.tolerance)
+        return self._target.run("convert", candidate.plan, request)
 
-    def _share(self, search: Search, winner: Candidate) -> None:
-        if self._spare_copies(search, winner) < 1:
-            winner.reason += f"; {m.SHARED}/ holds the portable model in its place: {_NO_ROOM}"
-            return
-        graph, won = search.build(Candidate(winner.plan, "")), search.runnable(winner)
-        assert graph
-        request = m.Share(
-            m.Runnable(graph, winner.plan.settings(search.session)),
-            replace(won, bundle=won.bundle.at(f"{VERSION}/cpu")),
-            f"{VERSION}/cpu/{m.SHARED}",
-        )
-        try:
-            obstacle = self.stages.run(search.place("convert", winner.plan), request).obstacle
-        except StageError as error:
-            obstacle = self.stages.record_failure(error).message
-            shutil.rmtree(self.stages.folder / request.folder, ignore_errors=True)
+    def _wants_shared_form(self, candidate: Candidate) -> bool:
+        if self._target.name != "cpu" or not has_shared_form(self._target.exported):
+            return False
+        is_one_graph = len(candidate.runnable.bundle.graphs) == 1
+        return is_one_graph and not self._trials.keeps_portable_files(candidate.plan)
+
+    def _add_shared_form(self, winner: Candidate) -> None:
+        obstacle = _NO_ROOM if self._copies_that_fit(winner) < 1 else self._share(winner)
         if obstacle:
             winner.reason += f"; {m.SHARED}/ holds the portable model in its place: {obstacle}"
 
-    def _withdraw(self, candidate: Candidate, name: str) -> None:
-        (self.folder / name / "profile.json").unlink()
-        (self.folder / name).rename(self.stages.folder / candidate.folder)
-        del self.entries[name]
-        candidate.proof = None
+    def _share(self, winner: Candidate) -> str | None:
+        """Return the obstacle, if there is one."""
+        published = replace(winner.runnable, bundle=winner.runnable.bundle.at(f"{VERSION}/cpu"))
+        graph = self._search.builds.build(winner.plan).model
+        request = m.Share(graph, published, f"{VERSION}/cpu/{m.SHARED}")
+        try:
+            return self._target.run("convert", winner.plan, request).obstacle
+        except StageError as error:
+            shutil.rmtree(self._job_folder / request.folder, ignore_errors=True)
+            return self._target.record_failure(error)
 
-    def _explain(self, search: Search, winner: Candidate) -> None:
+    def _explain(self, winner: Candidate) -> None:
+        """Give the winner, and each other candidate that passed, its reason."""
         assert winner.timing
         reason = phrases.gain(asdict(winner.timing))
-        if winner.timing.speedup and not winner.gains and winner.plan.name != BASELINE:
+        if winner.timing.speedup and not winner.gains and not winner.plan.is_baseline:
             reason += "; the baseline itself did not pass"
-        is_guess = self.exported.task.name == UNKNOWN.name and search.options.task == "auto"
-        refused = [
-            c.evaluation for c in search.candidates if c.evaluation and not c.evaluation.passed
-        ]
-        if is_guess and refused:
-            reason += f"; {phrases.task_advice(refused)}"
+        if self._target.task.name == UNKNOWN.name and self._target.options.task == "auto":
+            evaluations = (candidate.evaluation for candidate in self._search.candidates)
+            refused = [found for found in evaluations if found and not found.passed]
+            if refused:
+                reason += f"; {phrases.task_advice(refused)}"
         winner.end("published", reason)
-        for candidate in search.candidates:
+        for candidate in self._search.candidates:
             if candidate.status == "passed":
-                slower = f"not faster than {winner.plan.name}"
-                candidate.reason = slower if winner.gains and candidate.gains else "no gain"
+                both_gain = winner.gains and candidate.gains
+                candidate.reason = f"not faster than {winner.plan.name}" if both_gain else "no gain"

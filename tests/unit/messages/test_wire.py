@@ -9,7 +9,7 @@ MODEL = m.Runnable(m.Bundle("work/a", companions=("encoder.onnx",)), m.Session(t
 
 
 def test_a_request_comes_back_equal_and_names_its_outcome():
-    request = m.Trial(MODEL, "work/b", 1e-4, m.Benchmark((MODEL,), None, 2, "rough"))
+    request = m.Trial(MODEL, "work/b", m.Tolerance(1e-4), m.Benchmark((MODEL,), None, 2, "rough"))
     assert wire.loads(wire.dumps(request), m.Build, m.Trial) == request
     assert request.outcome is m.Tried
 

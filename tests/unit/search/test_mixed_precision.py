@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from jobs import Job
+from jobs import Job, stored_plan
 from models import confident_samples, parse, perceptron
 from onnxd import messages as m
 from onnxd import runtime
@@ -44,7 +44,7 @@ def test_only_the_sensitive_layer_stays_in_float32(tmp_path):
 
 def test_a_last_winner_that_misses_the_gate_gets_more_float32(tmp_path):
     settings = {"smoothing": 0.5, "calibration": "mse"}
-    last = {"name": "int8", "steps": [{"recipe": "int8", "settings": settings}], "session": {}}
+    last = stored_plan("int8", **settings)
     job = Job(tmp_path, one_sensitive_layer(), {"x": normal(150, 64)}, FAST)
     assert list(job.optimize(last_winner=last)) == ["int8", "int8-mixed1", "search"]
     assert job.winner.variant == "int8-mixed1"
@@ -88,7 +88,7 @@ def test_a_winner_that_depends_on_its_batch_gives_way_to_one_that_does_not(tmp_p
     x[7::60, 3] = 1000
     job = Job(tmp_path, model, {"x": x}, FAST, accuracy={"max_relative_error": 0.016})
     settings = {"smoothing": 0, "calibration": "mse", "sharing": 99}
-    last = {"name": "int8", "steps": [{"recipe": "int8", "settings": settings}], "session": {}}
+    last = stored_plan("int8", **settings)
     assert "in batches of 64" in job.optimize(last_winner=last)["int8"].reason
     assert job.winner.variant == "int8-by-row"
 

@@ -4,15 +4,19 @@ from dataclasses import replace
 
 import numpy as np
 import onnx
+import onnx_ir
 import pytest
 
-from jobs import Job
+from jobs import Job, stored_plan
 from models import confident_samples, parse, perceptron, run
 from onnxd import messages as m
 from onnxd import runtime
 from onnxd.catalog.providers import PROVIDERS
 from onnxd.config.effort import EFFORTS
 from onnxd.worker import sessions
+from onnxd.worker.recipes import Additions
+from onnxd.worker.reference.probes import Probe, Reference
+from onnxd.worker.reference.tolerance import MismatchError, Rules
 from sites import assert_close, normal
 
 LEVELS = ["level-extended", "level-basic", "level-disabled"]
@@ -59,7 +63,7 @@ def test_only_candidates_that_are_too_close_are_timed_again(tmp_path):
     job = Job(tmp_path, FIRST_ROW, speeds={"sliced": 2, "level-basic": 1.99, "level-extended": 1.5})
     job.optimize()
     (again,) = [request for request in job.requests if isinstance(request, m.Benchmark)]
-    names = [own.bundle.main.parent.name for own in again.candidates]
+    names = [model.bundle.main.parent.name for model in again.candidates]
     assert names == ["sliced", "level-basic"]
 
 
@@ -86,16 +90,90 @@ def test_no_candidate_starts_once_the_time_is_spent(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(("speed", "tried"), [(2, {"sliced", "search"}), (1, {"sliced", *LEVELS})])
 def test_the_last_winner_spares_the_search_only_while_it_gains(tmp_path, speed, tried):
-    last = {"name": "sliced", "steps": [{"recipe": "sliced", "settings": {}}], "session": {}}
+    last = stored_plan("sliced")
     results = Job(tmp_path, FIRST_ROW, speeds={"sliced": speed}).optimize(last_winner=last)
     assert results.keys() & {"sliced", "search", *LEVELS} == tried
 
 
-def test_a_last_winner_whose_recipe_was_deleted_is_searched_afresh(tmp_path):
-    steps = [{"recipe": "int4-blocks", "settings": {}}]
+@pytest.mark.parametrize(
+    "last",
+    [
+        {"name": "gone", "steps": [{"recipe": "int4-blocks", "settings": {}}], "session": {}},
+        {"name": "gone", "steps": [], "session": {"optimization": "basic"}},
+        {"choices": [{"recipe": "int4-blocks", "label": "gone", "rewrites": True}]},
+    ],
+)
+def test_a_last_winner_from_an_older_release_is_searched_afresh(tmp_path, last):
     job = Job(tmp_path, FIRST_ROW, speeds={"sliced": 2})
-    results = job.optimize(last_winner={"name": "int4-blocks", "steps": steps, "session": {}})
-    assert job.winner.variant == "sliced" and "int4-blocks" not in results
+    results = job.optimize(last_winner=last)
+    assert job.winner.variant == "sliced" and not results.keys() & {"gone", "search"}
+
+
+def assert_only_timed(job, results, speeds):
+    assert [results[name].speedup for name in LEVELS] == speeds
+    for name in LEVELS:
+        assert results[name].status == "skipped" and "timed only" in results[name].reason
+    assert not list(job.folder.glob("work/**/level-*"))
+
+
+def test_levels_are_timed_although_the_time_is_spent(tmp_path, monkeypatch):
+    monkeypatch.setitem(EFFORTS, "standard", replace(EFFORTS["standard"], search=1e-9))
+    job = Job(tmp_path, FIRST_ROW, speeds={"level-basic": 2, "level-disabled": 0.5})
+    assert_only_timed(job, job.optimize(), [1, 2, 0.5])
+    timed = [request for request in job.requests if isinstance(request, m.Benchmark)]
+    levels = [request.candidates[0].session.optimization for request in timed]
+    assert levels == ["extended", "basic", "disabled"] and job.winner.variant == "baseline"
+    assert job.work(replace(timed[0], seconds=0.01)).timings[0].speedup
+
+
+def test_levels_are_timed_although_int8_is_far_ahead(tmp_path, monkeypatch):
+    monkeypatch.setattr("onnxd.search.search._SMALL_MODEL_BYTES", 0)
+    job = Job(tmp_path, perceptron(), confident_samples(perceptron(), 130), {"int8": 2})
+    assert_only_timed(job, job.optimize(), [1, 1, 1])
+    assert job.winner.variant == "int8"
+
+
+def test_a_build_may_add_a_graph_and_settings(tmp_path, monkeypatch):
+    def add_graph(model, request):
+        session = m.SessionChanges(config={"session.disable_prepacking": "1"})
+        return model, {}, Additions({"extra.onnx": onnx_ir.from_proto(CONVOLUTION)}, session)
+
+    monkeypatch.setattr("onnxd.worker.recipes.slicing.push_slices", add_graph)
+    job = Job(tmp_path, FIRST_ROW, speeds={"sliced": 2})
+    job.optimize()
+    artifact = job.optimized.artifacts["cpu"]
+    assert artifact.graphs == ("model.onnx", "extra.onnx")
+    assert artifact.session.config["session.disable_prepacking"] == "1"
+    assert (job.folder / m.VERSION / "cpu/extra.onnx").exists()
+
+
+@pytest.mark.parametrize(
+    "change", [{"companions": ("../run.py",)}, {"folder": "other"}, {"libraries": ("a.so",)}]
+)
+def test_a_build_that_names_other_files_fails(tmp_path, change):
+    job = Job(tmp_path, FIRST_ROW, speeds={"sliced": 2})
+    work = job.work
+
+    def with_changed_bundle(request):
+        outcome = work(request)
+        if isinstance(outcome, m.Built):
+            return replace(outcome, bundle=replace(outcome.bundle, **change))
+        return outcome
+
+    job.work = with_changed_bundle
+    assert job.optimize()["sliced"].status == "failed" and job.winner.variant == "baseline"
+
+
+def test_a_float_tolerance_that_equals_the_quantized_one_is_not_taken_for_it():
+    probe = Probe({"x": normal(1)}, {"y": np.array([False])})
+    reference = Reference([], Rules(), missing=[probe])
+
+    def gives_nan(feeds):
+        return {"y": np.array([np.nan])}
+
+    assert reference.verify(gives_nan, m.Tolerance(m.QUANTIZED_TOLERANCE.limit)) == {}
+    with pytest.raises(MismatchError, match="NaN"):
+        reference.verify(gives_nan, m.QUANTIZED_TOLERANCE)
 
 
 def test_the_last_winners_int8_is_not_published_without_samples(tmp_path):
@@ -186,7 +264,8 @@ def test_cuda_keeps_each_setting_that_gains(tmp_path, monkeypatch):
         else run(request, invocation)
     )
     tried = [
-        f"fp16+{own}cuda-graph" for own in ("", "nhwc+", "nhwc+conv-bias+", "nhwc+conv-heuristic+")
+        f"fp16+{options}cuda-graph"
+        for options in ("", "nhwc+", "nhwc+conv-bias+", "nhwc+conv-heuristic+")
     ]
     assert list(job.optimize()) == ["baseline", "fused", *tried, *LEVELS]
     session = job.optimized.artifacts["cpu"].session

@@ -1,7 +1,7 @@
 """Recipes rewrite a graph into a candidate. No recipe depends on a model's or a node's name."""
 
 import pkgutil
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -23,8 +23,9 @@ class Additions:
     session: SessionChanges = field(default_factory=SessionChanges)
 
 
+Facts = Mapping[str, object]
 # A rewrite returns the changed model and facts about it, or raises NothingToDoError.
-Rewritten = tuple[ir.Model, dict[str, object]] | tuple[ir.Model, dict[str, object], Additions]
+Rewritten = tuple[ir.Model, Facts] | tuple[ir.Model, Facts, Additions]
 Rewrite = Callable[[ir.Model, Build], Rewritten]
 
 
@@ -86,7 +87,7 @@ def _load(bundle: Bundle, graph: str) -> ir.Model:
         raise NothingToDoError(f"the graph tools cannot represent this model: {cause}") from error
 
 
-def _merge_facts(facts: dict[str, Any], graph_facts: dict[str, object]) -> None:
+def _merge_facts(facts: dict[str, Any], graph_facts: Facts) -> None:
     """Counts add up over the graphs. For any other fact, the first graph's value stands."""
     for name, value in graph_facts.items():
         if name not in facts:

@@ -8,6 +8,7 @@ docs/generation.md compares the two recipes, int8-rotated and int8-blocks.
 import functools
 from collections.abc import Collection, Sequence
 from pathlib import Path
+from typing import Literal
 
 import numpy as np
 import onnx_ir as ir
@@ -24,9 +25,9 @@ from onnxd.worker.reference.probes import load_rules
 from onnxd.worker.samples.batches import Batch, read_batches
 from onnxd.worker.values import Array
 
-_BLOCKWISE = "int8-blocks"
-# The more precise recipe for the layers that mixed precision keeps out. None means float32.
-_FALLBACK_RECIPE = {"int8-rotated": _BLOCKWISE, _BLOCKWISE: None}
+# How finely a product is scaled.
+Form = Literal["per-token", "blockwise"]
+
 _WEIGHTS_PER_SCALE = 64
 _ROTATION_SIZES = (64, 32, 16)
 
@@ -103,7 +104,7 @@ def _split(add: Builder, joined: ir.Value, widths: list[int]) -> Sequence[ir.Val
     return split.outputs
 
 
-def _quantize_layer(layer: Products, recipe: str) -> None:
+def _quantize_layer(layer: Products, form: Form) -> None:
     """Replace the layer's products, which read the same input, with a single quantized product."""
     add, activation = Builder(layer.nodes[0]), layer.activation
     producer_type = _producer_type(activation)
@@ -119,11 +120,11 @@ def _quantize_layer(layer: Products, recipe: str) -> None:
 
     # Tokens can share a scale only after attention or a norm. Elsewhere, one token's activations
     # can be a thousand times another's.
-    if recipe != _BLOCKWISE and producer_type.endswith(("Attention", "Normalization")):
+    if form == "per-token" and producer_type.endswith(("Attention", "Normalization")):
         operands = (activation, *round_weights(weight), None, bias)
         joined = add(f"{MICROSOFT}.DynamicQuantizeMatMul", *operands)
     else:
-        product = _blockwise_product if recipe == _BLOCKWISE else _per_token_product
+        product = _blockwise_product if form == "blockwise" else _per_token_product
         joined = product(add, activation, weight)
         if bias is not None:
             joined = add("Add", joined, bias)
@@ -136,27 +137,38 @@ def _find_layers(model: ir.Model) -> list[Products]:
     return [layer for layer in layers if all(node.op_type == "MatMul" for node in layer.nodes)]
 
 
-def _quantize_layers(recipes: list[tuple[Products, str]]) -> None:
+def _quantize_layers(forms: list[tuple[Products, Form]]) -> None:
     # Last to first, since a layer's result may be the input of the next.
-    for layer, recipe in reversed(recipes):
-        _quantize_layer(layer, recipe)
+    for layer, form in reversed(forms):
+        _quantize_layer(layer, form)
 
 
-def quantize(model: ir.Model, request: Build) -> Rewritten:
+def _quantize(model: ir.Model, request: Build, form: Form, finer_form: Form | None) -> Rewritten:
+    """The layers that mixed precision keeps out take `finer_form`, or else stay in float32."""
     layers = _find_layers(model)
     if not layers:
         raise NothingToDoError("it has no large product")
     kept_out = request.settings.get("float_layers", ())
-    recipes = []
+    forms = []
     for number, layer in enumerate(layers, request.settings["first_layer"]):
-        recipe = _FALLBACK_RECIPE[request.recipe] if number in kept_out else request.recipe
-        if recipe:
-            recipes.append((layer, recipe))
-    _quantize_layers(recipes)
+        layer_form = finer_form if number in kept_out else form
+        if layer_form:
+            forms.append((layer, layer_form))
+    _quantize_layers(forms)
     return model, {"layers": len(layers)}
 
 
-class RotatedQuantizer(Quantizer):
+def quantize_per_token(model: ir.Model, request: Build) -> Rewritten:
+    return _quantize(model, request, "per-token", finer_form="blockwise")
+
+
+def quantize_blockwise(model: ir.Model, request: Build) -> Rewritten:
+    return _quantize(model, request, "blockwise", finer_form=None)
+
+
+class _RotatedQuantizer(Quantizer):
+    form: Form
+
     def prepare(self, model: ir.Model, path: Path) -> list[Layer]:
         """Layers whose weights have the same shapes are of one kind."""
         layers = []
@@ -168,7 +180,7 @@ class RotatedQuantizer(Quantizer):
 
     def quantize(self, model: ir.Model, graph: str, indices: Collection[int]) -> None:
         layers = _find_layers(model)
-        _quantize_layers([(layers[index], self.request.recipe) for index in indices])
+        _quantize_layers([(layers[index], self.form) for index in indices])
 
     def batches(self) -> list[Batch]:
         return tasks.load(load_rules().task).for_sensitivity(read_batches("tune"))
@@ -176,3 +188,11 @@ class RotatedQuantizer(Quantizer):
     def has_enough_batches(self, run_seconds: Sequence[float], group_count: int) -> bool:
         """Half of a group's time is left for quantizing it and opening its session."""
         return sum(run_seconds) > self.request.seconds / TARGET_GROUP_COUNT / 2
+
+
+class PerTokenQuantizer(_RotatedQuantizer):
+    form = "per-token"
+
+
+class BlockwiseQuantizer(_RotatedQuantizer):
+    form = "blockwise"

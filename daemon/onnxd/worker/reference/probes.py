@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from onnxd.messages import QUANTIZED_TOLERANCE, WORK, private
+from onnxd.messages import WORK, Tolerance, private
 from onnxd.worker import values
 from onnxd.worker.errors import brief
 from onnxd.worker.reference.rows import paired
@@ -18,8 +18,9 @@ from onnxd.worker.values import Values
 Run = Callable[[Values], Values]
 _FILE = Path(WORK, "reference.npz")
 _FORWARD = Path(WORK, "forward.npz")
-_COPY_TOLERANCE = 1e-4
 _RULES = Path(WORK, "rules.npz")
+# Between a quantized graph and a copy of it in another format.
+COPY_TOLERANCE = Tolerance(1e-4)
 
 
 @dataclass
@@ -53,23 +54,25 @@ class Reference:
     call: Values = field(default_factory=dict)
 
     def save_as_forward(self) -> None:
-        """Set aside those of a generator's model.onnx, which only the final proof needs."""
-        values.save(_FORWARD, [[vars(probe) for probe in self.probes], asdict(self.rules)])
+        """Save as the reference of a carried model.onnx, which only the final proof needs."""
+        values.save(_FORWARD, [_as_records(self.probes), asdict(self.rules)])
 
     @classmethod
     def load_forward(cls) -> Reference | None:
-        probes, rules = values.load(_FORWARD) if _FORWARD.exists() else ([], {})
-        return cls([Probe(**probe) for probe in probes], Rules(**rules)) if probes else None
+        if not _FORWARD.exists():
+            return None
+        probes, rules = values.load(_FORWARD)
+        return cls(_as_probes(probes), Rules(**rules))
 
     def save(self) -> None:
-        lists = ([vars(probe) for probe in own] for own in (self.probes, self.missing, self.served))
-        values.save(_FILE, [*lists, self.call])
+        records = map(_as_records, (self.probes, self.missing, self.served))
+        values.save(_FILE, [*records, self.call])
         values.save(_RULES, asdict(self.rules))
 
     @classmethod
     def load(cls) -> Reference:
-        *lists, call = values.load(_FILE)
-        probes, missing, served = ([Probe(**probe) for probe in own] for own in lists)
+        *records, call = values.load(_FILE)
+        probes, missing, served = map(_as_probes, records)
         return cls(probes, load_rules(), missing, served, call)
 
     def timed(self) -> list[Probe]:
@@ -80,56 +83,84 @@ class Reference:
                 chosen.setdefault(probe.shape, probe)
         return list(chosen.values())
 
-    def verify(self, run: Run, tolerance: float, rounds: int = 1) -> dict[str, float]:
+    def verify(self, run: Run, tolerance: Tolerance | float, rounds: int = 1) -> dict[str, float]:
         """Return the worst error at each shape, or raise MismatchError."""
         errors: dict[str, float] = {}
         for probe in self.probes * rounds:
             error = self.check(probe, run, tolerance)
             errors[probe.shape] = max(error, errors.get(probe.shape, 0.0))
-        for probe in self.missing if tolerance == QUANTIZED_TOLERANCE else ():
+        if _as_tolerance(tolerance).quantized:
+            self._require_nan_rows(run)
+        return errors
+
+    def _require_nan_rows(self, run: Run) -> None:
+        for probe in self.missing:
             actual = run(probe.feeds)
             for name, rows in probe.expected.items():
                 if not np.array_equal(values.nan_rows(actual[name]), rows):
                     raise MismatchError(
                         f'output "{name}" is not NaN in the rows where the source is'
                     )
-        return errors
 
-    def require_alike(self, original: Run, copy: Run, tolerance: float) -> None:
+    def require_alike(self, original: Run, copy: Run, tolerance: Tolerance) -> None:
         """A copy in another form was never judged, so it must answer as the original does."""
-        # The loose bound on a quantized model is for its distance from the source.
-        tolerance = _COPY_TOLERANCE if tolerance == QUANTIZED_TOLERANCE else tolerance
+        if tolerance.quantized:  # That loose limit is for the distance from the source.
+            tolerance = COPY_TOLERANCE
         for probe in self.probes:
             self.check(replace(probe, expected=original(probe.feeds)), copy, tolerance)
 
-    def check(self, probe: Probe, run: Run, tolerance: float) -> float:
-        where = f"at shape {probe.shape}" + (" on real samples" if probe.real else "")
-        where = f"{where} {probe.about}".rstrip()
+    def check(self, probe: Probe, run: Run, tolerance: Tolerance | float) -> float:
+        """Return the worst error on one probe, or raise MismatchError."""
+        tolerance = _as_tolerance(tolerance)
+        where = f"at shape {probe.shape}"
+        if probe.real:
+            where += " on real samples"
+        if probe.about:
+            where += f" {probe.about}"
         try:
             actual = run(probe.feeds)
         except Exception as error:
             cause = private(brief(error, 250)) if probe.real else brief(error, 250)
             raise MismatchError(f"it does not run {where}: {cause}") from error
         rules = self.rules
-        if tolerance == QUANTIZED_TOLERANCE and rules.settings.get("unordered"):
+        if tolerance.quantized and rules.settings.get("unordered"):
             rules = replace(rules, random=[*rules.random, *rules.rows, *rules.settings["outputs"]])
         try:
-            try:
-                return _within(rules, probe, actual, tolerance)
-            except MismatchError:
-                if not rules.rows or not actual.keys() >= {*rules.rows} or rules.random:
-                    raise
-                expected, actual = paired(rules, probe.expected, actual, tolerance)
-                return _within(rules, replace(probe, expected=expected), actual, tolerance)
+            return _within_in_any_order(rules, probe, actual, tolerance.limit)
         except MismatchError as error:
-            problem, *more = error.args
-            raise MismatchError(", ".join([f"{problem} {where}", *more])) from None
+            problem, *details = error.args
+            raise MismatchError(", ".join([f"{problem} {where}", *details])) from None
+
+
+def _as_tolerance(tolerance: Tolerance | float) -> Tolerance:
+    """A bare number is the limit for a model that no recipe has quantized."""
+    return tolerance if isinstance(tolerance, Tolerance) else Tolerance(tolerance)
+
+
+def _as_records(probes: list[Probe]) -> list[Values]:
+    return [vars(probe) for probe in probes]
+
+
+def _as_probes(records: list[Values]) -> list[Probe]:
+    return [Probe(**record) for record in records]
+
+
+def _within_in_any_order(rules: Rules, probe: Probe, actual: Values, tolerance: float) -> float:
+    """Outputs that list rows, such as detections, may be paired up in another order."""
+    try:
+        return _within(rules, probe, actual, tolerance)
+    except MismatchError:
+        if not rules.rows or not actual.keys() >= {*rules.rows} or rules.random:
+            raise
+        expected, actual = paired(rules, probe.expected, actual, tolerance)
+        return _within(rules, replace(probe, expected=expected), actual, tolerance)
 
 
 def _within(rules: Rules, probe: Probe, actual: Values, tolerance: float) -> float:
     errors = output_errors(rules, probe.feeds, probe.expected, actual, probe.scores)
-    for name, found in errors.items():
-        if not found <= (allowed := max(tolerance, rules.floors.get(name, 0))):
-            why = f"{allowed:.2g} allowed. {rules.unstable.get(name, '')}".rstrip(". ")
-            raise MismatchError(f'output "{name}" is off by {found:.2g}', why)
+    for name, error in errors.items():
+        allowed = max(tolerance, rules.floors.get(name, 0))
+        if not error <= allowed:  # NaN fails too.
+            detail = f"{allowed:.2g} allowed. {rules.unstable.get(name, '')}".rstrip(". ")
+            raise MismatchError(f'output "{name}" is off by {error:.2g}', detail)
     return max(errors.values(), default=0.0)

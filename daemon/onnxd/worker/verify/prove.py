@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from onnxd.catalog.providers import provider_of
-from onnxd.messages import CPU, DECODER, VERSION, WORK, Proof, Prove, StageError
+from onnxd.messages import CPU, DECODER, VERSION, WORK, Proof, Prove, StageError, Tolerance
 from onnxd.worker import tasks
 from onnxd.worker.benchmark import benchmark, profile
 from onnxd.worker.errors import explained
@@ -30,7 +30,7 @@ def _published(request: Prove, problem: str) -> Iterator[None]:
         raise StageError("mismatch", message, _UNPUBLISHED) from error
 
 
-def _prove_method(model: Any, reference: Reference, tolerance: float, is_exact: bool) -> None:
+def _prove_method(model: Any, reference: Reference, tolerance: Tolerance, is_exact: bool) -> None:
     """The method must make the same runs as at export, and turn the source's outputs into the
     same answer. Each run is verified as a probe is."""
     if not reference.call:

@@ -1,0 +1,53 @@
+"""Stack each exact recipe that passes, and try each lossy recipe on top of that stack."""
+
+from onnxd.catalog.recipes import Recipe
+from onnxd.search import mixed_precision
+from onnxd.search.plan import Plan
+from onnxd.search.search import Search
+from onnxd.search.strategies.fusion import with_best_fusion
+
+
+def explore(search: Search) -> None:
+    recipes = [recipe for recipe in search.target.provider.recipes if search.suits(recipe)]
+    exact = [recipe for recipe in recipes if recipe.loss == "exact"]
+    chain = _transformer_chain(search, exact)
+    # The whole chain nearly always passes, so its shorter plans wait until int8 has had its time.
+    if chain and search.attempt(chain[-1]).passed:
+        stack = chain[-1]
+    else:
+        stack = _stack_one_by_one(search, exact)
+    for recipe in recipes:
+        if recipe.loss == "exact" or not search.allows(recipe, stack):
+            continue
+        if recipe.loss == "quantized":
+            mixed_precision.explore(search, stack, recipe)
+        else:
+            search.attempt(stack.then(recipe))
+    for plan in chain:
+        search.attempt_unless_far_behind(plan)
+
+
+def _transformer_chain(search: Search, exact: list[Recipe]) -> list[Plan]:
+    """Ever longer plans of the exact recipes, if the first recipe fuses every attention block."""
+    blocks = search.target.exported.attention_blocks
+    if not blocks or not exact or not exact[0].fallback_fusion:
+        return []
+    chain = [Plan().then(exact[0])]
+    fused = (search.build_only(chain[0]) or {}).get("fused", {})
+    if sum(count for operator, count in fused.items() if operator.endswith("Attention")) < blocks:
+        return []
+    for recipe in exact[1:]:
+        extended = search.extended_if_changed(chain[-1], recipe)
+        if extended != chain[-1]:
+            chain.append(extended)
+    return chain
+
+
+def _stack_one_by_one(search: Search, exact: list[Recipe]) -> Plan:
+    plan = Plan()
+    for recipe in exact:
+        if recipe.fallback_fusion:
+            plan = with_best_fusion(search, plan, recipe)
+        elif search.allows(recipe, plan) and search.attempt_once(plan.then(recipe)).passed:
+            plan = plan.then(recipe)
+    return plan

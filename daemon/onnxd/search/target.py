@@ -1,0 +1,85 @@
+"""What one search works on: a model on a provider, with a time budget."""
+
+import contextlib
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from onnxd import messages as m
+from onnxd.catalog.providers import UNSIGNED_WEIGHTS, provider_of
+from onnxd.catalog.tasks import TASKS
+from onnxd.config import Options
+from onnxd.config.effort import EFFORTS
+from onnxd.executors.stages import Stages
+from onnxd.search.plan import Plan
+from onnxd.store.queue import Place
+
+
+class Budget:
+    """The time left for new candidates. Time spent waiting for the machine does not count."""
+
+    def __init__(self, stages: Stages, seconds: float) -> None:
+        self._stages = stages
+        self._end = self._now() + seconds
+
+    def _now(self) -> float:
+        return time.monotonic() - self._stages.waited
+
+    @property
+    def seconds_left(self) -> float:
+        return self._end - self._now()
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        began = self._now()
+        yield
+        self._end += self._now() - began
+
+
+class Target:
+    def __init__(
+        self,
+        stages: Stages,
+        name: str,
+        facts: m.ProviderFacts,
+        reference: m.Session,
+        options: Options,
+        exported: m.Exported,
+    ) -> None:
+        """`name` is the provider's table in config.toml."""
+        self.stages, self.name, self.facts = stages, name, facts
+        self.options, self.exported = options, exported
+        self.effort, self.task = EFFORTS[options.effort], TASKS[exported.task.name]
+        self.min_samples = self.task.samples_needed(options.accuracy.min_samples)
+        self.budget = Budget(stages, self.effort.search * self.task.search_time_factor)
+        # The settings with which the portable model gives its true answers.
+        self.reference_session = reference
+        # The baseline's settings, from which every candidate starts.
+        self.session = replace(
+            stages.config.session(name), threads=options.threads or 0, libraries=exported.libraries
+        )
+        if exported.precision == "quantized":
+            self.session = replace(self.session, config=UNSIGNED_WEIGHTS | self.session.config)
+        self.provider = provider_of(self.session)
+
+    def use_streams(self, piece: int) -> None:
+        self.session = replace(self.session, piece=piece)
+        self.reference_session = replace(self.reference_session, piece=piece)
+
+    def place(self, stage: str, plan: Plan | None = None) -> Place:
+        return Place(stage, self.name, plan.name if plan else None)
+
+    def run(
+        self,
+        stage: str,
+        plan: Plan | None,
+        request: m.Request[m.Outcome],
+        files: Sequence[Path] | None = None,
+    ) -> m.Outcome:
+        """See `Stages.run`."""
+        return self.stages.run(self.place(stage, plan), request, files)
+
+    def record_failure(self, error: m.StageError) -> str:
+        """Record that the last request failed, and return the message."""
+        return self.stages.record_failure(error).message

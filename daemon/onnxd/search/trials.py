@@ -1,0 +1,157 @@
+"""Verify, judge and time built candidates on the provider."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import replace
+
+from onnxd import messages as m
+from onnxd.catalog.metrics import METRICS
+from onnxd.messages import WORK, StageError
+from onnxd.outbox import phrases
+from onnxd.search.builds import Builds
+from onnxd.search.candidate import ROUGH_TIMING_NOISE, Candidate
+from onnxd.search.plan import Plan
+from onnxd.search.target import Target
+
+# Streams hold a second copy of the weights, and a small model's run is too short to hand over.
+_STREAMED_MODEL_BYTES = range(5 << 20, 1 << 30)
+
+
+def _with_label_metrics(wide: m.Evaluation, usual: m.Evaluation) -> m.Evaluation:
+    """A version's accuracy is always that of the usual batches, on all judging samples."""
+    metrics = [found for found in wide.metrics if not METRICS[found.metric].uses_labels]
+    metrics += [found for found in usual.metrics if METRICS[found.metric].uses_labels]
+    return replace(wide, metrics=tuple(metrics), label_scores=usual.label_scores)
+
+
+class Trials:
+    def __init__(self, target: Target, builds: Builds) -> None:
+        self._target, self._builds = target, builds
+        # The most judging samples that it has taken to reject a candidate.
+        self._samples_to_reject = 0
+
+    @functools.cached_property
+    def baseline(self) -> m.Runnable | None:
+        """What every timing is compared with. None if the provider cannot compile it."""
+        try:
+            plain = self._builds.build(Plan()).model
+            compiled = self._builds.compile(Plan(), plain, f"{WORK}/baselines/{self._target.name}")
+        except StageError:  # The candidate named "baseline" meets the same error, and records it.
+            return None
+        return replace(compiled, call="session")
+
+    def is_lossy(self, plan: Plan, session: m.Session) -> bool:
+        """Whether a recipe or an option of the provider lowers the precision."""
+        computes_in_half = session.provider_options.items() & self._target.provider.half
+        return bool(plan.lossy_recipes or computes_in_half)
+
+    def tolerance(self, plan: Plan, session: m.Session) -> m.Tolerance:
+        target, limits = self._target, self._target.options.tolerance
+        if plan.is_quantized:
+            return m.QUANTIZED_TOLERANCE
+        if self.is_lossy(plan, session) or target.exported.precision != "float32":
+            return m.Tolerance(limits.float16)
+        # CUDA multiplies float32 as TF32 unless it is told not to.
+        if target.provider.on_gpu and target.session.provider_options.get("use_tf32") != "0":
+            return m.Tolerance(limits.approximate)
+        return m.Tolerance(limits.float32)
+
+    def keeps_portable_files(self, plan: Plan) -> bool:
+        """Whether its files are the portable model's, so that a version stores them only once."""
+        on_cpu = self._target.session.provider == m.CPU
+        return plan.is_baseline and on_cpu and self._target.exported.precision != "quantized"
+
+    def verify(self, candidate: Candidate, built: m.Runnable) -> None:
+        """Save the model in the candidate's folder, verify it on the probes and time it roughly."""
+        plan, folder = candidate.plan, candidate.folder
+        candidate.tolerance = self.tolerance(plan, built.session)
+        model = self._builds.compile(plan, built, folder)
+        first_look = m.Benchmark((), self.baseline, self._target.effort.screen, "rough")
+        unchanged = self.keeps_portable_files(plan)
+        request = m.Trial(model, folder, candidate.tolerance, first_look, unchanged)
+        saved = built.bundle.at(folder)
+        tried = self._target.run("verify", plan, request, [*built.bundle.paths, *saved.paths])
+        candidate.tried, candidate.model = tried, m.Runnable(saved, tried.session)
+        candidate.timing = next(iter(tried.benchmarked.timings), None)
+        candidate.end("rejected" if tried.refusal else "passed", tried.refusal or "")
+
+    def evaluate(
+        self, plan: Plan, model: m.Runnable, split: m.Split, seconds: float, min_samples: int
+    ) -> m.Evaluation:
+        target = self._target
+        reference = m.Runnable(self._builds.plain, target.reference_session)
+        total = None if split == "tune" else target.exported.judge_samples
+        gate = target.options.accuracy.gate()
+        request = m.Evaluate(model, reference, gate, split, seconds, min_samples, total=total)
+        return target.run(split, plan, request, model.bundle.paths)
+
+    def judge(self, candidate: Candidate, lossy: bool) -> None:
+        """Apply the gate: on many judging samples for a lossy candidate, and else on a few."""
+        target, plan, model = self._target, candidate.plan, candidate.runnable
+        if lossy:
+            seconds = min(target.effort.judge, target.budget.seconds_left)
+            # Even with no time left, a finalist meets the samples that rejected an earlier one.
+            min_samples = max(target.min_samples, self._samples_to_reject)
+        else:
+            seconds, min_samples = target.effort.samples, 1
+        evaluation, where = self.evaluate(plan, model, "judge", seconds, min_samples), ""
+        wide_batch = target.exported.wide_batch
+        if evaluation.passed and wide_batch and candidate.facts.get("shared_scales"):
+            wide = self.evaluate(plan, model, "wide", seconds, max(min_samples, evaluation.samples))
+            if not wide.passed or wide.is_worse_than(evaluation):
+                evaluation = _with_label_metrics(wide, evaluation)
+                where = f" in batches of {wide_batch}"
+            candidate.fails_wide = not wide.passed
+        candidate.evaluation = evaluation
+        if not evaluation.passed:
+            self._samples_to_reject = max(self._samples_to_reject, evaluation.samples)
+            candidate.end("rejected", phrases.refusal(evaluation, where))
+        elif evaluation.unproven and plan.is_quantized:
+            candidate.end("rejected", evaluation.unproven)
+
+    def sensitivity(self, plan: Plan) -> m.Sensitivity:
+        """The error that the plan's last recipe causes in each layer."""
+        target, last = self._target, plan.last
+        bundle = self._builds.build(plan.without_last()).model.bundle
+        bounds = target.options.accuracy.gate().bounds
+        request = m.MeasureSensitivity(
+            bundle, last.recipe, last.settings, target.effort.sensitivity, bounds
+        )
+        return target.run("sensitivity", plan, request, bundle.paths)
+
+    def time_together(self, candidates: Sequence[Candidate]) -> None:
+        """Replace their timings with a precise one, in which they alternate."""
+        models = tuple(candidate.runnable for candidate in candidates)
+        request = m.Benchmark(models, self.baseline, self._target.effort.retime)
+        timings = self._target.run("benchmark", None, request).timings
+        for candidate, timing in zip(candidates, timings, strict=True):
+            candidate.timing = timing
+
+    def time_settings(self, plan: Plan) -> m.Timing | None:
+        """Roughly time the baseline's own files with the plan's settings. No file is written."""
+        if not self.baseline:
+            return None
+        # What the provider compiled for the baseline does not hold for other settings.
+        session = replace(plan.session.applied_to(self.baseline.session), cache_option="")
+        model = m.Runnable(self.baseline.bundle, session)
+        seconds = self._target.effort.screen
+        request = m.Benchmark((model,), self.baseline, seconds, "rough", min_rounds=2)
+        (timing,) = self._target.run("benchmark", plan, request, model.bundle.paths).timings
+        return timing
+
+    def streams_pay(self) -> bool:
+        """Whether the plain model is at least as fast with large batches cut into pieces."""
+        exported, session = self._target.exported, self._target.session
+        if not exported.row_size or session.threads == 1:
+            return False
+        if exported.size_bytes not in _STREAMED_MODEL_BYTES:
+            return False
+        whole = m.Runnable(self._builds.plain, replace(session, piece=0))
+        in_pieces = m.Runnable(self._builds.plain, replace(session, piece=exported.row_size))
+        request = m.Benchmark((in_pieces,), whole, 1, "rough", min_rounds=3, rows_per_core=2)
+        try:
+            (timing,) = self._target.run("benchmark", None, request, whole.bundle.paths).timings
+        except StageError:  # The baseline meets the same error, and records it.
+            return False
+        # int8 gains more from streams than float32 does, so a tie counts in their favour.
+        return (timing.speedup or 0) * ROUGH_TIMING_NOISE > 1
