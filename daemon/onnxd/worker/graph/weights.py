@@ -133,7 +133,9 @@ def widened(model: ir.Model) -> ir.Model:
             continue
         stored: Any = source.const_value
         dtype = ir.DataType(node.attributes.get_int("to") or stored.dtype)
-        transposes = node.op_type == "Transpose"
+        # A Transpose with no `perm` reverses the axes, and one with [0, 1] changes nothing.
+        perm = node.attributes.get_ints("perm", (1, 0))
+        transposes = node.op_type == "Transpose" and tuple(perm) == (1, 0)
         shape = ir.Shape(stored.shape[::-1] if transposes else stored.shape[:])
         read = functools.partial(_read_converted, stored, dtype, transposes)
         folded = ir.val(f"{node.name}_plain", const_value=ir.LazyTensor(read, dtype, shape))
