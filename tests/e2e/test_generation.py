@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 from onnxd import runtime
+from onnxd.messages import Manifest, wire
 from onnxd.runtime.cuda_cache import cuda_cache
 from onnxd.runtime.decoding import new_tokens
 from sites import assert_close
@@ -194,6 +195,21 @@ def test_every_recipe_leaves_its_figures(done):
     published = {row["metric"] for row in rows if row["status"] == "published"}
     assert published == {"token_agreement", "kl", "tokens_per_second", "time_to_first_token_ms"}
     assert "tokens a second" in (done.version("llama") / "report.html").read_text()
+
+
+def test_all_four_optimization_levels_are_timed(done):
+    results = done.results("llama")
+    for name in ("baseline", "level-extended", "level-basic", "level-disabled"):
+        assert results[name]["speedup"] > 0
+
+
+@pytest.mark.parametrize("name", ["llama", "t5"])
+def test_a_released_manifest_that_lists_only_graphs_gives_the_same_bundle(done, name):
+    stored = done.manifest(name)
+    bundle = wire.decode(Manifest, stored).bundle("cpu")
+    assert bundle.entry == "decoder.onnx" and bundle.carried == ("model.onnx",)
+    del stored["artifacts"]["cpu"]["carried"], stored["artifacts"]["cpu"]["shares_weights"]
+    assert wire.decode(Manifest, stored).bundle("cpu") == bundle
 
 
 def test_genai_is_told_only_of_a_graph_that_suits_it(done):

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 import subprocess
 import sys
 from datetime import datetime
@@ -82,6 +83,15 @@ def test_manifest_has_the_digest_of_every_file(done):
     dropped = hashlib.sha256((done.inbox / "net.onnx").read_bytes()).hexdigest()
     assert manifest["source"]["files"]["net.onnx"] == dropped
     assert str(done.root) not in (folder / "manifest.json").read_text()
+
+
+def test_the_report_folds_its_skipped_candidates_away(done):
+    page = (done.version("net") / "report.html").read_text()
+    shown, folded = re.split("</?details>", page)[:2]
+    skipped = [name for name, row in done.results("net").items() if row["status"] == "skipped"]
+    assert "fused" in skipped and "level-basic</td>" in shown and "<script" not in page
+    for name in skipped:
+        assert f"{name}</td>" in folded and f";{name}</td>" not in shown
 
 
 def test_the_views_record_every_candidate(done):

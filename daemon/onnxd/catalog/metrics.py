@@ -11,34 +11,34 @@ Bound = Callable[[Mapping[str, float]], float]
 @dataclass(frozen=True)
 class Metric:
     name: str
-    # The kinds of answer that it takes from a task, and the function that sums up its samples.
-    # One that reads none is a timing.
+    # The kinds of answer that it takes from a task. A metric that reads none is a timing.
     reads: str
+    # The function in worker/evaluate/summaries.py that turns the samples' values into a figure.
     summary: str = "mean"
-    # If so, its best value is 1; else 0.
+    # The best value is 1 if higher is better, and 0 otherwise.
     higher_is_better: bool = True
-    # The default of its key under [accuracy], which may follow from the bounds above it.
+    # The default of its key under [accuracy]. A function derives it from earlier rows' bounds.
     bound: float | Bound | None = None
     # The distance from its best value grows with this power of the outputs' error.
     power: float = 1
-    # A function of all the answers' margins, whose estimate is steadier than the count.
+    # A function that estimates it from all the answers' margins, more steadily than a count does.
     forecast: str = ""
-    # Its samples' values are added up as they come, and the summary gets the total.
+    # Whether its samples' values are added up as they come, so that the summary gets their total.
     adds: bool = False
-    # It misses its bound only if its whole interval does.
+    # Whether it misses its bound only if its whole confidence interval does.
     lenient: bool = False
-    # It moves smoothly with the error, so a few samples show which layers harm it.
+    # Whether it moves smoothly with the error, so that a few samples show which layers harm it.
     steers: bool = False
     format: str = ".4f"
     resolution: float = 1e-4
     title: str = ""
     phrase: str = "{name} {value}"
-    # How a verdict says it. A metric without one never leads a result.
+    # Its clause in a verdict. A metric with no such clause is never a result's headline figure.
     verdict: str = "at {name} {value} with the source on {samples}"
 
     @property
     def key(self) -> str:
-        return f"{'min' if self.higher_is_better else 'max'}_{self.name}"
+        return f"min_{self.name}" if self.higher_is_better else f"max_{self.name}"
 
     @property
     def words(self) -> str:
@@ -57,17 +57,18 @@ class Metric:
 
 
 def _error_bound(bounds: Mapping[str, float]) -> float:
-    """Half as much again as the error that the cosine bound allows at equal scale."""
+    """1.5 times the error that the cosine bound allows between vectors of equal length."""
     return max(1.5 * math.sqrt(2 * (1 - bounds["cosine"])), 0.01)
 
 
-def _following(loss: float, leader: str, its_loss: float, power: float = 1) -> Bound:
-    """Whoever loosens the leader's bound loosens this one as much."""
-    return lambda bounds: loss * max((1 - bounds[leader]) / its_loss, 1) ** power
+def _following(loss: float, leader: str, leader_loss: float, power: float = 1) -> Bound:
+    """An allowed loss that grows in proportion when the `leader` metric allows more than usual."""
+    return lambda bounds: loss * max((1 - bounds[leader]) / leader_loss, 1) ** power
 
 
-def _at_least(allowed: Bound) -> Bound:
-    return lambda bounds: max(1 - allowed(bounds), 0)
+def _at_least(allowed_loss: Bound) -> Bound:
+    """The bound of a metric whose best value is 1."""
+    return lambda bounds: max(1 - allowed_loss(bounds), 0)
 
 
 def _share(name: str, reads: str, summary: str, **more: Any) -> Metric:
@@ -75,8 +76,8 @@ def _share(name: str, reads: str, summary: str, **more: Any) -> Metric:
     return Metric(name, reads, summary, format=".1%", resolution=1e-3, **more)
 
 
-def _f1(name: str, reads: str, bound: float | Bound, what: str) -> Metric:
-    verdict = f"and {what} with an F1 of {{value}} on {{samples}}"
+def _f1(name: str, reads: str, bound: float | Bound, action: str) -> Metric:
+    verdict = f"and {action} with an F1 of {{value}} on {{samples}}"
     title = name.replace("_f1", " F1")
     return _share(name, reads, "f1_score", bound=bound, adds=True, title=title, verdict=verdict)
 

@@ -5,14 +5,14 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Effort:
-    search: float  # For one provider; no new candidate starts after it.
+    search: float  # Searching on one provider. No new candidate starts after this time.
     samples: float  # Comparing an exact model on the real samples.
-    judge: float  # The gate, for one lossy finalist.
+    judge: float  # Judging one lossy finalist.
     sensitivity: float  # Finding the layers that are sensitive to int8.
     screen: float  # Timing one candidate. Each timing ends early once it is precise.
-    retime: float  # Timing again those that are too close to tell apart.
+    retime: float  # Timing again the candidates that are too close to tell apart.
     prove: float  # Timing the winner afresh.
-    finalists: int  # How many int8 candidates may be judged.
+    finalists: int  # Not a time: how many int8 candidates may be judged.
 
 
 EFFORTS = {

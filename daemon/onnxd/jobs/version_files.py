@@ -5,7 +5,6 @@ import re
 import shutil
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 
 from onnxd.executors.stages import Stages
@@ -37,7 +36,7 @@ _MODULE = re.compile(r"\.(py.?|so)$")
 
 
 def _is_published(snapshot: Path, asset: str) -> bool:
-    """A trainer's settings may be called config.json too. An older release queued other files."""
+    """Not a trainer's settings named config.json, nor other files that an old release queued."""
     name = asset_name(asset)
     if name != Path(MODEL_CONFIG):
         return name.name in ASSET_NAMES or len(name.parts) > 1
@@ -48,25 +47,38 @@ def _is_published(snapshot: Path, asset: str) -> bool:
         return False
 
 
+def _may_be_left_by_worker(name: Path, bundles: Sequence[Bundle]) -> bool:
+    if name == Path(TOKENIZER):
+        return True
+    # Users put a version on their import path, so a worker must not leave a module in it.
+    if _MODULE.search(name.name):
+        return False
+    for bundle in bundles:
+        extras = (*bundle.in_ort_format().paths, bundle.cache, Path(bundle.folder, "profile.json"))
+        if bundle.holds(name) or name in extras:
+            return True
+    return False
+
+
+def _remove_all_but(bundles: Sequence[Bundle], folder: Path) -> None:
+    for path in sorted(folder.rglob("*"), reverse=True):  # A folder comes after its contents.
+        if _may_be_left_by_worker(path.relative_to(folder), bundles):
+            continue
+        if not path.is_dir():
+            path.unlink()
+        elif not any(path.iterdir()):
+            path.rmdir()
+
+
 def write_support_files(stages: Stages, exported: Exported, bundles: Sequence[Bundle]) -> None:
     """Leave only these bundles, and copy in the tokenizer and the like from the drop."""
     root, folder = stages.folder, stages.folder / VERSION
-
-    def is_kept(name: Path) -> bool:
-        # Users put a version on their import path, so a worker must not leave a module in it.
-        is_graph = not _MODULE.search(name.name) and any(
-            bundle.holds(name)
-            or name
-            in (*bundle.in_ort_format().paths, bundle.cache, Path(bundle.folder, "profile.json"))
-            for bundle in bundles
-        )
-        return is_graph or name == Path(TOKENIZER)
-
-    for path in sorted(folder.rglob("*"), reverse=True):
-        if not is_kept(path.relative_to(folder)) and not (path.is_dir() and any(path.iterdir())):
-            path.rmdir() if path.is_dir() else path.unlink()
-    for asset in filter(partial(_is_published, root / SNAPSHOT), stages.job.drop.assets):
-        (target := folder / asset_name(asset)).parent.mkdir(exist_ok=True)
+    _remove_all_but(bundles, folder)
+    for asset in stages.job.drop.assets:
+        if not _is_published(root / SNAPSHOT, asset):
+            continue
+        target = folder / asset_name(asset)
+        target.parent.mkdir(exist_ok=True)
         shutil.copyfile(root / SNAPSHOT / asset, target)
     if config := exported.new_model_config:
         (folder / MODEL_CONFIG).write_text(json.dumps(config, indent=2) + "\n")
@@ -81,26 +93,27 @@ def check_size(stages: Stages, subject: str, size: int) -> None:
         raise StageError("too-large", message, "Keep fewer variants, or have that limit raised.")
 
 
-def _place_shared(folder: Path, made: Bundle) -> None:
-    """sentence-transformers looks into onnx/. Optimum takes the first graph that it comes upon."""
-    if (folder / made.main).exists():
-        (folder / made.folder).rename(folder / SHARED)
+def _place_shared(folder: Path, shared_winner: Bundle) -> None:
+    """sentence-transformers looks into onnx/. Optimum takes the first graph that it finds."""
+    if (folder / shared_winner.main).exists():
+        (folder / shared_winner.folder).rename(folder / SHARED)
     elif (folder / "portable" / f"{MAIN}.data").exists():  # A weights file cannot be hard-linked.
         (folder / SHARED).symlink_to("portable")
     else:
         shutil.copytree(
             folder / "portable", folder / SHARED, ignore=lambda *_: [Path(TOKENIZER).name]
         )
-    if not (folder / SHARED / f"{MAIN}.data").exists():  # The runtime refuses a linked one.
+    if not (folder / SHARED / f"{MAIN}.data").exists():  # The runtime refuses linked weights.
         (folder / MAIN).symlink_to(Path(SHARED, MAIN))
 
 
 def finalize(stages: Stages, exported: Exported, manifest: Manifest) -> Path:
     folder = stages.folder / VERSION
-    bundles, made = [*map(manifest.bundle, manifest.artifacts)], Bundle(f"cpu/{SHARED}")
-    write_support_files(stages, exported, [*bundles, made])
+    shared_winner = Bundle(f"cpu/{SHARED}")
+    bundles = [*map(manifest.bundle, manifest.artifacts), shared_winner]
+    write_support_files(stages, exported, bundles)
     if has_shared_form(exported) and SHARED not in manifest.artifacts:
-        _place_shared(folder, made)
+        _place_shared(folder, shared_winner)
     # A sparse file costs a worker nothing, and would cost the daemon hours.
     check_size(stages, "The version holds", total_bytes(folder))
     write_run_py(folder, exported.task, [entry.session for entry in manifest.artifacts.values()])

@@ -30,7 +30,7 @@ class Trained:
 
 @dataclass(frozen=True)
 class SampleHints:
-    """What reading samples for a model needs, and only its source knows."""
+    """Facts from the model's source that are needed to read samples for it."""
 
     classifier: bool = False
     label_names: tuple[str, ...] = ()
@@ -39,7 +39,7 @@ class SampleHints:
 
 @dataclass(frozen=True)
 class ChosenTask:
-    """`serving` is what run.py needs for the task's method; without it there is none."""
+    """`serving` holds the settings of the task's method in run.py. Empty means no method."""
 
     name: str
     grounds: str
@@ -126,7 +126,7 @@ class Timing:
     speedup: float | None
     speedup_low: float | None
     speedup_high: float | None
-    # The task's own, such as tokens per second, with the baseline's as their `source_value`.
+    # The task's timings, such as tokens per second, with the baseline's as `source_value`.
     metrics: tuple[Measurement, ...] = ()
 
 
@@ -138,7 +138,7 @@ class Startup:
 
 @dataclass(frozen=True)
 class Benchmarked:
-    """No speedups, and `baseline_error`, if the baseline does not run."""
+    """If the baseline does not run, `baseline_error` says why, and no timing has a speedup."""
 
     timings: tuple[Timing, ...] = ()
     baseline_startup: Startup | None = None
@@ -166,8 +166,8 @@ class Evaluation:
     """A candidate against a reference on samples. `fault` is a difference that no bound excuses.
 
     `budget_used` is a smooth estimate of its error, as a multiple of what the gate allows. `harm`
-    is a squared error that suits the task, and `unproven` says why passing on these samples would
-    show nothing.
+    is a squared error that suits the task. `unproven` says why a pass on these samples would be no
+    evidence.
     """
 
     samples: int
@@ -183,10 +183,10 @@ class Evaluation:
 
     @property
     def passed(self) -> bool:
-        return not self.fault and all(own.passed is not False for own in self.metrics)
+        return not self.fault and all(found.passed is not False for found in self.metrics)
 
     def is_worse_than(self, other: "Evaluation") -> bool:
-        """By the first metric, whose bound says which way is better."""
+        """Of two that passed: whether this one's first metric lies closer to its bound."""
         mine, theirs = self.metrics[0], other.metrics[0]
         if mine.value is None or theirs.value is None or mine.bound is None:
             return False
@@ -194,18 +194,26 @@ class Evaluation:
 
     @property
     def error(self) -> float:
-        return self.columns()["error"] or 0.0
+        return self._measurement("relative_error").value or 0.0
+
+    def _measurement(self, metric: str) -> Measurement:
+        """It has no value if the metric was not measured."""
+        by_metric = {found.metric: found for found in self.metrics}
+        return by_metric.get(metric, Measurement(metric, 0, None))
 
     def columns(self) -> dict[str, Any]:
         """The figures that have a column of their own in a view or a CSV file."""
-        row: dict[str, Any] = {"samples": self.samples}
-        found = {own.metric: own for own in self.metrics}
-        for name in ("agreement", "cosine"):
-            own = found.get(name)
-            row |= {name: own and own.value, f"{name}_low": own and own.low}
-        own, error = found.get("accuracy"), found.get("relative_error")
-        row |= {"accuracy": own and own.value, "source_accuracy": own and own.source_value}
-        return row | {"error": (error and error.value) or 0.0}
+        agreement, cosine, accuracy = map(self._measurement, ("agreement", "cosine", "accuracy"))
+        return {
+            "samples": self.samples,
+            "agreement": agreement.value,
+            "agreement_low": agreement.low,
+            "cosine": cosine.value,
+            "cosine_low": cosine.low,
+            "accuracy": accuracy.value,
+            "source_accuracy": accuracy.source_value,
+            "error": self.error,
+        }
 
 
 @dataclass(frozen=True)

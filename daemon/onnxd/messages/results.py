@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
-# Two sessions of one model differ by this much, through where their memory happens to lie.
+# Two sessions of one model differ in speed by this factor, from memory placement alone.
 NOISE = 1.03
 
 Status = Literal["published", "passed", "rejected", "skipped", "failed"]

@@ -3,7 +3,7 @@
 import json
 from pathlib import Path
 
-from onnxd.messages import DECODER, Manifest
+from onnxd.messages import Manifest
 
 _SIZES = (
     "num_hidden_layers",
@@ -15,25 +15,34 @@ _SIZES = (
 
 
 def write_config(folder: Path, manifest: Manifest) -> None:
-    """It lies beside the tokenizer's files, which that library reads too."""
+    """The file lies beside the tokenizer's files, which onnxruntime-genai reads too."""
     serving = manifest.task.serving if manifest.task else {}
     if not serving.get("genai"):
         return
-    ends, context = serving["rules"]["eos_token_id"] or [0], serving["context"]
-    decoder = {key: serving["genai"][key] for key in _SIZES} | {
-        "filename": f"{'cpu' if 'cpu' in manifest.artifacts else 'portable'}/{DECODER}",
+    artifact = "cpu" if "cpu" in manifest.artifacts else "portable"
+    decoder = {size: serving["genai"][size] for size in _SIZES} | {
+        "filename": f"{artifact}/{manifest.bundle(artifact).entry}",
         "session_options": {"provider_options": []},
-        "inputs": {f"past_{own}_names": f"past_key_values.%d.{own}" for own in ("key", "value")},
-        "outputs": {f"present_{own}_names": f"present.%d.{own}" for own in ("key", "value")},
+        "inputs": {
+            "past_key_names": "past_key_values.%d.key",
+            "past_value_names": "past_key_values.%d.value",
+        },
+        "outputs": {
+            "present_key_names": "present.%d.key",
+            "present_value_names": "present.%d.value",
+        },
     }
-    model = {"type": "decoder", "vocab_size": serving["vocabulary"], "context_length": context}
-    model |= {
-        "bos_token_id": ends[0],
-        "eos_token_id": ends,
-        "pad_token_id": ends[0],
-        "decoder": decoder,
+    end_tokens = serving["rules"]["eos_token_id"] or [0]
+    config = {
+        "model": {
+            "type": "decoder",
+            "vocab_size": serving["vocabulary"],
+            "context_length": serving["context"],
+            "bos_token_id": end_tokens[0],
+            "eos_token_id": end_tokens,
+            "pad_token_id": end_tokens[0],
+            "decoder": decoder,
+        },
+        "search": {"max_length": serving["context"], "past_present_share_buffer": True},
     }
-    search = {"max_length": context, "past_present_share_buffer": True}
-    (folder / "genai_config.json").write_text(
-        json.dumps({"model": model, "search": search}, indent=2)
-    )
+    (folder / "genai_config.json").write_text(json.dumps(config, indent=2))

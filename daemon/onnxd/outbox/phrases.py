@@ -4,7 +4,7 @@ import json
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict
-from typing import Any
+from typing import Any, NamedTuple
 
 from onnxd.catalog.metrics import METRICS, Metric
 from onnxd.catalog.tasks import TASKS, UNKNOWN
@@ -13,14 +13,16 @@ from onnxd.messages import printable as printable
 from onnxd.messages import public as public
 
 Row = Mapping[str, Any]
-# A miss is near up to this many times the loss that its bound allows.
-_NEAR = 3
+# A near miss has at most this many times the loss that its bound allows.
+_MAX_NEAR_MISS_RATIO = 3
 _EXAMPLES = {"text": '["A text.", "Another."]', "image": '["photo.jpg"]'}
 _EXAMPLES |= {"prompt": '"Once upon a time"', "ids": "[1, 2, 3]", "audio": '"speech.wav"'}
 
 
 def ms(value: float | None) -> str:
-    return "" if value is None else f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+    if value is None:
+        return ""
+    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
 
 
 def duration(milliseconds: float | None) -> str:
@@ -46,7 +48,7 @@ def accuracy(row: Row) -> str:
 
 
 def figure(metric: Metric, value: float, missed: bool = False) -> str:
-    """One that has `missed` its bound must not be rounded up to it."""
+    """A value that has `missed` its bound must not be rounded up to that bound."""
     if missed and metric.higher_is_better:
         value = math.floor(value / metric.resolution + 1e-9) * metric.resolution
     return format(value, metric.format)
@@ -61,25 +63,24 @@ def measurement(found: Row) -> str:
 
 
 def with_certainty(found: Row) -> str:
-    """With the source's own figure, or else with the worse end of its interval."""
+    """The measurement with the source's figure, or else with the worse end of its interval."""
     metric, text = METRICS[found["metric"]], measurement(found)
-    word, end = ("least", found["low"]) if metric.higher_is_better else ("most", found["high"])
     if found["source_value"] is not None:
         return f"{text} (float32: {figure(metric, found['source_value'])})"
-    return (
-        text
-        if end is None or found["value"] is None
-        else f"{text} (at {word} {figure(metric, end)})"
-    )
+    word, end = ("least", found["low"]) if metric.higher_is_better else ("most", found["high"])
+    if end is None or found["value"] is None:
+        return text
+    return f"{text} (at {word} {figure(metric, end)})"
 
 
 def quality(row: Row) -> str:
-    return ", ".join(with_certainty(own) for own in row["metrics"] if METRICS[own["metric"]].reads)
+    scores = (found for found in row["metrics"] if METRICS[found["metric"]].reads)
+    return ", ".join(map(with_certainty, scores))
 
 
 def pace(row: Row) -> str:
-    """The task's own timings."""
-    timings = (own for own in row["metrics"] if not METRICS[own["metric"]].reads)
+    """The task's own timings, such as tokens a second."""
+    timings = (found for found in row["metrics"] if not METRICS[found["metric"]].reads)
     return ", ".join(map(with_certainty, timings))
 
 
@@ -89,74 +90,101 @@ def leading(measurements: Iterable[Row]) -> Row | None:
     return next((found for found in supported if METRICS[found["metric"]].verdict), None)
 
 
-def _misses(evaluation: Evaluation) -> list[tuple[Metric, Measurement, float, float]]:
-    """Each with its bound, and the figure that was held against that."""
+class _Miss(NamedTuple):
+    """A measurement that missed its bound. `judged` is the figure that was compared with it."""
+
+    metric: Metric
+    measurement: Measurement
+    bound: float
+    judged: float
+
+    @property
+    def is_near(self) -> bool:
+        return self.metric.loss(self.judged) <= _MAX_NEAR_MISS_RATIO * self.metric.loss(self.bound)
+
+    @property
+    def passing_option(self) -> str:
+        """The line under [accuracy] with the strictest bound that it would have met."""
+        metric = self.metric
+        rounded = math.floor if metric.higher_is_better else math.ceil
+        bound = rounded(round(self.judged / metric.resolution, 6)) * metric.resolution
+        return f"{metric.key} = {bound:g}"
+
+
+def _misses(evaluation: Evaluation) -> list[_Miss]:
     misses = []
-    for found in (own for own in evaluation.metrics if own.passed is False):
-        metric = METRICS[found.metric]
-        end = found.high if metric.higher_is_better else found.low
-        misses.append(
-            (metric, found, found.bound or 0, (end if metric.lenient else found.value) or 0)
-        )
+    for found in evaluation.metrics:
+        if found.passed is False:
+            metric = METRICS[found.metric]
+            better_end = found.high if metric.higher_is_better else found.low
+            judged = better_end if metric.lenient else found.value
+            misses.append(_Miss(metric, found, found.bound or 0, judged or 0))
     return misses
 
 
 def refusal(evaluation: Evaluation, where: str = "") -> str:
     """Why it misses the gate; nothing if it does not. A near miss names bounds that it meets."""
-    if evaluation.fault or not (misses := _misses(evaluation)):
-        return evaluation.fault or ""
+    if evaluation.fault:
+        return evaluation.fault
+    misses = _misses(evaluation)
+    if not misses:
+        return ""
     metric, found, bound, _ = misses[0]
     shown = f"{bound * 100:.4g}%" if metric.format.endswith("%") else f"{bound:.4g}"
     word = "needed" if metric.higher_is_better else "allowed"
     text = f"{measurement(asdict(found))}, {shown} {word}{where}"
-    if any(own.loss(value) > _NEAR * own.loss(bound) for own, _, bound, value in misses):
+    if not all(miss.is_near for miss in misses):
         return text
-    lines = (f"{own.key} = {_just_met(own, value):g}" for own, _, _, value in misses)
-    return f"{text}; {' and '.join(lines)} would pass those {evaluation.samples} samples"
-
-
-def _just_met(metric: Metric, value: float) -> float:
-    rounded = math.floor if metric.higher_is_better else math.ceil
-    return rounded(round(value / metric.resolution, 6)) * metric.resolution
+    options = " and ".join(miss.passing_option for miss in misses)
+    return f"{text}; {options} would pass those {evaluation.samples} samples"
 
 
 def task_advice(refused: Sequence[Evaluation]) -> str:
-    """For a model of no known task, whose faster candidates failed in some reading of it."""
-    passed = [{own.metric for own in evaluation.metrics if own.passed} for evaluation in refused]
-    fair = [
-        f'task = "{row.name}"'
-        for row in TASKS.values()
-        for needed in [{"relative_error", *row.metrics} - {"f1", "mae", "mae_rise"}]
-        if row is not UNKNOWN and any(needed <= own for own in passed)
+    """For a model of no known task: the tasks under which a rejected candidate would pass."""
+    passed_metrics = [
+        {found.metric for found in evaluation.metrics if found.passed} for evaluation in refused
     ]
-    line = " or ".join(fair) or 'a line such as task = "regress"'
+    lines = []
+    for task in TASKS.values():
+        # Those three need labels, which the samples may lack.
+        needed = {"relative_error", *task.metrics} - {"f1", "mae", "mae_rise"}
+        if task is not UNKNOWN and any(needed <= passed for passed in passed_metrics):
+            lines.append(f'task = "{task.name}"')
+    line = " or ".join(lines) or 'a line such as task = "regress"'
     return (
-        "as its task is unknown, a faster candidate had to hold in every reading, and did not. "
-        f"If that is what it is for, {line} would judge it fairly"
+        "the task is unknown, so every metric applied, and a faster candidate failed one. "
+        f"If it describes the model, {line} applies only that task's metrics"
     )
 
 
 def comparable(rows: Sequence[Row]) -> list[Row]:
-    """One provider's candidates, each timed at another moment, at the pace of the winner's."""
-    lead = next((row for row in rows if row["status"] == "published"), {})
-    usual = lead.get("baseline_p50_ms")
+    """One provider's candidates, with their times scaled to the winner's timing of the baseline.
+
+    Each was timed at another moment, when the machine may have been faster or slower.
+    """
+    winner = next((row for row in rows if row["status"] == "published"), {})
+    baseline_ms = winner.get("baseline_p50_ms")
 
     def scaled(row: Row) -> Row:
-        if not usual or not row["speedup"]:
+        if not baseline_ms or not row["speedup"]:
             return row
         if row["variant"] == "baseline":  # It was timed against itself.
             row = {**row, "speedup": 1.0, "speedup_low": 1.0, "speedup_high": 1.0}
-        return row if row["status"] == "published" else {**row, "p50_ms": usual / row["speedup"]}
+        if row["status"] == "published":
+            return row
+        return {**row, "p50_ms": baseline_ms / row["speedup"]}
 
     return list(map(scaled, rows))
 
 
 def sample_use(winner: Row, tuning: int, judging: int) -> str:
-    """Where the samples went that its figures do not count."""
-    parts = [f"{tuning} others tuned the candidates"] * bool(tuning)
-    if left := judging - winner["samples"]:
-        parts.append(f"{left} more were not reached in the time allowed")
-    return f"on {winner['samples']} samples" + "".join(f"; {own}" for own in parts)
+    """How many samples the winner's figures count, and what became of the others."""
+    parts = [f"on {winner['samples']} samples"]
+    if tuning:
+        parts.append(f"{tuning} others tuned the candidates")
+    if unused := judging - winner["samples"]:
+        parts.append(f"{unused} more were not reached in the time allowed")
+    return "; ".join(parts)
 
 
 def likeness(row: Row) -> str:
@@ -173,7 +201,9 @@ def speed(row: Row) -> str:
 def gain(row: Row) -> str:
     if row["speedup"] is None:
         return "the baseline does not run, so there is no speedup to give"
-    return speed(row) + " as fast as the baseline" * is_gain(row["speedup_low"])
+    if not is_gain(row["speedup_low"]):
+        return "no gain"
+    return f"{times(row['speedup'])} as fast as the baseline"
 
 
 def verdict(winner: Row) -> str:

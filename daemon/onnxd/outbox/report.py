@@ -8,14 +8,17 @@ from typing import Any
 
 from markupsafe import Markup
 
-from onnxd.catalog.metrics import METRICS
+from onnxd.catalog.metrics import METRICS, Metric
+from onnxd.catalog.recipes import LEVELS
 from onnxd.messages import NOISE, Manifest
 from onnxd.outbox import charts, pages, phrases
 from onnxd.outbox.phrases import Row
 
 FILE = "report.html"
-_LEVELS = {own: f"level-{own}" for own in ("disabled", "basic", "extended")} | {"all": "baseline"}
-_ORDER = ("published", "passed", "rejected", "failed", "skipped")
+# The candidate that stands for each optimization level, lowest first.
+_LEVEL_VARIANTS = {level: LEVELS[level].name for level in reversed(LEVELS)} | {"all": "baseline"}
+_STATUS_ORDER = ("published", "passed", "rejected", "failed", "skipped")
+_CHARTED_OPERATORS = 5
 
 
 def write_report(folder: Path, typed: Manifest) -> None:
@@ -24,30 +27,38 @@ def write_report(folder: Path, typed: Manifest) -> None:
         FILE,
         manifest=manifest,
         providers=[_provider(name, manifest) for name in typed.preference[:-1]],
-        unpublished=[r for r in manifest["results"] if r["provider"] not in typed.artifacts],
+        unpublished=[row for row in manifest["results"] if row["provider"] not in typed.artifacts],
         snippet=phrases.snippet(place, typed),
     )
     (folder / FILE).write_text(page, encoding="utf-8")
 
 
 def _provider(name: str, manifest: dict[str, Any]) -> dict[str, Any]:
+    """What the template shows of one provider."""
     rows = [row for row in manifest["results"] if row["provider"] == name]
     candidates = sorted(
         phrases.comparable([row for row in rows if row["is_opt"]]),
-        key=lambda row: (_ORDER.index(row["status"]), -(row["speedup"] or 0)),
+        key=lambda row: (_STATUS_ORDER.index(row["status"]), -(row["speedup"] or 0)),
     )
     winner, by_name = candidates[0], {row["variant"]: row for row in candidates}
-    levels = {level: by_name.get(variant) for level, variant in _LEVELS.items()}
+    level_bars, untimed_levels = [], {}
+    for level, variant in _LEVEL_VARIANTS.items():
+        row = by_name.get(variant)
+        if row and row["speedup"]:
+            level_bars.append((level, row["speedup"], "passed"))
+        else:
+            untimed_levels[level] = row
     measure, scatter = _scatter(candidates)
     return {
         "name": name,
         "winner": winner,
-        "candidates": candidates,
+        "tried": [row for row in candidates if row["status"] != "skipped"],
+        "skipped": [row for row in candidates if row["status"] == "skipped"],
         "shapes": [row for row in rows if row["status"] == "published"],
         "measure": measure,
         "scatter": scatter,
-        "levels": _levels(levels),
-        "untimed_levels": {k: row for k, row in levels.items() if not (row and row["speedup"])},
+        "levels": _bars("Speed by level", level_bars, phrases.times),
+        "untimed_levels": untimed_levels,
         "search": by_name.get("search"),
         "operators": _operators(winner),
         "placement": _placement(winner),
@@ -55,71 +66,100 @@ def _provider(name: str, manifest: dict[str, Any]) -> dict[str, Any]:
     }
 
 
+class _ErrorAxis:
+    """The scatter's vertical axis without samples: the error on the probes, smallest on top."""
+
+    name = "error"
+    min_span: float = 3
+
+    def height(self, value: float) -> float:
+        return -math.log10(max(value, 1e-8))
+
+    def label(self, height: float) -> str:
+        return f"{10**-height:.0e}"
+
+    def value_and_style(self, row: Row) -> tuple[float | None, str]:
+        return row["error"], row["status"]
+
+
+class _MetricAxis:
+    """The scatter's vertical axis with samples: the leading metric, best on top."""
+
+    def __init__(self, metric: Metric) -> None:
+        self._metric, self.name, self.min_span = metric, metric.words, 8 * metric.resolution
+        self._sign, self._best = (1, 1.0) if metric.higher_is_better else (-1, 0.0)
+
+    def height(self, value: float) -> float:
+        return self._sign * value
+
+    def label(self, height: float) -> str:
+        if height >= self._best + 1e-5:  # No value can lie there.
+            return ""
+        return phrases.figure(self._metric, self._sign * height)
+
+    def value_and_style(self, row: Row) -> tuple[float | None, str]:
+        """No value for a candidate that was too slow to be judged."""
+        values = {found["metric"]: found["value"] for found in row["metrics"]}
+        value = values.get(self._metric.name)
+        if value is None and row["status"] == "passed":
+            return self._best, "exact"
+        return value, row["status"]
+
+
 def _scatter(candidates: Sequence[Row]) -> tuple[str, Markup | None]:
-    """Upward is the leading metric, or without samples the error on the probes."""
-    timed = {n: r for n, r in enumerate(candidates, 1) if r["speedup"] and r["error"] is not None}
-    lead = phrases.leading(found for row in timed.values() for found in row["metrics"])
-    metric = METRICS[lead["metric"]] if lead else None
-    sign = -1 if metric and not metric.higher_is_better else 1
-
-    def height(value: float) -> float:
-        return sign * value if metric else -math.log10(max(value, 1e-8))
-
-    def label(y: float) -> str:
-        if not metric:
-            return f"{10**-y:.0e}"
-        return phrases.figure(metric, sign * y) * (y < metric.higher_is_better + 1e-5)
-
+    """The name of the vertical axis, and the chart. Dots have the numbers of the table's rows."""
+    timed = {
+        number: row
+        for number, row in enumerate(candidates, 1)
+        if row["speedup"] and row["error"] is not None
+    }
+    leading = phrases.leading(found for row in timed.values() for found in row["metrics"])
+    axis: _MetricAxis | _ErrorAxis
+    if leading:
+        axis, bounds = _MetricAxis(METRICS[leading["metric"]]), [leading["bound"]]
+    else:
+        axis, bounds = _ErrorAxis(), [row["recipe"]["tolerance"] for row in timed.values()]
     dots = []
     for number, row in timed.items():
-        values = {found["metric"]: found["value"] for found in row["metrics"]}
-        value, kind = values.get(metric.name) if metric else row["error"], row["status"]
-        if metric and value is None and kind == "passed":
-            value, kind = float(metric.higher_is_better), "exact"
-        if value is not None:  # Else it was too slow to be judged, and has no place on this axis.
-            spread = row["speedup_low"], row["speedup_high"]
-            dots.append(charts.Dot(row["speedup"], height(value), kind, number, spread))
-    bounds = [lead["bound"]] if lead else [row["recipe"]["tolerance"] for row in timed.values()]
-    gates = sorted({height(bound) for bound in bounds if bound is not None})
-    name, min_span = (metric.words, 8 * metric.resolution) if metric else ("error", 3)
-    title = f"Each candidate's speed against its {name}"
-    return name, charts.scatter(title, dots, gates, NOISE, min_span, label) if dots else None
+        value, style = axis.value_and_style(row)
+        if value is not None:
+            interval = row["speedup_low"], row["speedup_high"]
+            dots.append(charts.Dot(row["speedup"], axis.height(value), style, number, interval))
+    if not dots:
+        return axis.name, None
+    gates = sorted({axis.height(bound) for bound in bounds if bound is not None})
+    title = f"Each candidate's speed against its {axis.name}"
+    return axis.name, charts.scatter(title, dots, gates, NOISE, axis.min_span, axis.label)
 
 
 def _bars(
-    description: str, rows: list[tuple[str, float, str]], unit: charts.Format
+    description: str, bars: list[tuple[str, float, str]], unit: charts.Format
 ) -> Markup | None:
-    return charts.bars(description, rows, unit) if rows else None
-
-
-def _levels(levels: dict[str, Row | None]) -> Markup | None:
-    rows = [
-        (name, row["speedup"], "passed") for name, row in levels.items() if row and row["speedup"]
-    ]
-    return _bars("Speed by level", rows, phrases.times)
+    return charts.bars(description, bars, unit) if bars else None
 
 
 def _operators(winner: Row) -> Markup | None:
-    rows = [
-        (entry["operator"], entry["ms"], kind)
-        for kind, key in (("before", "baseline_operators"), ("after", "operators"))
-        for entry in (winner[key] or ())[:5]
-    ]
-    return _bars("Time by operator", rows, phrases.duration)
+    bars = []
+    for style, column in (("before", "baseline_operators"), ("after", "operators")):
+        for entry in (winner[column] or ())[:_CHARTED_OPERATORS]:
+            bars.append((entry["operator"], entry["ms"], style))
+    return _bars("Time by operator", bars, phrases.duration)
 
 
 def _placement(winner: Row) -> Markup | None:
     nodes = winner["placement"].items()
-    rows = [(name.removesuffix("ExecutionProvider"), count, "after") for name, count in nodes]
-    return _bars("Nodes by provider", rows, "{:.0f} nodes".format)
+    bars = [(name.removesuffix("ExecutionProvider"), count, "after") for name, count in nodes]
+    return _bars("Nodes by provider", bars, "{:.0f} nodes".format)
 
 
 def _loading(winner: Row) -> Markup | None:
-    starts = {"baseline": "baseline_", "model.onnx": "", "model.ort": "ort_"}
-    rows = [
-        (label, winner[key + column], "before" if name == "baseline" else "after")
-        for name, key in starts.items()
-        for label, column in ((f"{name}: load", "load_ms"), ("first run", "first_run_ms"))
-        if winner[key + column] is not None
-    ]
-    return _bars("Load and first run", rows, phrases.duration)
+    bars = []
+    for name, prefix, style in (
+        ("baseline", "baseline_", "before"),
+        ("model.onnx", "", "after"),
+        ("model.ort", "ort_", "after"),
+    ):
+        for label, column in ((f"{name}: load", "load_ms"), ("first run", "first_run_ms")):
+            if winner[prefix + column] is not None:
+                bars.append((label, winner[prefix + column], style))
+    return _bars("Load and first run", bars, phrases.duration)

@@ -21,7 +21,7 @@ def save_optimized(
 ) -> tuple[Session, Counter[str]]:
     """Return the settings that run `saved`, and its operators.
 
-    With `unchanged`, the runtime optimizes it only to tell its operators, and `saved` is a copy.
+    With `unchanged`, `saved` is a plain copy, and the model is optimized only to count operators.
     """
     _clear(saved)
     session, nodes = model.session, list[onnx.NodeProto]()
@@ -46,9 +46,9 @@ def save_optimized(
     if unchanged:
         _copy(model.bundle, saved)
         return session, operators
-    built_in = _requirements(nodes) if session.provider == runtime.CPU else {}
-    features = session.requires.get("cpu_features", {}) | built_in.get("cpu_features", {})
-    requires = session.requires | built_in | ({"cpu_features": features} if features else {})
+    requires = session.requires
+    if session.provider == runtime.CPU:
+        requires = _with_processor_needs(requires, nodes)
     return replace(session, optimization="disabled", requires=requires), operators
 
 
@@ -74,18 +74,19 @@ def save_ort(model: Runnable) -> None:
         sessions.open_model(target.with_suffix(".onnx"), session, options)
 
 
-def _requirements(nodes: list[onnx.NodeProto]) -> dict[str, Any]:
-    """What of this processor the optimizer has built into the graph."""
-    features = []
-    if any(node.domain == "com.microsoft.nchwc" for node in nodes):
-        features.append("avx512f")  # Weights are laid out in blocks of 16 with it, and 8 without.
-    elif not any(node.domain == "com.ms.internal.nhwc" or "Nhwc" in node.op_type for node in nodes):
-        return {}
-    here = runtime.cpu_features()
-    return {"machine": platform.machine(), "cpu_features": {f: f in here for f in features}}
+def _with_processor_needs(requires: dict[str, Any], nodes: list[onnx.NodeProto]) -> dict[str, Any]:
+    """Add the traits of this processor that the optimizer has built into the graph."""
+    is_blocked = any(node.domain == "com.microsoft.nchwc" for node in nodes)
+    is_nhwc = any(node.domain == "com.ms.internal.nhwc" or "Nhwc" in node.op_type for node in nodes)
+    if not is_blocked and not is_nhwc:
+        return requires
+    features = dict(requires.get("cpu_features", {}))
+    if is_blocked:  # Weights are laid out in blocks of 16 with AVX-512, and of 8 without.
+        features["avx512f"] = "avx512f" in runtime.cpu_features()
+    return requires | {"machine": platform.machine(), "cpu_features": features}
 
 
 def stamps(cache: Path) -> dict[str, int]:
-    """What changes when a provider compiles again in spite of its cache."""
+    """Each file's modification time, which changes if the provider compiles again."""
     files = (path for path in cache.rglob("*") if path.is_file())
     return {str(path.relative_to(cache)): path.stat().st_mtime_ns for path in files}

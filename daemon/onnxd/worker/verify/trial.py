@@ -24,7 +24,7 @@ def trial(request: Trial) -> Tried:
     operators: Counter[str] | None = None
     with explained("compile", "The runtime cannot run this candidate", _HINT):
         gpu = sessions.gpu_of(session) if provider_of(session).on_gpu else None
-        free = gpu.free_bytes() if gpu else 0
+        free_before = gpu.free_bytes() if gpu else 0
         if bundle != request.model.bundle:
             session, operators = save_optimized(request.model, bundle, request.unchanged)
         loaded = Loaded(Runnable(bundle, session), task, options=sessions.recording_placement())
@@ -43,7 +43,7 @@ def trial(request: Trial) -> Tried:
     if replays and None in model.device.transfers().graphs.values():
         return replace(tried, refusal="its CUDA graph could not be captured")
     # The runtime's arena never shrinks, so what is taken now is the peak.
-    tried = replace(tried, gpu_bytes=max(free - gpu.free_bytes(), 0) if gpu else None)
+    tried = replace(tried, gpu_bytes=max(free_before - gpu.free_bytes(), 0) if gpu else None)
     if model.cache:
         tried = replace(tried, compiles_again=stamps(model.cache) != stamps(bundle.cache))
     timed = benchmark(request.benchmark, [loaded.run], reference)
