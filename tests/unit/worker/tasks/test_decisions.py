@@ -24,7 +24,7 @@ def judged(task, source, candidate, labels=None, groups=None, **known):
     first = next(iter(source.values()))
     feeds = {"x": np.zeros(first.shape[:2])}
     graph = GraphFacts(parse(f"(float[n] x) => ({', '.join(ports)}) {{}}"))
-    clues = Clues(graph=graph, wanted=task, config={}, **known)
+    clues = Clues(graph=graph, wanted=task, config={}, examples=[source], **known)
     rules = learn_rules(tasks.recognize(clues).name, clues, [Probe(feeds, source, real=True)], None)
     batch = Batch(feeds, labels, len(first), groups)
     return Score(rules, Accuracy().gate().bounds).over([(batch, source, candidate)])
