@@ -60,7 +60,7 @@ def compare(site, task, arguments):
     dropped, held_out = divide(task, arguments)
     *samples, timed_feeds = read(held_out)
     calls = contenders(site, task, read(dropped[:64])[:-1], arguments.peers)
-    plain, expected = partial(baseline.session.run, None), answers(baseline.run, samples)
+    plain, expected = baseline.engine.bare_call(), answers(baseline.run, samples)
     timings = []
     for rows in (1, 16):
         batch = {key: value.repeat(rows, 0) for key, value in timed_feeds.items()}

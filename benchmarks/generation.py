@@ -10,6 +10,7 @@ import shutil
 import subprocess
 import tempfile
 import time
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -19,7 +20,7 @@ import transformers
 
 import onnxd
 from harness import PEERS, Site, fetch, peer_python, processor
-from onnxd.runtime import decoding
+from onnxd.runtime import Version, decoding
 from onnxd.runtime.transcribe import read_audio
 from onnxd.worker.tasks.generate import Steps
 
@@ -117,8 +118,8 @@ def quality(source, model, prompts):
             "prompt": np.array([ids]),
             "answer": made.sequences[:, -len(made.logits) :].numpy(),
         }
-        if model.serving["start"]:
-            feeds["start"] = np.array([model.serving["start"]])
+        if model.settings.start:
+            feeds["start"] = np.array([model.settings.start])
         expected = torch.cat(made.logits).log_softmax(1)
         actual = torch.from_numpy(Steps(model)(feeds)["logits"]).log_softmax(1)
         same += (expected.argmax(1) == actual.argmax(1)).tolist()
@@ -135,15 +136,17 @@ def language(site, name, arguments):
     ]
     lines, folder = "\n".join(map(json.dumps, texts[30:])), site.inbox / name.split("/")[1]
     model = publish(site, folder.name, name, lambda at: (at / "samples.jsonl").write_text(lines))
+    # By onnxd's own copy of the version's code, in which `with_drafts` can turn the drafts off.
+    model = Version(model.root).load(model.provider)
     head = transformers.AutoConfig.from_pretrained(folder).architectures[0]
     source = getattr(transformers, head).from_pretrained(folder, dtype=torch.float32)
 
     def as_ids(text):
-        is_chat = "chat_template" in model.serving
+        is_chat = model.settings.chat_template is not None
         return model.token_ids([{"role": "user", "content": text}] if is_chat else text)
 
     quality(source, model, [as_ids(text) for text in texts[:30]])
-    model.serving["rules"]["eos_token_id"] = []
+    model.settings = replace(model.settings, rules=replace(model.settings.rules, eos_token_id=()))
     prompts = [model.token_ids(row["passage"] + rows[0]["passage"])[:PROMPT_TOKENS] for row in rows]
 
     def through_onnxd(ids, drafts):

@@ -6,7 +6,6 @@ over the baseline, with host arrays in and out, and all contenders alternate in 
 
 import argparse
 import sys
-from functools import partial
 
 import numpy as np
 import torch
@@ -15,7 +14,7 @@ import transformers as hf
 import onnxd
 from harness import scratch_site
 from onnxd.messages import Session
-from onnxd.runtime import CUDA
+from onnxd.runtime.cuda import CUDA
 from onnxd.worker import sessions
 from onnxd.worker.benchmark import timing
 
@@ -88,7 +87,7 @@ def compare(version, module, size, targets, compiled):
             "onnxd, pinned inputs": lambda _, given=pinned: published.run(given),
             "onnxd, device arrays": lambda _, given=resident: published.run(given, True),
         } | peers
-        plain = partial(baseline.session.run, None)
+        plain = baseline.engine.bare_call()
         timings = timing.measure(plain, list(calls.values()), feeds, 3, min_runs=4)
         print(f"  batch {batch}: baseline {timings[0].baseline_p50_ms:.2f} ms")
         for name, found in zip(calls, timings, strict=True):

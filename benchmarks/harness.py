@@ -14,7 +14,7 @@ import numpy as np
 import onnx
 import psutil
 
-from onnxd.runtime import Device, cpu_features
+from onnxd.runtime.hardware import cpu_features, cpu_name
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
@@ -34,7 +34,7 @@ def processor():
     flags = sorted(
         cpu_features() & {"avx2", "avx512f", "avx512_vnni", "avx_vnni", "amx_int8", "asimddp"}
     )
-    return f"{Device({'requires': {}}).name()}, {psutil.cpu_count()} cores, {' '.join(flags)}"
+    return f"{cpu_name()}, {psutil.cpu_count()} cores, {' '.join(flags)}"
 
 
 class Site:

@@ -2,7 +2,6 @@
 
 import sys
 import tempfile
-from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -21,7 +20,7 @@ with tempfile.TemporaryDirectory() as folder:
     for _ in range(20):
         first = sessions.open_model(Path(folder, "example.onnx"), Session())
         second = sessions.open_model(Path(folder, "example.onnx"), Session())
-        baseline = partial(first.session.run, None)
+        baseline = first.engine.bare_call()
         timings += timing.measure(baseline, [second.run], feeds, effort.prove, min_runs=2)
 print(" ".join(f"{found.speedup:.2f}" for found in timings))
 no_gains = sum(not is_gain(found.speedup_low) for found in timings)

@@ -5,7 +5,6 @@ The two runtimes cannot share a process, so the winner answers over a pipe, in t
 
 import argparse
 import subprocess
-from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -41,7 +40,7 @@ def compare(site, task, arguments):
             server.stdin.write(b".")
             assert server.stdout.readline()
 
-        plain = partial(baseline.session.run, None)
+        plain = baseline.engine.bare_call()
         (found,) = timing.measure(plain, [ask], feeds, 15, min_runs=2)
     print(
         f"  {found.p50_ms:.1f} ms, {found.speedup:.2f}× ({found.speedup_low:.2f}–"

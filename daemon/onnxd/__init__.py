@@ -1,12 +1,9 @@
 """Drop a model into a folder; get back the fastest artifact that gives the same answers."""
 
-from __future__ import annotations
-
 import os
-from typing import TYPE_CHECKING
-
-if TYPE_CHECKING:
-    from onnxd.runtime.session import Model
+import uuid
+from pathlib import Path
+from typing import Any
 
 __version__ = "0.3.0.dev0"
 
@@ -14,8 +11,11 @@ __version__ = "0.3.0.dev0"
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 
-def load(folder: str | os.PathLike[str], provider: str | None = None) -> Model:
-    """Load a published version, as `load(provider)` in its run.py does."""
-    from onnxd import runtime
-
-    return runtime.load(provider, folder=folder)
+def load(folder: str | os.PathLike[str], provider: str | None = None) -> Any:
+    """Load a published version by its own code, as `load(provider)` in its run.py does."""
+    # Resolved once, so that a `latest` link that moves meanwhile cannot mix two versions.
+    script = Path(folder).resolve() / "run.py"
+    # Not runpy, which swaps sys.argv and a module while it works, unsafely among threads.
+    names: dict[str, Any] = {"__name__": f"onnxd_run_{uuid.uuid4().hex}", "__file__": str(script)}
+    exec(compile(script.read_bytes(), script, "exec"), names)
+    return names["load"](provider)

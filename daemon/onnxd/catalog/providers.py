@@ -34,8 +34,6 @@ class Provider:
     # Functions under worker/providers/. One describes the hardware, or raises if there is none.
     probe: str = "probe:describe_cpu"
     build: str = "engines:build_once"
-    # The modules under runtime/ that its artifacts need in run.py.
-    runtime: tuple[str, ...] = ()
     options: dict[str, str] = field(default_factory=dict)
     cache_option: str = ""
     threads_option: str = ""
@@ -79,7 +77,6 @@ PROVIDERS = {
         compiles=False,
         on_gpu=True,
         probe="probe:describe_gpu",
-        runtime=("cuda_driver", "cuda"),
         switches=("0", "1"),
         hint="CUDA needs onnxruntime-gpu, a driver for CUDA 13, and CUDA 13 with cuDNN 9 "
         "(PyTorch's Linux wheels bring both). Check `nvidia-smi` and [providers.cuda] options.",
@@ -104,7 +101,6 @@ PROVIDERS = {
         on_gpu=True,
         probe="tensorrt:describe",
         build="tensorrt:build_engine",
-        runtime=("cuda_driver", "cuda", "tensorrt"),
         cache_option="trt_engine_cache_path",
         half=(("trt_fp16_enable", "True"), ("trt_fp16_enable", "1")),
         hint='TensorRT needs working CUDA and TensorRT 10: install onnxd\'s "tensorrt" extra, or '

@@ -13,8 +13,7 @@ class Task:
     metrics: tuple[str, ...]
     # Those that it may have, with the one that is driven first.
     graphs: tuple[str, ...] = (MAIN,)
-    # The modules under runtime/ that give its run.py more methods, and the one that is proven.
-    runtime: tuple[str, ...] = ()
+    # The method that is proven. The module of the task's name under runtime/ has it.
     method: str = ""
     # Toward min_samples, a sample that holds many answers counts as this many.
     sample_weight: int = 1
@@ -23,12 +22,12 @@ class Task:
         return math.ceil(min_samples / self.sample_weight)
 
 
-def _served(name: str, metrics: str, method: str = "predict", *needs: str) -> Task:
-    return Task(name, tuple(metrics.split()), runtime=("methods", *needs, name), method=method)
+def _served(name: str, metrics: str, method: str = "predict") -> Task:
+    return Task(name, tuple(metrics.split()), method=method)
 
 
 def _decoded(name: str, *metrics: str) -> Task:
-    return Task(name, metrics, (DECODER, ENCODER, MAIN), ("cache", "decoding", name), name, 10)
+    return Task(name, metrics, (DECODER, ENCODER, MAIN), method=name, sample_weight=10)
 
 
 # A model has the first task that recognizes it, and the last recognizes any. The last one's metrics
@@ -38,7 +37,7 @@ _ROWS = (
     _decoded("transcribe", "word_error", "kl"),
     _served("rank", "top_agreement rank_correlation mrr", "rank"),
     _served("tag", "tag_f1 class_recall f1"),
-    _served("tokens", "span_f1", "predict", "text"),
+    _served("tokens", "span_f1"),
     _served("detect", "detection_f1"),
     _served("segment", "mask_iou"),
     _served("regress", "spread_error mae mae_rise"),

@@ -14,7 +14,7 @@ from onnxd.executors.stages import Stages
 from onnxd.jobs import templates
 from onnxd.jobs.version_files import write_support_files
 from onnxd.messages import PORTABLE, SNAPSHOT, VERSION, WORK, Change, Result, StageError, wire
-from onnxd.outbox.run_py import READERS
+from onnxd.outbox.run_py import INPUT_KINDS
 from onnxd.search import plans
 from onnxd.search.candidate import Plan
 from onnxd.search.search import Search
@@ -127,7 +127,7 @@ def _export(stages: Stages, options: Options) -> m.Exported:
     row, reader = TASKS.get(exported.task.name), exported.task.serving.get("input")
     if (
         not row
-        or reader not in (None, *READERS)
+        or reader not in (None, *INPUT_KINDS)
         or not {m.MAIN} <= {*exported.graphs} <= {*row.graphs}
     ):
         raise StageError("export", "The export names a task that onnxd lacks.", "Drop it again.")

@@ -27,8 +27,9 @@ from onnxd.messages import (
 )
 from onnxd.outbox import genai, report
 from onnxd.outbox.manifest import write_manifest
+from onnxd.outbox.proven import require_proven
 from onnxd.outbox.requirements import write_requirements
-from onnxd.outbox.run_py import write_run_py
+from onnxd.outbox.run_py import write_code
 from onnxd.search.winner import has_shared_form
 from onnxd.store.disk import total_bytes
 
@@ -101,7 +102,7 @@ def finalize(stages: Stages, exported: Exported, manifest: Manifest) -> Path:
         _place_shared(folder, made)
     # A sparse file costs a worker nothing, and would cost the daemon hours.
     check_size(stages, "The version holds", total_bytes(folder))
-    write_run_py(folder, exported.task, [entry.session for entry in manifest.artifacts.values()])
+    write_code(folder)
     write_requirements(folder, manifest)
     genai.write_config(folder, manifest)
     report.write_report(folder, manifest)
@@ -110,5 +111,6 @@ def finalize(stages: Stages, exported: Exported, manifest: Manifest) -> Path:
         for path in sorted(folder.rglob("*"))
         if path.is_file()
     }
+    require_proven(manifest.artifacts, files)
     write_manifest(folder, replace(manifest, files=files))
     return folder

@@ -29,6 +29,8 @@ class Artifact:
     graphs: tuple[str, ...] = (MAIN,)
     # As its session infers them, which may be more than the graph declares; -1 is dynamic.
     output_sizes: dict[str, tuple[int, ...]] = field(default_factory=dict)
+    # The SHA-256 of each file that its final proof loaded.
+    proven: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

@@ -209,20 +209,23 @@ def snippet(folder: str, manifest: Manifest) -> str:
     def quoted(text: str) -> str:
         return json.dumps(text, ensure_ascii=not text.isprintable())
 
-    lines = [
-        "import sys",
-        f"sys.path.insert(0, {quoted(folder)})",
-        "import run",
-        f"model = run.load({quoted(manifest.preference[0])})",
-    ]
-    serving = manifest.task.serving if manifest.task else {}
-    if items := _EXAMPLES.get(serving.get("input", "")):
-        is_pair = manifest.task and manifest.task.name == "tokens" and len(serving["outputs"]) == 2
-        items = '[("Who?", "A passage.")]' if is_pair else items
-        items = f'"A query", {items}' if serving["method"] == "rank" else items
-        return "\n".join([*lines, f"print(model.{printable(serving['method'])}({items}))"])
-    ports = (f"    {quoted(p.name)}: ...,  # {printable(kind(asdict(p)))}" for p in manifest.inputs)
-    return "\n".join([*lines, "outputs = model.run({", *ports, "})"])
+    # Not `import run`, which would give a second model the first one's module.
+    script, provider = quoted(f"{folder}/run.py"), quoted(manifest.preference[0])
+    lines = ["import runpy", f'model = runpy.run_path({script})["load"]({provider})']
+    task = manifest.task
+    if task and task.serving.get("input") in _EXAMPLES:
+        arguments = _EXAMPLES[task.serving["input"]]
+        if task.name == "tokens" and len(task.serving["outputs"]) == 2:
+            arguments = '[("Who?", "A passage.")]'
+        elif task.name == "rank":
+            arguments = f'"A query", {arguments}'
+        lines.append(f"print(model.{printable(task.serving['method'])}({arguments}))")
+    else:
+        lines.append("outputs = model.run({")
+        for port in manifest.inputs:
+            lines.append(f"    {quoted(port.name)}: ...,  # {printable(kind(asdict(port)))}")
+        lines.append("})")
+    return "\n".join(lines)
 
 
 def kind(port: Row) -> str:

@@ -1,16 +1,16 @@
-"""The modules that are joined into a version's run.py, as its task and providers need them.
+"""The code that runs a version. Each version holds an unchanged copy of this package.
 
-They share one namespace there, so each imports names, not modules, and no name is defined twice.
+A copy is imported under a name of its own, so these modules import each other relatively, and
+nothing else of onnxd. Engines and tasks are imported only where a version needs them.
 """
 
-import importlib
-import pkgutil
+from .engine import CPU, Engine, OpenOptions, Port, UnavailableError
+from .engines import hardware_name
+from .hardware import cpu_features, default_threads
+from .loading import Version
+from .session import Model
 
-from onnxd.runtime.cuda import *
-from onnxd.runtime.cuda_driver import *
-from onnxd.runtime.loading import *
-from onnxd.runtime.session import *
-from onnxd.runtime.tensorrt import *
-
-for _module in pkgutil.iter_modules(__path__):  # A task's module registers its own class.
-    importlib.import_module(f"{__name__}.{_module.name}")
+__all__ = [
+    *("CPU", "Engine", "Model", "OpenOptions", "Port", "UnavailableError", "Version"),
+    *("cpu_features", "default_threads", "hardware_name"),
+]

@@ -6,7 +6,7 @@ import json
 from importlib.metadata import version
 from typing import Any, NoReturn
 
-# A template can escape the sandbox of an older one.
+# A template can escape the sandbox of an older jinja2.
 _OLDEST_JINJA = (3, 1, 6)
 
 

@@ -11,10 +11,14 @@ from typing import Any
 
 import numpy as np
 
-from onnxd.runtime.session import UnavailableError
+from .engine import UnavailableError
 
 MAX_PINNED_BYTES = 1 << 30
-# By GPU. A graph's capture is spoilt by almost any other call on that GPU.
+_MIN_BLOCK_BYTES = 256
+_SUCCESS = 0
+# A stream with this flag does not wait for the default stream.
+_STREAM_NON_BLOCKING = 1
+# A lock for each GPU, since almost any other call on a GPU spoils a CUDA graph's capture.
 _LOCKS: dict[int, Any] = {}
 
 
@@ -29,13 +33,15 @@ class Gpu:
         except OSError:
             raise UnavailableError("no NVIDIA driver is installed (no libcuda.so.1)") from None
         self.index, self._device, self._context = index, ctypes.c_int(), ctypes.c_void_p()
-        find = self._driver.cuDeviceGet
-        if status := self._driver.cuInit(0) or find(ctypes.byref(self._device), index):
+        status = self._driver.cuInit(0)
+        if status == _SUCCESS:
+            status = self._driver.cuDeviceGet(ctypes.byref(self._device), index)
+        if status != _SUCCESS:
             raise UnavailableError(f"the NVIDIA driver finds no GPU {index} (CUDA error {status})")
         self._call("cuDevicePrimaryCtxRetain", ctypes.byref(self._context), self._device)
         self.enter()
         self.stream = ctypes.c_void_p()
-        self._call("cuStreamCreate", ctypes.byref(self.stream), 1)  # Apart from the default one.
+        self._call("cuStreamCreate", ctypes.byref(self.stream), _STREAM_NON_BLOCKING)
         self._driver.cuMemcpyAsync.argtypes = [ctypes.c_void_p] * 4
 
     def _call(self, function: str, *arguments: Any) -> None:
@@ -59,7 +65,8 @@ class Gpu:
         return name.value.decode()
 
     def driver_version(self) -> int:
-        self._call("cuDriverGetVersion", ctypes.byref(version := ctypes.c_int()))
+        version = ctypes.c_int()
+        self._call("cuDriverGetVersion", ctypes.byref(version))
         return version.value
 
     def free_bytes(self) -> int:
@@ -78,7 +85,7 @@ class Gpu:
 
     def is_pinned(self, address: int) -> bool:
         flags = ctypes.byref(ctypes.c_uint())
-        return not self._driver.cuMemHostGetFlags(flags, ctypes.c_void_p(address))
+        return bool(self._driver.cuMemHostGetFlags(flags, ctypes.c_void_p(address)) == _SUCCESS)
 
     def copy(self, target: int, source: int, size: int) -> None:
         if size:
@@ -107,7 +114,8 @@ class MemoryPool:
                 gpu.free(addresses.pop(), pinned)
 
     def take(self, needed: int) -> tuple[int, int]:
-        size = max(1 << (needed - 1).bit_length(), 256)
+        """The address and the size of a block of at least `needed` bytes."""
+        size = max(1 << (needed - 1).bit_length(), _MIN_BLOCK_BYTES)
         try:
             return self.idle[size].pop(), size
         except IndexError:

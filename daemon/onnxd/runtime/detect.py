@@ -5,10 +5,15 @@ from typing import Any
 
 import numpy as np
 
-from onnxd.runtime.methods import TaskModel, sigmoid, softmax
-from onnxd.runtime.session import MODELS
+from .images import Placement
+from .methods import LabelledModel, sigmoid, softmax
+from .settings import DetectSettings
 
-_NMS_OVERLAP, _MAX_BOXES = 0.7, 300
+# Of two boxes of one class with a greater intersection over union, the weaker is dropped.
+_MAX_OVERLAP = 0.7
+_MAX_BOXES = 300
+# The columns of a detection that follow its four coordinates.
+_SCORE, _CLASS = 4, 5
 
 
 def overlaps(box: Any, others: Any) -> Any:
@@ -20,54 +25,61 @@ def overlaps(box: Any, others: Any) -> Any:
 
 
 def _corners(boxes: Any) -> Any:
+    """From each box's centre and size."""
     return np.c_[boxes[:, :2] - boxes[:, 2:4] / 2, boxes[:, :2] + boxes[:, 2:4] / 2]
 
 
-def detections(outputs: Mapping[str, Any], how: Mapping[str, Any], threshold: float) -> Any:
-    """One image's, best first. A row is two corners, a score and a class."""
-    first, *more = (np.asarray(outputs[name], np.float64) for name in how["outputs"])
-    if how["layout"] == "detr":
-        scores = softmax(first)[:, :-1]
-        rows = np.c_[_corners(more[0]), scores.max(1), scores.argmax(1)]
-    elif how["layout"] == "detr-sigmoid":
-        queries, classes = np.nonzero((scores := sigmoid(first)) > threshold)
-        rows = np.c_[_corners(more[0])[queries], scores[queries, classes], classes]
-    elif how["layout"] == "yolo":
-        rows = np.c_[_corners(first.T), first[4:].max(0), first[4:].argmax(0)]
-    else:  # Corners, a score and perhaps a class: in one output, or in one each.
-        rows = np.column_stack([first, *more, np.zeros(len(first))])[:, :6]
-    rows = rows[rows[:, 4] > threshold]
-    rows = rows[np.argsort(-rows[:, 4], kind="stable")]
-    if how["layout"] != "yolo":
-        return rows
+def _non_maximum_suppression(rows: Any) -> Any:
     kept: list[Any] = []
     while len(rows) and len(kept) < _MAX_BOXES:
         best, rows = rows[0], rows[1:]
         kept.append(best)
-        rows = rows[(overlaps(best, rows) <= _NMS_OVERLAP) | (rows[:, 5] != best[5])]
+        rows = rows[(overlaps(best, rows) <= _MAX_OVERLAP) | (rows[:, _CLASS] != best[_CLASS])]
     return np.reshape(kept, (-1, 6))
 
 
-class Detector(TaskModel):
+def detections(outputs: Mapping[str, Any], settings: DetectSettings, threshold: float) -> Any:
+    """One image's, best first. A row is two corners, a score and a class."""
+    first, *others = (np.asarray(outputs[name], np.float64) for name in settings.outputs)
+    if settings.layout == "detr":
+        scores = softmax(first)[:, :-1]  # The last class means no object.
+        rows = np.c_[_corners(others[0]), scores.max(1), scores.argmax(1)]
+    elif settings.layout == "detr-sigmoid":
+        scores = sigmoid(first)
+        queries, classes = np.nonzero(scores > threshold)
+        rows = np.c_[_corners(others[0])[queries], scores[queries, classes], classes]
+    elif settings.layout == "yolo":
+        rows = np.c_[_corners(first.T), first[4:].max(0), first[4:].argmax(0)]
+    else:  # Corners, a score and perhaps a class: in one output, or in one output each.
+        rows = np.column_stack([first, *others, np.zeros(len(first))])[:, :6]
+    rows = rows[rows[:, _SCORE] > threshold]
+    rows = rows[np.argsort(-rows[:, _SCORE], kind="stable")]
+    return _non_maximum_suppression(rows) if settings.layout == "yolo" else rows
+
+
+class Detector(LabelledModel):
+    settings: DetectSettings
+
     def predict(self, items: Any, threshold: float | None = None) -> Any:
         """For each image, {"label", "score", "box"}, best first.
 
         A box is [left, top, right, bottom], in the image's own pixels.
         """
+        min_score = self.settings.threshold if threshold is None else threshold
 
-        def decode(outputs: dict[str, Any], place: Any) -> list[dict[str, Any]]:
-            least = self.serving["threshold"] if threshold is None else threshold
-            rows = detections(outputs, self.serving, least)
+        def decode(outputs: dict[str, Any], placement: Placement | None) -> list[dict[str, Any]]:
+            rows = detections(outputs, self.settings, min_score)
             points = rows[:, :4].reshape(-1, 2, 2)
-            if place:
-                points = points * (place.input_size if "detr" in self.serving["layout"] else 1)
-                points = ((points + place.corner) / place.scale).clip(0, place.size)
+            if placement:
+                if "detr" in self.settings.layout:  # Its boxes run from 0 to 1.
+                    points = points * placement.input_size
+                points = ((points + placement.corner) / placement.scale).clip(0, placement.size)
             return [
-                {"label": self.label(int(row[5])), "score": float(row[4]), "box": box.tolist()}
-                for row, box in zip(rows, points.reshape(-1, 4), strict=True)
+                {"label": self.label(int(row[_CLASS])), "score": float(row[_SCORE]), "box": box}
+                for row, box in zip(rows, points.reshape(-1, 4).tolist(), strict=True)
             ]
 
-        return self.answer_each(items, decode)
+        return self._answer_each(items, decode)
 
 
-MODELS["detect"] = Detector
+MODEL, SETTINGS = Detector, DetectSettings

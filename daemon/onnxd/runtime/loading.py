@@ -1,92 +1,116 @@
-"""Run this model with the settings that it was verified and timed with.
+"""Read a version's manifest, and load its artifacts."""
 
-    import run
-    model = run.load()                     # or load("cpu"), load("portable")
-    outputs = model.run({"input": array})  # a dict of outputs by name
-
-`run` needs only numpy and onnxruntime. requirements.txt lists what the task's method needs too.
-`python run.py INPUT...` calls that method, and `python run.py` describes the version.
-"""
-
-import contextlib
+import functools
+import importlib
+import importlib.util
 import json
-import os
-import sys
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from onnxd.runtime.session import MODELS, Model, UnavailableError, hardware_name
+from .engine import UnavailableError
+from .engines import engine_class, hardware_name
+from .session import Model
+from .settings import TaskSettings
 
 
-def _has_nearer_twin(manifest: Mapping[str, Any], name: str) -> bool:
-    """Whether it was built on other hardware, and another of its provider on this machine's."""
-    sessions = {own: entry["session"] for own, entry in manifest["artifacts"].items()}
-    built_on = {
-        own: hardware["name"]
-        for own, hardware in manifest.get("hardware", {}).items()
-        if own in sessions and sessions[own]["provider"] == sessions[name]["provider"]
-    }
-    if name not in built_on or len(set(built_on.values())) < 2:
-        return False
-    with contextlib.suppress(UnavailableError):
-        return (
-            built_on[name] != (here := hardware_name(sessions[name])) and here in built_on.values()
-        )
-    return False
+@functools.cache
+def task_classes(task: str) -> tuple[type[Model], type[TaskSettings] | None]:
+    """MODEL and SETTINGS of the module that has the task's name, if there is such a module."""
+    if not importlib.util.find_spec(f".{task}", __package__):
+        return Model, None
+    module = importlib.import_module(f".{task}", __package__)
+    return module.MODEL, getattr(module, "SETTINGS", None)
 
 
-def load(
-    provider: str | None = None,
-    *,
-    folder: str | os.PathLike[str] | None = None,
-    format: str = "onnx",
-) -> Model:
-    """Load a provider's artifact, or with no provider the fastest one that works here.
+def _read_task(task: Mapping[str, Any]) -> tuple[type[Model], TaskSettings | None]:
+    model_class, settings_class = task_classes(task["name"]) if task else (Model, None)
+    if settings_class is None:
+        return model_class, None
+    if not task["serving"]:  # The method was withheld, and the manifest's notes say why.
+        return Model, None
+    return model_class, settings_class.from_dict(task["serving"])
 
-    `format="ort"` loads model.ort. A kept variant is named as its folder: "variants/cpu/fused".
-    """
-    # Resolved once, so that a `latest` link that moves cannot mix two versions.
-    root = Path(folder).resolve() if folder else _FOLDER
-    manifest = json.loads((root / "manifest.json").read_bytes())
-    if provider is None:
-        *faster, last = (n for n in manifest["preference"] if not _has_nearer_twin(manifest, n))
+
+class Version:
+    """A version's folder. Creating one imports every module that its artifacts can need."""
+
+    def __init__(self, root: Path) -> None:
+        self.root = root
+        self._manifest_bytes = (root / "manifest.json").read_bytes()
+        self._manifest = json.loads(self._manifest_bytes)
+        self._artifacts = self._manifest["artifacts"]
+        self._model_class, self._settings = _read_task(self._manifest.get("task"))
+        for artifact in self._artifacts.values():
+            engine_class(artifact["session"]["provider"])
+
+    def is_at(self, root: Path) -> bool:
+        """Whether that folder still holds this version. A copy may be replaced in its place."""
+        return root == self.root and (root / "manifest.json").read_bytes() == self._manifest_bytes
+
+    def load(self, artifact: str | None = None, format: str = "onnx") -> Model:
+        if artifact is not None:
+            return self._load_artifact(artifact, format)
+        preference = self._manifest["preference"]
+        *faster, last = (name for name in preference if not self._has_better_match(name))
         for name in faster:
             try:
-                return load(name, folder=root, format=format)
+                return self._load_artifact(name, format)
             except UnavailableError as error:
-                warnings.warn(f'Not using "{name}": {error}', RuntimeWarning, stacklevel=2)
-        return load(last, folder=root, format=format)
-    artifacts = manifest["artifacts"]
-    if provider not in artifacts:
-        raise UnavailableError(f'No "{provider}" artifact here; there is {", ".join(artifacts)}.')
-    files, settings = artifacts[provider]["files"], artifacts[provider]["session"]
-    if format not in files:
-        raise UnavailableError(f'The "{provider}" artifact has no .{format} file.')
-    libraries = [root / library for library in settings["libraries"]]
-    task = manifest.get("task", {})
-    kind = MODELS.get(task.get("name"), Model)
-    model = kind(root / files[format], {**settings, "libraries": libraries}, provider)
-    model.root, model.serving = root, task.get("serving", {})
-    return model
+                warnings.warn(f'Not using "{name}": {error}', RuntimeWarning, stacklevel=3)
+        return self._load_artifact(last, format)
 
+    def _load_artifact(self, name: str, format: str) -> Model:
+        if name not in self._artifacts:
+            available = ", ".join(self._artifacts)
+            raise UnavailableError(f'No "{name}" artifact here; there is {available}.')
+        artifact = self._artifacts[name]
+        if format not in artifact["files"]:
+            raise UnavailableError(f'The "{name}" artifact has no .{format} file.')
+        libraries = [self.root / library for library in artifact["session"]["libraries"]]
+        model = self._model_class(
+            self.root / artifact["files"][format],
+            {**artifact["session"], "libraries": libraries},
+            provider=name,
+            root=self.root,
+            settings=self._settings,
+        )
+        # Opened now, since retention may remove the folder while the model is in use.
+        for graph in artifact.get("graphs", ()):
+            model.graph(Path(graph).stem)
+        return model
 
-_FOLDER = Path(__file__).resolve().parent
+    def _has_better_match(self, name: str) -> bool:
+        """Whether another artifact of the same provider, but not this, was built on such hardware
+        as this machine's."""
+        session = self._artifacts[name]["session"]
+        built_on = {}
+        for other, hardware in self._manifest.get("hardware", {}).items():
+            artifact = self._artifacts.get(other)
+            if artifact and artifact["session"]["provider"] == session["provider"]:
+                built_on[other] = hardware["name"]
+        if name not in built_on or len(set(built_on.values())) < 2:
+            return False
+        try:
+            here = hardware_name(session)
+        except UnavailableError:
+            return False
+        return built_on[name] != here and here in built_on.values()
 
-if __name__ == "__main__" and sys.argv[1:]:
-    _model: Any = load()
-    if not _model.serving:
-        sys.exit("This version has no method for its inputs. Import it, and call load().run().")
-    _answer = _model.command(sys.argv[1:])
-    if not isinstance(_answer, str):
-        _answer = json.dumps(_answer, ensure_ascii=False, default=lambda array: array.tolist())
-    print(_answer)
-elif __name__ == "__main__":
-    _manifest = json.loads((_FOLDER / "manifest.json").read_bytes())
-    print(f"{_manifest['model']}, version {_manifest['version']}")
-    for _side in ("inputs", "outputs"):
-        for _port in _manifest[_side]:
-            print(f"{_side[:-1]:9}{_port['name']}: {_port['type']} {_port['shape']}")
-    for _name, _artifact in _manifest["artifacts"].items():
-        print(f"artifact {_name}: {_artifact['variant']}")
+    def answer(self, words: Sequence[str]) -> str:
+        """What `python run.py INPUT...` prints."""
+        answer = self.load()._answer_command_line(words)
+        if isinstance(answer, str):
+            return answer
+        return json.dumps(answer, ensure_ascii=False, default=lambda array: array.tolist())
+
+    def describe(self) -> str:
+        """What `python run.py` prints."""
+        lines = [f"{self._manifest['model']}, version {self._manifest['version']}"]
+        for side in ("input", "output"):
+            for port in self._manifest[f"{side}s"]:
+                lines.append(f"{side:9}{port['name']}: {port['type']} {port['shape']}")
+        for name, artifact in self._artifacts.items():
+            lines.append(f"artifact {name}: {artifact['variant']}")
+        return "\n".join(lines)

@@ -5,27 +5,36 @@ from typing import Any
 
 import numpy as np
 
-from onnxd.runtime.methods import TaskModel, sigmoid
-from onnxd.runtime.session import MODELS
+from .methods import TaskModel, only_output, sigmoid
+from .settings import RankSettings
 
 
 def relevance(scores: Any) -> Any:
-    """A lone score as it is. Of two, the second's lead over the first."""
-    return scores[..., -1] - scores[..., 0] * (scores.shape[-1] > 1)
+    """A single score is the relevance. Of two scores, it is the second less the first."""
+    if scores.shape[-1] == 1:
+        return scores[..., 0]
+    return scores[..., -1] - scores[..., 0]
 
 
 class Ranker(TaskModel):
+    settings: RankSettings
+
     def rank(self, query: str | None, passages: Any) -> list[dict[str, Any]]:
         """{"index", "score"} for each passage, best first. A model of rows ignores `query`."""
-        is_text = self.serving.get("input") == "text"
-        items = [(query, passage) for passage in passages] if is_text else passages
-        found = self.answer_each(items, lambda own, _: relevance(np.ravel(*own.values())))
-        scores = sigmoid(found) if self.serving["sigmoid"] else found
-        order = np.argsort(-np.array(found), kind="stable")
+
+        def decode(outputs: dict[str, Any], _: Any) -> float:
+            return float(relevance(np.ravel(only_output(outputs))))
+
+        items = passages
+        if self.settings.input == "text":
+            items = [(query, passage) for passage in passages]
+        relevances = np.array(self._answer_each(items, decode))
+        scores = sigmoid(relevances) if self.settings.sigmoid else relevances
+        order = np.argsort(-relevances, kind="stable")
         return [{"index": int(index), "score": float(scores[index])} for index in order]
 
-    def command(self, words: Sequence[str]) -> Any:
+    def _answer_command_line(self, words: Sequence[str]) -> Any:
         return self.rank(words[0], words[1:])
 
 
-MODELS["rank"] = Ranker
+MODEL, SETTINGS = Ranker, RankSettings

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from onnxd.runtime.methods import TaskModel
-from onnxd.runtime.session import MODELS
+from .methods import TaskModel, only_output
+from .settings import ScoreSettings
 
 
 class Regressor(TaskModel):
@@ -11,10 +11,10 @@ class Regressor(TaskModel):
         """For each item, its value, or a list where the model gives several."""
 
         def decode(outputs: dict[str, Any], _: Any) -> Any:
-            (values,) = outputs.values()
+            values = only_output(outputs)
             return values.item() if values.size == 1 else values.tolist()
 
-        return self.answer_each(items, decode)
+        return self._answer_each(items, decode)
 
 
-MODELS["regress"] = Regressor
+MODEL, SETTINGS = Regressor, ScoreSettings

@@ -1,47 +1,84 @@
 """Run a large batch as pieces, each on one core. A piece fits the caches, and no core waits."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
 
-from onnxd.runtime.session import CPU, DEVICES, Device, Model, Settings, open_session, usual_threads
+from .engine import Cache, Engine, NodeRun, Port, SessionSettings
+from .forking import PerProcess
+from .hardware import default_threads
+
+# A batch is cut only if the rows that do not divide among the cores are at most this share of it.
+_MAX_LEFTOVER_SHARE = 0.25
 
 
-def stream_count(settings: Settings) -> int:
+def stream_count(settings: SessionSettings) -> int:
     chosen = settings["threads"] or int(os.environ.get("ORT_INTRA_OP_NUM_THREADS") or 0)
-    return chosen or usual_threads() or os.cpu_count() or 1
+    return chosen or default_threads() or os.cpu_count() or 1
 
 
-class CpuDevice(Device):
-    def __init__(self, settings: Settings) -> None:
-        super().__init__(settings)
-        self._count = stream_count(settings) if settings.get("piece") else 1
-        self._lone: tuple[Any, ThreadPoolExecutor] | None = None
+class Streams(Engine):
+    """Small batches go to the engine that it wraps, and pieces to a single-threaded twin."""
 
-    def _pieces(self, first: Any, inputs: Mapping[str, Any]) -> int:
-        """A multiple of the cores, or 0 if that would leave some of them idle for long."""
-        if not all(isinstance(own, np.ndarray) and own.ndim for own in [first, *inputs.values()]):
+    def __init__(self, engine: Engine) -> None:
+        super().__init__(engine.graph, engine.settings, engine.options)
+        self.whole = engine
+        # It holds a second copy of the weights, so it opens only at the first large batch.
+        self._single_threaded = type(engine)(engine.graph, {**engine.settings, "threads": 1})
+        self._cores = stream_count(engine.settings)
+        self._pool = PerProcess[ThreadPoolExecutor]()
+        self._first_input: str | None = None
+
+    def _count_pieces(self, inputs: Mapping[str, Any]) -> int:
+        """A multiple of the cores, or 0 if the batch should run whole."""
+        if self._first_input is None:
+            self._first_input = self.whole.input_ports()[0].name
+        if self._first_input not in inputs:
             return 0
+        if not all(isinstance(array, np.ndarray) and array.ndim for array in inputs.values()):
+            return 0
+        first = inputs[self._first_input]
         rows = len(first)
-        if any(len(own) != rows for own in inputs.values()) or 0 < rows % self._count * 4 > rows:
+        if any(len(array) != rows for array in inputs.values()):
             return 0
-        return int(min(rows, first.size // self.settings["piece"]) // self._count * self._count)
+        if rows % self._cores > rows * _MAX_LEFTOVER_SHARE:
+            return 0
+        pieces = min(rows, first.size // self.settings["piece"])
+        return int(pieces - pieces % self._cores)
 
-    def run(self, model: Model, inputs: Mapping[str, Any], device_outputs: bool) -> dict[str, Any]:
-        count = self._count > 1 and self._pieces(inputs.get(model.inputs[0]), inputs)
-        if not count or device_outputs:
-            return super().run(model, inputs, device_outputs)
-        if self._lone is None:
-            session = open_session(model.path, {**self.settings, "threads": 1})
-            self._lone = session, ThreadPoolExecutor(self._count, "onnxd-stream")
-        session, pool = self._lone
-        pieces = zip(*(np.array_split(own, count) for own in inputs.values()), strict=True)
-        feeds = (dict(zip(inputs, own, strict=True)) for own in pieces)
-        outputs = zip(*pool.map(lambda own: session.run(None, own), feeds), strict=True)
-        return dict(zip(model.outputs, map(np.concatenate, outputs), strict=True))
+    def run(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
+        count = self._count_pieces(inputs)
+        if not count:
+            return self.whole.run(inputs)
+        parts = {name: np.array_split(array, count) for name, array in inputs.items()}
+        pieces = [{name: parts[name][index] for name in parts} for index in range(count)]
+        pool = self._pool.get(lambda: ThreadPoolExecutor(self._cores, "onnxd-stream"))
+        answers = list(pool.map(self._single_threaded.run, pieces))
+        return {name: np.concatenate([answer[name] for answer in answers]) for name in answers[0]}
 
+    def start(self) -> None:
+        self.whole.start()
 
-DEVICES[CPU] = CpuDevice
+    def input_ports(self) -> list[Port]:
+        return self.whole.input_ports()
+
+    def output_ports(self) -> list[Port]:
+        return self.whole.output_ports()
+
+    def metadata(self) -> dict[str, str]:
+        return self.whole.metadata()
+
+    def bare_call(self) -> Callable[[Mapping[str, Any]], Any]:
+        return self.whole.bare_call()
+
+    def placement(self) -> dict[str, int]:
+        return self.whole.placement()
+
+    def end_profile(self) -> list[NodeRun]:
+        return self.whole.end_profile()
+
+    def open_cache(self, capacity: int, encoded: Mapping[str, Any]) -> Cache:
+        return self.whole.open_cache(capacity, encoded)

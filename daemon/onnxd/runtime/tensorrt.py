@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from onnxd.runtime.cuda import CUDA, CudaDevice, device_id
-from onnxd.runtime.session import DEVICES, Model, UnavailableError
+from .cuda import CUDA, CudaEngine, device_id
+from .engine import UnavailableError
 
 TENSORRT = "TensorrtExecutionProvider"
 
@@ -19,37 +19,40 @@ def tensorrt_version() -> int:
     package = importlib.util.find_spec("tensorrt_libs")
     folder = Path(package.origin).parent if package and package.origin else Path()
     try:
+        core = ctypes.CDLL(str(folder / "libnvinfer.so.10"))
+        ctypes.CDLL(str(folder / "libnvonnxparser.so.10"))
         # The provider opens the plugins by name alone, and would go on without them.
-        parts = ("infer", "onnxparser", "infer_plugin")
-        core, *_ = (ctypes.CDLL(str(folder / f"libnv{n}.so.10")) for n in parts)
+        ctypes.CDLL(str(folder / "libnvinfer_plugin.so.10"))
     except OSError as error:
         raise UnavailableError(f"TensorRT 10 is not installed ({error})") from None
     return int(core.getInferLibVersion())
 
 
-class TensorrtDevice(CudaDevice):
-    def mismatch(self) -> str | None:
-        if "tensorrt" in self.requires and self.requires["tensorrt"] != tensorrt_version():
-            return f"TensorRT {self.requires['tensorrt']}"
-        if "gpu" in self.requires and self.requires["gpu"] != self.name():
-            return f"an {self.requires['gpu']}"
-        return super().mismatch()
-
-    def providers(self, options: dict[str, str]) -> list[tuple[str, dict[str, str]]]:
-        own = super().providers(options)
-        tensorrt_version()
-        return [*own, (CUDA, {"device_id": str(device_id(self.settings))})]
-
-    def run(self, model: Model, inputs: Mapping[str, Any], device_outputs: bool) -> dict[str, Any]:
-        ranges = self.requires.get("shapes", {})
-        if all(
-            low <= size <= high
-            for name, (lows, highs) in ranges.items()
-            for low, size, high in zip(lows, np.shape(inputs.get(name, ())), highs, strict=False)
-        ):
-            return super().run(model, inputs, device_outputs)
-        why = f"Shapes outside the TensorRT engine's {ranges}"
-        return self.fallback(model.path, why).run(inputs, device_outputs)
+def _fits(inputs: Mapping[str, Any], ranges: Mapping[str, Any]) -> bool:
+    """`ranges` has the least and the greatest shape of each input."""
+    for name, (least, greatest) in ranges.items():
+        shape = np.shape(inputs.get(name, ()))
+        if not all(low <= n <= high for low, n, high in zip(least, shape, greatest, strict=False)):
+            return False
+    return True
 
 
-DEVICES[TENSORRT] = TensorrtDevice
+class TensorrtEngine(CudaEngine):
+    def _unmet_requirement(self) -> str | None:
+        requires = self._requires
+        if "tensorrt" in requires and requires["tensorrt"] != tensorrt_version():
+            return f"TensorRT {requires['tensorrt']}"
+        if "gpu" in requires and requires["gpu"] != self.hardware_name(self.settings):
+            return f"an {requires['gpu']}"
+        return super()._unmet_requirement()
+
+    def _providers(self) -> list[tuple[str, dict[str, str]]]:
+        providers = super()._providers()
+        tensorrt_version()  # Loads the libraries.
+        return [*providers, (CUDA, {"device_id": str(device_id(self.settings))})]
+
+    def _engine_for(self, inputs: Mapping[str, Any]) -> CudaEngine:
+        ranges = self._requires.get("shapes", {})
+        if _fits(inputs, ranges):
+            return super()._engine_for(inputs)
+        return self._fall_back(self.graph, f"Shapes outside the TensorRT engine's {ranges}")

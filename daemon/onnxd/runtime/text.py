@@ -1,61 +1,57 @@
 """Texts and pairs of texts as inputs, through the model's own tokenizer."""
 
-import functools
 from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from onnxd.runtime.methods import READERS, Prepared, TaskModel
-from onnxd.runtime.session import CPU
+from .batches import Batch, batch_size
+from .session import Model
+from .settings import TextInput
 
-# A processor is fastest while a batch fits its caches; a GPU needs far more to be busy.
-_CPU_TOKENS, _GPU_TOKENS = 512, 16_384
-
-
-@functools.lru_cache(maxsize=16)
-def _tokenizer(path: Path, length: int, stride: int) -> Any:
-    from tokenizers import Tokenizer
-
-    tokenizer = Tokenizer.from_file(str(path))
-    tokenizer.no_padding()
-    strategy = "only_second" if stride else "longest_first"
-    tokenizer.enable_truncation(length, stride=stride, strategy=strategy)
-    return tokenizer
+# A processor is fastest while a batch fits its caches. A GPU needs far more tokens to be busy.
+_CPU_TOKENS_PER_BATCH, _GPU_TOKENS_PER_BATCH = 512, 16_384
 
 
-def encode(model: TaskModel, items: Any, stride: int = 0) -> list[Any]:
-    """With a `stride`, what a pair's second text has too much of goes into further windows."""
-    tokenizer = _tokenizer(model.root / "portable/tokenizer.json", model.serving["length"], stride)
-    return list(tokenizer.encode_batch(list(map(_texts, items))))
+def encode(tokenizer: Any, items: Any) -> list[Any]:
+    return list(tokenizer.encode_batch([_text_or_pair(item) for item in items]))
 
 
-def _texts(item: Any) -> Any:
+def _text_or_pair(item: Any) -> Any:
     if isinstance(item, Mapping):  # As transformers' pipelines take a pair.
         return (item["text"], item["text_pair"]) if "text_pair" in item else item["text"]
     return item if isinstance(item, str) else tuple(item)
 
 
-def token_batches(model: TaskModel, encodings: Sequence[Any]) -> Iterator[Prepared]:
+def _padded(encodings: Sequence[Any], length: int, text: TextInput) -> tuple[Any, dict[str, Any]]:
+    """The token ids, and by name the other inputs that a model may take."""
+    ids, mask, type_ids = np.zeros((3, len(encodings), length), np.int64)
+    ids += text.pad_id
+    for row, encoding in enumerate(encodings):
+        end = len(encoding)
+        ids[row, :end] = encoding.ids
+        mask[row, :end] = 1
+        if text.has_type_ids:
+            type_ids[row, :end] = encoding.type_ids
+    position_ids = np.maximum(mask.cumsum(1) - 1, 0)
+    return ids, {"attention_mask": mask, "position_ids": position_ids, "token_type_ids": type_ids}
+
+
+def token_batches(model: Model, encodings: Sequence[Any]) -> Iterator[Batch]:
     """Texts of similar length go together, so that little is spent on padding."""
-    order = sorted(range(len(encodings)), key=lambda place: -len(encodings[place]))
-    budget = _CPU_TOKENS if model.settings["provider"] == CPU else _GPU_TOKENS
-    fixed, masked = model.session.get_inputs()[0].shape[-1], "attention_mask" in model.inputs
+    longest_first = sorted(range(len(encodings)), key=lambda position: -len(encodings[position]))
+    budget = _CPU_TOKENS_PER_BATCH if model.engine.on_cpu else _GPU_TOKENS_PER_BATCH
+    graph_length = model.input_ports[0].shape[-1]
     start = 0
-    while start < len(order):
-        length = fixed if isinstance(fixed, int) else max(len(encodings[order[start]]), 1)
-        size = model.batch_size(max(budget // length, 1) if masked else 1)
-        places, start = order[start : start + size], start + size
-        own = [encodings[place] for place in places]
-        ids, mask, types = np.zeros((3, len(own), length), np.int64)
-        ids += model.serving["pad_id"]
-        for row, found in enumerate(own):
-            end = len(found)
-            ids[row, :end], mask[row, :end], types[row, :end] = found.ids, 1, found.type_ids
-        feeds = {"attention_mask": mask, "position_ids": np.maximum(mask.cumsum(1) - 1, 0)}
-        feeds["token_type_ids"] = types * model.serving["has_type_ids"]
-        yield places, feeds | {model.inputs[0]: ids}, own
-
-
-READERS["text"] = lambda model, items: token_batches(model, encode(model, items))
+    while start < len(longest_first):
+        if isinstance(graph_length, int):
+            length = graph_length
+        else:
+            length = max(len(encodings[longest_first[start]]), 1)
+        # Without a mask, padding would change the answers.
+        preferred = max(budget // length, 1) if "attention_mask" in model.inputs else 1
+        positions = longest_first[start : start + batch_size(model.settings, preferred)]
+        start += len(positions)
+        chosen = [encodings[position] for position in positions]
+        ids, others = _padded(chosen, length, model.settings.text)
+        yield Batch(positions, {**others, model.inputs[0]: ids}, chosen)

@@ -10,7 +10,8 @@ from onnxd.catalog.tasks import UNKNOWN
 from onnxd.executors.stages import Stages
 from onnxd.messages import PORTABLE, VERSION, StageError
 from onnxd.outbox import manifest, phrases
-from onnxd.outbox.run_py import write_run_py
+from onnxd.outbox.proven import digests_to_prove
+from onnxd.outbox.run_py import write_code
 from onnxd.search.candidate import BASELINE, Candidate, Plan
 from onnxd.search.search import Search
 from onnxd.store.queue import Place
@@ -38,7 +39,9 @@ class Artifacts:
         libraries = tuple(f"lib/{Path(library).name}" for library in request.session.libraries)
         session = replace(request.session, libraries=libraries)
         entry = m.Artifact(plan.name, files, session, {}, plan.steps, self._graphs)
-        write_run_py(self.folder, task, [session])
+        write_code(self.folder)
+        proven = digests_to_prove(self.folder, name, entry, self.stages.heartbeat)
+        entry = replace(entry, proven=proven)
         manifest.write_draft(self.folder, task, {name: entry})
         unchanged = m.Bundle(PORTABLE, self._graphs).paths if name == "portable" else None
         proof = self.stages.run(place, request, unchanged)

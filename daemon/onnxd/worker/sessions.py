@@ -1,8 +1,7 @@
-"""Open graphs through the same code that is published as run.py."""
+"""Open graphs through the same runtime that each version gets a copy of."""
 
 import functools
 import platform
-from collections import Counter
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -12,17 +11,51 @@ import onnx
 import onnxruntime as ort
 
 from onnxd import runtime
+from onnxd.catalog.tasks import TASKS
 from onnxd.messages import VERSION, Session
+from onnxd.runtime import OpenOptions
+from onnxd.runtime.cuda import device_id
+from onnxd.runtime.cuda_driver import Gpu
+from onnxd.runtime.files import TokenizerFile
+from onnxd.runtime.loading import task_classes
 
 
-def open_model(path: Path | str, session: Session, options: Any = None) -> runtime.Model:
-    model = runtime.Model(Path(path), asdict(session), options=options)
-    model.root = Path(VERSION)
-    return model
+def open_model(
+    path: Path | str, session: Session, options: OpenOptions | None = None
+) -> runtime.Model:
+    return runtime.Model(Path(path), asdict(session), root=Path(VERSION), options=options)
 
 
-def gpu_of(session: Session) -> runtime.Gpu:
-    return runtime.Gpu(runtime.device_id(asdict(session)))
+def open_draft(task: str, path: Path, session: Session) -> Any:
+    """The task's model for an export that is still working out its settings.
+
+    The export fills the dict `serving` in steps, and each use reads the record from it anew.
+    """
+    model_class, settings_class = task_classes(task)
+
+    class Draft(model_class):  # type: ignore[valid-type, misc]
+        def _start(self) -> None:
+            self.serving: dict[str, Any] = {}
+            self.graph(Path(TASKS[task].graphs[0]).stem).engine.start()
+
+        @property
+        def settings(self) -> Any:
+            assert settings_class
+            return settings_class.from_dict(self.serving)
+
+        @settings.setter
+        def settings(self, _: None) -> None:
+            """`Model` assigns the record that it was given, and a draft is given none."""
+
+        @functools.cached_property
+        def _tokenizer_file(self) -> TokenizerFile:
+            return TokenizerFile(self.root)
+
+    return Draft(path, asdict(session), root=Path(VERSION))
+
+
+def gpu_of(session: Session) -> Gpu:
+    return Gpu(device_id(asdict(session)))
 
 
 def without_spinning(session: Session) -> Session:
@@ -33,23 +66,8 @@ def without_spinning(session: Session) -> Session:
 def open_plain(path: Path | str, libraries: tuple[str, ...] = ()) -> runtime.Model:
     """The graph exactly as written, on the CPU, with its weights left on disk where it can."""
     config = {"session.disable_prepacking": "1"}
-    return open_model(
-        path, without_spinning(Session(optimization="disabled", config=config, libraries=libraries))
-    )
-
-
-def recording_placement() -> Any:
-    options = ort.SessionOptions()
-    options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
-    return options
-
-
-def placement(model: runtime.Model) -> dict[str, int]:
-    """How many nodes each provider took, in a model opened with `recording_placement()`."""
-    nodes: Counter[str] = Counter()
-    for part in model.session.get_provider_graph_assignment_info():
-        nodes[part.ep_name] += len(part.get_nodes())
-    return dict(nodes)
+    session = Session(optimization="disabled", config=config, libraries=libraries)
+    return open_model(path, without_spinning(session))
 
 
 def _loads(opset: int, ir_version: int) -> bool:

@@ -20,32 +20,34 @@ def benchmark(
 ) -> Benchmarked:
     """`loaded` are more candidates, which this process has open."""
     reference, final = reference or Reference.load(), request.goal == "final"
-    (opt, *others), task = reference.timed(), reference.rules.task
+    main_probe, *other_probes = reference.timed()
+    feeds, task = main_probe.feeds, reference.rules.task
     if request.rows_per_core:
         rows = request.rows_per_core * stream_count(asdict(request.candidates[0].session))
-        opt = replace(
-            opt, feeds={n: np.resize(a, (rows, *a.shape[1:])) for n, a in opt.feeds.items()}
-        )
-    calls = [*loaded, *(Loaded(own, task, spinning=final).run for own in request.candidates)]
+        feeds = {name: np.resize(array, (rows, *array.shape[1:])) for name, array in feeds.items()}
+    calls = list(loaded)
+    calls += [Loaded(candidate, task, spinning=final).run for candidate in request.candidates]
     baseline = startup = problem = None
     if request.baseline:
         try:
             plain = Loaded(request.baseline, task, spinning=final)
-            startup, baseline = plain.first_run(opt.feeds), plain.run
+            startup, baseline = plain.first_run(feeds), plain.run
         except Exception as error:  # The runtime's own optimizer may break the plain model.
-            print(f"The baseline does not run: {(problem := brief(error, 200))}")
+            problem = brief(error, 200)
+            print(f"The baseline does not run: {problem}")
     if not request.seconds:
         return Benchmarked((), startup, problem)
     enough = timing.is_decided if request.goal == "rough" else timing.is_precise
     axes = reference.rules.batch_axes
     measure = functools.partial(timing.measure, baseline, calls, batch_axes=axes)
-    timings = measure(opt.feeds, request.seconds, enough, request.min_runs, request.min_rounds)
-    pace = tasks.load(task).timings
+    timings = measure(feeds, request.seconds, enough, request.min_runs, request.min_rounds)
+    task_metrics = tasks.load(task).timings
     timings = [
-        replace(t, metrics=pace(c, baseline, opt.feeds))
-        for t, c in zip(timings, calls, strict=True)
+        replace(measured, metrics=task_metrics(call, baseline, feeds))
+        for measured, call in zip(timings, calls, strict=True)
     ]
-    # Only reported, so a slow model gets a wide interval, not a long wait.
-    for probe in others if final else ():
-        timings += measure(probe.feeds, request.seconds / 20, min_rounds=2)
+    if final:
+        # The other shapes are only reported, so a slow model gets a wide interval, not a long wait.
+        for probe in other_probes:
+            timings += measure(probe.feeds, request.seconds / 20, min_rounds=2)
     return Benchmarked(tuple(timings), startup, problem)

@@ -9,14 +9,12 @@ from onnxd.worker import values
 from onnxd.worker.reference.probes import Probe
 from onnxd.worker.values import Values
 
-_NUMPY_TYPES = {"tensor(float)": "float32", "tensor(double)": "float64", "tensor(string)": "object"}
-
 
 class Rebatched:
     """A model that takes any number of rows, although its graph may fix them."""
 
     def __init__(self, model: runtime.Model) -> None:
-        self.model, self.ports = model, model.session.get_inputs()
+        self.model, self.ports = model, model.input_ports
         leading = self.ports[0].shape[:1] if self.ports else []
         # The batch size, if the graph fixes it.
         self.size: int | None = leading[0] if leading and isinstance(leading[0], int) else None
@@ -65,10 +63,6 @@ def _match_names(names: list[str], fed: list[str]) -> dict[str, str]:
     return {name: name for name in names if name in fed}
 
 
-def _numpy_type(onnx_type: str) -> str:
-    return _NUMPY_TYPES.get(onnx_type, onnx_type[len("tensor(") : -1])
-
-
 class Adapter:
     """Runs a model with the input and output names, and the input types, of another's probe."""
 
@@ -76,7 +70,7 @@ class Adapter:
         self.model, self._fed = Rebatched(model), fed
         self._inputs = _match_names(model.inputs, list(fed.feeds))
         self._outputs = _match_names(model.outputs, list(fed.expected))
-        self._types = {port.name: _numpy_type(port.type) for port in self.model.ports}
+        self._types = {port.name: port.dtype for port in self.model.ports}
 
     def fits(self) -> bool:
         fed = self._fed

@@ -1,9 +1,9 @@
-"""Open a runnable, and call it in the way that it asks for."""
+"""Open a runnable, and call it as its `call` field says."""
 
 import time
-from typing import Any
 
 from onnxd.messages import Runnable, StageError, Startup
+from onnxd.runtime import OpenOptions
 from onnxd.worker import sessions, tasks
 from onnxd.worker.evaluate.adapter import Adapter
 from onnxd.worker.reference.probes import Reference, Run
@@ -11,8 +11,14 @@ from onnxd.worker.values import Values
 
 
 class Loaded:
+    """Only with `spinning` do its threads go on spinning after a run, as they do for a user."""
+
     def __init__(
-        self, runnable: Runnable, task: str, spinning: bool = False, options: Any = None
+        self,
+        runnable: Runnable,
+        task: str,
+        spinning: bool = False,
+        options: OpenOptions | None = None,
     ) -> None:
         session = runnable.session if spinning else sessions.without_spinning(runnable.session)
         began = time.perf_counter()
@@ -21,7 +27,7 @@ class Loaded:
         self.adapter: Adapter | None = None
         self.run: Run = tasks.load(task).drive(model)
         if runnable.call == "session" and self.run == model.run:
-            self.run = lambda feeds: model.session.run(None, feeds)
+            self.run = model.engine.bare_call()
         elif runnable.call == "adapted":
             self.adapter = Adapter(model, Reference.load().probes[0])
             self.run = self.adapter.run

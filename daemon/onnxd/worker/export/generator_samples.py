@@ -70,7 +70,7 @@ def _distinct(prompts: Iterator[Array]) -> Iterator[Array]:
 def _answered(source: LanguageModel, model: Any, prompt: Array) -> Values:
     """By the portable model, which is faster than the source and is verified on these answers."""
     if source.task == "transcribe":
-        tokens = spoken(model, model.serving, encode_prompt(model, prompt), None)
+        tokens = spoken(model, model.settings, encode_prompt(model, prompt), None)
         start, answer = np.split(np.array([tokens]), [len(model.serving["start"])], 1)
         return {"prompt": prompt, "start": start, "answer": answer[:, :_ANSWER], "free": np.True_}
     answer = np.array([model.generate(prompt[0].tolist(), _sizes(source)[1])])
@@ -121,11 +121,11 @@ def _unpadded(feeds: Values, name: str) -> Any:
 
 
 def _heard(file: Path, model: Any) -> Iterator[Array]:
-    how, hint = model.serving["audio"], "Save it again as WAV or FLAC, or remove it."
+    how, hint = model.settings.audio, "Save it again as WAV or FLAC, or remove it."
     with explained(
         "samples", f"{file_name(file)} cannot be read as sound", hint, reads_samples=True
     ):
-        audio = read_audio(file, how["sampling_rate"])
+        audio = read_audio(file, how.sampling_rate)
     return (log_mel(own, how)[0] for own in windows(audio, how))
 
 

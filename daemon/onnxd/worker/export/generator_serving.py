@@ -1,16 +1,15 @@
 """Set up generate() or transcribe(), and check that it does what transformers does."""
 
 import contextlib
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import transformers
 
-from onnxd import runtime
 from onnxd.messages import MAIN, PORTABLE, TOKENIZER, VERSION, Session
 from onnxd.runtime.cache import IN_PLACE, PAST, encode_prompt
+from onnxd.runtime.files import TokenizerFile
 from onnxd.runtime.transcribe import log_mel, spoken
 from onnxd.worker import sessions
 from onnxd.worker.errors import listed, reason_to_withhold
@@ -27,8 +26,8 @@ _CHECKED_TOKENS = 12
 
 def serve(source: LanguageModel, reference: Reference, notes: list[str]) -> Any:
     """The portable model with its method, of which `reference` keeps a call for the final proof."""
-    settings = asdict(sessions.without_spinning(Session()))
-    model: Any = runtime.MODELS[source.task](Path(PORTABLE, MAIN), settings)
+    session = sessions.without_spinning(Session())
+    model = sessions.open_draft(source.task, Path(PORTABLE, MAIN), session)
     model.serving = {"method": source.task, "input": "ids", "rules": source.rules}
     model.serving |= {"context": source.context, "start": source.start}
 
@@ -69,7 +68,7 @@ def _add_text(model: Any) -> Any:
     tokenizer = load_tokenizer("it")
     tokenizer.backend_tokenizer.save(f"{VERSION}/{TOKENIZER}")
     model.serving["input"] = "prompt"
-    if model.tokenizer.encode(_TEXT).ids != tokenizer(_TEXT).input_ids:
+    if TokenizerFile(Path(VERSION)).get().encode(_TEXT).ids != tokenizer(_TEXT).input_ids:
         raise ValueError("its tokenizer does more than a tokenizer.json can")
     return tokenizer
 
@@ -114,13 +113,13 @@ def _transcribed(source: LanguageModel, model: Any) -> list[Any]:
 
     times = np.arange(min(how["sampling_rate"], how["n_samples"])) / how["sampling_rate"]
     sweep = (0.1 * np.sin(20_000 * times**2)).astype(np.float32)
-    features = log_mel(sweep, how)
+    features = log_mel(sweep, model.settings.audio)
     theirs = extractor(
         sweep, sampling_rate=how["sampling_rate"], return_tensors="np"
     ).input_features
     if features.shape != theirs.shape or np.abs(features - theirs).mean() > 1e-4:
         raise ValueError(f"onnxd cannot repeat what {type(extractor).__name__} does")
-    tokens = spoken(model, model.serving, encode_prompt(model, features), None)
+    tokens = spoken(model, model.settings, encode_prompt(model, features), None)
     start, new = tokens[: len(start)], tokens[len(start) :][:_CHECKED_TOKENS]
     if new != source.answer(features, len(new), start):
         raise ValueError("it picks other tokens than transformers does")
@@ -132,7 +131,7 @@ def _for_genai(source: LanguageModel, model: Any) -> dict[str, int]:
     decoder, config = model.graph("decoder"), source.config
     if source.has_encoder or IN_PLACE not in decoder.metadata or not source.context:
         return {}
-    pasts = [own.shape for own in decoder.session.get_inputs() if own.name.startswith(PAST)]
+    pasts = [port.shape for port in decoder.input_ports if port.name.startswith(PAST)]
     return {
         "num_hidden_layers": len(pasts) // 2,
         "num_key_value_heads": pasts[0][1],

@@ -1,19 +1,16 @@
 """Set up the task's method, and check that it reads items as the source's library does."""
 
 import copy
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from onnxd import runtime
 from onnxd.catalog.tasks import TASKS
 from onnxd.messages import PORTABLE, TOKENIZER, VERSION, Preprocess, Session
 from onnxd.runtime.images import prepare_image
-from onnxd.runtime.methods import TaskModel
-from onnxd.runtime.text import encode
-from onnxd.worker import tasks
+from onnxd.runtime.settings import ImageInput
+from onnxd.worker import sessions, tasks
 from onnxd.worker.errors import reason_to_withhold
 from onnxd.worker.reference.probes import Probe, Reference, Run
 from onnxd.worker.samples import images, text
@@ -36,28 +33,28 @@ def _pictures() -> list[Any]:
     return [own.repeat(11, 0).repeat(11, 1) for own in blocks]
 
 
-def _for_text(model: TaskModel) -> Any:
-    tokenizer, fixed = text.load_tokenizer("it"), model.session.get_inputs()[0].shape[-1]
+def _for_text(model: Any) -> Any:
+    tokenizer, fixed = text.load_tokenizer("it"), model.input_ports[0].shape[-1]
     length = fixed if isinstance(fixed, int) else text.token_limit(tokenizer)
     tokenizer.backend_tokenizer.save(f"{VERSION}/{TOKENIZER}")
     model.serving |= {"input": "text", "length": length, "pad_id": tokenizer.pad_token_id}
     model.serving["has_type_ids"] = "token_type_ids" in tokenizer("a", "b")
     items = [*_TEXTS, (_TEXTS[1], _TEXTS[2])]
     theirs = [tokenizer([item], truncation=True, max_length=length).input_ids[0] for item in items]
-    if theirs != [own.ids for own in encode(model, items)]:
+    if theirs != [encoding.ids for encoding in model._encode(items)]:
         raise ValueError("its tokenizer does more than a tokenizer.json can")
     marks = {tokenizer.cls_token_id, tokenizer.sep_token_id} - {None}
     model.serving["special_ids"] = sorted(marks)
     return _TEXTS
 
 
-def _for_images(model: TaskModel, context: Context, preprocess: Preprocess) -> Any:
+def _for_images(model: Any, context: Context, preprocess: Preprocess) -> Any:
     processor = images.image_processor() if images.uses_processor(preprocess) else None
     how = (
         images.processor_steps(processor) if processor else images.chosen_steps(context, preprocess)
     )
     for picture in _pictures() if processor else ():
-        ours = prepare_image(picture, how)[0]
+        ours = prepare_image(picture, ImageInput.from_dict(how))[0]
         theirs = np.asarray(processor(images=picture, return_tensors="np")["pixel_values"][0])  # type: ignore[misc]
         if (
             ours.shape != theirs.shape
@@ -68,7 +65,7 @@ def _for_images(model: TaskModel, context: Context, preprocess: Preprocess) -> A
     return _pictures()[: 2 if how.get("crop") else 1]
 
 
-def _items(model: TaskModel, reference: Reference, context: Context, preprocess: Preprocess) -> Any:
+def _items(model: Any, reference: Reference, context: Context, preprocess: Preprocess) -> Any:
     first = context.inputs[0]
     if first.type.startswith("int") and has_tokenizer():
         return _for_text(model)
@@ -95,8 +92,8 @@ def serve(
     rules, row = reference.rules, TASKS[reference.rules.task]
     if not row.method or not context.inputs:
         return {}
-    settings = asdict(Session(optimization="disabled", libraries=libraries))
-    model: Any = runtime.MODELS[row.name](Path(PORTABLE, row.graphs[0]), settings)
+    session = Session(optimization="disabled", libraries=libraries)
+    model = sessions.open_draft(row.name, Path(PORTABLE, row.graphs[0]), session)
     model.serving = {"method": row.method, "unbatched": False} | batches | rules.settings
 
     def run(feeds: Values) -> Values:

@@ -30,6 +30,8 @@ def open_watching(
         # As written, so that a value that is only summarized is freed at once.
         options.execution_order = ort.ExecutionOrder.PRIORITY_BASED
         session = Session(optimization=level, libraries=libraries)
-        return sessions.open_model(scratch, sessions.without_spinning(session), options)
+        return sessions.open_model(
+            scratch, sessions.without_spinning(session), runtime.OpenOptions(native=options)
+        )
     finally:
         scratch.unlink()

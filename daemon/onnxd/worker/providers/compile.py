@@ -39,7 +39,11 @@ def save_optimized(
                 f"{target.name}.data"
             )
             config["session.optimized_model_external_initializers_min_size_in_bytes"] = "1024"
-        sessions.open_model(graph, replace(session, config=session.config | config), options)
+        sessions.open_model(
+            graph,
+            replace(session, config=session.config | config),
+            runtime.OpenOptions(native=options),
+        )
         nodes += all_nodes(onnx.load(target, load_external_data=False).graph)
     operators = Counter(node.op_type for node in nodes)
     if unchanged:
@@ -70,7 +74,9 @@ def save_ort(model: Runnable) -> None:
         options = ort.SessionOptions()
         options.optimized_model_filepath = str(target)
         options.add_session_config_entry("session.save_model_format", "ORT")
-        sessions.open_model(target.with_suffix(".onnx"), session, options)
+        sessions.open_model(
+            target.with_suffix(".onnx"), session, runtime.OpenOptions(native=options)
+        )
 
 
 def _requirements(nodes: list[onnx.NodeProto]) -> dict[str, Any]:

@@ -6,16 +6,16 @@ from collections.abc import Callable
 from dataclasses import asdict, replace
 from pathlib import Path
 
-from onnxd import runtime
 from onnxd.catalog.providers import provider_of
 from onnxd.files import digest, file_digest
 from onnxd.messages import WORK, Compile, Runnable, Session, wire
-from onnxd.worker.errors import explained
+from onnxd.worker import sessions
+from onnxd.worker.errors import exunpinneded
 from onnxd.worker.providers import probe
 from onnxd.worker.reference.probes import Reference
 
-# It opens the graph with these settings and further options, which fills the cache.
-Open = Callable[[Session, dict[str, str]], None]
+# Opens the graph with a session and further provider options, so that the provider compiles it.
+FillCache = Callable[[Session, dict[str, str]], None]
 
 
 def compile_engine(request: Compile) -> Session:
@@ -32,29 +32,33 @@ def compile_engine(request: Compile) -> Session:
     if not session.cache_option:
         return session
     # Candidates that differ only in how arrays travel share a build, and each gets its own copy.
-    plain = replace(session, pinned=False)
+    unpinned = replace(session, pinned=False)
     # TensorRT's own key leaves out the weights, and has served another checkpoint's.
-    key = digest([[*map(file_digest, files)], asdict(plain), request.shapes, probe.describe(plain)])
+    digests = [file_digest(file) for file in files]
+    key = digest([digests, asdict(unpinned), request.shapes, probe.describe(unpinned)])
     cache = Path(WORK, "engines", key[:16], "cache")
 
-    def open_it(session: Session, more: dict[str, str]) -> None:
-        more = more | {session.cache_option: str(cache.absolute())}
-        opened = runtime.open_session(bundle.main, asdict(session), **more)
-        if not bundle.generates:  # Some compile at the first run.
-            opened.run(None, Reference.load().probes[0].feeds)
+    def fill_cache(session: Session, extra_options: dict[str, str]) -> None:
+        # The provider writes into the cache itself, and not into a copy as a loaded model's does.
+        options = session.provider_options | extra_options
+        options[session.cache_option] = str(cache.absolute())
+        in_place = replace(session, provider_options=options, cache_option="")
+        model = sessions.open_model(bundle.main, in_place)
+        if not bundle.generates:  # Some providers compile only at the first run.
+            model.engine.bare_call()(Reference.load().probes[0].feeds)
 
-    if not (built := cache.with_name("session.json")).exists():
+    record = cache.with_name("session.json")
+    if not record.exists():
         shutil.rmtree(cache.parent, ignore_errors=True)
         cache.mkdir(parents=True)
         build = pkgutil.resolve_name(f"{__package__}.{provider.build}")
-        with explained("compile", "The provider cannot compile it", "The log has the details."):
-            wire.write(
-                built, build(replace(request, model=Runnable(bundle, plain)), cache, open_it)
-            )
+        with exunpinneded("compile", "The provider cannot compile it", "The log has the details."):
+            built = build(replace(request, model=Runnable(bundle, unpinned)), cache, fill_cache)
+            wire.write(record, built)
     shutil.copytree(cache, bundle.cache)
-    return replace(wire.read(built, Session), pinned=session.pinned)
+    return replace(wire.read(record, Session), pinned=session.pinned)
 
 
-def build_once(request: Compile, cache: Path, open_it: Open) -> Session:
-    open_it(request.model.session, {})
+def build_once(request: Compile, cache: Path, fill_cache: FillCache) -> Session:
+    fill_cache(request.model.session, {})
     return request.model.session

@@ -21,7 +21,7 @@ from onnxd.worker.errors import explained
 # The hardware, and the versions of libraries.
 Description = tuple[dict[str, Any], dict[str, str]]
 # A node each for cuDNN, for cuBLAS and for the runtime's own kernels, which not every GPU can run.
-_GRAPH = """
+_TEST_GRAPH = """
 <ir_version: 8, opset_import: ["": 17]>
 probe (float[1,1,4,4] x) => (float[1,1,4,4] y) <float[1,1,1,1] w = {2}> {
     doubled = Conv(x, w)
@@ -29,7 +29,7 @@ probe (float[1,1,4,4] x) => (float[1,1,4,4] y) <float[1,1,1,1] w = {2}> {
     y = Sub(product, x)
 }
 """
-_NO_GPU = (
+_NO_GPU_HINT = (
     "On a machine with an NVIDIA GPU, install a driver for CUDA 13. Check `nvidia-smi`, "
     "CUDA_VISIBLE_DEVICES, and that this user may open /dev/nvidia*."
 )
@@ -49,7 +49,7 @@ def describe_gpu(session: Session) -> Description:
     try:
         gpu = sessions.gpu_of(session)
     except runtime.UnavailableError as error:
-        raise StageError("provider-unavailable", str(error), _NO_GPU) from None
+        raise StageError("provider-unavailable", str(error), _NO_GPU_HINT) from None
     return {"name": gpu.name(), "driver_cuda_version": gpu.driver_version()}, {}
 
 
@@ -70,10 +70,12 @@ def check_provider(request: CheckProvider) -> ProviderFacts:
         tempfile.TemporaryDirectory() as scratch,
     ):
         path = Path(scratch, "probe.onnx")
-        onnx.save(onnx.parser.parse_model(_GRAPH), path)
-        model = sessions.open_model(path, request.session, sessions.recording_placement())
-        # The CPU and CUDA take every operator; any other must take at least one.
-        placed = set(sessions.placement(model))
+        onnx.save(onnx.parser.parse_model(_TEST_GRAPH), path)
+        model = sessions.open_model(
+            path, request.session, runtime.OpenOptions(record_placement=True)
+        )
+        # The CPU and CUDA must take every node, and any other provider at least one node.
+        placed = set(model.placement())
         if name not in placed or (not provider.compiles and len(placed) > 1):
             raise RuntimeError(f"the nodes ran on {', '.join(placed)}")
         x = np.arange(16, dtype=np.float32).reshape(1, 1, 4, 4)

@@ -4,6 +4,7 @@ import contextlib
 import itertools
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx
@@ -35,24 +36,32 @@ class Profile:
         probes = [probe.feeds for probe in Reference.load().probes]
         self._example = probes[0]
         samples = (batch.feeds for split in ("tune", "judge") for batch in read_batches(split))
-        found = [dimensions.sizes_of(feed_shapes(f)) for f in itertools.chain(probes, samples)]
-        seen = {s: [own.get(s, usual) for own in found] for s, usual in dimensions.defaults.items()}
-        low, opt, high = ({s: pick(n) for s, n in seen.items()} for pick in (min, _first, max))
-        for symbol in seen.keys() - dimensions.pinned["max"].keys():
-            if low[symbol] < high[symbol] and symbol in dimensions.batches:
-                high[symbol] = max(high[symbol], MAX_ROWS)
-            elif low[symbol] < high[symbol] < MAX_TOKENS and self._counts_tokens(symbol):
-                with contextlib.suppress(Exception):  # The model has fewer positions.
-                    longest = self._feeds(opt | {symbol: MAX_TOKENS})
-                    sessions.open_plain(graph, libraries).run(longest)
-                    high[symbol] = MAX_TOKENS
+        seen = [dimensions.sizes_of(feed_shapes(f)) for f in itertools.chain(probes, samples)]
+        low, opt, high = {}, {}, {}
+        for symbol, default in dimensions.defaults.items():
+            values = [sizes.get(symbol, default) for sizes in seen]
+            low[symbol], opt[symbol], high[symbol] = min(values), values[0], max(values)
+        for symbol in high.keys() - dimensions.pinned["max"].keys():
+            if low[symbol] < high[symbol]:
+                high[symbol] = self._widened(symbol, high[symbol], opt)
         self._sizes = [low | dimensions.pinned["min"], opt, high | dimensions.pinned["max"]]
-        shapes = [dimensions.shapes(sizes) for sizes in self._sizes]
+        shapes_by_limit = [dimensions.shapes(sizes) for sizes in self._sizes]
         self.inputs = {
-            name: _ordered(name, ShapeRange(*(own[name] for own in shapes)))
+            name: _ordered(name, ShapeRange(*(shapes[name] for shapes in shapes_by_limit)))
             for name, dims in dimensions.dims.items()
             if any(isinstance(dim, str) for dim in dims)
         }
+
+    def _widened(self, symbol: str, greatest_seen: int, opt: Sizes) -> int:
+        """The most that a dimension may be: callers send more rows and tokens than samples have."""
+        if symbol in self._dimensions.batches:
+            return max(greatest_seen, MAX_ROWS)
+        if greatest_seen < MAX_TOKENS and self._counts_tokens(symbol):
+            with contextlib.suppress(Exception):  # The model has fewer positions.
+                longest = self._feeds({**opt, symbol: MAX_TOKENS})
+                sessions.open_plain(self._graph, self._libraries).run(longest)
+                return MAX_TOKENS
+        return greatest_seen
 
     def _counts_tokens(self, symbol: str) -> bool:
         return any(dims[1:] == [symbol] for dims in self._dimensions.dims.values())
@@ -69,21 +78,26 @@ class Profile:
     def inner(self, names: Sequence[str]) -> dict[str, ShapeRange]:
         """The ranges of values inside the graph, from running it at the three shapes."""
         model = open_watching(self._graph, names, self._libraries)
-        runs = [model.session.run(list(names), self._feeds(sizes)) for sizes in self._sizes]
+        runs = [model.run(self._feeds(sizes)) for sizes in self._sizes]
         ranges = {}
-        for name, arrays in zip(names, zip(*runs, strict=True), strict=True):
-            first, steady = arrays[0], len({array.shape for array in arrays}) == 1
+        for name in names:
+            arrays = [outputs[name] for outputs in runs]
             # The profile of a tensor that holds a shape is its values.
-            holds_shape = steady and first.dtype.kind == "i" and first.ndim <= 1
-            holds_shape &= first.size <= _MAX_AXES
-            sizes = np.array([a.ravel() if holds_shape else a.shape for a in arrays])
+            if _holds_shape(arrays):
+                sizes = np.array([array.ravel() for array in arrays])
+            else:
+                sizes = np.array([array.shape for array in arrays])
             limits = sizes.min(axis=0), sizes[1], sizes.max(axis=0)
             ranges[name] = ShapeRange(*(tuple(limit.tolist()) for limit in limits))
         return ranges
 
 
-def _first(sizes: list[int]) -> int:
-    return sizes[0]
+def _holds_shape(arrays: Sequence[Any]) -> bool:
+    """From one tensor's values in several runs."""
+    first = arrays[0]
+    if any(array.shape != first.shape for array in arrays):
+        return False
+    return bool(first.dtype.kind == "i" and first.ndim <= 1 and first.size <= _MAX_AXES)
 
 
 def _ordered(name: str, shapes: ShapeRange) -> ShapeRange:

@@ -8,26 +8,30 @@ from pathlib import Path
 from onnxd import runtime
 from onnxd.catalog.providers import provider_of
 from onnxd.messages import TIMING_CACHE, Compile, Session, ShapeRange, StageError
+from onnxd.runtime.tensorrt import tensorrt_version
 from onnxd.worker.errors import brief, listed
 from onnxd.worker.providers import probe
 from onnxd.worker.providers.compile import stamps
-from onnxd.worker.providers.engines import Open
+from onnxd.worker.providers.engines import FillCache
 from onnxd.worker.providers.profiles import Profile
 
-_MISSING = re.compile(r"Following input\(s\) has no associated shape profiles provided: (.*)")
-_OPTIONS = {limit: f"trt_profile_{limit}_shapes" for limit in ("min", "opt", "max")}
+_MISSING_PROFILES = re.compile(
+    r"Following input\(s\) has no associated shape profiles provided: (.*)"
+)
+_PROFILE_OPTIONS = {limit: f"trt_profile_{limit}_shapes" for limit in ("min", "opt", "max")}
 
 
 def profile_options(ranges: dict[str, ShapeRange], given: dict[str, str]) -> dict[str, str]:
-    """The three options. What the administrator has `given` for a tensor stands."""
+    """The min, opt and max options. A shape that the administrator has `given` is kept."""
     options: dict[str, str] = {}
-    for limit, option in _OPTIONS.items():
+    for limit, option in _PROFILE_OPTIONS.items():
         entries = [entry for entry in given.get(option, "").split(",") if entry]
         named = {entry.partition(":")[0] for entry in entries}
         for name, shapes in ranges.items():
             if name not in named:
                 entries.append(f"{name}:{'x'.join(map(str, getattr(shapes, limit)))}")
-        options |= {option: ",".join(entries)} if entries else {}
+        if entries:
+            options[option] = ",".join(entries)
     return options
 
 
@@ -35,7 +39,7 @@ def _uncovered(names: list[str], why: str) -> StageError:
     return StageError(
         "profile",
         f"TensorRT needs the shapes of {listed(names)}, but {why}.",
-        f"Give them in {', '.join(_OPTIONS.values())} under [providers.tensorrt.options], or "
+        f"Give them in {', '.join(_PROFILE_OPTIONS.values())} under [providers.tensorrt.options], or "
         "keep their operators out of TensorRT with trt_op_types_to_exclude.",
     )
 
@@ -43,18 +47,20 @@ def _uncovered(names: list[str], why: str) -> StageError:
 def cover(
     profile: Profile, given: dict[str, str], build: Callable[[dict[str, str]], None]
 ) -> dict[str, ShapeRange]:
-    """Build until no subgraph lacks a profile: the provider names those of one at a time."""
+    """Build until no input lacks a profile. Each failure names those of only one subgraph."""
     ranges = dict(profile.inputs)
     while True:
-        if odd := [name for name in ranges if re.search("[:,]", name)]:
-            message = f"TensorRT's profiles cannot name {listed(odd)}, for the colon or comma."
+        if unnameable := [name for name in ranges if re.search("[:,]", name)]:
+            message = (
+                f"TensorRT's profiles cannot name {listed(unnameable)}, for the colon or comma."
+            )
             raise StageError("profile", message, "Rename them in the model.")
         print(f"Building the engine, with profiles for {listed(list(ranges))}", flush=True)
         try:
             build(profile_options(ranges, given))
             return ranges
         except Exception as error:
-            if not (found := _MISSING.search(str(error))):
+            if not (found := _MISSING_PROFILES.search(str(error))):
                 raise
         names = [name.strip() for name in found[1].split(",")]
         if ranges.keys() >= set(names):
@@ -67,13 +73,13 @@ def cover(
 
 def describe(session: Session) -> probe.Description:
     try:
-        version = runtime.tensorrt_version()
+        version = tensorrt_version()
     except runtime.UnavailableError as error:
         raise StageError("provider-unavailable", str(error), provider_of(session).hint) from None
     return probe.describe_gpu(session)[0], {"tensorrt": str(version)}
 
 
-def build_engine(request: Compile, cache: Path, build: Open) -> Session:
+def build_engine(request: Compile, cache: Path, build: FillCache) -> Session:
     given, key = request.model.session.provider_options, cache.parent.name
     options = given | {"trt_engine_cache_enable": "True", "trt_engine_cache_prefix": key}
     session = replace(request.model.session, provider_options=options)
@@ -86,8 +92,8 @@ def build_engine(request: Compile, cache: Path, build: Open) -> Session:
     profile = Profile(request.model.bundle.main, request.shapes, session.libraries)
     ranges = cover(profile, given, lambda shapes: build(session, shapes | while_building))
     profiles = profile_options(ranges, given)
-    # A subgraph that finds other names here than in its cached profile is built again. Without
-    # the options, it takes the cached profile as it is.
+    # A subgraph is built again if these options name other tensors than its cached profile does.
+    # Without the options it takes the cached profile, so they are kept only if nothing is rebuilt.
     cached = stamps(cache)
     build(session, profiles | while_building)
     options = {name: value for name, value in options.items() if name not in profiles}
@@ -95,7 +101,7 @@ def build_engine(request: Compile, cache: Path, build: Open) -> Session:
         options |= profiles
     requires = {
         "gpu": runtime.hardware_name(asdict(session)),
-        "tensorrt": runtime.tensorrt_version(),
+        "tensorrt": tensorrt_version(),
         "onnxruntime": probe.describe(session)[1]["onnxruntime"],
         "shapes": limits(profiles, profile.inputs),
     }
@@ -104,8 +110,12 @@ def build_engine(request: Compile, cache: Path, build: Open) -> Session:
 
 def limits(profiles: dict[str, str], inputs: Iterable[str]) -> dict[str, list[list[int]]]:
     """The least and the greatest shape of each input, as the engine was really built."""
-    ends = [
-        dict(entry.split(":") for entry in profiles.get(_OPTIONS[end], "").split(",") if entry)
-        for end in ("min", "max")
-    ]
-    return {name: [list(map(int, end[name].split("x"))) for end in ends] for name in inputs}
+
+    def shapes_in(option: str) -> dict[str, str]:
+        return dict(entry.split(":") for entry in profiles.get(option, "").split(",") if entry)
+
+    def sizes(shape: str) -> list[int]:
+        return [int(size) for size in shape.split("x")]
+
+    least, greatest = shapes_in(_PROFILE_OPTIONS["min"]), shapes_in(_PROFILE_OPTIONS["max"])
+    return {name: [sizes(least[name]), sizes(greatest[name])] for name in inputs}

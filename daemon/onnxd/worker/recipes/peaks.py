@@ -51,7 +51,7 @@ def _in_one_run(model: Model, feeds: Values, folder: Path) -> Values:
         port.name: made[port.name]
         if port.name in made
         else np.zeros((1, port.shape[1], 0, port.shape[3]), "f")
-        for port in model.session.get_inputs()
+        for port in model.input_ports
     }
 
 
@@ -60,8 +60,8 @@ def activation_peaks(graph: Path, libraries: tuple[str, ...], folder: Path) -> d
     model = onnx.load(graph, load_external_data=False)
     names = [name for node in model.graph.node for name in node.output if name]
     # Only the runtime knows the types that its own operators give.
-    typed = open_watching(graph, names, libraries).session
-    ports = [*typed.get_inputs(), *typed.get_outputs()]
+    typed = open_watching(graph, names, libraries)
+    ports = [*typed.input_ports, *typed.output_ports]
     floats = {port.name for port in ports if port.type == "tensor(float)"}
     nodes = [
         node for port in model.graph.input if port.name in floats for node in _peak_of(port.name)

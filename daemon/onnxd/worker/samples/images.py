@@ -10,6 +10,7 @@ import numpy as np
 
 from onnxd.messages import Preprocess, StageError
 from onnxd.runtime.images import open_image, prepare_image
+from onnxd.runtime.settings import ImageInput
 from onnxd.worker.errors import explained
 from onnxd.worker.samples.batches import Samples
 from onnxd.worker.samples.context import ASSETS, Context, file_name
@@ -47,7 +48,7 @@ def read_images(root: Path, files: list[Path], context: Context, given: Preproce
     def prepare(path: Path) -> Values:
         with _reading(path):
             if not processor:
-                return {port.name: prepare_image(path, how)[0]}
+                return {port.name: prepare_image(path, ImageInput.from_dict(how))[0]}
             image = open_image(path, "RGB").convert("RGB")
         made = processor(images=image, return_tensors="np")
         arrays = {name: np.asarray(value)[0] for name, value in made.items()}

@@ -8,6 +8,7 @@ import numpy as np
 
 from onnxd.messages import Port
 from onnxd.runtime.detect import detections
+from onnxd.runtime.settings import DetectSettings
 from onnxd.worker.reference.tolerance import Rules
 from onnxd.worker.samples.batches import Batch
 from onnxd.worker.tasks.answers import Answer, require_finite
@@ -64,7 +65,9 @@ class Task(BaseTask):
             return "its outputs are DETR's logits and boxes"
         how = self.settings(clues)
         seen = (
-            detections(row, how, -np.inf) for own in clues.examples for row in _images(own, how)
+            detections(row, DetectSettings.from_dict(how), -np.inf)
+            for own in clues.examples
+            for row in _images(own, how)
         )
         named = re.search("(?i)det|box", ports[0].name)
         fits = named and clues.examples and all(map(_holds_corners, seen))
@@ -92,7 +95,7 @@ class Task(BaseTask):
         for name in how["outputs"]:
             require_finite(name, source[name], candidate[name])
         for pair in zip(_images(source, how), _images(candidate, how), strict=True):
-            a, b = (detections(own, how, least) for own in pair)
+            a, b = (detections(own, DetectSettings.from_dict(how), least) for own in pair)
             for threshold in _THRESHOLDS:
                 yield Answer(f"past {threshold}", "detections", *_both(a, b, threshold))
             if len(a) and len(b):  # The best box is the source's, or one that was nearly its best.

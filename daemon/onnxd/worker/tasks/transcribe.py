@@ -11,6 +11,7 @@ import numpy as np
 
 from onnxd.messages import TOKENIZER, VERSION
 from onnxd.runtime.session import Model
+from onnxd.runtime.settings import TranscribeSettings
 from onnxd.runtime.transcribe import spoken
 from onnxd.worker.reference.probes import load_rules
 from onnxd.worker.reference.tolerance import Rules
@@ -26,9 +27,8 @@ class _Listening(generate.Steps):
     def __call__(self, feeds: Values) -> Values:
         outputs = super().__call__(feeds)
         if "free" in feeds:
-            outputs["tokens"] = np.array(
-                spoken(self.model, load_rules().settings, self.encoded, None)
-            )
+            settings = TranscribeSettings.from_dict(load_rules().settings)
+            outputs["tokens"] = np.array(spoken(self.model, settings, self.encoded, None))
         return outputs
 
 

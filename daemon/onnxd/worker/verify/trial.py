@@ -6,6 +6,7 @@ from dataclasses import replace
 from onnxd import runtime
 from onnxd.catalog.providers import provider_of
 from onnxd.messages import Convert, Converted, Runnable, Session, Trial, Tried
+from onnxd.runtime.cuda import CudaEngine
 from onnxd.worker import sessions
 from onnxd.worker.benchmark import benchmark
 from onnxd.worker.errors import brief, explained
@@ -27,10 +28,11 @@ def trial(request: Trial) -> Tried:
         free = gpu.free_bytes() if gpu else 0
         if bundle != request.model.bundle:
             session, operators = save_optimized(request.model, bundle, request.unchanged)
-        loaded = Loaded(Runnable(bundle, session), task, options=sessions.recording_placement())
+        options = runtime.OpenOptions(record_placement=True)
+        loaded = Loaded(Runnable(bundle, session), task, options=options)
         model, startup = loaded.model, loaded.first_run(reference.probes[0].feeds)
     fused = sum(n for kind, n in (operators or {}).items() if kind.endswith("Attention"))
-    tried = Tried(session, None, None, bundle.size(), sessions.placement(model), fused, startup)
+    tried = Tried(session, None, None, bundle.size(), model.placement(), fused, startup)
     if gpu and operators is not None:
         tried = replace(tried, copies=operators["MemcpyToHost"] + operators["MemcpyFromHost"])
     if refusal := _misplaced(model, tried):
@@ -39,13 +41,12 @@ def trial(request: Trial) -> Tried:
         errors = reference.verify(loaded.run, request.tolerance, rounds(session))
     except MismatchError as error:
         return replace(tried, refusal=str(error))
-    replays = model.settings["provider_options"].get("enable_cuda_graph") == "1" and session.pinned
-    if replays and None in model.device.transfers().graphs.values():
+    if isinstance(model.engine, CudaEngine) and model.engine.has_failed_capture():
         return replace(tried, refusal="its CUDA graph could not be captured")
     # The runtime's arena never shrinks, so what is taken now is the peak.
     tried = replace(tried, gpu_bytes=max(free - gpu.free_bytes(), 0) if gpu else None)
-    if model.cache:
-        tried = replace(tried, compiles_again=stamps(model.cache) != stamps(bundle.cache))
+    if cache := model.engine.graph.cache:
+        tried = replace(tried, compiles_again=stamps(cache) != stamps(bundle.cache))
     timed = benchmark(request.benchmark, [loaded.run], reference)
     return replace(tried, error=max(errors.values()), benchmarked=timed)
 
@@ -54,12 +55,10 @@ def _misplaced(model: runtime.Model, tried: Tried) -> str | None:
     session = tried.session
     if tried.placement and session.provider not in tried.placement:
         return f"no node ran on {session.provider}"
-    if session.provider_options.get("enable_cuda_graph") == "1":
-        # Such an input is read once, when it is bound; such an output from memory that is freed.
-        places = [*model.session.get_input_memory_infos(), *model.session.get_output_memory_infos()]
-        for name, place in zip([*model.inputs, *model.outputs], places, strict=True):
-            if place.name.lower() == "cpu":
-                return f'"{name}" is handled on the CPU, which a replay would not do again'
+    replays = session.provider_options.get("enable_cuda_graph") == "1"
+    # Such an input is read once, when it is bound; such an output from memory that is freed.
+    if replays and isinstance(model.engine, CudaEngine) and (names := model.engine.ports_on_host()):
+        return f'"{names[0]}" is handled on the CPU, which a replay would not do again'
     return None
 
 
