@@ -11,6 +11,14 @@ from .loading import Version
 from .session import Model
 
 __all__ = [
-    *("CPU", "Engine", "Model", "OpenOptions", "Port", "UnavailableError", "Version"),
-    *("cpu_features", "default_threads", "hardware_name"),
+    "CPU",
+    "Engine",
+    "Model",
+    "OpenOptions",
+    "Port",
+    "UnavailableError",
+    "Version",
+    "cpu_features",
+    "default_threads",
+    "hardware_name",
 ]

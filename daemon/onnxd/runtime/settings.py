@@ -7,15 +7,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any, Literal, Self
 
-
-def _stored_if_set() -> Any:
-    """A field that has no key while it is None."""
-    return field(default=None, metadata={"optional": True})
-
-
-def _record(kind: type, **arguments: Any) -> Any:
-    """A field that is a record, stored as a dict of its own."""
-    return field(metadata={"record": kind, "optional": True}, **arguments)
+# A field's metadata. An `optional` field has no key while it is None, and a `record` is stored as a
+# dict of its own.
+_OPTIONAL = {"optional": True}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -134,8 +128,8 @@ class ItemSettings(TaskSettings):
     # The outputs have no batch axis.
     unbatched: bool = False
     # Its keys are stored among the task's own.
-    text: TextInput | None = _stored_if_set()
-    image: ImageInput | None = _record(ImageInput, default=None)
+    text: TextInput | None = field(default=None, metadata=_OPTIONAL)
+    image: ImageInput | None = field(default=None, metadata={"record": ImageInput, **_OPTIONAL})
 
     @classmethod
     def _read_fields(cls, stored: Mapping[str, Any]) -> dict[str, Any]:
@@ -195,19 +189,19 @@ class GenerationRules(Record):
     """Named as in generation_config.json."""
 
     eos_token_id: tuple[int, ...]
-    repetition_penalty: float | None = _stored_if_set()
-    no_repeat_ngram_size: int | None = _stored_if_set()
-    suppress_tokens: tuple[int, ...] | None = _stored_if_set()
-    begin_suppress_tokens: tuple[int, ...] | None = _stored_if_set()
-    min_length: int | None = _stored_if_set()
-    min_new_tokens: int | None = _stored_if_set()
-    forced_bos_token_id: int | None = _stored_if_set()
-    forced_eos_token_id: int | tuple[int, ...] | None = _stored_if_set()
+    repetition_penalty: float | None = field(default=None, metadata=_OPTIONAL)
+    no_repeat_ngram_size: int | None = field(default=None, metadata=_OPTIONAL)
+    suppress_tokens: tuple[int, ...] | None = field(default=None, metadata=_OPTIONAL)
+    begin_suppress_tokens: tuple[int, ...] | None = field(default=None, metadata=_OPTIONAL)
+    min_length: int | None = field(default=None, metadata=_OPTIONAL)
+    min_new_tokens: int | None = field(default=None, metadata=_OPTIONAL)
+    forced_bos_token_id: int | None = field(default=None, metadata=_OPTIONAL)
+    forced_eos_token_id: int | tuple[int, ...] | None = field(default=None, metadata=_OPTIONAL)
 
 
 @dataclass(frozen=True, kw_only=True)
 class DecoderSettings(TaskSettings):
-    rules: GenerationRules = _record(GenerationRules)
+    rules: GenerationRules = field(metadata={"record": GenerationRules})
     # The most tokens of a sequence, or 0 if there is no limit.
     context: int
     # The tokens that an encoder-decoder's answer starts from. Empty for other models.
@@ -219,14 +213,14 @@ class GenerateSettings(DecoderSettings):
     vocabulary: int
     # The sizes for genai_config.json. Empty if onnxruntime-genai cannot drive the graph.
     genai: Mapping[str, int]
-    chat_template: str | None = _stored_if_set()
+    chat_template: str | None = field(default=None, metadata=_OPTIONAL)
     # The special tokens that the template may name, such as eos_token.
-    marks: Mapping[str, str] | None = _stored_if_set()
+    marks: Mapping[str, str] | None = field(default=None, metadata=_OPTIONAL)
 
 
 @dataclass(frozen=True, kw_only=True)
 class TranscribeSettings(DecoderSettings):
-    audio: AudioInput = _record(AudioInput)
+    audio: AudioInput = field(metadata={"record": AudioInput})
     # The token of each language, by code and by name. Empty if the model knows only English.
     languages: Mapping[str, int]
     # Tokens from this id on are special, and spell no words.

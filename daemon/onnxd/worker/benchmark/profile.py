@@ -15,7 +15,7 @@ from onnxd.worker.values import Values
 
 
 def resident_ms(model: Any, feeds: Values) -> float | None:
-    """The time with inputs and outputs that stay on the GPU. None if their types do not allow it."""
+    """The time with inputs and outputs that stay on the GPU, or None if their types forbid that."""
     try:
         inputs = {name: model.to_device(value) for name, value in feeds.items()}
         model.run(inputs, device_outputs=True)

@@ -10,7 +10,7 @@ from onnxd.catalog.providers import provider_of
 from onnxd.files import digest, file_digest
 from onnxd.messages import WORK, Compile, Runnable, Session, wire
 from onnxd.worker import sessions
-from onnxd.worker.errors import exunpinneded
+from onnxd.worker.errors import explained
 from onnxd.worker.providers import probe
 from onnxd.worker.reference.probes import Reference
 
@@ -52,7 +52,7 @@ def compile_engine(request: Compile) -> Session:
         shutil.rmtree(cache.parent, ignore_errors=True)
         cache.mkdir(parents=True)
         build = pkgutil.resolve_name(f"{__package__}.{provider.build}")
-        with exunpinneded("compile", "The provider cannot compile it", "The log has the details."):
+        with explained("compile", "The provider cannot compile it", "The log has the details."):
             built = build(replace(request, model=Runnable(bundle, unpinned)), cache, fill_cache)
             wire.write(record, built)
     shutil.copytree(cache, bundle.cache)

@@ -39,8 +39,8 @@ def _uncovered(names: list[str], why: str) -> StageError:
     return StageError(
         "profile",
         f"TensorRT needs the shapes of {listed(names)}, but {why}.",
-        f"Give them in {', '.join(_PROFILE_OPTIONS.values())} under [providers.tensorrt.options], or "
-        "keep their operators out of TensorRT with trt_op_types_to_exclude.",
+        f"Give them in {', '.join(_PROFILE_OPTIONS.values())} under [providers.tensorrt.options], "
+        "or keep their operators out of TensorRT with trt_op_types_to_exclude.",
     )
 
 
