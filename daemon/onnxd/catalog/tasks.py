@@ -17,6 +17,8 @@ class Task:
     method: str = ""
     # Toward min_samples, a sample that holds many answers counts as this many.
     sample_weight: int = 1
+    # The class under worker/export/ that exports its graphs, if the forward pass is not enough.
+    entry_point: str = ""
 
     def samples_needed(self, min_samples: int) -> int:
         return math.ceil(min_samples / self.sample_weight)
@@ -27,7 +29,14 @@ def _served(name: str, metrics: str, method: str = "predict") -> Task:
 
 
 def _decoded(name: str, *metrics: str) -> Task:
-    return Task(name, metrics, (DECODER, ENCODER, MAIN), method=name, sample_weight=10)
+    return Task(
+        name,
+        metrics,
+        (DECODER, ENCODER, MAIN),
+        method=name,
+        sample_weight=10,
+        entry_point="generation.steps:Stepwise",
+    )
 
 
 # A model has the first task that recognizes it, and the last recognizes any. The last one's metrics

@@ -202,8 +202,8 @@ class GenerationRules(Record):
 @dataclass(frozen=True, kw_only=True)
 class DecoderSettings(TaskSettings):
     rules: GenerationRules = field(metadata={"record": GenerationRules})
-    # The most tokens of a sequence, or 0 if there is no limit.
-    context: int
+    # The most tokens of a sequence, or None if there is no limit.
+    context: int | None
     # The tokens that an encoder-decoder's answer starts from. Empty for other models.
     start: tuple[int, ...]
 
@@ -220,6 +220,7 @@ class GenerateSettings(DecoderSettings):
 
 @dataclass(frozen=True, kw_only=True)
 class TranscribeSettings(DecoderSettings):
+    context: int
     audio: AudioInput = field(metadata={"record": AudioInput})
     # The token of each language, by code and by name. Empty if the model knows only English.
     languages: Mapping[str, int]

@@ -91,6 +91,13 @@ def test_the_last_winner_spares_the_search_only_while_it_gains(tmp_path, speed, 
     assert results.keys() & {"sliced", "search", *LEVELS} == tried
 
 
+def test_a_last_winner_whose_recipe_was_deleted_is_searched_afresh(tmp_path):
+    steps = [{"recipe": "int4-blocks", "settings": {}}]
+    job = Job(tmp_path, FIRST_ROW, speeds={"sliced": 2})
+    results = job.optimize(last_winner={"name": "int4-blocks", "steps": steps, "session": {}})
+    assert job.winner.variant == "sliced" and "int4-blocks" not in results
+
+
 def test_the_last_winners_int8_is_not_published_without_samples(tmp_path):
     first = Job(tmp_path / "a", perceptron(), confident_samples(perceptron(), 130), {"int8": 2})
     first.optimize()
@@ -155,9 +162,7 @@ def test_int8_does_not_saturate(tmp_path):
         "(float[n, 256] x) => (float[n, 16] totals) { g = Sigmoid(x)  totals = MatMul(g, w) }",
         w=np.random.default_rng(0).uniform(0.5, 1, (256, 16)).astype("f"),
     )
-    job = Job(
-        tmp_path, model, {"x": normal(130, 256) + 3}, {"int8": 2}, accuracy={"measure": "cosine"}
-    )
+    job = Job(tmp_path, model, {"x": normal(130, 256) + 3}, {"int8": 2}, task="embed")
     assert job.optimize()["int8"].status == "published"
     published = runtime.load("cpu", folder=job.folder / m.VERSION)
     for x in (normal(1, 256) + 5, normal(8, 256)):

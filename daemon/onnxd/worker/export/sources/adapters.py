@@ -1,0 +1,119 @@
+"""A PEFT adapter, merged into the model that it tunes."""
+
+import json
+import shutil
+from pathlib import Path
+from typing import Any
+
+from onnxd.messages import ADAPTER_CONFIG, SNAPSHOT, WORK, Export, StageError
+from onnxd.worker.errors import brief, explained, listed, require_trust
+from onnxd.worker.export.sources import shown
+from onnxd.worker.export.sources.checkpoint import read_checkpoint
+from onnxd.worker.export.torch.example import Example
+from onnxd.worker.export.torch.flat import Flat
+from onnxd.worker.reference.tolerance import relative_error
+from onnxd.worker.samples.context import ASSETS
+
+_HEAD_BY_TASK_TYPE = {
+    "SEQ_CLS": "SequenceClassification",
+    "TOKEN_CLS": "TokenClassification",
+    "QUESTION_ANS": "QuestionAnswering",
+    "CAUSAL_LM": "CausalLM",
+}
+_KEY_PREFIX = "base_model.model."
+_HEAD_LAYERS = ("classifier.out_proj", "classifier", "score")
+_MAX_MERGE_ERROR = 1e-4
+
+
+class Adapter:
+    def __init__(self, folder: Path) -> None:
+        self.folder, self.name = folder, shown(folder)
+        with explained("corrupt", f"{self.name}/{ADAPTER_CONFIG} is damaged", "Copy it again."):
+            self.config = dict(json.loads((folder / ADAPTER_CONFIG).read_bytes()))
+        weights_file = folder / "adapter_model.safetensors"
+        if not weights_file.exists() and weights_file.with_suffix(".bin").exists():
+            weights_file = weights_file.with_suffix(".bin")
+        self.weights = read_checkpoint(weights_file)
+
+    def refusal(self, reason: str) -> StageError:
+        hint = "Drop the tuned model's whole state_dict(), with a model.py that builds it."
+        message = f"The adapter in {self.name} cannot be merged: {reason}."
+        return StageError("adapter", message, hint)
+
+    def base(self, request: Export) -> Path:
+        """A folder of links to the base's files alone: transformers applies any adapter in it."""
+        if request.drop.base:
+            base_folder = Path(SNAPSHOT, request.drop.base)
+        elif request.base and Path(request.base).is_absolute():
+            require_trust(request.code, "A drop whose `base` lies outside the inbox")
+            base_folder = Path(request.base)
+        else:
+            base_folder = self.folder
+        if not (base_folder / "config.json").exists():
+            wanted = request.base or self.config.get("base_model_name_or_path") or "its base"
+            raise StageError(
+                "missing-part",
+                f"{self.name} holds an adapter, and its base model ({wanted}) is not here.",
+                'Put its folder into the inbox, and name it in onnxd.toml: base = "NAME". '
+                "A folder elsewhere must be in security.readable.",
+            )
+        links = Path(WORK, "base")
+        shutil.rmtree(links, ignore_errors=True)
+        links.mkdir()
+        for file in base_folder.iterdir():
+            if file.name.startswith("adapter_"):
+                continue
+            (links / file.name).symlink_to(file.absolute())
+            if file.suffix in (".json", ".txt", ".model") and not (ASSETS / file.name).exists():
+                shutil.copyfile(file, ASSETS / file.name)
+        return links
+
+    def head(self, base_class: str) -> tuple[str, dict[str, Any]] | None:
+        """The class to load the base as, and its arguments, if the adapter has another head."""
+        head = _HEAD_BY_TASK_TYPE.get(self.config.get("task_type") or "")
+        if not head:
+            return None
+        if num_labels := self._num_labels():
+            return f"AutoModelFor{head}", {"num_labels": num_labels}
+        if base_class.endswith((head, "LMHeadModel")):
+            return None
+        return f"AutoModelFor{head}", {}
+
+    def _num_labels(self) -> int | None:
+        for layer in _HEAD_LAYERS:
+            if self.has_weight(f"{layer}.weight"):
+                return len(self.weights[f"{_KEY_PREFIX}{layer}.weight"])
+        return None
+
+    def has_weight(self, key: str) -> bool:
+        return _KEY_PREFIX + key in self.weights
+
+    def merge(self, model: Any, example: Example, notes: list[str]) -> Any:
+        """Merge the adapter into the base's weights, and check that no answer changes."""
+        with explained("adapter", f"The adapter in {self.name} does not load", "Check its base."):
+            import peft
+
+            config = peft.PeftConfig.from_pretrained(str(self.folder))
+            if config.is_prompt_learning:
+                raise self.refusal("it adds tokens, and changes no weights")
+            tuned = peft.get_peft_model(model, config).eval()
+            expected = peft.get_peft_model_state_dict(tuned, save_embedding_layers=False)
+            report = peft.set_peft_model_state_dict(tuned, dict(self.weights))
+        missing = sorted(expected.keys() - self.weights.keys())
+        wrong_keys = {"missing": missing, "unexpected": report.unexpected_keys}
+        if problems := [f"{kind}: {listed(keys, 3)}" for kind, keys in wrong_keys.items() if keys]:
+            message = f"The adapter in {self.name} does not fit its base: {'; '.join(problems)}."
+            raise StageError("weights-mismatch", message, "Give the base that it was trained on.")
+        before = Flat(tuned, example).run(example.arguments)
+        try:
+            merged = tuned.merge_and_unload(safe_merge=True)
+        except Exception as error:
+            raise self.refusal(brief(error)) from error
+        after = Flat(merged, example).run(example.arguments)
+        change = max(relative_error(before[name], after[name]) for name in before)
+        if change > _MAX_MERGE_ERROR:
+            raise self.refusal(f"its answers then change by {change:.2g}")
+        merged.config.architectures = [type(merged).__name__]
+        merged.config.to_json_file(ASSETS / "config.json")  # Task recognition reads this file.
+        notes.append(f"Its {config.peft_type.value} adapter was merged into the base's weights.")
+        return merged

@@ -1,0 +1,218 @@
+"""A Hugging Face or timm folder, with the head that its configuration names."""
+
+import functools
+import json
+import re
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from onnxd.messages import ADAPTER_CONFIG, Export, StageError
+from onnxd.worker.errors import explained, listed, require_trust
+from onnxd.worker.export import generation
+from onnxd.worker.export.source import Strategy
+from onnxd.worker.export.sources import checkpoint, shown, sniff
+from onnxd.worker.export.sources.adapters import Adapter
+from onnxd.worker.export.sources.model_inputs import Inputs
+from onnxd.worker.export.torch import departures
+from onnxd.worker.export.torch.torch_source import TorchSource
+from onnxd.worker.samples.context import model_config
+from onnxd.worker.tasks import pooling
+
+# Weights that are left over from pre-training, or used in training only. No output needs them.
+_UNUSED_WEIGHT = re.compile(
+    r"(^|\.)(pooler\.|seq_relationship|position_ids$|masked_spec_embed$|num_batches_tracked$"
+    r"|attn\.(masked_)?bias$|inv_freq$)"
+)
+_RESAVE_HINT = (
+    "Save the folder again with save_pretrained(), with a transformers no newer than onnxd's."
+)
+
+
+class _Transformer(TorchSource):
+    def strategies(self) -> Iterator[Strategy]:
+        strategies = super().strategies()
+        name, write = next(strategies)
+        yield name, write
+        # Some models' default attention defeats torch.export. Try eager attention before tracing,
+        # since a trace can hide more mistakes.
+        yield f"{name}, with eager attention", functools.partial(self._with_eager_attention, write)
+        for name, write in strategies:
+            yield name, functools.partial(self._with_eager_attention, write)
+
+    def _with_eager_attention(self, write: Callable[[Path], None], target: Path) -> None:
+        parts: list[Any] = [
+            part for part in self.flat.model.modules() if hasattr(part, "set_attn_implementation")
+        ]
+        implementations = [part.config._attn_implementation for part in parts]
+        try:
+            for part in parts:
+                part.set_attn_implementation("eager")
+            write(target)
+        finally:
+            for part, implementation in zip(parts, implementations, strict=True):
+                part.set_attn_implementation(implementation)
+
+
+def open_pretrained(request: Export, folder: Path) -> TorchSource:
+    name = shown(folder)
+    notes: list[str] = []
+    adapter = Adapter(folder) if (folder / ADAPTER_CONFIG).exists() else None
+    if adapter:
+        folder = adapter.base(request)
+    hint = "Save it as UTF-8 without a byte-order mark, which transformers refuses."
+    with explained("corrupt", f"The config.json of {name} cannot be read", hint):
+        config = json.loads((folder / "config.json").read_text(encoding="utf-8"))
+    weights = _find_weights(folder, name)
+    if "pretrained_cfg" in config:
+        if adapter:
+            raise adapter.refusal("its base is a timm model")
+        return _open_timm(request, name, config, weights)
+    with explained("huggingface", f"{name} does not load", _RESAVE_HINT):
+        import transformers
+
+        model = _load(transformers, request, name, folder, config, adapter, notes)
+        inputs = Inputs(model)
+        if adapter:
+            model = adapter.merge(model, inputs.example, notes)
+        notes += inputs.simplify(model)
+    source = _Transformer("huggingface", name, request, model, inputs.example)
+    source.notes += notes
+    source.hints.sizes |= inputs.sizes
+    source.hints.defaults = inputs.defaults
+    source.hints.classifier = "Classification" in type(model).__name__
+    source.hints.versions["transformers"] = transformers.__version__
+    if adapter:  # The drop has only the base's.
+        source.hints.model_config = model_config()
+    generation.state_task(source, model)
+    return source
+
+
+def _find_weights(folder: Path, name: str) -> Path:
+    """The file of weights, or the index of their shards. `sniff` refuses a damaged file."""
+    paths = [
+        folder / f"{file}{suffix}"
+        for file in checkpoint.HUB_WEIGHT_FILES
+        for suffix in ("", ".index.json")
+    ]
+    weights = next(filter(Path.exists, paths), None)
+    if weights is None:
+        usual_file = checkpoint.HUB_WEIGHT_FILES[0]
+        if any(folder.glob("*-of-*")):
+            message = f"{name} lacks the index of its shards, {usual_file}.index.json."
+        else:
+            message = f"{name} lacks its weights, {usual_file}."
+        raise StageError("missing-part", message, "Copy the whole folder.")
+    sniff(weights)
+    if weights.suffix == ".json":
+        for shard in set(json.loads(weights.read_bytes())["weight_map"].values()):
+            sniff(folder / shard)
+    return weights
+
+
+def _open_timm(request: Export, name: str, config: dict[str, Any], weights: Path) -> TorchSource:
+    arguments = config.get("model_args", {}) | {"pretrained_cfg_overlay": config["pretrained_cfg"]}
+    for key in ("num_classes", "global_pool"):
+        if config.get(key) is not None:
+            arguments[key] = config[key]
+    state = checkpoint.read_checkpoint(weights)
+    architecture = f"timm:{config['architecture']}"
+    source = checkpoint.from_weights(request, name, state, architecture, **arguments)
+    source.format = "timm"
+    return source
+
+
+def _is_embedder_with_head(class_name: str, request: Export) -> bool:
+    """An embedder's configuration may still name the head that it was pre-trained with."""
+    has_head = re.search("MaskedLM|CausalLM|LMHead|PreTraining|ConditionalGeneration", class_name)
+    return bool(has_head and request.task in ("auto", "embed") and pooling.is_described())
+
+
+def _load(
+    transformers: Any,
+    request: Export,
+    name: str,
+    folder: Path,
+    config: dict[str, Any],
+    adapter: Adapter | None,
+    notes: list[str],
+) -> Any:
+    class_name = next(iter(config.get("architectures") or ()), "AutoModel")
+    # The Auto classes that load this class from the folder's code, if the folder defines it.
+    remote_loaders = [
+        auto_class
+        for auto_class, target in config.get("auto_map", {}).items()
+        if str(target).endswith(f".{class_name}")
+    ]
+    stored_dtype = str(config.get("dtype") or config.get("torch_dtype"))
+    if stored_dtype.endswith("float16"):
+        notes.append(departures.widened_note({stored_dtype}))
+    arguments: dict[str, Any] = {
+        "dtype": torch.float64 if stored_dtype == "float64" else torch.float32,
+        "output_loading_info": True,
+        "ignore_mismatched_sizes": True,  # _check_weights refuses such weights, and names them.
+        "trust_remote_code": False,
+    }
+    replaces_head = False
+    if _is_embedder_with_head(class_name, request) and not remote_loaders:
+        notes.append(f"As in sentence-transformers, the head of {class_name} was left out.")
+        class_name = "AutoModelForTextEncoding" if config.get("is_encoder_decoder") else "AutoModel"
+        replaces_head = True
+    adapter_head = adapter.head(class_name) if adapter else None
+    if adapter_head:
+        class_name, head_arguments = adapter_head
+        arguments |= head_arguments
+        replaces_head = True
+    if remote_loaders:
+        require_trust(request.code, f"{name}, whose model class is its own,")
+        class_name = remote_loaders[0]
+        arguments["trust_remote_code"] = True
+    elif not hasattr(transformers, class_name):
+        raise StageError(
+            "huggingface",
+            f"{name} is a {class_name}, which transformers {transformers.__version__} "
+            "does not have.",
+            "Correct `architectures` in config.json, or upgrade transformers. For a class of your "
+            "own, add a model.py that builds it.",
+        )
+    if "quantization_config" in config:
+        message = f"{name} holds weights that are quantized for another runtime."
+        raise StageError("huggingface", message, "Drop the model in full precision.")
+    model, report = getattr(transformers, class_name).from_pretrained(folder, **arguments)
+    notes += _check_weights(model, report, name, adapter, replaces_head)
+    return model
+
+
+def _check_weights(
+    model: Any, report: dict[str, Any], name: str, adapter: Adapter | None, replaces_head: bool
+) -> list[str]:
+    """Refuse weights that do not fit, remove a pooler that has none, and return notes."""
+    missing = sorted(report["missing_keys"])
+    unexpected = sorted(report["unexpected_keys"])
+    resized = sorted(key for key, *_ in report["mismatched_keys"])
+    if adapter:  # An adapter may bring the weights of a head.
+        missing = [key for key in missing if not adapter.has_weight(key)]
+        resized = [key for key in resized if not adapter.has_weight(key)]
+    if replaces_head:  # The stored head is not needed then.
+        base_prefixes = (model.base_model_prefix, *dict(model.base_model.named_children()))
+        unexpected = [key for key in unexpected if key.split(".")[0] in base_prefixes]
+    if any(key.startswith("pooler.") for key in missing):
+        model.pooler = None  # A pooler with random weights must not become an output.
+    wrong_keys = {
+        # A pooler below a head does feed an output, so its weights must be there.
+        "missing": [key for key in missing if ".pooler." in key or not _UNUSED_WEIGHT.search(key)],
+        "unexpected": [key for key in unexpected if not _UNUSED_WEIGHT.search(key)],
+        "of another shape": resized,
+    }
+    if problems := [f"{kind}: {listed(keys)}" for kind, keys in wrong_keys.items() if keys]:
+        raise StageError(
+            "weights-mismatch",
+            f"The weights in {name} do not fit {type(model).__name__}: {'; '.join(problems)}.",
+            "Correct `architectures`, the sizes or the labels in config.json, or save the folder "
+            "from the model that you mean.",
+        )
+    if unexpected:
+        return [f"No output uses these weights, so they were left out: {listed(unexpected, 3)}."]
+    return []
