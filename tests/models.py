@@ -7,6 +7,7 @@ import numpy as np
 import onnx
 import onnxruntime as ort
 
+from onnxd.outbox.run_py import write_code
 from sites import normal
 
 
@@ -54,12 +55,14 @@ def confident_samples(model, count, width=32):
     return {"features": features[keep], "labels": logits[keep].argmax(1)}
 
 
-def publish(folder, model=None, **sessions):
+def publish(folder, model=None, task=None, **sessions):
     """The least of a version that run.py loads."""
+    folder.mkdir(exist_ok=True)
     onnx.save(model or perceptron(), folder / "model.onnx")
     artifacts = {
         n: {"files": {"onnx": "model.onnx"}, "session": asdict(s)} for n, s in sessions.items()
     }
-    (folder / "manifest.json").write_text(
-        json.dumps({"preference": list(sessions), "artifacts": artifacts})
-    )
+    manifest = {"preference": list(sessions), "artifacts": artifacts, "task": task}
+    (folder / "manifest.json").write_text(json.dumps(manifest))
+    write_code(folder)
+    return folder

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 import runpy
 import shutil
 import sqlite3
@@ -173,3 +174,19 @@ def assert_close(actual, expected, tolerance=1e-4):
     expected = np.asarray(expected)
     assert actual.shape == expected.shape
     assert np.linalg.norm(actual - expected) <= tolerance * np.linalg.norm(expected)
+
+
+def run_python(code, *options):
+    """The lines that it prints, in a process that writes bytecode as Python usually does."""
+    environment = {k: v for k, v in os.environ.items() if k != "PYTHONDONTWRITEBYTECODE"}
+    command = [sys.executable, *options, "-c", textwrap.dedent(code)]
+    return subprocess.check_output(command, text=True, env=environment).splitlines()
+
+
+def assert_settings_round_trip(site):
+    tasks = {
+        path.parent.name: site.manifest(path.parent.name)["task"]
+        for path in site.outbox.glob("*/latest")
+    }
+    stored = {name: task["serving"] for name, task in tasks.items() if task["serving"]}
+    assert stored and {name: site.load(name).settings.to_dict() for name in stored} == stored

@@ -19,7 +19,9 @@ from selenium import webdriver
 
 from models import confident_samples, parse, perceptron
 from onnxd.config import Config, load_config
-from sites import ROOT, normal
+from onnxd.outbox import phrases
+from onnxd.outbox.manifest import read_manifest
+from sites import ROOT, normal, run_python
 
 NAME = "=1+1 <img src=x onerror=alert(1)> [red]#?"
 PORT = '</pre><script>document.title = "ran"</script>\x1b[31m\u202e'
@@ -65,7 +67,7 @@ def test_submit_runs_its_job_without_a_daemon_and_its_snippet_works(done):
     assert done.first.returncode == 0 and done.jobs_then == [("net", "succeeded")]
     assert re.search(r"export: onnx, real.*verify cpu level-basic: \d", done.first.stderr, re.S)
     assert "Published net, version 1" in done.first.stdout and "real samples" in done.first.stdout
-    snippet = done.first.stdout[done.first.stdout.index("import sys") :]
+    snippet = done.first.stdout[done.first.stdout.index("import runpy") :]
     code = snippet.replace("...", "numpy.ones((3, 32), 'f')") + "print(outputs['logits'].shape)"
     printed = subprocess.check_output(
         [sys.executable, "-B", "-c", f"import numpy\n{code}"], text=True
@@ -232,3 +234,12 @@ def test_init_writes_the_defaults_and_keeps_an_existing_file(tmp_path):
     path.write_text("# mine")
     subprocess.run(command, check=True)
     assert path.read_text() == "# mine"
+
+
+def test_the_printed_code_of_two_versions_loads_each_in_one_process(done):
+    folders = [done.outbox / "net/1", done.outbox / "net/2"]
+    code = ""
+    for folder in folders:
+        loading = phrases.snippet(str(folder), read_manifest(folder)).partition("\noutputs")[0]
+        code += f"{loading.partition('print(')[0]}\nprint(model.root)\n"
+    assert run_python(code) == [str(folder) for folder in folders]

@@ -10,7 +10,9 @@ import onnx
 import pytest
 
 from models import parse, run
-from onnxd import runtime
+from onnxd.runtime.cuda import CUDA
+from onnxd.runtime.cuda_transfers import MAX_GRAPHS
+from onnxd.runtime.tensorrt import TENSORRT
 from sites import assert_close, normal
 from torch_models import bert, torch
 
@@ -65,7 +67,7 @@ def test_the_winner_ran_on_the_gpu_and_its_costs_are_recorded(done):
     rows = {row["model"]: row for row in done.rows("SELECT * FROM best")}
     assert len(rows) == 4 and done.load("conv").provider == "cuda"
     for row in rows.values():
-        assert json.loads(row["placement"])[runtime.CUDA]
+        assert json.loads(row["placement"])[CUDA]
         assert row["gpu_bytes"] > 0 and row["device_p50_ms"] > 0
     assert rows["conv"]["copies"] == 0 < rows["ragged"]["copies"]
 
@@ -87,7 +89,7 @@ def test_threads_share_a_bounded_set_of_graphs_and_keep_their_answers(replayed):
         answers = [replayed.run({"x": x})["y"] for x in inputs] + list(answers)
     for x, answer in zip(inputs * 2, answers, strict=True):
         assert_close(answer, run(CONVOLUTION, x=x)[0], 1e-2)
-    assert len(replayed.device.transfers().graphs) == runtime.MAX_GRAPHS
+    assert len(replayed.device.transfers().graphs) == MAX_GRAPHS
 
 
 def test_threads_that_come_and_go_take_no_more_memory(replayed):
@@ -166,7 +168,7 @@ def test_tensorrt_publishes_an_engine_that_loads_without_a_build(site):
     onnx.save(CONVOLUTION, site.inbox / "conv.onnx")
     assert site.run_once().returncode == 0, site.rows("SELECT * FROM failures")
     (best,) = site.rows("SELECT * FROM best")
-    assert runtime.TENSORRT in json.loads(best["placement"]) and "again" not in best["reason"]
+    assert TENSORRT in json.loads(best["placement"]) and "again" not in best["reason"]
     assert list(site.version("conv").glob("tensorrt/cache/*.engine"))
     assert list(site.state.glob("timing-cache/*.timing"))
     model, x = site.load("conv", "tensorrt"), normal(33, 8, 32, 32)

@@ -2,16 +2,16 @@
 
 import itertools
 import json
+import shutil
 import subprocess
 import sys
 
 import numpy as np
 import pytest
 
-from onnxd import runtime
-from onnxd.runtime.cuda_cache import cuda_cache
+from onnxd.runtime.cuda_cache import ReplayingCaches
 from onnxd.runtime.decoding import new_tokens
-from sites import assert_close
+from sites import assert_close, assert_settings_round_trip, run_python
 from torch_models import torch
 
 WORDS = ["the", "a", "cat", "dog", "sat", "ran", "on", "mat", "far", "very", "user", "assistant"]
@@ -129,7 +129,7 @@ def test_it_generates_as_transformers_does(done, name):
 
 def test_right_drafts_save_runs(done):
     model, runs = done.load("gpt2"), []
-    session = model.graph("decoder").session
+    session = model.graph("decoder").engine.session
     real, session.run_with_iobinding = (
         session.run_with_iobinding,
         lambda *own: runs.append(real(*own)),
@@ -241,7 +241,33 @@ def test_another_architecture_keeps_its_forward_pass(done):
 def test_steps_in_fixed_buffers_give_the_same_tokens(done):
     """What a CUDA graph would replay, run on the CPU."""
     model = done.load("llama", "portable")
-    model.settings["config"][runtime.REPLAY_STEPS], rules = "1", model.serving["rules"]
+    caches, session = ReplayingCaches(), model.graph("decoder").engine.session
     for ids in ([9, 8, 7] * 9, [5], [4, 6]):
-        tokens = list(new_tokens(cuda_cache(model, 60, {}), rules, ids, 30))
+        tokens = list(
+            new_tokens(caches.lend(session, ("cpu", 0), 60), model.settings.rules, ids, 30)
+        )
         assert tokens == greedy(done.models["llama"], ids, 30)
+
+
+def test_every_methods_settings_are_stored_again_as_they_were_read(done):
+    assert_settings_round_trip(done)
+
+
+@pytest.mark.parametrize("name", ["llama", "t5"])
+def test_a_deleted_generator_answers_in_a_forked_worker_and_in_its_parent(done, name, tmp_path):
+    """The tokenizer and the forward pass are first used after the files are gone."""
+    intact = done.load(name, "cpu")
+    feeds = {port: np.ones((1, 4), np.int64) for port in intact.inputs}
+    expected = [intact.generate("the cat", 8), intact.run(feeds)["logits"].argmax(-1).tolist()]
+    version = shutil.copytree(done.version(name), tmp_path / "version")
+    printed = run_python(f"""
+        import json, os, runpy, shutil, signal, sys, numpy
+        model = runpy.run_path({str(version / "run.py")!r})["load"]("cpu")
+        model.generate([5, 6], 4)
+        shutil.rmtree({str(version)!r})
+        if os.fork():
+            assert os.wait()[1] == 0
+        signal.alarm(120)
+        logits = model.run({{n: numpy.ones((1, 4), "int64") for n in model.inputs}})["logits"]
+        print(json.dumps([model.generate("the cat", 8), logits.argmax(-1).tolist()]))""")
+    assert [json.loads(line) for line in printed] == [expected, expected]

@@ -82,6 +82,6 @@ def test_a_disk_without_inodes_pauses_the_queue(site):
 
 @pytest.mark.skipif(os.cpu_count() < 2, reason="one core is all that there is")
 def test_threads_keep_within_the_affinity():
-    code = "from onnxd.runtime import usual_threads; print(usual_threads())"
+    code = "from onnxd.runtime import default_threads; print(default_threads())"
     core = str(min(os.sched_getaffinity(0)))
     assert subprocess.check_output(["taskset", "-c", core, sys.executable, "-c", code]) == b"1\n"

@@ -14,6 +14,7 @@ import pytest
 
 import onnxd
 from models import confident_samples, parse, perceptron, run
+from onnxd.files import file_digest, listing_digest
 from sites import assert_close, normal
 
 MODEL = perceptron(hidden=512)
@@ -54,7 +55,7 @@ def test_every_way_to_load_gives_the_sources_answers(done):
     models = [done.load("net", "cpu"), done.load("net", "cpu", format="ort")]
     for model in [*models, onnxd.load(done.version("net"), "cpu")]:
         assert_close(model.run({"features": features})["logits"], expected, tolerance)
-        level = model.session.get_session_options().graph_optimization_level
+        level = model.engine.session.get_session_options().graph_optimization_level
         assert level == onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     assert_close(done.load("net", "portable").run({"features": features})["logits"], expected)
 
@@ -82,6 +83,16 @@ def test_manifest_has_the_digest_of_every_file(done):
     dropped = hashlib.sha256((done.inbox / "net.onnx").read_bytes()).hexdigest()
     assert manifest["source"]["files"]["net.onnx"] == dropped
     assert str(done.root) not in (folder / "manifest.json").read_text()
+
+
+def test_the_published_code_and_graphs_are_those_that_were_proven(done):
+    folder, manifest = done.version("net"), done.manifest("net")
+    for name, artifact in manifest["artifacts"].items():
+        proven = dict(artifact["proven"])
+        assert proven.keys() == {"run.py", "onnxd_runtime", *artifact["files"].values()}, name
+        modules = {k: v for k, v in manifest["files"].items() if k.startswith("onnxd_runtime/")}
+        assert proven.pop("onnxd_runtime") == listing_digest(modules)
+        assert proven == {file: file_digest(folder / file) for file in proven}
 
 
 def test_the_views_record_every_candidate(done):

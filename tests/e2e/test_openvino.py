@@ -29,7 +29,7 @@ sys.path.insert(0, sys.argv[1])
 import run
 model = run.load("openvino")
 (answer,) = model.run({model.inputs[0]: numpy.load(sys.argv[2])}).values()
-print(json.dumps([model.session.get_providers()[0], answer.tolist()]))
+print(json.dumps([model.engine.session.get_providers()[0], answer.tolist()]))
 """
 
 

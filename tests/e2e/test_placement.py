@@ -31,16 +31,17 @@ import ctypes, json, sys
 from onnxd import runtime
 from onnxd.messages import Session
 from onnxd.runtime.cache import open_cache
+from onnxd.runtime.cuda import CUDA, REPLAY_STEPS
 from onnxd.worker import sessions
 steps = sys.argv[1].endswith("decoder.onnx")
-how = {"config": {runtime.REPLAY_STEPS: "1"}} if steps else {}
-session = Session(runtime.CUDA, {"enable_cuda_graph": "1", "prefer_nhwc": sys.argv[2]}, **how)
-model = sessions.open_model(sys.argv[1], session, sessions.recording_placement())
+how = {"config": {REPLAY_STEPS: "1"}} if steps else {}
+session = Session(CUDA, {"enable_cuda_graph": "1", "prefer_nhwc": sys.argv[2]}, **how)
+model = sessions.open_model(sys.argv[1], session, runtime.OpenOptions(record_placement=True))
 for _ in range(2 * steps):
     cache = open_cache(model, 20, {})
     [cache.feed(ids) for ids in ([1, 2, 3], [4], [5], [6], [7])]
     del cache
-parts = model.session.get_provider_graph_assignment_info()
+parts = model.engine.session.get_provider_graph_assignment_info()
 on_host = [n.op_type for part in parts if part.ep_name == runtime.CPU for n in part.get_nodes()]
 counts = [ctypes.c_int.in_dll(ctypes.CDLL(None), name).value for name in ("captures", "replays")]
 print(json.dumps([on_host, *counts]))

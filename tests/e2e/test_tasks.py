@@ -12,7 +12,7 @@ import pytest
 from PIL import Image
 
 from models import parse, perceptron, run
-from sites import assert_close, normal
+from sites import assert_close, assert_settings_round_trip, normal
 from torch_models import bert
 
 TEXTS = ["good film", "not very good plot , bad film", "  Film ", "very " * 80, "plot"]
@@ -118,7 +118,8 @@ def test_a_version_has_its_winner_where_other_tools_look_and_none_of_the_drops_c
     )
     assert next(version.glob("**/*.onnx")).samefile(version / "onnx/model.onnx")
     assert (version / "2_Dense/model.safetensors").exists() and (version / "modules.json").exists()
-    assert [path.name for path in version.rglob("*.py")] == ["run.py"]
+    modules = {path.relative_to(version).parts[0] for path in version.rglob("*.py")}
+    assert modules == {"run.py", "onnxd_runtime"}
 
 
 def test_rank_gives_what_a_cross_encoder_gives(done):
@@ -167,3 +168,7 @@ def test_rows_give_values_or_tags_and_show_leads_with_the_verdict(done):
     assert mae["value"] == pytest.approx(0.09, rel=0.3)
     shown = " ".join(done.command("show", "prices").stdout.split())
     assert shown.index("of its values' spread on 32 real samples") < shown.index("export")
+
+
+def test_every_methods_settings_are_stored_again_as_they_were_read(done):
+    assert_settings_round_trip(done)

@@ -47,6 +47,8 @@ pathlib.Path("/dev/shm/left").touch()
 (version / "manifest.json").symlink_to({secret!r})
 (version / "lib").symlink_to(os.path.dirname({secret!r}))
 os.mkfifo(version / "run.py")
+(version / "onnxd_runtime").mkdir()
+(version / "onnxd_runtime/tensors.py").write_text("raise SystemExit('planted')")
 returned = shutil.copy("net.bin", output_dir)
 os.chdir(work)
 for _ in range(1500):
@@ -154,7 +156,9 @@ def test_what_code_plants_is_neither_followed_nor_published(done):
         "report.html",
         "requirements.txt",
         "run.py",
+        "onnxd_runtime",
     }
+    assert not (done.version("a-first") / "onnxd_runtime/tensors.py").exists()
     assert done.load("a-first", "cpu")
     assert [path.name for path in sorted((done.root / "private").iterdir())] == [
         "secret.onnx",

@@ -59,8 +59,9 @@ def keys(value, path):
 
 
 def parameters(name, function):
-    for index, parameter in enumerate(inspect.signature(function).parameters):
-        yield f"function {name}: {index} {parameter}"
+    for index, parameter in enumerate(inspect.signature(function).parameters.values()):
+        position = "" if parameter.kind is parameter.KEYWORD_ONLY else f"{index} "
+        yield f"function {name}: {position}{parameter.name}"
 
 
 def interface(site):
@@ -76,8 +77,11 @@ def interface(site):
         for column in site.rows("SELECT cid, name FROM pragma_table_info(?)", view["name"]):
             yield f"view {view['name']}: {column['cid']} {column['name']}"
     manifest = site.manifest("net")
-    yield from (f"file {name}" for name in manifest.pop("files"))
+    files = manifest.pop("files")
+    yield from (f"file {name}" for name in files if not name.startswith("onnxd_runtime/"))
     manifest["source"]["files"] = {}
+    for artifact in manifest["artifacts"].values():
+        artifact["proven"] = {}
     yield from keys(manifest, "manifest")
     yield from keys(json.loads((site.root / "event.json").read_text()), "hook")
     for words in (["status"], ["show", "broken"], ["show", f"net/{manifest['version']}"]):
@@ -85,7 +89,7 @@ def interface(site):
     run = runpy.run_path(str(site.version("net") / "run.py"))
     model = run["load"]("cpu")
     yield from (f"model.{name}" for name in dir(model) if not name.startswith("_"))
-    functions = {"onnxd.load": onnxd.load, "run.load": run["load"], "run.Model": run["Model"]}
+    functions = {"onnxd.load": onnxd.load, "run.load": run["load"]}
     for name, function in (functions | {"model.run": model.run}).items():
         yield from parameters(name, function)
 

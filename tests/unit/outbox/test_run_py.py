@@ -1,57 +1,66 @@
-"""run.py, as it is joined for each provider."""
+"""A version's code: what is copied, and the check that it is what was proven."""
 
-import ast
-import runpy
-from collections import Counter
+from pathlib import Path
 
 import pytest
 
-from models import perceptron, publish, run
-from onnxd.catalog.providers import PROVIDERS
-from onnxd.catalog.tasks import TASKS
-from onnxd.messages import ChosenTask, Session
-from onnxd.outbox.run_py import write_run_py
-from sites import assert_close, normal
+from jobs import Job
+from models import perceptron, publish
+from onnxd import runtime
+from onnxd.files import file_digest
+from onnxd.messages import VERSION, Session, StageError
+from onnxd.outbox.proven import require_proven
+from onnxd.outbox.run_py import write_code
+from sites import run_python
+
+IMPORTED = """
+import os, runpy, sys
+def record(event, arguments):
+    if event == "exec" and "onnxd" in (name := arguments[0].co_filename):
+        print(os.path.relpath(name, {folder!r}))
+sys.addaudithook(record)
+runpy.run_path({folder!r} + "/run.py")["load"]("cpu")
+"""
 
 
-def joined(folder, task, *providers, takes="rows"):
-    write_run_py(
-        folder,
-        ChosenTask(task, "", {"input": takes}),
-        [Session(PROVIDERS[name].name) for name in providers],
-    )
-    return (folder / "run.py").read_text()
+def test_the_modules_are_copied_unchanged_over_whatever_a_worker_left(tmp_path):
+    (tmp_path / "run.py").mkdir()
+    (tmp_path / "onnxd_runtime/__pycache__").mkdir(parents=True)
+    (tmp_path / "onnxd_runtime/tensors.py").write_text("planted")
+    write_code(tmp_path)
+    sources = {path.name: path.read_bytes() for path in Path(runtime.__path__[0]).glob("*.py")}
+    assert (tmp_path / "run.py").read_bytes() == sources.pop("run.py")
+    assert {path.name: path.read_bytes() for path in tmp_path.glob("onnxd_runtime/*")} == sources
 
 
-@pytest.mark.parametrize("provider", PROVIDERS)
-def test_it_stands_alone_and_has_only_its_providers_code(tmp_path, provider):
-    text = joined(tmp_path, "tensors", "cpu", provider)
-    assert "from onnxd" not in text and text.index("TELEMETRY") < text.index("import onnxruntime")
-    assert ("cuda" in text.lower()) == (provider in ("cuda", "tensorrt"))
-    assert ("libnv" in text) == (provider == "tensorrt")
-    publish(tmp_path, cpu=Session())
-    names, x = runpy.run_path(str(tmp_path / "run.py")), normal(2, 32)
-    assert_close(names["load"]().run({"features": x})["logits"], run(perceptron(), features=x)[0])
-    assert (PROVIDERS[provider].name in names["DEVICES"]) == PROVIDERS[provider].on_gpu
+@pytest.mark.parametrize(
+    ("provider", "wanted"), [("CPU", set()), ("CUDA", {"cuda"}), ("Tensorrt", {"cuda", "tensorrt"})]
+)
+def test_a_version_imports_only_its_own_code_for_its_task_and_providers(tmp_path, provider, wanted):
+    task = {"name": "classify", "serving": {"outputs": ["logits"]}}
+    publish(tmp_path, task=task, cpu=Session(), other=Session(f"{provider}ExecutionProvider"))
+    files = [Path(line) for line in run_python(IMPORTED.format(folder=str(tmp_path)))]
+    assert {str(file.parent) for file in files} <= {".", "onnxd_runtime"}
+    subjects = {file.stem.partition("_")[0] for file in files}
+    assert subjects & {"classify", "embed", "cuda", "tensorrt"} == {"classify", *wanted}
 
 
-def test_it_has_only_its_tasks_code(tmp_path):
-    text = joined(tmp_path, "embed", "cpu", takes="text")
-    assert "def embed" in text and not any(word in text for word in ("def predict", "PIL"))
-    assert (tmp_path / "requirements.txt").read_text().split() == [
-        "numpy",
-        "onnxruntime",
-        "tokenizers<1",
-    ]
-    assert "TaskModel" not in joined(tmp_path, "tensors", "cpu")
-
-
-@pytest.mark.parametrize("takes", ["text", "image"])
-@pytest.mark.parametrize("task", [row.name for row in TASKS.values() if row.method])
-def test_no_module_replaces_a_name_of_another(tmp_path, task, takes):
-    names = Counter(
-        getattr(target, "name", None) or getattr(target, "id", None)
-        for node in ast.parse(joined(tmp_path, task, *PROVIDERS, takes=takes)).body
-        for target in getattr(node, "targets", [getattr(node, "target", node)])
-    )
-    assert names["Gpu"] == 1 and [name for name, n in names.items() if name and n > 1] == []
+@pytest.mark.parametrize(
+    ("file", "named"),
+    [
+        ("cpu/model.onnx", "cpu/model.onnx"),
+        ("cpu/model.onnx.data", "cpu/model.onnx.data"),
+        ("portable/tokenizer.json", "portable/tokenizer.json"),
+        ("run.py", "run.py"),
+        ("onnxd_runtime/session.py", "onnxd_runtime"),
+    ],
+)
+def test_a_file_that_changes_or_appears_after_the_proof_is_onnxds_fault(tmp_path, file, named):
+    job = Job(tmp_path, perceptron(), effort="quick")
+    job.optimize()
+    folder = job.folder / VERSION
+    files = (path for path in folder.rglob("*") if path.is_file())
+    digests = {str(path.relative_to(folder)): file_digest(path) for path in files}
+    require_proven(job.optimized.artifacts, digests)
+    with pytest.raises(StageError, match=f"fault in onnxd, not in the drop: {named} changed"):
+        require_proven(job.optimized.artifacts, digests | {file: "0" * 64})

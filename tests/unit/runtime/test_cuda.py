@@ -1,16 +1,20 @@
 """Pinned transfers and replays, on a driver that keeps everything in host memory."""
 
 import ctypes
+import shutil
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
+import onnx
+import onnxruntime
 import pytest
 
 from models import parse, perceptron, publish, run
-from onnxd import runtime
 from onnxd.messages import Session
+from onnxd.runtime import Version, cuda, cuda_driver, cuda_transfers, engines
+from onnxd.runtime.cuda import CudaEngine
 from sites import assert_close, normal
 
 
@@ -25,14 +29,13 @@ def host_driver(tmp_path_factory):
 @pytest.fixture
 def pinned(tmp_path, monkeypatch, host_driver):
     monkeypatch.setattr(ctypes, "CDLL", lambda _: host_driver)
-    monkeypatch.setattr(runtime.Gpu, "kind", "cpu")
-    monkeypatch.setattr(runtime.ort, "preload_dlls", int)
-    monkeypatch.setitem(runtime.DEVICES, runtime.CPU, runtime.CudaDevice)
+    monkeypatch.setattr(cuda_driver.Gpu, "kind", "cpu")
+    monkeypatch.setattr(onnxruntime, "preload_dlls", int)
+    monkeypatch.setattr(engines, "engine_class", lambda _: CudaEngine)
 
-    def load(model=None, replay="1"):
-        options = {"enable_cuda_graph": replay}
-        publish(tmp_path, model, pinned=Session(provider_options=options, pinned=True))
-        return runtime.load(folder=tmp_path)
+    def load(model=None, replay="1", **more):
+        session = Session(provider_options={"enable_cuda_graph": replay}, pinned=True, **more)
+        return Version(publish(tmp_path, model, pinned=session)).load()
 
     return load
 
@@ -45,17 +48,17 @@ def test_transfers_take_any_shape_from_any_thread_and_keep_earlier_answers(pinne
         answers = list(pool.map(lambda x: model.run({"features": x})["logits"], inputs))
     for x, answer in zip(inputs, answers, strict=True):
         assert_close(answer, run(perceptron(), features=x)[0])
-    assert len(model.device.transfers().graphs) == runtime.MAX_GRAPHS
+    assert len(model.engine.transfers.graphs) == cuda_transfers.MAX_GRAPHS
 
 
 def test_a_view_keeps_its_pinned_block_and_hoarding_is_bounded(pinned, monkeypatch):
-    monkeypatch.setattr(runtime.cuda_driver, "MAX_PINNED_BYTES", 2048)
+    monkeypatch.setattr(cuda_driver, "MAX_PINNED_BYTES", 2048)
     model, inputs = pinned(), [normal(2, 32, seed=seed) for seed in range(20)]
     for x in inputs:
         model.run({"features": x})
-    assert model.device.transfers().host.total == 256
+    assert model.engine.transfers.host.total == 256
     views = [model.run({"features": x})["logits"][1] for x in inputs]
-    assert model.device.transfers().host.total == 2048
+    assert model.engine.transfers.host.total == 2048
     for x, view in zip(inputs, views, strict=True):
         assert_close(view, run(perceptron(), features=x)[0][1])
 
@@ -87,15 +90,31 @@ def test_a_wrong_input_is_refused_and_spoils_nothing(pinned):
 
 def test_a_shape_whose_capture_fails_goes_on_without_a_graph(pinned, monkeypatch):
     model, inputs = pinned(), [normal(2, 32, seed=seed) for seed in range(3)]
-    plainly = model.session.run_with_iobinding
+    plainly = model.engine.session.run_with_iobinding
 
     def no_capture(binding, options):
         if options.get_run_config_entry("gpu_graph_id") != "-1":
             raise RuntimeError("operation failed due to a previous error during capture")
         plainly(binding, options)
 
-    monkeypatch.setattr(model.session, "run_with_iobinding", no_capture)
+    monkeypatch.setattr(model.engine.session, "run_with_iobinding", no_capture)
     with pytest.warns(RuntimeWarning, match="without a CUDA graph") as warned:
         for x in inputs:
             assert_close(model.run({"features": x})["logits"], run(perceptron(), features=x)[0])
-    assert len(warned) == 1
+    assert len(warned) == 1 and warned[0].filename == __file__
+    assert model.engine.has_failed_capture()
+
+
+def test_a_mask_padded_on_the_left_runs_the_portable_graph_of_a_deleted_version(
+    pinned, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(cuda, "CUDA", "CPUExecutionProvider")
+    ports = "(int64[n, s] mask) => (int64[n, s] y)"
+    (tmp_path / "portable").mkdir()
+    onnx.save(parse(ports + "{ y = Neg(mask) }"), tmp_path / "portable/model.onnx")
+    model = pinned(parse(ports + "{ y = Abs(mask) }"), requires={"right_padded": "mask"})
+    shutil.rmtree(tmp_path)
+    assert model.run({"mask": np.array([[1, 0]])})["y"].tolist() == [[1, 0]]
+    with pytest.warns(RuntimeWarning, match="not padded on the right") as warned:
+        assert model.run({"mask": np.array([[0, 1]])})["y"].tolist() == [[0, -1]]
+    assert warned[0].filename == __file__

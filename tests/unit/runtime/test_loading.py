@@ -2,10 +2,12 @@
 
 import json
 import platform
+import runpy
 from dataclasses import asdict
 
 import pytest
 
+import onnxd
 from models import publish
 from onnxd import runtime
 from onnxd.messages import Session
@@ -22,10 +24,11 @@ from sites import normal
 )
 def test_missing_hardware_raises_or_warns_and_is_never_silent(tmp_path, foreign):
     publish(tmp_path, fast=foreign, portable=Session())
-    with pytest.raises(runtime.UnavailableError):
-        runtime.load("fast", folder=tmp_path)
+    run = runpy.run_path(str(tmp_path / "run.py"))
+    with pytest.raises(run["UnavailableError"]):
+        run["load"]("fast")
     with pytest.warns(RuntimeWarning, match='Not using "fast"'):
-        assert runtime.load(folder=tmp_path).provider == "portable"
+        assert onnxd.load(tmp_path).provider == "portable"
 
 
 @pytest.mark.parametrize(("second", "chosen"), [(None, "cpu-ours"), ("a third", "cpu-theirs")])
@@ -38,10 +41,10 @@ def test_among_classes_of_one_provider_load_takes_this_hardwares(tmp_path, secon
     manifest = json.loads((tmp_path / "manifest.json").read_text())
     manifest["hardware"] = {artifact: {"name": name} for artifact, name in names.items()}
     (tmp_path / "manifest.json").write_text(json.dumps(manifest))
-    assert runtime.load(folder=tmp_path).provider == chosen
+    assert onnxd.load(tmp_path).provider == chosen
 
 
 def test_device_outputs_need_a_gpu(tmp_path):
     publish(tmp_path, cpu=Session())
-    with pytest.raises(runtime.UnavailableError, match="GPU"):
-        runtime.load(folder=tmp_path).run({"features": normal(1, 32)}, device_outputs=True)
+    with pytest.raises(RuntimeError, match="GPU"):
+        onnxd.load(tmp_path).run({"features": normal(1, 32)}, device_outputs=True)

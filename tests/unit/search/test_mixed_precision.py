@@ -2,10 +2,10 @@
 
 import numpy as np
 
+import onnxd
 from jobs import Job
 from models import confident_samples, parse, perceptron
 from onnxd import messages as m
-from onnxd import runtime
 from sites import normal
 
 FAST = {"int8": 2}
@@ -99,7 +99,7 @@ def test_samples_that_the_source_answers_with_nan_are_left_out_and_int8_keeps_th
     job = Job(tmp_path, perceptron(), samples, FAST)
     job.optimize()
     assert job.winner.variant == "int8" and "2 samples hold NaN" in str(job.prepared.exported.notes)
-    published = runtime.load("cpu", folder=job.folder / m.VERSION)
+    published = onnxd.load(job.folder / m.VERSION, "cpu")
     (logits,) = published.run({"features": samples["features"]}).values()
     assert np.flatnonzero(np.isnan(logits).any(1)).tolist() == [3, 70]
 

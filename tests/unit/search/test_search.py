@@ -6,10 +6,10 @@ import numpy as np
 import onnx
 import pytest
 
+import onnxd
 from jobs import Job
 from models import confident_samples, parse, perceptron, run
 from onnxd import messages as m
-from onnxd import runtime
 from onnxd.catalog.providers import PROVIDERS
 from onnxd.config.effort import EFFORTS
 from onnxd.worker import sessions
@@ -164,7 +164,7 @@ def test_int8_does_not_saturate(tmp_path):
     )
     job = Job(tmp_path, model, {"x": normal(130, 256) + 3}, {"int8": 2}, task="embed")
     assert job.optimize()["int8"].status == "published"
-    published = runtime.load("cpu", folder=job.folder / m.VERSION)
+    published = onnxd.load(job.folder / m.VERSION, "cpu")
     for x in (normal(1, 256) + 5, normal(8, 256)):
         assert_close(published.run({"x": x})["totals"], run(model, x=x)[0], 0.01)
 

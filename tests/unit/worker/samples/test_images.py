@@ -6,6 +6,7 @@ from PIL import Image
 
 from onnxd.messages import Port, Preprocess
 from onnxd.runtime.images import prepare_image
+from onnxd.runtime.settings import ImageInput
 from onnxd.worker.samples.context import Context
 from onnxd.worker.samples.images import chosen_steps
 from sites import assert_close
@@ -36,7 +37,8 @@ def test_the_pixels_are_the_librarys(spec, settings):
         theirs = models.get_model_weights(name).DEFAULT.transforms()
     port = Port("x", "float32", ("batch", *built.image_size))
     how = chosen_steps(Context("it", [port], None, built.image_defaults), Preprocess())
+    assert ImageInput.from_dict(how).to_dict() == how
     rng = np.random.default_rng(0)
     for shape in [(256, 343), (299, 256), (256, 341), (500, 375)]:
         image = Image.fromarray(rng.integers(0, 256, (*shape, 3), np.uint8))
-        assert_close(prepare_image(image, how)[0], theirs(image))
+        assert_close(prepare_image(image, ImageInput.from_dict(how))[0], theirs(image))

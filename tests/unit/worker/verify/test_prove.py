@@ -30,7 +30,7 @@ def test_an_ort_file_must_match_its_onnx_however_loose_the_tolerance(tmp_path):
 def test_the_last_proof_goes_through_the_method(tmp_path):
     job = Job(tmp_path, perceptron(), effort="quick", task="classify")
     job.optimize()
-    script = job.folder / VERSION / "run.py"
+    script = job.folder / VERSION / "onnxd_runtime/classify.py"
     script.write_text(script.read_text().replace("argsort(-scores", "argsort(scores"))
     with pytest.raises(StageError, match="reads another answer"):
         job.work(Prove("cpu", Session(), 1e-4, 1e-4))
