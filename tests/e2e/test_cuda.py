@@ -89,7 +89,7 @@ def test_threads_share_a_bounded_set_of_graphs_and_keep_their_answers(replayed):
         answers = [replayed.run({"x": x})["y"] for x in inputs] + list(answers)
     for x, answer in zip(inputs * 2, answers, strict=True):
         assert_close(answer, run(CONVOLUTION, x=x)[0], 1e-2)
-    assert len(replayed.device.transfers().graphs) == MAX_GRAPHS
+    assert len(replayed.engine.transfers.graphs) == MAX_GRAPHS
 
 
 def test_threads_that_come_and_go_take_no_more_memory(replayed):
@@ -98,7 +98,7 @@ def test_threads_that_come_and_go_take_no_more_memory(replayed):
         thread = threading.Thread(target=replayed.run, args=[{"x": normal(1, 8, 32, 32)}])
         thread.start()
         thread.join()
-        free.append(replayed.device.transfers().gpu.free_bytes())
+        free.append(replayed.engine.transfers.gpu.free_bytes())
     assert free[5] - free[-1] < 50e6
 
 

@@ -10,7 +10,10 @@ Value = TypeVar("Value")
 
 
 class PerProcess(Generic[Value]):
-    """A value that each process creates for itself, at its first use."""
+    """A value that each process creates for itself, at its first use.
+
+    Subscript it only in annotations: typing's cache would keep a version's code alive.
+    """
 
     def __init__(self) -> None:
         self._values: dict[int, Value] = {}

@@ -35,7 +35,7 @@ class OrtEngine(Engine):
         super().__init__(graph, settings, options)
         self._requires = settings["requires"]
         # A session's thread pool is lost in a fork, so a forked process opens its own session.
-        self._session = PerProcess[Any]()
+        self._session: PerProcess[Any] = PerProcess()
         self._output_names: list[str] = []
         self._libraries = [str(Path(library).absolute()) for library in settings["libraries"]]
 

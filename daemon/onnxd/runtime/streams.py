@@ -29,7 +29,7 @@ class Streams(Engine):
         # It holds a second copy of the weights, so it opens only at the first large batch.
         self._single_threaded = type(engine)(engine.graph, {**engine.settings, "threads": 1})
         self._cores = stream_count(engine.settings)
-        self._pool = PerProcess[ThreadPoolExecutor]()
+        self._pool: PerProcess[ThreadPoolExecutor] = PerProcess()
         self._first_input: str | None = None
 
     def _count_pieces(self, inputs: Mapping[str, Any]) -> int:

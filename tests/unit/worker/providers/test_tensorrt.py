@@ -108,7 +108,7 @@ def test_a_provider_that_keeps_asking_ends_the_retries():
 def test_every_option_and_the_error_text_are_the_runtimes_own():
     source = Path(tensorrt.__file__).parents[2]
     text = "".join(path.read_text() for path in source.rglob("*.py"))
-    options = {*re.findall(r"\btrt_\w+\b(?!\{)", text), *tensorrt._OPTIONS.values()} - {
+    options = {*re.findall(r"\btrt_\w+\b(?!\{)", text), *tensorrt._PROFILE_OPTIONS.values()} - {
         "trt_profile_"
     }
     binary = LIBRARY.read_bytes()
