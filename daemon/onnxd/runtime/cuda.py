@@ -13,7 +13,7 @@ from .cuda_transfers import Transfers, is_on_device
 from .engine import Cache, OpenOptions, SessionSettings, UnavailableError
 from .files import GraphFile
 from .ort_cache import writes_in_place
-from .ort_engine import OrtEngine
+from .ort_engine import OrtEngine, Providers
 
 CUDA = "CUDAExecutionProvider"
 # A key of the session's config: the decoder, and no other graph, replays CUDA graphs.
@@ -59,7 +59,7 @@ class CudaEngine(OrtEngine):
             raise UnavailableError("CUDA does not survive a fork. Load the model in each worker.")
         return super()._open(from_path)
 
-    def _providers(self) -> list[tuple[str, dict[str, str]]]:
+    def _providers(self) -> Providers:
         ((provider, options),) = super()._providers()
         if REPLAY_STEPS in self.settings["config"] and self.graph.path.stem == "decoder":
             options["enable_cuda_graph"] = "1"

@@ -1,5 +1,6 @@
 """Hold a version's files, so that a loaded model goes on working after they are deleted."""
 
+import contextlib
 import mmap
 import os
 import shutil
@@ -39,12 +40,39 @@ class GraphFile:
             for name in (f"{path.name}.data", _SHARED_WEIGHTS)
             if path.with_name(name).is_file()
         }
+        paths = [path, *map(path.with_name, self.weights_files)]
+        self._statuses = {file: file.stat() for file in paths}
         self.cache: Path | None = None
         if has_cache:
             # A copy, because a provider may write to its cache, and a version never changes.
             scratch = tempfile.mkdtemp(prefix="onnxd-")
             weakref.finalize(self, _remove_scratch, scratch, os.getpid())
             self.cache = Path(shutil.copytree(path.parent / "cache", Path(scratch, "cache")))
+
+    def _still_on_disk(self) -> dict[Path, os.stat_result]:
+        """The mapped files that their paths still name, with their present status."""
+        found = {}
+        for path, mapped in self._statuses.items():
+            with contextlib.suppress(OSError):
+                if os.path.samestat(status := path.stat(), mapped):
+                    found[path] = status
+        return found
+
+    def is_on_disk(self) -> bool:
+        return self._still_on_disk().keys() == self._statuses.keys()
+
+    def is_overwritten(self) -> bool:
+        """Whether a file was written to, as `cp` over it does. Its mapping then shows that too."""
+        return any(
+            status.st_mtime_ns != self._statuses[path].st_mtime_ns
+            for path, status in self._still_on_disk().items()
+        )
+
+    def release_pages(self) -> None:
+        """Once an engine has read the mappings, stop counting them as this process's memory."""
+        for mapping in (self.contents, *self.weights_files.values()):
+            if hasattr(mapping, "madvise"):
+                mapping.madvise(mmap.MADV_DONTNEED)
 
 
 class TokenizerFile:

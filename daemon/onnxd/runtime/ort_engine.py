@@ -2,6 +2,7 @@
 
 import functools
 import json
+import os
 from collections import Counter
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -22,6 +23,9 @@ _OPTIMIZATION_LEVELS = {
     "all": ort.GraphOptimizationLevel.ORT_ENABLE_ALL,
 }
 _LOG_ERRORS_ONLY = 3
+_WEIGHTS_FOLDER_KEY = "session.model_external_initializers_file_folder_path"
+# Each provider's name with its options.
+Providers = list[tuple[str, dict[str, str]]]
 
 
 def _release(version: str) -> list[int]:
@@ -57,8 +61,8 @@ class OrtEngine(Engine):
             return f"ONNX Runtime {self._requires['onnxruntime']}"
         return unmet_cpu_requirement(self._requires)
 
-    def _providers(self) -> list[tuple[str, dict[str, str]]]:
-        """Each with its options. All of them must start."""
+    def _providers(self) -> Providers:
+        """All of them must start."""
         options = dict(self.settings["provider_options"])
         if self.graph.cache and self.settings["cache_option"]:
             options[self.settings["cache_option"]] = str(self.graph.cache)
@@ -89,13 +93,7 @@ class OrtEngine(Engine):
         if (provider := self.settings["provider"]) not in ort.get_available_providers():
             raise UnavailableError(f"This build of ONNX Runtime has no {provider}.")
         providers = self._providers()
-        options = self._session_options()
-        if from_path:
-            session = ort.InferenceSession(
-                str(self.graph.path), options, providers, enable_fallback=False
-            )
-        else:
-            session = self._open_from_memory(options, providers)
+        session = self._open_path(providers) if from_path else self._open_later(providers)
         # A provider whose libraries are missing is dropped with only a log line.
         for name, _ in providers:
             if name not in session.get_providers():
@@ -105,11 +103,32 @@ class OrtEngine(Engine):
         self._output_names = [port.name for port in session.get_outputs()]
         return session
 
-    def _open_from_memory(self, options: Any, providers: list[tuple[str, dict[str, str]]]) -> Any:
+    def _open_path(self, providers: Providers) -> Any:
+        path, options = str(self.graph.path), self._session_options()
+        return ort.InferenceSession(path, options, providers, enable_fallback=False)
+
+    def _open_later(self, providers: Providers) -> Any:
+        """After `load`, when the version may have been deleted or replaced."""
+        if self.graph.is_overwritten():
+            raise UnavailableError(f"{self.graph.path} was overwritten. Load the model again.")
+        try:
+            return self._open_mappings(providers)
+        except Exception:
+            # The runtime takes the external weights of a subgraph only from a file.
+            if not (self.graph.weights_files and self.graph.is_on_disk()):
+                raise
+        finally:
+            self.graph.release_pages()
+        return self._open_path(providers)
+
+    def _open_mappings(self, providers: Providers) -> Any:
+        options = self._session_options()
         if weights := self.graph.weights_files:
             options.add_external_initializers_from_files_in_memory(
                 list(weights), list(weights.values()), [len(file) for file in weights.values()]
             )
+        # Without this, it would look for any other weights in the working directory.
+        options.add_session_config_entry(_WEIGHTS_FOLDER_KEY, os.devnull)
         session = ort.InferenceSession(
             bytes(self.graph.contents), options, providers, enable_fallback=False
         )

@@ -10,6 +10,7 @@ import numpy as np
 
 from .cuda import CUDA, CudaEngine, device_id
 from .engine import UnavailableError
+from .ort_engine import Providers
 
 TENSORRT = "TensorrtExecutionProvider"
 
@@ -46,7 +47,7 @@ class TensorrtEngine(CudaEngine):
             return f"an {requires['gpu']}"
         return super()._unmet_requirement()
 
-    def _providers(self) -> list[tuple[str, dict[str, str]]]:
+    def _providers(self) -> Providers:
         providers = super()._providers()
         tensorrt_version()  # Loads the libraries.
         return [*providers, (CUDA, {"device_id": str(device_id(self.settings))})]

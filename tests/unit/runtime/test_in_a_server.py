@@ -1,14 +1,17 @@
 """A version under a long-lived server: beside others, rolled back, forked and pruned."""
 
 import gc
+import os
 import runpy
 import shutil
+import subprocess
 import sys
 import tarfile
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import onnx
 import pytest
 import tokenizers
 
@@ -132,6 +135,48 @@ def test_a_first_large_batch_runs_after_the_version_is_deleted(tmp_path, has_wei
     model = onnxd.load(folder)
     shutil.rmtree(folder)
     assert_is_seed(model, 0)
+
+
+def test_a_later_session_never_runs_a_graph_that_was_copied_over_the_loaded_one(tmp_path):
+    publish(tmp_path, cpu=STREAMS)
+    os.utime(tmp_path / "model.onnx", (1, 1))
+    model = onnxd.load(tmp_path)
+    publish(tmp_path, perceptron(1), cpu=STREAMS)
+    with pytest.raises(RuntimeError, match="overwritten"):
+        model.run({"features": X})
+
+
+def test_an_operator_library_serves_a_first_large_batch_of_a_deleted_version(tmp_path):
+    graph = parse("(float[n, 3] x) => (float[n, 3] y) { y = org.example.Twice(x) }")
+    folder = publish(tmp_path / "1", graph, cpu=Session(threads=2, piece=3, libraries=("ops.so",)))
+    source = ROOT / "tests/e2e/twice.c"
+    subprocess.run(
+        ["cc", "-std=gnu11", "-shared", "-fPIC", "-o", folder / "ops.so", source], check=True
+    )
+    model = onnxd.load(folder)
+    shutil.rmtree(folder)
+    assert_close(model.run({"x": normal(2, 3)})["y"], 2 * normal(2, 3))
+
+
+def test_a_subgraphs_weights_never_come_from_another_models_file(tmp_path, monkeypatch):
+    def publish_scaling(folder, factor):
+        graph = parse("""(float[n, 32] x) => (float[n, 32] y) <bool yes = {1}> { y = If(yes) <
+            then_branch = t () => (float[n, 32] a) { a = MatMul(x, w) },
+            else_branch = e () => (float[n, 32] b) { b = Neg(x) }> }""")
+        weights = onnx.numpy_helper.from_array(factor * np.eye(32, dtype="f"), "w")
+        graph.graph.node[0].attribute[0].g.initializer.append(weights)
+        publish(folder, graph, cpu=STREAMS)
+        onnx.save(
+            graph, folder / "model.onnx", save_as_external_data=True, location="model.onnx.data"
+        )
+        return folder
+
+    first, second = (onnxd.load(publish_scaling(tmp_path / name, 2)) for name in "ab")
+    shutil.rmtree(tmp_path / "b")
+    monkeypatch.chdir(publish_scaling(tmp_path / "b", 3))
+    assert_close(first.run({"x": X})["y"], 2 * X)
+    with pytest.raises(Exception, match=r"model\.onnx\.data"):
+        second.run({"x": X})
 
 
 def test_first_texts_come_from_many_threads_after_the_version_is_deleted(tmp_path):
