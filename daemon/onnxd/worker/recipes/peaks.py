@@ -47,8 +47,8 @@ def _peak_nodes(name: str) -> list[onnx.NodeProto]:
 def _float32_names(model: onnx.ModelProto, path: Path, libraries: tuple[str, ...]) -> set[str]:
     """Asks the runtime, since onnx cannot infer types for the runtime's contributed operators."""
     names = [name for node in model.graph.node for name in node.output if name]
-    session = open_watching(path, names, libraries).session
-    ports = [*session.get_inputs(), *session.get_outputs()]
+    watched = open_watching(path, names, libraries)
+    ports = [*watched.input_ports, *watched.output_ports]
     return {port.name for port in ports if port.type == "tensor(float)"}
 
 
@@ -81,7 +81,7 @@ def _generator_graph_feeds(model: Model, feeds: Values, bundle_folder: Path) -> 
     if has_encoder:
         known |= encode_prompt(sessions.open_plain(bundle_folder / ENCODER), feeds["prompt"])
     graph_feeds = {}
-    for port in model.session.get_inputs():
+    for port in model.input_ports:
         if port.name in known:
             graph_feeds[port.name] = known[port.name]
         else:  # The key-value cache, which starts empty.
