@@ -44,6 +44,8 @@ class ChosenTask:
     name: str
     grounds: str
     serving: dict[str, Any] = field(default_factory=dict)
+    # The library call, with its version, whose answers the method was seen to give.
+    compared_with: str | None = None
 
 
 @dataclass(frozen=True)

@@ -68,7 +68,10 @@ class EntryPoint(ABC):
 
     @abstractmethod
     def serve(self, reference: Reference) -> dict[str, Any]:
-        """The settings of the task's method, of which `reference` gets a call for the proof."""
+        """The settings of the task's method, of which `reference` gets a call for the proof.
+
+        It also notes in `task` what the method was compared with.
+        """
 
     def place(self) -> None:  # noqa: B027
         """Move the graphs into the portable folder, once every entry point has been verified."""

@@ -75,7 +75,8 @@ def _verify(entry_point: EntryPoint, strategy: str, failed: dict[str, str]) -> V
     entry_point.study(reference, run)
     found, reason = evidence.weigh(reference.probes, reference.rules, run)
     del run  # The method opens the graphs again.
-    task = replace(entry_point.task, serving=entry_point.serve(reference))
+    serving = entry_point.serve(reference)
+    task = replace(entry_point.task, serving=serving)
     if reason:
         entry_point.notes.append(reason)
     return Verified(entry_point, strategy, task, reference, max(errors), found, dict(failed))
