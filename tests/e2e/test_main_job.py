@@ -15,6 +15,7 @@ import pytest
 
 import onnxd
 from models import confident_samples, parse, perceptron, run
+from onnxd.files import file_digest, listing_digest
 from sites import assert_close, normal
 
 MODEL = perceptron(hidden=512)
@@ -55,7 +56,7 @@ def test_every_way_to_load_gives_the_sources_answers(done):
     models = [done.load("net", "cpu"), done.load("net", "cpu", format="ort")]
     for model in [*models, onnxd.load(done.version("net"), "cpu")]:
         assert_close(model.run({"features": features})["logits"], expected, tolerance)
-        level = model.session.get_session_options().graph_optimization_level
+        level = model.engine.session.get_session_options().graph_optimization_level
         assert level == onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     assert_close(done.load("net", "portable").run({"features": features})["logits"], expected)
 
@@ -92,6 +93,16 @@ def test_the_report_folds_its_skipped_candidates_away(done):
     assert "fused" in skipped and "level-basic</td>" in shown and "<script" not in page
     for name in skipped:
         assert f"{name}</td>" in folded and f";{name}</td>" not in shown
+
+
+def test_the_published_code_and_graphs_are_those_that_were_proven(done):
+    folder, manifest = done.version("net"), done.manifest("net")
+    for name, artifact in manifest["artifacts"].items():
+        proven = dict(artifact["proven"])
+        assert proven.keys() == {"run.py", "onnxd_runtime", *artifact["files"].values()}, name
+        modules = {k: v for k, v in manifest["files"].items() if k.startswith("onnxd_runtime/")}
+        assert proven.pop("onnxd_runtime") == listing_digest(modules)
+        assert proven == {file: file_digest(folder / file) for file in proven}
 
 
 def test_the_views_record_every_candidate(done):

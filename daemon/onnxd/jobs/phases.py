@@ -14,7 +14,7 @@ from onnxd.executors.stages import Stages
 from onnxd.jobs import templates
 from onnxd.jobs.version_files import write_support_files
 from onnxd.messages import PORTABLE, SNAPSHOT, VERSION, WORK, Change, Result, StageError
-from onnxd.outbox.run_py import READERS
+from onnxd.outbox.run_py import INPUT_KINDS
 from onnxd.search import plans
 from onnxd.search.artifacts import Artifacts
 from onnxd.search.plan import Plan
@@ -134,7 +134,7 @@ def _export(stages: Stages, options: Options) -> m.Exported:
     row, reader = TASKS.get(exported.task.name), exported.task.serving.get("input")
     if (
         not row
-        or reader not in (None, *READERS)
+        or reader not in (None, *INPUT_KINDS)
         or exported.bundle.folder != PORTABLE
         or not {m.MAIN} <= {*exported.bundle.graphs} <= {*row.graphs}
     ):

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar, Generic, Literal, TypeVar, get_args
 
 from onnxd.messages import outcomes
-from onnxd.messages.bundle import Bundle, Runnable, Session, ShapeRange
+from onnxd.messages.bundle import MAIN, Bundle, Runnable, Session, ShapeRange
 from onnxd.messages.job import CodePolicy, Drop
 
 Outcome = TypeVar("Outcome")
@@ -219,3 +219,5 @@ class Prove(Request[outcomes.Proof]):
     # For carried graphs, which no recipe changes.
     exact_tolerance: Tolerance
     benchmark: Benchmark | None = None
+    # The artifact's entry graph.
+    entry: str = MAIN

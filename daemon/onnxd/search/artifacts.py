@@ -8,7 +8,8 @@ from onnxd.catalog.providers import UNSIGNED_WEIGHTS
 from onnxd.executors.stages import Stages
 from onnxd.messages import VERSION, StageError
 from onnxd.outbox import manifest
-from onnxd.outbox.run_py import write_run_py
+from onnxd.outbox.proven import digests_to_prove
+from onnxd.outbox.run_py import write_code
 from onnxd.search.plan import Plan
 from onnxd.store.queue import Place
 
@@ -23,7 +24,9 @@ class Artifacts:
         """The bundle's files must already lie in the artifact's folder."""
         name, task = request.artifact, self._exported.task
         entry = self._entry(plan, bundle, request)
-        write_run_py(self.folder, task, [entry.session])
+        write_code(self.folder)
+        proven = digests_to_prove(self.folder, name, entry, self._stages.heartbeat)
+        entry = replace(entry, proven=proven)
         manifest.write_draft(self.folder, task, {name: entry})
         # A resumed job need not prove the portable model again, if its files are unchanged.
         files = bundle.paths if name == "portable" else None
@@ -59,6 +62,6 @@ class Artifacts:
         bundle, plan = self._exported.bundle, Plan().then_label("plain")
         config = UNSIGNED_WEIGHTS if self._exported.precision == "quantized" else {}
         session = m.Session(config=config, optimization=level, libraries=bundle.libraries)
-        request = m.Prove("portable", session, tolerance, tolerance)
+        request = m.Prove("portable", session, tolerance, tolerance, entry=bundle.entry)
         self.prove(Place("verify", "portable", plan.name), plan, bundle, request)
         return session

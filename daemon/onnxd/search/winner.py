@@ -95,7 +95,9 @@ class Finals:
         if seconds:
             benchmark = m.Benchmark((), self._trials.baseline, seconds, "final", min_runs=2)
         exact = self._trials.tolerance(Plan(), self._target.session)
-        request = m.Prove(name, model.session, candidate.tolerance, exact, benchmark)
+        request = m.Prove(
+            name, model.session, candidate.tolerance, exact, benchmark, model.bundle.entry
+        )
         return self._artifacts.prove(self._target.place("prove", plan), plan, model.bundle, request)
 
     def _withdraw(self, candidate: Candidate) -> None:

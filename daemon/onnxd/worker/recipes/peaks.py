@@ -46,8 +46,8 @@ def _peak_nodes(name: str) -> list[onnx.NodeProto]:
 def _float32_names(model: onnx.ModelProto, path: Path, libraries: tuple[str, ...]) -> set[str]:
     """Asks the runtime, since onnx cannot infer types for the runtime's contributed operators."""
     names = [name for node in model.graph.node for name in node.output if name]
-    session = open_watching(path, names, libraries).session
-    ports = [*session.get_inputs(), *session.get_outputs()]
+    watched = open_watching(path, names, libraries)
+    ports = [*watched.input_ports, *watched.output_ports]
     return {port.name for port in ports if port.type == "tensor(float)"}
 
 

@@ -83,7 +83,7 @@ class Task(BaseTask):
         if has_encoder:
             known |= encode_prompt(open_graph(ENCODER), feeds["prompt"])
         graph_feeds = {}
-        for port in graph.session.get_inputs():
+        for port in graph.input_ports:
             if port.name in known:
                 graph_feeds[port.name] = known[port.name]
             else:
