@@ -236,8 +236,9 @@ def test_init_writes_the_defaults_and_keeps_an_existing_file(tmp_path):
     assert path.read_text() == "# mine"
 
 
-def test_the_printed_code_of_two_versions_loads_each_in_one_process(done):
-    folders = [done.outbox / "net/1", done.outbox / "net/2"]
+def test_the_printed_code_of_several_models_and_versions_loads_each_in_one_process(done):
+    folders = sorted(done.outbox.glob("*/[0-9]*"))
+    assert len(folders) >= 3
     code = ""
     for folder in folders:
         loading = phrases.snippet(str(folder), read_manifest(folder)).partition("\noutputs")[0]
