@@ -51,12 +51,14 @@ def test_run_once_succeeds_and_logs_json_with_job_and_stage(done):
 def test_every_way_to_load_gives_the_sources_answers(done):
     features = confident_samples(MODEL, 7)["features"]
     (expected,) = run(MODEL, features=features)
-    tolerance = 0.05 if "int8" in done.manifest("net")["artifacts"]["cpu"]["variant"] else 1e-4
+    variant = done.manifest("net")["artifacts"]["cpu"]["variant"]
+    tolerance = 0.05 if "int8" in variant else 1e-4
     models = [done.load("net", "cpu"), done.load("net", "cpu", format="ort")]
     for model in [*models, onnxd.load(done.version("net"), "cpu")]:
         assert_close(model.run({"features": features})["logits"], expected, tolerance)
         level = model.engine.session.get_session_options().graph_optimization_level
-        assert level == onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+        # A baseline is optimized at each load. Any other winner was saved optimized.
+        assert level.name == ("ORT_ENABLE_ALL" if variant == "baseline" else "ORT_DISABLE_ALL")
     assert_close(done.load("net", "portable").run({"features": features})["logits"], expected)
 
 

@@ -146,7 +146,8 @@ class OrtEngine(Engine):
         return dict(self.session.get_modelmeta().custom_metadata_map)
 
     def run(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
-        outputs = self.session.run(self._output_names, inputs)
+        session = self._session.get(self._open)
+        outputs = session.run(self._output_names, inputs)
         return dict(zip(self._output_names, outputs, strict=True))
 
     def bare_call(self) -> Callable[[Mapping[str, Any]], Any]:
