@@ -4,7 +4,7 @@ import signal
 import sys
 from typing import Annotated
 
-if sys.argv[1:2] == ["run"]:  # Until the daemon is ready for it, a SIGHUP would kill it.
+if sys.argv[1:2] == ["run"]:  # A SIGHUP would kill the daemon until it has set its handler.
     signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGHUP})
 
 import typer

@@ -22,7 +22,8 @@ def prune(
     from onnxd.versions import retention
 
     with configured(config) as settings, writing(settings) as queue:
-        given = {k: v for k, v in (("versions", versions), ("days", days)) if v is not None}
+        flags = {"versions": versions, "days": days}
+        given = {key: value for key, value in flags.items() if value is not None}
         kept = settings.retention.model_copy(update=given)
         removed = retention.prune(
             settings.model_copy(update={"retention": kept}), queue.engine, dry_run=dry_run

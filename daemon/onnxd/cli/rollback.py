@@ -25,7 +25,8 @@ def rollback(
         require_owner(settings)
         named = find_job(settings, model, by_number=False)
         name = named["model"]
-        version = named["version"] if "/" in model and version is None else version
+        if "/" in model and version is None:
+            version = named["version"]
         with writing(settings) as queue:
             outbox = ModelFolder(settings.paths.outbox, name)
             notifications = Notifications(settings, queue)

@@ -37,7 +37,10 @@ def status(
 
     with configured(config) as settings:
         view = _Status(settings, limit)
-        view.watch(as_json) if watch else view.print(as_json)
+        if watch:
+            view.watch(as_json)
+        else:
+            view.print(as_json)
 
 
 class _Status:
@@ -95,7 +98,7 @@ def _winner(row: Row) -> str:
 
 
 def _checkpoint(job: Row) -> str:
-    """Which of a run's checkpoints it is, since versions are numbered as they are built."""
+    """Which of a run's checkpoints a job built, since versions are numbered as they are built."""
     name = job["source"].rpartition("/")[2]
     is_numbered = any(character.isdecimal() for character in name.removeprefix(job["model"]))
     return f" ({name})" if is_numbered and not job["source"].startswith("hf://") else ""
@@ -121,9 +124,10 @@ def _regression(job: Row) -> str:
 
 
 def _parts(report: Row, inbox: Path) -> Iterator[RenderableType]:
-    if report["daemon"] and (reason := report["daemon"]["paused"]):
-        yield _line(f"Paused: {reason}. It resumes by itself.", "bold")
-    elif not report["daemon"] and report["counts"]["queued"] + report["counts"]["running"]:
+    daemon = report["daemon"]
+    if daemon and daemon["paused"]:
+        yield _line(f"Paused: {daemon['paused']}. It resumes by itself.", "bold")
+    elif not daemon and (report["counts"]["queued"] or report["counts"]["running"]):
         yield _line("No daemon is running, so the queue waits for `onnxd run`.", "bold")
     if not report["jobs"]:
         yield _line(f"No jobs yet. Start `onnxd run`, and drop a model into {inbox}")
@@ -131,7 +135,9 @@ def _parts(report: Row, inbox: Path) -> Iterator[RenderableType]:
     rows = map(_cells, report["jobs"])
     yield grid(rows, ("job", "model", "version", "state", "result"), right=(0, 2))
     counts = ", ".join(f"{count} {state}" for state, count in report["counts"].items() if count)
-    yield _line(counts + "; * is latest" * any(job["is_latest"] for job in report["jobs"]))
+    if any(job["is_latest"] for job in report["jobs"]):
+        counts += "; * is latest"
+    yield _line(counts)
     for job in report["regressions"][:_MAX_LISTED]:
         yield _line(_regression(job), "red")
     for job in report["stale"][:_MAX_LISTED]:

@@ -21,7 +21,7 @@ from onnxd.cli.common import (
 
 
 def _located(path: Path) -> Path:
-    """Its folder is resolved but not itself, since a link's own name is the one that counts."""
+    """Resolve the path's folder only: a model that is a link is named after the link."""
     given = Path(os.path.normpath(path.absolute()))
     return given.parent.resolve() / given.name
 
@@ -64,11 +64,14 @@ def submit(
         listing, groups = locate.find(settings, _located(given))
         if name and len({group.drop.model for group in groups}) > 1:
             stop(f"{path} holds several models, so --name cannot name them; submit one.")
-        groups = [locate.named(group, name) if name else group for group in groups]
+        if name:
+            groups = [locate.named(group, name) for group in groups]
         groups = [
-            replace(g, drop=replace(g.drop, task=task, effort=effort, hub=origin)) for g in groups
+            replace(group, drop=replace(group.drop, task=task, effort=effort, hub=origin))
+            for group in groups
         ]
-        samples = samples and _located(samples)
+        if samples:
+            samples = _located(samples)
         with writing(settings, create=True) as queue:
             jobs = [submission.submit(settings, queue, listing, group, samples) for group in groups]
         for job in jobs:

@@ -43,15 +43,15 @@ class _Runner:
 
     def ensure(self) -> str | None:
         """Return why the queue is paused, if it is."""
-        ours = self._process and self._process.poll() is None
+        is_running = self._process and self._process.poll() is None
         if daemon := running_daemon(self._state):
-            return daemon["paused"] and f"paused: {daemon['paused']}"
-        # With that status, another daemon had the lock, and has gone since.
-        if self._process and not ours and self._process.returncode != os.EX_TEMPFAIL:
+            return f"paused: {daemon['paused']}" if daemon["paused"] else None
+        # EX_TEMPFAIL means that another daemon had the lock, and has gone since.
+        if self._process and not is_running and self._process.returncode != os.EX_TEMPFAIL:
             self._log.seek(0)
-            said = self._log.read().decode(errors="replace").strip().splitlines()
-            raise StalledError(said[-1] if said else "it was killed")
-        if not ours:
+            lines = self._log.read().decode(errors="replace").strip().splitlines()
+            raise StalledError(lines[-1] if lines else "it was killed")
+        if not is_running:
             console(stderr=True).print("No daemon is running, so this command runs the job.")
             self._process = subprocess.Popen(
                 self._command, stdin=subprocess.DEVNULL, stderr=self._log
@@ -92,7 +92,9 @@ def _follow(db: Connection, job_id: int, runner: _Runner) -> None:
             if job["attempts"] != attempts:  # An interrupted attempt's stages are forgotten.
                 attempts, printed = job["attempts"], 0
             for stage in job["stages"][printed:]:
-                where = " ".join(filter(None, (stage[k] for k in ("stage", "provider", "variant"))))
+                where = " ".join(
+                    filter(None, (stage["stage"], stage["provider"], stage["variant"]))
+                )
                 outcome = f": {stage['outcome']}" if stage["outcome"] else ""
                 out.print(f"{stage['seconds']:6.1f} s  {where}{outcome}", soft_wrap=True)
             printed = len(job["stages"])
@@ -114,18 +116,19 @@ def _conclude(job: Row) -> int:
     if job["state"] != "succeeded":
         ending = "failed" if job["state"] == "failed" else "was cancelled"
         out.print(f"Job {job['id']}, {job['model']}, {ending}.", style="bold")
-        for failure in [f for f in job["failures"] if f["stage"] != "hook"][-1:]:
-            out.print(failure_grid(failure))
-            out.print(*phrases.another_try(job["id"], failure["stage"]))
+        if causes := [failure for failure in job["failures"] if failure["stage"] != "hook"]:
+            out.print(failure_grid(causes[-1]))
+            out.print(*phrases.another_try(job["id"], causes[-1]["stage"]))
         return FAILED
     manifest = read_manifest(Path(job["path"]))
     out.print(f"\nPublished {job['model']}, version {job['version']}.", style="bold")
     for row in job["results"]:
         if row["status"] == "published" and row["is_opt"]:
             out.print(phrases.verdict(row))
-    skipped = (row for row in job["results"] if row["status"] == "skipped")
-    if row := next((row for row in skipped if row["variant"] in _QUANTIZED), {}):
-        out.print(f"Not tried: {row['variant']} ({row['reason']}).")
+    for row in job["results"]:
+        if row["status"] == "skipped" and row["variant"] in _QUANTIZED:
+            out.print(f"Not tried: {row['variant']} ({row['reason']}).")
+            break
     for note in job["export"]["notes"]:
         out.print(f"Note: {note}")
     for change in job["changes"]:

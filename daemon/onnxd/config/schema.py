@@ -75,20 +75,25 @@ class Shape(Table):
     def _ordered(self) -> Self:
         if not len(self.min) == len(self.opt) == len(self.max):
             raise ValueError("min, opt and max need the same number of dimensions")
-        if not all(a <= b <= c for a, b, c in zip(self.min, self.opt, self.max, strict=True)):
+        dimensions = zip(self.min, self.opt, self.max, strict=True)
+        if not all(low <= usual <= high for low, usual, high in dimensions):
             raise ValueError("every dimension needs min <= opt <= max")
         return self
 
 
-_BOUNDS: dict[str, Any] = {
-    metric.key: (kind | None, None) if callable(metric.bound) else (kind, metric.bound)
-    for metric in METRICS.values()
-    for kind in [Share if metric.higher_is_better else PositiveFloat]
-    if metric.bound is not None
-}
+def _bound_fields() -> dict[str, Any]:
+    """The type and default of each metric's key. A bound that follows from others has None."""
+    fields: dict[str, Any] = {}
+    for metric in METRICS.values():
+        kind: Any = Share if metric.higher_is_better else PositiveFloat
+        if callable(metric.bound):
+            fields[metric.key] = kind | None, None
+        elif metric.bound is not None:
+            fields[metric.key] = kind, metric.bound
+    return fields
 
 
-class Accuracy(create_model("Bounds", __base__=Table, **_BOUNDS)):  # type: ignore[misc]
+class Accuracy(create_model("Bounds", __base__=Table, **_bound_fields())):  # type: ignore[misc]
     """With a key for each metric that has a bound."""
 
     min_samples: Count = 100
@@ -296,7 +301,7 @@ class Config(Table):
 
     @property
     def lock(self) -> Path:
-        """Where all that runs a model on this machine waits for a timing."""
+        """The lock that keeps other models on this machine from running during a benchmark."""
         return self.fleet.lock if self.fleet.scheduler else self.paths.state / "turns"
 
     @property
@@ -305,7 +310,7 @@ class Config(Table):
         return [*(path for _, path in self.paths), *filter(None, [self.fleet.key])]
 
     def offered_as(self, provider: str) -> str:
-        """A worker's own name for it: "cuda-h100", of the class "h100", is "cuda" there."""
+        """A worker's name for a provider: "cuda-h100", of the class "h100", is "cuda" there."""
         table = self.providers[provider]
         if not table.worker_class:
             return provider

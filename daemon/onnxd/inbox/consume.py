@@ -10,7 +10,7 @@ from onnxd.inbox.listing import Listing, Stamp
 
 @contextlib.contextmanager
 def _folder_of(root: Path, path: PurePosixPath) -> Iterator[int]:
-    """Opened step by step, so that a folder that has become a link leads nowhere."""
+    """Open a file's folder step by step, without following a folder that has become a link."""
     with contextlib.ExitStack() as stack:
         folder = os.open(root, os.O_DIRECTORY)
         stack.callback(os.close, folder)
@@ -21,7 +21,7 @@ def _folder_of(root: Path, path: PurePosixPath) -> Iterator[int]:
 
 
 def remove(listing: Listing, paths: Iterable[str]) -> None:
-    """Remove those that are still as listed, and the folders that this leaves empty."""
+    """Remove the files that are still as listed, and the folders that this leaves empty."""
     folders: set[PurePosixPath] = set()
     for path in map(PurePosixPath, paths):
         gone = contextlib.suppress(FileNotFoundError, NotADirectoryError)

@@ -38,11 +38,11 @@ class Group:
     files: frozenset[str]
     missing: tuple[str, ...] = ()
     arriving: tuple[str, ...] = ()
-    # No part of it, but while these change, its folder is still being copied.
+    # No part of the drop, but while these files change, its folder is still being copied.
     nearby: tuple[str, ...] = ()
-    # It stands for a whole folder that holds too much to be grouped.
+    # The group stands for a whole folder that holds too much to be grouped.
     crowded: bool = False
-    # Its files that a training run's next checkpoint will need too.
+    # The files that the run's next checkpoint will need too, such as model.py and the samples.
     lasting: frozenset[str] = frozenset()
 
 
@@ -60,7 +60,7 @@ def find_drops(listing: Listing) -> list[Group]:
         if closed and name not in claimed:
             groups.append(Group(Drop(name, name, "file"), frozenset([name])))
         elif name not in listing.files and not is_samples_folder(name):
-            models = sum(bool(model_stem(p)) or p.endswith("/config.json") for p in paths)
+            models = sum(bool(model_stem(path)) or path.endswith("/config.json") for path in paths)
             if models * len(paths) > MAX_MODELS_BY_FILES:
                 groups.append(Group(Drop(name, name, "file"), frozenset(paths), crowded=True))
             else:
@@ -75,7 +75,8 @@ def find_drops(listing: Listing) -> list[Group]:
 
 
 def _order(listing: Listing, group: Group) -> tuple[object, ...]:
-    counted, numbers = order.progress(source := group.drop.source)
+    source = group.drop.source
+    counted, numbers = order.progress(source)
     return (
         group.drop.model,
         not counted,
@@ -106,7 +107,8 @@ def _models(listing: Listing, paths: Iterable[str]) -> dict[str, set[str]]:
 def _group(listing: Listing, drop: Drop, parts: Iterable[str], arriving: Iterable[str]) -> Group:
     options = references.options(listing, drop.options or "")
     wanted = {*parts, *drop.assets, *filter(None, (drop.definition, drop.options))}
-    if drop.options and isinstance(library := options.get("custom_ops"), str):
+    library = options.get("custom_ops")
+    if drop.options and isinstance(library, str):
         wanted.add(_beside(drop.options, library))
     missing = sorted(wanted - listing.files.keys()) if len(wanted) > 1 else []
     defined = drop.definition or "architecture" in options
@@ -137,7 +139,8 @@ class _Folder:
     def __init__(self, listing: Listing, finder: PartFinder, name: str, paths: list[str]) -> None:
         self.listing, self._finder, self.name = listing, finder, name
         self._all = paths
-        self.paths = [p for p in paths if not p.lower().startswith(f"{name.lower()}/samples/")]
+        samples_prefix = f"{name.lower()}/samples/"
+        self.paths = [path for path in paths if not path.lower().startswith(samples_prefix)]
         self.whole = self._drop(name, "pretrained")
         self.samples = self._under(self.whole.samples)
         self.scripts = [path for path in self.paths if path.endswith(".py")]
@@ -164,27 +167,28 @@ class _Folder:
             if path.startswith(watched) or path.lower().startswith(samples)
         ]
         nearby = [
-            p
-            for p in self.paths
-            if p.startswith(watched) and not _LOGS.search(p.removeprefix(watched))
+            path
+            for path in self.paths
+            if path.startswith(watched) and not _LOGS.search(path.removeprefix(watched))
         ]
         group = _group(self.listing, drop, [*parts, *self.samples], arriving)
         lasting = frozenset(path for path in group.files if not path.startswith(watched))
         return replace(group, nearby=tuple(nearby), lasting=lasting)
 
-    def _named_by(self, roots: list[str], scripts: list[str]) -> set[str]:
-        """The scripts that these may import: each whose name they hold, and so on."""
+    def _imported_by(self, roots: list[str], scripts: list[str]) -> set[str]:
+        """The scripts that `roots` may import, directly or not: those whose names they mention."""
+        if not scripts:
+            return set()
         found, words = list(roots), set[str]()
-        for path in found if scripts else ():
+        for path in found:  # The list grows as the loop runs.
             words |= references.words(self.listing, path)
-            modules = ((own, own.removesuffix(".py").removesuffix("/__init__")) for own in scripts)
-            found += [
-                p for p, own in modules if posixpath.basename(own) in words and p not in found
-            ]
             # A package may import its modules without naming them.
-            package = posixpath.dirname(path) if path.endswith("/__init__.py") else self.name
-            inside = (own for own in scripts if own.startswith(f"{package}/") and own not in found)
-            found += list(inside) if package != self.name else []
+            is_package = path.endswith("/__init__.py") and posixpath.dirname(path) != self.name
+            for script in scripts:
+                module = posixpath.basename(script.removesuffix(".py").removesuffix("/__init__"))
+                is_in_package = is_package and script.startswith(f"{posixpath.dirname(path)}/")
+                if (module in words or is_in_package) and script not in found:
+                    found.append(script)
         return set(found) - set(roots)
 
     def _version_of(self, path: str) -> str:
@@ -192,18 +196,23 @@ class _Folder:
         words = (_NUMBERED.split(part)[0].strip("-_. ") for part in path.split("/")[1:])
         return "-".join([self.name, *(word for word in words if not _GENERIC.fullmatch(word))])
 
+    def _described_folders(self) -> list[str]:
+        """The folders with the configuration of a Hugging Face model or an adapter."""
+        folders = [
+            posixpath.dirname(path)
+            for path in self.paths
+            if path.endswith("/config.json") and references.describes_model(self.listing, path)
+        ]
+        for folder, name in map(posixpath.split, self.paths):
+            if name == ADAPTER_CONFIG and folder not in folders:
+                folders.append(folder)
+        return folders
+
     def drops(self) -> list[Group]:
         script = self._has("train.py")
         if script and references.trains(self.listing, script):
             return [self._group(self._drop(script, "script"), self.paths, f"{self.name}/")]
-        configs = [path for path in self.paths if path.endswith("/config.json")]
-        folders = [
-            posixpath.dirname(p) for p in configs if references.describes_model(self.listing, p)
-        ]
-        adapters = (posixpath.split(path) for path in self.paths)
-        folders += [
-            head for head, tail in adapters if tail == ADAPTER_CONFIG and head not in folders
-        ]
+        folders = self._described_folders()
         if self.name in folders and self._inside(self.name, _WEIGHTS) and not self._has("model.py"):
             return [self._pretrained(self.name)]
         # A subfolder without weights may be a checkpoint that is still being written.
@@ -213,22 +222,24 @@ class _Folder:
             if folder != self.name and (self._inside(folder, _WEIGHTS) or _NUMBERED.search(folder))
             if not self._has("model.py")
         ]
-        owned = tuple(f"{folder}/" for folder in pretrained)
+        taken = tuple(f"{folder}/" for folder in pretrained)
         rest = [
             path
             for path in self.paths
-            if not path.startswith(owned) and not _TRAINING_STATE.match(posixpath.basename(path))
+            if not path.startswith(taken) and not _TRAINING_STATE.match(posixpath.basename(path))
             if not MODULE_FOLDER.fullmatch(path.split("/")[-2])
         ]
         groups = [self._pretrained(folder) for folder in pretrained]
         groups += [self._file(path, parts) for path, parts in _models(self.listing, rest).items()]
-        return groups or [self._pretrained(self.name)] * (self.name in folders)
+        if not groups and self.name in folders:
+            return [self._pretrained(self.name)]
+        return groups
 
     def _pretrained(self, folder: str) -> Group:
         weights = _models(self.listing, self._inside(folder, _WEIGHTS))
         parts = {part for parts in weights.values() for part in parts}
         beside = [path for path in self.scripts if posixpath.dirname(path) == folder]
-        parts |= self._named_by(self._inside(folder, re.compile(r".*config\.json$")), beside)
+        parts |= self._imported_by(self._inside(folder, re.compile(r".*config\.json$")), beside)
         inner = folder.removeprefix(self.name)
         model = self.name if "/snapshots/" in inner else self._version_of(folder)
         drop = replace(self._drop(folder, "pretrained"), model=model)
@@ -239,18 +250,23 @@ class _Folder:
             parts.add(f"{folder}/{ADAPTER_CONFIG}")
             if base := self._base(drop):
                 drop = self._finder.complete(replace(drop, base=base), self.name)
-                own = (
-                    f"{base}/{name}" for name in self.listing.entries(base) if _WEIGHTS.match(name)
-                )
-                parts = parts.union(*_models(self.listing, own).values())
+                names = filter(_WEIGHTS.match, self.listing.entries(base))
+                base_weights = _models(self.listing, (f"{base}/{name}" for name in names))
+                parts = parts.union(*base_weights.values())
                 parts.add(f"{base}/config.json")
         return self._group(drop, [*parts, *expected], f"{folder}/")
 
     def _base(self, drop: Drop) -> str | None:
-        """An adapter's: named from its own folder or from the inbox, or else its base/."""
+        """The folder of an adapter's base model.
+
+        The `base` option, by default "base", names it from the drop's folder or from the inbox.
+        """
         named = references.options(self.listing, drop.options or "").get("base", "base")
-        places = (posixpath.normpath(f"{start}{named}") for start in (f"{self.name}/", ""))
-        return next((own for own in places if f"{own}/config.json" in self.listing.files), None)
+        for start in (f"{self.name}/", ""):
+            folder = posixpath.normpath(f"{start}{named}")
+            if f"{folder}/config.json" in self.listing.files:
+                return folder
+        return None
 
     def _file(self, path: str, parts: set[str]) -> Group:
         drop, stem = self._drop(path, "file"), model_stem(path)
@@ -261,16 +277,16 @@ class _Folder:
         numbered = _NUMBERED.search(path.removeprefix(self.name))
         if shared or (stem == "model" and not numbered):
             model = self.name
+        elif numbered:
+            model = self._version_of(f"{posixpath.dirname(path)}/{stem}")
         else:
-            model = (
-                self._version_of(f"{posixpath.dirname(path)}/{stem}")
-                if numbered
-                else f"{self.name}-{stem}"
-            )
+            model = f"{self.name}-{stem}"
         if drop.definition:
-            scripts = {drop.definition} | self._named_by([drop.definition], self.scripts)
-            quoted = {n for p in scripts for n in references.quoted_names(self.listing, p)}
-            settings = [p for p in self.paths if posixpath.basename(p) in quoted]
+            scripts = {drop.definition} | self._imported_by([drop.definition], self.scripts)
+            quoted: set[str] = set()
+            for script in scripts:
+                quoted |= references.quoted_names(self.listing, script)
+            settings = [file for file in self.paths if posixpath.basename(file) in quoted]
             parts = parts | {*scripts, *filter(_SETTINGS.match, settings)}
         if drop.samples != self.whole.samples:
             parts = parts | {*self._under(drop.samples)}

@@ -31,7 +31,7 @@ class Stamp(NamedTuple):
         return cls(status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
 
 
-# Stamps of what is listed only so that its job can say why it fails.
+# The stamps of entries that cannot be copied. They are listed so that a job can fail and say why.
 BROKEN_LINK, OUTSIDE_FILE, OUTSIDE_FOLDER, TOO_MANY, CLOSED_FOLDER = (
     Stamp(0, 0, 0, number) for number in range(5)
 )
@@ -73,8 +73,8 @@ class Listing:
     def may_reach(self, path: str, target: Path) -> bool:
         """A folder's links stay in that folder, and a loose file's among the loose files."""
         top, inner, _ = path.partition("/")
-        own = target.is_relative_to(self.root / top) if inner else target.parent == self.root
-        return own or any(map(target.is_relative_to, self.link_targets))
+        is_inside = target.is_relative_to(self.root / top) if inner else target.parent == self.root
+        return is_inside or any(map(target.is_relative_to, self.link_targets))
 
     def is_unchanged(self, paths: Iterable[str]) -> bool:
         try:
@@ -83,7 +83,7 @@ class Listing:
             return False
 
     def open(self, path: str) -> BinaryIO:
-        """The very file that was listed: a link or a pipe may have taken its name since."""
+        """Open the file that was listed, and not a link or a pipe that has taken its name."""
         descriptor = os.open(self.root / path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)
         try:
             opened = Path(f"/proc/self/fd/{descriptor}").readlink()
@@ -129,7 +129,11 @@ def list_inbox(
         except OSError:
             listing.unreadable.append(prefix or ".")
     if crowded := {top for top, count in counts.items() if top and count > max_files}:
-        listing.files = {p: s for p, s in listing.files.items() if p.split("/")[0] not in crowded}
+        listing.files = {
+            path: stamp
+            for path, stamp in listing.files.items()
+            if path.partition("/")[0] not in crowded
+        }
         listing.files |= dict.fromkeys(crowded, TOO_MANY)
     return listing
 

@@ -7,34 +7,39 @@ from onnxd.inbox.parts import model_stem
 
 _COUNTERS = ("version", "epoch", "step", "iter", "checkpoint", "ckpt")
 _COUNTED = re.compile(rf"(?i)({'|'.join(_COUNTERS)})s?[-_=]?([0-9]+)")
+# Only a whole number is captured.
+_FRACTION_OR_WHOLE = re.compile(r"(?<![0-9])[0-9]+\.[0-9]+|([0-9]+)")
 _SUPERSEDED = re.compile(r"(?i)(?<![a-z])(prev(ious)?|old|backup|bak)(?![a-z])")
 
 
 def progress(source: str) -> tuple[tuple[str, ...], tuple[int, ...]]:
-    """What its name counts, and how far. A fraction, such as a loss, counts nothing."""
+    """The counters in a checkpoint's name, such as "epoch", and their numbers.
+
+    Without a known counter, every whole number counts. A fraction, such as a loss, never does.
+    """
     folder, _, name = source.partition("/")[2].rpartition("/")
     inner = f"{folder}/{model_stem(name) or name}"
-    found = [(word.lower(), int(number)) for word, number in _COUNTED.findall(inner)]
-    found.sort(key=lambda own: _COUNTERS.index(own[0]))
-    found = found or [
-        ("", int(own)) for own in re.findall(r"(?<![0-9])[0-9]+\.[0-9]+|([0-9]+)", inner) if own
-    ]
-    return tuple(word for word, _ in found), tuple(number for _, number in found)
+    counted = [(word.lower(), int(number)) for word, number in _COUNTED.findall(inner)]
+    counted.sort(key=lambda pair: _COUNTERS.index(pair[0]))
+    if not counted:
+        counted = [("", int(digits)) for digits in _FRACTION_OR_WHOLE.findall(inner) if digits]
+    return tuple(word for word, _ in counted), tuple(number for _, number in counted)
 
 
 def written(listing: Listing, source: str, files: frozenset[str]) -> int:
-    """When its weights were, in nanoseconds. A backup counts as older than anything else."""
+    """When the weights were written, in nanoseconds. A backup counts as the oldest."""
     if _SUPERSEDED.search(source.partition("/")[2]):
         return 0
-    own = (path for path in files if f"{path}/".startswith(f"{source}/") and model_stem(path))
-    return max((listing.files[path].mtime for path in own), default=0)
+    weights = (path for path in files if f"{path}/".startswith(f"{source}/") and model_stem(path))
+    return max((listing.files[path].mtime for path in weights), default=0)
 
 
 def is_renamed(paths: frozenset[str], then: Listing, now: Listing) -> bool:
-    """Whether one of them is still there. The next checkpoint may get a deleted one's inode."""
-    before = {then.files[path].inode: path for path in paths}
-    return any(
-        stamp.mtime == then.files[old].mtime or progress(path) == progress(old)
-        for path, stamp in now.files.items()
-        if (old := before.get(stamp.inode))
-    )
+    """Whether one of the files is still there, under any name."""
+    old_paths = {then.files[path].inode: path for path in paths}
+    for path, stamp in now.files.items():
+        # The inode alone is no proof: the next checkpoint may get that of a deleted one.
+        old = old_paths.get(stamp.inode)
+        if old and (stamp.mtime == then.files[old].mtime or progress(path) == progress(old)):
+            return True
+    return False

@@ -9,7 +9,7 @@ from dataclasses import replace
 from onnxd.messages import ASSET_NAMES, MODULE_FILES, MODULE_FOLDER, Drop
 
 # The names of each part, best first. A star stands for the model file's name without its ending.
-# The names without one serve all models in a folder.
+# The names without a star serve all models in a folder.
 PART_NAMES = {
     "definition": ("*.py", "model.py"),
     "options": ("*.toml", "onnxd.toml"),
@@ -65,7 +65,7 @@ class PartFinder:
         if drop.kind == "file" and not drop.source.lower().endswith(".onnx"):
             definition = drop.definition or self._find("definition", stem, folder)
         assets: dict[str, str] = {}
-        if folder:  # Those beside the model win over those of the whole drop.
+        if folder:  # Assets beside the model win over those of the whole drop.
             beside = drop.source if drop.kind == "pretrained" else posixpath.dirname(drop.source)
             for place in (drop.base or folder, folder, beside):
                 assets |= self._assets(place, with_modules=place != drop.base)

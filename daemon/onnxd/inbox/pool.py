@@ -7,7 +7,7 @@ from pathlib import Path
 
 from onnxd.inbox.listing import Stamp
 
-# Given to each stored file. One with another time has been written to, by trusted code.
+# The mtime of each stored file. A file with another mtime has been written to, by trusted code.
 _UNTOUCHED_NS = 1_000_000_000 * 10**9
 
 
@@ -16,16 +16,17 @@ class FilePool:
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        # The stamps of the last drop's files, with their digests. A run's next one repeats many.
+        # The digests of the last drop's files, by stamp. A run's next checkpoint shares many.
         self._digests: dict[Stamp, str] = {}
 
     def _link(self, digest: str, target: Path) -> bool:
-        stored = self._folder / digest
+        """Replace `target` with a link to the stored file, if there is one."""
+        stored, draft = self._folder / digest, target.with_name(f".{digest}")
         try:
             if stored.stat().st_mtime_ns != _UNTOUCHED_NS:
                 stored.unlink()
                 return False
-            os.link(stored, draft := target.with_name(f".{digest}"))
+            os.link(stored, draft)
         except OSError:
             return False
         draft.replace(target)
@@ -38,7 +39,7 @@ class FilePool:
         return digest if digest and self._link(digest, target) else None
 
     def store(self, files: Mapping[Path, tuple[Stamp, str]]) -> None:
-        """They must be on the disk already, or a crash could leave a torn file under a digest."""
+        """Sync the files first, or a crash could leave a torn file under a digest."""
         self._folder.mkdir(0o750, exist_ok=True)
         for path, (_, digest) in files.items():
             if not self._link(digest, path):

@@ -14,7 +14,7 @@ from onnxd.inbox.listing import Listing, Stamp
 from onnxd.messages import is_model_config
 
 T = TypeVar("T")
-_MAX_TEXT = 16 << 20
+_MAX_TEXT_BYTES = 16 << 20
 
 # The fields of onnx.proto that lead from a model to a tensor's external-data entries.
 _FIELDS = {
@@ -31,7 +31,7 @@ class _LimitedReader:
     """A dropped file, of which the daemon reads only so much: it may be made to waste time."""
 
     def __init__(self, file: BinaryIO, name: str, size: int) -> None:
-        self._file, self.name, self.size, self._left = file, name, size, _MAX_TEXT * 2
+        self._file, self.name, self.size, self._left = file, name, size, _MAX_TEXT_BYTES * 2
         self.seek, self.tell = file.seek, file.tell
 
     def read(self, count: int = -1) -> bytes:
@@ -106,7 +106,7 @@ def _locations(file: _LimitedReader, end: int, kind: str) -> Iterator[str]:
             yield from _locations(file, file.tell() + length, inner)
 
 
-def _text(file: _LimitedReader, limit: int = _MAX_TEXT) -> str:
+def _text(file: _LimitedReader, limit: int = _MAX_TEXT_BYTES) -> str:
     return file.read(limit).decode("utf-8-sig", errors="replace")
 
 
@@ -116,7 +116,7 @@ def _json_object(file: _LimitedReader) -> dict[str, Any]:
 
 
 def _members(file: _LimitedReader) -> list[zipfile.ZipInfo] | None:
-    """Those of a zip archive, which checkpoints and .npz files are."""
+    """The members of a zip archive, such as a checkpoint or an .npz. None for other files."""
     if file.read(4) != b"PK\x03\x04":
         return None
     return zipfile.ZipFile(cast(BinaryIO, file)).infolist()

@@ -44,7 +44,8 @@ def has_writer(path: Path) -> bool:
 
 
 def on_network(path: Path) -> bool:
-    mounts = [m for m in psutil.disk_partitions(all=True) if path.is_relative_to(m.mountpoint)]
+    partitions = psutil.disk_partitions(all=True)
+    mounts = [mount for mount in partitions if path.is_relative_to(mount.mountpoint)]
     nearest = max(mounts, key=lambda mount: len(mount.mountpoint), default=None)
     return nearest is not None and nearest.fstype.startswith(_NETWORK)
 
@@ -61,7 +62,7 @@ class Settler:
         self.settle, self.grace = settle_seconds, max(grace_seconds, settle_seconds)
         self.waiting: dict[str, _Wait] = {}
         self.settling = False
-        # Seen without a writer in this scan; a folder's models share their neighbours.
+        # The files that had no writer in this scan. A folder's models share many files.
         self._closed: set[str] = set()
 
     def ready(self, listing: Listing, changed: list[Group], now: float) -> Iterator[Group]:
@@ -72,7 +73,8 @@ class Settler:
         for group in changed:
             source = group.drop.source
             around = [
-                listing.partial.get(p) or listing.files[p] for p in (*group.arriving, *group.nearby)
+                listing.partial.get(path) or listing.files[path]
+                for path in (*group.arriving, *group.nearby)
             ]
             state = fingerprint(listing, group), hash(tuple(around))
             wait = before.get(source)
@@ -85,7 +87,7 @@ class Settler:
                 log.info("waiting", source=source, reason=reason)
                 wait.reason = reason
             self.waiting[source] = wait  # Also if it is whole, in case it cannot be taken yet.
-            # It waits a little for those before it, so that versions' numbers are in order too.
+            # A checkpoint waits a little for earlier ones, so that they are queued in order.
             is_behind = group.drop.model in held and now - wait.since < 2 * self.settle
             self.settling |= is_behind
             if settling or reason or is_behind:

@@ -21,7 +21,7 @@ from onnxd.inbox.listing import (
     Stamp,
 )
 from onnxd.inbox.pool import FilePool
-from onnxd.messages import StageError, sample_name
+from onnxd.messages import Drop, StageError, private, sample_name
 
 
 def size(listing: Listing, group: Group) -> int:
@@ -29,10 +29,10 @@ def size(listing: Listing, group: Group) -> int:
 
 
 def check(listing: Listing, group: Group, limits: Limits) -> None:
-    """Refuse, before a byte is copied, a drop that cannot or may not be."""
+    """Refuse a drop that cannot be copied or is over a limit, before any byte is copied."""
 
-    def over(what: str, key: str) -> StageError:
-        message = f"{group.drop.source} {what}, over limits.{key} = {getattr(limits, key):g}."
+    def over(excess: str, key: str) -> StageError:
+        message = f"{group.drop.source} {excess}, over limits.{key} = {getattr(limits, key):g}."
         return StageError("too-large", message, "Drop less, or have that limit raised.")
 
     if group.crowded:
@@ -52,19 +52,19 @@ def check(listing: Listing, group: Group, limits: Limits) -> None:
         if stamp == BROKEN_LINK:
             raise StageError(
                 "broken-link",
-                f"{sample_name(path)} is a link to a file that is not there.",
+                f"{_shown(group.drop, path)} is a link to a file that is not there.",
                 "Copy the files themselves with `cp -rL`. A folder in the Hugging Face cache "
                 "holds only links, which break when it is copied or moved without -L.",
             )
         if stamp in (OUTSIDE_FILE, OUTSIDE_FOLDER):
             raise StageError(
                 "outside-drop",
-                f"{sample_name(path)} is a link that leads outside the drop.",
+                f"{_shown(group.drop, path)} is a link that leads outside the drop.",
                 "Copy the files themselves with `cp -rL`. Or have the administrator add their "
                 "folder to inbox.link_targets in config.toml.",
             )
         if stamp == CLOSED_FOLDER:
-            raise _unreadable(listing, path)
+            raise _unreadable(listing, group, path)
         if stamp == TOO_MANY or len(group.files) > limits.drop_files:
             raise over("holds too many files", "drop_files")
     if (total := size(listing, group)) > limits.drop_gb * 1e9:
@@ -74,10 +74,18 @@ def check(listing: Listing, group: Group, limits: Limits) -> None:
         raise over(f"unpacks to {total / 1e9:,.1f} GB", "unpacked_gb")
 
 
-def _unreadable(listing: Listing, path: str) -> StageError:
+def _shown(drop: Drop, path: str) -> str:
+    """A file's name for a message. Whatever lies beside a training script may be its data."""
+    folder, _, inner = path.partition("/")
+    if drop.kind == "script" and inner and not path.endswith(".py"):
+        return f"{folder}/{private(inner)}"
+    return sample_name(path)
+
+
+def _unreadable(listing: Listing, group: Group, path: str) -> StageError:
     return StageError(
         "unreadable",
-        f"{sample_name(path)} cannot be read by the user that onnxd runs as.",
+        f"{_shown(group.drop, path)} cannot be read by the user that onnxd runs as.",
         f"Run `chmod -R a+rX {shlex.quote(str(listing.root / path.partition('/')[0]))}`.",
     )
 
@@ -90,11 +98,11 @@ def take_snapshot(listing: Listing, group: Group, target: Path, pool: FilePool) 
     try:
         for path in sorted(group.files):
             (target / path).parent.mkdir(parents=True, exist_ok=True)
-            known = (
-                pool.link_known(listing.files[path], target / path) if path in shareable else None
-            )
-            digests[path] = known or _copy(listing, path, target / path)
-        # One that a trainer deleted while it was read is whole all the same.
+            digest = None
+            if path in shareable:
+                digest = pool.link_known(listing.files[path], target / path)
+            digests[path] = digest or _copy(listing, group, path, target / path)
+        # A file that a trainer deleted while it was read is whole all the same.
         if not listing.is_unchanged(path for path in group.files if (listing.root / path).exists()):
             raise DropChangedError
     except FileNotFoundError as error:
@@ -105,17 +113,17 @@ def take_snapshot(listing: Listing, group: Group, target: Path, pool: FilePool) 
 
 
 def _external_data(listing: Listing, group: Group) -> set[str]:
-    """The onnx package refuses a weights file that has several links."""
+    """The model's external data, which is never pooled: onnx refuses a hard-linked file."""
     source = group.drop.source
     names = () if source.endswith(".json") else references.referred_files(listing, source)
     return {posixpath.normpath(posixpath.join(posixpath.dirname(source), name)) for name in names}
 
 
-def _copy(listing: Listing, path: str, target: Path) -> str:
+def _copy(listing: Listing, group: Group, path: str, target: Path) -> str:
     try:
         reader = listing.open(path)
     except PermissionError as error:
-        raise _unreadable(listing, path) from error
+        raise _unreadable(listing, group, path) from error
     digest, left = hashlib.sha256(), listing.files[path].size
     with reader:
         with target.open("wb") as writer:

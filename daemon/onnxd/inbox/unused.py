@@ -14,8 +14,10 @@ _DATA_OR_SETTINGS = re.compile(
     r"(?i)\.(np[yz]|csv|tsv|txt|jsonl?|xlsx?|ods|parquet|feather|arrow|toml|ya?ml|ini|cfg|conf)\b"
 )
 _ONLY_FOR_ONNXD = re.compile(r"(?i)onnxd\b.*|.*\.npz|(?!pyproject\.).*\.toml(\.txt)?")
+_USUAL_ENDING = re.compile(rf"{_DATA_OR_SETTINGS.pattern}|\.(samples?|onnx|pth?|zip|tar|t?gz|pkl)")
+# How like "samples" a word must be, by difflib's ratio, to count as a misspelling of it.
 _MIN_LIKENESS = 0.85
-_MAX_NAMED = 20
+_MAX_FILES_NAMED = 20
 
 
 @functools.lru_cache(maxsize=20_000)
@@ -38,7 +40,7 @@ class Leftovers:
             while folder:
                 self._taken.add(folder)
                 folder = posixpath.dirname(folder)
-        self._in = functools.cache(self._candidates)
+        self._unused_in = functools.cache(self._candidates)
 
     def _candidates(self, folder: str) -> list[str]:
         return [
@@ -49,13 +51,13 @@ class Leftovers:
         ]
 
     def around(self, drop: Drop) -> tuple[str, ...]:
-        return tuple(dict.fromkeys(self._around(drop)))[:_MAX_NAMED]
+        return tuple(dict.fromkeys(self._around(drop)))[:_MAX_FILES_NAMED]
 
     def _around(self, drop: Drop) -> Iterator[str]:
         top, is_inside, _ = drop.source.partition("/")
         stems = {_first_word(top), _first_word(posixpath.basename(drop.source))}
         # In the inbox itself, a name such as other.npz is for a model that has yet to come.
-        for name in self._in(""):
+        for name in self._unused_in(""):
             named_after = re.sub(r"[-_ ]samples?$", "", _first_word(name))
             if named_after in (_first_word(top), "samples", "sample", "onnxd"):
                 yield name
@@ -63,16 +65,18 @@ class Leftovers:
             return
         beside = drop.source if drop.kind == "pretrained" else posixpath.dirname(drop.source)
         for folder in (top, beside):
-            for name in self._in(folder):
+            for name in self._unused_in(folder):
                 if _looks_like_a_part(name) or _first_word(name) in stems:
                     yield f"{folder}/{name}"
 
 
 def note(drop: Drop, path: str) -> str:
-    """The note of a version. A name that is not onnxd's or the model's may tell of a person."""
+    """A version's note on an unused file. An unusual name may identify a person, so is private."""
     folder, name = posixpath.split(path)
     usual = {"samples", "sample", "onnxd", *map(_first_word, drop.source.split("/"))}
-    if _first_word(name) not in usual or name.count(".") > 2:
+    endings = name.casefold().split(".")[1:]
+    are_endings_usual = all(_USUAL_ENDING.fullmatch(f".{ending}") for ending in endings)
+    if _first_word(name) not in usual or not are_endings_usual:
         path = posixpath.join(folder, private(name))
     return (
         f"{path} was not used. A model takes one set of samples and one options file, by the "

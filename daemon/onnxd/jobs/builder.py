@@ -29,7 +29,7 @@ class VersionBuilder:
     """Its methods raise StageError as soon as the job cannot succeed."""
 
     def __init__(self, stages: Stages, queue: Queue, results: list[Result]) -> None:
-        """`results` fills as it goes, since a failure keeps them."""
+        """It appends to the caller's `results`, so that a job that fails still has them."""
         self.stages, self._queue, self._results = stages, queue, results
         self.options = _options(stages)
         self.wanted = list(dict.fromkeys(self.options.providers or stages.config.providers))
@@ -45,7 +45,7 @@ class VersionBuilder:
         self._skipped[name] = failure
         required = self.stages.config.providers[name].required
         if required or len(self._skipped) == len(self.wanted):
-            # The first is the one that is expected to work; a GPU is often just not there.
+            # Blame the first provider, which is expected to work: a GPU is often just not there.
             name = name if required else self.wanted[0]
             failure = self._skipped[name]
             self.stages.enter(Place("providers", name))
@@ -82,11 +82,12 @@ class VersionBuilder:
         self._queue.record_export(self.stages.job.id, exported, self._architecture)
 
     def assignment(self, name: str) -> tuple[Assignment, dict[str, tuple[Path, str]]]:
-        """With the previous version's files that it needs: where each is, and its digest."""
+        """A provider's work, and the path and digest of each previous file that it needs."""
         previous, files = None, {}
-        if (old := self._previous) and name in old.artifacts:
+        old = self._previous
+        if old and name in old.artifacts:
             bundle, folder = old.bundle(name), self._outbox.path / str(old.version)
-            # Its operator libraries are code, which only a drop that brings its own may run.
+            # An operator library is code, so the old version runs with this drop's, if any.
             session = replace(
                 old.artifacts[name].session, libraries=self._prepared.exported.libraries
             )
@@ -95,12 +96,18 @@ class VersionBuilder:
                 for file, sha in old.files_of(bundle).items()
                 if (folder / file).is_file()
             }
-            degraded = any(c.is_less_accurate for c in old.changes if c.provider == name)
-            degraded = degraded and not self._queue.latest.is_chosen(old.model)
             artifact = m.Runnable(bundle.at(f"{PREVIOUS}/{name}"), session)
-            previous = Previous(old.version, artifact, degraded)
+            previous = Previous(old.version, artifact, self._is_degraded(old, name))
         recipe, environment = self._queue.last_winner(self._architecture, name)
         return Assignment(name, self._prepared, recipe, environment, previous), files
+
+    def _is_degraded(self, previous: m.Manifest, provider: str) -> bool:
+        """Whether the previous version lost accuracy, and that was not accepted or cleared."""
+        standing = self._rivals.previous
+        if not standing or standing.is_chosen or not standing.regression:
+            return False
+        changes = (change for change in previous.changes if change.provider == provider)
+        return any(change.is_less_accurate for change in changes)
 
     def add(self, optimized: Optimized) -> None:
         self._done[optimized.provider] = optimized

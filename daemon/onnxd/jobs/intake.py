@@ -17,13 +17,14 @@ from onnxd.inbox.pool import FilePool
 from onnxd.inbox.settle import Settler, fingerprint
 from onnxd.jobs import positions, upgrades
 from onnxd.jobs.lifecycle import Lifecycle
-from onnxd.messages import SNAPSHOT, Failure, StageError, private
+from onnxd.messages import SNAPSHOT, Drop, Failure, StageError, private
+from onnxd.outbox.publish import ModelFolder
 from onnxd.store import disk
 from onnxd.store.queue import Job, Place
 
 log = structlog.get_logger()
 
-_TRANSIENT = (errno.EIO, errno.ESTALE, errno.ETIMEDOUT)
+_TRANSIENT_ERRNOS = (errno.EIO, errno.ESTALE, errno.ETIMEDOUT)
 _MAX_RETRIES = 60
 
 
@@ -57,14 +58,20 @@ class Intake:
         if state == self._quiet_at and not inbox.consume:
             return
         groups = find_drops(listing)
-        changed = [g for g in groups if self._seen.get(g.drop.source) != fingerprint(listing, g)]
-        self._confirm({g.drop.source for g in groups} - {g.drop.source for g in changed})
+        changed, unchanged = [], set[str]()
+        for group in groups:
+            if self._seen.get(group.drop.source) == fingerprint(listing, group):
+                unchanged.add(group.drop.source)
+            else:
+                changed.append(group)
+        self._confirm(unchanged)
         ready = list(self._settler.ready(listing, changed, time.monotonic()))
         self._record_lost(listing, changed)
         obstacles, taken = [], 0
         for group in ready:
             try:
-                taken += self._take(listing, group)
+                if self._take(listing, group):
+                    taken += 1
             except OSError as error:
                 obstacles.append(self._explain(listing, group, error))
         self.obstacle = next(iter(obstacles), None)
@@ -80,12 +87,17 @@ class Intake:
             self.queue.seen.confirm(sources)
             self._seen_by_other_releases -= sources
 
-    def _is_regrouped(self, listing: Listing, source: str, files: dict[str, str]) -> bool:
-        """An upgrade must not build it again: that would change what is served."""
+    def _is_regrouped(self, listing: Listing, drop: Drop, files: dict[str, str]) -> bool:
+        """Whether only an upgrade has changed the drop's files. A job would move `latest`."""
+        source = drop.source
         if source not in self._seen_by_other_releases:
             return False
-        before = self.queue.seen.last_taken(source)
-        if not before or not upgrades.is_same_drop(listing, files, before):
+        if not (before := self.queue.seen.last_taken(source)):
+            return False
+        rolled_back_ns = 0
+        if self.queue.latest.is_chosen(drop.model):
+            rolled_back_ns = ModelFolder(self.config.paths.outbox, drop.model).latest_moved_ns()
+        if not upgrades.is_same_drop(listing, files, before, rolled_back_ns):
             return False
         if names := sorted(files.keys() - before.files.keys()):
             event = "not built again, although this release would use more files"
@@ -100,7 +112,7 @@ class Intake:
         files: dict[str, str],
         refusal: Failure | None,
     ) -> Job | None:
-        """Queue it with the snapshot that is staged, or record the `refusal` as its failure."""
+        """Queue the drop with the staged snapshot, or record the `refusal` as its failure."""
 
         def keep(job: Job) -> None:
             if refusal:
@@ -118,11 +130,10 @@ class Intake:
         return job
 
     def _record_lost(self, listing: Listing, changed: list[Group]) -> None:
-        """Checkpoints that were seen, and deleted before their snapshot."""
+        """Record a failure for each checkpoint that was deleted before it could be copied."""
         for source, (then, group) in self._untaken.items():
-            if listing.holds(source) or order.is_renamed(
-                group.files - group.lasting, then, listing
-            ):
+            checkpoint_files = group.files - group.lasting
+            if listing.holds(source) or order.is_renamed(checkpoint_files, then, listing):
                 continue
             hint = "Have the trainer keep more checkpoints, or lower inbox.settle_seconds."
             lost = Failure("lost", f"{source} was deleted before it could be copied.", hint)
@@ -194,12 +205,14 @@ class Intake:
             except StageError as error:
                 refusal = error.failure
             except OSError as error:
-                ours = str(error.filename).startswith(str(staging))
-                if error.errno in disk.FULL or (ours and error.errno != errno.ENAMETOOLONG):
+                is_state_fault = str(error.filename).startswith(str(staging))
+                if error.errno in disk.FULL or (
+                    is_state_fault and error.errno != errno.ENAMETOOLONG
+                ):
                     raise
                 # A network folder's hiccup passes; one that lasts is reported like any other.
                 self._retries[stamp] += 1
-                if error.errno in _TRANSIENT and self._retries[stamp] < _MAX_RETRIES:
+                if error.errno in _TRANSIENT_ERRNOS and self._retries[stamp] < _MAX_RETRIES:
                     return False
                 hint = "Check the disk or the share that holds the inbox."
                 refusal = Failure(
@@ -207,7 +220,7 @@ class Intake:
                     f"It cannot be copied: {error.strerror}, at {private(error.filename)}.",
                     hint,
                 )
-            if self._is_regrouped(listing, source, files):
+            if self._is_regrouped(listing, group.drop, files):
                 self.queue.seen.remember(source, stamp, listing_digest(files))
             else:
                 job = self._offer(listing, group, stamp, files, refusal)

@@ -41,18 +41,20 @@ class Lifecycle:
         self.config, self.queue = config, queue
         self.dispatcher, self.heartbeat = dispatcher, heartbeat
         self.failed = 0
-        # Set when a job may have ended, which spares an idle loop the question.
+        # Set when a job may have ended, so that an idle loop need not ask the database.
         self.ended = threading.Event()
         self.ended.set()
-        # Jobs that filled a disk: its folder, the room that was too little, and when to try anyway.
+        # For each job that filled a disk: the folder, its free bytes then, and when to try again.
         self._out_of_room: dict[int, tuple[Path, int, float]] = {}
 
     def _outbox(self, job: Job) -> ModelFolder:
         return ModelFolder(self.config.paths.outbox, job.drop.model)
 
     def recover(self, active: Collection[int]) -> None:
-        """Settle the jobs that are marked as running, and are not."""
-        for job in (job for job in self.queue.running() if job.id not in active):
+        """Finish or requeue the jobs that are marked as running, but are not `active`."""
+        for job in self.queue.running():
+            if job.id in active:
+                continue
             outbox = self._outbox(job)
             outbox.sweep()
             if folder := outbox.published_by(job.id, job.created_at):
@@ -99,10 +101,11 @@ class Lifecycle:
             stages.cache.forget(with_work=True)
             log.info("cancelled")
         except Exception as error:
-            if self._is_storage(error, stages):
+            if self._is_storage_fault(error, stages):
                 raise
             unpublished = [
-                replace(r, status="passed") if r.status == "published" else r for r in results
+                replace(result, status="passed") if result.status == "published" else result
+                for result in results
             ]
             hint = "Check the permissions of the state and outbox folders, and the model's name."
             self._fail(job, stages.place, as_failure(error, hint), stages.log, unpublished)
@@ -111,7 +114,7 @@ class Lifecycle:
         finally:
             structlog.contextvars.clear_contextvars()
 
-    def _is_storage(self, error: Exception, stages: Stages) -> bool:
+    def _is_storage_fault(self, error: Exception, stages: Stages) -> bool:
         paths, code = self.config.paths, getattr(error, "errno", None)
         # The database may be the first to meet the full disk, as it records the stage.
         if isinstance(error, OperationalError) and error.orig.sqlite_errorcode == SQLITE_FULL:  # type: ignore[union-attr]
@@ -121,9 +124,9 @@ class Lifecycle:
             folder = min(paths.state, paths.outbox, key=disk.free_bytes)
             until = time.monotonic() + _RETRY_FULL_SECONDS
             self._out_of_room[stages.job.id] = folder, disk.free_bytes(folder), until
-        passing = code in (*disk.FULL, errno.EROFS, errno.EIO, errno.ESTALE)
+        is_temporary = code in (*disk.FULL, errno.EROFS, errno.EIO, errno.ESTALE)
         blocked = isinstance(error, OSError) and disk.obstacle(paths)
-        return bool(passing or blocked or isinstance(error, OperationalError))
+        return bool(is_temporary or blocked or isinstance(error, OperationalError))
 
     def _fail(
         self, job: Job, place: Place, failure: Failure, log_file: Path | None, results: list[Result]
@@ -151,40 +154,36 @@ class Lifecycle:
         outbox, manifest, engine = self._outbox(job), read_manifest(folder), self.queue.engine
         scores = history.scores_of(engine, job.id)
         rivals = history.rivals(engine, job.drop.model, job.id)
-        demotions = list(promotion.demotions(manifest, scores, rivals, outbox))
-        published = replace(_published(folder, manifest), demotions=demotions)
+        revisions = list(promotion.revisions(manifest, scores, rivals, outbox))
+        published = replace(_published(folder, manifest), revisions=revisions)
         outbox.failure_note(job.id).unlink(missing_ok=True)
         StageCache(self.config.paths.job(job.id)).forget(with_work=True)
         self.queue.succeed(job, published, outbox.point_latest)
         self.ended.set()
         winners = {
-            r.provider: f"{r.variant}: {r.reason}"
-            for r in published.results
-            if r.status == "published"
+            result.provider: f"{result.variant}: {result.reason}"
+            for result in published.results
+            if result.status == "published"
         }
         log.bind(**winners).info("published", job=job.id, stage="publish", path=str(folder))
         if loss := regression_among(published.changes):
             log.warning("regression", job=job.id, stage="publish", loss=loss, held=published.held)
-        for later in demotions:
-            log.warning(
-                "regression",
-                job=later.job_id,
-                stage="publish",
-                loss=later.regression,
-                held=later.held,
-            )
+        for revision in revisions:
+            revised = log.bind(job=revision.job_id, stage="publish")
+            if revision.regression:
+                revised.warning("regression", loss=revision.regression, held=revision.held)
+            else:
+                revised.info("no longer held")
 
 
 def _published(folder: Path, manifest: Manifest) -> Published:
-    """From the manifest alone, which is all that there is after a crash."""
-    files = [
-        File(name, sha, artifact, entry.variant, [asdict(step) for step in entry.recipe])
-        for artifact, entry in manifest.artifacts.items()
-        for bundle in [manifest.bundle(artifact)]
-        for name, sha in (
-            manifest.files_of(bundle) | manifest.files_of(bundle.in_ort_format())
-        ).items()
-    ]
+    """Read from the manifest alone, which is all that there is after a crash."""
+    files: list[File] = []
+    for artifact, entry in manifest.artifacts.items():
+        bundle = manifest.bundle(artifact)
+        digests = manifest.files_of(bundle) | manifest.files_of(bundle.in_ort_format())
+        recipe = [asdict(step) for step in entry.recipe]
+        files += [File(name, sha, artifact, entry.variant, recipe) for name, sha in digests.items()]
     environment = dict.fromkeys(result.provider for result in manifest.results) | {
         name: {"hardware": hardware, "versions": manifest.provider_versions[name]}
         for name, hardware in manifest.hardware.items()

@@ -20,7 +20,7 @@ log = structlog.get_logger()
 
 
 class Notifications:
-    """None of them can fail a job or hold up the queue. `problems` has what went wrong last."""
+    """No notification can fail a job or hold up the queue. `problems` has the last failures."""
 
     def __init__(self, config: Config, queue: Queue, heartbeat: Callable[[], object] = int) -> None:
         self._config, self._queue, self._heartbeat = config, queue, heartbeat
@@ -43,15 +43,17 @@ class Notifications:
                 self._queue.record_failure(job_id, Place(stage), failure, None)
 
     def catch_up(self) -> None:
-        """With what happened while the daemon was away, or before one of them was configured."""
+        """Update the index and Triton, which may have missed changes while the daemon was away."""
         self.write_index()
+        if not self._config.triton.repository:
+            return
         with self._reading() as db:
             models = [job["model"] for job in reports.latest(db)]
-        for model in models if self._config.triton.repository else ():
+        for model in models:
             self._serve(model)
 
     def send_pending(self) -> None:
-        """A job is marked once all have heard, so a crash may repeat a hook but not lose it."""
+        """A job is marked after its notifications, so a crash may repeat a hook but not lose it."""
         if ended := self._queue.unannounced():
             self.write_index()
         for job_id in ended:

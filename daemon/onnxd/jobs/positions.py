@@ -6,7 +6,9 @@ from collections.abc import Callable, Mapping, Sequence
 from onnxd.inbox.order import progress
 from onnxd.store.positions import Earlier, last
 
-_NOT_WEIGHTS = re.compile(r"\.(py|toml|json|ya?ml|txt|np[yz]|jinja|model|so)$|(^|[/.])samples[/.]")
+_NOT_WEIGHTS = re.compile(
+    r"(?i)\.(py|toml|jsonl?|ya?ml|txt|[ct]sv|np[yz]|jinja|model|so)$|(^|[/.])samples[/.]"
+)
 
 
 def _weight_digests(files: Mapping[str, str]) -> list[str]:

@@ -7,6 +7,7 @@ import tempfile
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 from onnxd.config import Config
 from onnxd.executors.machine_lock import between_timings
@@ -20,9 +21,18 @@ from onnxd.store import disk
 from onnxd.store.queue import Job, Queue
 
 
+class _Part(NamedTuple):
+    """Files from one folder, and their folder in the snapshot."""
+
+    listing: Listing
+    group: Group
+    prefix: str
+
+
 @contextlib.contextmanager
 def _staged(config: Config) -> Iterator[Path]:
-    (parent := config.paths.submitted).mkdir(0o750, exist_ok=True)
+    parent = config.paths.submitted
+    parent.mkdir(0o750, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=parent) as scratch, between_timings(config.lock):
         yield Path(scratch, SNAPSHOT)
 
@@ -40,20 +50,21 @@ def submit(
     config: Config, queue: Queue, listing: Listing, group: Group, samples: Path | None = None
 ) -> Job:
     """`samples` from elsewhere take the place of the drop's own."""
-    drop, parts = group.drop, [(listing, group, "")]
+    drop, parts = group.drop, [_Part(listing, group, "")]
     if samples:
         name, limit = samples.name, config.limits.drop_files
         found = list_inbox(samples.parent, (), [Path("/")], limit, lambda entry: entry == name)
         given = frozenset(path for path in found.files if path.partition("/")[0] == name)
-        kept = frozenset(p for p in group.files if not f"{p}/".startswith(f"{drop.samples}/"))
-        if drop.kind != "script":  # A script may train on them.
-            parts = [(listing, replace(group, files=kept), "")]
-        parts.append((found, Group(replace(drop, source=name), given), GIVEN_SAMPLES))
+        if drop.kind != "script":  # A script keeps its samples, since it may train on them.
+            kept = (path for path in group.files if not f"{path}/".startswith(f"{drop.samples}/"))
+            parts = [_Part(listing, replace(group, files=frozenset(kept)), "")]
+        parts.append(_Part(found, Group(replace(drop, source=name), given), GIVEN_SAMPLES))
         unused = tuple(path for path in drop.unused if listing.root / path != samples)
         drop = replace(drop, samples=GIVEN_SAMPLES + name, unused=unused)
     for part in parts:
-        snapshot.check(part[0], part[1], config.limits)
-    disk.require_room(config.paths.state, sum(snapshot.size(*part[:2]) for part in parts))
+        snapshot.check(part.listing, part.group, config.limits)
+    size = sum(snapshot.size(part.listing, part.group) for part in parts)
+    disk.require_room(config.paths.state, size)
     source = f"hf://{drop.hub}" if drop.hub else str(listing.root / drop.source)
     files: dict[str, str] = {}
     pool = FilePool(config.paths.stored_files)
@@ -68,7 +79,7 @@ def submit(
         return _queue(config, queue, drop, source, files, staging)
 
 
-def _share(source: str, target: str) -> None:
+def _link_or_copy(source: str, target: str) -> None:
     """A file of the pool gets one more link. Any other is copied."""
     with contextlib.suppress(OSError):
         if Path(source).stat().st_nlink > 1:
@@ -84,6 +95,6 @@ def rebuild(config: Config, queue: Queue, job_id: int, source: str) -> Job:
         raise LookupError("its snapshot was pruned; drop it again")
     disk.require_room(config.paths.state, disk.total_bytes(kept))
     with _staged(config) as staging:
-        shutil.copytree(kept, staging, copy_function=_share)
+        shutil.copytree(kept, staging, copy_function=_link_or_copy)
         sync_tree(staging)
         return _queue(config, queue, old.drop, source, old.files, staging)

@@ -28,7 +28,7 @@ ASSET_NAMES = frozenset([*_SETTINGS.split(), *_TOKENIZER_FILES.split()])
 
 
 def asset_name(path: str | Path) -> Path:
-    """Where it goes in a version. The modules of sentence-transformers keep their folders."""
+    """An asset's path in a version. The modules of sentence-transformers keep their folders."""
     folder, name = Path(path).parent.name, Path(path).name
     return Path(folder, name) if MODULE_FOLDER.fullmatch(folder) else Path(name)
 

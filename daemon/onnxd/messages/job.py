@@ -34,20 +34,20 @@ class Drop:
     options: str | None = None
     samples: str | None = None
     assets: tuple[str, ...] = ()
-    # From `submit`: options that lie over the file's, and the hub's "org/name@commit".
+    # From `submit`: options that override the options file, and the hub's "org/name@commit".
     task: str | None = None
     effort: str | None = None
     hub: str | None = None
     # The folder of the model that an adapter tunes.
     base: str | None = None
-    # Files around it that look meant for onnxd, and are no part of any drop.
+    # Files around the model that look meant for onnxd, and are no part of any drop.
     unused: tuple[str, ...] = ()
 
 
 def printable(text: object, keep: str = "") -> str:
     """Names and messages come from drops, and must not steer a terminal or turn a line round."""
     plain = _COLOURS.sub("", str(text))
-    return "".join(c if c.isprintable() or c in keep else " " for c in plain)
+    return "".join(char if char.isprintable() or char in keep else " " for char in plain)
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,7 @@ class Failure:
     kind: str
     message: str
     hint: str
-    # It runs the request again, for as long as the job's files are kept.
+    # The command that runs the request again, for as long as the job's files are kept.
     command: str = ""
     blames_disk: bool = False
 

@@ -29,7 +29,7 @@ def run_hook(config: Config, event: dict[str, Any], heartbeat: Callable[[], obje
                 stdin=given,
                 stdout=output,
                 stderr=output,
-                cwd=config.file and config.file.parent,
+                cwd=config.file.parent if config.file else None,
                 env=environment,
                 start_new_session=True,
             )
@@ -50,6 +50,6 @@ def run_hook(config: Config, event: dict[str, Any], heartbeat: Callable[[], obje
             raise
         if process.returncode:
             output.seek(max(output.seek(0, os.SEEK_END) - 300, 0))
-            said = " ".join(output.read(300).decode(errors="replace").split())
-            message = f"The hook exited with status {process.returncode}. {said}".strip()
+            last_words = " ".join(output.read(300).decode(errors="replace").split())
+            message = f"The hook exited with status {process.returncode}. {last_words}".strip()
             raise StageError("hook", message, _HINT)

@@ -36,7 +36,10 @@ def _charts(history: Sequence[Row]) -> Iterator[tuple[str, Markup]]:
 
 
 def _kind(row: Row) -> str:
-    return "rejected" if row["regression"] else "published" if row["is_latest"] else "passed"
+    """The status whose colour a version's dot gets."""
+    if row["regression"]:
+        return "rejected"
+    return "published" if row["is_latest"] else "passed"
 
 
 # The page is written after every job, which changes only one model's charts.

@@ -15,11 +15,11 @@ def write_manifest(folder: Path, manifest: Manifest) -> None:
 
 
 def write_draft(folder: Path, task: ChosenTask, artifacts: dict[str, Artifact]) -> None:
-    """As much of it as run.py needs to load these artifacts."""
+    """Write as much of the manifest as run.py needs to load these artifacts."""
     draft = {"task": task, "artifacts": artifacts}
     (folder / FILE).write_text(json.dumps(draft, default=asdict), encoding="utf-8")
 
 
 def read_manifest(folder: Path) -> Manifest:
-    """Or raise ValueError."""
+    """Raise ValueError if the file is not a manifest."""
     return wire.decode(Manifest, json.loads((folder / FILE).read_bytes()))

@@ -36,7 +36,7 @@ def _move_tree(
 def _link(existing: Path, new: Path) -> bool:
     try:
         new.hardlink_to(existing)
-    except OSError:  # The file system has none.
+    except OSError:  # The file system has no hard links.
         return False
     return True
 
@@ -58,7 +58,7 @@ class ModelFolder:
             shutil.rmtree(path, ignore_errors=True)
 
     def remove(self, version: int) -> None:
-        """It vanishes whole, as it came."""
+        """Rename the folder first, so that no reader sees a part of a version."""
         folder, hidden = self.path / str(version), self.path / f".removed-{version}"
         if folder.exists():
             folder.rename(hidden)
@@ -69,6 +69,11 @@ class ModelFolder:
         name = link.readlink().name if link.is_symlink() else ""
         return int(name) if name.isdecimal() else None
 
+    def latest_moved_ns(self) -> int:
+        """When the `latest` link was last set, or 0 if there is none."""
+        link = self.path / "latest"
+        return link.lstat().st_mtime_ns if link.is_symlink() else 0
+
     def manifest(self, version: int | str = "latest") -> Manifest | None:
         try:
             return read_manifest(self.path / str(version))
@@ -76,7 +81,7 @@ class ModelFolder:
             return None
 
     def versions(self) -> list[int]:
-        return sorted(int(p.name) for p in self.path.glob("[0-9]*") if p.name.isdecimal())
+        return sorted(int(path.name) for path in self.path.glob("[0-9]*") if path.name.isdecimal())
 
     def publish(self, built: Path, heartbeat: Callable[[], None]) -> Path:
         manifest = read_manifest(built)
@@ -106,15 +111,14 @@ class ModelFolder:
 
     def published_by(self, job_id: int, created_at: str) -> Path | None:
         """The version that this job renamed into place before it could record that, if any."""
-        for version in self.versions()[-1:]:
-            folder = self.path / str(version)
-            try:
-                job = read_manifest(folder).job
-            except (OSError, ValueError):
-                return None
-            if job == PublishingJob(job_id, created_at):
-                return folder
-        return None
+        if not (versions := self.versions()):
+            return None
+        folder = self.path / str(versions[-1])
+        try:
+            job = read_manifest(folder).job
+        except (OSError, ValueError):
+            return None
+        return folder if job == PublishingJob(job_id, created_at) else None
 
     def failure_note(self, job_id: int) -> Path:
         return self.path / f"failed-{job_id}.txt"
@@ -128,10 +132,10 @@ class ModelFolder:
             f"Stage:     {stage}",
             f"Cause:     {public(failure.message)}",
             f"Next step: {public(failure.hint)}",
-            *([f"Log:       {log}"] if log else []),
-            "",
-            *phrases.another_try(job_id, stage),
         ]
+        if log:
+            lines.append(f"Log:       {log}")
+        lines += ["", *phrases.another_try(job_id, stage)]
         if any(WITHHELD in line for line in lines):
             lines.append(f"{WITHHELD} stands for text from the samples; see `onnxd show {job_id}`.")
         self._make()

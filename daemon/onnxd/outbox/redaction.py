@@ -1,4 +1,4 @@
-"""Leave out of a manifest what tells of the samples."""
+"""Leave out of a manifest whatever could reveal the samples."""
 
 from collections import defaultdict
 from collections.abc import Mapping

@@ -40,15 +40,15 @@ def _port(side: str, port: Port) -> str:
     kind, shape = port.type, port.shape
     known = kind in _TYPES or re.fullmatch(r"bool|string|u?int(8|16|32|64)", kind)
     if not known or shape is None or 0 in shape:
-        what = f"{kind} of shape {'unknown' if shape is None else list(shape)}"
-        raise _refusal(f'Triton cannot declare the {side} "{port.name}", which is {what}.')
+        described = f"{kind} of shape {'unknown' if shape is None else list(shape)}"
+        raise _refusal(f'Triton cannot declare the {side} "{port.name}", which is {described}.')
     dims = [dim if isinstance(dim, int) else -1 for dim in shape] or [1]
     data_type = f"TYPE_{_TYPES.get(kind, kind.upper())}"
     return f"{side} {{ name: {_quoted(port.name)} data_type: {data_type} dims: {dims} }}"
 
 
 def _artifact(manifest: Manifest, wanted: str | None, runtime: str) -> str:
-    """The first that is, under a Triton with that ONNX Runtime, what was verified."""
+    """The first artifact that a Triton with ONNX Runtime `runtime` runs as it was verified."""
 
     def release(version: str) -> list[int]:
         return [int(part) for part in version.split(".")[:2]]
@@ -63,8 +63,9 @@ def _artifact(manifest: Manifest, wanted: str | None, runtime: str) -> str:
         return is_old or release(built_with) <= release(runtime)
 
     names = [wanted, "portable"] if wanted else manifest.preference
-    if found := next((n for n in names if n in manifest.artifacts and suits(n)), None):
-        return found
+    for name in names:
+        if name in manifest.artifacts and suits(name):
+            return name
     raise _refusal(
         f"Its opset is too new for ONNX Runtime {runtime}. If Triton has a newer one, set "
         "`onnxruntime` under [triton]; else add a provider with that one."
@@ -118,9 +119,9 @@ def update(
         if not (manifest := outbox.manifest()):
             return
         # What Triton already serves has loaded there, and is not replaced on an assumption.
-        served = None if runtime else _served(repository / outbox.path.name, manifest)
-        artifact = served if served and provider in (None, served) else None
-        artifact = artifact or _artifact(manifest, provider, runtime or _OLD_RUNTIME)
+        artifact = None if runtime else _served(repository / outbox.path.name, manifest)
+        if not artifact or provider not in (None, artifact):
+            artifact = _artifact(manifest, provider, runtime or _OLD_RUNTIME)
         if not runtime and artifact != (provider or manifest.preference[0]):
             next_step = "set `onnxruntime` under [triton] to the version in your Triton"
             log.info("Triton gets a slower artifact", artifact=artifact, next_step=next_step)
@@ -137,8 +138,9 @@ def _update(
     heartbeat: Callable[[], object],
 ) -> None:
     folder, version = repository / outbox.path.name, str(manifest.version)
-    # In the model's own folder once there is one, since Triton takes any other for a model.
-    staging, current = (folder if folder.exists() else repository) / ".staging", folder / _CONFIG
+    # Stage inside the model's folder if it exists: Triton takes each folder beside it for a model.
+    staging = (folder if folder.exists() else repository) / ".staging"
+    current = folder / _CONFIG
     # Other bytes get another name, so that they never take the place of files that are in use.
     files = manifest.files_of(manifest.bundle(artifact))
     name = f"{artifact}-{''.join(sha[:8] for sha in files.values())}.onnx"
@@ -169,8 +171,9 @@ def _switch(staging: Path, folder: Path, model: Path, config: str) -> None:
     if not folder.exists():
         staging.rename(folder)
     else:
-        missing = next((p for p in (model.parent, model) if not (folder / p).exists()), None)
-        if missing:
-            (staging / missing).rename(folder / missing)
+        for part in (model.parent, model):
+            if not (folder / part).exists():
+                (staging / part).rename(folder / part)
+                break
         replace_text(folder / _CONFIG, config)
     sync(folder)

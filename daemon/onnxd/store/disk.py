@@ -18,19 +18,19 @@ FULL = (errno.ENOSPC, errno.EDQUOT)
 
 
 def make_folders(paths: Paths) -> None:
-    # Later, a missing outbox means a disk that is not mounted.
-    first = not (paths.state / reading.FILE).exists()
-    for folder in (paths.inbox, *[paths.outbox] * first):
-        folder.mkdir(parents=True, exist_ok=True)
+    paths.inbox.mkdir(parents=True, exist_ok=True)
+    # After the first start, a missing outbox means a disk that is not mounted.
+    if not (paths.state / reading.FILE).exists():
+        paths.outbox.mkdir(parents=True, exist_ok=True)
 
 
 def free_bytes(folder: Path) -> int:
-    """None are, on a disk that has too few inodes left for a job."""
+    """0 on a disk that has too few inodes left for a job."""
     return 0 if _lacks_inodes(folder) else shutil.disk_usage(folder).free
 
 
 def _lacks_inodes(folder: Path) -> bool:
-    status = os.statvfs(folder)  # Some file systems count none.
+    status = os.statvfs(folder)  # Some file systems do not count inodes.
     return bool(status.f_files) and status.f_favail < _RESERVE_INODES
 
 
@@ -40,10 +40,10 @@ def require_room(folder: Path, needed: int = 0) -> None:
 
 
 def check_complaint(job_folder: Path, blames_disk: bool) -> None:
-    """Raise OSError if a full disk is behind a worker's failure. Its word alone is no proof."""
+    """Raise OSError if a full disk is behind a worker's failure. Its claim is checked."""
     require_room(job_folder)
     if blames_disk:
-        # It may have removed the copy of the model that did not fit.
+        # The worker may have removed the copy of the model that did not fit.
         require_room(job_folder, 2 * total_bytes(job_folder / SNAPSHOT))
         with tempfile.TemporaryFile(dir=job_folder) as probe:  # For quotas, and inodes.
             probe.write(bytes(1 << 20))

@@ -14,13 +14,13 @@ _LAST_FIRST = job.c.position.desc(), job.c.id.desc()
 
 def _ranked(model: str | None, *conditions: Any) -> Any:
     """Rank 1 is a model's newest job. Failures rank apart, so that they crowd out no success."""
-    apart = job.c.model, job.c.state == "succeeded"
-    rank = func.row_number().over(partition_by=apart, order_by=_LAST_FIRST).label("rank")
+    partition = job.c.model, job.c.state == "succeeded"
+    rank = func.row_number().over(partition_by=partition, order_by=_LAST_FIRST).label("rank")
     query = select(job.c.id, job.c.model, job.c.version, job.c.finished_at, rank).where(*conditions)
     return (query.where(job.c.model == model) if model else query).subquery()
 
 
-def _but_latest(engine: Engine, query: Select[Any], ranked: Any) -> list[Any]:
+def _except_latest(engine: Engine, query: Select[Any], ranked: Any) -> list[Any]:
     named = select(latest.c.job_id).where(latest.c.model == ranked.c.model).scalar_subquery()
     with engine.begin() as db:
         return list(db.execute(query.where(ranked.c.id.is_distinct_from(named))))
@@ -31,10 +31,10 @@ def old_versions(engine: Engine, count: int | None, model: str | None) -> list[A
         return []
     ranked = _ranked(model, job.c.path.is_not(None))
     query = select(ranked.c.id, ranked.c.model, ranked.c.version).where(ranked.c.rank > count)
-    # However many bad versions follow it, there is one to roll back to.
+    # The last version without a regression stays, so that a rollback has somewhere to go.
     sound = job.c.model == ranked.c.model, job.c.path.is_not(None), job.c.regression.is_(None)
     last_sound = select(job.c.id).where(*sound).order_by(*_LAST_FIRST).limit(1).scalar_subquery()
-    return _but_latest(engine, query.where(ranked.c.id.is_distinct_from(last_sound)), ranked)
+    return _except_latest(engine, query.where(ranked.c.id.is_distinct_from(last_sound)), ranked)
 
 
 def old_jobs(engine: Engine, count: int | None, before: str, model: str | None) -> list[Any]:
@@ -42,7 +42,7 @@ def old_jobs(engine: Engine, count: int | None, before: str, model: str | None) 
         return []
     ranked = _ranked(model, job.c.kept == 1, _FINISHED)
     old = (ranked.c.finished_at < before) | (ranked.c.rank > (count or 2**62))
-    return _but_latest(engine, select(ranked.c.id, ranked.c.model).where(old), ranked)
+    return _except_latest(engine, select(ranked.c.id, ranked.c.model).where(old), ranked)
 
 
 def forget_version(engine: Engine, job_id: int) -> None:

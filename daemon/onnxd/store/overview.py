@@ -17,7 +17,7 @@ def best(db: Connection) -> list[Row]:
 
 
 def page(db: Connection, max_histories: int) -> Row:
-    """With the histories of the models that changed last, and have more than one version."""
+    """The index page's rows. Of the models with several versions, the newest get a history."""
     recent = """
         SELECT model FROM (
             SELECT model, (SELECT max(id) FROM job WHERE job.model = latest.model) AS newest
@@ -26,10 +26,11 @@ def page(db: Connection, max_histories: int) -> Row:
         ) ORDER BY newest DESC LIMIT :limit"""
     history = """
         SELECT j.model, j.version, j.source, j.path, j.is_latest,
-               r.provider, r.p50_ms, r.accuracy, c.summary, j.regression
+               r.provider, r.p50_ms, m.value AS accuracy, c.summary, j.regression
         FROM (SELECT * FROM jobs WHERE model = :model AND version NOT NULL
               ORDER BY position DESC, id DESC LIMIT :limit) j
         CROSS JOIN result r ON r.job_id = j.id AND r.status = 'published' AND r.is_opt
+        LEFT JOIN metric m ON m.result_id = r.id AND m.metric = 'accuracy'
         LEFT JOIN change c ON c.job_id = j.id AND c.provider = r.provider
         ORDER BY j.position DESC, j.id DESC, r.provider"""
     failed = "SELECT id, source FROM job WHERE state = 'failed' ORDER BY turn DESC LIMIT :limit"
@@ -53,7 +54,8 @@ def event(db: Connection, job_id: int) -> Row:
     winners = (
         f"SELECT {_FIGURES} FROM results WHERE job_id = :id AND status = 'published' AND is_opt"
     )
-    failed, failure = job["state"] == "failed", None
+    failed = job["state"] == "failed"
+    failure = None
     if failed:
         failure = reports.cause(db, job_id)
         failure |= {key: public(failure[key]) for key in ("message", "hint")}

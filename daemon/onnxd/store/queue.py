@@ -37,11 +37,11 @@ class Place:
 
 
 @dataclass(frozen=True)
-class Demotion:
-    """A version that turns out to be a regression, once an earlier checkpoint has been built."""
+class Revision:
+    """A published version's new standing, now that an earlier checkpoint has been built."""
 
     job_id: int
-    regression: str
+    regression: str | None
     held: bool
 
 
@@ -55,11 +55,12 @@ class Published:
     files: Sequence[File] = ()
     environment: Any = None
     held: bool = False
-    demotions: Sequence[Demotion] = ()
+    revisions: Sequence[Revision] = ()
 
 
 def regression_among(changes: Sequence[Change]) -> str | None:
-    return "; ".join(f"{c.provider}: {c.regression}" for c in changes if c.regression) or None
+    losses = [f"{change.provider}: {change.regression}" for change in changes if change.regression]
+    return "; ".join(losses) or None
 
 
 def _job(row: Any) -> Job:
@@ -77,10 +78,14 @@ def _insert(db: Connection, table: Table, job_id: int, rows: Sequence[Any], **mo
 
 
 def _insert_results(db: Connection, job_id: int, results: Sequence[Result]) -> None:
-    for result in results:
-        columns = {key: value for key, value in asdict(result).items() if key != "metrics"}
-        number = db.execute(insert(tables.result).values(job_id=job_id, **columns)).lastrowid
-        _insert(db, tables.metric, job_id, result.metrics, result_id=number)
+    opt_id = None
+    for result in results:  # A candidate's row for the `opt` shape comes before its other rows.
+        row = {key: value for key, value in asdict(result).items() if key in tables.result.c}
+        row |= {"job_id": job_id, "opt_id": None if result.is_opt else opt_id}
+        result_id = db.execute(insert(tables.result).values(row)).lastrowid
+        _insert(db, tables.metric, job_id, result.metrics, result_id=result_id)
+        if result.is_opt:
+            opt_id = result_id
 
 
 class Queue:
@@ -202,9 +207,11 @@ class Queue:
 
     def requeue(self, job_id: int, interrupted: bool = False) -> None:
         """An interrupted job goes to the back, in case it is what brought the daemon down."""
-        back = {"turn": turns.last(), "interruptions": job.c.interruptions + 1}
+        values: dict[str, Any] = {"state": "queued"}
+        if interrupted:
+            values |= {"turn": turns.last(), "interruptions": job.c.interruptions + 1}
         with self.engine.begin() as db:
-            self._leave(db, job_id, ["running"], state="queued", **back if interrupted else {})
+            self._leave(db, job_id, ["running"], **values)
 
     def retry(self, job_id: int) -> None:
         """Queue a failed or cancelled job again, or raise LookupError."""
@@ -217,14 +224,14 @@ class Queue:
                 raise LookupError(f"job {job_id} has no snapshot; change the drop, to start anew")
 
     def cancel(self, job_id: int) -> None:
-        """Or raise LookupError. A version on its way out can no longer be called back."""
+        """Raise LookupError if the job has ended, or its version is already being published."""
         with self.engine.begin() as db:
             if db.scalar(select(job.c.stage).where(job.c.id == job_id)) == "publish":
                 raise LookupError(f"job {job_id} is being published")
             self._leave(db, job_id, ["queued", "running"], state="cancelled", finished_at=now())
 
     def enter(self, job_id: int, place: Place, progress: str = "", waiting: bool = False) -> bool:
-        """False if the job has been cancelled."""
+        """Record the stage that the job is in. Return False if it has been cancelled."""
         label = " ".join(filter(None, [*asdict(place).values(), progress]))
         return self._update(job_id, job.c.state == "running", stage=label, is_waiting=waiting)
 
@@ -252,7 +259,9 @@ class Queue:
         query = select(result.c.recipe, job.c.environment).join(job).order_by(job.c.id.desc())
         won = (result.c.provider == provider, result.c.status == "published")
         rows = self._rows(query.where(job.c.architecture == architecture, *won).limit(1))
-        return next(((row.recipe, row.environment[provider]) for row in rows), (None, None))
+        if not rows:
+            return None, None
+        return rows[0].recipe, rows[0].environment[provider]
 
     def record_failure(self, job_id: int, place: Place, failure: Failure, log: Path | None) -> None:
         """A candidate or a provider failed; the job goes on."""
@@ -279,10 +288,10 @@ class Queue:
             _insert_results(db, done.id, published.results)
             _insert(db, tables.change, done.id, changes)
             _insert(db, tables.file, done.id, published.files)
-            for demotion in published.demotions:
-                # Unless a rollback has settled it meanwhile.
-                later = update(job).where(job.c.id == demotion.job_id, job.c.review.is_(None))
-                db.execute(later.values(regression=demotion.regression, held=demotion.held))
+            for revision in published.revisions:
+                # Unless a rollback has settled that version meanwhile.
+                later = update(job).where(job.c.id == revision.job_id, job.c.review.is_(None))
+                db.execute(later.values(regression=revision.regression, held=revision.held))
             latest.advance(db, done.drop.model, done.id, point)
 
     def unannounced(self) -> list[int]:
@@ -309,7 +318,9 @@ class Queue:
     def _failure(
         self, db: Connection, job_id: int, place: Place, failure: Failure, log: Path | None
     ) -> None:
-        details = asdict(place) | {k: getattr(failure, k) for k in ("kind", "message", "hint")}
+        details = asdict(place) | {
+            key: getattr(failure, key) for key in ("kind", "message", "hint")
+        }
         _put(db, tables.failure, job_id=job_id, log=str(log) if log else None, **details)
 
     def _finish(self, db: Connection, job_id: int, before: str = "running", **values: Any) -> None:

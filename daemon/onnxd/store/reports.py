@@ -6,16 +6,19 @@ from sqlite3 import Connection
 from typing import Any, NamedTuple
 
 Row = dict[str, Any]
-_DOCUMENTS = ("recipe", "placement", "operators", "baseline_operators", "export", "environment")
+_JSON_COLUMNS = ("recipe", "placement", "operators", "baseline_operators", "export", "environment")
 _STATES = ("queued", "running", "succeeded", "failed", "cancelled")
 NO_JOBS: Row = {"counts": dict.fromkeys(_STATES, 0), "jobs": [], "regressions": []}
 
 
 def rows(db: Connection, sql: str, /, **parameters: Any) -> list[Row]:
-    return [
-        {key: json.loads(v) if key in _DOCUMENTS and v else v for key, v in dict(row).items()}
-        for row in db.execute(sql, parameters)
-    ]
+    """The query's rows, with their JSON columns decoded."""
+    found = [dict(row) for row in db.execute(sql, parameters)]
+    for row in found:
+        for column in _JSON_COLUMNS:
+            if row.get(column):
+                row[column] = json.loads(row[column])
+    return found
 
 
 def with_metrics(db: Connection, results: list[Row]) -> list[Row]:
@@ -31,7 +34,7 @@ def counts(db: Connection) -> dict[str, int]:
 
 
 def cause(db: Connection, job_id: int) -> Row:
-    """Why a job failed, which is the last thing that did before the hook was told."""
+    """Why a job failed: its last failure, apart from any of the hook."""
     last = """SELECT stage, kind, message, hint, log FROM failure
               WHERE job_id = :id AND stage != 'hook' ORDER BY id DESC LIMIT 1"""
     return rows(db, last, id=job_id)[0]
@@ -46,7 +49,7 @@ def latest(db: Connection) -> list[Row]:
 
 
 def regressions(db: Connection) -> list[Row]:
-    """Those of a model's `latest` and its newest version, unless a rollback has dealt with them."""
+    """Each model's `latest` and its last version, if flagged since the last rollback."""
     return rows(
         db,
         """SELECT id, model, version, source, regression, is_latest FROM jobs WHERE id IN (
@@ -100,9 +103,9 @@ def samples_of(db: Connection, job_id: int, digest: str | None) -> DroppedSample
     query = """SELECT json_extract(parts, '$.samples') AS path, files, judged_rows
                FROM job WHERE id = ? AND digest = ?"""
     job = db.execute(query, [job_id, digest]).fetchone()
-    if not job or not (path := job["path"]):
+    if not job or not job["path"]:
         return None
-    files = json.loads(job["files"])
+    path, files = job["path"], json.loads(job["files"])
     digests = [sha for name, sha in files.items() if f"{name}/".startswith(f"{path}/")]
     return DroppedSamples(path, digests, tuple(map(tuple, json.loads(job["judged_rows"] or "[]"))))
 

@@ -1,5 +1,6 @@
 """The private tables. Users query the views, which the migrations define."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any, get_args, get_type_hints
 
@@ -66,7 +67,7 @@ seen = Table(
     Column("release", Text),
 )
 
-# Where a rollback has put it there, `reviewed` is the newest version that there then was.
+# If a rollback has set `latest`, `reviewed` is the model's newest version at that time.
 latest = Table(
     "latest",
     metadata,
@@ -88,11 +89,21 @@ class File:
 
 
 _TYPES: dict[Any, Any] = {float: Float, int: Integer, bool: Integer, Any: JSON(none_as_null=True)}
+# The fields of a Result that the `metric` table holds.
+_METRIC_FIELDS = (
+    *("metrics", "agreement", "agreement_low", "cosine", "cosine_low"),
+    *("accuracy", "source_accuracy"),
+)
 
 
-def _fields(row: type) -> list[Column[Any]]:
-    kinds = {name: (get_args(kind) or [kind])[0] for name, kind in get_type_hints(row).items()}
-    return [Column(n, _TYPES.get(kind, Text)) for n, kind in kinds.items() if n != "metrics"]
+def _fields(row: type, leave_out: Collection[str] = ()) -> list[Column[Any]]:
+    """A column for each field of a dataclass."""
+    columns = []
+    for name, annotation in get_type_hints(row).items():
+        if name not in leave_out:
+            kind = (get_args(annotation) or [annotation])[0]
+            columns.append(Column(name, _TYPES.get(kind, Text)))
+    return columns
 
 
 def _of_jobs(name: str, *items: SchemaItem) -> Table:
@@ -111,7 +122,18 @@ failure = _of_jobs(
     *_columns(Text, "stage kind message hint", nullable=False),
     *_columns(Text, "provider variant log"),
 )
-result = _of_jobs("result", *_fields(Result), Index("result_status", "status", "job_id"))
-metric = _of_jobs("metric", *_fields(Measurement), Column("result_id", Integer, nullable=False))
+result = _of_jobs(
+    "result",
+    *_fields(Result, leave_out=_METRIC_FIELDS),
+    # For a shape other than `opt`: the same candidate's row for `opt`, which has the metrics.
+    Column("opt_id", Integer),
+    Index("result_status", "status", "job_id"),
+)
+metric = _of_jobs(
+    "metric",
+    *_fields(Measurement),
+    Column("result_id", Integer, nullable=False),
+    Index("metric_result", "result_id", "metric"),
+)
 change = _of_jobs("change", *_fields(Change))
 file = _of_jobs("file", *_fields(File), Index("file_digest", "digest"))

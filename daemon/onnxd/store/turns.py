@@ -19,7 +19,7 @@ def last() -> Any:
 
 
 def take_next(db: Connection, eligible: Sequence[Any]) -> int | None:
-    """The job to start. Models take turns, and a training run spends its turn on its newest.
+    """The job to start. Models take turns, and a run's turn goes to its newest checkpoint.
 
     A run's first version is built in order: the newest needs something to be compared with.
     """
@@ -34,7 +34,7 @@ def take_next(db: Connection, eligible: Sequence[Any]) -> int | None:
         return int(first.id)
     of_run = queued.where(job.c.model == first.model, _IS_WAITING_CHECKPOINT)
     newest = db.execute(of_run.order_by(job.c.position.desc(), job.c.id.desc())).one()
-    # They swap turns, or a trainer that outpaces the daemon would keep out all other models.
+    # The two jobs swap turns, or a trainer that outpaces the daemon would starve other models.
     db.execute(update(job).where(job.c.id == first.id).values(turn=newest.turn))
     db.execute(update(job).where(job.c.id == newest.id).values(turn=first.turn))
     return int(newest.id)

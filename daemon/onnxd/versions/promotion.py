@@ -11,7 +11,7 @@ from onnxd.catalog.metrics import METRICS
 from onnxd.messages import Change, LabelScores, Manifest
 from onnxd.outbox.publish import ModelFolder
 from onnxd.store.history import Rivals, Version
-from onnxd.store.queue import Demotion
+from onnxd.store.queue import Revision
 from onnxd.versions.regression import MIN_SPEED_RATIO, accuracy_against, is_less_accurate
 
 Scores = Mapping[str, LabelScores]
@@ -52,22 +52,57 @@ def weigh(
     return replace(manifest, changes=tuple(changes.values()), held=_is_held(manifest, harms))
 
 
-def demotions(
+def revisions(
     manifest: Manifest, scores: Scores, rivals: Rivals, outbox: ModelFolder
-) -> Iterator[Demotion]:
-    """The later versions that would have been regressions, had this one been built first."""
+) -> Iterator[Revision]:
+    """Weigh the later versions again, as if the new one had been built before them.
+
+    A later version may turn out to be a regression. One that was held only for being worse than
+    that version is then released.
+    """
     if manifest.held:
         return
-    new = Version(manifest.job.id, manifest.version, scores, is_pruned=False)
+    fit = [*rivals.earlier, Version(manifest.job.id, manifest.version, scores)]
+    last_fit, has_revised = manifest, False
     for version in rivals.later:
-        if not (later := outbox.manifest(version.number)):
+        if version.is_held and not has_revised:
             continue
-        losses = [*_lacks(later, manifest), *_speed_losses(later, manifest)]
-        losses += _accuracy_losses(version.scores, [new])
-        if losses:
+        losses = list(_accuracy_losses(version.scores, fit))
+        if not (later := outbox.manifest(version.number)):  # It was pruned.
+            if not version.is_held and not losses:
+                fit.append(version)
+            continue
+        losses += [*_lacks(later, last_fit), *_speed_losses(later, last_fit)]
+        is_newly_flagged = bool(losses) and not version.regression
+        losses += _measured_losses(later, version.scores, fit[-1].scores)
+        is_held = _is_held(later, [loss.harms_quality for loss in losses])
+        if is_held != version.is_held or is_newly_flagged:
             text = "; ".join(f"{loss.provider}: {loss.text}" for loss in losses)
-            harms = [loss.harms_quality for loss in losses]
-            yield Demotion(version.job_id, text, _is_held(later, harms))
+            yield Revision(version.job_id, text or None, is_held)
+            has_revised = True
+        if not is_held:
+            fit.append(version)
+            last_fit = later
+
+
+def _measured_losses(manifest: Manifest, scores: Scores, rival_scores: Scores) -> Iterator[_Loss]:
+    """The losses from a version's own job that stored scores can neither confirm nor clear."""
+    for change in manifest.changes:
+        provider = change.provider
+        if change.is_less_accurate and not _are_paired(
+            scores.get(provider), rival_scores.get(provider)
+        ):
+            yield _Loss(provider, change.regression or "", harms_quality=True)
+        elif change.is_slower:
+            text = f"{change.speed:.2f}× the speed of version {change.previous_version}"
+            yield _Loss(provider, text, harms_quality=False)
+
+
+def _are_paired(first: LabelScores | None, second: LabelScores | None) -> bool:
+    """Whether both give the same metric on the same samples."""
+    if not first or not second:
+        return False
+    return (first.metric, first.samples_digest) == (second.metric, second.samples_digest)
 
 
 def _is_held(manifest: Manifest, harms_quality: Sequence[bool]) -> bool:
@@ -83,13 +118,11 @@ def _is_held(manifest: Manifest, harms_quality: Sequence[bool]) -> bool:
 def _accuracy_losses(scores: Scores, earlier: Sequence[Version]) -> Iterator[_Loss]:
     """Against any earlier version, so that a decline in small steps is caught too."""
     for provider, new in scores.items():
-        better = {
-            version.number: old
-            for version in earlier
-            if (old := version.scores.get(provider))
-            and (old.metric, old.samples_digest) == (new.metric, new.samples_digest)
-            and is_less_accurate(new, old)
-        }
+        better = {}
+        for version in earlier:
+            old = version.scores.get(provider)
+            if old and _are_paired(new, old) and is_less_accurate(new, old):
+                better[version.number] = old
         if better:
             pick = max if METRICS[new.metric].higher_is_better else min
             best = pick(better, key=lambda number: better[number].mean)
@@ -110,7 +143,8 @@ def _lacks(new: Manifest, old: Manifest) -> Iterator[_Loss]:
 
 
 def _lost_method(new: Manifest, old: Manifest) -> str | None:
-    before, now = (manifest.task.serving if manifest.task else {} for manifest in (old, new))
+    before = old.task.serving if old.task else {}
+    now = new.task.serving if new.task else {}
     if not (method := before.get("method")):
         return None
     if now.get("method") != method:
@@ -123,8 +157,8 @@ def _lost_method(new: Manifest, old: Manifest) -> str | None:
 
 
 def _speed_losses(later: Manifest, earlier: Manifest) -> Iterator[_Loss]:
-    """The two never ran side by side, but each may have been timed against the same third."""
-    timed = {(c.provider, c.previous_version): c for c in earlier.changes}
+    """The two never ran side by side, but each may have been timed against a third version."""
+    timed = {(change.provider, change.previous_version): change for change in earlier.changes}
     for change in later.changes:
         other = timed.get((change.provider, change.previous_version))
         if not (other and other.speed and other.speed_low and change.speed and change.speed_high):

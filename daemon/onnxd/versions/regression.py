@@ -1,6 +1,5 @@
 """Run a winner beside the previous version's, and tell a real loss from chance."""
 
-import math
 from dataclasses import asdict, dataclass
 
 from onnxd import messages as m
@@ -32,14 +31,21 @@ class Previous:
 
 def is_loss(lost: int, won: int) -> bool:
     """An exact sign test, on the samples that only one of the two gets right."""
-    chance = sum(math.comb(lost + won, count) for count in range(won + 1)) / 2 ** (lost + won)
-    return bool(chance < _FALSE_ALARM_RATE)
+    if lost <= won:
+        return False
+    # Each binomial coefficient follows from the last: a version may have 1,000 rivals to test.
+    coefficient = outcomes = 1
+    for count in range(won):
+        coefficient = coefficient * (lost + won - count) // (count + 1)
+        outcomes += coefficient
+    return bool(outcomes / 2 ** (lost + won) < _FALSE_ALARM_RATE)
 
 
 def is_less_accurate(new: LabelScores, old: LabelScores) -> bool:
-    """Both are on the same samples."""
+    """`new` and `old` must have been scored on the same samples."""
     pairs = list(zip(new.values, old.values, strict=True))
-    lower, higher = sum(a < b for a, b in pairs), sum(a > b for a, b in pairs)
+    lower = sum(new_value < old_value for new_value, old_value in pairs)
+    higher = sum(new_value > old_value for new_value, old_value in pairs)
     if METRICS[new.metric].higher_is_better:
         return is_loss(lower, higher)
     return new.mean > old.mean * _MIN_ERROR_RATIO and is_loss(higher, lower)
@@ -62,7 +68,7 @@ def compare(
     exported: m.Exported,
 ) -> Change:
     place, version = Place("compare", provider), previous.version
-    if previous.artifact.session.cache_option:  # Only files were copied, and it may hold none.
+    if previous.artifact.session.cache_option:  # An empty cache folder was not copied.
         (stages.folder / previous.artifact.bundle.cache).mkdir(parents=True, exist_ok=True)
     benchmark = m.Benchmark((new,), previous.artifact, effort.prove / 2, min_runs=2)
     try:
@@ -116,7 +122,7 @@ def _timed(stages: Stages, place: Place, request: m.Benchmark) -> m.Timing:
 
 
 def _obstacle(stages: Stages, error: m.StageError) -> str:
-    """That two versions differ too much to be compared is no failure."""
+    """Why two versions were not compared. If they are just incompatible, that is no failure."""
     if error.failure.kind != "incompatible":
         stages.record_failure(error)
     return error.failure.message

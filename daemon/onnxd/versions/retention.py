@@ -17,7 +17,7 @@ def prune(
     config: Config, engine: Engine, model: str | None = None, dry_run: bool = False
 ) -> list[Path]:
     """Prune one model or all, and return what went."""
-    paths, (count, days) = config.paths, (config.retention.versions, config.retention.days)
+    paths, count, days = config.paths, config.retention.versions, config.retention.days
     removed, trash = [], paths.state / "jobs" / ".removed"
     before = (datetime.now(UTC) - timedelta(days=min(days, 1e5))).isoformat()
     for job_id, name, version in expiry.old_versions(engine, count, model):
@@ -39,16 +39,21 @@ def prune(
                 if len(name.encode()) < 256:
                     ModelFolder(paths.outbox, name).failure_note(job_id).unlink(missing_ok=True)
         removed.append(paths.job(job_id))
-    caches = () if model else paths.timing_cache.glob("*")
-    for left in () if model or dry_run else paths.submitted.glob("*"):
-        if left.stat().st_mtime < time.time() - 86400:  # A `submit` was killed while it copied.
-            shutil.rmtree(left, ignore_errors=True)
-    for file in [file for file in caches if file.stat().st_mtime < time.time() - days * 86400]:
-        removed.append(file)
+    if not model:
+        caches = _older_than(paths.timing_cache, days)
+        removed += caches
         if not dry_run:
-            file.unlink()
+            for cache in caches:
+                cache.unlink()
+            for staging in _older_than(paths.submitted, 1):  # A `submit` was killed as it copied.
+                shutil.rmtree(staging, ignore_errors=True)
     if not dry_run:
         shutil.rmtree(trash, ignore_errors=True)
         if removed or not model:
             FilePool(paths.stored_files).prune()
     return removed
+
+
+def _older_than(folder: Path, days: float) -> list[Path]:
+    cutoff = time.time() - days * 86400
+    return [path for path in folder.glob("*") if path.stat().st_mtime < cutoff]

@@ -27,12 +27,8 @@ _FAILED_NODE = re.compile(r"Non-zero status code .*? running (\w+) node\. .*? St
 
 def brief(error: BaseException, limit: int = 400) -> str:
     """One line, with no traceback and none of the runtime's source locations."""
-    text = (
-        _NOISE.sub("", printable(error, "\n"))
-        .partition("Traceback (most")[0]
-        .strip()
-        .split("\n\n")[0]
-    )
+    text = _NOISE.sub("", printable(error, "\n"))
+    text = text.partition("Traceback (most")[0].strip().partition("\n\n")[0]
     text = _FAILED_NODE.sub(r"\1: ", text)
     text = " ".join(text.replace(f"{Path.cwd() / SNAPSHOT}/", "").split())
     if not type(error).__module__.startswith(("onnxruntime", "onnxd")):
@@ -42,10 +38,10 @@ def brief(error: BaseException, limit: int = 400) -> str:
 
 def blames_disk(error: BaseException | None) -> bool:
     """The runtime and PyTorch tell of a full disk only in the system's words."""
-    words = (os.strerror(code) for code in (errno.ENOSPC, errno.EDQUOT))
-    return bool(
-        error and (any(text in str(error) for text in words) or blames_disk(error.__cause__))
-    )
+    if error is None:
+        return False
+    phrases = (os.strerror(code) for code in (errno.ENOSPC, errno.EDQUOT))
+    return any(phrase in str(error) for phrase in phrases) or blames_disk(error.__cause__)
 
 
 def is_own_fault(error: BaseException) -> bool:
@@ -84,8 +80,8 @@ def user_line(error: BaseException) -> str:
 
 
 @contextmanager
-def explained(kind: str, what: str, hint: str, reads_samples: bool = False) -> Iterator[None]:
-    """Report any exception of the block as `what`, followed by the library's own words.
+def explained(kind: str, problem: str, hint: str, reads_samples: bool = False) -> Iterator[None]:
+    """Report any exception of the block as `problem`, followed by the library's own words.
 
     Where the block `reads_samples`, those words may quote one.
     """
@@ -111,7 +107,7 @@ def explained(kind: str, what: str, hint: str, reads_samples: bool = False) -> I
                 "working folder and those that it is given."
             )
         cause = private(brief(error)) if reads_samples else brief(error)
-        raise StageError(kind, f"{what}{line}: {cause}", hint) from error
+        raise StageError(kind, f"{problem}{line}: {cause}", hint) from error
 
 
 _EXTRAS = {
@@ -134,21 +130,21 @@ def _to_install(module: str, imported_by_drop: bool) -> str:
     return hint
 
 
-def require_trust(policy: CodePolicy, what: str) -> None:
-    """Stop unless this worker may run a drop's code. `what` is the subject of the message."""
+def require_trust(policy: CodePolicy, subject: str) -> None:
+    """Stop unless this worker may run a drop's code. `subject` names the code in the message."""
     if policy == "trust" or (policy == "sandbox" and IN_SANDBOX in os.environ):
         return
     if policy == "sandbox":
         raise StageError(
             "no-sandbox",
-            f"{what} can run code, and there is no sandbox to run it in.",
+            f"{subject} can run code, and there is no sandbox to run it in.",
             "Install bubblewrap (`onnxd doctor` says if it works). Or, if "
             'you trust everyone who can write to the inbox, set code = "trust" under [security] '
             "in config.toml.",
         )
     raise StageError(
         "code-refused",
-        f'{what} can run code, but security.code is "refuse".',
+        f'{subject} can run code, but security.code is "refuse".',
         'Set code = "sandbox" or "trust" under [security] in config.toml. Or drop an ONNX file, a '
         'Hugging Face folder, or plain weights with architecture = "torchvision:NAME" or '
         '"timm:NAME".',

@@ -17,7 +17,8 @@ def gather_assets(assets: Sequence[str]) -> None:
     """Bring the tokenizer and preprocessor files, which may lie at two depths, into one folder."""
     ASSETS.mkdir(parents=True, exist_ok=True)
     for asset in assets:
-        (target := ASSETS / asset_name(asset)).parent.mkdir(exist_ok=True)
+        target = ASSETS / asset_name(asset)
+        target.parent.mkdir(exist_ok=True)
         shutil.copyfile(Path(SNAPSHOT, asset), target)
 
 
@@ -34,7 +35,8 @@ def has_tokenizer() -> bool:
 def read_json(name: str) -> Any:
     """None if the drop has no such file."""
     with explained("corrupt", f"{name} is not valid JSON", "Correct it, or copy it again."):
-        return json.loads(path.read_bytes()) if (path := ASSETS / name).exists() else None
+        path = ASSETS / name
+        return json.loads(path.read_bytes()) if path.exists() else None
 
 
 def model_config(name: str = "config.json") -> dict[str, Any]:
@@ -53,14 +55,14 @@ def npz_hint(inputs: Sequence[Port]) -> str:
 
 @dataclass
 class Context:
-    # Of the samples, in the snapshot.
+    # The samples' path in the snapshot.
     path: str
     inputs: Sequence[Port]
     classes: int | None
     # For images, the preprocessing that the architecture was trained with, if it is known.
     image_defaults: dict[str, Any] = field(default_factory=dict)
     label_names: Sequence[str] = ()
-    # How many numbers its first output has for each sample, and the `task` option.
+    # How many numbers the model's first output has for each sample, and the `task` option.
     width: int | None = None
     task: str = "auto"
     # Of a longer table, only about so many rows are kept.

@@ -41,13 +41,13 @@ def uses_processor(given: Preprocess) -> bool:
 def read_images(root: Path, files: list[Path], context: Context, given: Preprocess) -> Samples:
     port = context.inputs[0]
     processor = image_processor() if uses_processor(given) else None
-    how = processor_steps(processor) if processor else chosen_steps(context, given)
-    varies = how.get("lone") or (not how.get("crop") and len(how["resize"]) != 2)
+    steps = processor_steps(processor) if processor else chosen_steps(context, given)
+    varies = steps.get("lone") or (not steps.get("crop") and len(steps["resize"]) != 2)
 
     def prepare(path: Path) -> Values:
         with _reading(path):
             if not processor:
-                return {port.name: prepare_image(path, how)[0]}
+                return {port.name: prepare_image(path, steps)[0]}
             image = open_image(path, "RGB").convert("RGB")
         made = processor(images=image, return_tensors="np")
         arrays = {name: np.asarray(value)[0] for name, value in made.items()}
@@ -55,7 +55,7 @@ def read_images(root: Path, files: list[Path], context: Context, given: Preproce
 
     def feeds(picked: list[int]) -> Values:
         rows = [prepare(files[index]) for index in picked]
-        if how.get("lone"):
+        if steps.get("lone"):
             return rows[0]
         return {name: np.stack([row[name] for row in rows]) for name in rows[0]}
 
@@ -69,13 +69,18 @@ def processor_steps(processor: Any) -> dict[str, Any]:
     """What a Hugging Face preprocessor usually does, for run.py. Export checks that it is so."""
 
     def sides(size: Any) -> list[int]:
-        own = dict(size or {})
-        return [own[key] for key in ("height", "width", "shortest_edge") if own.get(key)]
+        pixels = dict(size or {})
+        return [pixels[key] for key in ("height", "width", "shortest_edge") if pixels.get(key)]
 
     resize = sides(processor.size)
     crop = sides(processor.crop_size) if getattr(processor, "do_center_crop", False) else None
-    if (share := getattr(processor, "crop_pct", None)) and len(resize) == 1:
-        resize, crop = ([int(resize[0] / share)], resize) if resize[0] < 384 else (resize * 2, None)
+    crop_share = getattr(processor, "crop_pct", None)
+    if crop_share and len(resize) == 1:
+        (side,) = resize
+        if side < 384:
+            resize, crop = [int(side / crop_share)], [side]
+        else:  # From this size on, such a processor squeezes the image and does not crop it.
+            resize, crop = [side, side], None
     normalizes = getattr(processor, "do_normalize", False)
     return {
         "resize": resize,
@@ -91,11 +96,12 @@ def processor_steps(processor: Any) -> dict[str, Any]:
 
 
 def chosen_steps(context: Context, given: Preprocess) -> dict[str, Any]:
-    """From the options, over what is known of the architecture."""
+    """How images are prepared: by the options, and else by what is known of the architecture."""
     port = context.inputs[0]
     dims = port.shape or ()
     takes_any_size = context.image_defaults.get("resize") in ((), [])
-    if is_lone := takes_any_size and len(dims) == 3:
+    is_lone = takes_any_size and len(dims) == 3
+    if is_lone:
         dims = (1, *dims)
     if len(dims) != 4:
         message = f'{context.name} holds images, but "{port.name}" takes {list(dims)}.'
@@ -126,23 +132,23 @@ def chosen_steps(context: Context, given: Preprocess) -> dict[str, Any]:
         message = f"[preprocess] makes images of {list(made)}, but the model takes {list(fixed)}."
         raise StageError("options", message, "Correct `resize` or `crop` in the options file.")
     channels = 1 if dims[3 if channels_last else 1] == 1 else 3
-    mean, std = (
-        np.ravel(settings.get(key, own)).tolist() for key, own in (("mean", 0), ("std", 1))
-    )
+    mean = np.ravel(settings.get("mean", 0)).tolist()
+    std = np.ravel(settings.get("std", 1)).tolist()
     if not {len(mean), len(std)} <= {1, channels}:
         message = (
             f"[preprocess] mean and std need one number, or one for each of {channels} channels."
         )
         raise StageError("options", message, "Correct the options file.")
-    how: dict[str, Any] = {
+    steps: dict[str, Any] = {
         "resize": list(resize),
         "crop": list(size),
         "letterbox": bool(settings.get("letterbox")),
         "rounds_crop": not settings.get("letterbox"),
     }
-    how |= {"resample": 3 if settings.get("interpolation") == "bicubic" else 2}
-    how |= {"channels": channels, "channels_last": channels_last, "integers": is_raw}
-    how |= {"lone": True} if is_lone else {}
+    steps |= {"resample": 3 if settings.get("interpolation") == "bicubic" else 2}
+    steps |= {"channels": channels, "channels_last": channels_last, "integers": is_raw}
+    if is_lone:
+        steps["lone"] = True
     if is_raw:
-        return how | {"scale": 1 if port.type == "uint8" else 257, "mean": 0, "std": 1}
-    return how | {"scale": 1 / 255, "mean": mean, "std": std}
+        return steps | {"scale": 1 if port.type == "uint8" else 257, "mean": 0, "std": 1}
+    return steps | {"scale": 1 / 255, "mean": mean, "std": std}

@@ -21,7 +21,7 @@ def plain(label: object) -> str:
 
 
 def class_names(known: Sequence[str] = ()) -> list[str]:
-    """Those of config.json, else the `known` ones."""
+    """The class names in config.json, else the `known` ones."""
     config = model_config()
     given = config.get("id2label") or config.get("label_names") or known
     if isinstance(given, dict):
@@ -31,7 +31,8 @@ def class_names(known: Sequence[str] = ()) -> list[str]:
 
 def _indices(context: Context, classes: int) -> dict[str, int]:
     indices = {text: index for index in range(classes) for text in (str(index), f"{index}.0")}
-    indices |= {"false": 0, "true": 1} if classes == 2 else {}
+    if classes == 2:
+        indices |= {"false": 0, "true": 1}
     names = dict(enumerate(class_names(context.label_names)))
     for index, name in names.items():  # ImageNet's names are lists, such as "tench, Tinca tinca".
         indices.setdefault(plain(name.split(",")[0]), index)
@@ -39,7 +40,7 @@ def _indices(context: Context, classes: int) -> dict[str, int]:
 
 
 def _as_outputs(given: Any, width: int | None, task: str) -> Array | None:
-    """Labels that are numbers, one for each of the output's."""
+    """Read labels that have a number for each of the output's `width` values, or return None."""
     try:
         rows = np.asarray(given, float).reshape(len(given), -1)
     except (TypeError, ValueError):
@@ -50,7 +51,8 @@ def _as_outputs(given: Any, width: int | None, task: str) -> Array | None:
         return rows
     if width > 1 and task != "tag" and (rows >= 0).all() and np.allclose(rows.sum(1), 1):
         return np.asarray(rows.argmax(1))
-    if len(kinds := np.unique(rows[~np.isnan(rows)])) > 2 or (kinds % 1).any():
+    kinds = np.unique(rows[~np.isnan(rows)])
+    if len(kinds) > 2 or (kinds % 1).any():
         return rows
     if np.isnan(rows).any():
         return None
@@ -59,12 +61,13 @@ def _as_outputs(given: Any, width: int | None, task: str) -> Array | None:
 
 
 def read_labels(given: Sequence[Any] | Array, context: Context) -> Array | None:
-    """None, perhaps with a note, if they are of no use."""
+    """Return None, perhaps with a note, if the labels are of no use."""
     task = _PROBLEMS.get(model_config().get("problem_type") or "", "auto")
     task = task if context.task == "auto" else context.task
-    if not (absent := sum(own is None for own in given)) < len(given):
+    absent = sum(label is None for label in given)
+    if absent == len(given):
         return None
-    if (found := None if absent else _as_outputs(given, context.width, task)) is not None:
+    if not absent and (found := _as_outputs(given, context.width, task)) is not None:
         return found
     if isinstance(given, np.ndarray):
         given = given.reshape(len(given)).tolist() if given.size == len(given) else []
@@ -73,12 +76,14 @@ def read_labels(given: Sequence[Any] | Array, context: Context) -> Array | None:
     indices = _indices(context, context.classes)
 
     def parts(label: Any) -> list[Any]:
-        if isinstance(label, list) or plain(label) in indices:
-            return label if isinstance(label, list) else [label]
-        return [own for own in re.split(r"\s*[][;|,'\"]+\s*", str(label or "")) if own]
+        if isinstance(label, list):
+            return label
+        if plain(label) in indices:
+            return [label]
+        return [tag for tag in re.split(r"\s*[][;|,'\"]+\s*", str(label or "")) if tag]
 
     rows = [[] if str(label) in ("None", "nan") else parts(label) for label in given]
-    if unknown := sorted({str(own) for row in rows for own in row if plain(own) not in indices}):
+    if unknown := sorted({str(tag) for row in rows for tag in row if plain(tag) not in indices}):
         names = private(listed([*map(repr, unknown)], 3))
         context.notes.append(
             f"The labels were ignored, as the model has no class {names}: "
@@ -88,7 +93,7 @@ def read_labels(given: Sequence[Any] | Array, context: Context) -> Array | None:
     if task == "tag" or max(map(len, rows)) > 1:
         tags = np.zeros((len(rows), context.classes), bool)
         for place, row in enumerate(rows):
-            tags[place, [indices[plain(own)] for own in row]] = True
+            tags[place, [indices[plain(tag)] for tag in row]] = True
         return tags
     if absent := sum(not row for row in rows):
         context.notes.append(f"The labels were ignored, as {absent} samples have none.")

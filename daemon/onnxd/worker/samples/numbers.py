@@ -28,9 +28,10 @@ _Row = tuple[Array, Any, str | None]
 
 def read_numbers(files: list[Path], context: Context) -> Samples:
     def key(row: _Row) -> tuple[bytes, Hashable]:
-        if row[2] is not None:
-            return row[2].encode(), None
-        return row[0].tobytes(), row[1] if isinstance(row[1], str) else None
+        features, label, query = row
+        if query is not None:
+            return query.encode(), None
+        return features.tobytes(), label if isinstance(label, str) else None
 
     sizes = [_size(port.shape, context) for port in context.inputs]
     every = (row for file in files for row in _rows(file, context, sum(sizes)))
@@ -57,7 +58,7 @@ def _size(shape: tuple[int | str, ...] | None, context: Context) -> int:
 def _number(cell: Any) -> float:
     text = str(cell).strip().lower().replace("\N{MINUS SIGN}", "-")
     known = {"true": 1.0, "false": 0.0} | dict.fromkeys(_MISSING, math.nan)
-    # A comma before three digits could also part the thousands.
+    # A comma before three digits could also separate thousands.
     decimal = text if re.fullmatch(r"-?[1-9]\d{0,2},\d{3}", text) else text.replace(",", ".")
     return known[text] if text in known else float(decimal)
 
@@ -69,9 +70,11 @@ def _is_number(cell: str) -> bool:
 def _table(path: Path, count: int) -> tuple[list[str], Iterator[tuple[int, list[Any]]]]:
     if path.suffix.lower() == ".jsonl":
         records = tables.json_records(path)
-        first = next(records, (1, {}))
-        every = itertools.chain([first], records) if first[1] else ()
-        return list(first[1]), ((line, [own.get(key) for key in first[1]]) for line, own in every)
+        first_line, first = next(records, (1, {}))
+        if not first:
+            return [], iter(())
+        every = itertools.chain([(first_line, first)], records)
+        return list(first), ((line, [record.get(key) for key in first]) for line, record in every)
 
     def is_header(cells: list[str]) -> bool:
         is_split = not any(re.search("[;\t|]", cell) for cell in cells)
@@ -82,16 +85,16 @@ def _table(path: Path, count: int) -> tuple[list[str], Iterator[tuple[int, list[
         message = f"{file_name(path)} has no line with the model's {count} features."
         raise StageError("samples", message, "Give each feature a column, in the model's order.")
     header, rows = found
-    is_counting = [own for own in header if own] == [*map(str, range(sum(map(bool, header))))]
+    headings = [cell for cell in header if cell]
+    is_counting = headings == [*map(str, range(len(headings)))]  # As pandas names its columns.
     if all(map(_is_number, header)) and not is_counting:  # There is no header.
-        return [f"column {n}" for n in range(1, len(header) + 1)], itertools.chain(
-            [(1, header)], rows
-        )
+        names = [f"column {number}" for number in range(1, len(header) + 1)]
+        return names, itertools.chain([(1, header)], rows)
     return header, rows
 
 
 def _columns(path: Path, header: list[str], context: Context, count: int) -> tuple[list[int], ...]:
-    """Those of the features, in the model's order, and those of the targets."""
+    """The features' columns, in the model's order, and the targets' columns."""
     names = [labels.plain(name) for name in labels.class_names(context.label_names)]
     plain = [labels.plain(name) for name in header]
     targets = [plain.index(name) for name in names] if set(names) <= set(plain) else []

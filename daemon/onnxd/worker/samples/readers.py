@@ -11,9 +11,11 @@ from onnxd.worker.samples.batches import Samples
 from onnxd.worker.samples.context import Context, has_tokenizer
 
 TEXT = (".txt", *tables.SUFFIXES)
+# A README under any such name, and other documents by their whole name: notice-1.txt is a sample.
 _DOCUMENT = re.compile(
-    r"(?i)(read[-_ ]?me|licen[cs]e|copying|notice|changelog|citation)([-_ .].*)?\.(txt|md|rst)"
-    r"|read[-_ ]?me|licen[cs]e|copying|notice"
+    r"(?i)((.*[-_ .])?read[-_ ]?me([-_ .].*)?\.(txt|md|rst)"
+    r"|(read[-_ ]?me|licen[cs]e([-_.](mit|apache))?|copying|notice|changelog|citation)"
+    r"(\.(txt|md|rst))?)"
 )
 
 
@@ -32,9 +34,13 @@ def read_samples(context: Context, preprocess: Preprocess) -> Samples:
     archives = [file for file in files if file.suffix.lower() == ".npz"]
     if pictures := take(*images.SUFFIXES):
         return images.read_images(path, pictures, context, preprocess)
-    if takes_numbers and (sheets := take(*tables.SUFFIXES) or ([] if archives else take(".txt"))):
-        return numbers.read_numbers(sheets, context)
-    if not takes_numbers and (texts := take(*TEXT)):
+    if takes_numbers:
+        sheets = take(*tables.SUFFIXES)
+        if not sheets and not archives:
+            sheets = take(".txt")
+        if sheets:
+            return numbers.read_numbers(sheets, context)
+    elif texts := take(*TEXT):
         return text.read_text(texts, context)
     if len(archives) == 1:
         return arrays.read_arrays(take(".npz")[0], context)
@@ -47,11 +53,14 @@ def read_samples(context: Context, preprocess: Preprocess) -> Samples:
 
 
 def files_in(path: Path) -> list[Path]:
-    """All but a README and its kin. A folder that `compare` is given may hold hidden files too."""
+    """The files at or under `path`, except hidden ones and documents such as a README."""
     if not path.is_dir():
         return [path]
-    inside = (entry for entry in sorted(path.glob("[!.]*")) if not _DOCUMENT.fullmatch(entry.name))
-    return [file for entry in inside for file in files_in(entry)]
+    files = []
+    for entry in sorted(path.glob("[!.]*")):
+        if entry.is_dir() or not _DOCUMENT.fullmatch(entry.name):
+            files += files_in(entry)
+    return files
 
 
 def note_unread(context: Context, read: Collection[Path]) -> None:
@@ -62,6 +71,7 @@ def note_unread(context: Context, read: Collection[Path]) -> None:
 
 def _kinds(files: Collection[Path]) -> str:
     """Such as "2 files (.xlsx)". An ending that is not a usual one may be part of a name."""
-    endings = sorted({f.suffix for f in files if re.fullmatch(r"\.[a-z0-9]{1,7}", f.suffix)})
+    suffixes = {file.suffix for file in files}
+    endings = sorted(suffix for suffix in suffixes if re.fullmatch(r"\.[a-z0-9]{1,7}", suffix))
     count = "1 file" if len(files) == 1 else f"{len(files):,} files"
     return f"{count} ({listed(endings)})" if endings else count

@@ -18,8 +18,8 @@ from onnxd.worker.values import Values
 MAX_SAMPLES = 2000
 REAL_PROBES = 3
 _MAX_ROWS = 5000
-_MAX_TUNING = 128
-_MAX_RARE = 500
+_MAX_TUNING_ROWS = 128
+_MAX_RARE_ROWS = 500
 _MAX_PASSAGES = 50
 # Rows that stay together: one sample, or the passages of one query.
 _Unit = list[int]
@@ -56,11 +56,11 @@ def max_rows(min_samples: int) -> int:
 
 
 def rare_rows(answers: Sequence[Hashable]) -> set[int]:
-    """Those whose answer is given less than a tenth as often as the commonest, rarest first."""
+    """The rows whose answer is less than a tenth as frequent as the commonest, rarest first."""
     counts = Counter(answer for answer in answers if answer is not None)
-    often = max(counts.values(), default=0)
-    rare = [row for row, answer in enumerate(answers) if 0 < counts[answer] * 10 < often]
-    return set(sorted(rare, key=lambda row: counts[answers[row]])[:_MAX_RARE])
+    commonest = max(counts.values(), default=0)
+    rare = [row for row, answer in enumerate(answers) if 0 < counts[answer] * 10 < commonest]
+    return set(sorted(rare, key=lambda row: counts[answers[row]])[:_MAX_RARE_ROWS])
 
 
 def write_splits(
@@ -71,37 +71,47 @@ def write_splits(
     rare: Collection[int] = (),
     left_out: Collection[int] = (),
 ) -> Splits:
-    """The `rare` samples all judge, and do so first."""
+    """The `rare` samples all go to the front of the judging split."""
+    has_targets = samples.labels is not None and samples.labels.dtype.kind == "f"
+    if has_targets and context.task in ("auto", "regress"):
+        # Rare answers depend on the weights, and a run's checkpoints must meet the same samples.
+        rare = ()
     # A copy of a sample is no more evidence, and could fall on both sides of the split.
     distinct = list({identity: row for row, identity in enumerate(samples.identities)}.values())
     if repeats := len(samples.identities) - len(distinct):
         context.notes.append(f"{repeats} repeated samples were left out.")
-    rng, fixed = np.random.default_rng(20262), 1 if samples.one_at_a_time else batching.fixed
+    rng = np.random.default_rng(20262)
+    fixed = 1 if samples.one_at_a_time else batching.fixed
     units: dict[Hashable, _Unit] = {}
     for row in rng.permutation([row for row in distinct if row not in left_out]).tolist():
         unit = units.setdefault(samples.groups[row] if samples.groups and not fixed else row, [])
-        unit += [row] * (len(unit) < _MAX_PASSAGES)
+        if len(unit) < _MAX_PASSAGES:
+            unit.append(row)
     first = [unit for unit in units.values() if unit[0] in rare]
     room = max(MAX_SAMPLES, 2 * min_samples) - _count(first)
     usual = _up_to(room, (unit for unit in units.values() if unit[0] not in rare))
     total = _count([*first, *usual])
-    tuning = min(total // 5, _MAX_TUNING, total - min_samples if total >= min_samples else total)
+    tuning = min(
+        total // 5, _MAX_TUNING_ROWS, total - min_samples if total >= min_samples else total
+    )
     tune = _up_to(tuning - tuning % (batching.fixed or 1), usual)
     judge = usual[len(tune) :]
 
-    def grouped(own: list[_Unit], *sizes: int) -> list[_Unit]:
-        """Shuffled, so that a reader who stops early has seen every length."""
+    def grouped(members: list[_Unit], *sizes: int) -> list[_Unit]:
+        """Batches in a random order, so that a reader who stops early has seen every length."""
         if lengths := samples.lengths:
-            own = sorted(own, key=lambda unit: lengths[unit[0]])
-        found = list(_batches(own, [fixed] if fixed else sizes, bool(fixed)))
+            members = sorted(members, key=lambda unit: lengths[unit[0]])
+        found = list(_batches(members, [fixed] if fixed else sizes, bool(fixed)))
         return [found[place] for place in rng.permutation(len(found))]
 
-    # Of several sizes, so that a candidate that depends on its batch is found out.
+    # Batches have several sizes, so that a candidate that depends on its batch is found out.
     small = [min(size, batching.largest) for size in (1, 3, 4, 4, 4)]
     splits = {"tune": grouped(tune, *small), "judge": grouped([*first, *judge], *small)}
     # One batch of each size leads, since the first few become probes. The rare answers follow.
     leaders = [*{len(rows): rows for rows in splits["judge"]}.values()][:REAL_PROBES]
-    splits["judge"].sort(key=lambda rows: (rows not in leaders, not any(r in rare for r in rows)))
+    splits["judge"].sort(
+        key=lambda rows: (rows not in leaders, all(row not in rare for row in rows))
+    )
     if batching.wide and not fixed:
         splits["wide"] = grouped([*first, *judge], batching.largest)
     elif not fixed:  # One large batch, behind those that every candidate is verified on.
@@ -109,8 +119,8 @@ def write_splits(
         large = _up_to(batching.largest, tail)
         splits["judge"] = [*head, *_batches(large, [batching.largest]), *tail[len(large) :]]
     shutil.rmtree(batches.FOLDER, ignore_errors=True)
-    for split, own in splits.items():
-        for index, rows in enumerate(own):
+    for split, split_batches in splits.items():
+        for index, rows in enumerate(split_batches):
             batches.write_batch(split, index, batch_of(samples, rows, context))
     if not splits["judge"]:
         message = f"{context.name} holds {total} samples, less than one batch of {fixed or 1}."
@@ -130,13 +140,16 @@ def _count(units: Iterable[_Unit]) -> int:
 
 
 def _up_to(count: int, units: Iterable[_Unit]) -> list[_Unit]:
-    totals = itertools.accumulate(map(len, units := list(units)))
+    """The leading units that hold at most `count` rows together."""
+    units = list(units)
+    totals = itertools.accumulate(map(len, units))
     return [unit for unit, total in zip(units, totals, strict=True) if total <= count]
 
 
 def _batches(units: list[_Unit], sizes: Sequence[int], exact: bool = False) -> Iterator[_Unit]:
     rows: _Unit = []
-    size = next(cycle := itertools.cycle(sizes))
+    cycle = itertools.cycle(sizes)
+    size = next(cycle)
     for unit in units:
         if rows and len(rows) + len(unit) > size:
             yield rows
@@ -166,7 +179,8 @@ def _fit(array: np.ndarray, port: Port, context: Context) -> np.ndarray:
 
     if port.shape is not None:
         pairs = zip(port.shape, array.shape, strict=False)
-        if array.ndim != len(port.shape) or any(a != b for a, b in pairs if isinstance(a, int)):
+        differs = any(dim != size for dim, size in pairs if isinstance(dim, int))
+        if array.ndim != len(port.shape) or differs:
             raise refuse(f"has shape {list(array.shape)}, but the model takes {list(port.shape)}")
     if (port.type == "string") != (array.dtype.kind in "OUS"):
         raise refuse(f"holds {array.dtype}, but the model takes {port.type}")

@@ -23,8 +23,11 @@ _NOT_TEXT = re.compile("[\0\udc80-\udcff]")
 _QUOTED = re.compile(r'"([^"]|"")*+"')
 _OPENED = re.compile(r'(^|\t)"([^"]|"")*+$')
 _CELLS = re.compile(r'(("([^"]|"")*+"|[^\t\n"]*)(\t|$))+')
-_HEADER_LINES, _MAX_CELL, _MAX_CELL_LINES = 20, 1 << 24, 200
-_KEPT_OF_EACH, _MAX_LABELS = 50, 100
+_MAX_LINES_TO_HEADER = 20
+_MAX_CELL_CHARACTERS = 1 << 24
+_MAX_CELL_LINES = 200
+_ROWS_KEPT_OF_EACH_LABEL = 50
+_MAX_LABELS_COUNTED = 100
 
 
 def refuse(path: Path, line: int, problem: str, hint: str) -> StageError:
@@ -41,7 +44,9 @@ def lines(path: Path) -> Lines:
 
 
 def json_records(path: Path) -> Iterator[tuple[int, Record]]:
-    for line, text in (own for own in lines(path) if own[1].strip()):
+    for line, text in lines(path):
+        if not text.strip():
+            continue
         try:
             record = json.loads(text)
         except ValueError as error:
@@ -57,19 +62,19 @@ def table(
     path: Path, is_header: Callable[[list[str]], object]
 ) -> tuple[list[str], Iterator[tuple[int, list[str]]]] | None:
     """The first line that `is_header` under some delimiter, and the rows of cells below it."""
-    csv.field_size_limit(_MAX_CELL)
+    csv.field_size_limit(_MAX_CELL_CHARACTERS)
     rest = lines(path)
-    for _, line in itertools.islice(rest, _HEADER_LINES):
+    for _, line in itertools.islice(rest, _MAX_LINES_TO_HEADER):
         for delimiter in _DELIMITERS[path.suffix.lower()]:
             (cells,) = csv.reader([line], delimiter=delimiter, skipinitialspace=True)
-            if is_header(header := [cell.strip().lower() for cell in cells]):
-                is_tsv = delimiter == "\t"
-                rows = (
-                    _tab_rows(rest, len(header), line[0] == '"')
-                    if is_tsv
-                    else _rows(path, rest, delimiter)
-                )
-                return header, _under(path, header, rows, delimiter)
+            header = [cell.strip().lower() for cell in cells]
+            if not is_header(header):
+                continue
+            if delimiter == "\t":
+                rows = _tab_rows(rest, len(header), quotes_all=line[0] == '"')
+            else:
+                rows = _rows(path, rest, delimiter)
+            return header, _checked_rows(path, header, rows, delimiter)
     return None
 
 
@@ -96,9 +101,12 @@ def _tab_rows(rest: Lines, width: int, quotes_all: bool) -> Iterator[tuple[int, 
     while ahead:
         number, line = ahead.popleft()
         if _OPENED.search(line):
-            tabs = {own.count("\t") for own in (line, ahead[0][1] if ahead else "") if own}
-            joined = itertools.accumulate((own for _, own in ahead), "{}\n{}".format, initial=line)
-            whole = next((own for own in joined if not _OPENED.search(own)), line)
+            next_line = ahead[0][1] if ahead else ""
+            tabs = {text.count("\t") for text in (line, next_line) if text}
+            joined = itertools.accumulate(
+                (text for _, text in ahead), "{}\n{}".format, initial=line
+            )
+            whole = next((text for text in joined if not _OPENED.search(text)), line)
             if tabs != {width - 1} and _CELLS.fullmatch(whole):
                 line = whole
                 for _ in range(whole.count("\n")):
@@ -108,12 +116,16 @@ def _tab_rows(rest: Lines, width: int, quotes_all: bool) -> Iterator[tuple[int, 
         if "\n" in line or (len(cells) > width and '"' in line):
             yield number, next(csv.reader([line], delimiter="\t"))
         else:
-            quoted = [_QUOTED.fullmatch(own) and (quotes_all or '""' in own) for own in cells]
-            unquoted = (own[1:-1].replace('""', '"') for own in cells)
-            yield number, [b if q else a for a, b, q in zip(cells, unquoted, quoted, strict=True)]
+            yield number, [_unquoted(cell, quotes_all) for cell in cells]
 
 
-def _under(
+def _unquoted(cell: str, quotes_all: bool) -> str:
+    if _QUOTED.fullmatch(cell) and (quotes_all or '""' in cell):
+        return cell[1:-1].replace('""', '"')
+    return cell
+
+
+def _checked_rows(
     path: Path, header: list[str], rows: Iterator[tuple[int, list[str]]], delimiter: str
 ) -> Iterator[tuple[int, list[str]]]:
     for line, cells in rows:
@@ -121,7 +133,8 @@ def _under(
         if any(cell.strip() for cell in cells[len(header) :]):
             problem = f"has {len(cells)} cells under {len(header)} headings"
             raise refuse(path, line, problem, f"Put quotes around text that holds {delimiter!r}.")
-        repeats_header = all(a.strip().lower() == b for a, b in zip(cells, header, strict=False))
+        pairs = zip(cells, header, strict=False)
+        repeats_header = all(cell.strip().lower() == heading for cell, heading in pairs)
         if any(cell.strip() for cell in cells) and not repeats_header:
             yield line, cells[: len(header)]
 
@@ -131,20 +144,21 @@ def thinned(
 ) -> list[T]:
     """About `limit` rows from all over, in their order.
 
-    `key` gives what keeps rows together, and their label. The first few of each label stay, so
-    that a rare one is not lost.
+    `key` gives a row's identity and its label. Rows with the same identity stay or go together.
+    The first few rows of each label stay, so that a rare label is not lost.
     """
     kept: list[tuple[int, T]] = []
     seen, cutoff = Counter[Hashable](), 1 << 32
     for number, row in enumerate(rows):
         identity, label = key(row)
-        if label in seen or len(seen) < _MAX_LABELS:
+        if label in seen or len(seen) < _MAX_LABELS_COUNTED:
             seen[label] += 1
-        is_early = label is not None and 0 < seen[label] <= _KEPT_OF_EACH
-        # The lot is drawn anew now and then, so that one huge group can be thinned too.
-        if (lot := -1 if is_early else zlib.crc32(identity, number // 1000)) < cutoff:
+        is_early = label is not None and 0 < seen[label] <= _ROWS_KEPT_OF_EACH_LABEL
+        # The hash's seed changes every 1,000 rows, so that one huge group can be thinned too.
+        lot = -1 if is_early else zlib.crc32(identity, number // 1000)
+        if lot < cutoff:
             kept.append((lot, row))
         if limit and len(kept) > 2 * limit and cutoff:
             cutoff //= 2
-            kept = [own for own in kept if own[0] < cutoff]
+            kept = [entry for entry in kept if entry[0] < cutoff]
     return [row for _, row in kept]

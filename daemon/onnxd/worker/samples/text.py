@@ -20,9 +20,10 @@ _MAX_TOKENS = 512
 
 def token_limit(tokenizer: Any) -> int:
     """Where the model's own library cuts a text."""
-    config, own = model_config(), model_config("sentence_bert_config.json").get("max_seq_length")
+    config = model_config()
+    sentence_limit = model_config("sentence_bert_config.json").get("max_seq_length")
     limits = (
-        own or tokenizer.model_max_length,
+        sentence_limit or tokenizer.model_max_length,
         *map(config.get, ("max_position_embeddings", "n_positions")),
     )
     limit: int = min(filter(None, limits))
@@ -79,7 +80,8 @@ def read_text(files: list[Path], context: Context) -> Samples:
             return_tensors="np",
         )
         ids, mask = encoded["input_ids"], encoded["attention_mask"]
-        if ids.max(initial=0) >= (known := config.get("vocab_size") or math.inf):
+        known = config.get("vocab_size") or math.inf
+        if ids.max(initial=0) >= known:
             raise StageError(
                 "samples",
                 f"The tokenizer gives the id {ids.max()}, but the model has {known} tokens.",

@@ -39,24 +39,31 @@ def read_rows(path: Path, names: Sequence[str] = ()) -> Iterator[Row]:
         return
     for line, whole in _records(path):
         if chat := _chat(whole):
-            yield Row(("\n".join(own["content"] for own in chat),), chat=chat)
-        for record in () if chat else _by_passage(whole):
+            yield Row(("\n".join(message["content"] for message in chat),), chat=chat)
+            continue
+        for record in _by_passage(whole):
             if not (columns := _text_columns(tuple(record))):
                 problem = f"has no text column among {private(', '.join(record))}"
                 raise tables.refuse(path, line, problem, 'Name the column "text".')
-            if odd := [own for own in columns if isinstance(record[own], list | dict)]:
-                problem = f'has a list or an object as its "{odd[0]}"'
+            if nested := [name for name in columns if isinstance(record[name], list | dict)]:
+                problem = f'has a list or an object as its "{nested[0]}"'
                 raise tables.refuse(path, line, problem, "Give each text as a string, by name.")
-            if any(texts := tuple(str(record[own] or "").strip() for own in columns)):
+            texts = tuple(str(record[name] or "").strip() for name in columns)
+            if any(texts):
                 yield Row(texts, _label(record, names))
 
 
-def _chat(record: Record) -> list[Record]:
-    def is_message(own: Any) -> bool:
-        return isinstance(own, dict) and "role" in own and isinstance(own.get("content"), str)
+def _is_message(value: Any) -> bool:
+    return isinstance(value, dict) and "role" in value and isinstance(value.get("content"), str)
 
-    lists = (own for own in record.values() if isinstance(own, list) and all(map(is_message, own)))
-    chat = list(next(filter(None, lists), ()))
+
+def _chat(record: Record) -> list[Record]:
+    """The record's first list of messages, without the assistant's at its end."""
+    chat: list[Record] = []
+    for value in record.values():
+        if isinstance(value, list) and value and all(map(_is_message, value)):
+            chat = list(value)
+            break
     while chat and chat[-1]["role"] == "assistant":
         chat.pop()
     return chat
@@ -76,18 +83,19 @@ def _records(path: Path) -> Iterator[tuple[int, Record]]:
 def _by_passage(record: Record) -> Iterator[Record]:
     query = next((record[key] for key in _QUERIES if key in record), None)
     lists = {
-        key: own
-        for key, own in (record.items() if query else ())
-        if key in _LISTS or (key in _PASSAGES and isinstance(own, list))
+        key: value
+        for key, value in record.items()
+        if key in _LISTS or (key in _PASSAGES and isinstance(value, list))
     }
-    if not lists:
+    if not query or not lists:
         yield record
-    for key, own in lists.items():
-        passages, given = own if isinstance(own, list) else [own], record.get("labels")
-        marks = given if isinstance(given, list) and len(given) == len(passages) else None
-        for passage, label in zip(
-            passages, marks or [_LISTS.get(key)] * len(passages), strict=True
-        ):
+        return
+    for key, value in lists.items():
+        passages = value if isinstance(value, list) else [value]
+        marks = record.get("labels")
+        if not isinstance(marks, list) or len(marks) != len(passages):
+            marks = [_LISTS.get(key)] * len(passages)
+        for passage, label in zip(passages, marks, strict=True):
             fields = passage if isinstance(passage, dict) else {"passage": passage}
             yield {"query": query, "label": label} | fields
 
