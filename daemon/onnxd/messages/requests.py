@@ -26,7 +26,6 @@ class Gate:
     """`bounds` are by metric. One without a bound is measured, and decides nothing."""
 
     min_samples: int = 0
-    measure: Literal["auto", "agreement", "cosine"] = "auto"
     bounds: dict[str, float] = field(default_factory=dict)
 
 
@@ -106,7 +105,7 @@ class Build(Request[outcomes.Built]):
 
 @dataclass(frozen=True)
 class MeasureSensitivity(Request[outcomes.Sensitivity]):
-    """Measure what quantizing each layer of the main graph alone does to its outputs."""
+    """Measure what quantizing each layer alone does to the model's outputs."""
 
     bundle: Bundle
     recipe: str

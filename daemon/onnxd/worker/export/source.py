@@ -1,0 +1,75 @@
+"""What every format gives to export: ways to write the model as ONNX, and its own answers."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from onnxd.messages import StageError
+from onnxd.worker.reference.probes import Run
+from onnxd.worker.values import Values
+
+Strategy = tuple[str, Callable[[Path], None]]
+
+
+@dataclass
+class Hints:
+    """What a format knows beyond the graph."""
+
+    examples: Values = field(default_factory=dict)
+    # Default sizes of dynamic dimensions, and sizes at which the export may change its behaviour.
+    sizes: dict[str, int] = field(default_factory=dict)
+    edges: list[dict[str, int]] = field(default_factory=list)
+    # The sizes from which the graph refuses to run, and what fills each optional input.
+    limits: dict[str, int] = field(default_factory=dict)
+    defaults: dict[str, int] = field(default_factory=dict)
+    classifier: bool = False
+    # The task that its metadata or its class states.
+    task: str = ""
+    label_names: Sequence[str] = ()
+    image_defaults: dict[str, Any] = field(default_factory=dict)
+    kv_cache: bool | None = None
+    libraries: tuple[str, ...] = ()
+    # To publish as config.json, if the drop's own does not describe what was exported.
+    model_config: dict[str, Any] | None = None
+    versions: dict[str, str] = field(default_factory=dict)
+
+
+def ultralytics_images(task: str, height: int, width: int) -> dict[str, Any]:
+    resize = (min(height, width),) if task == "classify" else (height, width)
+    return {"resize": resize, "crop": (height, width), "letterbox": task != "classify"}
+
+
+class Source(ABC):
+    def __init__(self, format: str, name: str) -> None:
+        self.format, self.name = format, name
+        self.hints = Hints()
+        # Notes on the source, and notes on the graph that was last written.
+        self.notes: list[str] = []
+        self.export_notes: list[str] = []
+
+    @property
+    def is_converted(self) -> bool:
+        """Whether an exporter writes its graph, which was not ONNX to begin with."""
+        return self.format != "onnx"
+
+    @abstractmethod
+    def strategies(self) -> Iterator[Strategy]:
+        """Ways to write the model to a path, in order. Export keeps the first that verifies."""
+
+    @abstractmethod
+    def run(self, feeds: Values) -> Values:
+        """The answers that everything is compared with."""
+
+    def try_inputs(self, feeds: Values) -> Values:
+        """As `run`, for made-up inputs: raising means that they are not valid."""
+        return self.run(feeds)
+
+    def harmless_variant(self) -> tuple[str, Run] | None:
+        """A run that differs from `run` only in its rounding, and when that happens, in words."""
+        return None
+
+    @abstractmethod
+    def failure(self, errors: dict[str, str]) -> StageError:
+        """The failure to report when every strategy has failed with these errors."""

@@ -1,0 +1,123 @@
+"""Tell formats apart by content, and open each as a `Source`."""
+
+import pkgutil
+import zipfile
+from pathlib import Path
+
+from onnxd.messages import SNAPSHOT, Export, StageError
+from onnxd.worker.errors import explained
+from onnxd.worker.export.source import Source
+
+# Named, not imported: an ONNX file must not pay for importing torch.
+OPENERS = {
+    "onnx": "onnx_file:OnnxFile",
+    "checkpoint": "checkpoint:open_checkpoint",
+    "safetensors": "checkpoint:open_checkpoint",
+    "torchscript": "programs:open_torchscript",
+    "pt2": "programs:open_program",
+    "pretrained": "pretrained:open_pretrained",
+}
+_ACCEPTED = "Drop an ONNX file, a PyTorch checkpoint, or a Hugging Face or timm folder."
+_AGAIN = "Copy or download it again, and compare its size with the original's."
+_TF2ONNX = "Convert it to ONNX, for example with tf2onnx."
+_UNPACK = "Unpack it, and drop what it holds."
+_FOREIGN = {
+    b"\x89HDF": ("a Keras or HDF5 file", _TF2ONNX),
+    b"GGUF": ("a GGUF file", "Drop the Hugging Face folder that it was made from."),
+    b"TFL3": ("a TensorFlow Lite file", _TF2ONNX),
+    b"ORTM": ("in the .ort format, which cannot be changed", "Drop the .onnx file behind it."),
+    b"\x1f\x8b": ("a compressed archive", _UNPACK),
+    b"<!DO": ("a web page", "The download gave a page in place of the model: use the raw link."),
+    b"<htm": ("a web page", "The download gave a page in place of the model: use the raw link."),
+}
+# These have no mark of their own, so the name counts once the content has proved no use.
+_FOREIGN_SUFFIXES = {
+    ".keras": ("a Keras model", 'Convert it with model.export("model.onnx", format="onnx").'),
+    ".pb": ("a TensorFlow graph", _TF2ONNX),
+    ".mlmodel": ("a Core ML model", "Drop the model that it was converted from."),
+    ".engine": ("a TensorRT engine", "Drop the .onnx file that it was built from."),
+    ".joblib": ("a joblib pickle", "Convert it to ONNX; skl2onnx does so for scikit-learn."),
+    ".tar": ("an archive", _UNPACK),
+}
+
+
+class _RecognizedError(StageError):
+    """The content has the mark of a format that onnxd does not read."""
+
+
+def open_source(request: Export) -> Source:
+    name = request.drop.source
+    path = Path(request.trained) if request.trained else Path(SNAPSHOT, name)
+    if request.drop.kind == "pretrained":
+        return _open("pretrained", request, path)
+    try:
+        return _open(sniff(path), request, path)
+    except _RecognizedError:
+        raise
+    except StageError as error:
+        suffix = "" if name.lower().endswith(".pth.tar") else path.suffix.lower()
+        is_unread = error.failure.kind in ("unknown-format", "corrupt")
+        if not is_unread or suffix not in _FOREIGN_SUFFIXES:
+            raise
+        what, hint = _FOREIGN_SUFFIXES[suffix]
+        message = f"{name} seems to be {what}, which onnxd does not read."
+        raise StageError("unknown-format", message, hint) from error
+
+
+def _open(kind: str, request: Export, path: Path) -> Source:
+    source: Source = pkgutil.resolve_name(f"{__name__}.{OPENERS[kind]}")(request, path)
+    return source
+
+
+def shown(path: Path) -> str:
+    """The name by which the user knows a file."""
+    return str(path.relative_to(SNAPSHOT)) if path.is_relative_to(SNAPSHOT) else path.name
+
+
+def sniff(path: Path) -> str:
+    name = shown(path)
+    if not path.is_file():
+        raise StageError("missing-part", f"{name} is missing.", "Add it to the drop.")
+    with path.open("rb") as file:
+        head = file.read(512)
+    if not head:
+        raise StageError("empty", f"{name} is empty.", _AGAIN)
+    if head.startswith(b"version https://git-lfs"):
+        message = f"{name} is a Git LFS pointer, not the model itself."
+        raise StageError("lfs-pointer", message, "Run `git lfs pull`, and drop the real file.")
+    if head.startswith(b"PK\x03\x04"):
+        return _sniff_archive(path, name)
+    if path.name.endswith(".index.json"):
+        return "safetensors"
+    if head[8:9] == b"{" and not any(head[4:8]):
+        from safetensors import safe_open
+
+        # Its header gives its size.
+        with explained("corrupt", f"{name} is truncated or damaged", _AGAIN), safe_open(path, "np"):
+            return "safetensors"
+    if head[:1] == b"\x80" and b"\x8a\x0al\xfc\x9cF\xf9 j\xa8P\x19" in head[:32]:
+        return "checkpoint"  # The magic number of torch.save before zip archives.
+    for magic, (what, hint) in _FOREIGN.items():
+        if head.startswith(magic) or head[4:8] == magic:
+            raise _RecognizedError("unknown-format", f"{name} is {what}.", hint)
+    if head[:1] == b"\x80":
+        message = f"{name} is a pickle that torch.save did not write."
+        hint = "Use torch.save, or convert it to ONNX (skl2onnx does so for scikit-learn)."
+        raise StageError("unknown-format", message, hint)
+    if head[:1] in b"\x08\x12\x3a\x42":  # The fields with which a ModelProto can start.
+        return "onnx"
+    raise StageError("unknown-format", f"{name} is not a model that onnxd knows.", _ACCEPTED)
+
+
+def _sniff_archive(path: Path, name: str) -> str:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            members = {member.rpartition("/")[2] for member in archive.namelist()}
+    except (zipfile.BadZipFile, OSError) as error:
+        raise StageError("corrupt", f"{name} is truncated or damaged.", _AGAIN) from error
+    markers = {"archive_format": "pt2", "constants.pkl": "torchscript", "data.pkl": "checkpoint"}
+    for marker, kind in markers.items():
+        if marker in members:
+            return kind
+    message = f"{name} is a zip archive, but not one that PyTorch wrote."
+    raise StageError("unknown-format", message, f"Unpack it if it holds a model. {_ACCEPTED}")
