@@ -52,7 +52,7 @@ class Job:
         name = self.stages.place.variant
         match request:
             case m.Benchmark():
-                names = (Path(own.bundle.folder).name for own in request.candidates)
+                names = (Path(candidate.bundle.folder).name for candidate in request.candidates)
                 return m.Benchmarked(tuple(map(self._timing, names)))
             case m.Trial():
                 tried = self.work(replace(request, benchmark=m.Benchmark((), None, 0)))

@@ -10,9 +10,12 @@ import onnxruntime as ort
 from sites import normal
 
 
-def parse(text, opset=18, ir=8, **weights):
-    imports = f'"": {opset}, "com.microsoft": 1, "ai.onnx.ml": 1' if opset else '"ai.onnx.ml": 1'
-    imports += ', "org.example": 1' * ("org.example" in text)
+def parse(text, opset=18, ir=8, ml=1, **weights):
+    imports = f'"ai.onnx.ml": {ml}'
+    if opset:
+        imports = f'"": {opset}, "com.microsoft": 1, {imports}'
+    if "org.example" in text:
+        imports += ', "org.example": 1'
     model = onnx.parser.parse_model(f"<ir_version: {ir}, opset_import: [{imports}]> g {text}")
     for name, weight in weights.items():
         model.graph.initializer.append(onnx.numpy_helper.from_array(np.asarray(weight), name))
@@ -63,3 +66,43 @@ def publish(folder, model=None, **sessions):
     (folder / "manifest.json").write_text(
         json.dumps({"preference": list(sessions), "artifacts": artifacts})
     )
+
+
+def slowed(model, width):
+    """A perceptron's answers, after a large product that adds nothing."""
+    slow = onnx.ModelProto.FromString(model.SerializeToString())
+    slow.graph.node[-1].output[0] = "early"
+    make = onnx.helper.make_node
+    slow.graph.node.extend(
+        [
+            make("MatMul", ["features", "wide"], ["waste"]),
+            make("MatMul", ["waste", "zeros"], ["nothing"]),
+            make("Add", ["early", "nothing"], ["logits"]),
+        ]
+    )
+    for name, weight in {"wide": normal(32, width), "zeros": np.zeros((width, 4), "f")}.items():
+        slow.graph.initializer.append(onnx.numpy_helper.from_array(weight, name))
+    return slow
+
+
+WORDS = ["[UNK]", "good", "bad", "film", "plot", "very", "not"]
+
+
+def word_counter(seed=0):
+    """A classifier of text, which adds up two scores for each word."""
+    return parse(
+        """(int64[n, s] input_ids, int64[n, s] attention_mask) => (float[n, 2] logits) {
+            scores = Gather(table, input_ids)  mask = Cast<to = 1>(attention_mask)
+            logits = Einsum<equation = "nsw,ns->nw">(scores, mask) }""",
+        table=normal(len(WORDS), 2, seed=seed),
+    )
+
+
+def word_tokenizer():
+    """The text of a tokenizer.json."""
+    import tokenizers
+
+    vocabulary = {word: index for index, word in enumerate(WORDS)}
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, "[UNK]"))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    return tokenizer.to_str()

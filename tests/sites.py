@@ -15,6 +15,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from onnxd.messages import public
+
 ROOT = Path(__file__).parent.parent
 
 
@@ -28,7 +30,8 @@ class Site:
     def configure(
         self, code="sandbox", effort="quick", settle=0.2, grace=30, inbox="", security="", more=""
     ):
-        more += "\n[providers.cpu]" * ("[providers." not in more)
+        if "[providers." not in more:
+            more += "\n[providers.cpu]"
         (self.root / "config.toml").write_text(
             f"[inbox]\nsettle_seconds = {settle}\ngrace_seconds = {grace}\n{inbox}\n"
             f'[security]\ncode = "{code}"\n{security}\n[model]\neffort = "{effort}"\n'
@@ -110,6 +113,25 @@ class Site:
     def manifest(self, model):
         return json.loads((self.version(model) / "manifest.json").read_text())
 
+    def served(self, model):
+        """The source of the version that `latest` names, inside the model's folder."""
+        return self.manifest(model)["source"]["path"].partition("/")[2]
+
+    def put(self, name, content):
+        """Write a model, arrays, text or bytes into the inbox."""
+        (path := self.inbox / name).parent.mkdir(parents=True, exist_ok=True)
+        if isinstance(content, dict):
+            np.savez(path, **content)
+        elif isinstance(content, str):
+            path.write_text(content)
+        else:
+            path.write_bytes(content if isinstance(content, bytes) else content.SerializeToString())
+        return path
+
+    def events(self):
+        """What a hook of `cat >> events` has heard."""
+        return [json.loads(line) for line in (self.root / "events").read_text().splitlines()]
+
     def notes(self, model):
         return " ".join(self.manifest(model)["notes"])
 
@@ -123,7 +145,7 @@ class Site:
         """The cause and the next step, once the row and the note are seen to agree."""
         (row,) = self.rows("SELECT * FROM failures WHERE model = ?", model)
         note = (self.outbox / model / f"failed-{row['job_id']}.txt").read_text()
-        assert row["message"] in note and row["hint"] and row["hint"] in note
+        assert public(row["message"]) in note and row["hint"] and public(row["hint"]) in note
         assert "Traceback" not in note and row["kind"] != "unexpected"
         assert not (self.outbox / model / "latest").exists()
         return f"{row['message']} {row['hint']}"
@@ -140,8 +162,8 @@ class Gate:
         (draft / "net.bin").write_bytes(model.SerializeToString())
         waits = f"""
             import hashlib, pathlib, shutil, time
-            own = hashlib.sha256(pathlib.Path("net.bin").read_bytes()).hexdigest()
-            while not pathlib.Path({str(self.folder)!r}, own).exists():
+            digest = hashlib.sha256(pathlib.Path("net.bin").read_bytes()).hexdigest()
+            while not pathlib.Path({str(self.folder)!r}, digest).exists():
                 time.sleep(0.02)
             return shutil.copy("net.bin", output_dir)
         """

@@ -10,6 +10,7 @@ import signal
 import sqlite3
 import subprocess
 import sys
+import tomllib
 from contextlib import closing
 
 import numpy as np
@@ -17,6 +18,7 @@ import onnx
 import pytest
 from selenium import webdriver
 
+import onnxd
 from models import confident_samples, parse, perceptron
 from onnxd.config import Config, load_config
 from sites import ROOT, normal
@@ -118,7 +120,7 @@ def test_the_manuals_queries_answer_their_questions(done, tmp_path):
     assert {"MatMul", "Softmax"} <= {row["operator"] for row in slowest}
     assert len(loading) == 2 and all(row["baseline_load_ms"] and row["load_ms"] for row in loading)
     assert [(row["kind"], row["count"]) for row in failures] == [("unknown-format", 2)]
-    assert behind[0]["variant"] == winner
+    assert {row["name"]: row["variant"] for row in behind}["cpu/model.onnx"] == winner
     assert behind[0]["source_digest"] == manifest["source"]["digest"]
     assert behind[0]["source"] == str(done.root / "away/net.onnx")
     assert ("int8", "told") in [(row["variant"], row["reason"]) for row in int8]
@@ -229,6 +231,26 @@ def test_init_writes_the_defaults_and_keeps_an_existing_file(tmp_path):
     config = load_config(path)
     assert config.paths.inbox == tmp_path / "new/inbox" and config.paths.inbox.is_dir()
     assert config.model_dump(exclude={"paths"}) == Config().model_dump(exclude={"paths"})
+    # Nothing is set, so that a later release's defaults apply; and each comment is a true default.
+    text = path.read_text()
+    assert not [key for table in tomllib.loads(text).values() for key in table if table[key]]
+    path.write_text(re.sub(r"(?m)^# (on_regression|effort|code|days) =", r"\1 =", text))
+    assert "on_regression" in load_config(path).model.model_fields_set
+    assert load_config(path).model_dump() == config.model_dump()
     path.write_text("# mine")
     subprocess.run(command, check=True)
     assert path.read_text() == "# mine"
+
+
+def test_init_sets_the_folders_if_the_configuration_lies_elsewhere(tmp_path):
+    path = tmp_path / "etc/onnxd.toml"
+    subprocess.run([sys.executable, "-m", "onnxd", "init", tmp_path, "--config", path], check=True)
+    assert dict(load_config(path).paths) == {
+        name: tmp_path / name for name in ("inbox", "outbox", "state")
+    }
+
+
+def test_version_is_the_packages():
+    printed = subprocess.check_output([sys.executable, "-m", "onnxd", "--version"], text=True)
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    assert printed == f"onnxd {onnxd.__version__}\n" == f"onnxd {project['version']}\n"

@@ -145,7 +145,7 @@ def test_the_far_side_of_a_branch_on_a_size_is_never_answered_wrongly(done):
 
 def test_what_training_leaves_is_applied_or_noted_and_the_rest_refused(done):
     assert_answers(done, "trained", x=normal(3, 16))
-    assert all(own in done.notes("trained") for own in ("masks", "criterion.weight", "total_ops"))
+    assert all(name in done.notes("trained") for name in ("masks", "criterion.weight", "total_ops"))
     assert "gate.weight" in done.failure("extra")
 
 

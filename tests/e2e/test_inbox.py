@@ -115,5 +115,6 @@ def test_a_training_run_gives_versions_while_it_goes_on_writing(site):
         for epoch in (9, 10, 11):
             onnx.save(perceptron(epoch), folder / f"epoch-{epoch}.onnx")
         wait_for(lambda: metrics.write("0.5\n") and site.jobs() == [("run", "succeeded")] * 3)
-    versions = [(row["version"], row["source"]) for row in site.rows("SELECT * FROM jobs")]
-    assert versions == [(n, f"run/epoch-{n + 8}.onnx") for n in (1, 2, 3)]
+    sources = [row["source"] for row in site.rows("SELECT source FROM jobs ORDER BY position")]
+    assert sources == [f"run/epoch-{epoch}.onnx" for epoch in (9, 10, 11)]
+    assert site.served("run") == "epoch-11.onnx"

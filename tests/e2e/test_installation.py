@@ -22,7 +22,7 @@ def test_only_scripts_that_the_definition_names_belong_to_a_checkpoint(tmp_path)
         (tmp_path / "run" / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / "run" / name).write_text(text)
     (group,) = find_drops(list_inbox(tmp_path, (), (), 100))
-    assert group.files == {f"run/{own}" for own in (*texts, "extra.py", "epoch-1.pt")}
+    assert group.files == {f"run/{name}" for name in (*texts, "extra.py", "epoch-1.pt")}
 
 
 def test_a_checkpoint_is_secured_during_a_timing_and_a_lost_one_is_recorded(site):
@@ -59,7 +59,9 @@ def test_the_journal_gets_priorities_and_no_escapes(site, monkeypatch):
         status = os.fstat(journal.fileno())
         monkeypatch.setenv("JOURNAL_STREAM", f"{status.st_dev}:{status.st_ino}")
         site.start("run", "--once", stderr=journal).wait()
-    (line,) = (own for own in (site.root / "journal").read_text().splitlines() if '"failed"' in own)
+    (line,) = (
+        entry for entry in (site.root / "journal").read_text().splitlines() if '"failed"' in entry
+    )
     assert line.startswith("<3>{") and "u001b" not in line
     assert "ValueError: red" in site.failure("net") and "\x1b" not in site.failure("net")
 

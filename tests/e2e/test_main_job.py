@@ -51,11 +51,17 @@ def test_every_way_to_load_gives_the_sources_answers(done):
     features = confident_samples(MODEL, 7)["features"]
     (expected,) = run(MODEL, features=features)
     tolerance = 0.05 if "int8" in done.manifest("net")["artifacts"]["cpu"]["variant"] else 1e-4
-    models = [done.load("net", "cpu"), done.load("net", "cpu", format="ort")]
-    for model in [*models, onnxd.load(done.version("net"), "cpu")]:
+    # A graph that was saved optimized is not optimized again. The portable graph has to be.
+    levels, files = onnxruntime.GraphOptimizationLevel, done.manifest("net")["files"]
+    is_portable = files["cpu/model.onnx"] == files["portable/model.onnx"]
+    onnx_level = levels.ORT_ENABLE_ALL if is_portable else levels.ORT_DISABLE_ALL
+    for model, level in (
+        (done.load("net", "cpu"), onnx_level),
+        (onnxd.load(done.version("net"), "cpu"), onnx_level),
+        (done.load("net", "cpu", format="ort"), levels.ORT_DISABLE_ALL),
+    ):
         assert_close(model.run({"features": features})["logits"], expected, tolerance)
-        level = model.session.get_session_options().graph_optimization_level
-        assert level == onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+        assert model.session.get_session_options().graph_optimization_level == level
     assert_close(done.load("net", "portable").run({"features": features})["logits"], expected)
 
 
@@ -181,4 +187,5 @@ def test_new_weights_start_from_the_last_winner_and_are_verified(site):
     rows = site.rows("SELECT variant, status FROM results WHERE version = 2 AND is_opt")
     assert [tuple(row.values()) for row in rows] == [("sliced", "published"), ("search", "skipped")]
     frames = normal(2, 64, 128)
-    assert_close(site.answer("example", frames=frames)["logits"], run(model, frames=frames)[0])
+    answer = onnxd.load(site.outbox / "example/2", "cpu").run({"frames": frames})
+    assert_close(answer["logits"], run(model, frames=frames)[0])

@@ -213,7 +213,7 @@ def test_evidence(done):
     assert evidence["sampling"] == evidence["shy-detector"] == "synthetic"
     assert evidence["all-random"] == evidence["blind-detector"] == "none"
     assert evidence["secret-given"] == "real"
-    assert "empty outputs prove nothing" in done.notes("blind-detector")
+    assert "was empty on every input, which proves nothing" in done.notes("blind-detector")
     assert set(done.manifest("all-random")["artifacts"]) >= {"cpu", "portable"}
     assert [v for v, row in done.results("all-random").items() if row["p50_ms"]] == ["baseline"]
 
@@ -257,7 +257,16 @@ def test_an_operator_library_is_code_and_is_published_with_the_model(site):
     site.configure(code="refuse")
     site.run_once()
     assert "security.code" in site.failure("custom")
+    onnx.save(MODELS["custom"], site.inbox / "default.onnx")
+    onnx.save(perceptron(), site.inbox / "unneeded.onnx")
+    for name in ("default", "unneeded"):
+        shutil.copy(site.inbox / "custom.toml", site.inbox / f"{name}.toml")
     site.configure()
+    site.run_once()
+    assert "libraries = true under [security]" in site.failure("default")
+    assert "no use for libtwice.so" in site.notes("unneeded") and site.load("unneeded")
+    assert not list(site.outbox.rglob("*.so"))
+    site.configure(security="libraries = true")
     site.command("retry", "custom")
     site.run_once()
     shutil.rmtree(site.state / "jobs")

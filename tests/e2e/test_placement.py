@@ -52,7 +52,9 @@ def idle_gpu(tmp_path_factory):
     folder = tmp_path_factory.mktemp("gpu")
     (nvidia,) = map(Path, importlib.util.find_spec("nvidia").submodule_search_locations)
     listings = (["-u", PROVIDER], ["--defined-only", nvidia / "cudnn/lib/libcudnn.so.9"])
-    symbols = "".join(subprocess.check_output(["nm", "-D", *own], text=True) for own in listings)
+    symbols = "".join(
+        subprocess.check_output(["nm", "-D", *listing], text=True) for listing in listings
+    )
     names = set(re.findall(r" (_*cu\w+)", symbols))
     stubs = (f"__attribute__((weak)) long {name}() {{ return 0; }}" for name in names)
     (folder / "stubs.c").write_text("\n".join(stubs))

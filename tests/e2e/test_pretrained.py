@@ -195,7 +195,10 @@ def test_predict_gives_what_the_pipelines_give(done):
         ("vit", "image-classification", photos),
     ):
         ours, theirs = (
-            [[own["score"] for own in sorted(row, key=lambda own: own["label"])] for row in found]
+            [
+                [answer["score"] for answer in sorted(row, key=lambda answer: answer["label"])]
+                for row in found
+            ]
             for found in (
                 done.load(name).predict(items),
                 pipeline(kind, str(done.inbox / name))(items, top_k=5),

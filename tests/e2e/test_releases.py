@@ -4,6 +4,7 @@ import csv
 import json
 import sqlite3
 import tarfile
+import tomllib
 from contextlib import closing
 
 import pytest
@@ -63,7 +64,11 @@ def test_every_stored_row_is_kept(upgraded, view):
 
 def test_every_released_name_remains(upgraded):
     released = set((HERE / f"{upgraded.release}.txt").read_text().splitlines())
-    assert len(released) > 500 and released - set(interface(upgraded)) == set()
+    breaks = tomllib.loads((HERE / "breaks.toml").read_text())["break"]
+    offered = set(interface(upgraded))
+    assert len(released) > 500
+    assert released - offered == released & {entry["was"] for entry in breaks}
+    assert {entry["now"] for entry in breaks if "now" in entry} <= offered
 
 
 def test_it_is_read_before_any_daemon_has_opened_it(stored):

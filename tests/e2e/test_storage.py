@@ -115,7 +115,11 @@ def test_retention_and_prune_bound_the_folders_and_keep_latest(site):
     assert left() == ["2 3 4 latest", "4"]
     assert "no snapshot" in site.command("retry", "5").stderr and site.jobs()[4][1] == "failed"
     site.command("prune", "--versions", "1")
-    assert left() == ["4 latest", "4"] and site.load("run", "cpu")
+    # Epoch 3, job 4, was the second to be built.
+    assert left() == ["2 latest", "4"] and site.load("run", "cpu")
+    assert [path.read_bytes() for path in (site.state / "files").iterdir()] == [
+        perceptron(3).SerializeToString()
+    ]
     assert [row["path"] is None for row in site.rows("SELECT path FROM jobs")].count(False) == 1
     assert "was pruned" in site.command("show", "1").stdout
     assert "Nothing to remove" in site.command("prune").stdout

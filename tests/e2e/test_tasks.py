@@ -127,8 +127,8 @@ def test_rank_gives_what_a_cross_encoder_gives(done):
     theirs = CrossEncoder(str(done.inbox / "reranker")).rank("good plot", TEXTS)
     command = [sys.executable, "-B", done.version("reranker") / "run.py", "good plot", *TEXTS]
     ours = json.loads(subprocess.check_output(command))
-    assert [own["index"] for own in ours] == [own["corpus_id"] for own in theirs]
-    assert_close(np.array([own["score"] for own in ours]), [own["score"] for own in theirs])
+    assert [hit["index"] for hit in ours] == [hit["corpus_id"] for hit in theirs]
+    assert_close(np.array([hit["score"] for hit in ours]), [hit["score"] for hit in theirs])
 
 
 def test_entities_are_the_pipelines(done):
@@ -138,8 +138,8 @@ def test_entities_are_the_pipelines(done):
     ours, theirs = (
         [
             (s.get("label") or s["entity_group"], s["start"], s["end"], round(float(s["score"]), 3))
-            for own in found
-            for s in own
+            for spans in found
+            for s in spans
         ]
         for found in (done.load("entities").predict(TEXTS[:3]), find(TEXTS[:3]))
     )
@@ -161,7 +161,7 @@ def test_a_mask_has_the_images_own_size(done):
 def test_rows_give_values_or_tags_and_show_leads_with_the_verdict(done):
     (expected,) = run(perceptron(), features=(x := normal(70, 32)))
     assert_close(np.array(done.load("prices").predict(x.tolist())), expected)
-    tags = [sorted(int(tag["label"]) for tag in own) for own in done.load("tags").predict(x)]
+    tags = [sorted(int(tag["label"]) for tag in row) for row in done.load("tags").predict(x)]
     assert tags == [np.flatnonzero(row > 0).tolist() for row in expected]
     (mae,) = done.rows("SELECT * FROM metrics WHERE model = 'prices' AND metric = 'mae'")
     assert mae["value"] == pytest.approx(0.09, rel=0.3)

@@ -1,4 +1,4 @@
-"""A model's versions: regressions, holding, rollback, staleness, and all that follows `latest`."""
+"""Versions under "flag" and "hold": regressions, rollback, staleness, and what follows `latest`."""
 
 import importlib.util
 import json
@@ -12,7 +12,7 @@ import pytest
 from google.protobuf import text_format
 from prometheus_client.parser import text_string_to_metric_families
 
-from models import confident_samples, perceptron, run
+from models import confident_samples, perceptron, run, slowed
 from sites import assert_close, normal, wait_for
 
 OUTLETS = """
@@ -25,23 +25,6 @@ command = ["sh", "-c", "cat >> events; ! tail -1 events | grep -q unlucky"]
 file = "metrics/onnxd.prom"
 """
 GOOD = perceptron()
-
-
-def slowed(model, width):
-    """The same answers, after a large product that adds nothing."""
-    slow = onnx.ModelProto.FromString(model.SerializeToString())
-    slow.graph.node[-1].output[0] = "early"
-    make = onnx.helper.make_node
-    slow.graph.node.extend(
-        [
-            make("MatMul", ["features", "wide"], ["waste"]),
-            make("MatMul", ["waste", "zeros"], ["nothing"]),
-            make("Add", ["early", "nothing"], ["logits"]),
-        ]
-    )
-    for name, weight in {"wide": normal(32, width), "zeros": np.zeros((width, 4), "f")}.items():
-        slow.graph.initializer.append(onnx.numpy_helper.from_array(weight, name))
-    return slow
 
 
 @pytest.fixture(scope="module")
@@ -58,19 +41,21 @@ def done(shared_site):
         "sunk": [GOOD, perceptron(seed=5), perceptron(seed=5, opset=19)],
     }
     for name, models in runs.items():
-        (site.inbox / name).mkdir()
+        (folder := site.root / name).mkdir()
         for epoch, model in enumerate(models, 1):
-            onnx.save(model, site.inbox / name / f"epoch-{epoch}.onnx")
-    for name in ("net", "sunk"):
-        np.savez(site.inbox / name / "samples.npz", **confident_samples(GOOD, 150))
-    (site.inbox / "held/onnxd.toml").write_text('on_regression = "hold"')
+            onnx.save(model, folder / f"epoch-{epoch}.onnx")
+        policy = "hold" if name == "held" else "flag"
+        (folder / "onnxd.toml").write_text(f'on_regression = "{policy}"')
+        if name in ("net", "sunk"):
+            np.savez(folder / "samples.npz", **confident_samples(GOOD, 150))
+        site.command("submit", name)  # Unlike the inbox's checkpoints, these are built in order.
     (site.inbox / "unlucky.onnx").write_text("no model")
     site.run_once()
     return site
 
 
 @pytest.fixture
-def own(done, tmp_path):
+def copied(done, tmp_path):
     return done.copy(tmp_path / "site")
 
 
@@ -78,10 +63,6 @@ def changes(site, model):
     return {
         row["version"]: row for row in site.rows("SELECT * FROM changes WHERE model = ?", model)
     }
-
-
-def events(site):
-    return [json.loads(line) for line in (site.root / "events").read_text().splitlines()]
 
 
 def latest(site, model):
@@ -126,7 +107,7 @@ def test_other_inputs_are_not_compared(done):
 
 
 def test_the_hook_hears_of_each_job_once_and_its_failure_fails_nothing(done):
-    heard = events(done)
+    heard = done.events()
     assert sorted(event["job_id"] for event in heard) == list(range(1, 14))
     held = [event for event in heard if event["model"] == "held"]
     assert [(e["is_latest"], bool(e["regression"])) for e in held] == [
@@ -173,23 +154,25 @@ def test_the_triton_configuration_parses_with_tritons_own_schema(done, tmp_path)
     assert_close(run(served, features=normal(2, 32))[0], run(GOOD, features=normal(2, 32))[0])
 
 
-def test_rollback_moves_latest_and_all_that_follows_it(own):
-    assert "latest is now version 2" in own.command("rollback", "net").stdout
-    assert latest(own, "net") == 2
-    alarms = json.loads(own.command("status", "--json").stdout)["regressions"]
+def test_rollback_moves_latest_and_all_that_follows_it(copied):
+    assert "latest is now version 2" in copied.command("rollback", "net").stdout
+    assert latest(copied, "net") == 2
+    alarms = json.loads(copied.command("status", "--json").stdout)["regressions"]
     assert [row["model"] for row in alarms if row["model"] != "other"] == ["sunk"]
-    assert [events(own)[-1][key] for key in ("event", "version")] == ["rollback", 2]
-    assert 'href="./net/2/report.html">net<' in (own.outbox / "index.html").read_text()
-    assert own.command("rollback", "held").returncode == 0 and latest(own, "held") == 1
-    assert own.command("rollback", "held/3").returncode == 0 and latest(own, "held") == 3
-    refused = own.command("rollback", "other", "9")
+    assert [copied.events()[-1][key] for key in ("event", "version")] == ["rollback", 2]
+    assert 'href="./net/2/report.html">net<' in (copied.outbox / "index.html").read_text()
+    assert copied.command("rollback", "held").returncode == 0 and latest(copied, "held") == 1
+    assert copied.command("rollback", "held/3").returncode == 0 and latest(copied, "held") == 3
+    refused = copied.command("rollback", "other", "9")
     assert (
-        refused.returncode == 1 and "no version 9" in refused.stderr and latest(own, "other") == 2
+        refused.returncode == 1
+        and "no version 9" in refused.stderr
+        and latest(copied, "other") == 2
     )
 
 
-def test_an_upgrade_makes_latest_stale_and_retry_builds_it_again(own, tmp_path, monkeypatch):
-    assert json.loads(own.command("status", "--json").stdout)["stale"] == []
+def test_an_upgrade_makes_latest_stale_and_retry_builds_it_again(copied, tmp_path, monkeypatch):
+    assert json.loads(copied.command("status", "--json").stdout)["stale"] == []
     # As far as anything can tell, a newer runtime is installed.
     (tmp_path / "onnxruntime-99.0.dist-info").mkdir()
     (tmp_path / "sitecustomize.py").write_text(
@@ -197,12 +180,12 @@ def test_an_upgrade_makes_latest_stale_and_retry_builds_it_again(own, tmp_path, 
         "    import onnxd, onnxruntime; onnxruntime.__version__ = '99.0'"
     )
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
-    before = own.manifest("net")["source"]
-    status = " ".join(own.command("status").stdout.split())
+    before = copied.manifest("net")["source"]
+    status = " ".join(copied.command("status").stdout.split())
     assert "Stale: net, version" in status and "is now 99.0" in status
-    with own.daemon():
-        assert "to build net" in own.command("retry", "--stale", "net").stdout
-        wait_for(lambda: events(own)[-1]["job_id"] == 14)
-    assert latest(own, "net") == 4 and own.manifest("net")["source"] == before
-    stale = json.loads(own.command("status", "--json").stdout)["stale"]
+    with copied.daemon():
+        assert "to build net" in copied.command("retry", "--stale", "net").stdout
+        wait_for(lambda: copied.events()[-1]["job_id"] == 14)
+    assert latest(copied, "net") == 4 and copied.manifest("net")["source"] == before
+    stale = json.loads(copied.command("status", "--json").stdout)["stale"]
     assert [row["model"] for row in stale] == ["held", "other", "sunk"]

@@ -66,7 +66,7 @@ def parameters(name, function):
 def interface(site):
     """The names in the commands, the configuration, the views, and the newest version of "net"."""
     for name, command in typer.main.get_command(app).commands.items():
-        yield from (f"command {name} {word}" for own in command.params for word in own.opts)
+        yield from (f"command {name} {word}" for option in command.params for word in option.opts)
     for table, schema in Config.model_json_schema()["$defs"].items():
         for key, field in schema["properties"].items():
             default = "" if "$ref" in field else f" = {json.dumps(field.get('default'))}"

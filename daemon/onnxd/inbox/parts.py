@@ -25,11 +25,13 @@ _MODEL = re.compile(
     r"|(?:safetensors|bin)\.index\.json"
     r"|h5|keras|pb|tflite|gguf|joblib|ort|engine|mlmodel|zip|tar|tar\.gz|tgz)$"
 )
+_PACKED_SAMPLES = re.compile(r"(?i)(.*[-_.])?samples\.(zip|tar|tar\.gz|tgz)")
 
 
 def model_stem(path: str) -> str | None:
-    match = _MODEL.match(posixpath.basename(path))
-    return match[1] if match else None
+    name = posixpath.basename(path)
+    match = _MODEL.match(name)
+    return match[1] if match and not _PACKED_SAMPLES.fullmatch(name) else None
 
 
 def is_samples_folder(name: str) -> bool:

@@ -22,7 +22,7 @@ _MAX_FILES_NAMED = 20
 
 @functools.lru_cache(maxsize=20_000)
 def _looks_like_a_part(name: str) -> bool:
-    if name.endswith(".py") or (model_stem(name) and not name.endswith((".zip", ".gz", ".tar"))):
+    if name.endswith(".py") or model_stem(name):
         return False
     words = re.findall(r"[a-z]+", name.lower())
     says_samples = bool(difflib.get_close_matches("samples", words, 1, _MIN_LIKENESS))

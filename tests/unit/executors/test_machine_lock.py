@@ -12,12 +12,13 @@ def test_a_timing_is_not_starved_by_work_that_overlaps(tmp_path):
             order.append(name)
 
     threads = [
-        threading.Thread(target=take, args=own) for own in (("timing", True), ("later", False))
+        threading.Thread(target=take, args=arguments)
+        for arguments in (("timing", True), ("later", False))
     ]
     with machine_lock(lock, alone=False):
-        for thread, own in zip(threads, waits.values(), strict=True):
+        for thread, waited in zip(threads, waits.values(), strict=True):
             thread.start()
-            wait_for(own.__len__)
+            wait_for(waited.__len__)
     for thread in threads:
         thread.join()
     assert order == ["timing", "later"]

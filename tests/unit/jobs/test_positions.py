@@ -58,7 +58,7 @@ def test_latest_and_rollback_follow_the_epochs_whatever_happens_first(tmp_path, 
             run.queue.fail(failed[-1], Place("x"), Failure("k", "m", "h"), None)
         elif action == "retry" and failed:
             run.queue.retry(failed.pop())
-        elif action == "back" and (earlier := [own for own in done if own < latest]):
+        elif action == "back" and (earlier := [number for number in done if number < latest]):
             run.queue.latest.roll_back("run", None, run.point)
             latest = max(earlier)
         assert not latest or run.latest.endswith(f"={latest}.ckpt")
@@ -85,3 +85,26 @@ def test_the_same_weights_keep_their_position(tmp_path):
     assert run.finish_all() == "epoch-2.pt"
     run.save("last.pt")
     assert run.finish_all() == "last.pt"
+
+
+@pytest.mark.parametrize("name", ["epoch-1.csv", "epoch-1.JSONL", "Samples/a.png", "Onnxd.TOML"])
+def test_samples_or_options_for_an_old_checkpoint_do_not_make_it_the_last(tmp_path, name):
+    run = Run(tmp_path)
+    for checkpoint in ("epoch-1.pt", "epoch-2.pt"):
+        run.save(checkpoint)
+    run.save("epoch-1.pt", **{f"run/{name}": "added"})
+    assert run.finish_all() == "epoch-2.pt"
+
+
+def test_a_run_spends_its_turn_on_its_newest_checkpoint_and_starves_no_other_model(tmp_path):
+    run = Run(tmp_path)
+    for epoch in (1, 2, 3):
+        run.save(f"epoch-{epoch}.pt")
+    run.queue.offer(Drop("other", "other.onnx", "file"), "", "digest", {}, bool)
+    order = []
+    for epoch in range(4, 8):
+        order.append((job := run.queue.claim()).drop.source)
+        if job.drop.model == "run":
+            run.finish(job)
+        run.save(f"epoch-{epoch}.pt")
+    assert order == ["run/epoch-1.pt", "run/epoch-4.pt", "run/epoch-5.pt", "other.onnx"]

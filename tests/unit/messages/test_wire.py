@@ -23,6 +23,6 @@ def test_a_wrong_type_or_a_missing_key_is_refused(body):
 
 
 def test_a_bundle_holds_its_graphs_their_weights_and_its_cache_alone():
-    own = ["model.onnx", "encoder.onnx.data", "cache/a/b.blob"]
+    held = ["model.onnx", "encoder.onnx.data", "cache/a/b.blob"]
     other = ["model.ort", "decoder.onnx", "profile.json", "../b/model.onnx", "model.onnx.py"]
-    assert [name for name in own + other if MODEL.bundle.holds(f"work/a/{name}")] == own
+    assert [name for name in held + other if MODEL.bundle.holds(f"work/a/{name}")] == held

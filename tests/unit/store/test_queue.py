@@ -84,4 +84,4 @@ def test_no_job_is_claimed_twice(tmp_path):
         offer(queues[0], str(number), "digest")
     with ThreadPoolExecutor(4) as pool:
         claims = pool.map(lambda queue: [job.id for job in iter(queue.claim, None)], queues)
-        assert sorted(number for own in claims for number in own) == list(range(1, 41))
+        assert sorted(number for claimed in claims for number in claimed) == list(range(1, 41))

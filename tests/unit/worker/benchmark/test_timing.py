@@ -49,8 +49,8 @@ def test_the_interval_holds_the_true_ratio_and_equals_show_no_gain(monkeypatch):
     for seed in range(200):
         machine = Machine(monkeypatch, seed, jitter=0.2)
         found += timing.measure(machine.model(10), [machine.model(10)], FEEDS, 0.5)
-    assert 180 <= sum(own.speedup_low <= 1 <= own.speedup_high for own in found) <= 198
-    assert sum(is_gain(own.speedup_low) for own in found) <= 5
+    assert 180 <= sum(timing.speedup_low <= 1 <= timing.speedup_high for timing in found) <= 198
+    assert sum(is_gain(timing.speedup_low) for timing in found) <= 5
 
 
 def test_a_noisy_timing_ends_at_its_time_or_its_rounds_and_a_first_look_sooner(monkeypatch):

@@ -21,7 +21,9 @@ def changed(index, value):
 
 
 def scored(kind, expected, actual, feeds=None, labels=None, task="tensors"):
-    expected, actual = (own if isinstance(own, dict) else {"y": own} for own in (expected, actual))
+    expected, actual = (
+        outputs if isinstance(outputs, dict) else {"y": outputs} for outputs in (expected, actual)
+    )
     rules = Rules(task, kinds=dict.fromkeys(expected, (kind,)), masks={"y": "mask"})
     batch = Batch(feeds or {}, labels, len(expected["y"]))
     return Score(rules, Accuracy(min_class_recall=1e-9).gate().bounds).over(
@@ -44,7 +46,8 @@ def test_agreement(flips, why):
     assert (refusal(found), found.passed) == (why, not why)
     assert agreement.low < agreement.value == 1 - flips / 200 < agreement.high
     assert (accuracy.value, accuracy.source_value) == (1 - flips / 200, 1)
-    assert (found.lost, found.won) == (flips, 0)
+    assert found.label_scores.values == (0,) * flips + (1,) * (200 - flips)
+    assert found.reference_label_scores.values == (1,) * 200
 
 
 def test_the_worst_output_counts_and_labels_go_to_the_first():

@@ -46,8 +46,8 @@ def generator():
     """A tiny BART, whose layers lie in a decoder and an encoder."""
     import onnx_ir
     import transformers
-
     from onnxd.worker.export.formats.language_model import LanguageModel
+
     from onnxd.worker.graph.weights import save_together
     from torch_models import torch
 

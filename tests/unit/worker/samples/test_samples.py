@@ -73,19 +73,19 @@ def test_labels_are_indices_or_names_and_useless_ones_are_ignored():
     )
     context = Context("samples", [], classes=2)
     assert read_labels(["negative", "01", "1.0", "Tench"], context).tolist() == [0, 1, 1, 1]
-    assert read_labels(["0", "2"], context) is None and "no class '2'" in context.notes[0]
+    assert read_labels(["0", "2"], context) is None and "no class ⟦'2'⟧" in context.notes[0]
     assert read_labels(["0"], Context("samples", [], classes=None)) is None
 
 
 def test_the_split_is_seeded_and_no_sample_both_tunes_and_judges():
     x = normal(150, 2)
-    np.savez("s.npz", np.r_[x, x].astype(np.float64))
+    np.savez(path := Path(SNAPSHOT, "s.npz"), np.r_[x, x].astype(np.float64))
     context = Context("s.npz", [Port("x", "float32", ("n", 2))], None)
 
     def shares():
-        assert split.write_splits(
-            arrays.read_arrays(Path("s.npz"), context), context, split.Batching(), 100
-        ) == (30, 120)
+        samples = arrays.read_arrays(path, context)
+        splits = split.write_splits(samples, context, split.Batching(), 100)
+        assert (splits.tune_samples, splits.judge_samples) == (30, 120)
         return [
             [float(r[0]) for b in read_batches(s) for r in b.feeds["x"]] for s in ("tune", "judge")
         ]
@@ -180,9 +180,9 @@ def test_a_table_of_numbers_gives_the_clean_files_samples(content):
 @pytest.mark.parametrize(
     ("content", "words"),
     [
-        ("a,b,price\n1,2,3", "has 3 features, ending in 'a', 'b', 'price'; the model takes 2"),
-        ("a,b\n1,2\n3,red", "line 3, has 'red' under .b."),
-        ('a,b\n"1,200",2', "line 2, has '1,200'"),
+        ("a,b,price\n1,2,3", "has 3 features, ending in ⟦'a', 'b', 'price'⟧; the model takes 2"),
+        ("a,b\n1,2\n3,red", "line 3, has ⟦'red'⟧ under ⟦b⟧"),
+        ('a,b\n"1,200",2', "line 2, has ⟦'1,200'⟧"),
         ("a,b\n1,2\n3", "line 3, has 1 cells"),
         ("id,a,target\n1,2,3", "has 1 features"),
         ("a\n1", "no line with the model's 2 features"),
@@ -236,3 +236,42 @@ def test_an_image_of_16_bits_runs_from_0_to_1_and_keeps_its_depth():
 
 def test_a_blank_label_does_not_turn_classes_into_targets():
     assert numbers("x,y,label\n1,2,0\n3,4,\n5,6,1").labels is None
+
+
+@pytest.mark.parametrize(
+    ("name", "is_document"),
+    [
+        *((name, True) for name in ("README.txt", "readme", "00_Read-Me.TXT", "README.en.txt")),
+        *((name, True) for name in ("LICENSE.txt", "LICENSE-MIT", "NOTICE")),
+        *((name, False) for name in ("notice-1.txt", "license_plates.txt", "license/a.txt")),
+    ],
+)
+def test_a_document_among_the_samples_is_no_sample(name, is_document):
+    (path := Path(SNAPSHOT, "samples", name)).parent.mkdir(parents=True)
+    path.write_text("Reviews from March.")
+    Path(SNAPSHOT, "samples/reviews.txt").write_text("good\nbad")
+    context = Context("samples", [Port("text", "string", ("n",))], None)
+    texts = {text for (text,) in read_samples(context, Preprocess()).identities}
+    assert texts == ({"good", "bad"} if is_document else {"good", "bad", "Reviews from March."})
+    assert context.notes == []
+
+
+def test_a_workbook_beside_a_readme_fails_and_beside_real_samples_is_noted():
+    (folder := Path(SNAPSHOT, "samples")).mkdir()
+    (folder / "README.txt").write_text("Reviews from March.")
+    (folder / "Jane.xlsx").write_bytes(b"PK")
+    context = Context("samples", [Port("text", "string", ("n",))], None)
+    with pytest.raises(StageError, match=r"no samples that onnxd can read, only 1 file \(.xlsx\)"):
+        read_samples(context, Preprocess())
+    (folder / "reviews.txt").write_text("good")
+    read_samples(context, Preprocess())
+    assert context.notes == ["In samples, 1 file (.xlsx) went unread: ⟦Jane.xlsx⟧."]
+
+
+def test_checkpoints_of_a_regression_are_judged_on_the_same_samples():
+    context = Context("s.npz", [Port("x", "float32", ("n", 2))], 2, width=1)
+    samples = arrays.from_arrays({"x": normal(150, 2)}, context, normal(150), None)
+    first, second = (
+        split.write_splits(samples, context, split.Batching(), 100, rare) for rare in ({3}, {4, 9})
+    )
+    assert first == second

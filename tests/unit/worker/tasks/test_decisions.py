@@ -18,9 +18,9 @@ from sites import normal
 
 def judged(task, source, candidate, labels=None, groups=None, **known):
     source, candidate = (
-        {"y": own} if hasattr(own, "shape") else own for own in (source, candidate)
+        {"y": outputs} if hasattr(outputs, "shape") else outputs for outputs in (source, candidate)
     )
-    ports = (f"float[{', '.join('?' * own.ndim)}] {name}" for name, own in source.items())
+    ports = (f"float[{', '.join('?' * array.ndim)}] {name}" for name, array in source.items())
     first = next(iter(source.values()))
     feeds = {"x": np.zeros(first.shape[:2])}
     graph = GraphFacts(parse(f"(float[n] x) => ({', '.join(ports)}) {{}}"))
@@ -33,7 +33,7 @@ def judged(task, source, candidate, labels=None, groups=None, **known):
 def missed(*arguments, **known):
     found = judged(*arguments, **known)
     assert not found.fault and not found.unproven
-    return {own.metric for own in found.metrics if own.passed is False}
+    return {measured.metric for measured in found.metrics if measured.passed is False}
 
 
 def with_(array, place, value):
@@ -81,7 +81,7 @@ def crowded_vectors():
 def small_region(axis=-1):
     classes = with_(np.arange(16).repeat(16).reshape(1, 16, 16).repeat(30, 0) % 2, (..., 0, 0), 2)
     source, candidate = (
-        np.moveaxis(np.eye(3)[own] + 9, -1, axis) for own in (classes, classes % 2)
+        np.moveaxis(np.eye(3)[mask] + 9, -1, axis) for mask in (classes, classes % 2)
     )
     return source, candidate, "mask_iou"
 
@@ -126,8 +126,8 @@ def fainter_boxes():
         ("detect", shifted_boxes),
         ("detect", fainter_boxes),
         *(
-            ("tensors", own)
-            for own in (rare_class, rare_tag, small_channel, hidden_by_an_outlier, best_row)
+            ("tensors", case)
+            for case in (rare_class, rare_tag, small_channel, hidden_by_an_outlier, best_row)
         ),
     ],
 )
@@ -155,7 +155,7 @@ def test_boxes_may_come_in_another_order_and_hover_at_a_threshold():
 def test_a_lone_box_is_judged_as_a_box():
     source = {"boxes": np.array([[100.0, 100, 110, 110]]), "scores": np.array([0.9])}
     assert missed("detect", source, source | {"boxes": source["boxes"] + 4}) == {"detection_f1"}
-    none = {name: own[:0] for name, own in source.items()}
+    none = {name: array[:0] for name, array in source.items()}
     assert missed("detect", source, none) == {"detection_f1"}
 
 
@@ -168,7 +168,7 @@ def test_a_sure_rise_in_the_error_against_the_targets_is_refused():
 def test_one_miss_among_many_classes_is_chance():
     source = np.eye(400) + 9
     found = judged("classify", source, with_(source, 0, source[1]))
-    (recall,) = (own for own in found.metrics if own.metric == "class_recall")
+    (recall,) = (measured for measured in found.metrics if measured.metric == "class_recall")
     assert found.passed and recall.value is None
     assert phrases.with_certainty(vars(recall)) == "too few samples for class recall"
 

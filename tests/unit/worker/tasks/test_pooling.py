@@ -33,11 +33,13 @@ def test_the_nodes_pool_as_numpy_does(job_folder, opset):
     ],
 )
 def test_modules_that_cannot_be_repeated_are_never_guessed(job_folder, folders, cause):
-    (ASSETS / (pooled := next(own for own in folders if own.endswith("_Pooling")))).mkdir(
+    (ASSETS / (pooled := next(folder for folder in folders if folder.endswith("_Pooling")))).mkdir(
         parents=True
     )
     (ASSETS / pooled / "config.json").write_text('{"pooling_mode": "mean"}')
-    modules = [{"type": f"sentence_transformers.models.{own[2:]}", "path": own} for own in folders]
+    modules = [
+        {"type": f"sentence_transformers.models.{folder[2:]}", "path": folder} for folder in folders
+    ]
     (ASSETS / "modules.json").write_text(json.dumps(modules))
     assert is_described()
     with pytest.raises(UnsupportedError, match=cause):

@@ -1,0 +1,157 @@
+"""Promotion on the real queue and outbox, with versions whose scores a test sets."""
+
+import functools
+import random
+import tarfile
+from dataclasses import dataclass, replace
+
+import pytest
+
+from onnxd import messages as m
+from onnxd.config import Config
+from onnxd.jobs import positions
+from onnxd.jobs.lifecycle import Lifecycle
+from onnxd.outbox.manifest import read_manifest, write_manifest
+from onnxd.outbox.publish import ModelFolder
+from onnxd.store import history
+from onnxd.store.database import open_for_writing
+from onnxd.store.queue import Queue
+from onnxd.versions import promotion
+from onnxd.versions.regression import is_less_accurate
+from releases.record import HERE
+
+SAMPLES = 100
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """It gets the first `right` samples right."""
+
+    right: int
+    is_collapsed: bool = False
+    has_method: bool = True
+    samples: str = "the run's"
+
+    @property
+    def scores(self):
+        values = (1.0,) * self.right + (0.0,) * (SAMPLES - self.right)
+        return m.LabelScores("accuracy", self.samples, values)
+
+
+class Run:
+    def __init__(self, root, template, checkpoints, policy="hold-quality"):
+        config = Config.model_validate({"paths": {"state": root, "outbox": root}})
+        self.queue, self.outbox = Queue(open_for_writing(root)), ModelFolder(root, "run")
+        self.lifecycle = Lifecycle(config, self.queue, None, int)
+        self.template = replace(template, options={"on_regression": policy})
+        # Epochs, like the numbers of their jobs, count from 1.
+        self.checkpoints, self.epochs = dict(enumerate(checkpoints, 1)), {}
+        for epoch in self.checkpoints:
+            source = f"run/epoch-{epoch}.pt"
+            place = functools.partial(positions.place, source, {}, epoch, bool)
+            self.queue.offer(m.Drop("run", source, "file"), "", source, {}, bool, None, place)
+
+    def build(self, *epochs):
+        """Return the epoch that is `latest` afterwards."""
+        for epoch in epochs:
+            job, checkpoint = self.queue.claim(only=[epoch]), self.checkpoints[epoch]
+            rivals = history.rivals(self.queue.engine, "run", job.id)
+            previous = self.outbox.manifest(rivals.previous.number) if rivals.previous else None
+            serving = {"method": "predict", "input": "rows"} if checkpoint.has_method else {}
+            manifest = replace(
+                self.template,
+                version=len(self.epochs) + 1,
+                job=m.PublishingJob(job.id, job.created_at),
+                task=m.ChosenTask("classify", "", serving),
+                evidence="none" if checkpoint.is_collapsed else "real",
+                changes=(self._compared(checkpoint, previous.version),) if previous else (),
+            )
+            self.queue.record_scores(job.id, scores := {"cpu": checkpoint.scores})
+            (folder := self.outbox.path / str(manifest.version)).mkdir(parents=True)
+            write_manifest(folder, promotion.weigh(manifest, scores, rivals, previous))
+            self.epochs[manifest.version] = epoch
+            self.lifecycle.recover(active=())
+        return self.epochs[self.outbox.latest()]
+
+    def _compared(self, checkpoint, version):
+        """What running the two side by side would find."""
+        if is_less_accurate(checkpoint.scores, self.checkpoints[self.epochs[version]].scores):
+            return m.Change("cpu", version, "", "less accurate", is_less_accurate=1)
+        return m.Change("cpu", version, "")
+
+    def roll_back(self, version=None):
+        self.queue.latest.roll_back("run", version, self.outbox.point_latest)
+        return self.epochs[self.outbox.latest()]
+
+
+@pytest.fixture(scope="module")
+def template(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("template")
+    with tarfile.open(HERE / "0.2.0.tar.xz") as archive:
+        archive.extract("./outbox/net/1/manifest.json", folder, filter="data")
+    return replace(read_manifest(folder / "outbox/net/1"), results=())
+
+
+@pytest.fixture
+def new_run(template, tmp_path_factory):
+    return lambda *arguments: Run(tmp_path_factory.mktemp("run"), template, *arguments)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_latest_does_not_depend_on_the_order_of_building(new_run, seed):
+    rng = random.Random(seed)
+    checkpoints = [
+        Checkpoint(rng.randrange(60, 85), rng.random() < 0.2, rng.random() > 0.2) for _ in range(7)
+    ]
+    # The rule, applied in the order of training. Seven more wrong answers are a real loss.
+    fit = {}
+    for epoch, new in enumerate(checkpoints, 1):
+        if not any(
+            old.right - new.right >= 7
+            or (new.is_collapsed and not old.is_collapsed)
+            or (old.has_method and not new.has_method)
+            for old in fit.values()
+        ):
+            fit[epoch] = new
+    for _ in range(3):
+        order = rng.sample(range(1, 8), 7)
+        assert new_run(checkpoints).build(*order) == max(fit), order
+
+
+def test_a_decline_in_steps_too_small_to_flag_is_held(new_run):
+    run = new_run([Checkpoint(right) for right in (90, 87, 84, 81, 78)])
+    assert run.build(1, 2, 3, 4, 5) == 3
+    (change,) = run.outbox.manifest(4).changes
+    assert change.regression == "accuracy 81.0% against 90.0% in version 1, on 100 samples"
+
+
+def test_a_version_held_only_against_a_collapsed_one_is_released_and_announced(new_run):
+    run = new_run([Checkpoint(80), Checkpoint(90, is_collapsed=True), Checkpoint(82)])
+    assert run.build(2, 3) == 2
+    for job_id in run.queue.unannounced():
+        run.queue.mark_announced(job_id)
+    assert run.build(1) == 3
+    assert sorted(run.queue.unannounced()) == [1, 3]
+
+
+def test_a_version_stays_held_if_other_samples_leave_it_unproven(new_run):
+    run = new_run([Checkpoint(80), Checkpoint(90, True), Checkpoint(10, samples="others")])
+    assert run.build(2, 3, 1) == 1
+
+
+def test_flag_holds_nothing(new_run):
+    assert new_run([Checkpoint(90), Checkpoint(10, True, False)], "flag").build(2, 1) == 2
+
+
+def test_an_accepted_version_is_the_new_standard_and_can_be_gone_back_to(new_run):
+    run = new_run([Checkpoint(right) for right in (90, 95, 50, 52, 53)])
+    assert run.build(1, 3) == 1 and run.roll_back(2) == 3
+    assert run.build(2) == 3
+    assert run.build(5, 4) == 5
+    assert [run.roll_back(), run.roll_back()] == [4, 3]
+
+
+def test_an_earlier_checkpoint_does_not_undo_a_rollback(new_run):
+    run = new_run([Checkpoint(right) for right in (70, 80, 90)])
+    assert run.build(2, 3) == 3 and run.roll_back() == 2
+    assert run.build(1) == 2
