@@ -8,7 +8,7 @@ import pytest
 import safetensors.numpy
 from PIL import Image
 
-from models import parse, perceptron, save_with_data
+from models import parse, perceptron, save_with_data, word_counter
 from sites import normal
 
 BYTES = perceptron().SerializeToString()
@@ -65,13 +65,14 @@ def done(shared_site):
     site.configure(code="refuse")
     for name, (content, _) in FILES.items():
         (inbox / name).write_bytes(content)
-    for name in [*OPTIONS, *SAMPLES, "good", "no-tokenizer"]:
+    for name in [*OPTIONS, *SAMPLES, "good"]:
         (inbox / f"{name}.onnx").write_bytes(BYTES)
     for name, (text, _) in OPTIONS.items():
         (inbox / f"{name}.toml").write_text(text)
     for name, (arrays, _) in SAMPLES.items():
         np.savez(inbox / f"{name}.npz", **arrays)
     (inbox / "good.toml").write_bytes(b'\xef\xbb\xbfeffort = "quick"\r\n\r\nproviders = "cpu"\r\n')
+    onnx.save(word_counter(), inbox / "no-tokenizer.onnx")
     (inbox / "no-tokenizer.samples").mkdir()
     (inbox / "no-tokenizer.samples/a.txt").write_text("some words")
 

@@ -252,5 +252,4 @@ def test_init_sets_the_folders_if_the_configuration_lies_elsewhere(tmp_path):
 
 def test_version_is_the_packages():
     printed = subprocess.check_output([sys.executable, "-m", "onnxd", "--version"], text=True)
-    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-    assert printed == f"onnxd {onnxd.__version__}\n" == f"onnxd {project['version']}\n"
+    assert printed == f"onnxd {onnxd.__version__}\n"

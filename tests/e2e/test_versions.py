@@ -82,7 +82,9 @@ def test_a_loss_of_accuracy_is_flagged_everywhere_and_an_equal_version_is_not(do
     loss = found[3]["regression"]
     assert "against 100.0% in version 2" in loss and latest(done, "net") == 3
     status = " ".join(done.command("status").stdout.split())
-    assert f"net, version 3: cpu: {loss}. It is latest; `onnxd rollback net`" in status
+    assert (
+        f"net, version 3 (epoch-3.onnx): cpu: {loss}. It is latest; `onnxd rollback net`" in status
+    )
     for page in (done.outbox / "net/3/report.html", done.outbox / "index.html"):
         assert loss in page.read_text()
     assert "Regression" not in (done.outbox / "net/2/report.html").read_text()
@@ -179,7 +181,7 @@ def test_an_upgrade_makes_latest_stale_and_retry_builds_it_again(copied, tmp_pat
         "import sys\nif '--serve' in sys.orig_argv:\n"
         "    import onnxd, onnxruntime; onnxruntime.__version__ = '99.0'"
     )
-    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=":")
     before = copied.manifest("net")["source"]
     status = " ".join(copied.command("status").stdout.split())
     assert "Stale: net, version" in status and "is now 99.0" in status
