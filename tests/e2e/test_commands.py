@@ -21,7 +21,9 @@ from selenium import webdriver
 import onnxd
 from models import confident_samples, parse, perceptron
 from onnxd.config import Config, load_config
-from sites import ROOT, normal
+from onnxd.outbox import phrases
+from onnxd.outbox.manifest import read_manifest
+from sites import ROOT, normal, run_python
 
 NAME = "=1+1 <img src=x onerror=alert(1)> [red]#?"
 PORT = '</pre><script>document.title = "ran"</script>\x1b[31m\u202e'
@@ -67,7 +69,7 @@ def test_submit_runs_its_job_without_a_daemon_and_its_snippet_works(done):
     assert done.first.returncode == 0 and done.jobs_then == [("net", "succeeded")]
     assert re.search(r"export: onnx, real.*verify cpu level-basic: \d", done.first.stderr, re.S)
     assert "Published net, version 1" in done.first.stdout and "real samples" in done.first.stdout
-    snippet = done.first.stdout[done.first.stdout.index("import sys") :]
+    snippet = done.first.stdout[done.first.stdout.index("import runpy") :]
     code = snippet.replace("...", "numpy.ones((3, 32), 'f')") + "print(outputs['logits'].shape)"
     printed = subprocess.check_output(
         [sys.executable, "-B", "-c", f"import numpy\n{code}"], text=True
@@ -253,3 +255,12 @@ def test_init_sets_the_folders_if_the_configuration_lies_elsewhere(tmp_path):
 def test_version_is_the_packages():
     printed = subprocess.check_output([sys.executable, "-m", "onnxd", "--version"], text=True)
     assert printed == f"onnxd {onnxd.__version__}\n"
+
+
+def test_the_printed_code_of_two_versions_loads_each_in_one_process(done):
+    folders = [done.outbox / "net/1", done.outbox / "net/2"]
+    code = ""
+    for folder in folders:
+        loading = phrases.snippet(str(folder), read_manifest(folder)).partition("\noutputs")[0]
+        code += f"{loading.partition('print(')[0]}\nprint(model.root)\n"
+    assert run_python(code) == [str(folder) for folder in folders]

@@ -30,7 +30,7 @@ def test_a_job_uses_a_new_metric_task_recipe_and_provider(site, monkeypatch):
         else:
             with (source / name).open("a") as file:
                 file.write(code)
-    monkeypatch.setenv("PYTHONPATH", str(source.parent))
+    monkeypatch.setenv("PYTHONPATH", str(source.parent), prepend=":")
     site.configure(effort="standard", more='keep = "passed"\n[providers.dnnl]')
     onnx.save(MODEL, site.inbox / "net.onnx")
     np.savez(site.inbox / "net.npz", x=normal(20, 8))

@@ -36,6 +36,8 @@ def open_watching(
         # Run nodes in file order, so that a value is freed right after the nodes that reduce it.
         options.execution_order = ort.ExecutionOrder.PRIORITY_BASED
         session = Session(optimization=level, libraries=libraries)
-        return sessions.open_model(scratch, sessions.without_spinning(session), options)
+        return sessions.open_model(
+            scratch, sessions.without_spinning(session), runtime.OpenOptions(native=options)
+        )
     finally:
         scratch.unlink()

@@ -74,7 +74,7 @@ def _shuffled(items: Any) -> list[Any]:
 
 
 def _transcribed(model: Any, features: Array) -> Values:
-    tokens = spoken(model, model.serving, encode_prompt(model, features), None)
+    tokens = spoken(model, model.settings, encode_prompt(model, features), None)
     start, answer = np.split(np.array([tokens]), [len(model.serving["start"])], 1)
     answer = answer[:, :_MAX_ANSWER_TOKENS]
     return {"prompt": features, "start": start, "answer": answer, "free": np.True_}
@@ -116,11 +116,11 @@ def _npz_rows(context: Context) -> Iterator[Array]:
 def _sounds(model: Any, context: Context) -> Iterator[Array]:
     if not (files := _files(context, _SOUNDS, "sound")):
         yield from (features.astype(np.float32)[None] for features in _npz_rows(context))
-    settings, hint = model.serving["audio"], "Save it again as WAV or FLAC, or remove it."
+    settings, hint = model.settings.audio, "Save it again as WAV or FLAC, or remove it."
     for file in _shuffled(files):
         problem = f"{file_name(file)} cannot be read as sound"
         with explained("samples", problem, hint, reads_samples=True):
-            audio = read_audio(file, settings["sampling_rate"])
+            audio = read_audio(file, settings.sampling_rate)
         for window in windows(audio, settings):
             yield np.asarray(log_mel(window, settings), np.float32)
 
