@@ -9,7 +9,7 @@ from dataclasses import replace
 from onnxd.messages import ASSET_NAMES, MODULE_FILES, MODULE_FOLDER, Drop
 
 # The names of each part, best first. A star stands for the model file's name without its ending.
-# The names without one serve all models in a folder.
+# The names without a star serve all models in a folder.
 PART_NAMES = {
     "definition": ("*.py", "model.py"),
     "options": ("*.toml", "onnxd.toml"),
@@ -25,11 +25,13 @@ _MODEL = re.compile(
     r"|(?:safetensors|bin)\.index\.json"
     r"|h5|keras|pb|tflite|gguf|joblib|ort|engine|mlmodel|zip|tar|tar\.gz|tgz)$"
 )
+_PACKED_SAMPLES = re.compile(r"(?i)(.*[-_.])?samples\.(zip|tar|tar\.gz|tgz)")
 
 
 def model_stem(path: str) -> str | None:
-    match = _MODEL.match(posixpath.basename(path))
-    return match[1] if match else None
+    name = posixpath.basename(path)
+    match = _MODEL.match(name)
+    return match[1] if match and not _PACKED_SAMPLES.fullmatch(name) else None
 
 
 def is_samples_folder(name: str) -> bool:
@@ -65,7 +67,7 @@ class PartFinder:
         if drop.kind == "file" and not drop.source.lower().endswith(".onnx"):
             definition = drop.definition or self._find("definition", stem, folder)
         assets: dict[str, str] = {}
-        if folder:  # Those beside the model win over those of the whole drop.
+        if folder:  # Assets beside the model win over those of the whole drop.
             beside = drop.source if drop.kind == "pretrained" else posixpath.dirname(drop.source)
             for place in (drop.base or folder, folder, beside):
                 assets |= self._assets(place, with_modules=place != drop.base)
