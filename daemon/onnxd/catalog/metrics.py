@@ -25,8 +25,8 @@ class Metric:
     forecast: str = ""
     # Whether its samples' values are added up as they come, so that the summary gets their total.
     adds: bool = False
-    # Whether it misses its bound only if its whole confidence interval does.
-    lenient: bool = False
+    # Whether it judges each class apart. It then also reads the samples picked for rare answers.
+    is_by_class: bool = False
     # Whether it moves smoothly with the error, so that a few samples show which layers harm it.
     steers: bool = False
     format: str = ".4f"
@@ -45,8 +45,13 @@ class Metric:
         return self.title or self.name.replace("_", " ")
 
     @property
+    def counts_decisions(self) -> bool:
+        """Whether it is a share of answers, so that its best value means that none has changed."""
+        return self.summary in ("proportion", "share")
+
+    @property
     def counts_equal_answers(self) -> bool:
-        return self.summary in ("proportion", "token_share")
+        return self.name.endswith("agreement") and self.counts_decisions
 
     @property
     def uses_labels(self) -> bool:
@@ -54,6 +59,13 @@ class Metric:
 
     def loss(self, value: float) -> float:
         return max(1 - value if self.higher_is_better else value, 0)
+
+    def samples_to_prove(self, bound: float) -> float:
+        """The fewest with which the 95% confidence bound on a share can meet `bound`."""
+        allowed = self.loss(bound)
+        if not 0 < allowed < 1:
+            return 1 if allowed else math.inf
+        return math.ceil(math.log(0.05) / math.log1p(-allowed))
 
 
 def _error_bound(bounds: Mapping[str, float]) -> float:
@@ -79,7 +91,7 @@ def _share(name: str, reads: str, summary: str, **more: Any) -> Metric:
 def _f1(name: str, reads: str, bound: float | Bound, action: str) -> Metric:
     verdict = f"and {action} with an F1 of {{value}} on {{samples}}"
     title = name.replace("_f1", " F1")
-    return _share(name, reads, "f1_score", bound=bound, adds=True, title=title, verdict=verdict)
+    return _share(name, reads, "share", bound=bound, title=title, verdict=verdict)
 
 
 def _timing(name: str, phrase: str, format: str, higher_is_better: bool = False) -> Metric:
@@ -114,7 +126,7 @@ _ROWS = (
         "worst_recall",
         bound=_at_least(_following(0.05, "agreement", 0.01)),
         adds=True,
-        lenient=True,
+        is_by_class=True,
     ),
     _f1("tag_f1", "tags", _at_least(_following(0.02, "agreement", 0.01)), "sets the source's tags"),
     _f1("span_f1", "spans", 0.98, "marks the source's spans"),
@@ -163,14 +175,15 @@ _ROWS = (
     _share(
         "token_agreement",
         "distributions",
-        "token_share",
+        "share",
         bound=0.95,
         forecast="expected_agreement",
-        verdict="and picks the source's token at {value} of {count} steps",
+        verdict="and picks the source's token at {value} of the steps in {count} answers",
     ),
     Metric(
         "kl",
         reads="distributions",
+        summary="pooled_mean",
         higher_is_better=False,
         bound=0.01,
         power=2,
@@ -182,7 +195,7 @@ _ROWS = (
     _share(
         "word_error",
         "words",
-        "error_rate",
+        "share",
         higher_is_better=False,
         bound=0.02,
         verdict="and changes {value} of the words that the source hears in {count} clips",
@@ -190,18 +203,11 @@ _ROWS = (
     _timing("time_to_first_token_ms", "{value} ms to the first token", ",.1f"),
     _timing("tokens_per_second", "{value} tokens a second", ",.0f", higher_is_better=True),
     _timing("real_time_factor", "a real-time factor of {value}", ".2g"),
+    _timing("recheck_share", "{value} of rows run again in float32", ".1%"),
     _share("accuracy", "classes", "with_source"),
     _share("f1", "tags", "with_source", title="F1"),
     Metric("mrr", "ranking", "with_source", format=".3f", title="MRR", verdict=""),
     Metric("mae", "numbers", "means", False, format=".4g", title="MAE", verdict=""),
-    _share(
-        "mae_rise",
-        "numbers",
-        "rise",
-        higher_is_better=False,
-        bound=0.02,
-        lenient=True,
-        title="rise in MAE",
-    ),
+    _share("mae_rise", "numbers", "rise", higher_is_better=False, bound=0.02, title="rise in MAE"),
 )
 METRICS = {row.name: row for row in _ROWS}

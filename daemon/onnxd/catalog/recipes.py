@@ -35,13 +35,15 @@ class Recipe:
     otherwise: Callable[[Exported], str] = lambda model: ""
     # Of a recipe that fuses attention: another fusion to try if it leaves blocks unfused.
     fallback_fusion: "Recipe | None" = None
+    # Its rewrite also gets the model as it was before any lossy recipe.
+    needs_float: bool = False
+    # Its graph is published as written, since the runtime's optimizer would make the file larger.
+    is_final: bool = False
 
     # The rest is for quantized recipes. The `Quantizer`, as "module:class" under worker/recipes/.
     quantizer: str = ""
     # The settings to compare on the tuning samples, with the likeliest first.
     tunings: Tunings = lambda model, recipe, thorough: {recipe.name: {}}
-    # Settings with which a row's answer does not depend on the other rows of its batch.
-    batch_independent: Settings = field(default_factory=dict)
     # Above this multiple of the allowed error, mixed precision gives no speedup, and is not tried.
     max_error_to_mix: float = math.inf
 
@@ -102,8 +104,10 @@ def _int8_tunings(model: Exported, recipe: Recipe, thorough: bool) -> dict[str, 
     changes: dict[str, Settings] = {"int8": {}}
     if is_convolutional:
         changes = {"int8": {"smoothing": 0.35}, "int8-minmax": {"calibration": "minmax"}}
-    elif has_norm and not recipe.settings.get("static"):
-        changes["int8-by-row"] = recipe.batch_independent
+    elif has_norm:
+        changes["int8-by-row"] = {"sharing": 0}
+    if recipe.settings.get("static") and not is_convolutional:
+        return {"int8": {"smoothing": 0.5, "calibration": "mse"}}  # Each layer picks its own.
     if thorough or not is_convolutional:
         changes["int8-smooth25"] = {"smoothing": 0.25}
     if thorough:
@@ -177,8 +181,8 @@ _ROWS = (
         otherwise=_why_not_float32,
         quantizer="int8:CalibratedQuantizer",
         tunings=_int8_tunings,
-        batch_independent={"sharing": 0},
     ),
+    Recipe("recheck", "recheck:recheck", needs_float=True, is_final=True),
     _rotated("int8-rotated", "quantize_per_token", "PerTokenQuantizer"),
     _rotated("int8-blocks", "quantize_blockwise", "BlockwiseQuantizer"),
     Recipe(

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from onnxd.messages import DECODER, ENCODER, MAIN
 
@@ -27,13 +27,16 @@ class Task:
     workload: Workload = "batches"
     # Multiplies the effort's time for the search.
     search_time_factor: float = 1
+    # What makes a row a close call, which is then run again in float32: the lead of its top class,
+    # the distance of a score from its threshold, or a score that may rank first.
+    margin: Literal["classes", "tags", "contenders"] | None = None
 
     def samples_needed(self, min_samples: int) -> int:
         return math.ceil(min_samples / self.sample_weight)
 
 
-def _served(name: str, metrics: str, method: str = "predict") -> Task:
-    return Task(name, tuple(metrics.split()), method=method)
+def _served(name: str, metrics: str, method: str = "predict", **more: Any) -> Task:
+    return Task(name, tuple(metrics.split()), method=method, **more)
 
 
 def _decoded(name: str, *metrics: str) -> Task:
@@ -54,13 +57,13 @@ def _decoded(name: str, *metrics: str) -> Task:
 _ROWS = (
     _decoded("generate", "token_agreement", "kl"),
     _decoded("transcribe", "word_error", "kl"),
-    _served("rank", "top_agreement rank_correlation mrr", "rank"),
-    _served("tag", "tag_f1 class_recall f1"),
-    _served("tokens", "span_f1"),
+    _served("rank", "top_agreement rank_correlation mrr", "rank", margin="contenders"),
+    _served("tag", "tag_f1 class_recall f1", margin="tags"),
+    _served("tokens", "span_f1", margin="classes"),
     _served("detect", "detection_f1"),
     _served("segment", "mask_iou"),
     _served("regress", "spread_error mae mae_rise"),
-    _served("classify", "agreement class_recall"),
+    _served("classify", "agreement class_recall", margin="classes"),
     _served("embed", "cosine neighbour_recall", "embed"),
     Task(
         "tensors",

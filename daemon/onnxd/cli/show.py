@@ -14,6 +14,7 @@ from onnxd.cli.output import console, grid
 from onnxd.outbox.phrases import (
     comparable,
     kind,
+    mean_ms,
     ms,
     pace,
     quality,
@@ -75,7 +76,8 @@ def _winner(rows: list[Row], path: str | None, export: Row) -> Iterator[tuple[st
     yield "published", f"{best['variant']}, {size(best['size_bytes'])}"
     for index, row in enumerate(rows):
         text = (
-            f"{row['shape']}: p50 {ms(row['p50_ms'])} ms, p95 {ms(row['p95_ms'])} ms, "
+            f"{row['shape']}: p50 {ms(row['p50_ms'])} ms, mean {mean_ms(row)} ms, "
+            f"p95 {ms(row['p95_ms'])} ms, "
             f"{row['throughput']:,.0f}/s"
         )
         if row["speedup"] and row["variant"] != "baseline":

@@ -8,7 +8,7 @@ from onnxd.messages.bundle import MAIN, Bundle, Runnable, Session, ShapeRange
 from onnxd.messages.job import CodePolicy, Drop
 
 Outcome = TypeVar("Outcome")
-Split = Literal["tune", "judge", "wide"]
+Split = Literal["tune", "judge", "wide", "tune-wide"]
 
 
 @dataclass(frozen=True)
@@ -113,6 +113,8 @@ class Build(Request[outcomes.Built]):
     folder: str
     recipe: str
     settings: dict[str, Any]
+    # For a recipe that `needs_float`: the model before any lossy recipe.
+    float_bundle: Bundle | None = None
 
 
 @dataclass(frozen=True)
@@ -141,9 +143,9 @@ class Compile(Request[Session]):
 class Evaluate(Request[outcomes.Evaluation]):
     """Score `candidate` against `reference` on one split of the samples.
 
-    Once it has seen `min_samples`, it stops past `seconds`. Judging samples with labels are all
-    scored, so that a version has one accuracy. It always stops once it could not meet the gate
-    even if the rest of `total` samples were perfect.
+    With `is_gate`, confidence bounds decide, and no clock does: it stops only once the candidate
+    cannot pass. Otherwise it stops past `seconds`, once it has seen `min_samples`. But judging
+    samples with labels are always all scored, so that a version has one accuracy.
     """
 
     on_provider = True
@@ -153,7 +155,9 @@ class Evaluate(Request[outcomes.Evaluation]):
     split: Split = "judge"
     seconds: float | None = None
     min_samples: int = 1
-    total: int | None = None
+    is_gate: bool = False
+    # How many judging samples there are.
+    judging: int = 0
 
 
 @dataclass(frozen=True)
@@ -172,6 +176,8 @@ class Benchmark(Request[outcomes.Benchmarked]):
     min_rounds: int = 5
     # If set, the input's rows are repeated until each core has this many.
     rows_per_core: int = 0
+    # A candidate takes far longer on some samples than on others, so no slow run is an outlier.
+    is_uneven: bool = False
 
 
 @dataclass(frozen=True)
@@ -206,6 +212,8 @@ class Share(Request[outcomes.Converted]):
     graph: Runnable
     winner: Runnable
     folder: str
+    # The graph needs no settings as it is, so it is only copied.
+    unchanged: bool = False
 
 
 @dataclass(frozen=True)

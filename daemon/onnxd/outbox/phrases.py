@@ -29,6 +29,11 @@ def duration(milliseconds: float | None) -> str:
     return f"{ms(milliseconds)} ms"
 
 
+def mean_ms(row: Row) -> str:
+    """Above the median where some rows are run twice."""
+    return ms(1000 * row["batch"] / row["throughput"]) if row["throughput"] else ""
+
+
 def size(count: int | None) -> str:
     if count is None:
         return ""
@@ -70,7 +75,7 @@ def with_certainty(found: Row) -> str:
     word, end = ("least", found["low"]) if metric.higher_is_better else ("most", found["high"])
     if end is None or found["value"] is None:
         return text
-    return f"{text} (at {word} {figure(metric, end)})"
+    return f"{text} (at {word} {figure(metric, end, found['passed'] is not None)})"
 
 
 def quality(row: Row) -> str:
@@ -111,29 +116,33 @@ class _Miss(NamedTuple):
         return f"{metric.key} = {bound:g}"
 
 
-def _misses(evaluation: Evaluation) -> list[_Miss]:
+def _misses(evaluation: Evaluation, on_bounds: bool) -> list[_Miss]:
     misses = []
     for found in evaluation.metrics:
         if found.passed is False:
             metric = METRICS[found.metric]
-            better_end = found.high if metric.higher_is_better else found.low
-            judged = better_end if metric.lenient else found.value
+            worse_end = found.low if metric.higher_is_better else found.high
+            judged = worse_end if on_bounds and worse_end is not None else found.value
             misses.append(_Miss(metric, found, found.bound or 0, judged or 0))
     return misses
 
 
-def refusal(evaluation: Evaluation, where: str = "") -> str:
-    """Why it misses the gate; nothing if it does not. A near miss names bounds that it meets."""
+def _limit(metric: Metric, bound: float) -> str:
+    return f"{bound * 100:.4g}%" if metric.format.endswith("%") else f"{bound:.4g}"
+
+
+def refusal(evaluation: Evaluation, where: str = "", on_bounds: bool = False) -> str:
+    """Why it misses the gate; nothing if it does not. A near miss names limits that it meets."""
     if evaluation.fault:
         return evaluation.fault
-    misses = _misses(evaluation)
+    misses = _misses(evaluation, on_bounds)
     if not misses:
         return ""
     metric, found, bound, _ = misses[0]
-    shown = f"{bound * 100:.4g}%" if metric.format.endswith("%") else f"{bound:.4g}"
     word = "needed" if metric.higher_is_better else "allowed"
-    text = f"{measurement(asdict(found))}, {shown} {word}{where}"
-    if not all(miss.is_near for miss in misses):
+    measured = (with_certainty if on_bounds else measurement)(asdict(found))
+    text = f"{measured}, {_limit(metric, bound)} {word}{where}"
+    if not on_bounds or not all(miss.is_near for miss in misses):
         return text
     options = " and ".join(miss.passing_option for miss in misses)
     return f"{text}; {options} would pass those {evaluation.samples} samples"
@@ -220,7 +229,23 @@ def verdict(winner: Row) -> str:
         inputs = "real samples" if winner["evidence"] == "real" else "made-up inputs only"
         proof = f"and matches the source on {inputs}"
     took = f"takes {duration(winner['p50_ms'])}, {gain(winner)}"
-    return f"On {winner['provider']}, {winner['variant']} {took}, {proof}."
+    return f"On {winner['provider']}, {winner['variant']} {took}, {proof}.{_shortfall(winner)}"
+
+
+def _shortfall(winner: Row) -> str:
+    """If a lossy winner has passed only by changing no answer: what its samples do prove."""
+    found = leading(winner["metrics"])
+    if not found or not winner["recipe"].get("is_lossy") or found["bound"] is None:
+        return ""
+    metric = METRICS[found["metric"]]
+    word, end = ("least", found["low"]) if metric.higher_is_better else ("most", found["high"])
+    if not metric.counts_decisions or metric.loss(end) <= metric.loss(found["bound"]):
+        return ""
+    needed = metric.samples_to_prove(found["bound"])
+    return (
+        f" So few prove at {word} {figure(metric, end, missed=True)}; it takes {needed:,} judging "
+        f"samples to prove {_limit(metric, found['bound'])}."
+    )
 
 
 def another_try(job_id: int, stage: str) -> list[str]:

@@ -58,6 +58,9 @@ def _artifact(manifest: Manifest, wanted: str | None, runtime: str) -> str:
         # Only run.py brings a compiled cache, or looks at the mask that a graph needs.
         if provider_of(session).compiles or "right_padded" in session.requires:
             return False
+        # Triton does not check its processor, so such an artifact must be asked for by name.
+        if "vnni" in session.requires.get("cpu_features", {}) and name != wanted:
+            return False
         built_with = manifest.provider_versions.get(name, manifest.versions)["onnxruntime"]
         is_old = name == "portable" and export.opset <= _OLD_OPSET and export.ir_version <= _OLD_IR
         return is_old or release(built_with) <= release(runtime)

@@ -24,7 +24,10 @@ def cpu_name() -> str:
 
 
 def cpu_features() -> set[str]:
-    return set(_cpu_info("flags", "Features").split())
+    features = set(_cpu_info("flags", "Features").split())
+    if features & {"avx512_vnni", "avx_vnni"}:
+        features.add("vnni")  # With either, sums of int8 products cannot saturate.
+    return features
 
 
 def unmet_cpu_requirement(requires: Mapping[str, Any]) -> str | None:

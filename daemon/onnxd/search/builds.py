@@ -7,6 +7,7 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from onnxd import messages as m
+from onnxd.catalog.recipes import RECIPES
 from onnxd.files import digest
 from onnxd.messages import WORK, StageError
 from onnxd.search import timing_cache
@@ -45,10 +46,13 @@ class Builds:
         steps = (*lowering, *plan.steps)
         bundle, session = self._target.exported.bundle, self._target.session
         facts: dict[str, Any] = {}
+        float_bundle, is_exact = bundle, True
         for count, step in enumerate(steps, 1):
             key = digest([asdict(earlier) for earlier in steps[:count]])[:16]
             if key not in self._outcomes:
-                self._outcomes[key] = self._apply(plan, step, bundle, f"{WORK}/graphs/{key}")
+                exact = float_bundle if RECIPES[step.recipe].needs_float else None
+                request = m.Build(bundle, f"{WORK}/graphs/{key}", step.recipe, step.settings, exact)
+                self._outcomes[key] = self._apply(plan, request)
             built = self._outcomes[key]
             if not built.bundle:
                 if step in lowering:
@@ -56,6 +60,9 @@ class Builds:
                 raise UnchangedError(built.skipped)
             bundle, session = built.bundle, built.session.applied_to(session)
             facts |= built.facts
+            is_exact = is_exact and RECIPES[step.recipe].loss == "exact"
+            if is_exact:
+                float_bundle = bundle
         return BuiltPlan(m.Runnable(bundle, plan.session.applied_to(session)), facts)
 
     def _lowering_steps(self) -> tuple[m.Step, ...]:
@@ -65,8 +72,8 @@ class Builds:
             return ()
         return (m.Step("lowered", {"opset": newest.opset, "ir_version": newest.ir_version}),)
 
-    def _apply(self, plan: Plan, step: m.Step, bundle: m.Bundle, folder: str) -> m.Built:
-        request = m.Build(bundle, folder, step.recipe, step.settings)
+    def _apply(self, plan: Plan, request: m.Build) -> m.Built:
+        bundle, folder = request.bundle, request.folder
         files = [*bundle.paths, *bundle.at(folder).paths]
         built = self._target.run("optimize", plan, request, files)
         if built.bundle and not _only_adds_companions(bundle.at(folder), built.bundle):

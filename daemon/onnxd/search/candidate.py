@@ -30,13 +30,18 @@ class Candidate:
     evaluation: m.Evaluation | None = None
     converted: m.Converted = field(default_factory=m.Converted)
     proof: m.Proof | None = None
-    # It meets the gate in small batches, and not in large ones.
-    fails_wide: bool = False
+    # A later finalist has passed, which does less work on the same graph.
+    is_outdone: bool = False
 
     @property
     def runnable(self) -> m.Runnable:
         assert self.model
         return self.model
+
+    @property
+    def recheck_share(self) -> float:
+        """The share of rows that it runs again in float32."""
+        return float(self.facts.get("recheck_share", 0))
 
     @property
     def passed(self) -> bool:
@@ -103,7 +108,9 @@ class Candidates:
         """Whether its timing leaves room for it to be the fastest."""
         if candidate.timing is None:
             return True
-        rivals = [rival for rival in self.passed() if rival is not candidate]
+        rivals = [
+            rival for rival in self.passed() if rival is not candidate and not rival.is_outdone
+        ]
         if candidate.timing.metrics:
             return all(candidate.merit * ROUGH_TIMING_NOISE > rival.merit for rival in rivals)
         lower_bounds = [rival.timing.speedup_low or 0 for rival in rivals if rival.timing]

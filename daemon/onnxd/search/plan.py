@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import asdict, dataclass, field, replace
+from itertools import takewhile
 from typing import Any
 
 from onnxd import messages as m
@@ -42,6 +43,7 @@ class Plan:
         changes = asdict(self.session)
         return {
             "name": self.name,
+            "is_lossy": bool(self.lossy_recipes),
             "steps": [asdict(step) for step in self.steps],
             "session": {key: value for key, value in changes.items() if value not in (None, {})},
             "choices": [asdict(choice) for choice in self.choices],
@@ -109,3 +111,13 @@ class Plan:
     @property
     def is_quantized(self) -> bool:
         return any(recipe.loss == "quantized" for recipe in self.lossy_recipes)
+
+    @property
+    def is_final(self) -> bool:
+        """Whether its graph is published as the recipes wrote it."""
+        return any(RECIPES[step.recipe].is_final for step in self.steps)
+
+    def before_loss(self) -> Plan:
+        """The choices before the first lossy one."""
+        lossy = [recipe.name for recipe in self.lossy_recipes]
+        return Plan(tuple(takewhile(lambda choice: choice.recipe not in lossy, self.choices)))

@@ -2,7 +2,7 @@
 
 from onnxd.catalog.recipes import LEVELS
 from onnxd.messages import StageError
-from onnxd.search import mixed_precision
+from onnxd.search import quantized
 from onnxd.search.candidate import Candidate
 from onnxd.search.plan import Plan
 from onnxd.search.search import Search
@@ -37,13 +37,14 @@ def _still_wins(search: Search, plan: Plan) -> bool:
     """New weights in a known architecture start from its last winner, verified in full."""
     if plan.is_baseline:
         return False
-    for recipe in plan.lossy_recipes:
-        if recipe.loss == "quantized" and not search.allows(recipe, plan):
-            return False
-    candidate = search.attempt(plan)
-    if plan.is_quantized:
-        candidate = mixed_precision.add_float_if_rejected(search, candidate)
-    return candidate.passed and candidate.gains
+    if plan.is_quantized:  # Which finalist is safe depends on the weights.
+        recipes = [
+            recipe for recipe in search.target.provider.recipes if recipe.loss == "quantized"
+        ]
+        quantized.explore(search, plan.before_loss(), recipes)
+    else:
+        search.attempt(plan)
+    return any(candidate.gains for candidate in search.candidates.passed())
 
 
 def _try_levels(search: Search, compares_levels: bool) -> None:

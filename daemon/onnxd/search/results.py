@@ -58,6 +58,10 @@ def _columns(candidate: Candidate, exported: m.Exported) -> dict[str, Any]:
     if evaluation:
         error = evaluation.error or columns.get("error", 0)
         columns |= evaluation.columns() | {"error": error, "metrics": evaluation.metrics}
+        if samples := candidate.facts.get("recheck_samples"):
+            columns["metrics"] += (
+                m.Measurement("recheck_share", samples, candidate.recheck_share),
+            )
     return columns
 
 

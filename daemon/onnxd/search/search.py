@@ -75,8 +75,11 @@ class Search:
     def _build_and_try(self, candidate: Candidate) -> None:
         exported, built = self.target.exported, self.builds.build(candidate.plan)
         candidate.facts = built.facts
-        self.trials.verify(candidate, built.model)
         is_lossy = self.trials.is_lossy(candidate.plan, built.model.session)
+        if is_lossy and (failed := self.trials.failed_gate):
+            candidate.end("skipped", after_failure(failed))
+            return
+        self.trials.verify(candidate, built.model)
         needs_gate = is_lossy or exported.precision == "quantized"
         if not (candidate.passed and needs_gate and exported.judge_samples):
             return
@@ -134,6 +137,10 @@ class Search:
         if self.allows(recipe, plan) and self.build_only(plan.then(recipe)) is not None:
             return plan.then(recipe)
         return plan
+
+
+def after_failure(failed: Plan) -> str:
+    return f"{failed.name} has failed the gate, and another try could pass by luck"
 
 
 def _log(candidate: Candidate) -> None:

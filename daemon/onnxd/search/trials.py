@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 from onnxd import messages as m
 from onnxd.catalog.metrics import METRICS
@@ -24,11 +25,17 @@ def _with_label_metrics(wide: m.Evaluation, usual: m.Evaluation) -> m.Evaluation
     return replace(wide, metrics=tuple(metrics), label_scores=usual.label_scores)
 
 
+def _whole(model: m.Runnable) -> m.Runnable:
+    """Without streams, as on one thread or in another tool. Its rows then share the most."""
+    return replace(model, session=replace(model.session, piece=0))
+
+
 class Trials:
     def __init__(self, target: Target, builds: Builds) -> None:
         self._target, self._builds = target, builds
-        # The most judging samples that it has taken to reject a candidate.
-        self._samples_to_reject = 0
+        # The lossy candidate that has failed the gate. No other is judged after it, since each
+        # further try would be another chance to pass by luck.
+        self.failed_gate: Plan | None = None
 
     @functools.cached_property
     def baseline(self) -> m.Runnable | None:
@@ -66,8 +73,14 @@ class Trials:
         plan, folder = candidate.plan, candidate.folder
         candidate.tolerance = self.tolerance(plan, built.session)
         model = self._builds.compile(plan, built, folder)
-        first_look = m.Benchmark((), self.baseline, self._target.effort.screen, "rough")
-        unchanged = self.keeps_portable_files(plan)
+        first_look = m.Benchmark(
+            (),
+            self.baseline,
+            self._target.effort.screen,
+            "rough",
+            is_uneven=candidate.recheck_share > 0,
+        )
+        unchanged = self.keeps_portable_files(plan) or plan.is_final
         request = m.Trial(model, folder, candidate.tolerance, first_look, unchanged)
         saved = built.bundle.at(folder)
         tried = self._target.run("verify", plan, request, [*built.bundle.paths, *saved.paths])
@@ -75,37 +88,39 @@ class Trials:
         candidate.timing = next(iter(tried.benchmarked.timings), None)
         candidate.end("rejected" if tried.refusal else "passed", tried.refusal or "")
 
-    def evaluate(
-        self, plan: Plan, model: m.Runnable, split: m.Split, seconds: float, min_samples: int
-    ) -> m.Evaluation:
+    def _evaluate(self, plan: Plan, model: m.Runnable, split: m.Split, **how: Any) -> m.Evaluation:
         target = self._target
         reference = m.Runnable(self._builds.plain, target.reference_session)
-        total = None if split == "tune" else target.exported.judge_samples
-        gate = target.options.accuracy.gate()
-        request = m.Evaluate(model, reference, gate, split, seconds, min_samples, total=total)
-        return target.run(split, plan, request, model.bundle.paths)
+        gate, judging = target.options.accuracy.gate(), target.exported.judge_samples
+        request = m.Evaluate(model, reference, gate, split, judging=judging, **how)
+        stage = "wide" if split == "wide" else split.removesuffix("-wide")
+        return target.run(stage, plan, request, model.bundle.paths)
+
+    def _depends_on_batch(self, candidate: Candidate) -> bool:
+        return bool(self._target.exported.wide_batch and candidate.facts.get("shared_scales"))
+
+    def tune(self, candidate: Candidate, built: m.Runnable) -> m.Evaluation:
+        """Score it on the tuning samples, in the batches on which it does worst."""
+        model = replace(built, session=replace(built.session, cache_option=""))
+        if self._depends_on_batch(candidate):
+            return self._evaluate(candidate.plan, _whole(model), "tune-wide")
+        return self._evaluate(candidate.plan, model, "tune")
 
     def judge(self, candidate: Candidate, lossy: bool) -> None:
-        """Apply the gate: on many judging samples for a lossy candidate, and else on a few."""
-        target, plan, model = self._target, candidate.plan, candidate.runnable
-        if lossy:
-            seconds = min(target.effort.judge, target.budget.seconds_left)
-            # Even with no time left, a finalist meets the samples that rejected an earlier one.
-            min_samples = max(target.min_samples, self._samples_to_reject)
-        else:
-            seconds, min_samples = target.effort.samples, 1
-        evaluation, where = self.evaluate(plan, model, "judge", seconds, min_samples), ""
-        wide_batch = target.exported.wide_batch
-        if evaluation.passed and wide_batch and candidate.facts.get("shared_scales"):
-            wide = self.evaluate(plan, model, "wide", seconds, max(min_samples, evaluation.samples))
+        """A lossy candidate meets the gate on all judging samples. An exact one meets a few."""
+        target, plan, model, where = self._target, candidate.plan, candidate.runnable, ""
+        seconds = None if lossy else target.effort.samples
+        evaluation = self._evaluate(plan, model, "judge", seconds=seconds, is_gate=lossy)
+        if evaluation.passed and self._depends_on_batch(candidate):
+            wide = self._evaluate(plan, _whole(model), "wide", is_gate=True)
             if not wide.passed or wide.is_worse_than(evaluation):
                 evaluation = _with_label_metrics(wide, evaluation)
-                where = f" in batches of {wide_batch}"
-            candidate.fails_wide = not wide.passed
+                where = f" in batches of {target.exported.wide_batch}"
         candidate.evaluation = evaluation
         if not evaluation.passed:
-            self._samples_to_reject = max(self._samples_to_reject, evaluation.samples)
-            candidate.end("rejected", phrases.refusal(evaluation, where))
+            candidate.end("rejected", phrases.refusal(evaluation, where, on_bounds=lossy))
+            if self.is_lossy(plan, model.session):
+                self.failed_gate = plan
         elif evaluation.unproven and plan.is_quantized:
             candidate.end("rejected", evaluation.unproven)
 
@@ -122,7 +137,10 @@ class Trials:
     def time_together(self, candidates: Sequence[Candidate]) -> None:
         """Replace their timings with a precise one, in which they alternate."""
         models = tuple(candidate.runnable for candidate in candidates)
-        request = m.Benchmark(models, self.baseline, self._target.effort.retime)
+        is_uneven = any(candidate.recheck_share for candidate in candidates)
+        request = m.Benchmark(
+            models, self.baseline, self._target.effort.retime, is_uneven=is_uneven
+        )
         timings = self._target.run("benchmark", None, request).timings
         for candidate, timing in zip(candidates, timings, strict=True):
             candidate.timing = timing

@@ -93,7 +93,14 @@ class Finals:
         assert candidate.tolerance
         plan, model, benchmark = candidate.plan, candidate.runnable, None
         if seconds:
-            benchmark = m.Benchmark((), self._trials.baseline, seconds, "final", min_runs=2)
+            benchmark = m.Benchmark(
+                (),
+                self._trials.baseline,
+                seconds,
+                "final",
+                min_runs=2,
+                is_uneven=candidate.recheck_share > 0,
+            )
         exact = self._trials.tolerance(Plan(), self._target.session)
         request = m.Prove(
             name, model.session, candidate.tolerance, exact, benchmark, model.bundle.entry
@@ -132,7 +139,12 @@ class Finals:
         return is_one_graph and not self._trials.keeps_portable_files(candidate.plan)
 
     def _add_shared_form(self, winner: Candidate) -> None:
-        obstacle = _NO_ROOM if self._copies_that_fit(winner) < 1 else self._share(winner)
+        if "vnni" in winner.runnable.session.requires.get("cpu_features", {}):
+            obstacle: str | None = "the winner needs a processor with VNNI"
+        elif not winner.plan.is_final and self._copies_that_fit(winner) < 1:
+            obstacle = _NO_ROOM
+        else:
+            obstacle = self._share(winner)
         if obstacle:
             winner.reason += f"; {m.SHARED}/ holds the portable model in its place: {obstacle}"
 
@@ -140,7 +152,7 @@ class Finals:
         """Return the obstacle, if there is one."""
         published = replace(winner.runnable, bundle=winner.runnable.bundle.at(f"{VERSION}/cpu"))
         graph = self._search.builds.build(winner.plan).model
-        request = m.Share(graph, published, f"{VERSION}/cpu/{m.SHARED}")
+        request = m.Share(graph, published, f"{VERSION}/cpu/{m.SHARED}", winner.plan.is_final)
         try:
             return self._target.run("convert", winner.plan, request).obstacle
         except StageError as error:

@@ -1,7 +1,7 @@
 """Stack each exact recipe that passes, and try each lossy recipe on top of that stack."""
 
 from onnxd.catalog.recipes import Recipe
-from onnxd.search import mixed_precision
+from onnxd.search import quantized
 from onnxd.search.plan import Plan
 from onnxd.search.search import Search
 from onnxd.search.strategies.fusion import with_best_fusion
@@ -17,12 +17,9 @@ def explore(search: Search) -> None:
     else:
         stack = _stack_one_by_one(search, exact)
     for recipe in recipes:
-        if recipe.loss == "exact" or not search.allows(recipe, stack):
-            continue
-        if recipe.loss == "quantized":
-            mixed_precision.explore(search, stack, recipe)
-        else:
+        if recipe.loss == "half" and search.allows(recipe, stack):
             search.attempt(stack.then(recipe))
+    quantized.explore(search, stack, [recipe for recipe in recipes if recipe.loss == "quantized"])
     for plan in chain:
         search.attempt_unless_far_behind(plan)
 

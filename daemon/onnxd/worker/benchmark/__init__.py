@@ -1,4 +1,4 @@
-"""The benchmark request: models against a baseline, on the probes' inputs."""
+"""The benchmark request: models against a baseline, on the user's samples or on the probes."""
 
 import functools
 from collections.abc import Sequence
@@ -13,6 +13,7 @@ from onnxd.worker.benchmark import timing
 from onnxd.worker.errors import brief
 from onnxd.worker.evaluate.loading import Loaded
 from onnxd.worker.reference.probes import Reference, Run
+from onnxd.worker.samples.batches import read_batches
 
 
 def benchmark(
@@ -20,11 +21,12 @@ def benchmark(
 ) -> Benchmarked:
     """`loaded` are more candidates, which this process has open."""
     reference, final = reference or Reference.load(), request.goal == "final"
-    main_probe, *other_probes = reference.timed()
-    feeds, task = main_probe.feeds, reference.rules.task
+    probes, task = reference.timed(), reference.rules.task
+    feeds = probes[0].feeds
     if request.rows_per_core:
         rows = request.rows_per_core * stream_count(asdict(request.candidates[0].session))
         feeds = {name: np.resize(array, (rows, *array.shape[1:])) for name, array in feeds.items()}
+    samples = [] if request.rows_per_core else [batch.feeds for batch in read_batches("timed")]
     calls = list(loaded)
     calls += [Loaded(candidate, task, spinning=final).run for candidate in request.candidates]
     baseline = startup = problem = None
@@ -40,7 +42,14 @@ def benchmark(
     enough = timing.is_decided if request.goal == "rough" else timing.is_precise
     axes = reference.rules.batch_axes
     measure = functools.partial(timing.measure, baseline, calls, batch_axes=axes)
-    timings = measure(feeds, request.seconds, enough, request.min_runs, request.min_rounds)
+    timings = measure(
+        samples or feeds,
+        request.seconds,
+        enough,
+        request.min_runs,
+        request.min_rounds,
+        is_uneven=request.is_uneven,
+    )
     task_metrics = tasks.load(task).timings
     timings = [
         replace(measured, metrics=task_metrics(call, baseline, feeds))
@@ -48,6 +57,7 @@ def benchmark(
     ]
     if final:
         # The other shapes are only reported, so a slow model gets a wide interval, not a long wait.
-        for probe in other_probes:
-            timings += measure(probe.feeds, request.seconds / 20, min_rounds=2)
+        for probe in probes:
+            if probe.shape != timings[0].shape:
+                timings += measure(probe.feeds, request.seconds / 20, min_rounds=2)
     return Benchmarked(tuple(timings), startup, problem)

@@ -4,15 +4,16 @@ import contextlib
 import gc
 import itertools
 import math
-import statistics
+import re
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
+from statistics import median_low
 
 import numpy as np
 
 from onnxd.messages import Timing
-from onnxd.worker.values import Values, shape_label
+from onnxd.worker.values import Array, Values, shape_label
 
 Call = Callable[[Values], object]
 # A speedup, and the low and high ends of its 95% interval.
@@ -22,19 +23,22 @@ _ROUNDS_PER_CHECK = 10
 _MAX_ROUNDS = 120
 # Short, because a shared machine changes its pace several times a second.
 _BLOCK_SECONDS = 0.008
+# A block's first run is not counted, so with fewer, half of the time would be spent on it.
+_MIN_VARIED_RUNS = 3
 # Student's t at 97.5%, by degrees of freedom.
 _STUDENT_T = {1: 12.71, 2: 4.30, 3: 3.18, 4: 2.78, 5: 2.57, 7: 2.36, 10: 2.23, 15: 2.13, 30: 2.04}
 
 
-def _time_block(call: Call, feeds: Values, seconds: float, min_runs: int) -> list[float]:
+def _time_block(call: Call, inputs: Iterator[Values], seconds: float, min_runs: int) -> list[float]:
     times: list[float] = []
-    start = time.perf_counter()
-    end = start + seconds
-    while len(times) < min_runs or start < end:
+    end = time.perf_counter() + seconds
+    for feeds in inputs:
+        start = time.perf_counter()
         call(feeds)
         stop = time.perf_counter()
         times.append(stop - start)
-        start = stop
+        if len(times) >= min_runs and stop >= end:
+            break
     return times
 
 
@@ -53,7 +57,19 @@ def _let_threads_rest() -> None:
         time.sleep(0.002)
 
 
-def _interval(ratios: Sequence[float]) -> Interval:
+def _student_t(count: int) -> float:
+    return _STUDENT_T[max(freedom for freedom in _STUDENT_T if freedom < count)]
+
+
+def _interval_of_totals(baseline: Array, candidate: Array) -> Interval:
+    """The ratio of the total times, and its 95% interval. No slow round is left out."""
+    residuals = baseline / baseline.mean() - candidate / candidate.mean()
+    margin = _student_t(len(residuals)) * residuals.std(ddof=1) / math.sqrt(len(residuals))
+    speedup = float(baseline.sum() / candidate.sum())
+    return speedup, speedup * math.exp(-margin), speedup * math.exp(margin)
+
+
+def _interval(ratios: Array) -> Interval:
     """The trimmed geometric mean of paired ratios, and its 95% interval (Yuen's).
 
     Trimming drops the pairs in which something else took the machine for a moment.
@@ -61,8 +77,7 @@ def _interval(ratios: Sequence[float]) -> Interval:
     logs, cut = np.sort(np.log(ratios)), len(ratios) // 5
     kept = logs[cut : len(logs) - cut]
     spread = logs.clip(kept[0], kept[-1]).var() * len(logs) / (len(kept) * (len(kept) - 1))
-    t = _STUDENT_T[max(freedom for freedom in _STUDENT_T if freedom < len(kept))]
-    mean, margin = kept.mean(), t * math.sqrt(spread)
+    mean, margin = kept.mean(), _student_t(len(kept)) * math.sqrt(spread)
     return math.exp(mean), math.exp(mean - margin), math.exp(mean + margin)
 
 
@@ -88,56 +103,87 @@ def _batch_size(feeds: Values, batch_axes: Mapping[str, int] | None) -> int:
     return 1
 
 
+def _label(samples: Sequence[Values]) -> str:
+    """As `shape_label`, with a range for each size that varies: "1x4–52"."""
+    pieces = (re.split(r"(\d+)", shape_label(feeds)) for feeds in samples)
+    label = ""
+    for variants in zip(*pieces, strict=False):
+        if len(set(variants)) > 1 and all(map(str.isdecimal, variants)):
+            label += f"{min(variants, key=int)}–{max(variants, key=int)}"
+        else:
+            label += variants[0]
+    return label
+
+
 def measure(
     baseline: Call | None,
     candidates: Sequence[Call],
-    feeds: Values,
+    feeds: Values | Sequence[Values],
     seconds: float,
     enough: Callable[[Interval], bool] = is_precise,
     min_runs: int = 1,
     min_rounds: int = 5,
     batch_axes: Mapping[str, int] | None = None,
+    is_uneven: bool = False,
 ) -> list[Timing]:
-    """Time until every speedup is known well `enough`, or for `seconds`."""
-    calls = list(candidates)
-    if baseline:
-        calls.append(baseline)
-    # By call, then by round: the seconds of each run.
-    blocks: list[list[list[float]]] = [[] for _ in calls]
+    """Time until every speedup is known well `enough`, or for `seconds`.
+
+    Several `feeds` are run in turn, as a server would get them. Each round gives all calls the same
+    ones. With `is_uneven`, a call is slow on some of them by design, and total times are compared.
+    """
+    samples = [feeds] if isinstance(feeds, dict) else list(feeds)
+    varies = len(samples) > 1
+    min_runs = max(min_runs, _MIN_VARIED_RUNS) if varies else min_runs
+    calls = [*candidates, baseline] if baseline else list(candidates)
+    # By call: the seconds of every run, and one figure for each round.
+    runs: list[list[float]] = [[] for _ in calls]
+    rounds: list[list[float]] = [[] for _ in calls]
+    position = 0
+
+    def block(call: Call) -> list[float]:
+        inputs = itertools.islice(itertools.cycle(samples), position % len(samples), None)
+        times = _time_block(call, inputs, _BLOCK_SECONDS, min_runs)
+        return times[1:] or times  # The first run wakes the threads and refills the caches.
 
     def speedups() -> list[Interval]:
         if not baseline:
             return []
-        medians = np.array(
-            [list(map(statistics.median_low, call_blocks)) for call_blocks in blocks]
-        )
-        return [_interval(medians[-1] / candidate) for candidate in medians[:-1]]
+        *others, plain = np.array(rounds)
+        if is_uneven and varies:
+            return [_interval_of_totals(plain, candidate) for candidate in others]
+        return [_interval(plain / candidate) for candidate in others]
 
     for call in calls:
-        _time_block(call, feeds, _BLOCK_SECONDS, min_runs)
+        block(call)
     gc.disable()
     try:
         end, order = time.perf_counter() + seconds, list(range(len(calls)))
-        for rounds in itertools.count(1):
+        for count in itertools.count(1):
+            blocks = {}
             for index in order:
                 _let_threads_rest()
-                times = _time_block(calls[index], feeds, _BLOCK_SECONDS, min_runs)
-                # The first run of a block wakes the threads and refills the caches.
-                blocks[index].append(times[1:] or times)
+                blocks[index] = block(calls[index])
             order.reverse()
-            if rounds == _MAX_ROUNDS or (rounds >= min_rounds and time.perf_counter() > end):
+            shared = min(map(len, blocks.values()))
+            for index, times in blocks.items():
+                runs[index] += times[:shared] if varies else times
+                rounds[index].append(sum(times[:shared]) if varies else median_low(times))
+            position += shared
+            if count == _MAX_ROUNDS or (count >= min_rounds and time.perf_counter() > end):
                 break
-            if rounds % _ROUNDS_PER_CHECK == 0 and all(map(enough, speedups())):
+            may_miss_slow_samples = is_uneven and position < len(samples)
+            is_checked = count % _ROUNDS_PER_CHECK == 0 and not may_miss_slow_samples
+            if is_checked and all(map(enough, speedups())):
                 break
     finally:
         gc.enable()
 
-    rows = _batch_size(feeds, batch_axes)
-    pooled_ms = [np.concatenate(call_blocks) * 1000 for call_blocks in blocks]
+    rows = _batch_size(samples[0], batch_axes)
+    pooled_ms = [np.array(times) * 1000 for times in runs]
     intervals = speedups() or [(None, None, None)] * len(candidates)  # type: ignore[list-item]
     return [
         Timing(
-            shape_label(feeds),
+            _label(samples),
             rows,
             float(np.median(times_ms)),
             float(np.percentile(times_ms, 95)),

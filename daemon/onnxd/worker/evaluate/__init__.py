@@ -1,5 +1,6 @@
 """The evaluate request: a candidate against a reference, sample by sample."""
 
+import itertools
 import math
 import time
 from collections.abc import Iterator
@@ -28,13 +29,14 @@ def evaluate(request: Evaluate) -> Evaluation:
     end = time.monotonic() + (math.inf if request.seconds is None else request.seconds)
 
     def enough(score: Score) -> bool:
-        if request.total and score.is_hopeless(request.total):
-            return True
+        if request.is_gate:
+            return score.is_hopeless()
         if request.split == "judge" and score.has_labels:
             return False
         return time.monotonic() >= end and score.samples >= request.min_samples
 
-    found = Score(rules, request.gate.bounds).over(_outputs(request, candidate, rules.task), enough)
+    score = Score(rules, request.gate.bounds, request.is_gate, request.judging)
+    found = score.over(_outputs(request, candidate, rules.task), enough)
     if adapter := candidate.adapter:
         size = size_with_data(request.candidate.bundle.main)
         return replace(found, size_bytes=size, fixed_batch=adapter.model.size)
@@ -47,7 +49,8 @@ def _outputs(
     """The reference's are cached, since every candidate meets the same ones."""
     reference, written = None, request.reference.bundle.main.stat().st_mtime_ns
     key = digest([request.reference.bundle, written, request.split])[:16]
-    for index, batch in enumerate(read_batches(request.split)):
+    rare = read_batches("rare") if request.is_gate else ()
+    for index, batch in enumerate(itertools.chain(read_batches(request.split), rare)):
         with explained("does-not-run", "It fails on the samples", _HINT, reads_samples=True):
             expected = actual = candidate.run(batch.feeds)
         if (cache := Path(WORK, "answers", f"{key}-{index}.npz")).exists():

@@ -16,9 +16,10 @@ KEPT, LOST, GAINED = range(3)
 _MIN_IOU_TO_MATCH = 0.75
 
 
-def agreement(answer: Answer) -> float:
+def agreement(answer: Answer) -> tuple[int, int]:
+    """How many of the sample's answers are the source's, and how many it has."""
     same = np.asarray(answer.source == answer.candidate)
-    return float(same.mean()) if same.size else 1.0
+    return (int(same.sum()), same.size) if same.size else (1, 1)
 
 
 def cosine(answer: Answer) -> float:
@@ -45,15 +46,25 @@ def class_recall(answer: Answer) -> Tally:
     return tally
 
 
-tag_f1 = mask_iou = class_recall
+mask_iou = class_recall
 
 
-def span_f1(answer: Answer) -> Tally:
+def _f1_terms(kept: int, changed: int) -> tuple[int, float]:
+    """What a sample adds above and below the line of F1. `changed` answers were lost or gained."""
+    return kept, kept + changed / 2
+
+
+def tag_f1(answer: Answer) -> tuple[int, float]:
     a, b = answer.source, answer.candidate
-    return Counter({("", KEPT): len(a & b), ("", LOST): len(a - b), ("", GAINED): len(b - a)})
+    return _f1_terms(np.sum(a & b), np.sum(a ^ b))
 
 
-def detection_f1(answer: Answer) -> Tally:
+def span_f1(answer: Answer) -> tuple[int, float]:
+    a, b = answer.source, answer.candidate
+    return _f1_terms(len(a & b), len(a ^ b))
+
+
+def detection_f1(answer: Answer) -> tuple[int, float]:
     """Match the source's boxes to the candidate's, by class and overlap.
 
     A row holds four coordinates, whether the box counts, and its class. A box whose score is near
@@ -72,7 +83,7 @@ def detection_f1(answer: Answer) -> Tally:
         elif box[4]:
             lost += 1
     gained = int(unmatched[:, 4].sum())
-    return Counter({("", KEPT): kept, ("", LOST): lost, ("", GAINED): gained})
+    return _f1_terms(kept, lost + gained)
 
 
 def spread_error(answer: Answer) -> Array:
@@ -88,8 +99,8 @@ def order_agreement(answer: Answer) -> Array:
 neighbour_recall = order_agreement
 
 
-def top_agreement(answer: Answer) -> float:
-    return float(answer.source[answer.candidate.argmax()] == answer.source.max())
+def top_agreement(answer: Answer) -> tuple[bool, int]:
+    return answer.source[answer.candidate.argmax()] == answer.source.max(), 1
 
 
 def rank_correlation(answer: Answer) -> float:
@@ -100,14 +111,15 @@ def rank_correlation(answer: Answer) -> float:
     return cosine(Answer("", "", a, b))
 
 
-def token_agreement(answer: Answer) -> bool:
-    return bool(answer.source.argmax() == answer.candidate.argmax())
+def token_agreement(answer: Answer) -> tuple[int, int]:
+    same = answer.source.argmax(-1) == answer.candidate.argmax(-1)
+    return same.sum(), len(same)
 
 
-def kl(answer: Answer) -> float:
-    """In nats, from the logarithms of two distributions."""
+def kl(answer: Answer) -> tuple[float, int]:
+    """In nats, from the logarithms of two distributions at each step: its sum, and the steps."""
     gaps = np.exp(answer.source) * (answer.source - answer.candidate)
-    return max(float(gaps.sum(dtype=np.float64)), 0)
+    return max(float(gaps.sum(dtype=np.float64)), 0), len(gaps)
 
 
 def word_error(answer: Answer) -> tuple[int, int]:

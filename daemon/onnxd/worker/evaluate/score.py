@@ -1,7 +1,9 @@
 """Apply a task's metrics to a candidate's answers, and the gate to the metrics."""
 
+import functools
 import hashlib
-from collections import Counter, defaultdict
+import operator
+from collections import defaultdict
 from collections.abc import Callable, Iterable
 from typing import Any, Self
 
@@ -11,7 +13,8 @@ from onnxd.catalog.metrics import METRICS, Metric
 from onnxd.catalog.tasks import TASKS, UNKNOWN
 from onnxd.messages import Evaluation, LabelScores, Measurement
 from onnxd.worker import tasks
-from onnxd.worker.evaluate import metrics, summaries
+from onnxd.worker.evaluate import bounds, metrics, summaries
+from onnxd.worker.evaluate.summaries import Estimate
 from onnxd.worker.reference.tolerance import MismatchError, Rules
 from onnxd.worker.samples.batches import Batch
 from onnxd.worker.tasks.answers import Answer
@@ -20,16 +23,66 @@ from onnxd.worker.values import Array, Values, leaves
 # An output, and the kind of answer that was read from it.
 _Reading = tuple[str, str]
 _MIN_QUERIES, _MIN_TOKENS = 20, 200
+_JACKKNIFE_PARTS = 10
+# The budget that a candidate with a fault is said to use.
+_FAULTY = 1e6
+_ONE_CLASS = "the source gives one class on every sample, so they say nothing of the others"
+
+
+class _Series:
+    """One metric's values for one reading, sample by sample."""
+
+    def __init__(self, metric: Metric) -> None:
+        self.metric, self.count = metric, 0
+        # Of a metric that `adds`, only the total of each part of the samples is kept.
+        self.values: list[Any] = []
+
+    def add(self, value: Any) -> None:
+        if self.metric.adds and self.count >= _JACKKNIFE_PARTS:
+            self.values[self.count % _JACKKNIFE_PARTS] += value
+        else:
+            self.values.append(value)
+        self.count += 1
+
+    def total(self) -> Any:
+        return functools.reduce(operator.add, self.values)
+
+    def estimate(self, with_bounds: bool) -> Estimate:
+        summary = getattr(summaries, self.metric.summary)
+
+        def of(parts: list[Any]) -> Estimate:
+            whole = (
+                functools.reduce(operator.add, parts) if self.metric.adds else np.concatenate(parts)
+            )
+            return summary(whole)  # type: ignore[no-any-return]
+
+        if self.metric.adds:
+            parts, found = self.values, of(self.values)
+        else:
+            values = np.array(self.values, float)
+            parts = np.array_split(values, min(_JACKKNIFE_PARTS, len(values)))
+            found = summary(values)
+        if not with_bounds or found.value is None or found.low is not None or len(parts) < 2:
+            return found
+        low, high = (
+            bounds.by_jackknife(found.value, parts, lambda rest: of(rest).value) or (None,) * 2
+        )
+        return found._replace(low=low, high=high)
 
 
 class Score:
-    def __init__(self, rules: Rules, bounds: dict[str, float]) -> None:
-        self._rules, self._bounds, self._task = rules, bounds, tasks.load(rules.task)
+    def __init__(
+        self, rules: Rules, limits: dict[str, float], on_bounds: bool = False, judging: int = 0
+    ) -> None:
+        """With `on_bounds`, a metric meets its limit only if its 95% confidence bound does.
+
+        `judging` is the number of samples that the gate has, or will have.
+        """
+        self._rules, self._limits = rules, limits
+        self._on_bounds, self._judging = on_bounds, judging
+        self._task = tasks.load(rules.task)
         names = dict.fromkeys([*TASKS[rules.task].metrics, *UNKNOWN.metrics])
-        self._metrics = [METRICS[name] for name in names]
-        # A value for each sample, or their total.
-        self._values: dict[Metric, dict[_Reading, Any]] = {own: {} for own in self._metrics}
-        self._counts: Counter[tuple[Metric, _Reading]] = Counter()
+        self._series: dict[Metric, dict[_Reading, _Series]] = {METRICS[name]: {} for name in names}
         self._margins: dict[_Reading, list[Array]] = defaultdict(list)
         self.samples, self._fault = 0, ""
         self._samples_digest = hashlib.sha256()
@@ -41,46 +94,46 @@ class Score:
     ) -> Evaluation:
         """Each batch comes with the source's outputs and the candidate's."""
         for batch, source, candidate in batches:
-            self.samples += batch.rows
-            if batch.labels is not None:
+            if not batch.is_rare:
+                self.samples += batch.rows
                 self._add_to_digest(batch)
             try:
                 for answer in self._task.answers(self._rules, batch, source, candidate):
-                    self._add(answer)
+                    self._add(answer, batch.is_rare)
             except MismatchError as error:
                 self._fault = str(error)
-            if enough(self):
+            if self._fault or enough(self):
                 break
         return self._evaluation()
 
-    def _add(self, answer: Answer) -> None:
+    def _add(self, answer: Answer, is_rare: bool) -> None:
         reading = answer.output, answer.kind
-        if not (readers := [own for own in self._metrics if answer.kind in own.reads.split()]):
+        readers = [metric for metric in self._series if answer.kind in metric.reads.split()]
+        if not readers:
             raise MismatchError(f'output "{answer.output}" cannot be judged as {self._rules.task}')
         for metric in readers:
-            if (value := getattr(metrics, metric.name)(answer)) is None:
+            # Samples that were picked for their rare answers would skew any other metric.
+            if is_rare and not metric.is_by_class:
                 continue
-            kept = self._values[metric]
-            self._counts[metric, reading] += 1
-            if metric.adds:
-                kept[reading] = kept[reading] + value if reading in kept else value
-            else:
-                kept.setdefault(reading, []).append(value)
-        if answer.margins is not None:
+            if (value := getattr(metrics, metric.name)(answer)) is not None:
+                self._series[metric].setdefault(reading, _Series(metric)).add(value)
+        if answer.margins is not None and not is_rare:
             self._margins[reading].append(answer.margins)
 
     def _add_to_digest(self, batch: Batch) -> None:
+        if batch.labels is None:
+            return
         for array in leaves([batch.labels, *batch.feeds.values()]):
             is_text = array.dtype.kind in "OU"
             self._samples_digest.update(
                 ascii(array.tolist()).encode() if is_text else array.tobytes()
             )
 
-    def _against_labels(self) -> tuple[Metric, list[Any]] | None:
-        """The first metric that reads labels, with each sample's two values."""
-        for metric, readings in self._values.items():
+    def _against_labels(self) -> _Series | None:
+        """Of the first metric that reads labels. Each sample has two values there."""
+        for metric, readings in self._series.items():
             if metric.uses_labels and readings:
-                return metric, next(iter(readings.values()))
+                return next(iter(readings.values()))
         return None
 
     @property
@@ -89,73 +142,103 @@ class Score:
 
     def _label_scores(self) -> list[LabelScores | None]:
         """The candidate's, then the source's."""
-        if not (found := self._against_labels()):
+        if not (series := self._against_labels()):
             return [None, None]
-        metric, pairs = found
-        digest = self._samples_digest.hexdigest()
-        columns = np.array(pairs, float).T.tolist()
-        return [LabelScores(metric.name, digest, tuple(column)) for column in columns]
+        name, digest = series.metric.name, self._samples_digest.hexdigest()
+        columns = np.array(series.values, float).T.tolist()
+        return [LabelScores(name, digest, tuple(column)) for column in columns]
 
-    def is_hopeless(self, total: int) -> bool:
-        """Whether it would miss a bound even if the rest of `total` samples were perfect."""
-        return any(
-            len(values) - sum(values) > metric.loss(self._bounds[metric.name]) * total + 1e-9
-            for metric, readings in self._values.items()
-            if metric.summary == "proportion" and metric.name in self._bounds
-            for values in readings.values()
-        )
+    def is_hopeless(self) -> bool:
+        """Whether it would miss a limit even if all the other judging samples were perfect."""
+        for metric, readings in self._series.items():
+            if metric.summary != "proportion" or metric.name not in self._limits:
+                continue
+            for series in readings.values():
+                hits, counts = np.array(series.values, float).T
+                changed, total = np.sum(1 - hits / counts), max(self._judging, len(counts))
+                share = changed / total
+                if changed and (counts == 1).all():
+                    share = bounds.of_share(changed, total)[1]
+                if share > metric.loss(self._limits[metric.name]) + 1e-9:
+                    return True
+        return False
+
+    def _allowed_loss(self, series: _Series, limit: float) -> float:
+        """The true loss at which a candidate has an even chance to pass."""
+        metric = series.metric
+        if not metric.counts_decisions or not self._judging:
+            return max(metric.loss(limit), 1e-4**metric.power)
+        answers = sum(count for _, count in series.values) / self.samples * self._judging
+        return bounds.provable_share(metric.loss(limit), max(answers, 1))
+
+    def _tested(self, metric: Metric, estimate: Estimate) -> float | None:
+        """The figure that must meet the limit."""
+        if estimate.tested is not None:
+            return estimate.tested
+        if estimate.value is None or not self._on_bounds:
+            return estimate.value
+        # If no answer has changed, only the number of samples could keep the bound from the limit.
+        if metric.counts_decisions and not metric.loss(estimate.value):
+            return estimate.value
+        worse = estimate.low if metric.higher_is_better else estimate.high
+        return estimate.value if worse is None else worse
 
     def _measure(self, metric: Metric) -> tuple[Measurement, float]:
         """Of the worst output, with how many times the allowed error it has."""
-        summary, bound = getattr(summaries, metric.summary), self._bounds.get(metric.name)
-        estimates = {
-            reading: summary(own if metric.adds else np.array(own, float))
-            for reading, own in self._values[metric].items()
+        readings, limit = self._series[metric], self._limits.get(metric.name)
+        estimates = {key: series.estimate(self._on_bounds) for key, series in readings.items()}
+        losses = {
+            reading: metric.loss(tested)
+            for reading, estimate in estimates.items()
+            if (tested := self._tested(metric, estimate)) is not None
         }
-        end = ("high" if metric.higher_is_better else "low") if metric.lenient else "value"
-        tested = {reading: getattr(own, end) for reading, own in estimates.items()}
-        losses = {own: metric.loss(value) for own, value in tested.items() if value is not None}
         worst = max(
-            estimates, key=lambda own: (losses.get(own, -1), estimates[own].value is not None)
+            estimates, key=lambda key: (losses.get(key, -1), estimates[key].value is not None)
         )
         passed, used = None, 0.0
-        if bound is not None and losses:
-            passed = all(loss <= metric.loss(bound) + 1e-12 for loss in losses.values())
-            for own in losses.keys() & self._margins.keys() if metric.forecast else ():
-                losses[own] = metric.loss(getattr(summaries, metric.forecast)(self._margins[own]))
-            allowed = max(metric.loss(bound), 1e-4**metric.power)
+        if limit is not None and losses:
+            passed = losses[worst] <= metric.loss(limit) + 1e-12
+            if metric.forecast:
+                forecast = getattr(summaries, metric.forecast)
+                for reading in losses.keys() & self._margins.keys():
+                    losses[reading] = metric.loss(forecast(self._margins[reading]))
+            allowed = self._allowed_loss(readings[worst], limit)
             used = (max(losses.values()) / allowed) ** (1 / metric.power)
-        count = self._counts[metric, worst]
-        figures = estimates[worst]._asdict()
-        return Measurement(metric.name, count, **figures, bound=bound, passed=passed), used
+        value, low, high, source_value, _ = estimates[worst]
+        count = readings[worst].count
+        return Measurement(metric.name, count, value, low, high, source_value, limit, passed), used
 
     def _unproven(self, found: dict[Metric, Measurement]) -> str | None:
         if self._rules.task == UNKNOWN.name:
             return None
-        if (lead := self._metrics[0]) not in found or found[lead].value is None:
+        lead = next(iter(self._series))
+        if lead not in found or found[lead].value is None:
             return f"the samples give its {lead.words} nothing to measure"
         if lead.reads == "ranking" and found[lead].samples < _MIN_QUERIES:
             return f"{found[lead].samples} queries are too few; {_MIN_QUERIES} must be ranked"
-        if (steps := found.get(METRICS["kl"])) and steps.samples < _MIN_TOKENS:
-            return f"the source's answers hold {steps.samples} tokens, and {_MIN_TOKENS} are needed"
-        tallies = self._values[METRICS["class_recall"]].values() if lead.reads == "classes" else ()
-        if any(len({name for name, _ in tally}) < 2 for tally in tallies):
-            return "the source gives one class on every sample, so they say nothing of the others"
+        for series in self._series.get(METRICS["kl"], {}).values():
+            if (tokens := sum(steps for _, steps in series.values)) < _MIN_TOKENS:
+                return f"the source's answers hold {tokens} tokens, and {_MIN_TOKENS} are needed"
+        if lead.reads == "classes":
+            for series in self._series[METRICS["class_recall"]].values():
+                if len({name for name, _ in series.total()}) < 2:
+                    return _ONE_CLASS
         return None
 
     def _evaluation(self) -> Evaluation:
         found, used = {}, {}
-        for metric in filter(self._values.get, self._metrics):
+        for metric in filter(self._series.get, self._series):
             found[metric], used[metric] = self._measure(metric)
-        fault = 1e6 if self._fault else 0
+        smooth = [budget for metric, budget in used.items() if metric.steers]
+        harm = sum(budget**2 for budget in smooth)
         label_scores, reference_label_scores = self._label_scores()
         return Evaluation(
             self.samples,
             tuple(found.values()),
             self._fault or None,
-            budget_used=max([fault, *used.values()]),
+            budget_used=_FAULTY if self._fault else max(used.values(), default=0),
             label_scores=label_scores,
             reference_label_scores=reference_label_scores,
-            harm=fault or sum(own**2 for metric, own in used.items() if metric.steers),
+            harm=_FAULTY if self._fault else harm,
             unproven=self._unproven(found),
         )

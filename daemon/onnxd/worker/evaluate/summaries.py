@@ -5,14 +5,16 @@ from typing import NamedTuple
 
 import numpy as np
 
+from onnxd.worker.evaluate import bounds
 from onnxd.worker.evaluate.metrics import GAINED, KEPT, LOST, Tally
 from onnxd.worker.values import Array
 
-_Z_SCORE = 1.645  # One-sided 95%.
 _PRIOR_WEIGHT_IN_ANSWERS = 60
 _NEIGHBOUR_COUNT = 10
 # A class with fewer answers, or pixels, than this is too small to judge.
 _MIN_ANSWERS_PER_CLASS = 20
+# A class is rare if the commonest is this many times as frequent.
+_RARITY, _MIN_ANSWERS_PER_RARE_CLASS = 10, 5
 # Fewer samples than this say little about a spread or an order.
 _MIN_SAMPLES = 5
 
@@ -22,35 +24,37 @@ class Estimate(NamedTuple):
     low: float | None = None
     high: float | None = None
     source_value: float | None = None
+    # The figure that the gate holds against the limit, if that is not the worse bound.
+    tested: float | None = None
 
 
 def mean(values: Array) -> Estimate:
-    middle, margin = float(values.mean()), float(_Z_SCORE * values.std() / math.sqrt(len(values)))
-    return Estimate(middle, middle - margin, middle + margin)
+    return pooled_mean(np.column_stack([values, np.ones(len(values))]))
 
 
-def _wilson(share: float, count: float) -> Estimate:
-    """Wilson's interval keeps a width when every sample agrees."""
-    middle, scale = share + _Z_SCORE**2 / (2 * count), 1 + _Z_SCORE**2 / count
-    margin = _Z_SCORE * math.sqrt(share * (1 - share) / count + _Z_SCORE**2 / (4 * count**2))
-    return Estimate(share, (middle - margin) / scale, min((middle + margin) / scale, 1))
+def pooled_mean(pairs: Array) -> Estimate:
+    """Each sample gives the sum of its values, and their number."""
+    sums, counts = pairs.T
+    return Estimate(float(sums.sum() / counts.sum()), *bounds.of_ratio(sums, counts) or ())
 
 
-def proportion(values: Array) -> Estimate:
-    return _wilson(float(values.mean()), len(values))
+def share(pairs: Array) -> Estimate:
+    """Each sample gives how many of its answers count, and how many it has."""
+    hits, counts = pairs.T
+    if not counts.any():
+        return Estimate(None)
+    return Estimate(min(float(hits.sum() / counts.sum()), 1), *bounds.of_pooled_share(hits, counts))
 
 
-# A separate name, as this counts tokens and not samples, so evaluation must not stop early on it.
-token_share = proportion
-
-
-def error_rate(pairs: Array) -> Estimate:
-    errors, words = pairs.sum(axis=0).tolist()
-    return _wilson(min(errors / words, 1), words) if words else Estimate(None)
+def proportion(pairs: Array) -> Estimate:
+    """As `share`, but a sample weighs the same however many answers it has."""
+    hits, counts = pairs.T
+    return share(np.column_stack([hits / counts, np.ones(len(counts))]) * counts.mean())
 
 
 def with_source(pairs: Array) -> Estimate:
-    return proportion(pairs[:, 0])._replace(source_value=float(pairs[:, 1].mean()))
+    scores = np.column_stack([pairs[:, 0], np.ones(len(pairs))])
+    return share(scores)._replace(source_value=float(pairs[:, 1].mean()))
 
 
 def means(pairs: Array) -> Estimate:
@@ -74,44 +78,34 @@ def _by_class(tally: Tally) -> list[list[int]]:
     return [[tally[name, outcome] for outcome in (KEPT, LOST, GAINED)] for name in names]
 
 
-def f1_score(tally: Tally) -> Estimate:
-    kept, lost, gained = np.reshape(_by_class(tally), (-1, 3)).sum(0).tolist()
-    count = kept + (lost + gained) / 2
-    return _wilson(kept / count, count) if count else Estimate(None)
-
-
-def _upper_bound(kept: int, missed: int, risk: float) -> float:
-    """The exact upper bound on a share (Clopper and Pearson's)."""
-    shares = np.linspace(0, 1, 4001)[1:-1]
-    density = kept * np.log(shares) + (missed - 1) * np.log1p(-shares)
-    below = np.cumsum(np.exp(density - density.max()))
-    return float(shares[np.searchsorted(below, (1 - risk) * below[-1])])
-
-
 def worst_recall(tally: Tally) -> Estimate:
-    """The lowest recall or precision of any class, with the source's answers as the truth."""
+    """The lowest recall or precision of any class, with the source's answers as the truth.
+
+    The other metrics cover the common classes, so one of those fails only by a significant miss.
+    A rare class could vanish without their noticing: it must be unchanged, or meet its own bound.
+    """
     classes = _by_class(tally)
+    commonest = max((kept + lost for kept, lost, _ in classes), default=0)
     # Pairs of hits and misses: one for each class's recall, and one for its precision.
-    pairs = set()
-    for kept, lost, gained in classes:
-        pairs |= {(kept, lost), (kept, gained)}
+    pairs = {(kept, missed) for kept, lost, gained in classes for missed in (lost, gained)}
     pairs.discard((0, 0))
     # Among many classes some look bad by chance, so each is tested more strictly.
     risk = 0.1 / max(len(classes), 2.5)
-    lows, highs, reliable_shares = [], [], []
+    lows, highs, rare_lows, reliable_shares = [], [], [], []
     for kept, missed in pairs:
         count = kept + missed
-        upper = _upper_bound(kept, missed, risk) if missed else 1.0
-        highs.append(upper)
-        lows.append(_wilson(kept / count, count).low or 0)
-        if count >= _MIN_ANSWERS_PER_CLASS or upper < 0.95:
+        lows.append(bounds.of_share(kept, count)[0])
+        highs.append(bounds.of_share(kept, count, risk)[1])
+        if is_rare_miss := missed and _MIN_ANSWERS_PER_RARE_CLASS <= count < commonest / _RARITY:
+            rare_lows.append(lows[-1])
+        if is_rare_miss or count >= _MIN_ANSWERS_PER_CLASS or highs[-1] < 0.95:
             reliable_shares.append(kept / count)
     high = min(highs, default=1)
     if len(classes) < 2 and high == 1:
         return Estimate(None)
     if not reliable_shares:
-        return Estimate(None, None, high)
-    return Estimate(min(reliable_shares), min(lows), high)
+        return Estimate(None, None, high, tested=high)
+    return Estimate(min(reliable_shares), min(lows), high, tested=min([high, *rare_lows]))
 
 
 def worst_overlap(tally: Tally) -> Estimate:

@@ -44,6 +44,7 @@ def learn_rules(task_name: str, clues: Clues, probes: list[Probe], run: Run) -> 
     clues.examples = [probe.expected for probe in probes if probe.real] or [probes[0].expected]
     rules = Rules(task_name, random_outputs(facts, probes, run))
     task = tasks.load(rules.task)
+    rules.decisive = [port.name for port in task.outputs(clues)]
     rules.kinds = {port.name: task.readings(clues, port) for port in facts.outputs}
     rules.settings = task.settings(clues)
     masks = [port for port in facts.inputs if port.name in facts.mask_inputs()]

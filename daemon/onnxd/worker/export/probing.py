@@ -10,7 +10,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from onnxd.messages import Export, SampleHints, StageError, sample_name
+from onnxd.messages import PORTABLE, Bundle, Export, SampleHints, StageError, sample_name
 from onnxd.worker.errors import explained
 from onnxd.worker.export import outputs
 from onnxd.worker.export.source import Source
@@ -29,6 +29,9 @@ from onnxd.worker.values import Values, is_float, leaves, shape_label
 _MAX_BATCH_ROWS, _MAX_BATCH_NUMBERS = 64, 1 << 26
 _ASSUMED_DYNAMIC_SIZE = 256
 _EXAMPLE_ROWS = 3
+_SMALL_MODEL_BYTES = 20 << 20
+# These leave 800 to judge on, which prove 99% with up to three changed answers.
+_MAX_SAMPLES_OF_LARGE_MODEL = 928
 
 
 def _has_nan(outputs: Values) -> bool:
@@ -185,12 +188,18 @@ class Probing:
             self._notes.append(note)
 
     def _split(self, samples: Samples) -> None:
-        self.batching = self._batching(samples)
+        # Whoever gives [shapes] has said which shape to time.
+        self.batching = replace(self._batching(samples), timed=not self.request.shapes)
         left_out, rare = self._unanswered(samples), split.rare_rows(self._answers(samples))
         min_samples = self.request.accuracy.min_samples
         self.splits = split.write_splits(
-            samples, self._context, self.batching, min_samples, rare, left_out
+            samples, self._context, self.batching, min_samples, rare, left_out, self._max_samples()
         )
+
+    def _max_samples(self) -> int:
+        """The gate judges them all, however long that takes."""
+        is_large = Bundle(PORTABLE).size() > _SMALL_MODEL_BYTES
+        return _MAX_SAMPLES_OF_LARGE_MODEL if is_large else split.MAX_SAMPLES
 
     def _batching(self, samples: Samples) -> split.Batching:
         if samples.one_at_a_time:
@@ -229,7 +238,7 @@ class Probing:
             return []
         if labels is None or labels.dtype.kind not in "ib":
             # Only where some samples will be left out is it worth asking the source.
-            is_worthwhile = self._context.classes and count > split.MAX_SAMPLES
+            is_worthwhile = self._context.classes and count > self._max_samples()
             return self._predicted_classes(samples) if is_worthwhile else []
         if labels.ndim > 1:  # Of several tags, the rarest counts.
             labels = np.where(labels, labels.sum(0), count).argmin(1)

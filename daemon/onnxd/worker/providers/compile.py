@@ -26,7 +26,7 @@ def save_optimized(
     _clear(saved)
     session, nodes = model.session, list[onnx.NodeProto]()
     if saved.shares_weights:  # Optimized, each graph would hold a float32 copy of the weights.
-        _copy(model.bundle, saved)
+        copy_bundle(model.bundle, saved)
         for name in saved.rewritable:
             nodes += onnx.load(Path(saved.folder, name), load_external_data=False).graph.node
         return session, Counter(node.op_type for node in nodes)
@@ -48,7 +48,7 @@ def save_optimized(
         nodes += all_nodes(onnx.load(target, load_external_data=False).graph)
     operators = Counter(node.op_type for node in nodes)
     if unchanged:
-        _copy(model.bundle, saved)
+        copy_bundle(model.bundle, saved)
         return session, operators
     requires = session.requires
     if session.provider == runtime.CPU:
@@ -61,7 +61,7 @@ def _clear(bundle: Bundle) -> None:
     Path(bundle.folder).mkdir(parents=True)
 
 
-def _copy(bundle: Bundle, target: Bundle) -> None:
+def copy_bundle(bundle: Bundle, target: Bundle) -> None:
     _clear(target)
     for file in bundle.files():
         shutil.copyfile(file, Path(target.folder, file.name))

@@ -7,10 +7,19 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from onnxd.messages import Build, MeasureSensitivity
+from onnxd.messages import Build, MeasureSensitivity, SessionChanges
 from onnxd.worker.graph.editing import Builder, integers
-from onnxd.worker.recipes import NothingToDoError, Rewritten, int8_conv, int8_matmul, modernize
+from onnxd.worker.recipes import (
+    Additions,
+    NothingToDoError,
+    Rewritten,
+    int8_conv,
+    int8_matmul,
+    int8_static,
+    modernize,
+)
 from onnxd.worker.recipes.calibration import ChannelStats, calibrate
+from onnxd.worker.recipes.clipping import static_activations
 from onnxd.worker.recipes.quantizer import Layer, Quantizer
 from onnxd.worker.reference.probes import load_rules
 from onnxd.worker.samples.batches import Batch, read_batches
@@ -20,6 +29,11 @@ _MIN_WORK_SHARE = 0.002
 # Quantizing an embedding table saves only space. Mixed precision values that saving as this share
 # of the products' multiplications.
 _TABLE_WORK_SHARE = 0.1
+
+
+def _has_full_range(settings: dict[str, Any]) -> bool:
+    """Of the layers with static scales. The others gain too little to be tied to a processor."""
+    return bool(settings.get("has_vnni"))
 
 
 class GraphLayers:
@@ -84,17 +98,19 @@ class GraphLayers:
         numbered = enumerate(self.convolutions, self.first_convolution)
         convolutions = [node for index, node in numbered if index in chosen]
         int8_conv.quantize_convolutions(
-            self.graph, convolutions, self.stats, settings["calibration"]
+            self.graph, convolutions, self.stats, settings["calibration"], _has_full_range(settings)
         )
         normalized = int8_matmul.normalized_values(self.graph)
         # Last to first, since a layer's smoothing may fold into the weights of the layer before.
         for index, layer in reversed(list(enumerate(self.products))):
-            if index in chosen:
-                stats = self.stats[layer.activation]
+            if index not in chosen:
+                continue
+            stats = self.stats[layer.activation]
+            if settings.get("static"):
+                int8_static.quantize_products(layer, stats, _has_full_range(settings))
+            else:
                 sharing = settings.get("sharing", 0) if layer.activation in normalized else 0
-                int8_matmul.quantize_products(
-                    layer, stats, settings["smoothing"], sharing, settings.get("static", False)
-                )
+                int8_matmul.quantize_products(layer, stats, settings["smoothing"], sharing)
         for index, node in enumerate(self.tables, len(self.products)):
             if index in chosen:
                 int8_matmul.quantize_table(node)
@@ -156,12 +172,18 @@ def quantize(model: ir.Model, request: Build) -> Rewritten:
     shared_scales = sum(node.op_type == "DynamicQuantizeLinear" for node in model.graph)
     _propagate_nan(model.graph, load_rules().nan_reaches, shared_scales > 0)
     int8_work = sum(layers[index].work for index in chosen)
-    return model, {
+    static_scales = len(static_activations(model.graph))
+    facts = {
         "layers": len(layers),
         "int8_layers": len(chosen),
         "shared_scales": shared_scales,
+        "static_scales": static_scales,
         "int8_share": round(int8_work / sum(layer.work for layer in layers), 3),
     }
+    requires = (
+        {"cpu_features": {"vnni": True}} if static_scales and _has_full_range(settings) else {}
+    )
+    return model, facts, Additions(session=SessionChanges(requires=requires))
 
 
 class CalibratedQuantizer(Quantizer):

@@ -9,7 +9,7 @@ import onnx_ir as ir
 from onnxd.worker.graph import editing
 from onnxd.worker.graph.editing import Builder
 from onnxd.worker.recipes.calibration import ChannelStats
-from onnxd.worker.recipes.int8_weights import round_gptq, round_weights, smoothing_divisors
+from onnxd.worker.recipes.int8_weights import Pairs, round_gptq, round_weights, smoothing_divisors
 from onnxd.worker.values import Array
 
 Stats = dict[ir.Value, ChannelStats]
@@ -188,7 +188,7 @@ def scale_and_zero_point(stats: ChannelStats, method: str) -> tuple[np.float32, 
 
 
 def quantize_convolutions(
-    graph: ir.Graph, convolutions: Sequence[ir.Node], stats: Stats, method: str
+    graph: ir.Graph, convolutions: Sequence[ir.Node], stats: Stats, method: str, has_vnni: bool
 ) -> None:
     int8_results = {result_of(node) for node in convolutions}
     quantized = int8_results | {input_of(node) for node in convolutions}
@@ -200,7 +200,7 @@ def quantize_convolutions(
             parameters[result_of(node)] = parameters[input_of(node)]
     for node in convolutions:
         input_scale, _ = parameters[input_of(node)]
-        _quantize_weights(node, stats[input_of(node)], input_scale)
+        _quantize_weights(node, stats[input_of(node)], input_scale, has_vnni)
 
     int8_nodes = {*convolutions, *followers}
     positions = {node: index for index, node in enumerate(graph)}
@@ -217,25 +217,31 @@ def quantize_convolutions(
             reader.replace_input_with(index, restored)
 
 
-def _round_filters(weight: Array, covariance: Array | None) -> tuple[Array, Array]:
+def _round_filters(weight: Array, covariance: Array | None, has_vnni: bool) -> tuple[Array, Array]:
     """The weight in int8, and a scale for each filter. With a covariance, rounded by GPTQ."""
     # The kernel sums over input channels first. With an odd number of them, a pair of neighbouring
     # weights can span two positions of the filter.
-    pairs_known = weight.shape[1] % 2 == 0
+    pairs: Pairs = "any" if weight.shape[1] % 2 else "adjacent"
+    if has_vnni:
+        pairs = "none"
     channels_last = np.moveaxis(weight, 1, -1)
-    rounded, scales = round_weights(channels_last.reshape(len(weight), -1).T, pairs_known)
+    rounded, scales = round_weights(channels_last.reshape(len(weight), -1).T, pairs)
     if covariance is None:
         return np.moveaxis(rounded.T.reshape(channels_last.shape), -1, 1), scales
     scaled = weight.swapaxes(0, 1) / _along_first_axis(scales, weight.ndim - 1)
-    rounded = round_gptq(scaled.reshape(len(scaled), -1), covariance, pairs_known)
+    rounded = round_gptq(scaled.reshape(len(scaled), -1), covariance, pairs)
     return rounded.reshape(scaled.shape).swapaxes(0, 1), scales
 
 
-def _quantize_weights(node: ir.Node, input_stats: ChannelStats, input_scale: np.float32) -> None:
+def _quantize_weights(
+    node: ir.Node, input_stats: ChannelStats, input_scale: np.float32, has_vnni: bool
+) -> None:
     weight, bias = _weight_and_bias(node)
     filters, channels = weight.shape[:2]
     groups = node.attributes.get_int("group", 1)
-    int8_weight, scales = _round_filters(weight, input_stats.covariance if groups == 1 else None)
+    int8_weight, scales = _round_filters(
+        weight, input_stats.covariance if groups == 1 else None, has_vnni
+    )
 
     # Bias correction: cancel the mean shift of the output that rounding the weights causes.
     error = (int8_weight.reshape(filters, channels, -1) * scales[:, None, None]).sum(2)

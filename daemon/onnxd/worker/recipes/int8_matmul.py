@@ -14,7 +14,6 @@ import onnx_ir as ir
 from onnxd.worker.graph import editing
 from onnxd.worker.graph.editing import MICROSOFT, Builder, integers
 from onnxd.worker.recipes.calibration import ChannelStats
-from onnxd.worker.recipes.int8_conv import scale_and_zero_point
 from onnxd.worker.recipes.int8_weights import round_gptq, round_weights, smoothing_divisors
 from onnxd.worker.values import Array
 
@@ -207,24 +206,9 @@ def _round_all(weights: list[Array], stats: ChannelStats) -> Iterator[tuple[Arra
     rounded, scales = round_weights(joined)
     if stats.covariance is not None:
         second_moment = stats.covariance + np.outer(stats.mean, stats.mean)
-        rounded = round_gptq(joined / scales, second_moment, pairs_known=True)
+        rounded = round_gptq(joined / scales, second_moment, "adjacent")
     boundaries = np.cumsum([weight.shape[1] for weight in weights])[:-1]
     return zip(np.split(rounded, boundaries, 1), np.split(scales, boundaries), strict=True)
-
-
-def _quantize_static(
-    nodes: list[ir.Node], activation: ir.Value, weights: list[Array], stats: ChannelStats
-) -> None:
-    add = Builder(nodes[0])
-    parameters = scale_and_zero_point(stats, "minmax")
-    restored = add("DequantizeLinear", add("QuantizeLinear", activation, *parameters), *parameters)
-    for node, (int8_weight, scales) in zip(nodes, _round_all(weights, stats), strict=True):
-        zero_points = np.zeros(len(scales), np.int8)
-        node.replace_input_with(0, restored)
-        node.replace_input_with(
-            1, add("DequantizeLinear", int8_weight, scales, zero_points, axis=1)
-        )
-        node.attributes.pop("transB", None)
 
 
 def _quantize_dynamic(
@@ -259,12 +243,9 @@ def _quantize_dynamic(
 
 
 def quantize_products(
-    layer: Products, stats: ChannelStats, smoothing: float, sharing: float, static: bool = False
+    layer: Products, stats: ChannelStats, smoothing: float, sharing: float
 ) -> None:
-    """Rows share a scale if that scale is less than `sharing` times a typical row's.
-
-    With `static`, the activation's scale is calibrated, for providers that accept no other kind.
-    """
+    """Rows share a scale if that scale is less than `sharing` times a typical row's."""
     activation, weights = layer.activation, layer.weights()
     if smoothing:
         weight_peak = np.max([np.abs(weight).max(axis=1) for weight in weights], axis=0)
@@ -273,8 +254,5 @@ def quantize_products(
         stats = stats.divided(divisors)
         if not _fold_into_producer(layer, 1 / divisors):
             activation = Builder(layer.nodes[0])("Mul", activation, 1 / divisors)
-    if static:
-        _quantize_static(layer.nodes, activation, weights, stats)
-    else:
-        per_row = _shared_scale_ratio(stats) >= sharing
-        _quantize_dynamic(layer.nodes, activation, weights, stats, per_row)
+    per_row = _shared_scale_ratio(stats) >= sharing
+    _quantize_dynamic(layer.nodes, activation, weights, stats, per_row)

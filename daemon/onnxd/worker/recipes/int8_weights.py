@@ -1,4 +1,6 @@
-"""Round weights to int8 so that no processor's kernel can saturate on them."""
+"""Round weights to int8 so that the processor's kernels cannot saturate on them."""
+
+from typing import Literal
 
 import numpy as np
 
@@ -12,18 +14,22 @@ _GPTQ_BLOCK_ROWS = 64
 _MIN_RELATIVE_PEAK = 0.2
 
 
-def round_weights(weights: Array, pairs_known: bool = True) -> tuple[Array, Array]:
+# Which two weights a kernel may add in 16 bits: "adjacent" ones along the summed axis, "any" two,
+# or "none", on a processor with VNNI.
+Pairs = Literal["adjacent", "any", "none"]
+
+
+def round_weights(weights: Array, pairs: Pairs = "adjacent") -> tuple[Array, Array]:
     """Return int8 weights and one scale per column. Axis 0 is the axis that the product sums over.
 
     Without VNNI, x86 adds two neighbouring uint8 × int8 products in 16 bits, which overflows if
     the two weights sum past 128. Bounding just those sums keeps most of the eighth bit.
-    `pairs_known` says that the kernel's neighbours are neighbours along axis 0. Otherwise any two
-    weights may be added, which leaves seven bits.
+    If any two weights may be added, seven bits are left.
     """
-    peak = np.abs(weights).max(axis=0)
-    if pairs_known:
+    peak = pair_peak = np.abs(weights).max(axis=0)
+    if pairs == "adjacent":
         pair_peak = np.abs(weights[1:] + weights[:-1]).max(axis=0, initial=0)
-    else:
+    elif pairs == "any":
         pair_peak = 2 * peak
     # 127 rather than 128, since rounding two weights adds up to 1 to their sum.
     scale = (np.maximum(peak, pair_peak) / 127).astype(np.float32)
@@ -31,7 +37,7 @@ def round_weights(weights: Array, pairs_known: bool = True) -> tuple[Array, Arra
     return np.rint(weights / scale).astype(np.int8), scale
 
 
-def round_gptq(scaled: Array, covariance: Array, pairs_known: bool) -> Array:
+def round_gptq(scaled: Array, covariance: Array, pairs: Pairs) -> Array:
     """Round one input channel's weights at a time, and let later channels offset the error.
 
     `scaled` is the weights divided by their scales, as [inputs, outputs]. Sums of neighbouring
@@ -48,11 +54,12 @@ def round_gptq(scaled: Array, covariance: Array, pairs_known: bool) -> Array:
         targets = scaled[block] + feedback[block, :start] @ errors[:start]
         for row, target in enumerate(targets, start):
             nearest = np.rint(target + feedback[row, start:row] @ errors[start:row])
-            if pairs_known:
+            if pairs == "adjacent":
                 previous = rounded[row - 1]
                 rounded[row] = nearest.clip(-128 - previous, 128 - previous).clip(-127, 127)
             else:
-                rounded[row] = nearest.clip(-64, 64)
+                limit = 64 if pairs == "any" else 127
+                rounded[row] = nearest.clip(-limit, limit)
             errors[row] = scaled[row] - rounded[row]
     return rounded.astype(np.int8)
 

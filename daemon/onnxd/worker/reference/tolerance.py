@@ -24,6 +24,8 @@ class Rules:
 
     task: str = "tensors"
     random: list[str] = field(default_factory=list)
+    # The outputs that the task reads.
+    decisive: list[str] = field(default_factory=list)
     # Output to the mask input whose zeros mark positions that mean nothing.
     masks: dict[str, str] = field(default_factory=dict)
     # Output of indices to the axis of the scores that they were picked from.

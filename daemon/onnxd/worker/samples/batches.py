@@ -37,6 +37,8 @@ class Batch:
     labels: Array | None
     rows: int
     groups: Array | None = None
+    # Its samples were picked for their rare answers, and are no part of the random draw.
+    is_rare: bool = False
 
 
 def write_batch(split: str, index: int, batch: Batch) -> None:

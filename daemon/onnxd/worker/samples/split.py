@@ -4,7 +4,7 @@ import itertools
 import shutil
 from collections import Counter
 from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -19,6 +19,7 @@ MAX_SAMPLES = 2000
 REAL_PROBES = 3
 _MAX_ROWS = 5000
 _MAX_TUNING_ROWS = 128
+_MAX_TIMED_ROWS = 128
 _MAX_RARE_ROWS = 500
 _MAX_PASSAGES = 50
 # Rows that stay together: one sample, or the passages of one query.
@@ -32,6 +33,8 @@ class Batching:
     fixed: int | None = None
     largest: int = 4
     wide: bool = False
+    # Whether candidates are timed on the samples, one at a time.
+    timed: bool = False
 
 
 @dataclass(frozen=True)
@@ -70,12 +73,9 @@ def write_splits(
     min_samples: int,
     rare: Collection[int] = (),
     left_out: Collection[int] = (),
+    max_samples: int = MAX_SAMPLES,
 ) -> Splits:
-    """The `rare` samples all go to the front of the judging split."""
-    has_targets = samples.labels is not None and samples.labels.dtype.kind == "f"
-    if has_targets and context.task in ("auto", "regress"):
-        # Rare answers depend on the weights, and a run's checkpoints must meet the same samples.
-        rare = ()
+    """A random draw tunes and judges. The `rare` samples that it misses form another split."""
     # A copy of a sample is no more evidence, and could fall on both sides of the split.
     distinct = list({identity: row for row, identity in enumerate(samples.identities)}.values())
     if repeats := len(samples.identities) - len(distinct):
@@ -87,15 +87,14 @@ def write_splits(
         unit = units.setdefault(samples.groups[row] if samples.groups and not fixed else row, [])
         if len(unit) < _MAX_PASSAGES:
             unit.append(row)
-    first = [unit for unit in units.values() if unit[0] in rare]
-    room = max(MAX_SAMPLES, 2 * min_samples) - _count(first)
-    usual = _up_to(room, (unit for unit in units.values() if unit[0] not in rare))
-    total = _count([*first, *usual])
+    drawn = _up_to(max(max_samples, 2 * min_samples), units.values())
+    undrawn = list(units.values())[len(drawn) :]
+    total = _count(drawn)
     tuning = min(
         total // 5, _MAX_TUNING_ROWS, total - min_samples if total >= min_samples else total
     )
-    tune = _up_to(tuning - tuning % (batching.fixed or 1), usual)
-    judge = usual[len(tune) :]
+    tune = _up_to(tuning - tuning % (batching.fixed or 1), drawn)
+    judge = drawn[len(tune) :]
 
     def grouped(members: list[_Unit], *sizes: int) -> list[_Unit]:
         """Batches in a random order, so that a reader who stops early has seen every length."""
@@ -106,14 +105,17 @@ def write_splits(
 
     # Batches have several sizes, so that a candidate that depends on its batch is found out.
     small = [min(size, batching.largest) for size in (1, 3, 4, 4, 4)]
-    splits = {"tune": grouped(tune, *small), "judge": grouped([*first, *judge], *small)}
-    # One batch of each size leads, since the first few become probes. The rare answers follow.
+    splits = {"tune": grouped(tune, *small), "judge": grouped(judge, *small)}
+    # One batch of each size leads, since the first few become probes.
     leaders = [*{len(rows): rows for rows in splits["judge"]}.values()][:REAL_PROBES]
-    splits["judge"].sort(
-        key=lambda rows: (rows not in leaders, all(row not in rare for row in rows))
-    )
+    splits["judge"].sort(key=lambda rows: rows not in leaders)
+    splits["rare"] = grouped([unit for unit in undrawn if unit[0] in rare], *small)
+    if batching.timed:
+        lone_rows = [[row] for unit in judge for row in unit]
+        splits["timed"] = grouped(lone_rows[:_MAX_TIMED_ROWS], 1)
     if batching.wide and not fixed:
-        splits["wide"] = grouped([*first, *judge], batching.largest)
+        splits["wide"] = grouped(judge, batching.largest)
+        splits["tune-wide"] = grouped(tune, batching.largest)
     elif not fixed:  # One large batch, behind those that every candidate is verified on.
         head, tail = splits["judge"][:REAL_PROBES], splits["judge"][REAL_PROBES:]
         large = _up_to(batching.largest, tail)
@@ -121,7 +123,8 @@ def write_splits(
     shutil.rmtree(batches.FOLDER, ignore_errors=True)
     for split, split_batches in splits.items():
         for index, rows in enumerate(split_batches):
-            batches.write_batch(split, index, batch_of(samples, rows, context))
+            batch = replace(batch_of(samples, rows, context), is_rare=split == "rare")
+            batches.write_batch(split, index, batch)
     if not splits["judge"]:
         message = f"{context.name} holds {total} samples, less than one batch of {fixed or 1}."
         raise StageError("samples", message, "Add samples, or remove the file.")

@@ -17,7 +17,7 @@ from onnxd.runtime.cache import encode_prompt, open_cache
 from onnxd.runtime.session import Model
 from onnxd.worker.reference.tolerance import Rules
 from onnxd.worker.samples.batches import Batch
-from onnxd.worker.tasks.answers import Answer, require_finite
+from onnxd.worker.tasks.answers import Answer, margins, require_finite
 from onnxd.worker.tasks.base import BaseTask, Clues
 from onnxd.worker.values import Array, Values
 
@@ -47,9 +47,10 @@ class Steps:
         return centred(np.concatenate(rows))
 
 
-def _log_softmax(row: Array) -> Array:
-    shifted = row - row.max()
-    return np.asarray(shifted - np.float32(np.log(np.exp(shifted).sum(dtype=np.float64))))
+def _log_softmax(logits: Array) -> Array:
+    shifted = logits - logits.max(-1, keepdims=True)
+    totals = np.exp(shifted).sum(-1, np.float64, keepdims=True)
+    return np.asarray(shifted - np.log(totals).astype(np.float32))
 
 
 class Task(BaseTask):
@@ -128,8 +129,6 @@ class Task(BaseTask):
         self, rules: Rules, batch: Batch, source: Values, candidate: Values
     ) -> Iterator[Answer]:
         require_finite("logits", source["logits"], candidate["logits"])
-        for rows in zip(source["logits"], candidate["logits"], strict=True):
-            second, first = np.argpartition(rows[0], -2)[-2:]
-            margins = np.array([[own[first] - own[second]] for own in rows])
-            a, b = map(_log_softmax, rows)
-            yield Answer("logits", "distributions", a, b, margins=margins)
+        pair = source["logits"], candidate["logits"]
+        expected, actual = map(_log_softmax, pair)
+        yield Answer("logits", "distributions", expected, actual, margins=margins(*pair))

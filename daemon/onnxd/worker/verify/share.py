@@ -9,7 +9,7 @@ import onnx
 from onnxd.messages import Converted, Runnable, Session, Share
 from onnxd.worker.errors import brief
 from onnxd.worker.evaluate.loading import Loaded
-from onnxd.worker.providers.compile import save_optimized
+from onnxd.worker.providers.compile import copy_bundle, save_optimized
 from onnxd.worker.reference.probes import COPY_TOLERANCE, Reference
 
 
@@ -27,10 +27,12 @@ def _prevent_skip_norm_fusion(path: Path) -> None:
 def share(request: Share) -> Converted:
     reference, bundle = Reference.load(), request.graph.bundle.at(request.folder)
     try:
-        # Only the level "all" lays weights out for this processor.
-        session = replace(request.graph.session, optimization="extended")
-        save_optimized(replace(request.graph, session=session), bundle)
-        _prevent_skip_norm_fusion(bundle.main)
+        if request.unchanged:
+            copy_bundle(request.graph.bundle, bundle)
+        else:  # Only the level "all" lays weights out for this processor.
+            session = replace(request.graph.session, optimization="extended")
+            save_optimized(replace(request.graph, session=session), bundle)
+            _prevent_skip_norm_fusion(bundle.main)
         without_streams = replace(request.winner.session, piece=0)
         winner = Loaded(replace(request.winner, session=without_streams), reference.rules.task)
         shared = Loaded(Runnable(bundle, Session()), reference.rules.task)

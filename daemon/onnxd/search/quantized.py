@@ -1,0 +1,206 @@
+"""Find the fastest quantized candidate that the gate lets through.
+
+The tuning samples alone choose the settings, and put a few finalists in order, safest first. The
+finalists are judged in that order, and the first failure ends the judging. So trying several gives
+a bad candidate no better chance than trying one.
+
+An "error" here is a multiple of the error at which a candidate has an even chance to pass.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from onnxd import messages as m
+from onnxd.catalog.recipes import RECIPES, Recipe
+from onnxd.messages import StageError
+from onnxd.outbox import phrases
+from onnxd.search.builds import UnchangedError
+from onnxd.search.candidate import Candidate
+from onnxd.search.layer_choice import float_layers
+from onnxd.search.plan import Plan
+from onnxd.search.search import Search, after_failure
+
+# Up to this error, a candidate is likely to pass, and needs no safer one before it.
+_MAX_SAFE_ERROR = 0.8
+# Rechecking costs little, so it goes first unless a changed answer is this unlikely.
+_MAX_ERROR_WITHOUT_RECHECK = 0.1
+# The error is estimated from a few close calls, so a candidate a little past 1 is still judged.
+_MAX_ERROR_TO_JUDGE = 1.25
+# Other settings must cut the error to this share of the best so far. Less is chance.
+_MAX_SHARE_TO_LEAD = 0.85
+# A mix that is still unsafe is followed by one that keeps at most this share of its error.
+_NEXT_MIX_SHARE = 0.8
+_MAX_MIXES = 3
+# The `room` of the recheck recipe, by label.
+_ROOMS = {"recheck": 1, "recheck-narrow": 0.5}
+# A finalist must spare this share of the rows their second run, to be worth its trial.
+_MIN_RECHECKS_SAVED = 0.015
+_VNNI = {"avx512_vnni", "avx_vnni"}
+_ON_TUNING = ", on the tuning samples"
+
+
+@dataclass(frozen=True)
+class _Finalist:
+    plan: Plan
+    error: float
+
+
+def explore(search: Search, base: Plan, recipes: Sequence[Recipe]) -> None:
+    """`recipes` are the quantized ones, fastest first. A slower one is tuned only if need be."""
+    if any(candidate.plan.is_quantized for candidate in search.candidates):
+        return  # They have had their turn, on the last winner's exact rewrites.
+    finalists: list[_Finalist] = []
+    for recipe in recipes:
+        if any(finalist.error <= _MAX_SAFE_ERROR for finalist in finalists):
+            break
+        if search.allows(recipe, base) and (best := _best_tuning(search, base, recipe)):
+            choose = _rechecked if search.target.task.margin else _mixed
+            finalists += choose(search, best)
+    _judge_in_order(search, sorted(finalists, key=lambda finalist: finalist.error))
+
+
+def _judge_in_order(search: Search, finalists: list[_Finalist]) -> None:
+    last: Candidate | None = None
+    for finalist in finalists:
+        plan = finalist.plan
+        if failed := search.trials.failed_gate:
+            search.skip(plan, after_failure(failed))
+        elif last and not _saves_work(search, plan, last):
+            search.skip(plan, f"it would run hardly fewer rows again than {last.plan.name}")
+        else:
+            if last and last.recheck_share:
+                last.is_outdone = True
+            candidate = search.attempt(plan, even_if_late=last is None)
+            if last and not candidate.passed:
+                last.is_outdone = False
+            last = candidate if candidate.passed else last
+
+
+def _saves_work(search: Search, plan: Plan, last: Candidate) -> bool:
+    """Only a recheck of the very same int8 graph can be known to save none."""
+    if (
+        not (plan.is_final and last.plan.is_final)
+        or plan.without_last() != last.plan.without_last()
+    ):
+        return True
+    facts = search.build_only(plan)
+    return not facts or last.recheck_share - facts["recheck_share"] >= _MIN_RECHECKS_SAVED
+
+
+def _error(candidate: Candidate) -> float:
+    assert candidate.evaluation
+    return candidate.evaluation.budget_used
+
+
+def _with_recheck(search: Search, plan: Plan, label: str, room: float) -> Plan:
+    by_row = bool(search.target.exported.row_size)
+    return plan.then(RECIPES["recheck"], label, room=room, by_row=by_row)
+
+
+def _as_finalist(search: Search, tuned: Candidate) -> list[_Finalist]:
+    """The tuned candidate itself, if it has a chance. A static scale never goes unwatched."""
+    assert tuned.evaluation
+    if (error := _error(tuned)) > _MAX_ERROR_TO_JUDGE:
+        estimate = f"{error:.1f} times the error that the gate can pass{_ON_TUNING}"
+        tuned.end("rejected", phrases.refusal(tuned.evaluation, _ON_TUNING) or estimate)
+        return []
+    if not tuned.facts.get("static_scales"):
+        return [_Finalist(tuned.plan, error)]
+    tuned.end("skipped", "its static scales would clip in silence, so it is tried with a recheck")
+    return [_Finalist(_with_recheck(search, tuned.plan, "recheck-range", room=0), error)]
+
+
+def _rechecked(search: Search, tuned: Candidate) -> list[_Finalist]:
+    """For a task with a margin. The wider the margin that is rechecked, the safer the candidate."""
+    finalists = _as_finalist(search, tuned)
+    if _error(tuned) <= _MAX_ERROR_WITHOUT_RECHECK:
+        return finalists
+    plans = [
+        (_with_recheck(search, tuned.plan, label, room), room) for label, room in _ROOMS.items()
+    ]
+    return [*(_Finalist(plan, -room) for plan, room in plans), *finalists]
+
+
+def _mixed(search: Search, tuned: Candidate) -> list[_Finalist]:
+    """For any other task: keep more and more layers in float32, until a mix is safe."""
+    finalists, error = _as_finalist(search, tuned), _error(tuned)
+    recipe = RECIPES[tuned.plan.last.recipe]
+    if not _MAX_SAFE_ERROR < error <= recipe.max_error_to_mix:
+        return finalists
+    if (sensitivity := _sensitivity(search, tuned.plan)) is None:
+        return finalists
+    share, kept = 1.0, list[int]()
+    for _ in range(_MAX_MIXES):
+        share *= min(_MAX_SAFE_ERROR / error, _NEXT_MIX_SHARE)
+        kept = float_layers(sensitivity, share, at_least=len(kept) + 1)
+        label = f"{recipe.name}-mixed{len(kept)}"
+        mix = _tune(search, tuned.plan.with_last_changed(label, float_layers=kept))
+        if not mix.evaluation:
+            break
+        finalists += _as_finalist(search, mix)
+        if (error := _error(mix)) <= _MAX_SAFE_ERROR:
+            break
+    return finalists
+
+
+def _best_tuning(search: Search, base: Plan, recipe: Recipe) -> Candidate | None:
+    """Of the recipe's tunings, the one that does the least harm. The others are rejected."""
+    target = search.target
+    tunings = recipe.tunings(target.exported, recipe, target.options.effort == "thorough")
+    has_vnni = not _VNNI.isdisjoint(target.facts.hardware.get("features", ()))
+    tuned: list[Candidate] = []
+    best, least_harm = None, math.inf
+    for label, settings in tunings.items():
+        if best and not _is_worth_tuning_on(search, best):
+            break
+        candidate = _tune(search, base.then(recipe, label, **settings, has_vnni=has_vnni))
+        if candidate.evaluation is None:
+            break
+        tuned.append(candidate)
+        if not best or candidate.evaluation.harm < _MAX_SHARE_TO_LEAD**2 * least_harm:
+            best, least_harm = candidate, candidate.evaluation.harm
+    for candidate in tuned:
+        if best and candidate is not best:
+            reason = f"not clearly better on the tuning samples than {best.plan.name}"
+            candidate.end("rejected", reason)
+    return best
+
+
+def _is_worth_tuning_on(search: Search, best: Candidate) -> bool:
+    target = search.target
+    if target.budget.seconds_left < target.effort.search / 2:
+        return False
+    if target.task.margin:  # A little less error would spare only a few rows their recheck.
+        return target.options.effort == "thorough"
+    return _error(best) > _MAX_SAFE_ERROR
+
+
+def _tune(search: Search, plan: Plan) -> Candidate:
+    """Build the plan and score it on the tuning samples. It is not saved, verified or timed."""
+    if search.target.budget.seconds_left <= 0:
+        return search.attempt(plan)  # Which records that the time was spent.
+    candidate = search.candidates.add(plan)
+    try:
+        built = search.builds.build(plan)
+        candidate.facts = built.facts
+        candidate.evaluation = search.trials.tune(candidate, built.model)
+    except UnchangedError as reason:
+        candidate.end("skipped", str(reason))
+    except StageError as error:
+        candidate.end("failed", search.target.record_failure(error))
+    return candidate
+
+
+def _sensitivity(search: Search, plan: Plan) -> m.Sensitivity | None:
+    """If it cannot be measured, a candidate says why."""
+    target = search.target
+    mixed = plan.without_last().then_label(f"{plan.last.recipe}-mixed")
+    if target.budget.seconds_left < 1.5 * target.effort.sensitivity:
+        search.skip(mixed, 'too little time was left; effort = "thorough" has more')
+        return None
+    try:
+        return search.trials.sensitivity(plan)
+    except StageError as error:
+        search.candidates.add(mixed).end("failed", target.record_failure(error))
+        return None

@@ -1,0 +1,111 @@
+"""Nodes that tell, row by row, how far an input lies outside what static scales were calibrated on.
+
+A reading is a number for each row, which grows as the row leaves the calibrated range. The recheck
+recipe sets a limit on each from the tuning samples.
+"""
+
+from collections.abc import Iterator
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxd.worker.graph import editing
+from onnxd.worker.graph.editing import Builder, integers
+from onnxd.worker.values import Array
+
+# Watching a tensor costs a pass over it. A row that clips does so in many layers, so a few will do.
+MAX_WATCHED_TENSORS = 8
+# An input may pass the samples' extreme by this share of their range.
+_INPUT_HEADROOM = 0.1
+# A row may clip in this many times as many channels as the worst sample, and in a few more.
+_CLIPPING_FACTOR, _CLIPPING_ALLOWANCE = 1.5, 0.05
+# Behind a ReLU or a GELU the values have a floor, so their lowest level is no sign of clipping.
+_MAX_ZERO_POINT_OF_ONE_SIDE = 32
+
+
+def static_activations(graph: ir.Graph) -> list[ir.Value]:
+    """The activations that have been rounded with a calibrated scale, in the graph's order."""
+    found = []
+    for node in graph:
+        source = node.inputs[0] if node.op_type == "DequantizeLinear" else None
+        producer = source.producer() if source else None
+        if producer and producer.op_type == "QuantizeLinear":
+            found.append(node.outputs[0])
+    return found
+
+
+def _rounds_input(activation: ir.Value) -> bool:
+    """An input's own extremes tell more, and pixels often reach the ends of their scale."""
+    (quantize,) = (node for node in activation.producer().predecessors())  # type: ignore[union-attr]
+    return bool(quantize.inputs[0] and quantize.inputs[0].is_graph_input())
+
+
+def reduce(add: Builder, operator: str, value: ir.Value, axes: list[int]) -> ir.Value:
+    takes_axes_as_input = add.graph.opset_imports[""] >= (13 if operator == "ReduceSum" else 18)
+    if takes_axes_as_input:
+        return add(operator, value, integers(axes), keepdims=0)
+    return add(operator, value, axes=axes, keepdims=0)
+
+
+class Readings:
+    """`values` have one number for each row, or one for the whole batch if it has no rows."""
+
+    def __init__(self, graph: ir.Graph, add: Builder, ranks: dict[str, int], by_row: bool) -> None:
+        """`ranks` has those of the inputs and the static activations, by name."""
+        self._add, self._ranks, self._by_row = add, ranks, by_row
+        static = static_activations(graph)
+        self._extremes = list(self._input_extremes(graph)) if static else []
+        activations = [v for v in static if ranks[v.name or ""] > 1 and not _rounds_input(v)]
+        count = min(len(activations), MAX_WATCHED_TENSORS)
+        watched = np.linspace(0, len(activations) - 1, count).round().astype(int)
+        self.values = [*self._extremes, *(self._clipped_share(activations[i]) for i in watched)]
+
+    def limits(self, seen: Array) -> Array:
+        """For each reading, from its values on the samples, as [rows, readings]."""
+        count, worst = len(self._extremes), seen.max(0)
+        ranges = worst[:count].reshape(-1, 2).sum(1).repeat(2)
+        extremes = worst[:count] + _INPUT_HEADROOM * ranges
+        shares = worst[count:] * _CLIPPING_FACTOR + _CLIPPING_ALLOWANCE
+        # However much the samples clip, a row that clips halfway from there to everywhere is out.
+        return np.concatenate([extremes, np.minimum(shares, (1 + worst[count:]) / 2)])
+
+    def _rows(self, value: ir.Value) -> ir.Value:
+        return self._add("Flatten", value, axis=1 if self._by_row else 0)
+
+    def _input_extremes(self, graph: ir.Graph) -> Iterator[ir.Value]:
+        """Of each input that holds measurements: its maximum, and its minimum negated."""
+        add = self._add
+        for value in graph.inputs:
+            is_measured = value.dtype and (
+                value.dtype.is_floating_point() or value.dtype.itemsize < 4
+            )
+            if is_measured and self._ranks[value.name or ""]:
+                rows = self._rows(add("Cast", value, to=ir.DataType.FLOAT))
+                yield reduce(add, "ReduceMax", rows, [1])
+                yield add("Neg", reduce(add, "ReduceMin", rows, [1]))
+
+    def _clipped_share(self, activation: ir.Value) -> ir.Value:
+        """The share of its channels that reach an end of the scale somewhere."""
+        add, rank, node = self._add, self._ranks[activation.name or ""], activation.producer()
+        assert node
+        parameters = node.inputs[1:]
+        scale, zero_point = (np.float32(editing.constant(value)) for value in parameters)
+        feeds_product = any(
+            reader.op_type in ("MatMul", "Gemm") for reader in activation.consumers()
+        )
+        positions = list(range(1, rank - 1) if feeds_product else range(2, rank))
+
+        def reaches(operator: str, comparison: str, level: float) -> ir.Value:
+            extreme = add("DequantizeLinear", node.inputs[0], *parameters)
+            if positions:  # Between these two, the runtimes reduce the 8-bit numbers themselves.
+                extreme = add(
+                    "QuantizeLinear", reduce(add, operator, extreme, positions), *parameters
+                )
+                extreme = add("DequantizeLinear", extreme, *parameters)
+            return add(comparison, extreme, np.float32((level - zero_point) * scale))
+
+        clipped = reaches("ReduceMax", "Greater", 254.5)
+        if zero_point > _MAX_ZERO_POINT_OF_ONE_SIDE:
+            clipped = add("Or", clipped, reaches("ReduceMin", "Less", 0.5))
+        flags = self._rows(add("Cast", clipped, to=ir.DataType.FLOAT))
+        return reduce(add, "ReduceMean", flags, [1])
