@@ -172,6 +172,8 @@ class Benchmark(Request[outcomes.Benchmarked]):
     min_rounds: int = 5
     # If set, the input's rows are repeated until each core has this many.
     rows_per_core: int = 0
+    # Time the task's profiled call, which has only a few steps if the usual call has many.
+    short_call: bool = False
 
 
 @dataclass(frozen=True)

@@ -135,7 +135,9 @@ class Trials:
         session = replace(plan.session.applied_to(self.baseline.session), cache_option="")
         model = m.Runnable(self.baseline.bundle, session)
         seconds = self._target.effort.screen
-        request = m.Benchmark((model,), self.baseline, seconds, "rough", min_rounds=2)
+        request = m.Benchmark(
+            (model,), self.baseline, seconds, "rough", min_rounds=2, short_call=True
+        )
         (timing,) = self._target.run("benchmark", plan, request, model.bundle.paths).timings
         return timing
 

@@ -22,6 +22,8 @@ def benchmark(
     reference, final = reference or Reference.load(), request.goal == "final"
     main_probe, *other_probes = reference.timed()
     feeds, task = main_probe.feeds, reference.rules.task
+    if request.short_call:
+        feeds = tasks.load(task).profiled(feeds)[0]
     if request.rows_per_core:
         rows = request.rows_per_core * stream_count(asdict(request.candidates[0].session))
         feeds = {name: np.resize(array, (rows, *array.shape[1:])) for name, array in feeds.items()}
