@@ -178,6 +178,8 @@ class Benchmark(Request[outcomes.Benchmarked]):
     rows_per_core: int = 0
     # A candidate takes far longer on some samples than on others, so no slow run is an outlier.
     is_uneven: bool = False
+    # Time the task's profiled call, which has only a few steps if the usual call has many.
+    short_call: bool = False
 
 
 @dataclass(frozen=True)

@@ -23,6 +23,8 @@ def benchmark(
     reference, final = reference or Reference.load(), request.goal == "final"
     probes, task = reference.timed(), reference.rules.task
     feeds = probes[0].feeds
+    if request.short_call:
+        feeds = tasks.load(task).profiled(feeds)[0]
     if request.rows_per_core:
         rows = request.rows_per_core * stream_count(asdict(request.candidates[0].session))
         feeds = {name: np.resize(array, (rows, *array.shape[1:])) for name, array in feeds.items()}
