@@ -55,12 +55,9 @@ def test_every_way_to_load_gives_the_sources_answers(done):
     # A graph that was saved optimized is not optimized again. The portable graph has to be.
     levels, files = onnxruntime.GraphOptimizationLevel, done.manifest("net")["files"]
     is_portable = files["cpu/model.onnx"] == files["portable/model.onnx"]
-    onnx_level = levels.ORT_ENABLE_ALL if is_portable else levels.ORT_DISABLE_ALL
-    for model, level in (
-        (done.load("net", "cpu"), onnx_level),
-        (onnxd.load(done.version("net"), "cpu"), onnx_level),
-        (done.load("net", "cpu", format="ort"), levels.ORT_DISABLE_ALL),
-    ):
+    level = levels.ORT_ENABLE_ALL if is_portable else levels.ORT_DISABLE_ALL
+    models = [done.load("net", "cpu"), done.load("net", "cpu", format="ort")]
+    for model in [*models, onnxd.load(done.version("net"), "cpu")]:
         assert_close(model.run({"features": features})["logits"], expected, tolerance)
         assert model.engine.session.get_session_options().graph_optimization_level == level
     assert_close(done.load("net", "portable").run({"features": features})["logits"], expected)
