@@ -5,11 +5,11 @@ import pytest
 from onnxd import messages as m
 from onnxd.messages import wire
 
-MODEL = m.Runnable(m.Bundle("work/a", ("model.onnx", "encoder.onnx")), m.Session(threads=2))
+MODEL = m.Runnable(m.Bundle("work/a", companions=("encoder.onnx",)), m.Session(threads=2))
 
 
 def test_a_request_comes_back_equal_and_names_its_outcome():
-    request = m.Trial(MODEL, "work/b", 1e-4, m.Benchmark((MODEL,), None, 2, "rough"))
+    request = m.Trial(MODEL, "work/b", m.Tolerance(1e-4), m.Benchmark((MODEL,), None, 2, "rough"))
     assert wire.loads(wire.dumps(request), m.Build, m.Trial) == request
     assert request.outcome is m.Tried
 

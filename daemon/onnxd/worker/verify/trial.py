@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from onnxd import runtime
 from onnxd.catalog.providers import provider_of
-from onnxd.messages import Convert, Converted, Runnable, Session, Trial, Tried
+from onnxd.messages import MAIN, Convert, Converted, Runnable, Session, Trial, Tried
 from onnxd.runtime.cuda import CudaEngine
 from onnxd.worker import sessions
 from onnxd.worker.benchmark import benchmark
@@ -25,13 +25,13 @@ def trial(request: Trial) -> Tried:
     operators: Counter[str] | None = None
     with explained("compile", "The runtime cannot run this candidate", _HINT):
         gpu = sessions.gpu_of(session) if provider_of(session).on_gpu else None
-        free = gpu.free_bytes() if gpu else 0
+        free_before = gpu.free_bytes() if gpu else 0
         if bundle != request.model.bundle:
             session, operators = save_optimized(request.model, bundle, request.unchanged)
         options = runtime.OpenOptions(record_placement=True)
         loaded = Loaded(Runnable(bundle, session), task, options=options)
         model, startup = loaded.model, loaded.first_run(reference.probes[0].feeds)
-    fused = sum(n for kind, n in (operators or {}).items() if kind.endswith("Attention"))
+    fused = sum(count for name, count in (operators or {}).items() if name.endswith("Attention"))
     tried = Tried(session, None, None, bundle.size(), model.placement(), fused, startup)
     if gpu and operators is not None:
         tried = replace(tried, copies=operators["MemcpyToHost"] + operators["MemcpyFromHost"])
@@ -44,7 +44,7 @@ def trial(request: Trial) -> Tried:
     if isinstance(model.engine, CudaEngine) and model.engine.has_failed_capture():
         return replace(tried, refusal="its CUDA graph could not be captured")
     # The runtime's arena never shrinks, so what is taken now is the peak.
-    tried = replace(tried, gpu_bytes=max(free - gpu.free_bytes(), 0) if gpu else None)
+    tried = replace(tried, gpu_bytes=max(free_before - gpu.free_bytes(), 0) if gpu else None)
     if cache := model.engine.graph.cache:
         tried = replace(tried, compiles_again=stamps(cache) != stamps(bundle.cache))
     timed = benchmark(request.benchmark, [loaded.run], reference)
@@ -74,7 +74,7 @@ def convert(request: Convert) -> Converted:
     converted = replace(request.model, bundle=bundle.in_ort_format())
     try:
         save_ort(request.model)
-        if bundle.generates:  # The final proof verifies it against the source.
+        if MAIN in bundle.carried:  # The final proof verifies that graph against the source.
             return Converted()
         loaded = Loaded(converted, reference.rules.task, spinning=True)
         startup = loaded.first_run(reference.probes[0].feeds)
