@@ -242,6 +242,8 @@ class Queue:
     def record_export(self, job_id: int, exported: Exported, architecture: str) -> None:
         export = asdict(exported)
         del export["sample_hints"], export["new_model_config"]
+        # Released keys of `onnxd show --json`.
+        export |= {"graphs": exported.bundle.graphs, "libraries": exported.libraries}
         self._update(
             job_id,
             judged_rows=export.pop("judged_rows"),
