@@ -214,6 +214,8 @@ def test_the_pages_in_a_browser(done, tmp_path, monkeypatch):
         assert "0 ms" not in read("svg text.value")
         assert {"disabled", "basic", "extended", "all"} <= set(read("svg text"))
         assert len(read("svg .gate path")) == len(read("svg .noise path")) == 1
+        for folded in browser.find_elements("css selector", "details:not([open]) > summary"):
+            folded.click()
         table = " ".join(read("table"))
         assert all(row["reason"] in table for row in done.results("net").values())
 

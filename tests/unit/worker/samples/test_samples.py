@@ -212,10 +212,12 @@ def counted(count, **more):
     return Samples(range(count), lambda picked: {"x": np.c_[picked]}, **more)
 
 
-def test_rare_answers_outlast_the_cap_and_are_judged_first():
+def test_rare_answers_that_the_draw_misses_form_their_own_split():
     rare = split.rare_rows([row % 500 == 3 for row in range(5000)])
     tune, judge, _ = written(counted(5000), split.Batching(largest=32), rare=rare)
-    assert len(rare) == 10 and rare <= {row for batch in judge[:13] for row in batch}
+    drawn = {row for batch in tune + judge for row in batch}
+    apart = {int(row) for batch in read_batches("rare") for row in batch.feeds["x"][:, 0]}
+    assert len(rare) == 10 and apart and apart == rare - drawn
     assert sum(map(len, tune + judge)) == 2000 and 28 < max(map(len, judge)) <= 32
 
 
