@@ -242,6 +242,7 @@ class Queue:
     def record_export(self, job_id: int, exported: Exported, architecture: str) -> None:
         export = asdict(exported)
         del export["sample_hints"], export["new_model_config"], export["bundle"]
+        # Released keys of `onnxd show --json`.
         export |= {"graphs": exported.bundle.graphs, "libraries": exported.libraries}
         self._update(
             job_id,
