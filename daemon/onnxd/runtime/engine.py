@@ -121,6 +121,10 @@ class Engine(ABC):
     def end_profile(self) -> list[NodeRun]:
         """Every node's runs so far. It needs `OpenOptions.profile_path`."""
 
+    def for_pieces(self, cores: int) -> "Engine":
+        """An unopened twin that `cores` threads can call at once, each computing on one core."""
+        return type(self)(self.graph, {**self.settings, "threads": 1})
+
     def open_cache(self, capacity: int, encoded: Mapping[str, Any]) -> Cache:
         """Of a decoder: room for `capacity` tokens. `encoded` are its encoder's outputs."""
         raise UnavailableError(f"{self.settings['provider']} cannot run a decoder.")

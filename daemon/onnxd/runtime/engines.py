@@ -9,6 +9,7 @@ from .streams import Streams, stream_count
 
 # Modules and classes are named, so that a version imports only the engines that it uses.
 _ENGINES = {
+    "OpenVINO": (".openvino_engine", "OpenVinoEngine"),
     "CUDAExecutionProvider": (".cuda", "CudaEngine"),
     "TensorrtExecutionProvider": (".tensorrt", "TensorrtEngine"),
 }

@@ -52,3 +52,8 @@ def default_threads() -> int:
             quota, period = Path(f"/sys/fs/cgroup{folder}/cpu.max").read_text().split()
             cores = min(cores, math.ceil(int(quota) / int(period)))
     return cores if cores < (os.cpu_count() or 0) else 0
+
+
+def thread_limit(threads: int) -> int:
+    """A session's `threads`, else the environment's limit. 0 if nothing limits them."""
+    return threads or int(os.environ.get("ORT_INTRA_OP_NUM_THREADS") or 0) or default_threads()

@@ -9,15 +9,14 @@ import numpy as np
 
 from .engine import Cache, Engine, NodeRun, Port, SessionSettings
 from .forking import PerProcess
-from .hardware import default_threads
+from .hardware import thread_limit
 
 # A batch is cut only if the rows that do not divide among the cores are at most this share of it.
 _MAX_LEFTOVER_SHARE = 0.25
 
 
 def stream_count(settings: SessionSettings) -> int:
-    chosen = settings["threads"] or int(os.environ.get("ORT_INTRA_OP_NUM_THREADS") or 0)
-    return chosen or default_threads() or os.cpu_count() or 1
+    return thread_limit(settings["threads"]) or os.cpu_count() or 1
 
 
 class Streams(Engine):
@@ -26,9 +25,9 @@ class Streams(Engine):
     def __init__(self, engine: Engine) -> None:
         super().__init__(engine.graph, engine.settings, engine.options)
         self.whole = engine
-        # It holds a second copy of the weights, so it opens only at the first large batch.
-        self._single_threaded = type(engine)(engine.graph, {**engine.settings, "threads": 1})
         self._cores = stream_count(engine.settings)
+        # It holds a second copy of the weights, so it opens only at the first large batch.
+        self._single_threaded = engine.for_pieces(self._cores)
         self._pool: PerProcess[ThreadPoolExecutor] = PerProcess()
         self._first_input: str | None = None
 

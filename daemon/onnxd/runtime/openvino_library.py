@@ -1,0 +1,74 @@
+"""Import OpenVINO without its telemetry, and read a graph with it."""
+
+import importlib
+import re
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from .engine import UnavailableError
+from .files import GraphFile
+
+_TELEMETRY = "openvino_telemetry"
+# The lines of OpenVINO's errors that only name a place in its source.
+_SOURCE_PLACE = re.compile(r"(Exception from|Check '.*' failed at) \S+:\d+:")
+
+
+def import_openvino() -> Any:
+    """Importing it sends a usage event and writes to the home folder, if its telemetry loads.
+
+    Without the telemetry, OpenVINO keeps a stub. Other packages can still import the real module.
+    """
+    modules: dict[str, Any] = sys.modules
+    # None if another thread is hiding it, and False if nothing has imported it.
+    telemetry = modules.get(_TELEMETRY, False)
+    hides_telemetry = "openvino" not in modules and telemetry is not None
+    if hides_telemetry:
+        modules[_TELEMETRY] = None  # This makes its import fail.
+    try:
+        return importlib.import_module("openvino")
+    except ImportError as error:
+        raise UnavailableError(f"OpenVINO does not import: {error}.") from error
+    finally:
+        if hides_telemetry and telemetry:
+            modules[_TELEMETRY] = telemetry
+        elif hides_telemetry:
+            modules.pop(_TELEMETRY, None)
+
+
+def cause_of(error: Exception) -> str:
+    """OpenVINO's message, on one line."""
+    message = _SOURCE_PLACE.sub("", str(error))
+    if missing := re.search(r"No conversion rule found for operations: (.*)", message):
+        return f"it lacks the operators {missing[1]}"
+    return " ".join(message.split())
+
+
+def read_graph(core: Any, graph: GraphFile) -> Any:
+    """From the files if they are still there, and else from their mappings."""
+    if graph.is_overwritten():
+        raise UnavailableError(f"{graph.path} was overwritten. Load the model again.")
+    # The files are checked afterwards too, since they may go while they are read.
+    if graph.is_on_disk():
+        try:
+            model = core.read_model(str(graph.path))
+        except RuntimeError:
+            if graph.is_on_disk():
+                raise
+        if graph.is_on_disk():
+            return model
+    try:
+        return _read_mappings(core, graph)
+    finally:
+        graph.release_pages()
+
+
+def _read_mappings(core: Any, graph: GraphFile) -> Any:
+    if not graph.weights_files:
+        return core.read_model(bytes(graph.contents))
+    # OpenVINO takes external weights only from a file.
+    with tempfile.TemporaryDirectory(prefix="onnxd-") as scratch:
+        for name, contents in {graph.path.name: graph.contents, **graph.weights_files}.items():
+            Path(scratch, name).write_bytes(contents)
+        return core.read_model(str(Path(scratch, graph.path.name)))
