@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 import subprocess
 import sys
 from datetime import datetime
@@ -51,12 +52,14 @@ def test_run_once_succeeds_and_logs_json_with_job_and_stage(done):
 def test_every_way_to_load_gives_the_sources_answers(done):
     features = confident_samples(MODEL, 7)["features"]
     (expected,) = run(MODEL, features=features)
-    tolerance = 0.05 if "int8" in done.manifest("net")["artifacts"]["cpu"]["variant"] else 1e-4
+    variant = done.manifest("net")["artifacts"]["cpu"]["variant"]
+    tolerance = 0.05 if "int8" in variant else 1e-4
     models = [done.load("net", "cpu"), done.load("net", "cpu", format="ort")]
     for model in [*models, onnxd.load(done.version("net"), "cpu")]:
         assert_close(model.run({"features": features})["logits"], expected, tolerance)
         level = model.engine.session.get_session_options().graph_optimization_level
-        assert level == onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+        # A baseline is optimized at each load. Any other winner was saved optimized.
+        assert level.name == ("ORT_ENABLE_ALL" if variant == "baseline" else "ORT_DISABLE_ALL")
     assert_close(done.load("net", "portable").run({"features": features})["logits"], expected)
 
 
@@ -83,6 +86,15 @@ def test_manifest_has_the_digest_of_every_file(done):
     dropped = hashlib.sha256((done.inbox / "net.onnx").read_bytes()).hexdigest()
     assert manifest["source"]["files"]["net.onnx"] == dropped
     assert str(done.root) not in (folder / "manifest.json").read_text()
+
+
+def test_the_report_folds_its_skipped_candidates_away(done):
+    page = (done.version("net") / "report.html").read_text()
+    shown, folded = re.split("</?details>", page)[:2]
+    skipped = [name for name, row in done.results("net").items() if row["status"] == "skipped"]
+    assert "fused" in skipped and "level-basic</td>" in shown and "<script" not in page
+    for name in skipped:
+        assert f"{name}</td>" in folded and f";{name}</td>" not in shown
 
 
 def test_the_published_code_and_graphs_are_those_that_were_proven(done):

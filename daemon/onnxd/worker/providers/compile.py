@@ -21,14 +21,15 @@ def save_optimized(
 ) -> tuple[Session, Counter[str]]:
     """Return the settings that run `saved`, and its operators.
 
-    With `unchanged`, the runtime optimizes it only to tell its operators, and `saved` is a copy.
+    With `unchanged`, `saved` is a plain copy, and the model is optimized only to count operators.
     """
     _clear(saved)
     session, nodes = model.session, list[onnx.NodeProto]()
-    if saved.generates:  # Optimized, each graph would hold its own widened copy of the weights.
+    if saved.shares_weights:  # Optimized, each graph would hold a float32 copy of the weights.
         _copy(model.bundle, saved)
-        graphs = (onnx.load(path, load_external_data=False).graph for path in saved.paths[:-1])
-        return session, Counter(node.op_type for graph in graphs for node in graph.node)
+        for name in saved.rewritable:
+            nodes += onnx.load(Path(saved.folder, name), load_external_data=False).graph.node
+        return session, Counter(node.op_type for node in nodes)
     for graph, target in zip(model.bundle.paths, saved.paths, strict=True):
         options = ort.SessionOptions()
         options.optimized_model_filepath = str(target)
@@ -49,9 +50,9 @@ def save_optimized(
     if unchanged:
         _copy(model.bundle, saved)
         return session, operators
-    built_in = _requirements(nodes) if session.provider == runtime.CPU else {}
-    features = session.requires.get("cpu_features", {}) | built_in.get("cpu_features", {})
-    requires = session.requires | built_in | ({"cpu_features": features} if features else {})
+    requires = session.requires
+    if session.provider == runtime.CPU:
+        requires = _with_processor_needs(requires, nodes)
     return replace(session, optimization="disabled", requires=requires), operators
 
 
@@ -67,9 +68,9 @@ def _copy(bundle: Bundle, target: Bundle) -> None:
 
 
 def save_ort(model: Runnable) -> None:
-    # The level "all" would tie it to this processor.
-    is_optimized = model.session.optimization == "disabled" or model.bundle.generates
-    session = replace(model.session, optimization="disabled" if is_optimized else "extended")
+    # The level "all" would tie the file to this processor. Any level would widen shared weights.
+    keeps_graph = model.session.optimization == "disabled" or model.bundle.shares_weights
+    session = replace(model.session, optimization="disabled" if keeps_graph else "extended")
     for target in model.bundle.in_ort_format().paths:
         options = ort.SessionOptions()
         options.optimized_model_filepath = str(target)
@@ -79,18 +80,19 @@ def save_ort(model: Runnable) -> None:
         )
 
 
-def _requirements(nodes: list[onnx.NodeProto]) -> dict[str, Any]:
-    """What of this processor the optimizer has built into the graph."""
-    features = []
-    if any(node.domain == "com.microsoft.nchwc" for node in nodes):
-        features.append("avx512f")  # Weights are laid out in blocks of 16 with it, and 8 without.
-    elif not any(node.domain == "com.ms.internal.nhwc" or "Nhwc" in node.op_type for node in nodes):
-        return {}
-    here = runtime.cpu_features()
-    return {"machine": platform.machine(), "cpu_features": {f: f in here for f in features}}
+def _with_processor_needs(requires: dict[str, Any], nodes: list[onnx.NodeProto]) -> dict[str, Any]:
+    """Add the traits of this processor that the optimizer has built into the graph."""
+    is_blocked = any(node.domain == "com.microsoft.nchwc" for node in nodes)
+    is_nhwc = any(node.domain == "com.ms.internal.nhwc" or "Nhwc" in node.op_type for node in nodes)
+    if not is_blocked and not is_nhwc:
+        return requires
+    features = dict(requires.get("cpu_features", {}))
+    if is_blocked:  # Weights are laid out in blocks of 16 with AVX-512, and of 8 without.
+        features["avx512f"] = "avx512f" in runtime.cpu_features()
+    return requires | {"machine": platform.machine(), "cpu_features": features}
 
 
 def stamps(cache: Path) -> dict[str, int]:
-    """What changes when a provider compiles again in spite of its cache."""
+    """Each file's modification time, which changes if the provider compiles again."""
     files = (path for path in cache.rglob("*") if path.is_file())
     return {str(path.relative_to(cache)): path.stat().st_mtime_ns for path in files}
