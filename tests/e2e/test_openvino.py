@@ -1,12 +1,6 @@
-"""A provider in an environment of its own, which this test builds."""
+"""The `openvino` provider beside others, in onnxd's own environment and sandbox."""
 
-import hashlib
 import json
-import platform
-import subprocess
-import sys
-import venv
-from importlib import metadata
 
 import numpy as np
 import onnx
@@ -15,105 +9,93 @@ import pytest
 from models import parse, perceptron, run
 from sites import assert_close, normal
 
-pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="OpenVINO is for x86-64")
-
 CONVOLUTION = parse(
     """(float[n, 16, 12, 12] x) => (float[n, 16, 8, 8] embedding) {
     a = Conv(x, k1)  r = Relu(a)  embedding = Conv(r, k2) }""",
     k1=normal(32, 16, 3, 3) / 12,
     k2=normal(16, 32, 3, 3) / 17,
 )
-LOAD = """
-import json, sys, numpy
-sys.path.insert(0, sys.argv[1])
-import run
-model = run.load("openvino")
-(answer,) = model.run({model.inputs[0]: numpy.load(sys.argv[2])}).values()
-print(json.dumps([model.engine.session.get_providers()[0], answer.tolist()]))
-"""
+DOUBLES = parse("(double[n, 4] x) => (double[n, 4] y) { y = Mul(x, x) }")
+SCALER = parse("""(float[n, 2] x) => (float[n, 2] y) {
+    y = ai.onnx.ml.Binarizer<threshold = 0.5>(x) }""")
 
 
 @pytest.fixture(scope="module")
 def done(shared_site):
     site = shared_site
-    venv.create(site.root / "venvs/openvino", symlinks=True)
-    site.python = site.root / "venvs/openvino/bin/python"
-    pip = [sys.executable, "-m", "pip", "--python", site.python, "install", "-q", "--no-compile"]
-    pins = [f"{name}=={metadata.version(name)}" for name in ("onnx", "ml-dtypes")]
-    subprocess.run([*pip, "onnxruntime-openvino==1.24.1", *pins], check=True)
     site.configure(
-        more='[providers.cpu]\n[providers.openvino]\npython = "venvs/openvino/bin/python"\n'
-        '[providers.spare]\nname = "CPUExecutionProvider"\n'
+        more='providers = ["cpu", "openvino"]\n[providers.cpu]\n'
+        '[providers.openvino]\noptions = { device_type = "CPU", num_of_threads = 1 }\n'
         '[providers.dnnl]\nname = "DnnlExecutionProvider"\n'
-        '[providers.lost]\nname = "DnnlExecutionProvider"\npython = "nowhere/python"'
-        '\n[triton]\nrepository = "triton"\nonnxruntime = "1.24.4"'
+        '[providers.lost]\nname = "DnnlExecutionProvider"\npython = "nowhere/python"\n'
+        '[triton]\nrepository = "triton"\nprovider = "openvino"'
     )
-    onnx.save(CONVOLUTION, site.inbox / "conv.onnx")
+    models = {"conv": CONVOLUTION, "net": perceptron(), "doubles": DOUBLES, "scaler": SCALER}
+    for name, model in models.items():
+        onnx.save(model, site.inbox / f"{name}.onnx")
     np.savez(site.inbox / "conv.npz", x=normal(130, 16, 12, 12))
     (site.inbox / "conv.toml").write_text('effort = "standard"\nproviders = ["openvino"]')
-    # Its runtime stops at an older opset than the main one.
-    onnx.save(perceptron(opset=26, ir=13), site.inbox / "new.onnx")
-    assert site.run_once().returncode == 0, site.rows("SELECT * FROM failures")
+    (site.inbox / "net.toml").write_text('providers = ["openvino", "cpu", "dnnl", "lost"]')
+    assert site.run_once().returncode == 0
+    assert not site.rows("SELECT * FROM failures")
     return site
 
 
-def answer_there(site, model, x):
-    np.save(site.root / "x.npy", x)
-    command = [site.python, "-I", "-B", "-c", LOAD, site.version(model), site.root / "x.npy"]
-    provider, answer = json.loads(subprocess.check_output(command))
-    assert provider == "OpenVINOExecutionProvider"
-    return np.array(answer)
-
-
-def test_one_job_ranks_the_providers(done):
-    best = done.rows("SELECT * FROM best WHERE model = 'new' ORDER BY p50_ms")
-    assert {row["provider"] for row in best} == {"cpu", "openvino", "spare"}
-    manifest = done.manifest("new")
-    assert manifest["preference"] == [*(row["provider"] for row in best), "portable"]
-    assert manifest["provider_versions"]["openvino"]["onnxruntime"] == "1.24.1"
-
-
-def test_the_opset_is_lowered_for_it_alone(done):
-    def opset(name):
-        return onnx.load(done.version("new") / name / "model.onnx").opset_import[0].version
-
-    assert opset("openvino") < opset("portable") == 26
+def test_its_artifact_is_the_portable_file_and_nothing_else(done):
+    folder = done.version("net")
+    assert {path.name for path in (folder / "openvino").iterdir()} == {"model.onnx", "profile.json"}
+    assert (folder / "openvino/model.onnx").samefile(folder / "portable/model.onnx")
     x = normal(5, 32)
-    assert_close(answer_there(done, "new", x), run(perceptron(), features=x)[0])
+    found = done.load("net", "openvino").run({"features": x})["logits"]
+    assert_close(found, run(perceptron(), features=x)[0])
 
 
-def test_its_cache_is_published_and_loading_leaves_the_version_as_it_is(done):
+def test_the_version_names_the_package(done):
+    release = done.manifest("net")["provider_versions"]["openvino"]["openvino"]
+    required = f"openvino>={release.rpartition('.')[0]}"
+    assert required in (done.version("net") / "requirements.txt").read_text().split()
+    assert "openvino" not in (done.version("doubles") / "requirements.txt").read_text()
+
+
+def test_the_winners_are_timed_against_each_other(done):
+    (cpu,) = done.rows("SELECT * FROM best WHERE model = 'net' AND provider = 'cpu'")
+    assert "× the speed of the winner on openvino" in cpu["reason"]
+    *providers, last = done.manifest("net")["preference"]
+    assert sorted(providers) == ["cpu", "openvino"] and last == "portable"
+
+
+def test_its_int8_is_judged_and_it_has_no_levels(done):
+    results = done.results("conv")
+    assert not [name for name in results if name.startswith("level")]
+    rows = [row for name, row in results.items() if "int8" in name]
+    assert any(row["samples"] and row["cosine"] > 0.995 for row in rows), rows
     (best,) = done.rows("SELECT * FROM best WHERE model = 'conv'")
-    assert "OpenVINOExecutionProvider" in json.loads(best["placement"])
+    assert list(json.loads(best["placement"])) == ["OpenVINO"]
     x = normal(7, 16, 12, 12, seed=5)
-    tolerance = 0.1 if "int8" in best["variant"] else 1e-4
-    assert_close(answer_there(done, "conv", x), run(CONVOLUTION, x=x)[0], tolerance)
-    folder, digests = done.version("conv"), done.manifest("conv")["files"]
-    files = (p for p in folder.rglob("*") if p.is_file() and p.name != "manifest.json")
-    found = {str(p.relative_to(folder)): hashlib.sha256(p.read_bytes()).hexdigest() for p in files}
-    assert found == digests and any(name.startswith("openvino/cache/") for name in found)
+    found = done.load("conv", "openvino").run({"x": x})["embedding"]
+    assert_close(found, run(CONVOLUTION, x=x)[0], 0.1 if "int8" in best["variant"] else 1e-4)
+    assert "optimization levels" not in (done.version("conv") / "report.html").read_text()
 
 
-def test_its_int8_is_judged_in_its_own_environment(done):
-    rows = [row for name, row in done.results("conv").items() if "int8" in name]
-    assert any(row["samples"] == 104 and row["cosine"] > 0.995 for row in rows), rows
-
-
-def test_the_main_environment_refuses_its_artifact(done):
-    with pytest.raises(RuntimeError, match="no OpenVINOExecutionProvider"):
-        done.load("conv", "openvino")
+@pytest.mark.parametrize(
+    ("model", "reason"),
+    [("doubles", "has the type float64"), ("scaler", "lacks the operators ai.onnx.ml.Binarizer")],
+)
+def test_a_model_that_it_cannot_run_is_skipped(done, model, reason):
+    (row,) = done.rows(f"SELECT * FROM results WHERE model = '{model}' AND provider = 'openvino'")
+    assert row["status"] == "skipped" and reason in row["reason"], row["reason"]
+    assert done.manifest(model)["preference"] == ["cpu", "portable"]
 
 
 def test_a_table_that_does_not_work_says_why(done):
-    rows = done.rows("SELECT * FROM results WHERE model = 'new' AND variant IS NULL")
+    rows = done.rows("SELECT * FROM results WHERE model = 'net' AND variant IS NULL")
     reasons = {row["provider"]: row["reason"] for row in rows}
     assert "no DnnlExecutionProvider" in reasons["dnnl"] and "nowhere/python" in reasons["lost"]
 
 
-def test_tritons_repository_loads_on_the_older_runtime_that_was_named(done):
-    """That environment's runtime is 1.24 too, and is too old for the other model's opset."""
-    (graph,) = (done.root / "triton/conv").glob("*/*/model.onnx")
-    code = f"import onnxruntime as o; print(o.InferenceSession('{graph}').get_outputs()[0].shape)"
-    assert subprocess.check_output([done.python, "-c", code]) == b"['n', 16, 8, 8]\n"
-    assert "dims: [-1, 16, 8, 8]" in (done.root / "triton/conv/config.pbtxt").read_text()
-    assert done.rows("SELECT model FROM failures WHERE stage = 'triton'") == [{"model": "new"}]
+def test_triton_never_gets_its_artifact(done):
+    assert "# The portable artifact" in (done.root / "triton/conv/config.pbtxt").read_text()
+
+
+def test_doctor_names_its_release(done):
+    assert ", OpenVINO 20" in " ".join(done.command("doctor").stdout.split())

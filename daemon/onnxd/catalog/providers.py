@@ -1,11 +1,12 @@
 """Execution providers: their settings, their probe and their recipes."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
+from onnxd.catalog import openvino
 from onnxd.catalog.recipes import RECIPES, Recipe
-from onnxd.messages import CPU, Exported, Session, SessionChanges
+from onnxd.messages import CPU, OPENVINO, Exported, Session, SessionChanges
 
 # For models that arrive quantized. Without VNNI, signed weights saturate on some inputs, which the
 # probes may not include.
@@ -25,14 +26,21 @@ class Provider:
     recipes: tuple[Recipe, ...] = _recipes("sliced")
     # The module under search/strategies/ that decides which recipes to combine.
     strategy: Literal["stack", "cuda", "tensorrt"] = "stack"
+    # Whether it runs on ONNX Runtime, and so has optimization levels and the CPU to fall back on.
+    on_onnxruntime: bool = True
     tries_levels: bool = True
+    # Why it is not even tried on a model. Empty if it is.
+    obstacle: Callable[[Exported], str] = lambda model: ""
+    # Takes the model and the processor's features, and returns the most speedup that lossy recipes
+    # can give. With this, a search ends once it cannot catch an earlier provider's winner.
+    max_lossy_gain: Callable[[Exported, Collection[str]], float] | None = None
     # Whether to try cutting large batches into pieces, one for each core.
     tries_streams: bool = False
     # Such a build takes minutes, which the search's budget leaves out, and shares a timing cache.
     builds_engines: bool = False
     # Whether a configuration with no [providers.*] table uses it.
     is_default: bool = False
-    # A graph with compiled nodes cannot be saved, so it ships as it is, with the provider's cache.
+    # A graph with compiled nodes cannot be saved, so it ships as it is, with any cache.
     compiles: bool = True
     on_gpu: bool = False
     # Functions under worker/providers/. `probe` describes the hardware, or raises if it is absent.
@@ -40,7 +48,8 @@ class Provider:
     build: str = "engines:build_once"
     options: dict[str, str] = field(default_factory=dict)
     cache_option: str = ""
-    threads_option: str = ""
+    # Takes the options of its table, and returns them as the provider names them.
+    native_options: Callable[[dict[str, str]], dict[str, str]] = dict
     # How it spells false and true, and the options with which it computes in half precision.
     switches: tuple[str, str] = ("False", "True")
     half: tuple[tuple[str, str], ...] = (("precision", "FP16"),)
@@ -108,18 +117,26 @@ PROVIDERS = {
         "put libnvinfer.so.10 on the library path.",
     ),
     "openvino": Provider(
-        "OpenVINOExecutionProvider",
+        OPENVINO,
         (
-            # OpenVINO fuses better than ONNX Runtime, whose fused operators it may lack.
-            *_recipes("level-disabled", "joined", "sliced"),
+            *_recipes("joined", "sliced"),
             replace(RECIPES["int8"], settings={"static": True}),
+            openvino.BFLOAT16,
         ),
+        on_onnxruntime=False,
+        tries_levels=False,
+        obstacle=openvino.obstacle,
+        max_lossy_gain=openvino.max_lossy_gain,
+        tries_streams=True,
+        is_default=True,
+        probe="probe:describe_openvino",
         options={"device_type": "CPU"},
-        cache_option="cache_dir",
-        threads_option="num_of_threads",
+        native_options=openvino.native_options,
+        switches=("NO", "YES"),
+        half=((openvino.PRECISION, "bf16"), (openvino.PRECISION, "f16")),
         on_cpu_with={"device_type": "CPU"},
-        hint="Make an environment with `pip install onnx onnxruntime-openvino`, and name its "
-        "interpreter as `python` in the provider's table.",
+        hint='Install onnxd\'s "openvino" extra, and check [providers.openvino] in config.toml. '
+        "If that table sets `python`, remove that line or install openvino there.",
     ),
 }
 
@@ -127,3 +144,8 @@ PROVIDERS = {
 def provider_of(session: Session) -> Provider:
     known = (row for row in PROVIDERS.values() if row.name == session.provider)
     return next(known, Provider(session.provider))
+
+
+def runs_on_cpu(session: Session) -> bool:
+    options = provider_of(session).on_cpu_with
+    return options is not None and options.items() <= session.provider_options.items()

@@ -26,6 +26,8 @@ class Recipe:
     # A lossy recipe must pass the accuracy gate. A quantized recipe is tried only if there are
     # enough samples for the gate.
     loss: Literal["exact", "half", "quantized"] = "exact"
+    # Whether a recipe that is not quantized needs those samples too.
+    needs_samples: bool = False
 
     # It is tried only on tasks with one of these workloads, and only after the recipe `follows`.
     workloads: tuple[Workload, ...] = ("batches",)

@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterator
 from contextlib import closing
 from importlib import metadata
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import typer
 
@@ -32,6 +32,13 @@ def _version(package: str) -> str | None:
     return next((found.version for found in metadata.distributions(name=package)), None)
 
 
+def _describe(environment: dict[str, Any]) -> str:
+    hardware, versions = environment["hardware"]["name"], environment["versions"]
+    if "openvino" in versions:
+        return f"{hardware}, OpenVINO {versions['openvino']}"
+    return f"{hardware}, ONNX Runtime {versions['onnxruntime']}"
+
+
 def _providers(config: Config) -> list[Finding]:
     from onnxd.executors.providers import survey_aside
 
@@ -44,8 +51,7 @@ def _providers(config: Config) -> list[Finding]:
             verdict = "FAILS" if needed and not config.fleet.scheduler else "skipped"
             findings.append((name, verdict, f"{facts.message}. {facts.hint}"))
         else:
-            runtime = facts.versions["onnxruntime"]
-            findings.append((name, "works", f"{facts.hardware['name']}, ONNX Runtime {runtime}"))
+            findings.append((name, "works", _describe(facts.environment)))
     return findings
 
 
@@ -103,10 +109,7 @@ def _fleet(config: Config) -> Iterator[Finding]:
         yield "workers", "FAILS", "none has joined; start `onnxd worker`"
         return
     for member in members:
-        offers = [
-            f"{name} ({facts['hardware']['name']}, ONNX Runtime {facts['versions']['onnxruntime']})"
-            for name, facts in member.providers.items()
-        ]
+        offers = [f"{name} ({_describe(facts)})" for name, facts in member.providers.items()]
         offers += [f"class {name}" for name in member.classes]
         text = member.refusal or f"{member.address}: {'; '.join(offers)}"
         yield f"worker {member.name}", "REFUSED" if member.refusal else "ready", text

@@ -349,7 +349,10 @@ class Config(Table):
 
     def session(self, provider: str) -> messages.Session:
         table = self.providers[provider]
-        row = provider_of(messages.Session(table.name or PROVIDERS[self.offered_as(provider)].name))
+        name = table.name or PROVIDERS[self.offered_as(provider)].name
+        if name == messages.OPENVINO and table.python and _has_only_openvino_wheel(table.python):
+            name = "OpenVINOExecutionProvider"
+        row = provider_of(messages.Session(name))
         options = row.options | {
             key: row.switches[value] if isinstance(value, bool) else str(value)
             for key, value in table.options.items()
@@ -357,8 +360,16 @@ class Config(Table):
         if table.device_id is not None:
             options["device_id"] = str(table.device_id)
         return messages.Session(
-            row.name, options, cache_option=table.cache_option or row.cache_option
+            row.name,
+            row.native_options(options),
+            cache_option=table.cache_option or row.cache_option,
         )
+
+
+def _has_only_openvino_wheel(python: Path) -> bool:
+    """Whether that environment has onnxruntime-openvino, and not OpenVINO's own package."""
+    installed = python.parent.parent.glob("lib/*/site-packages/*openvino-*.dist-info")
+    return {path.name.partition("-")[0] for path in installed} == {"onnxruntime_openvino"}
 
 
 def check_names(key: str, names: Any, known: list[str]) -> None:

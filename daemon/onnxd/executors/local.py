@@ -19,7 +19,7 @@ from typing import Any
 import psutil
 
 import onnxd
-from onnxd.catalog.providers import provider_of
+from onnxd.catalog.providers import runs_on_cpu
 from onnxd.config import Config
 from onnxd.executors import Invocation, sandbox
 from onnxd.executors.machine_lock import machine_lock
@@ -89,10 +89,7 @@ class LocalExecutor:
     def _devices(self, provider: str | None) -> tuple[Path, ...]:
         if not provider or not self._sandboxed:
             return ()
-        session = self._config.session(provider)
-        on_cpu_with = provider_of(session).on_cpu_with
-        on_cpu = on_cpu_with is not None and on_cpu_with.items() <= session.provider_options.items()
-        return () if on_cpu else sandbox.accelerators()
+        return () if runs_on_cpu(self._config.session(provider)) else sandbox.accelerators()
 
     def _start(self, python: Path, devices: tuple[Path, ...], preload: str) -> Server:
         assert self._mounts

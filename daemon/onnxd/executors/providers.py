@@ -33,7 +33,7 @@ def installation(config: Config) -> str:
         path.name
         for folder in folders
         for path in folder.glob("*.dist-info")
-        if path.name.startswith(("onnxruntime", "tensorrt", "nvidia"))
+        if path.name.startswith(("onnxruntime", "openvino", "tensorrt", "nvidia"))
     }
     nvidia, lines = Path("/proc/driver/nvidia"), set[str]()
     for path in (Path("/proc/cpuinfo"), nvidia / "version", *nvidia.glob("gpus/*/information")):

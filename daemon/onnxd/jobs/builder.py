@@ -77,7 +77,7 @@ class VersionBuilder:
         for note in notes:
             log.info("note", note=note)
         exported = replace(exported, notes=(*exported.notes, *notes))
-        self._prepared = replace(prepared, exported=exported)
+        self.prepared = replace(prepared, exported=exported)
         self._architecture = _architecture(exported, self.options)
         self._queue.record_export(self.stages.job.id, exported, self._architecture)
 
@@ -89,7 +89,7 @@ class VersionBuilder:
             bundle, folder = old.bundle(name), self._outbox.path / str(old.version)
             # An operator library is code, so the old version runs with this drop's, if any.
             session = replace(
-                old.artifacts[name].session, libraries=self._prepared.exported.libraries
+                old.artifacts[name].session, libraries=self.prepared.exported.libraries
             )
             files = {
                 f"{PREVIOUS}/{file}": (folder / file, sha)
@@ -99,7 +99,7 @@ class VersionBuilder:
             artifact = m.Runnable(bundle.at(f"{PREVIOUS}/{name}"), session)
             previous = Previous(old.version, artifact, self._is_degraded(old, name))
         recipe, environment = self._queue.last_winner(self._architecture, name)
-        return Assignment(name, self._prepared, recipe, environment, previous), files
+        return Assignment(name, self.prepared, recipe, environment, previous), files
 
     def _is_degraded(self, previous: m.Manifest, provider: str) -> bool:
         """Whether the previous version lost accuracy, and that was not accepted or cleared."""
@@ -114,6 +114,15 @@ class VersionBuilder:
         self._results += optimized.results
         if optimized.p50_ms is None and self.stages.config.providers[optimized.provider].required:
             raise self._no_candidate(optimized)
+
+    def winners(self) -> list[Optimized]:
+        """The outcomes so far that have an artifact."""
+        return [optimized for optimized in self._done.values() if optimized.p50_ms is not None]
+
+    def amend(self, optimized: Optimized) -> None:
+        """Replace the provider's earlier outcome."""
+        self._results[:] = [row for row in self._results if row.provider != optimized.provider]
+        self.add(optimized)
 
     def _no_candidate(self, optimized: Optimized) -> StageError:
         name, first = optimized.provider, optimized.results[0].reason
@@ -134,12 +143,12 @@ class VersionBuilder:
         self._queue.record_scores(stages.job.id, scores)
         manifest = self._manifest(last + 1, done)
         manifest = promotion.weigh(manifest, scores, self._rivals, self._previous)
-        folder = version_files.finalize(stages, self._prepared.exported, redaction.redact(manifest))
+        folder = version_files.finalize(stages, self.prepared.exported, redaction.redact(manifest))
         return self._outbox.publish(folder, stages.heartbeat)
 
     def _manifest(self, number: int, done: list[Optimized]) -> m.Manifest:
-        job, exported = self.stages.job, self._prepared.exported
-        artifacts = {"portable": self._prepared.entry}
+        job, exported = self.stages.job, self.prepared.exported
+        artifacts = {"portable": self.prepared.entry}
         artifacts |= {name: entry for part in done for name, entry in part.artifacts.items()}
         latencies = {part.provider: part.p50_ms for part in done if part.p50_ms is not None}
         hub = job.drop.hub.split("@") if job.drop.hub else ()

@@ -7,7 +7,7 @@ from typing import Protocol
 from onnxd.config import Config
 from onnxd.executors.local import LocalExecutor
 from onnxd.executors.providers import Offered, Providers
-from onnxd.jobs import phases
+from onnxd.jobs import phases, standings
 from onnxd.jobs.builder import VersionBuilder
 from onnxd.messages import PREVIOUS, Failure, ProviderFacts
 from onnxd.store.queue import Place
@@ -48,4 +48,8 @@ class LocalDispatcher:
                 stages.heartbeat()
                 (stages.folder / target).parent.mkdir(parents=True, exist_ok=True)
                 shutil.copyfile(source, stages.folder / target)
-            builder.add(phases.optimize(stages, builder.options, assignment, facts))
+            leader = standings.leader(builder.winners(), facts)
+            builder.add(phases.optimize(stages, builder.options, assignment, facts, leader))
+        exported = builder.prepared.exported
+        for optimized in standings.race(stages, builder.options, exported, builder.winners()):
+            builder.amend(optimized)

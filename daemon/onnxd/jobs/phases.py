@@ -20,7 +20,7 @@ from onnxd.search.artifacts import Artifacts
 from onnxd.search.plan import Plan
 from onnxd.search.results import results
 from onnxd.search.search import Search
-from onnxd.search.target import Target
+from onnxd.search.target import Leader, Target
 from onnxd.search.winner import Finals
 from onnxd.store.queue import Place
 from onnxd.versions import regression
@@ -54,7 +54,7 @@ class Assignment:
 
 @dataclass(frozen=True)
 class Optimized:
-    """No `p50_ms` if no candidate passed."""
+    """`load()` prefers the provider with the least `p50_ms`. It is None if no candidate passed."""
 
     provider: str
     facts: m.ProviderFacts
@@ -82,11 +82,15 @@ def prepare(stages: Stages, options: Options) -> Prepared:
 
 
 def optimize(
-    stages: Stages, options: Options, assignment: Assignment, facts: m.ProviderFacts
+    stages: Stages,
+    options: Options,
+    assignment: Assignment,
+    facts: m.ProviderFacts,
+    leader: Leader | None = None,
 ) -> Optimized:
     """Search, and leave the proven winner in the version's folder."""
     name, exported = assignment.provider, assignment.prepared.exported
-    target = Target(stages, name, facts, assignment.prepared.reference, options, exported)
+    target = Target(stages, name, facts, assignment.prepared.reference, options, exported, leader)
     search, artifacts = Search(target), Artifacts(stages, exported)
     last_winner = None
     if options.keep == "winner" and assignment.last_environment == facts.environment:

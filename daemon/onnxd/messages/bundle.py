@@ -5,6 +5,8 @@ from pathlib import Path
 from typing import Any, Literal, Self
 
 CPU = "CPUExecutionProvider"
+# OpenVINO's own runtime. Every other provider has ONNX Runtime's name for it.
+OPENVINO = "OpenVINO"
 MAIN, DECODER, ENCODER = "model.onnx", "decoder.onnx", "encoder.onnx"
 Level = Literal["disabled", "basic", "extended", "all"]
 

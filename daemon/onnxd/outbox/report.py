@@ -10,7 +10,7 @@ from markupsafe import Markup
 
 from onnxd.catalog.metrics import METRICS, Metric
 from onnxd.catalog.recipes import LEVELS
-from onnxd.messages import NOISE, Manifest
+from onnxd.messages import NOISE, OPENVINO, Manifest
 from onnxd.outbox import charts, pages, phrases
 from onnxd.outbox.phrases import Row
 
@@ -57,6 +57,7 @@ def _provider(name: str, manifest: dict[str, Any]) -> dict[str, Any]:
         "shapes": [row for row in rows if row["status"] == "published"],
         "measure": measure,
         "scatter": scatter,
+        "has_levels": manifest["artifacts"][name]["session"]["provider"] != OPENVINO,
         "levels": _bars("Speed by level", level_bars, phrases.times),
         "untimed_levels": untimed_levels,
         "search": by_name.get("search"),

@@ -18,12 +18,22 @@ _PACKAGES = {
 
 def write_requirements(folder: Path, manifest: Manifest) -> None:
     serving = manifest.task.serving if manifest.task else {}
-    lines = ["numpy", *_runtime(manifest), *_PACKAGES.get(serving.get("input", ""), ())]
+    lines = ["numpy", *_runtime(manifest), *_openvino(manifest)]
+    lines += _PACKAGES.get(serving.get("input", ""), ())
     (folder / "requirements.txt").write_text("\n".join([*lines, ""]))
 
 
 def _release(version: str) -> tuple[int, ...]:
     return tuple(map(int, version.split(".")[:2]))
+
+
+def _openvino(manifest: Manifest) -> list[str]:
+    releases = [
+        _release(versions["openvino"])
+        for provider, versions in manifest.provider_versions.items()
+        if "openvino" in versions and provider in manifest.artifacts
+    ]
+    return ["openvino>={}.{}".format(*max(releases))] if releases else []
 
 
 def _runtime(manifest: Manifest) -> list[str]:

@@ -5,8 +5,8 @@
     model = load()                         # or load("cpu"), load("portable")
     outputs = model.run({"input": array})  # a dict of outputs by name
 
-`run` needs only numpy and onnxruntime. requirements.txt lists what the task's method needs too.
-`python run.py INPUT...` calls that method, and `python run.py` describes the version.
+`run` needs only numpy and the artifact's runtime. requirements.txt also lists what the task's
+method needs. `python run.py INPUT...` calls that method, and `python run.py` describes the version.
 """
 
 import contextlib

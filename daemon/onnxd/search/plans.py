@@ -11,11 +11,16 @@ from onnxd.search.strategies import cuda, stack, tensorrt
 _STRATEGIES = {"stack": stack.explore, "cuda": cuda.explore, "tensorrt": tensorrt.explore}
 # A skipped result of this name says why there was no search.
 _NO_SEARCH = Plan().then_label("search")
+# The most speedup that exact recipes are expected to give a provider that is behind.
+_MAX_EXACT_GAIN = 1.25
 
 
 def explore(search: Search, last_winner: Plan | None) -> None:
     """Fill `search.candidates`."""
     target = search.target
+    if obstacle := target.provider.obstacle(target.exported):
+        search.skip(Plan(), obstacle)
+        return
     if not target.effort.search or target.exported.evidence == "none":
         search.attempt(Plan(), even_if_late=True)
         if target.effort.search:
@@ -28,7 +33,12 @@ def explore(search: Search, last_winner: Plan | None) -> None:
     if last_winner and _still_wins(search, last_winner):
         search.skip(_NO_SEARCH, "it started from this architecture's last winner")
         return
-    search.attempt(Plan(), even_if_late=True)
+    baseline = search.attempt(Plan(), even_if_late=True)
+    if not baseline.passed and not target.provider.on_onnxruntime:
+        return
+    if lag := search.hopeless_lag(_MAX_EXACT_GAIN * search.max_lossy_gain()):
+        search.skip(_NO_SEARCH, lag)
+        return
     _STRATEGIES[target.provider.strategy](search)
     _try_levels(search, compares_levels=target.provider.tries_levels)
 
@@ -48,6 +58,8 @@ def _still_wins(search: Search, plan: Plan) -> bool:
 
 def _try_levels(search: Search, compares_levels: bool) -> None:
     """The lower optimization levels are the last resort, and the report compares their speeds."""
+    if not search.target.provider.on_onnxruntime:
+        return
     for recipe in LEVELS.values():
         plan = Plan().then(recipe)
         if search.candidates.find(plan):

@@ -9,7 +9,7 @@ from onnxd.catalog.recipes import Recipe
 from onnxd.messages import StageError
 from onnxd.outbox import phrases
 from onnxd.search.builds import Builds, UnchangedError
-from onnxd.search.candidate import Candidate, Candidates
+from onnxd.search.candidate import ROUGH_TIMING_NOISE, Candidate, Candidates
 from onnxd.search.plan import Plan
 from onnxd.search.target import Target
 from onnxd.search.trials import Trials
@@ -39,6 +39,8 @@ class Search:
         """Whether the recipe may follow `plan`. If not, a skipped candidate may say why."""
         if not self.suits(recipe) or (recipe.follows and recipe.follows not in plan.recipes):
             return False
+        if not self._has_hardware_for(recipe):
+            return False
         exported, is_quantized = self.target.exported, recipe.loss == "quantized"
         if is_quantized and not self.target.options.int8:
             reason = "int8 = false in the options"
@@ -46,11 +48,46 @@ class Search:
             reason = recipe.otherwise(exported)
         elif is_quantized and (shortage := _sample_shortage(self.target)):
             reason = shortage
+        elif recipe.needs_samples and _sample_shortage(self.target):
+            reason = "it needs as many real samples as int8 does"
+        elif recipe.loss != "exact" and (lag := self.hopeless_lag(self.max_lossy_gain())):
+            reason = lag
         else:
             return True
         if reason:
             self.skip(Plan().then_label(recipe.name), reason)
         return False
+
+    def _has_hardware_for(self, recipe: Recipe) -> bool:
+        needed = recipe.session.requires.get("cpu_features", {})
+        features = self.target.cpu_features
+        return all((feature in features) == wanted for feature, wanted in needed.items())
+
+    def max_lossy_gain(self) -> float:
+        """The most speedup that the provider's lossy recipes could give this model."""
+        target = self.target
+        if not target.provider.max_lossy_gain or _sample_shortage(target):
+            return 1
+        return target.provider.max_lossy_gain(target.exported, target.cpu_features)
+
+    def hopeless_lag(self, gain: float) -> str:
+        """Why even this gain on the best exact candidate would not catch the leader, or ""."""
+        leader = self.target.leader
+        latencies = [
+            candidate.timing.p50_ms
+            for candidate in self.candidates.passed()
+            if candidate.timing and not candidate.plan.lossy_recipes
+        ]
+        if not leader or not latencies:
+            return ""
+        lag = min(latencies) / leader.p50_ms
+        # The two were timed at different moments, so a close race goes on.
+        if lag <= gain * ROUGH_TIMING_NOISE:
+            return ""
+        return (
+            f"it takes {lag:.1f}× as long as the winner on {leader.provider}, and could not catch "
+            'up on this processor; effort = "thorough" tries it'
+        )
 
     def skip(self, plan: Plan, reason: str) -> Candidate:
         return self.candidates.add(plan).end("skipped", reason)
@@ -66,7 +103,12 @@ class Search:
         except UnchangedError as reason:
             candidate.end("skipped", str(reason))
         except StageError as error:
-            candidate.end("failed", target.record_failure(error))
+            # Only ONNX Runtime is expected to run every model.
+            is_unsupported = plan.is_baseline and not target.provider.on_onnxruntime
+            if is_unsupported and error.failure.kind == "compile":
+                candidate.end("skipped", error.failure.message)
+            else:
+                candidate.end("failed", target.record_failure(error))
         if not candidate.passed:
             shutil.rmtree(target.stages.folder / candidate.folder, ignore_errors=True)
         _log(candidate)
@@ -91,8 +133,8 @@ class Search:
         is_wanted = self.target.options.keep == "passed" or not candidate.plan.steps
         return is_cheap or is_wanted or self.candidates.may_win(candidate)
 
-    def attempt_once(self, plan: Plan) -> Candidate:
-        return self.candidates.find(plan) or self.attempt(plan)
+    def attempt_once(self, plan: Plan, even_if_late: bool = False) -> Candidate:
+        return self.candidates.find(plan) or self.attempt(plan, even_if_late)
 
     def attempt_unless_far_behind(self, plan: Plan) -> None:
         """For a plan that does less than an exact candidate that was already timed."""

@@ -3,7 +3,7 @@
 import contextlib
 import time
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from onnxd import messages as m
@@ -14,6 +14,17 @@ from onnxd.config.effort import EFFORTS
 from onnxd.executors.stages import Stages
 from onnxd.search.plan import Plan
 from onnxd.store.queue import Place
+
+# A provider that only challenges another's winner gets this share of the search's time.
+_CHALLENGER_TIME_SHARE = 0.6
+
+
+@dataclass(frozen=True)
+class Leader:
+    """The fastest winner that this job has so far on the same hardware."""
+
+    provider: str
+    p50_ms: float
 
 
 class Budget:
@@ -46,13 +57,13 @@ class Target:
         reference: m.Session,
         options: Options,
         exported: m.Exported,
+        leader: Leader | None = None,
     ) -> None:
         """`name` is the provider's table in config.toml."""
         self.stages, self.name, self.facts = stages, name, facts
         self.options, self.exported = options, exported
         self.effort, self.task = EFFORTS[options.effort], TASKS[exported.task.name]
         self.min_samples = self.task.samples_needed(options.accuracy.min_samples)
-        self.budget = Budget(stages, self.effort.search * self.task.search_time_factor)
         # The settings with which the portable model gives its true answers.
         self.reference_session = reference
         # The baseline's settings, from which every candidate starts.
@@ -62,6 +73,15 @@ class Target:
         if exported.precision == "quantized":
             self.session = replace(self.session, config=UNSIGNED_WEIGHTS | self.session.config)
         self.provider = provider_of(self.session)
+        wants_all = options.keep != "winner" or options.effort == "thorough"
+        # The winner that its search must be able to catch, if it is to go on.
+        self.leader = leader if self.provider.max_lossy_gain and not wants_all else None
+        seconds = self.effort.search * self.task.search_time_factor
+        self.budget = Budget(stages, seconds * _CHALLENGER_TIME_SHARE if self.leader else seconds)
+
+    @property
+    def cpu_features(self) -> list[str]:
+        return list(self.facts.hardware.get("features", ()))
 
     def use_streams(self, piece: int) -> None:
         self.session = replace(self.session, piece=piece)

@@ -8,13 +8,15 @@ from onnxd.catalog.tasks import UNKNOWN
 from onnxd.messages import PORTABLE, VERSION, StageError
 from onnxd.outbox import phrases
 from onnxd.search.artifacts import Artifacts
-from onnxd.search.candidate import Candidate
+from onnxd.search.candidate import ROUGH_TIMING_NOISE, Candidate
 from onnxd.search.plan import Plan
 from onnxd.search.ranking import rank
 from onnxd.search.search import Search
 
 # What a version may hold beyond two copies of the weights, so that small models get every format.
 _SPARE_BYTES = 2 << 20
+# A candidate with this share of the portable model's bytes holds the same float weights.
+_WHOLE_COPY_SHARE = 0.9
 _NO_ROOM = "it would be a third copy of the weights"
 
 
@@ -32,6 +34,7 @@ class Finals:
 
     def add_winner(self) -> Candidate | None:
         """None if no candidate survives its proof."""
+        self._reject_needless_copies()
         ranking = rank(self._search)
         winner = self._first_confirmed(ranking)
         if not winner:
@@ -45,6 +48,22 @@ class Finals:
                     self._add(other, f"variants/{self._target.name}/{other.plan.name}", seconds=0)
         return winner
 
+    def _reject_needless_copies(self) -> None:
+        """A provider that is behind another's winner may not add a whole copy of the weights."""
+        search, leader = self._search, self._target.leader
+        whole_bytes = max(self._target.exported.size_bytes * _WHOLE_COPY_SHARE, _SPARE_BYTES)
+        has_data_file = any((self._job_folder / PORTABLE).glob("*.data"))
+        for candidate in search.candidates.passed():
+            if not (leader and candidate.timing and candidate.tried):
+                continue
+            is_behind = candidate.timing.p50_ms > leader.p50_ms * ROUGH_TIMING_NOISE
+            is_hard_link = candidate.plan.is_baseline and not has_data_file
+            if is_behind and not is_hard_link and candidate.tried.size_bytes > whole_bytes:
+                reason = f"it is slower than the winner on {leader.provider}, and {_NO_ROOM}"
+                candidate.end("rejected", reason)
+        if leader and not has_data_file and not search.candidates.passed():
+            search.attempt_once(Plan(), even_if_late=True)
+
     def _first_confirmed(self, ranking: list[Candidate]) -> Candidate | None:
         """Adds the baseline to `ranking`, if it has to be attempted only now."""
         a_gain_has_vanished = False
@@ -52,7 +71,7 @@ class Finals:
             must_gain = not candidate.plan.is_baseline
             if a_gain_has_vanished and must_gain and not candidate.gains:
                 continue
-            if not self._add(candidate, self._target.name, self._target.effort.prove):
+            if not self._add(candidate, self._target.name, self._seconds_to_time(candidate)):
                 continue
             # The candidate was chosen for its first timing, so only the proof's timing counts.
             if candidate.gains or not must_gain:
@@ -67,6 +86,13 @@ class Finals:
             if baseline not in ranking:
                 ranking.append(baseline)
         return None
+
+    def _seconds_to_time(self, candidate: Candidate) -> float:
+        """A baseline that is behind another provider's winner claims no speedup."""
+        effort = self._target.effort
+        if candidate.plan.is_baseline and self._search.hopeless_lag(1):
+            return effort.screen or effort.prove
+        return effort.prove
 
     def _add(self, candidate: Candidate, name: str, seconds: float) -> bool:
         """Make it the artifact `name`, and time it for `seconds`. Return whether it passed."""

@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from onnxd import messages as m
+from onnxd.catalog.providers import runs_on_cpu
 from onnxd.config import Config
 from onnxd.executors import Invocation, sandbox
 from onnxd.executors.local import LocalExecutor
@@ -102,7 +103,7 @@ class Comparison:
                 if isinstance(facts, m.ProviderFacts) and not subject.version:
                     entry, session = replace(entry, provider="cuda"), config.session("cuda")
                 session = replace(session, threads=settings.threads or session.threads)
-                if session.provider == m.CPU or not settings.use_cpu:
+                if runs_on_cpu(session) or not settings.use_cpu:
                     entries.append(
                         replace(entry, runnable=replace(entry.runnable, session=session))
                     )

@@ -12,6 +12,7 @@ _FILE = "providers.json"
 _surveys: dict[str, Offered] = {}
 _LABELS = {
     "onnxruntime": "ONNX Runtime",
+    "openvino": "OpenVINO",
     "tensorrt": "TensorRT",
     "name": "hardware",
     "driver_cuda_version": "driver for CUDA",
@@ -52,7 +53,7 @@ def offered_now(config: Config) -> Offered:
 
 
 def _relevant(facts: dict[str, Any]) -> dict[str, Any]:
-    versions = {key: facts["versions"].get(key) for key in ("onnxruntime", "tensorrt")}
+    versions = {key: facts["versions"].get(key) for key in ("openvino", "onnxruntime", "tensorrt")}
     return versions | dict(facts["hardware"])
 
 
@@ -66,6 +67,9 @@ def _reasons(built: dict[str, Any], offered: Offered) -> Iterator[str]:
             yield f"{name} works now"
         elif (old := _relevant(facts)) not in machines:
             for key, new in machines[0].items():
+                if key == "openvino" and new and not old[key]:
+                    yield f"{name} runs on OpenVINO's own runtime now"
+                    break
                 if new != old.get(key):
                     yield f"{name}: {_LABELS.get(key, key)} {old.get(key)} is now {new}"
 

@@ -27,9 +27,6 @@ def compile_engine(request: Compile) -> Session:
     Path(bundle.folder).mkdir(parents=True)
     for file in files:
         shutil.copyfile(file, Path(bundle.folder, file.name))
-    if provider.threads_option and session.threads:
-        threads = {provider.threads_option: str(session.threads)}
-        session = replace(session, provider_options=threads | session.provider_options)
     if not session.cache_option:
         return session
     # Candidates that differ only in how arrays travel share a build, and each gets its own copy.

@@ -13,8 +13,9 @@ import onnx
 import onnxruntime as ort
 
 from onnxd import runtime
-from onnxd.catalog.providers import provider_of
+from onnxd.catalog.providers import provider_of, runs_on_cpu
 from onnxd.messages import CheckProvider, ProviderFacts, Session, StageError
+from onnxd.runtime.openvino_library import import_openvino
 from onnxd.worker import sessions
 from onnxd.worker.errors import explained
 
@@ -45,6 +46,20 @@ def describe_cpu(session: Session) -> Description:
     }, {}
 
 
+def describe_openvino(session: Session) -> Description:
+    try:
+        release = import_openvino().__version__.partition("-")[0]
+        hardware, _ = describe_cpu(session)
+    except runtime.UnavailableError as error:
+        message = str(error).removesuffix(".")
+        raise StageError("provider-unavailable", message, provider_of(session).hint) from None
+    if not runs_on_cpu(session):
+        return {"name": hardware["name"]}, {"openvino": release}
+    # Not among the CPU provider's features, where it would make every version stale.
+    hardware["features"] += sorted(runtime.cpu_features() & {"avx512_bf16"})
+    return hardware, {"openvino": release}
+
+
 def describe_gpu(session: Session) -> Description:
     try:
         gpu = sessions.gpu_of(session)
@@ -61,7 +76,8 @@ def describe(session: Session) -> Description:
 
 def check_provider(request: CheckProvider) -> ProviderFacts:
     provider, name = provider_of(request.session), request.session.provider
-    if name not in (available := ort.get_available_providers()):
+    available = ort.get_available_providers()
+    if provider.on_onnxruntime and name not in available:
         message = f"its runtime has no {name}, only {', '.join(available)}"
         raise StageError("provider-unavailable", message, provider.hint)
     hardware, versions = describe(request.session)

@@ -1,4 +1,4 @@
-"""Remove IsNaN. OpenVINO lacks that operator, and would cut the graph in two at each such node."""
+"""Remove IsNaN. Behind a softmax, it keeps OpenVINO from fusing the attention block."""
 
 import numpy as np
 import onnx_ir as ir

@@ -1,0 +1,77 @@
+"""Compare the providers' winners with each other, where they ran on the same hardware."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from onnxd import messages as m
+from onnxd.catalog.providers import runs_on_cpu
+from onnxd.config import Options
+from onnxd.config.effort import EFFORTS
+from onnxd.executors.stages import Stages
+from onnxd.jobs.phases import Optimized
+from onnxd.search.target import Leader
+from onnxd.store.queue import Place
+
+# Winners that are timed together are all in memory at once.
+_MAX_RACED_BYTES = 2e9
+# A race times them for this share of the time that a winner's proof has.
+_RACE_TIME_SHARE = 1 / 3
+
+
+def leader(winners: Sequence[Optimized], facts: m.ProviderFacts) -> Leader | None:
+    """The fastest of the winners that ran on the hardware that `facts` describe."""
+    rivals = [
+        Leader(winner.provider, winner.p50_ms)
+        for winner in winners
+        if winner.p50_ms and winner.facts.hardware["name"] == facts.hardware["name"]
+    ]
+    return min(rivals, key=lambda rival: rival.p50_ms, default=None)
+
+
+def race(
+    stages: Stages, options: Options, exported: m.Exported, winners: Sequence[Optimized]
+) -> Iterator[Optimized]:
+    """Time the winners that can share a process, and yield those whose `p50_ms` that corrects.
+
+    Each winner's own timing is from another moment, when the machine may have been busier.
+    """
+    by_environment = defaultdict(list)
+    for winner in winners:
+        if runs_on_cpu(winner.artifacts[winner.provider].session):
+            by_environment[stages.config.providers[winner.provider].python].append(winner)
+    seconds = EFFORTS[options.effort].prove * _RACE_TIME_SHARE
+    for first, *others in by_environment.values():
+        if not others or exported.size_bytes * (len(others) + 1) > _MAX_RACED_BYTES:
+            continue
+        challengers = tuple(_runnable(other, exported) for other in others)
+        request = m.Benchmark(challengers, _runnable(first, exported), seconds, "final", min_runs=2)
+        try:
+            timings = stages.run(Place("benchmark", first.provider), request).timings
+        except m.StageError as error:
+            stages.record_failure(error)
+            continue
+        # The timings of the main shape come first.
+        for other, timing in zip(others, timings, strict=False):
+            yield _placed(other, first, timing)
+
+
+def _runnable(winner: Optimized, exported: m.Exported) -> m.Runnable:
+    session = replace(winner.artifacts[winner.provider].session, libraries=exported.libraries)
+    bundle = replace(exported.bundle, folder=f"{m.VERSION}/{winner.provider}")
+    return m.Runnable(bundle, session)
+
+
+def _placed(winner: Optimized, first: Optimized, timing: m.Timing) -> Optimized:
+    """With its latency on the scale of `first`, which it passes only by a proven gain."""
+    if not timing.speedup or not first.p50_ms:
+        return winner
+    speed = timing.speedup if m.is_gain(timing.speedup_low) else min(timing.speedup, 1)
+    note = f"; {timing.speedup:.2f}× the speed of the winner on {first.provider}"
+    results = tuple(
+        replace(row, reason=f"{row.reason}{note}")
+        if row.status == "published" and row.is_opt
+        else row
+        for row in winner.results
+    )
+    return replace(winner, p50_ms=first.p50_ms / speed, results=results)
