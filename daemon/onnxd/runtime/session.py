@@ -92,7 +92,7 @@ class Model:
 
     def run(self, inputs: Mapping[str, Any], device_outputs: bool = False) -> dict[str, Any]:
         """Outputs by name. On a GPU, inputs may be device arrays, and on request outputs are."""
-        if self._defaults:
+        if self._defaults and not self._defaults.keys() <= inputs.keys():
             inputs = with_defaults(inputs, self.input_ports, self._defaults)
         for name in self._float64_inputs:
             if getattr(inputs.get(name), "dtype", None) == np.float32:

@@ -29,17 +29,19 @@ class Streams(Engine):
         # It holds a second copy of the weights, so it opens only at the first large batch.
         self._single_threaded = engine.for_pieces(self._cores)
         self._pool: PerProcess[ThreadPoolExecutor] = PerProcess()
+        self._min_size_to_cut = self._cores * engine.settings["piece"]
         self._first_input: str | None = None
 
     def _count_pieces(self, inputs: Mapping[str, Any]) -> int:
         """A multiple of the cores, or 0 if the batch should run whole."""
         if self._first_input is None:
             self._first_input = self.whole.input_ports()[0].name
-        if self._first_input not in inputs:
+        first = inputs.get(self._first_input)
+        # Most calls are small, and this is all that they pay.
+        if not isinstance(first, np.ndarray) or first.size < self._min_size_to_cut:
             return 0
         if not all(isinstance(array, np.ndarray) and array.ndim for array in inputs.values()):
             return 0
-        first = inputs[self._first_input]
         rows = len(first)
         if any(len(array) != rows for array in inputs.values()):
             return 0
