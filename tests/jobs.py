@@ -47,11 +47,11 @@ class Job:
         self.folder = self.stages.folder
         self.prepared = phases.prepare(self.stages, self.options)
 
-    def optimize(self, provider="cpu", last_winner=None):
+    def optimize(self, provider="cpu", last_winner=None, facts=FACTS, leader=None):
         """The results by name, in the order in which they were tried."""
         environment = last_winner and FACTS.environment
         assignment = phases.Assignment(provider, self.prepared, last_winner, environment, None)
-        self.optimized = phases.optimize(self.stages, self.options, assignment, FACTS)
+        self.optimized = phases.optimize(self.stages, self.options, assignment, facts, leader)
         self.winner = next((r for r in self.optimized.results if r.status == "published"), None)
         return {row.variant: row for row in self.optimized.results if row.is_opt}
 

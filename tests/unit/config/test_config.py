@@ -1,6 +1,6 @@
 import pytest
 
-from onnxd.config import ConfigError, load_config, load_options
+from onnxd.config import Config, ConfigError, load_config, load_options
 
 
 @pytest.mark.parametrize(
@@ -47,3 +47,22 @@ def test_an_unsafe_or_partial_table_is_refused(tmp_path, table, words):
     (tmp_path / "config.toml").write_text(f"[fleet]\n{table}")
     with pytest.raises(ConfigError, match=words):
         load_config(tmp_path / "config.toml")
+
+
+def test_a_released_openvino_table_keeps_working(tmp_path):
+    options = {"device_type": "GPU", "precision": "FP16", "num_of_threads": 2}
+    table = {"python": tmp_path / "bin/python", "options": options}
+    config = Config.model_validate({"providers": {"openvino": table}})
+    packages = tmp_path / "lib/python3.11/site-packages"
+    (packages / "onnxruntime_openvino-1.24.1.dist-info").mkdir(parents=True)
+    session = config.session("openvino")
+    assert session.provider == "OpenVINOExecutionProvider"
+    assert session.provider_options["precision"] == "FP16"
+    (packages / "openvino-2026.5.1.dist-info").mkdir()
+    session = config.session("openvino")
+    assert session.provider == "OpenVINO"
+    assert session.provider_options == {
+        "device_type": "GPU",
+        "INFERENCE_PRECISION_HINT": "f16",
+        "INFERENCE_NUM_THREADS": "2",
+    }

@@ -1,0 +1,113 @@
+"""How a provider's search depends on the processor, the model and the other providers."""
+
+from dataclasses import replace
+
+import pytest
+
+from jobs import FACTS, Job
+from models import confident_samples, parse, perceptron
+from onnxd import messages as m
+from onnxd.catalog.providers import PROVIDERS
+from onnxd.jobs import standings
+from onnxd.search.target import Leader
+from sites import normal
+
+# The baseline of a `Job` takes 100 ms.
+SAMPLES = confident_samples(perceptron(), 130)
+
+
+def processor(*features):
+    return replace(FACTS, hardware={"name": "one", "features": list(features)})
+
+
+def built(job):
+    return {request.recipe for request in job.requests if isinstance(request, m.Build)}
+
+
+@pytest.mark.parametrize(
+    ("leader_ms", "features", "skipped"),
+    [(20, (), "search"), (35, (), "int8"), (50, (), None), (25, ("avx512_vnni",), None)],
+)
+def test_a_search_ends_once_int8_could_not_catch_the_leader(tmp_path, leader_ms, features, skipped):
+    job = Job(tmp_path, perceptron(), SAMPLES)
+    results = job.optimize("openvino", facts=processor(*features), leader=Leader("cpu", leader_ms))
+    assert ("int8" in built(job)) == (skipped is None) and job.winner.variant == "baseline"
+    if skipped:
+        assert "× as long as the winner on cpu" in results[skipped].reason
+
+
+def test_a_thorough_search_goes_on_behind_a_leader(tmp_path):
+    job = Job(tmp_path, perceptron(), SAMPLES, effort="thorough")
+    job.optimize("openvino", leader=Leader("cpu", 1))
+    assert "int8" in built(job)
+
+
+@pytest.mark.parametrize(("leader_ms", "winner"), [(75, "baseline"), (95, "sliced")])
+def test_only_a_contender_may_add_a_copy_of_the_weights(tmp_path, leader_ms, winner):
+    first_row = parse(
+        """(float[n, 2, 800] x) => (float[n, 800] y) <int64 zero = {0}> {
+        wide = MatMul(x, w)  y = Gather<axis = 1>(wide, zero) }""",
+        w=normal(800, 800),
+    )
+    job = Job(tmp_path, first_row, speeds={"sliced": 1.15})
+    results = job.optimize("openvino", leader=Leader("cpu", leader_ms))
+    assert job.winner.variant == winner
+    assert ("third copy" in results["sliced"].reason) == (winner == "baseline")
+
+
+def test_bfloat16_needs_the_processor_and_the_samples(tmp_path):
+    job = Job(tmp_path / "samples", perceptron(), SAMPLES, int8=False)
+    assert "bf16" not in job.optimize("openvino", facts=processor("avx512_vnni"))
+    job = Job(tmp_path / "more", perceptron(), SAMPLES, int8=False)
+    job.optimize("openvino", facts=processor("avx512_bf16"))
+    *_, trial = (request for request in job.requests if isinstance(request, m.Trial))
+    assert trial.model.session.provider_options["INFERENCE_PRECISION_HINT"] == "bf16"
+    assert trial.model.session.requires == {"cpu_features": {"avx512_bf16": True}}
+    assert trial.tolerance.limit == job.options.tolerance.float16
+    results = Job(tmp_path / "none", perceptron()).optimize(
+        "openvino", facts=processor("avx512_bf16")
+    )
+    assert results["bf16"].status == "skipped" and "real samples" in results["bf16"].reason
+
+
+def test_a_graph_is_lowered_for_an_older_runtime(tmp_path):
+    job = Job(tmp_path, perceptron(opset=26, ir=13), effort="quick")
+    job.optimize(facts=replace(FACTS, opset=21, ir_version=10))
+    assert built(job) == {"lowered"} and job.winner
+
+
+def with_export(job, **changes):
+    exported = replace(job.prepared.exported, **changes)
+    job.prepared, job.requests = replace(job.prepared, exported=exported), []
+
+
+@pytest.mark.parametrize("provider", ["tensorrt", "openvino"])
+@pytest.mark.parametrize("task", ["generate", "transcribe"])
+def test_a_generator_is_skipped_before_any_work(tmp_path, provider, task):
+    job = Job(tmp_path, perceptron())
+    with_export(job, task=m.ChosenTask(task, ""))
+    (result,) = job.optimize(provider).values()
+    assert result.status == "skipped" and "generator" in result.reason and not job.requests
+
+
+def test_float32_attention_on_the_cpu_is_never_silent_on_a_gpu(tmp_path, monkeypatch):
+    monkeypatch.setitem(PROVIDERS, "cpu", replace(PROVIDERS["cpu"], on_gpu=True))
+    monkeypatch.setattr("onnxd.worker.sessions.gpu_of", lambda session: None)
+    job = Job(tmp_path, perceptron(), effort="quick")
+    with_export(job, operators={"GroupQueryAttention": 1})
+    job.optimize()
+    assert job.winner.reason.endswith("this artifact attends on the CPU")
+
+
+@pytest.mark.parametrize(("speed", "expected_ms"), [(2, 50), (1.02, 100), (0.5, 200)])
+def test_a_later_winner_passes_the_first_only_by_a_proven_gain(tmp_path, speed, expected_ms):
+    job, winners = Job(tmp_path, perceptron(), effort="quick"), []
+    for provider in ("cpu", "openvino"):
+        job.optimize(provider, facts=processor())
+        winners.append(job.optimized)
+    winners[1] = replace(winners[1], p50_ms=1)  # As if the machine had been idle only then.
+    assert standings.leader(winners, processor()) == Leader("openvino", 1)
+    assert standings.leader(winners, replace(FACTS, hardware={"name": "a GPU"})) is None
+    job.speeds = {"openvino": speed}
+    (placed,) = standings.race(job.stages, job.options, job.prepared.exported, winners)
+    assert (placed.provider, placed.p50_ms) == ("openvino", expected_ms)
