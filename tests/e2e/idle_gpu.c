@@ -38,7 +38,10 @@ static int capturing;
 int cudaStreamBeginCapture(void) { return !(capturing = 1); }
 int cudaStreamIsCapturing(void *stream, int *status) { return *status = capturing, 0; }
 int cudaStreamSynchronize(void) { return capturing * cudaErrorStreamCaptureUnsupported; }
-int cudaStreamEndCapture(void *stream, void **graph) { return capturing = 0, captures++, handle(graph); }
+int cudaStreamEndCapture(void *stream, void **graph) {
+    capturing = 0, captures++;
+    return getenv("FAIL_CAPTURE") ? cudaErrorStreamCaptureInvalidated : handle(graph);
+}
 int cudaGraphLaunch(void) { return !++replays; }
 const char *cudaGetErrorName(void) { return "an error of the idle GPU"; }
 const char *cudaGetErrorString(void) { return cudaGetErrorName(); }

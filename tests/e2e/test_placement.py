@@ -1,5 +1,6 @@
 """CUDA's plans on the real provider, over a GPU that computes nothing: no answers, and no speed."""
 
+import functools
 import importlib.util
 import json
 import os
@@ -27,7 +28,7 @@ IDS = np.array([[2, 5, 6, 3]] * 2)
 TEXT = {"input_ids": IDS, "attention_mask": IDS * 0 + 1}
 # A session refuses enable_cuda_graph if any copy between the devices is left.
 OPEN = """
-import ctypes, json, sys
+import ctypes, json, sys, threading
 from onnxd import runtime
 from onnxd.messages import Session
 from onnxd.runtime.cache import open_cache
@@ -37,14 +38,21 @@ steps = sys.argv[1].endswith("decoder.onnx")
 how = {"config": {REPLAY_STEPS: "1"}} if steps else {}
 session = Session(CUDA, {"enable_cuda_graph": "1", "prefer_nhwc": sys.argv[2]}, **how)
 model = sessions.open_model(sys.argv[1], session, runtime.OpenOptions(record_placement=True))
-for _ in range(2 * steps):
+def generate():
     cache = open_cache(model, 20, {})
     [cache.feed(ids) for ids in ([1, 2, 3], [4], [5], [6], [7])]
     del cache
+    done.release()
+    finished.wait()
+done, finished = threading.Semaphore(0), threading.Event()
+for _ in range(3 * steps):
+    threading.Thread(target=generate, daemon=True).start()
+    assert done.acquire(timeout=60)
+finished.set()
 parts = model.engine.session.get_provider_graph_assignment_info()
 on_host = [n.op_type for part in parts if part.ep_name == runtime.CPU for n in part.get_nodes()]
 counts = [ctypes.c_int.in_dll(ctypes.CDLL(None), name).value for name in ("captures", "replays")]
-print(json.dumps([on_host, *counts]))
+print(json.dumps([on_host, *counts, model.engine.has_failed_capture()]))
 """
 
 
@@ -71,13 +79,13 @@ def idle_gpu(tmp_path_factory):
 
 @pytest.fixture
 def placed(idle_gpu, job_folder):
-    def place(feeds, *recipes, bundle=None, task="tensors"):
+    def place(feeds, *recipes, bundle=None, task="tensors", **variables):
         Reference([Probe(feeds, {})], Rules(task)).save()
         bundle = bundle or Bundle(".")
         for recipe in recipes:
             bundle = build(Build(bundle, recipe, recipe, {"opset": 21})).bundle
         command = [sys.executable, "-c", OPEN, bundle.main, str(int("x" in feeds))]
-        ran = subprocess.run(command, env=idle_gpu, capture_output=True, text=True)
+        ran = subprocess.run(command, env=idle_gpu | variables, capture_output=True, text=True)
         return json.loads(ran.stdout.splitlines()[-1]) if not ran.returncode else ran.stderr[-900:]
 
     return place
@@ -116,7 +124,8 @@ def test_convolutions_of_a_late_opset_stay_on_the_device(placed, precision):
     assert placed({"x": normal(1, 8, 8, 8)}, "lowered", precision)[0] == []
 
 
-def test_a_decoders_steps_replay_one_graph(placed):
+@pytest.fixture
+def placed_decoder(placed):
     import onnx_ir
     import transformers
 
@@ -132,6 +141,33 @@ def test_a_decoders_steps_replay_one_graph(placed):
     unused = onnx_ir.from_proto(parse("(float[n] x) => (float[n] y) { y = Abs(x) }"))
     save_together({DECODER: decoder, MAIN: unused}, Path())
     bundle = Bundle(".", DECODER, carried=(MAIN,), shares_weights=True)
-    found = placed({"prompt": IDS[:1], "answer": IDS[:1]}, "fp16", bundle=bundle, task="generate")
-    on_host, captures, replays = found
-    assert {*on_host} <= {"Gather", "Cast"} and captures == 1 and replays >= 7
+    feeds = {"prompt": IDS[:1], "answer": IDS[:1]}
+    return functools.partial(placed, feeds, bundle=bundle, task="generate")
+
+
+@pytest.mark.parametrize("precision", ["fp16", "bf16"])
+def test_a_decoders_steps_replay_one_graph_from_any_thread(placed_decoder, precision):
+    found = placed_decoder(precision)
+    assert isinstance(found, list), found
+    on_host, captures, replays, has_failed = found
+    assert {*on_host} <= {"Gather", "Cast"} and captures == 1 and replays >= 10 and not has_failed
+
+
+def test_a_decoder_steps_on_after_a_failed_capture(placed_decoder):
+    assert placed_decoder("fp16", FAIL_CAPTURE="1")[2:] == [0, True]
+
+
+@pytest.mark.parametrize(("distance", "converted"), [("0", 1), ("5000", 0)])
+def test_lengths_leaves_a_mask_with_a_window_of_any_width(job_folder, distance, converted):
+    graph = f"""(float[n, s, 8] x, int64[n, s] attention_mask) => (float[n, s, 8] y)
+        <int64 zero = {{0}}, int64 one = {{1}}, int64[1] last = {{-1}}, int64[2] middle = {{1, 2}},
+         int64 width = {{{distance}}}, float shown = {{0}}, float hidden = {{-1e30}}> {{
+        shape = Shape(x)  s = Gather(shape, one)  keys = Range(zero, s, one)
+        queries = Unsqueeze(keys, last)  reach = Add(keys, width)
+        near = {"LessOrEqual(queries, reach)" if int(distance) else "LessOrEqual(zero, queries)"}
+        real = Cast<to = 9>(attention_mask)  wide = Unsqueeze(real, middle)  seen = And(wide, near)
+        bias = Where(seen, shown, hidden)
+        y = com.microsoft.MultiHeadAttention<num_heads = 2>(x, x, x, "", "", bias) }}"""
+    onnx.save(parse(graph), MAIN)
+    built = build(Build(Bundle("."), "built", "lengths", {}))
+    assert built.facts.get("masks_as_lengths", 0) == converted

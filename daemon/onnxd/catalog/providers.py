@@ -6,6 +6,7 @@ from typing import Literal
 
 from onnxd.catalog import openvino
 from onnxd.catalog.recipes import RECIPES, Recipe
+from onnxd.catalog.tasks import TASKS
 from onnxd.messages import CPU, OPENVINO, Exported, Session, SessionChanges
 
 # For models that arrive quantized. Without VNNI, signed weights saturate on some inputs, which the
@@ -60,6 +61,12 @@ class Provider:
     )
 
 
+def _if_generator(model: Exported) -> str:
+    if TASKS[model.task.name].workload == "steps":
+        return "onnxd builds no TensorRT engine for a generator, whose cache grows with each step"
+    return ""
+
+
 def _note_if_half(model: Exported) -> str:
     return RECIPES["fp16"].otherwise(model) if model.precision == "half" else ""
 
@@ -105,6 +112,7 @@ PROVIDERS = {
             ),
         ),
         strategy="tensorrt",
+        obstacle=_if_generator,
         tries_levels=False,  # Each level would cost a build, and TensorRT optimizes by itself.
         builds_engines=True,
         is_default=True,

@@ -192,7 +192,12 @@ _ROWS = (
         otherwise=_why_not_float32,
     ),
     Recipe(
-        "bf16", "half:to_bfloat16", loss="half", applies=_is_float32, otherwise=_why_not_float32
+        "bf16",
+        "half:to_bfloat16",
+        loss="half",
+        workloads=("batches", "steps"),
+        applies=_is_float32,
+        otherwise=_why_not_float32,
     ),
     *LEVELS.values(),
     Recipe("joined", "joined:without_is_nan", applies=has("IsNaN")),

@@ -12,7 +12,6 @@ from .cuda_driver import Gpu
 from .cuda_transfers import Transfers, is_on_device
 from .engine import Cache, OpenOptions, SessionSettings, UnavailableError
 from .files import GraphFile
-from .ort_cache import writes_in_place
 from .ort_engine import OrtEngine, Providers
 
 CUDA = "CUDAExecutionProvider"
@@ -121,12 +120,8 @@ class CudaEngine(OrtEngine):
         return self.transfers.to_device(array)
 
     def open_cache(self, capacity: int, encoded: Mapping[str, Any]) -> Cache:
-        if (
-            REPLAY_STEPS in self.settings["config"]
-            and not encoded
-            and writes_in_place(self.session)
-        ):
-            return self._replaying_caches.lend(self.session, self.memory_place(), capacity)
+        if REPLAY_STEPS in self.settings["config"]:
+            return self._replaying_caches.open(self.session, self.memory_place(), capacity, encoded)
         return super().open_cache(capacity, encoded)
 
     def ports_on_host(self) -> list[str]:
@@ -138,5 +133,7 @@ class CudaEngine(OrtEngine):
         return [port.name for port, place in pairs if place.name.lower() == "cpu"]
 
     def has_failed_capture(self) -> bool:
-        """Whether some shape runs without the CUDA graph that the settings ask for."""
+        """Whether a shape or a step runs without the CUDA graph that the settings ask for."""
+        if self._replaying_caches.capture_failed.is_set():
+            return True
         return self._transfers is not None and None in self._transfers.graphs.values()

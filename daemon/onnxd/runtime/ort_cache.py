@@ -7,13 +7,26 @@ import numpy as np
 import onnxruntime as ort
 
 from .cache import IN_PLACE, KEEP, PAST, PRESENT
+from .engine import numpy_type
 
+# Its number in ONNX's TensorProto.DataType.
+_BFLOAT16 = 16
 # Attention's scratch memory grows with the tokens of one run.
 _MAX_TOKENS_PER_RUN = 512
 
 
 def writes_in_place(session: Any) -> bool:
     return IN_PLACE in session.get_modelmeta().custom_metadata_map
+
+
+def _zeros(shape: Sequence[int], onnx_type: str, place: tuple[str, int]) -> Any:
+    if onnx_type != "tensor(bfloat16)":
+        return ort.OrtValue.ortvalue_from_numpy(np.zeros(shape, numpy_type(onnx_type)), *place)
+    # numpy has no bfloat16.
+    bits = np.zeros(shape, np.uint16)
+    buffer = ort.OrtValue.ortvalue_from_shape_and_type(shape, _BFLOAT16, *place)
+    buffer.update_inplace(ort.OrtValue.ortvalue_from_numpy_with_onnx_type(bits, _BFLOAT16))
+    return buffer
 
 
 class OrtCache:
@@ -41,9 +54,8 @@ class OrtCache:
 
     def _add_past(self, port: Any, capacity: int) -> None:
         tokens = capacity if self._in_place else 0
-        dtype = np.float16 if "float16" in port.type else np.float32
-        empty = np.zeros((1, port.shape[1], tokens, port.shape[3]), dtype)
-        buffer = self._past[port.name] = ort.OrtValue.ortvalue_from_numpy(empty, *self._place)
+        shape = (1, port.shape[1], tokens, port.shape[3])
+        buffer = self._past[port.name] = _zeros(shape, port.type, self._place)
         if self._in_place:
             self._binding.bind_ortvalue_input(port.name, buffer)
             self._binding.bind_ortvalue_output(port.name.replace(PAST, PRESENT), buffer)

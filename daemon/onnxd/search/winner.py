@@ -173,12 +173,23 @@ class Finals:
             shutil.rmtree(self._job_folder / request.folder, ignore_errors=True)
             return self._target.record_failure(error)
 
+    def _float32_attends_on_cpu(self) -> bool:
+        exported = self._target.exported
+        has_operator = "GroupQueryAttention" in exported.operators
+        return self._target.provider.on_gpu and has_operator and exported.precision == "float32"
+
     def _explain(self, winner: Candidate) -> None:
         """Give the winner, and each other candidate that passed, its reason."""
         assert winner.timing
         reason = phrases.gain(asdict(winner.timing))
         if winner.timing.speedup and not winner.gains and not winner.plan.is_baseline:
             reason += "; the baseline itself did not pass"
+        if self._float32_attends_on_cpu():
+            reason += "; CUDA has no float32 GroupQueryAttention, so "
+            if winner.plan.lossy_recipes:
+                reason += "the baseline attends on the CPU, which flatters this speedup"
+            else:
+                reason += "this artifact attends on the CPU"
         if self._target.task.name == UNKNOWN.name and self._target.options.task == "auto":
             evaluations = (candidate.evaluation for candidate in self._search.candidates)
             refused = [found for found in evaluations if found and not found.passed]
