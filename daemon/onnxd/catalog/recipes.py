@@ -26,6 +26,8 @@ class Recipe:
     # A lossy recipe must pass the accuracy gate. A quantized recipe is tried only if there are
     # enough samples for the gate.
     loss: Literal["exact", "half", "quantized"] = "exact"
+    # Whether a recipe that is not quantized needs those samples too.
+    needs_samples: bool = False
 
     # It is tried only on tasks with one of these workloads, and only after the recipe `follows`.
     workloads: tuple[Workload, ...] = ("batches",)
@@ -194,7 +196,12 @@ _ROWS = (
         otherwise=_why_not_float32,
     ),
     Recipe(
-        "bf16", "half:to_bfloat16", loss="half", applies=_is_float32, otherwise=_why_not_float32
+        "bf16",
+        "half:to_bfloat16",
+        loss="half",
+        workloads=("batches", "steps"),
+        applies=_is_float32,
+        otherwise=_why_not_float32,
     ),
     *LEVELS.values(),
     Recipe("joined", "joined:without_is_nan", applies=has("IsNaN")),

@@ -9,15 +9,14 @@ import numpy as np
 
 from .engine import Cache, Engine, NodeRun, Port, SessionSettings
 from .forking import PerProcess
-from .hardware import default_threads
+from .hardware import thread_limit
 
 # A batch is cut only if the rows that do not divide among the cores are at most this share of it.
 _MAX_LEFTOVER_SHARE = 0.25
 
 
 def stream_count(settings: SessionSettings) -> int:
-    chosen = settings["threads"] or int(os.environ.get("ORT_INTRA_OP_NUM_THREADS") or 0)
-    return chosen or default_threads() or os.cpu_count() or 1
+    return thread_limit(settings["threads"]) or os.cpu_count() or 1
 
 
 class Streams(Engine):
@@ -26,21 +25,23 @@ class Streams(Engine):
     def __init__(self, engine: Engine) -> None:
         super().__init__(engine.graph, engine.settings, engine.options)
         self.whole = engine
-        # It holds a second copy of the weights, so it opens only at the first large batch.
-        self._single_threaded = type(engine)(engine.graph, {**engine.settings, "threads": 1})
         self._cores = stream_count(engine.settings)
+        # It holds a second copy of the weights, so it opens only at the first large batch.
+        self._single_threaded = engine.for_pieces(self._cores)
         self._pool: PerProcess[ThreadPoolExecutor] = PerProcess()
+        self._min_size_to_cut = self._cores * engine.settings["piece"]
         self._first_input: str | None = None
 
     def _count_pieces(self, inputs: Mapping[str, Any]) -> int:
         """A multiple of the cores, or 0 if the batch should run whole."""
         if self._first_input is None:
             self._first_input = self.whole.input_ports()[0].name
-        if self._first_input not in inputs:
+        first = inputs.get(self._first_input)
+        # Most calls are small, and this is all that they pay.
+        if not isinstance(first, np.ndarray) or first.size < self._min_size_to_cut:
             return 0
         if not all(isinstance(array, np.ndarray) and array.ndim for array in inputs.values()):
             return 0
-        first = inputs[self._first_input]
         rows = len(first)
         if any(len(array) != rows for array in inputs.values()):
             return 0
