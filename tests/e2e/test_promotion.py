@@ -76,7 +76,7 @@ def test_a_worse_version_is_held_and_status_says_why(done, model, first, reason)
     assert done.served(model) == first and held["held"]
     loss = held["changes"][0]["regression"]
     assert reason in loss
-    assert f"{loss}. It is not latest; `onnxd rollback {model} 2` serves it anyway" in done.status
+    assert f"{loss}. It is held back; `onnxd rollback {model} 2` serves it anyway" in done.status
 
 
 def test_one_answer_to_everything_is_no_evidence(done):

@@ -118,7 +118,7 @@ def _regression(job: Row) -> str:
     if job["is_latest"]:
         advice = f"It is latest; `onnxd rollback {model}` goes back."
     else:
-        advice = f"It is not latest; `onnxd rollback {model} {version}` serves it anyway."
+        advice = f"It is held back; `onnxd rollback {model} {version}` serves it anyway."
     name = f"{job['model']}, version {version}{_checkpoint(job)}"
     return f"Regression: {name}: {job['regression']}. {advice}"
 

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from onnxd import messages as m
 from onnxd.catalog.providers import runs_on_cpu
+from onnxd.catalog.recipes import RECIPES
 from onnxd.config import Options
 from onnxd.config.effort import EFFORTS
 from onnxd.executors.stages import Stages
@@ -44,8 +45,17 @@ def race(
     for first, *others in by_environment.values():
         if not others or exported.size_bytes * (len(others) + 1) > _MAX_RACED_BYTES:
             continue
+        steps = (step for part in (first, *others) for step in part.artifacts[part.provider].recipe)
+        is_uneven = any(RECIPES[step.recipe].needs_float for step in steps)
         challengers = tuple(_runnable(other, exported) for other in others)
-        request = m.Benchmark(challengers, _runnable(first, exported), seconds, "final", min_runs=2)
+        request = m.Benchmark(
+            challengers,
+            _runnable(first, exported),
+            seconds,
+            "final",
+            min_runs=2,
+            is_uneven=is_uneven,
+        )
         try:
             timings = stages.run(Place("benchmark", first.provider), request).timings
         except m.StageError as error:

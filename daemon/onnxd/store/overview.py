@@ -2,7 +2,7 @@
 
 from sqlite3 import Connection
 
-from onnxd.messages import public
+from onnxd.messages import WITHHELD, public
 from onnxd.store import reports
 from onnxd.store.reports import Row, rows
 
@@ -14,6 +14,14 @@ _FIGURES = """provider, variant, reason, shape, p50_ms, speedup, speedup_low, si
 
 def best(db: Connection) -> list[Row]:
     return rows(db, f"SELECT job_id, model, version, {_FIGURES} FROM best ORDER BY model, p50_ms")
+
+
+def _public_cause(db: Connection, job_id: int) -> Row:
+    cause = reports.cause(db, job_id)
+    unmarked = "SELECT 1 FROM failure WHERE job_id = ? AND marks_private IS NULL"
+    if db.execute(unmarked, [job_id]).fetchone():
+        return cause | {"message": WITHHELD, "hint": f"`onnxd show {job_id}` has the cause."}
+    return cause | {key: public(cause[key]) for key in ("message", "hint")}
 
 
 def page(db: Connection, max_histories: int) -> Row:
@@ -42,7 +50,7 @@ def page(db: Connection, max_histories: int) -> Row:
             for row in rows(db, recent, limit=max_histories)
         },
         "failures": [
-            job | reports.cause(db, job["id"]) for job in rows(db, failed, limit=_MAX_FAILURES)
+            job | _public_cause(db, job["id"]) for job in rows(db, failed, limit=_MAX_FAILURES)
         ],
         "failed": db.execute("SELECT count(*) FROM job WHERE state = 'failed'").fetchone()[0],
     }
@@ -55,15 +63,11 @@ def event(db: Connection, job_id: int) -> Row:
         f"SELECT {_FIGURES} FROM results WHERE job_id = :id AND status = 'published' AND is_opt"
     )
     failed = job["state"] == "failed"
-    failure = None
-    if failed:
-        failure = reports.cause(db, job_id)
-        failure |= {key: public(failure[key]) for key in ("message", "hint")}
     return {
         "event": "failed" if failed else "published",
         "job_id": job_id,
         **{key: job[key] for key in ("model", "version", "path", "source", "digest", "regression")},
         "is_latest": bool(job["is_latest"]),
         "results": rows(db, winners, id=job_id),
-        "failure": failure,
+        "failure": _public_cause(db, job_id) if failed else None,
     }

@@ -323,7 +323,14 @@ class Queue:
         details = asdict(place) | {
             key: getattr(failure, key) for key in ("kind", "message", "hint")
         }
-        _put(db, tables.failure, job_id=job_id, log=str(log) if log else None, **details)
+        _put(
+            db,
+            tables.failure,
+            job_id=job_id,
+            log=str(log) if log else None,
+            marks_private=1,
+            **details,
+        )
 
     def _finish(self, db: Connection, job_id: int, before: str = "running", **values: Any) -> None:
         self._leave(db, job_id, [before], finished_at=now(), is_news=1, **values)

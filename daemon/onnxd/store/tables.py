@@ -121,6 +121,8 @@ failure = _of_jobs(
     "failure",
     *_columns(Text, "stage kind message hint", nullable=False),
     *_columns(Text, "provider variant log"),
+    # Null before 0.3.0, which did not mark the text that comes from samples.
+    Column("marks_private", Integer),
 )
 result = _of_jobs(
     "result",

@@ -231,8 +231,9 @@ def test_the_cpu_gets_no_fp16_although_it_would_hide_an_overflow(tmp_path):
 
 
 def test_int8_that_is_slower_is_not_even_judged(tmp_path):
-    job = Job(tmp_path, CONVOLUTION, {"x": normal(130, 4, 8, 8)}, {"int8": 0.5})
-    assert "too slow to win" in job.optimize()["int8"].reason and job.winner.variant == "baseline"
+    job = Job(tmp_path, CONVOLUTION, {"x": normal(130, 4, 8, 8)}, {"int8": 0.5}, task="regress")
+    assert "too slow to win" in job.optimize()["int8+recheck-range"].reason
+    assert job.winner.variant == "baseline"
 
 
 def test_int8_does_not_saturate(tmp_path):

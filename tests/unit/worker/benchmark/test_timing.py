@@ -69,3 +69,23 @@ def test_a_slow_model_still_gets_its_rounds_and_needs_no_baseline(monkeypatch):
     slow = machine.model(1000)
     (found,) = timing.measure(None, [lambda x: (next(runs), slow(x))], FEEDS, 0.1, min_rounds=3)
     assert next(runs) == 1 + 3 and found.speedup is None and found.p50_ms == pytest.approx(1000)
+
+
+def test_varied_samples_are_paired_and_a_slow_few_count_if_they_are_by_design(monkeypatch):
+    machine = Machine(monkeypatch)
+    lengths = np.random.default_rng(0).integers(4, 53, 100)
+    samples = [{"x": np.full((1, length), index)} for index, length in enumerate(lengths)]
+
+    def plain(feeds):
+        machine.model(feeds["x"].size)(feeds)
+
+    def rechecking(feeds):
+        is_close = feeds["x"][0, 0] % 20 == 0
+        machine.model(feeds["x"].size * (2.25 if is_close else 0.25))(feeds)
+
+    (usual,), (whole,) = (
+        timing.measure(plain, [rechecking], samples, 60, is_uneven=flag) for flag in (False, True)
+    )
+    expected = lengths.sum() / (lengths.sum() / 4 + 2 * lengths[::20].sum())
+    assert whole.speedup_low < expected < whole.speedup_high and usual.speedup > 1.2 * expected
+    assert whole.shape == f"1x{lengths.min()}–{lengths.max()}"

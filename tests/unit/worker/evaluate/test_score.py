@@ -36,10 +36,7 @@ def flipped(count):
     return np.r_[logits[:count, ::-1], logits[count:]]
 
 
-@pytest.mark.parametrize(
-    ("flips", "why"),
-    [(2, ""), (3, "98.5% agree, 99% needed; min_agreement = 0.985 would pass those 200 samples")],
-)
+@pytest.mark.parametrize(("flips", "why"), [(2, ""), (3, "98.5% agree, 99% needed")])
 def test_agreement(flips, why):
     found = scored("classes", flipped(0), flipped(flips), labels=np.ones(200, int))
     agreement, *_, accuracy = found.metrics
@@ -79,3 +76,44 @@ def test_the_budget_used_grows_as_the_error_does(kind):
     source, noise = normal(400, 10), normal(400, 10, seed=1)
     used = [scored(kind, source, source + size * noise).budget_used for size in (0.01, 0.02, 0.3)]
     assert used[1] / used[0] == pytest.approx(2, rel=0.15) and used[0] < 1 < used[2]
+
+
+def gated(count, changes, classes=(0, 1), rare=()):
+    """The first `changes` answers turn into class 0's neighbour. `rare` has more such pairs."""
+
+    def batch(source, candidate, **more):
+        outputs = ({"y": np.eye(3, dtype="f")[answers]} for answers in (source, candidate))
+        return Batch({}, None, len(source), **more), *outputs
+
+    source = np.resize(classes, count)
+    batches = [batch(source, np.r_[1 - source[:changes], source[changes:]])]
+    batches += [batch(*pair, is_rare=True) for pair in rare]
+    rules = Rules("classify", kinds={"y": ["classes"]})
+    limits = Accuracy(max_relative_error=9).gate().bounds
+    return Score(rules, limits, on_bounds=True).over(batches)
+
+
+@pytest.mark.parametrize(
+    ("count", "changes", "passes"),
+    [
+        (120, 0, True),
+        (120, 1, False),
+        (472, 1, False),
+        (473, 1, True),
+        (773, 3, True),
+        (773, 4, False),
+    ],
+)
+def test_the_gate_needs_a_bound_that_meets_the_limit_or_no_change_at_all(count, changes, passes):
+    assert gated(count, changes).passed == passes
+
+
+def test_a_refusal_names_the_limit_that_the_bound_would_meet():
+    why = refusal(gated(400, 1), on_bounds=True)
+    assert why.startswith("99.7% agree (at least 98.8%), 99% needed; min_agreement = 0.988 would")
+
+
+@pytest.mark.parametrize(("lost", "passes"), [(0, True), (2, False)])
+def test_samples_picked_for_a_rare_answer_count_only_for_its_recall(lost, passes):
+    found = gated(900, 0, rare=[([2] * 30, [0] * lost + [2] * (30 - lost))])
+    assert (found.passed, found.samples, found.metrics[0].value) == (passes, 900, 1)

@@ -1,9 +1,14 @@
 """int8 products, convolutions and tables, against the float32 graph."""
 
+from pathlib import Path
+
 import numpy as np
+import onnx
 import pytest
 
 from models import parse, run
+from onnxd.messages import Build, Bundle
+from onnxd.worker.recipes import build
 from onnxd.worker.recipes.int8_weights import round_gptq, round_weights
 from rewrites import INT8_SETTINGS, attention_block, rewritten, tune_on
 from sites import assert_close, normal
@@ -56,7 +61,7 @@ def test_neighbouring_weights_never_sum_past_128(seed):
     whole, scale = round_weights(weights.astype("f"))
     assert np.abs(whole[1:].astype(int) + whole[:-1]).max() <= 128
     assert (np.abs(whole * scale - weights) <= scale * 0.501).all()
-    assert np.abs(round_weights(weights, pairs_known=False)[0]).max() <= 64
+    assert np.abs(round_weights(weights, "any")[0]).max() <= 64
 
 
 def residual_network(seed):
@@ -114,7 +119,7 @@ def test_int8_answers_nan_in_just_the_rows_that_hold_one(seed):
 def test_gptq_errs_less_and_cannot_saturate(seed):
     x = normal(500, 8, seed=seed) @ normal(8, 80, seed=seed + 1) + normal(500, 80, seed=9) / 5
     nearest, scales = round_weights(weights := normal(80, 30, seed=seed + 2))
-    whole = round_gptq(weights / scales, x.T @ x, True).astype(int)
+    whole = round_gptq(weights / scales, x.T @ x, "adjacent").astype(int)
     assert np.abs(whole[1:] + whole[:-1]).max() <= 128
     errors = [np.linalg.norm(x @ (int8 * scales - weights)) for int8 in (whole, nearest)]
     assert errors[0] < 0.6 * errors[1]
@@ -138,3 +143,30 @@ def test_static_products_have_no_operator_of_the_runtimes_own():
     static, _ = rewritten(model, "int8", **INT8_SETTINGS, static=True)
     assert {node.domain for node in static.graph.node} == {""}
     assert_close(run(static, x=normal(5, 64))[0], run(model, x=normal(5, 64))[0], 0.03)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_static_products_absorb_offsets_and_uneven_channels(seed):
+    sizes, offsets = np.exp(normal(64, seed=seed)), 20 * normal(64, seed=seed + 1)
+    model = parse(
+        "(float[n, 64] x) => (float[n, 32] y) { p = MatMul(x, w)  y = Add(p, b) }",
+        w=normal(64, 32, seed=seed + 2),
+        b=normal(32),
+    )
+    tune_on(normal(400, 64) * sizes + offsets)
+    static, _ = rewritten(model, "int8", **INT8_SETTINGS, static=True)
+    x = normal(200, 64, seed=9) * sizes + offsets
+    (actual,), (expected,) = run(static, x=x), run(model, x=x)
+    assert_close(actual - expected.mean(0), expected - expected.mean(0), 0.04)
+
+
+@pytest.mark.parametrize("has_vnni", [False, True])
+def test_static_weights_use_their_full_range_only_where_they_require_vnni(has_vnni):
+    tune_on(normal(64, 3, 12, 12))
+    Path("net").mkdir()
+    onnx.save(residual_network(0), "net/model.onnx")
+    built = build(Build(Bundle("net"), "out", "int8", INT8_SETTINGS | {"has_vnni": has_vnni}))
+    weights = map(onnx.numpy_helper.to_array, onnx.load("out/model.onnx").graph.initializer)
+    filters = [weight.astype(int) for weight in weights if weight.shape == (16, 16, 1, 1)]
+    assert (np.abs(filters[0][:, 1:] + filters[0][:, :-1]).max() > 128) == has_vnni
+    assert built.session.requires == ({"cpu_features": {"vnni": True}} if has_vnni else {})

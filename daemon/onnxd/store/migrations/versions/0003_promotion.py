@@ -27,6 +27,7 @@ def _add_promotion() -> None:
     op.add_column("job", Column("scores", JSON))
     op.add_column("job", Column("judged_rows", JSON))
     op.add_column("job", Column("review", Text))
+    op.add_column("failure", Column("marks_private", Integer))
     op.add_column("seen", Column("release", Text))
     # A version beyond `latest` was held or rolled back, and only a rollback may now serve it.
     op.execute(

@@ -37,7 +37,7 @@ class Script:
         self.module: ModuleType = importlib.util.module_from_spec(spec)
         sys.modules["dropped"] = self.module
         guard = ' What only training needs belongs under `if __name__ == "__main__":`.'
-        with self._running("does not import", guard):
+        with self._running("does not import", guard, reads_data=writable is not None):
             spec.loader.exec_module(self.module)
 
     def has(self, function: str) -> bool:

@@ -4,7 +4,7 @@ import os
 import shutil
 from pathlib import Path
 
-from onnxd.messages import WORK, StageError, Train, Trained
+from onnxd.messages import WORK, StageError, Train, Trained, private
 from onnxd.worker.export.sources.definition import Script
 
 
@@ -22,7 +22,7 @@ def train(request: Train) -> Trained:
                 return Trained(str(path.relative_to(Path.cwd())))
     raise StageError(
         "script",
-        f"train_and_export() in {script.name} returned {returned!r:.200}, which is no file in "
-        "output_dir.",
+        f"train_and_export() in {script.name} returned {private(repr(returned)[:200])}, which "
+        "is no file in output_dir.",
         "Write the ONNX file under output_dir, and return its path.",
     )

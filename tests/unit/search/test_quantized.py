@@ -1,0 +1,220 @@
+"""The finalists of int8, and the order in which they meet the gate."""
+
+import runpy
+from dataclasses import asdict, replace
+from statistics import NormalDist
+
+import numpy as np
+import onnx_ir
+import pytest
+
+import onnxd
+from jobs import FACTS, Job, stored_plan
+from models import confident_samples, parse, perceptron, run
+from onnxd import messages as m
+from onnxd.catalog.providers import PROVIDERS
+from onnxd.catalog.recipes import RECIPES
+from onnxd.outbox import phrases
+from onnxd.search import quantized
+from onnxd.search.plan import Plan
+from onnxd.search.search import Search
+from onnxd.search.target import Target
+from sites import normal
+
+FAST = {"int8": 2}
+
+
+def one_sensitive_layer():
+    """The second of its three layers takes a small difference of two large numbers."""
+    twin = normal(64, 32)
+    return parse(
+        """(float[n, 64] x) => (float[n, 64] embedding) { a = MatMul(x, w1)  b = Add(a, offset)
+        c = MatMul(b, w2)  embedding = MatMul(c, w3) }""",
+        w1=normal(64, 64, seed=1) / 8,
+        offset=np.full(64, 30, "f"),
+        w2=np.tile(twin - twin.mean(0), 2),
+        w3=normal(64, 64, seed=2),
+    )
+
+
+def judged(job):
+    return [
+        r for r in job.requests if isinstance(r, m.Evaluate) and r.split == "judge" and r.is_gate
+    ]
+
+
+def test_harmless_int8_wins_whole_and_is_judged_once(tmp_path):
+    job = Job(tmp_path, perceptron(), confident_samples(perceptron(), 150), FAST)
+    job.optimize()
+    assert (job.winner.variant, job.winner.samples, len(judged(job))) == ("int8", 120, 1)
+    verdict = phrases.verdict(asdict(job.winner))
+    assert "So few prove at least 97.5%; it takes 299 judging samples to prove 99%." in verdict
+    assert not any(isinstance(request, m.MeasureSensitivity) for request in job.requests)
+
+
+def test_only_the_sensitive_layer_stays_in_float32(tmp_path):
+    job = Job(tmp_path, one_sensitive_layer(), {"x": normal(150, 64)}, FAST)
+    assert "on the tuning samples" in job.optimize()["int8"].reason
+    assert job.winner.variant == "int8-mixed1" and job.winner.cosine > 0.995
+    assert job.winner.recipe["steps"][0]["settings"]["float_layers"] == [1]
+
+
+def test_a_last_winner_that_misses_the_gate_gets_more_float32(tmp_path):
+    settings = {"smoothing": 0.5, "calibration": "mse"}
+    last = stored_plan("int8", **settings)
+    job = Job(tmp_path, one_sensitive_layer(), {"x": normal(150, 64)}, FAST)
+    assert list(job.optimize(last_winner=last)) == ["int8", "int8-mixed1", "search"]
+    assert job.winner.variant == "int8-mixed1"
+
+
+def test_no_mix_is_judged_or_wins_if_all_miss_on_the_tuning_samples(tmp_path):
+    layers = "".join(f"v{n + 1} = MatMul(v{n}, w{n})  " for n in range(8))
+    model = parse(
+        f"(float[n, 32] v0) => (float[n, 32] embedding) {{ {layers} embedding = Identity(v8) }}",
+        **{f"w{n}": np.linalg.qr(normal(32, 32, seed=n))[0] for n in range(8)},
+    )
+    job = Job(tmp_path, model, {"x": normal(150, 32)}, FAST, accuracy={"min_cosine": 0.999999})
+    job.optimize()
+    assert job.winner.variant == "baseline" and not judged(job)
+
+
+def test_close_calls_are_rechecked_where_plain_int8_would_change_answers(tmp_path):
+    model, x = perceptron(width=64, hidden=256), normal(1500, 64, seed=3)
+    job = Job(
+        tmp_path, model, {"features": x}, FAST, task="classify", accuracy={"min_agreement": 0.997}
+    )
+    results = job.optimize()
+    assert job.winner.variant.startswith("int8+recheck") and results["int8"].status != "passed"
+    (share,) = (found.value for found in job.winner.metrics if found.metric == "recheck_share")
+    assert 0 < share < 0.3 and job.winner.agreement_low >= 0.997
+    unseen = normal(5000, 64, seed=4)
+    for format in ("onnx", "ort"):
+        published = runpy.run_path(str(job.folder / m.VERSION / "run.py"))["load"](
+            "cpu", format=format
+        )
+        classes = published.run({"features": unseen})["logits"].argmax(1)
+        assert (classes == run(model, features=unseen)[0].argmax(1)).mean() >= 0.999
+
+
+def test_inputs_past_a_static_scale_get_the_float_answer_under_any_task(tmp_path):
+    model = parse(
+        """(float[n, 4, 8, 8] x) => (float[n, 16] embedding) { c = Conv(x, k)  r = Relu(c)
+        d = Conv(r, l)  mean = GlobalAveragePool(d)  embedding = Flatten(mean) }""",
+        k=normal(16, 4, 3, 3),
+        l=normal(16, 16, 3, 3, seed=1),
+    )
+    job = Job(tmp_path, model, {"x": normal(200, 4, 8, 8)}, FAST)
+    assert "would clip in silence" in job.optimize()["int8"].reason
+    assert job.winner.variant == "int8+recheck-range"
+    x = normal(3, 4, 8, 8, seed=5)
+    x[1] *= 6  # Past the inputs' range.
+    x[2] = 2.5 * np.sign(x[2])  # Within it, but too strong for the scales behind it.
+    actual = onnxd.load(job.folder / m.VERSION, "cpu").run({"x": x})["embedding"]
+    (expected,) = run(model, x=x)
+    errors = np.linalg.norm(actual - expected, axis=1) / np.linalg.norm(expected, axis=1)
+    assert errors[1:].max() < 1e-3 < errors[0] < 0.05
+
+
+def flipping(share, seed):
+    """A quantizer that is exact, but turns the answers of a random share of all inputs round."""
+    direction = normal(32, 1, seed=1000 + seed)
+    spoilt = perceptron()
+    spoilt.graph.node[-1].output[0] = "exact"
+    flip = parse(
+        """(float[n, 32] features, float[n, 4] exact) => (float[n, 4] logits) {
+        position = MatMul(features, direction)  is_hit = Greater(position, edge)
+        opposite = Neg(exact)  logits = Where(is_hit, opposite, exact) }""",
+        direction=direction / np.linalg.norm(direction),
+        edge=np.float32(NormalDist().inv_cdf(1 - share)),
+    )
+    spoilt.graph.node.extend(flip.graph.node)
+    spoilt.graph.initializer.extend(flip.graph.initializer)
+    return lambda *_: (onnx_ir.from_proto(spoilt), {})
+
+
+@pytest.mark.parametrize(("share", "tries", "passes"), [(0.015, 60, range(3)), (1e-5, 4, [4])])
+def test_a_candidate_that_changes_too_many_answers_seldom_passes(
+    tmp_path, monkeypatch, share, tries, passes
+):
+    # The other metrics are out of the way, so that agreement alone must stop it.
+    limits = {"max_relative_error": 9, "min_class_recall": 0.01}
+    job = Job(
+        tmp_path,
+        perceptron(),
+        {"features": normal(500, 32)},
+        FAST,
+        task="classify",
+        accuracy=limits,
+    )
+    exported, reference, passed = job.prepared.exported, job.prepared.reference, 0
+    for seed in range(tries):
+        monkeypatch.setattr("onnxd.worker.recipes.int8.quantize", flipping(share, seed))
+        monkeypatch.setitem(RECIPES, "int8", replace(RECIPES["int8"], settings={"seed": seed}))
+        search = Search(Target(job.stages, "cpu", FACTS, reference, job.options, exported))
+        quantized.explore(search, Plan(), [RECIPES["int8"]])
+        assert all(candidate.status != "failed" for candidate in search.candidates)
+        passed += bool(search.candidates.passed())
+    assert passed in passes
+
+
+def test_after_a_failure_at_the_gate_no_other_finalist_is_judged(tmp_path, monkeypatch):
+    monkeypatch.setattr("onnxd.worker.recipes.int8.quantize", flipping(0.02, seed=0))
+    job = Job(tmp_path, perceptron(), {"features": normal(500, 32)}, FAST, task="classify")
+    results = job.optimize()
+    assert results["int8+recheck"].status == "rejected" and len(judged(job)) == 1
+    assert "could pass by luck" in results["int8+recheck-narrow"].reason
+
+
+def test_a_candidate_that_can_no_longer_agree_enough_stops_early(tmp_path):
+    close = parse(
+        "(float[n, 64] x) => (float[n, 32] logits) { logits = MatMul(x, w) }",
+        w=normal(64, 1) + normal(64, 32, seed=1) / 1000,
+    )
+    job = Job(tmp_path, close, {"x": normal(500, 64)}, FAST)
+    plain, int8 = (m.Runnable(m.Bundle(name), m.Session()) for name in (m.PORTABLE, "work/int8"))
+    job.work(m.Build(plain.bundle, "work/int8", "int8", {"smoothing": 0, "calibration": "mse"}))
+    gate = job.options.accuracy.gate()
+    whole = job.work(m.Evaluate(int8, plain, gate))
+    early = job.work(m.Evaluate(int8, plain, gate, is_gate=True, judging=400))
+    assert not whole.passed and not early.passed and early.samples < 40 < whole.samples == 400
+
+
+def test_a_winner_that_depends_on_its_batch_gives_way_to_one_that_does_not(tmp_path, monkeypatch):
+    model = parse(
+        """(float[n, 256] x) => (float[n, 64] embedding) {
+        normal = LayerNormalization(x, gain)  embedding = MatMul(normal, w) }""",
+        gain=np.ones(256, "f"),
+        w=normal(256, 64),
+    )
+    # A few rows peak in one channel, and coarsen the scale of every row in their batch.
+    x = normal(600, 256)
+    x[7::60, 3] = 1000
+    job = Job(tmp_path, model, {"x": x}, FAST, accuracy={"max_relative_error": 0.016})
+    tunings = {"int8": {"sharing": 99}, "int8-by-row": {"sharing": 0}}
+    exact = {"smoothing": 0, "calibration": "mse"}
+    recipe = replace(RECIPES["int8"], settings=exact, tunings=lambda *_: tunings)
+    monkeypatch.setitem(PROVIDERS, "cpu", replace(PROVIDERS["cpu"], recipes=(recipe,)))
+    job.optimize()
+    (wide,) = (r for r in job.requests if isinstance(r, m.Evaluate) and "wide" in r.split)
+    assert wide.candidate.session.piece == 0
+    assert job.winner.variant == "int8-by-row"
+
+
+def test_samples_that_the_source_answers_with_nan_are_left_out_and_int8_keeps_the_nan(tmp_path):
+    samples = confident_samples(perceptron(), 150)
+    samples["features"][[3, 70], 5] = np.nan
+    job = Job(tmp_path, perceptron(), samples, FAST)
+    job.optimize()
+    assert job.winner.variant == "int8" and "2 samples hold NaN" in str(job.prepared.exported.notes)
+    published = onnxd.load(job.folder / m.VERSION, "cpu")
+    (logits,) = published.run({"features": samples["features"]}).values()
+    assert np.flatnonzero(np.isnan(logits).any(1)).tolist() == [3, 70]
+
+
+def test_an_unknown_task_says_what_it_cost(tmp_path):
+    model = parse(
+        "(float[n, 256] x) => (float[n, 16] y) { g = Sigmoid(x)  y = MatMul(g, w) }",
+        w=np.random.default_rng(0).uniform(0.5, 1, (256, 16)).astype("f"),
+    )
+    job = Job(tmp_path, model, {"x": normal(130, 256) + 3}, FAST)
+    assert job.optimize()["int8"].status == "rejected" and 'task = "' in job.winner.reason

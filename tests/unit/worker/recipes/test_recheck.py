@@ -1,0 +1,99 @@
+"""A rechecked graph gives the float answer on doubtful rows, and the int8 answer on the rest."""
+
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+
+from models import parse, run
+from onnxd.messages import Build, Bundle
+from onnxd.worker.recipes import build
+from onnxd.worker.reference.probes import Reference
+from onnxd.worker.reference.tolerance import Rules
+from onnxd.worker.samples.batches import Batch, write_batch
+from rewrites import INT8_SETTINGS
+from sites import normal
+
+pytestmark = pytest.mark.usefixtures("job_folder")
+
+
+def top_lead(scores):
+    return np.diff(np.sort(scores)[..., -2:])[..., 0]
+
+
+def logit(chances):
+    return np.log(chances / (1 - chances))
+
+
+# The task, the shape of a row of x, the outputs of the product, the last node, and a row's margin.
+KINDS = {
+    "classes": ("classify", (64,), 20, "Identity(z)", lambda y, _: top_lead(y)),
+    "softmax": ("classify", (64,), 20, "Softmax(z)", lambda y, _: top_lead(np.log(y))),
+    "lone": ("classify", (64,), 20, "ReduceMean(z, last)", lambda y, _: abs(y[:, 0])),
+    "tags": ("tag", (64,), 20, "Sigmoid(z)", lambda y, _: abs(logit(y)).min(1)),
+    "entities": (
+        *("tokens", (6, 64), 20, "Identity(z)"),
+        lambda y, mask: np.where(mask, top_lead(y), np.inf).min(1),
+    ),
+    "answer": (
+        *("tokens", (6, 64), 20, "ReduceMean<keepdims = 0>(z, last)"),
+        lambda y, mask: top_lead(np.where(mask, y, -np.inf)),
+    ),
+    "passages": ("rank", (64,), 20, "ReduceMean(z, last)", lambda y, _: -y[:, 0]),
+}
+
+
+def feeds(rows, shape, seed):
+    lengths = np.random.default_rng(seed).integers(2, 7, (rows, 1))
+    return {"x": normal(rows, *shape, seed=seed), "mask": (np.arange(6) < lengths).astype(np.int64)}
+
+
+def rechecked(kind, seed, by_row=True, scale=1):
+    task, shape, width, last_node, _ = KINDS[kind]
+    model = parse(
+        f"""(float[n, {", ".join(map(str, shape))}] x, int64[n, 6] mask) => (float[] y)
+        <int64[1] last = {{-1}}> {{ z = MatMul(x, w)  y = {last_node} }}""",
+        w=normal(64, width, seed=seed) / 8 * scale,
+    )
+    rules = Rules(task, decisive=["y"], masks={"y": "mask"} if task == "tokens" else {})
+    rules.probabilities = ["y"] if kind in ("softmax", "tags") else []
+    Reference([], rules).save()
+    for split in ("tune", "judge"):
+        for index in range(12):
+            batch = Batch(feeds(8, shape, 50 + index), None, 8, np.zeros(8, int))
+            write_batch(split, index, batch)
+    Path("float").mkdir()
+    onnx.save(model, "float/model.onnx")
+    int8 = build(Build(Bundle("float"), "int8", "int8", INT8_SETTINGS)).bundle
+    built = build(Build(int8, "out", "recheck", {"room": 1, "by_row": by_row}, Bundle("float")))
+    return model, onnx.load(int8.main), onnx.load(built.bundle.main), built.facts
+
+
+@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize("kind", KINDS)
+def test_just_the_close_rows_get_the_float_answer(kind, seed):
+    exact, int8, both, facts = rechecked(kind, seed)
+    unseen = feeds(300, KINDS[kind][1], seed=7)
+    expected, rounded, actual = (run(model, **unseen)[0] for model in (exact, int8, both))
+    is_close = KINDS[kind][4](rounded, unseen["mask"]) < facts["recheck_margin"]
+    assert 0 < is_close.sum() < 300 and facts["float16_weights"]
+    np.testing.assert_array_equal(actual[~is_close], rounded[~is_close])
+    errors = [np.abs(y[is_close] - expected[is_close]).mean() for y in (actual, rounded)]
+    assert errors[0] < errors[1] / 10
+    alone = run(both, **{name: value[:1] for name, value in unseen.items()})[0]
+    np.testing.assert_allclose(alone, actual[:1], atol=1e-5)
+
+
+def test_a_batch_whose_rows_cannot_be_parted_runs_again_whole():
+    exact, _, both, _ = rechecked("classes", 0, by_row=False)
+    unseen = feeds(300, (64,), seed=7)
+    np.testing.assert_allclose(run(both, **unseen)[0], run(exact, **unseen)[0], atol=3e-3)
+
+
+@pytest.mark.parametrize(("scale", "stored"), [(1, "float16"), (1e6, "float32"), (1e-7, "float32")])
+def test_the_float_weights_take_16_bits_if_they_fit(scale, stored):
+    (choice,) = (n for n in rechecked("classes", 0, scale=scale)[2].graph.node if n.op_type == "If")
+    branch = next(attribute.g for attribute in choice.attribute if attribute.name == "then_branch")
+    largest = max(map(onnx.numpy_helper.to_array, branch.initializer), key=np.size)
+    assert largest.dtype == stored
