@@ -12,7 +12,7 @@ from .engine import Engine, NodeRun, OpenOptions, Port, SessionSettings, Unavail
 from .files import GraphFile
 from .forking import PerProcess
 from .hardware import thread_limit, unmet_cpu_requirement
-from .openvino_library import cause_of, import_openvino, read_graph
+from .openvino_library import cause_of, import_openvino, read_graph, table_rows
 from .signature import Signature, read_signature
 
 # The provider option that names the device. Every other option is a property of OpenVINO's.
@@ -23,29 +23,42 @@ _CPU_PROPERTIES = {
     # By default every process pins its threads to the same first cores.
     "ENABLE_CPU_PINNING": "NO",
 }
-_INT64, _INT32_LIMITS = np.dtype(np.int64), np.iinfo(np.int32)
+_INT32_BOUND = 1 << 31
 
 
 def _device(settings: SessionSettings) -> str:
     return str(settings["provider_options"].get(_DEVICE, "CPU"))
 
 
-def _require_32_bits(name: str, array: Any) -> None:
-    """OpenVINO computes with 32-bit integers, and would change a larger one in silence."""
+def _bound(port: Any, dtype: Any) -> int | None:
+    """An integer input's values must lie from minus this up to just below it. None for any value.
+
+    OpenVINO raises no error for a row past a table's end, or for an integer beyond 32 bits.
+    """
+    if dtype.kind != "i":
+        return None
+    return table_rows(port) or (_INT32_BOUND if dtype == np.int64 else None)
+
+
+def _require_within(bound: int, name: str, array: Any) -> None:
     # One quick pass clears an array of small numbers that are not negative.
-    if not int(np.bitwise_or.reduce(array, axis=None)) >> 31:
+    if 0 <= int(np.bitwise_or.reduce(array, axis=None)) < bound:
         return
-    if array.min() < _INT32_LIMITS.min or array.max() > _INT32_LIMITS.max:
-        raise ValueError(
-            f'The input "{name}" has an integer beyond 32 bits, which OpenVINO cannot compute '
-            'with. Use load("cpu") or load("portable").'
-        )
+    if -bound <= int(array.min()) and int(array.max()) < bound:
+        return
+    if bound < _INT32_BOUND:
+        raise ValueError(f'The input "{name}" has an index outside its table of {bound} rows.')
+    raise ValueError(
+        f'The input "{name}" has an integer beyond 32 bits, which OpenVINO cannot compute with. '
+        'Use load("cpu") or load("portable").'
+    )
 
 
 class _CompiledGraph:
     """A compiled model, with the requests that no thread is using."""
 
-    def __init__(self, openvino: Any, model: Any, signature: Signature) -> None:
+    def __init__(self, openvino: Any, graph: Any, model: Any, signature: Signature) -> None:
+        """`graph` is what `model` was compiled from."""
         self.model, self._tensor_class = model, openvino.Tensor
         # The compiled classes. Their Python subclasses inspect and convert every value again.
         self._create_request = functools.partial(
@@ -53,9 +66,10 @@ class _CompiledGraph:
         )
         self._idle_requests = [self._create_request()]
         index_of = {name: index for index, port in enumerate(model.inputs) for name in port.names}
-        self._inputs = [
-            (port.name, index_of[port.name], np.dtype(port.dtype)) for port in signature.inputs
-        ]
+        self._inputs = []
+        for port in signature.inputs:
+            index, dtype = index_of[port.name], np.dtype(port.dtype)
+            self._inputs.append((port.name, index, dtype, _bound(graph.input(index), dtype)))
         self._input_names = {port.name for port in signature.inputs}
         # Called with the request after each run.
         self.observer: Callable[[Any], None] | None = None
@@ -63,10 +77,10 @@ class _CompiledGraph:
     def _tensors(self, inputs: Mapping[str, Any]) -> dict[int, Any]:
         # A request would answer a missing input with the value from its last run.
         if inputs.keys() != self._input_names:
-            expected = ", ".join(name for name, _, _ in self._inputs)
+            expected = ", ".join(name for name, *_ in self._inputs)
             raise ValueError(f"The model's inputs are {expected}. It got {', '.join(inputs)}.")
         tensors = {}
-        for name, index, dtype in self._inputs:
+        for name, index, dtype, bound in self._inputs:
             array = inputs[name]
             if not isinstance(array, np.ndarray):
                 array = np.array(array, dtype)
@@ -74,8 +88,8 @@ class _CompiledGraph:
                 raise ValueError(f'The input "{name}" must be {dtype}, and is {array.dtype}.')
             elif not array.flags.carray:  # Only aligned, writable, contiguous memory is shared.
                 array = array.copy()
-            if dtype == _INT64:
-                _require_32_bits(name, array)
+            if bound:
+                _require_within(bound, name, array)
             tensors[index] = self._tensor_class(array, array.size > 0)
         return tensors
 
@@ -163,7 +177,7 @@ class OpenVinoEngine(Engine):
             raise
         except Exception as error:
             raise UnavailableError(f"OpenVINO cannot run the graph: {cause_of(error)}") from error
-        compiled = _CompiledGraph(openvino, model, self._signature)
+        compiled = _CompiledGraph(openvino, graph, model, self._signature)
         if self.options.profile_path:
             provider = self.settings["provider"]
             compiled.observer = functools.partial(_record_nodes, self._node_runs, provider)

@@ -11,6 +11,7 @@ from .engine import UnavailableError
 from .files import GraphFile
 
 _TELEMETRY = "openvino_telemetry"
+_KEEPS_VALUES = {"Reshape", "Squeeze", "Unsqueeze", "Identity"}
 # The lines of OpenVINO's errors that only name a place in its source.
 _SOURCE_PLACE = re.compile(r"(Exception from|Check '.*' failed at) \S+:\d+:")
 
@@ -72,3 +73,18 @@ def _read_mappings(core: Any, graph: GraphFile) -> Any:
         for name, contents in {graph.path.name: graph.contents, **graph.weights_files}.items():
             Path(scratch, name).write_bytes(contents)
         return core.read_model(str(Path(scratch, graph.path.name)))
+
+
+def table_rows(port: Any) -> int | None:
+    """The rows of the shortest table that these integers index, as token ids index embeddings."""
+    sizes = []
+    for use in port.get_target_inputs():
+        node, index = use.get_node(), use.get_index()
+        if node.get_type_name() in _KEEPS_VALUES and index == 0:
+            sizes.append(table_rows(node.output(0)))
+        elif node.get_type_name() == "Gather" and index == 1:
+            axis, shape = node.input_value(2).get_node(), node.get_input_partial_shape(0)
+            is_by_row = axis.get_type_name() == "Constant" and not axis.get_data().any()
+            if is_by_row and shape.is_static:
+                sizes.append(shape.to_shape()[0])
+    return min(filter(None, sizes), default=None)

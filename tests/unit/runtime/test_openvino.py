@@ -72,6 +72,19 @@ def test_bad_inputs_are_refused_after_a_good_run(tmp_path, changes, message):
         model.run(feeds)
 
 
+def test_an_index_outside_its_table_is_an_error_as_on_onnx_runtime(tmp_path):
+    lookup = parse(
+        """(int64[n, 1] ids) => (float[n, 4] y) <int64[1] last = {1}> {
+        flat = Squeeze(ids, last)  y = Gather(table, flat) }""",
+        table=normal(6, 4),
+    )
+    model = opened(tmp_path, lookup)
+    assert np.array_equal(model.run({"ids": [[5], [2], [-6]]})["y"], normal(6, 4)[[5, 2, 0]])
+    for index in (6, -7):
+        with pytest.raises(ValueError, match="outside its table of 6 rows"):
+            model.run({"ids": [[0], [index]]})
+
+
 def test_any_layout_of_an_array_will_do(tmp_path):
     model, frozen = opened(tmp_path, perceptron()), X.copy()
     frozen.flags.writeable = False
