@@ -47,6 +47,8 @@ def _summary(job: Row) -> Iterator[tuple[str, str]]:
         yield "export", f"{export['format']}, {export['strategy']}, opset {export['opset']}"
         if task := export.get("task"):
             yield "task", f"{task['name']}: {task['grounds']}"
+            if task.get("serving"):
+                yield "method", f"compared with {task.get('compared_with') or 'no library'}"
         for side in ("inputs", "outputs"):
             for index, port in enumerate(export[side][:8]):
                 yield side if index == 0 else "", f"{port['name']}: {kind(port)}"

@@ -18,12 +18,19 @@ from onnxd.runtime.cuda import device_id
 from onnxd.runtime.cuda_driver import Gpu
 from onnxd.runtime.files import TokenizerFile
 from onnxd.runtime.loading import task_classes
+from onnxd.runtime.settings import TaskSettings
 
 
 def open_model(
     path: Path | str, session: Session, options: OpenOptions | None = None
 ) -> runtime.Model:
     return runtime.Model(Path(path), asdict(session), root=Path(VERSION), options=options)
+
+
+def open_method(task: str, path: Path, session: Session, settings: TaskSettings) -> Any:
+    """The task's model, with its method."""
+    model_class, _ = task_classes(task)
+    return model_class(path, asdict(session), root=Path(VERSION), settings=settings)
 
 
 def open_draft(task: str, path: Path, session: Session) -> Any:

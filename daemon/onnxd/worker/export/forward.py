@@ -3,16 +3,19 @@
 import functools
 import itertools
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import onnx
 
+from onnxd.catalog.tasks import TASKS
 from onnxd.messages import PORTABLE, Bundle
 from onnxd.worker import sessions, tasks
 from onnxd.worker.errors import is_own_fault
 from onnxd.worker.export import graph_summary, outputs
 from onnxd.worker.export.entry_point import Attempt, EntryPoint
+from onnxd.worker.export.libraries.base import Subject
 from onnxd.worker.export.missing import probe_missing
 from onnxd.worker.export.probing import Probing
 from onnxd.worker.export.serving import serve
@@ -104,12 +107,26 @@ class ForwardPass(EntryPoint):
             self.notes.append(f'Output "{name}" is random, so its values were not compared.')
 
     def serve(self, reference: Reference) -> dict[str, Any]:
-        probing, context = self._probing, self._probing.context()
-        batches = {"batch": probing.fixed_batch(), "max_batch": probing.max_batch()}
-        preprocess, libraries = self.request.preprocess, self.source.hints.libraries
-        serving = serve(reference, context, preprocess, batches, libraries, probing.run)
+        probing, name = self._probing, self.task.name
+        task, context = tasks.load(name), probing.context()
+        if not TASKS[name].method or not context.inputs:
+            return {}
+        settings = replace(
+            task.settings(probing.clues),
+            method=TASKS[name].method,
+            batch=probing.fixed_batch(),
+            max_batch=probing.max_batch(),
+        )
+        example, samples = reference.probes[0].feeds, probing.sample_items
+        subject = Subject(self.request, self.source, name, context, probing.run, example, samples)
+        obstacle = task.obstacle(probing.clues)
+        method = serve(subject, settings, obstacle, reference, self.tolerance)
         self.notes += context.notes
-        return serving
+        if not method:
+            return {}
+        self.task = replace(self.task, compared_with=method.compared_with)
+        reference.rules.settings = method.settings.to_dict()
+        return method.settings.to_dict()
 
     def give_up(self, errors: dict[str, str], first_error: Exception) -> None:
         raise first_error if is_own_fault(first_error) else self.source.failure(errors)

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from onnxd.messages import Port, SampleHints
+from onnxd.runtime.settings import DetectSettings, SegmentSettings
 from onnxd.worker import tasks
 from onnxd.worker.graph import protos
 from onnxd.worker.graph.facts import GraphFacts
@@ -45,7 +46,8 @@ def learn_rules(task_name: str, clues: Clues, probes: list[Probe], run: Run) -> 
     rules = Rules(task_name, random_outputs(facts, probes, run))
     task = tasks.load(rules.task)
     rules.kinds = {port.name: task.readings(clues, port) for port in facts.outputs}
-    rules.settings = task.settings(clues)
+    settings = task.settings(clues)
+    rules.settings = settings.to_dict()
     masks = [port for port in facts.inputs if port.name in facts.mask_inputs()]
     for port in facts.outputs:
         if mask := next((mask for mask in masks if _runs_along(port, mask, probes)), None):
@@ -58,14 +60,24 @@ def learn_rules(task_name: str, clues: Clues, probes: list[Probe], run: Run) -> 
         if sizes and clues.gives_chances(port):
             rules.probabilities.append(port.name)
         _learn_axes(port.name, probes, rules)
-    if rules.settings.get("layout") == "rows":
-        axes, boxes = 1 if rules.settings["unbatched"] else 2, rules.settings["outputs"][0]
-        counts = {
-            port.name: [np.shape(probe.expected[port.name])[:axes] for probe in probes]
-            for port in facts.outputs
-        }
-        rules.rows = [name for name, own in counts.items() if own == counts[boxes]]
+    if isinstance(settings, SegmentSettings):
+        rules.class_axis = settings.class_axis
+    if isinstance(settings, DetectSettings):
+        _learn_boxes(settings, probes, rules)
     return rules
+
+
+def _learn_boxes(settings: DetectSettings, probes: list[Probe], rules: Rules) -> None:
+    rules.unordered, rules.boxes_unbatched = list(settings.outputs), settings.unbatched
+    if settings.layout != "rows":
+        return
+    axes = 1 if settings.unbatched else 2
+
+    def box_counts(name: str) -> list[tuple[int, ...]]:
+        return [np.shape(probe.expected[name])[:axes] for probe in probes]
+
+    counts = box_counts(settings.outputs[0])
+    rules.rows = [name for name in probes[0].expected if box_counts(name) == counts]
 
 
 def _learn_axes(name: str, probes: list[Probe], rules: Rules) -> None:

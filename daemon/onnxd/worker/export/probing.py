@@ -5,7 +5,7 @@ import functools
 import itertools
 import math
 import time
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -64,6 +64,10 @@ class Probing:
         hints = self.source.hints
         known = SampleHints(hints.classifier, tuple(hints.label_names), hints.image_defaults)
         return outputs.sample_context(self.request.drop.samples or "it", self.clues, known)
+
+    @property
+    def sample_items(self) -> Sequence[object]:
+        return self._samples.items if self._samples else ()
 
     def gather_clues(self) -> Clues:
         """Read the samples, and see what the source answers."""

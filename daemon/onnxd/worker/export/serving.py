@@ -1,118 +1,110 @@
-"""Set up the task's method, and check that it reads items as the source's library does."""
+"""Set up the task's method, and withhold it unless it answers as the model's own library does."""
 
 import copy
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from onnxd.catalog.tasks import TASKS
-from onnxd.messages import PORTABLE, TOKENIZER, VERSION, Preprocess, Session
-from onnxd.runtime.images import prepare_image
-from onnxd.runtime.settings import ImageInput
+from onnxd.messages import PORTABLE, TOKENIZER, VERSION, Session
+from onnxd.runtime.settings import ItemSettings
 from onnxd.worker import sessions, tasks
-from onnxd.worker.errors import reason_to_withhold
-from onnxd.worker.reference.probes import Probe, Reference, Run
-from onnxd.worker.samples import images, text
-from onnxd.worker.samples.context import Context, has_tokenizer
+from onnxd.worker.errors import blames_disk, reason_to_withhold
+from onnxd.worker.export.libraries.base import ItemKind, Subject
+from onnxd.worker.export.libraries.comparison import Comparison, DifferenceError
+from onnxd.worker.export.libraries.images import Images
+from onnxd.worker.export.libraries.rows import Rows
+from onnxd.worker.export.libraries.texts import Texts
+from onnxd.worker.reference.probes import Probe, Reference
 from onnxd.worker.values import Values
 
-_TEXTS = [
-    "Zoë O'Brien flew from São Paulo to 東京 on 3 May, for $1,200.",
-    "Who flew?",
-    "A text that is long enough to be cut, whatever it says. " * 45,
-]
-# In units of the pixels' own deviation. Two libraries' filters differ by a hundredth of that.
-_RESIZE_ERROR = 0.03
+# A model takes the first kind that fits it, and the last fits any.
+_ITEM_KINDS: tuple[type[ItemKind], ...] = (Texts, Images, Rows)
+# A graph is verified on its outputs as a whole. One item's answer may be this many times further
+# from the source's.
+_ANSWER_TOLERANCE_FACTOR = 10
 
 
-def _pictures() -> list[Any]:
-    """One wide and one tall, with detail enough to show a wrong filter or crop."""
-    rng = np.random.default_rng(0)
-    blocks = (rng.integers(0, 256, (*shape, 3), np.uint8) for shape in ((21, 37), (40, 23)))
-    return [own.repeat(11, 0).repeat(11, 1) for own in blocks]
-
-
-def _for_text(model: Any) -> Any:
-    tokenizer, fixed = text.load_tokenizer("it"), model.input_ports[0].shape[-1]
-    length = fixed if isinstance(fixed, int) else text.token_limit(tokenizer)
-    tokenizer.backend_tokenizer.save(f"{VERSION}/{TOKENIZER}")
-    model.serving |= {"input": "text", "length": length, "pad_id": tokenizer.pad_token_id}
-    model.serving["has_type_ids"] = "token_type_ids" in tokenizer("a", "b")
-    items = [*_TEXTS, (_TEXTS[1], _TEXTS[2])]
-    theirs = [tokenizer([item], truncation=True, max_length=length).input_ids[0] for item in items]
-    if theirs != [encoding.ids for encoding in model._encode(items)]:
-        raise ValueError("its tokenizer does more than a tokenizer.json can")
-    marks = {tokenizer.cls_token_id, tokenizer.sep_token_id} - {None}
-    model.serving["special_ids"] = sorted(marks)
-    return _TEXTS
-
-
-def _for_images(model: Any, context: Context, preprocess: Preprocess) -> Any:
-    processor = images.image_processor() if images.uses_processor(preprocess) else None
-    how = (
-        images.processor_steps(processor) if processor else images.chosen_steps(context, preprocess)
-    )
-    for picture in _pictures() if processor else ():
-        ours = prepare_image(picture, ImageInput.from_dict(how))[0]
-        theirs = np.asarray(processor(images=picture, return_tensors="np")["pixel_values"][0])  # type: ignore[misc]
-        if (
-            ours.shape != theirs.shape
-            or np.abs(ours - theirs).mean() > _RESIZE_ERROR * theirs.std()
-        ):
-            raise ValueError(f"onnxd cannot repeat what {type(processor).__name__} does")
-    model.serving |= {"input": "image", "image": how}
-    return _pictures()[: 2 if how.get("crop") else 1]
-
-
-def _items(model: Any, reference: Reference, context: Context, preprocess: Preprocess) -> Any:
-    first = context.inputs[0]
-    if first.type.startswith("int") and has_tokenizer():
-        return _for_text(model)
-    says_how = images.uses_processor(preprocess) or preprocess != Preprocess()
-    is_image = len(first.shape or ()) == 4 and (says_how or first.type == "uint8")
-    if is_image or context.image_defaults:
-        return _for_images(model, context, preprocess)
-    model.serving["input"] = "rows"
-    return reference.probes[0].feeds
+@dataclass(frozen=True)
+class Method:
+    settings: ItemSettings
+    # None if there was no library to ask.
+    compared_with: str | None
 
 
 def serve(
+    subject: Subject,
+    settings: ItemSettings,
+    obstacle: str | None,
     reference: Reference,
-    context: Context,
-    preprocess: Preprocess,
-    batches: Values,
-    libraries: tuple[str, ...],
-    source: Run,
-) -> dict[str, Any]:
-    """Return the manifest's `serving`, and keep in `reference` a call for the final proof.
+    tolerance: float,
+) -> Method | None:
+    """The method, of which `reference` gets a call for the final proof.
 
-    If the method cannot be offered, a note in `context` says why.
+    If it cannot be offered, a note in the subject's context says why.
     """
-    rules, row = reference.rules, TASKS[reference.rules.task]
-    if not row.method or not context.inputs:
-        return {}
-    session = Session(optimization="disabled", libraries=libraries)
-    model = sessions.open_draft(row.name, Path(PORTABLE, row.graphs[0]), session)
-    model.serving = {"method": row.method, "unbatched": False} | batches | rules.settings
+    if not obstacle:
+        try:
+            return _set_up(subject, settings, reference, tolerance)
+        except DifferenceError as error:
+            obstacle = str(error)
+        except Exception as error:
+            if blames_disk(error):
+                raise
+            obstacle = reason_to_withhold(error)
+    subject.context.notes.append(f"Its run.py has no {settings.method}(): {obstacle}.")
+    Path(VERSION, TOKENIZER).unlink(missing_ok=True)
+    reference.served.clear()
+    return None
+
+
+def _set_up(
+    subject: Subject, settings: ItemSettings, reference: Reference, tolerance: float
+) -> Method:
+    rules = reference.rules
+    kinds = (kind_class(subject) for kind_class in _ITEM_KINDS)
+    kind = next(kind for kind in kinds if kind.fits())
+    settings = kind.add_preparation(settings)
+    if settings.unbatched or set(rules.unbatched) & set(settings.outputs):
+        settings = replace(settings, batch=1, unbatched=True)
+    session = Session(optimization="disabled", libraries=subject.source.hints.libraries)
+    graph = Path(PORTABLE, TASKS[subject.task].graphs[0])
+    model = sessions.open_method(subject.task, graph, sessions.without_spinning(session), settings)
+    tolerance = _ANSWER_TOLERANCE_FACTOR * max([tolerance, *rules.floors.values()])
+    compared_with = _compare(kind, model, tolerance)
+    _record_call(kind, model, reference)
+    return Method(model.settings, compared_with)
+
+
+def _compare(kind: ItemKind, model: Any, tolerance: float) -> str | None:
+    """The name of the library that the method agrees with. It may narrow `model.settings`."""
+    subject, settings = kind.subject, model.settings
+    library = kind.open_library(settings)
+    if not library:
+        return None
+    comparison = Comparison(tasks.load(subject.task), model, library, tolerance)
+    comparison.check_each(kind.items(settings))
+    try:
+        comparison.check_list()
+    except DifferenceError as error:
+        model.settings = replace(settings, max_batch=1)
+        comparison.check_list()
+        subject.context.notes.append(
+            f"Its {settings.method}() runs one item at a time, since padding or batching changes "
+            f"the answers: {error}."
+        )
+    return library.name
+
+
+def _record_call(kind: ItemKind, model: Any, reference: Reference) -> None:
+    """Call the method on the source, and keep the runs that it makes and its answer."""
+    subject, settings = kind.subject, model.settings
 
     def run(feeds: Values) -> Values:
-        reference.served.append(Probe(feeds, source(feeds), real=True))
+        reference.served.append(Probe(feeds, subject.run(feeds), real=True))
         return reference.served[-1].expected
 
-    try:
-        if obstacle := model.serving.pop("obstacle", ""):
-            raise ValueError(obstacle)
-        items = _items(model, reference, context, preprocess)
-        if model.serving["unbatched"] or set(rules.unbatched) & {*rules.settings["outputs"]}:
-            model.serving |= {"batch": 1, "unbatched": True}
-        arguments, model.run = tasks.load(row.name).arguments(items, model.serving), run
-        answer = getattr(model, row.method)(*copy.deepcopy(arguments))
-    except Exception as error:
-        context.notes.append(f"Its run.py has no {row.method}(): {reason_to_withhold(error)}.")
-        Path(VERSION, TOKENIZER).unlink(missing_ok=True)
-        reference.served.clear()
-        return {}
-    reference.call = {"method": row.method, "arguments": arguments, "answer": answer}
-    rules.settings = model.serving
-    return dict(model.serving)
+    model.run = run
+    arguments = tasks.load(subject.task).arguments(kind.proof_items(settings), settings)
+    answer = getattr(model, settings.method)(*copy.deepcopy(arguments))
+    reference.call = {"method": settings.method, "arguments": arguments, "answer": answer}

@@ -111,8 +111,8 @@ class Reference:
             cause = private(brief(error, 250)) if probe.real else brief(error, 250)
             raise MismatchError(f"it does not run {where}: {cause}") from error
         rules = self.rules
-        if tolerance == QUANTIZED_TOLERANCE and rules.settings.get("unordered"):
-            rules = replace(rules, random=[*rules.random, *rules.rows, *rules.settings["outputs"]])
+        if tolerance == QUANTIZED_TOLERANCE and rules.unordered:
+            rules = replace(rules, random=[*rules.random, *rules.rows, *rules.unordered])
         try:
             try:
                 return _within(rules, probe, actual, tolerance)

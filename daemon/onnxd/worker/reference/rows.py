@@ -21,7 +21,7 @@ def _flatten(rules: Rules, outputs: Values) -> tuple[Values, Array]:
 
     The table's columns are four coordinates, the score, any others, and the image's index.
     """
-    unbatched, names = rules.settings["unbatched"], rules.settings["outputs"]
+    unbatched, names = rules.boxes_unbatched, rules.unordered
     axes = 1 if unbatched else 2
     rows = {name: outputs[name].reshape(-1, *outputs[name].shape[axes:]) for name in rules.rows}
     image = np.indices(outputs[names[0]].shape[:axes])[0].ravel()

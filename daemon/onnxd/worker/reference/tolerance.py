@@ -2,16 +2,18 @@
 
 import math
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
+from onnxd.runtime.settings import TaskSettings
 from onnxd.worker.values import Array, Values, is_float, leaves
 
 # Rounding can flip a close call anywhere in a large map of labels.
 _MAX_FLIPPED_LABEL_SHARE = 1e-3
 # Models mark what is masked with values such as -1e9, beside which any error would look small.
 SENTINEL = 1e4
+_Settings = TypeVar("_Settings", bound=TaskSettings)
 
 
 class MismatchError(Exception):
@@ -50,8 +52,17 @@ class Rules:
     unstable: dict[str, str] = field(default_factory=dict)
     # Input to its batch axis. None if the shapes are fixed, which hides the batch axis.
     batch_axes: dict[str, int] | None = None
-    # What the task needs to decode the outputs.
+    # A detector's boxes, scores and classes. Equally good models may give them in another order.
+    unordered: list[str] = field(default_factory=list)
+    # Whether those outputs hold one image's boxes, without a batch axis.
+    boxes_unbatched: bool = False
+    # The axis of the classes in one sample's map, if the task knows it.
+    class_axis: int | None = None
+    # The task's record of settings in its stored form, for `read_settings`.
     settings: dict[str, Any] = field(default_factory=dict)
+
+    def read_settings(self, record: type[_Settings]) -> _Settings:
+        return record.from_dict(self.settings)
 
     def mask(self, name: str, feeds: Values, output: Array) -> Array | None:
         mask = feeds.get(self.masks.get(name, ""))

@@ -25,6 +25,8 @@ class Samples:
     # For each sample, the query that it is ranked for.
     groups: Sequence[Hashable] | None = None
     with_nan: Sequence[int] = ()
+    # Each sample as a user would give it to the task's method, such as a text or an image's path.
+    items: Sequence[object] = ()
 
     @property
     def is_grouped(self) -> bool:

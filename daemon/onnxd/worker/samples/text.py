@@ -101,6 +101,7 @@ def read_text(files: list[Path], context: Context) -> Samples:
         feeds,
         given,
         groups=[row.texts[0] for row in rows] if len(rows[0].texts) > 1 else None,
+        items=identities,
         lengths=[sum(map(len, row.texts)) for row in rows],
         one_at_a_time=len(context.inputs) == 1 and not isinstance(length, int),  # It has no mask.
     )

@@ -108,7 +108,7 @@ def _decisions(
     a, b = np.atleast_1d(a, b)
     if mask is not None:  # With one axis, these are scores of positions, as for a span.
         a, b = (own[mask] if own.ndim > 1 else np.where(mask, own, -np.inf) for own in (a, b))
-    axis = rules.settings.get("class_axis", class_axis(a.shape))
+    axis = class_axis(a.shape) if rules.class_axis is None else rules.class_axis
     a, b = (np.moveaxis(own, axis if own.ndim > 2 else -1, -1) for own in (a, b))
     if "tags" in kinds:
         is_tags = np.asarray(label).dtype == bool and np.shape(label) == a.shape

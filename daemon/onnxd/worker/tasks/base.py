@@ -9,9 +9,11 @@ import onnx
 
 from onnxd.messages import Measurement, Port
 from onnxd.runtime.session import Model
+from onnxd.runtime.settings import ItemSettings, ScoreSettings
 from onnxd.worker.reference.probes import Run
 from onnxd.worker.reference.tolerance import Rules
 from onnxd.worker.samples.batches import Batch, Samples
+from onnxd.worker.tasks import differences
 from onnxd.worker.tasks.answers import Answer, read_output
 from onnxd.worker.tasks.clues import VECTORS
 from onnxd.worker.tasks.clues import Clues as Clues
@@ -64,18 +66,37 @@ class BaseTask(ABC):
             return list(self.reads)
         return [] if VECTORS.search(port.name) else clues.readings(port)
 
-    def settings(self, clues: Clues) -> dict[str, Any]:
+    def settings(self, clues: Clues) -> ItemSettings:
         """What decoding its outputs needs, for `answers` and for its method in run.py."""
-        ports = self.outputs(clues)
-        return {
-            "outputs": [port.name for port in ports],
-            "labels": clues.names(),
-            "probabilities": bool(self.needs) and clues.gives_chances(ports[0]),
-        }
+        return self.score_settings(clues)
 
-    def arguments(self, items: Any, settings: dict[str, Any]) -> list[Any]:
+    def score_settings(self, clues: Clues) -> ScoreSettings:
+        ports = self.outputs(clues)
+        return ScoreSettings(
+            outputs=tuple(port.name for port in ports),
+            labels=tuple(clues.names()),
+            probabilities=bool(self.needs) and clues.gives_chances(ports[0]),
+        )
+
+    def obstacle(self, clues: Clues) -> str | None:
+        """Why its method cannot be offered for this model, as the end of a sentence."""
+        return None
+
+    def takes_pairs(self, settings: ItemSettings) -> bool:
+        """Whether an item of text is a query or question with a passage."""
+        return False
+
+    def arguments(self, items: Any, settings: ItemSettings) -> list[Any]:
         """A call of its method on these texts, images or rows."""
         return [items]
+
+    def ask(self, model: Any, items: list[Any], **options: Any) -> list[Any]:
+        """Its method's answer to each item, in the form in which a `Library` answers."""
+        return list(getattr(model, model.settings.method)(items, **options))
+
+    def difference(self, wanted: Any, got: Any, tolerance: float) -> str | None:
+        """How the method's answer to an item differs from the library's, if it does."""
+        return differences.in_numbers("the numbers", wanted, got, tolerance)
 
     def answers(
         self, rules: Rules, batch: Batch, source: Values, candidate: Values

@@ -1,6 +1,9 @@
 """One class for each sample."""
 
+from typing import Any
+
 from onnxd.messages import Port
+from onnxd.worker.tasks import differences
 from onnxd.worker.tasks.base import BaseTask, Clues
 
 
@@ -24,6 +27,16 @@ class Task(BaseTask):
     def readings(self, clues: Clues, port: Port) -> list[str]:
         if port is not clues.outputs[0]:
             return super().readings(clues, port)
-        # Whoever has one score may set its threshold anywhere. Sigmoids may each be read alone.
-        is_sigmoid = clues.last_operator(port) == "Sigmoid"
-        return ["classes", *["ordered"] * clues.is_lone(port), *["tags"] * is_sigmoid]
+        readings = ["classes"]
+        if clues.is_lone(port):  # Whoever has one score may set its threshold anywhere.
+            readings.append("ordered")
+        if clues.last_operator(port) == "Sigmoid":  # Sigmoids may each be read alone.
+            readings.append("tags")
+        return readings
+
+    def ask(self, model: Any, items: list[Any], **options: Any) -> list[Any]:
+        answers = model.predict(items, top_k=None)
+        return [differences.scores_by_label(answer) for answer in answers]
+
+    def difference(self, wanted: Any, got: Any, tolerance: float) -> str | None:
+        return differences.in_scores(wanted, got, tolerance)

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from typing import Any
+from dataclasses import replace
 
 import numpy as np
 
@@ -65,37 +65,35 @@ class Task(BaseTask):
             return "its outputs are DETR's logits and boxes"
         how = self.settings(clues)
         seen = (
-            detections(row, DetectSettings.from_dict(how), -np.inf)
-            for own in clues.examples
-            for row in _images(own, how)
+            detections(row, how, -np.inf) for own in clues.examples for row in _images(own, how)
         )
         named = re.search("(?i)det|box", ports[0].name)
         fits = named and clues.examples and all(map(_holds_corners, seen))
         return "its outputs are boxes with scores" if fits else None
 
-    def settings(self, clues: Clues) -> dict[str, Any]:
+    def settings(self, clues: Clues) -> DetectSettings:
+        layout, ports = _layout(clues)
+        scores = replace(self.score_settings(clues), unbatched=len(clues.shape(ports[0])) == 2)
+        threshold = 0.25 if clues.stated == "detect" and len(ports) == 1 else 0.5
+        return DetectSettings(**vars(scores), layout=layout, threshold=threshold)  # type: ignore[arg-type]
+
+    def obstacle(self, clues: Clues) -> str | None:
         layout, ports = _layout(clues)
         boxes = [own[ports[0].name][..., :4] for own in clues.examples] if layout == "rows" else []
         # Boxes from 0 to 1 may have either axis first, so nothing places them in an image.
         is_relative = 0 < max((own.max(initial=0) for own in boxes), default=0) < 2
-        return super().settings(clues) | {
-            "obstacle": "its boxes are not in pixels" if is_relative else "",
-            "layout": layout,
-            "threshold": 0.25 if clues.stated == "detect" and len(ports) == 1 else 0.5,
-            "unbatched": len(clues.shape(ports[0])) == 2,
-            "unordered": True,
-        }
+        return "its boxes are not in pixels" if is_relative else None
 
     def answers(
         self, rules: Rules, batch: Batch, source: Values, candidate: Values
     ) -> Iterator[Answer]:
-        how, least = rules.settings, min(_THRESHOLDS) - _SLACK
-        others = {name: value for name, value in source.items() if name not in how["outputs"]}
+        how, least = rules.read_settings(DetectSettings), min(_THRESHOLDS) - _SLACK
+        others = {name: value for name, value in source.items() if name not in how.outputs}
         yield from super().answers(rules, batch, others, candidate)
-        for name in how["outputs"]:
+        for name in how.outputs:
             require_finite(name, source[name], candidate[name])
         for pair in zip(_images(source, how), _images(candidate, how), strict=True):
-            a, b = (detections(own, DetectSettings.from_dict(how), least) for own in pair)
+            a, b = (detections(own, how, least) for own in pair)
             for threshold in _THRESHOLDS:
                 yield Answer(f"past {threshold}", "detections", *_both(a, b, threshold))
             if len(a) and len(b):  # The best box is the source's, or one that was nearly its best.
@@ -103,11 +101,11 @@ class Task(BaseTask):
                 yield Answer("the best box", "detections", near, best)
 
 
-def _images(outputs: Values, how: dict[str, Any]) -> list[Values]:
-    if how["unbatched"]:
+def _images(outputs: Values, how: DetectSettings) -> list[Values]:
+    if how.unbatched:
         return [outputs]
-    count = len(outputs[how["outputs"][0]])
-    return [{name: outputs[name][row] for name in how["outputs"]} for row in range(count)]
+    count = len(outputs[how.outputs[0]])
+    return [{name: outputs[name][row] for name in how.outputs} for row in range(count)]
 
 
 def _counted(rows: Array, threshold: float, sure: float) -> Array:

@@ -5,8 +5,9 @@ from typing import Any
 import onnx
 
 from onnxd.messages import Port
+from onnxd.runtime.settings import EmbedSettings
 from onnxd.worker.samples.context import has_tokenizer, model_config
-from onnxd.worker.tasks import pooling
+from onnxd.worker.tasks import differences, pooling
 from onnxd.worker.tasks.base import BaseTask, Clues, Derive
 from onnxd.worker.tasks.clues import VECTORS
 
@@ -51,16 +52,21 @@ class Task(BaseTask):
         is_read = port in self.outputs(clues) and not VECTORS.search(port.name)
         return ["vectors", "embeddings", "first", "last"] if is_read else clues.readings(port)
 
-    def settings(self, clues: Clues) -> dict[str, Any]:
+    def settings(self, clues: Clues) -> EmbedSettings:
         (port,), whole = self.outputs(clues), model_config("config_sentence_transformers.json")
-        lacks_pooling = len(clues.shape(port)) == 3 or (
-            pooling.is_described() and port.name != pooling.OUTPUT
+        return EmbedSettings(
+            outputs=(port.name,),
+            prompts=whole.get("prompts") or {},
+            default_prompt=whole.get("default_prompt_name"),
+            pools_prompt=model_config("1_Pooling/config.json").get("include_prompt", True),
+            lower_case=bool(model_config("sentence_bert_config.json").get("do_lower_case")),
         )
-        return {
-            "outputs": [port.name],
-            "obstacle": "its graph does not pool" if lacks_pooling else "",
-            "prompts": whole.get("prompts") or {},
-            "default_prompt": whole.get("default_prompt_name"),
-            "pools_prompt": model_config("1_Pooling/config.json").get("include_prompt", True),
-            "lower_case": bool(model_config("sentence_bert_config.json").get("do_lower_case")),
-        }
+
+    def obstacle(self, clues: Clues) -> str | None:
+        (port,) = self.outputs(clues)
+        if len(clues.shape(port)) == 3 or (pooling.is_described() and port.name != pooling.OUTPUT):
+            return "its graph does not pool"
+        return None
+
+    def difference(self, wanted: Any, got: Any, tolerance: float) -> str | None:
+        return differences.in_numbers("the vectors", wanted, got, tolerance)

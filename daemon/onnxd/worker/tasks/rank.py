@@ -1,5 +1,6 @@
 """A score for each passage, by which the passages of one query are sorted."""
 
+import itertools
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
@@ -8,9 +9,11 @@ import numpy as np
 
 from onnxd.messages import Port
 from onnxd.runtime.rank import relevance
+from onnxd.runtime.settings import ItemSettings, RankSettings
 from onnxd.worker.reference.tolerance import Rules
 from onnxd.worker.samples.batches import Batch, Samples
 from onnxd.worker.samples.context import model_config
+from onnxd.worker.tasks import differences
 from onnxd.worker.tasks.answers import Answer, margins
 from onnxd.worker.tasks.base import BaseTask, Clues
 from onnxd.worker.values import Values
@@ -55,18 +58,35 @@ class Task(BaseTask):
         order = np.random.default_rng(0).permutation(len(samples.identities))
         return replace(samples, groups=(order // _MADE_UP_GROUP).tolist(), labels=None)
 
-    def settings(self, clues: Clues) -> dict[str, Any]:
+    def settings(self, clues: Clues) -> RankSettings:
         activation = _activation(clues) or ("Sigmoid" if clues.head else "")
-        return super().settings(clues) | {"sigmoid": activation.endswith("Sigmoid")}
+        scores = self.score_settings(clues)
+        return RankSettings(**vars(scores), sigmoid=activation.endswith("Sigmoid"))
 
-    def arguments(self, items: Any, settings: dict[str, Any]) -> list[Any]:
-        return [items[0] if settings["input"] == "text" else None, items]
+    def takes_pairs(self, settings: ItemSettings) -> bool:
+        return True
+
+    def arguments(self, items: Any, settings: ItemSettings) -> list[Any]:
+        if settings.input == "text":
+            return [items[0][0], [passage for _, passage in items]]
+        return [None, items]
+
+    def ask(self, model: Any, items: list[Any], **options: Any) -> list[Any]:
+        scores = []
+        for query, pairs in itertools.groupby(items, key=lambda pair: pair[0]):
+            ranking = model.rank(query, [passage for _, passage in pairs], **options)
+            ranking.sort(key=lambda entry: entry["index"])
+            scores += [entry["score"] for entry in ranking]
+        return scores
+
+    def difference(self, wanted: Any, got: Any, tolerance: float) -> str | None:
+        return differences.in_numbers("the scores", wanted, got, tolerance, scale=1)
 
     def answers(
         self, rules: Rules, batch: Batch, source: Values, candidate: Values
     ) -> Iterator[Answer]:
         yield from super().answers(rules, replace(batch, labels=None), source, candidate)
-        (name,) = rules.settings["outputs"]
+        (name,) = rules.read_settings(RankSettings).outputs
         a, b = (relevance(own[name].reshape(batch.rows, -1)) for own in (source, candidate))
         for group in () if batch.groups is None else np.unique(batch.groups):
             if (own := batch.groups == group).sum() > 1:

@@ -1,6 +1,9 @@
 """Numbers for each sample."""
 
+from typing import Any
+
 from onnxd.messages import Port
+from onnxd.worker.tasks import differences
 from onnxd.worker.tasks.base import BaseTask, Clues
 
 
@@ -14,3 +17,6 @@ class Task(BaseTask):
         if clues.config.get("problem_type") == "regression":
             return "its configuration says regression"
         return "its samples have numbers as targets" if clues.label_kind == "f" else None
+
+    def difference(self, wanted: Any, got: Any, tolerance: float) -> str | None:
+        return differences.in_numbers("the values", wanted, got, tolerance, scale=1)

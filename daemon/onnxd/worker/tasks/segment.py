@@ -1,9 +1,9 @@
 """A class for each pixel."""
 
 import re
-from typing import Any
 
 from onnxd.messages import Port
+from onnxd.runtime.settings import SegmentSettings
 from onnxd.worker.tasks.answers import class_axis
 from onnxd.worker.tasks.base import BaseTask, Clues
 
@@ -27,7 +27,7 @@ class Task(BaseTask):
         is_exclusive = clues.head or "Softmax" in clues.last_operator(port)
         return ["masks", *["tags"] * (not is_exclusive)]
 
-    def settings(self, clues: Clues) -> dict[str, Any]:
+    def settings(self, clues: Clues) -> SegmentSettings:
         shape, count = clues.shape(clues.outputs[0])[1:], len(clues.names())
         axis = {shape[-1]: -1, shape[0]: 0}.get(count, class_axis(shape))
-        return super().settings(clues) | {"class_axis": axis}
+        return SegmentSettings(**vars(self.score_settings(clues)), class_axis=axis)

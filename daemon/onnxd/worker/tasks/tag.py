@@ -1,6 +1,9 @@
 """Any number of tags for each sample, each by its own threshold."""
 
+from typing import Any
+
 from onnxd.messages import Port
+from onnxd.worker.tasks import differences
 from onnxd.worker.tasks.base import BaseTask, Clues
 
 
@@ -14,3 +17,10 @@ class Task(BaseTask):
         if clues.config.get("problem_type") == "multi_label_classification":
             return "its configuration says multi_label_classification"
         return "its samples have several labels each" if clues.label_kind == "b" else None
+
+    def ask(self, model: Any, items: list[Any], **options: Any) -> list[Any]:
+        answers = model.predict(items, threshold=-1)
+        return [differences.scores_by_label(answer) for answer in answers]
+
+    def difference(self, wanted: Any, got: Any, tolerance: float) -> str | None:
+        return differences.in_scores(wanted, got, tolerance)

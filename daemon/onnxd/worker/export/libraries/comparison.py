@@ -1,0 +1,84 @@
+"""Ask a method and a library about the same items, and find where they differ."""
+
+import copy
+from typing import Any
+
+from onnxd.messages import private
+from onnxd.worker.errors import brief
+from onnxd.worker.export.libraries.base import Item, Library
+from onnxd.worker.tasks.base import BaseTask
+from onnxd.worker.values import Values
+
+
+class DifferenceError(Exception):
+    """The message completes the sentence "Its run.py has no predict(): …"."""
+
+
+class _InterceptedError(Exception):
+    def __init__(self, feeds: Values) -> None:
+        self.feeds = feeds
+
+
+def _intercept(feeds: Values) -> Values:
+    raise _InterceptedError(feeds)
+
+
+class Comparison:
+    """The library answers each item by itself, so that no padding can touch its answers."""
+
+    def __init__(self, task: BaseTask, model: Any, library: Library, tolerance: float) -> None:
+        self._task, self._model, self._library = task, model, library
+        self._tolerance = max(tolerance, library.tolerance)
+        self._answered: list[tuple[Item, Any]] = []
+
+    def check_each(self, items: list[Item]) -> None:
+        """Compare each item alone. An item that the library itself refuses proves nothing."""
+        refusal = "there are no items"
+        for item in items:
+            if item.inputs_only:
+                self._check_inputs(item)
+                continue
+            try:
+                wanted = self._library.answer(copy.deepcopy(item.value), **item.options)
+            except Exception as error:
+                refusal = private(brief(error, 150))
+                print(f"{self._library.name} does not answer {item.about}: {refusal}")
+                continue
+            self._check_inputs(item)
+            self._check_answers([(item, wanted)], "")
+            self._answered.append((item, wanted))
+        if not self._answered:
+            raise DifferenceError(f"{self._library.name} answers no item: {refusal}")
+
+    def check_list(self) -> None:
+        """Compare the same items again, given to the method in one list."""
+        if plain := [(item, wanted) for item, wanted in self._answered if not item.options]:
+            self._check_answers(plain, " in a list")
+
+    def _check_inputs(self, item: Item) -> None:
+        twin = copy.copy(self._model)
+        twin.run = _intercept
+        try:
+            self._ask(twin, [item], item.about)
+        except _InterceptedError as run:
+            difference = self._library.input_difference(item.value, run.feeds, **item.options)
+            self._refuse(item.about, difference)
+
+    def _check_answers(self, answered: list[tuple[Item, Any]], where: str) -> None:
+        items = [item for item, _ in answered]
+        answers = self._ask(self._model, items, "a list" if where else items[0].about)
+        for (item, wanted), got in zip(answered, answers, strict=True):
+            self._refuse(item.about + where, self._task.difference(wanted, got, self._tolerance))
+
+    def _ask(self, model: Any, items: list[Item], about: str) -> list[Any]:
+        values = [copy.deepcopy(item.value) for item in items]
+        try:
+            return self._task.ask(model, values, **items[0].options)
+        except _InterceptedError:
+            raise
+        except Exception as error:  # Its words may quote a sample.
+            raise DifferenceError(f"it fails on {about}: {private(brief(error, 120))}") from error
+
+    def _refuse(self, about: str, difference: str | None) -> None:
+        if difference:
+            raise DifferenceError(f"on {about}, {difference} (against {self._library.name})")
