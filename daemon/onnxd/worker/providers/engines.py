@@ -7,12 +7,13 @@ from dataclasses import asdict, replace
 from pathlib import Path
 
 from onnxd.catalog.providers import provider_of
+from onnxd.catalog.tasks import TASKS
 from onnxd.files import digest, file_digest
 from onnxd.messages import WORK, Compile, Runnable, Session, wire
 from onnxd.worker import sessions
 from onnxd.worker.errors import explained
 from onnxd.worker.providers import probe
-from onnxd.worker.reference.probes import Reference
+from onnxd.worker.reference.probes import Reference, load_rules
 
 # Opens the graph with a session and further provider options, so that the provider compiles it.
 FillCache = Callable[[Session, dict[str, str]], None]
@@ -44,7 +45,8 @@ def compile_engine(request: Compile) -> Session:
         options[session.cache_option] = str(cache.absolute())
         in_place = replace(session, provider_options=options, cache_option="")
         model = sessions.open_model(bundle.main, in_place)
-        if not bundle.generates:  # Some providers compile only at the first run.
+        # Some providers compile only at the first run. Only a batch's feeds fit the graph.
+        if TASKS[load_rules().task].workload == "batches":
             model.engine.bare_call()(Reference.load().probes[0].feeds)
 
     record = cache.with_name("session.json")

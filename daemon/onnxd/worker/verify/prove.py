@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from onnxd.catalog.providers import provider_of
-from onnxd.messages import CPU, DECODER, VERSION, WORK, Proof, Prove, StageError
+from onnxd.messages import CPU, VERSION, WORK, Proof, Prove, StageError, Tolerance
 from onnxd.runtime.session import optional_inputs
 from onnxd.worker import tasks
 from onnxd.worker.benchmark import benchmark, profile
@@ -31,7 +31,7 @@ def _mismatch_fails(request: Prove, problem: str) -> Iterator[None]:
         raise StageError("mismatch", message, _NOT_PUBLISHED) from error
 
 
-def _replaying_source(model: Any, reference: Reference, tolerance: float) -> Any:
+def _replaying_source(model: Any, reference: Reference, tolerance: Tolerance) -> Any:
     """A copy of the model whose `run` expects the runs that the method made at export.
 
     It verifies each as a probe, and gives the method the source's outputs.
@@ -108,7 +108,7 @@ def prove(request: Prove) -> Proof:
         return published["load"](request.artifact, format=format)
 
     def load_and_verify(format: str) -> tuple[Any, dict[str, float]]:
-        model, graph = load(format), DECODER if forward else f"model.{format}"
+        model, graph = load(format), request.entry if forward else f"model.{format}"
         with _mismatch_fails(request, f"{graph} differs from the source"):
             return model, reference.verify(drive(model), request.tolerance, rounds(request.session))
 
@@ -141,7 +141,7 @@ def prove(request: Prove) -> Proof:
                 resident[probe.shape] = milliseconds
     path, session = model.engine.graph.path, model.engine.settings
     if forward:
-        path = path.with_name(DECODER)
+        path = path.with_name(request.entry)
     del model
     operators = profile.by_operator(path, session, task, feeds, path.parent)
     proof = replace(proof, timings=timed.timings, operators=operators, device_p50_ms=resident)
