@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import shutil
 from dataclasses import replace
 from pathlib import Path
 
@@ -28,9 +29,12 @@ def stored_plan(recipe, **settings):
 
 
 class Job:
-    """`speeds` maps a recipe to the factor by which it speeds up any candidate that has it."""
+    """`speeds` maps a recipe to the factor by which it speeds up any candidate that has it.
 
-    def __init__(self, root, model, samples=None, speeds=None, **options):
+    `folder` holds the files beside the model, such as a tokenizer and a samples.txt.
+    """
+
+    def __init__(self, root, model, samples=None, speeds=None, folder=None, **options):
         self.speeds, self.requests, self.final = speeds or {}, [], {}
         self.options = Options(threads=1, **options)
         config = Config.model_validate({"paths": {"state": root}})
@@ -41,6 +45,11 @@ class Job:
         np.savez(snapshot / "net.npz", **samples or {})
         queue = Queue(open_for_writing(root))
         drop = m.Drop("net", "net.onnx", "file", samples=samples and "net.npz")
+        if folder:
+            shutil.copytree(folder, snapshot, dirs_exist_ok=True)
+            files = {str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file()}
+            texts = "samples.txt" if "samples.txt" in files else None
+            drop = replace(drop, assets=tuple(sorted(files - {texts})), samples=texts)
         queue.submit(drop, "net.onnx", "digest", {}, id)
         self.stages = Stages(queue.claim(), config, queue, int).through(self)
         self.stages.cache.begin(None)

@@ -88,6 +88,20 @@ def test_each_task_is_recognized(done):
     }
 
 
+def test_the_manifest_the_report_and_show_name_the_library_that_was_compared_with(done):
+    calls = {
+        "embedder": "SentenceTransformer.encode",
+        "reranker": "CrossEncoder.predict",
+        "entities": "token-classification",
+    }
+    for name, call in calls.items():
+        task = json.loads((done.version(name) / "manifest.json").read_bytes())["task"]
+        assert call in task["compared_with"] and "source's graph" not in task["compared_with"]
+        assert call in (done.version(name) / "report.html").read_text()
+    assert "CrossEncoder.predict" in done.command("show", "reranker").stdout
+    assert "compared with no library" in " ".join(done.command("show", "prices").stdout.split())
+
+
 def test_embed_gives_what_sentence_transformers_gives(done):
     from sentence_transformers import SentenceTransformer
 

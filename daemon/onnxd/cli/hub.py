@@ -16,6 +16,8 @@ _SUPPORT_FILES = [
     "*.tiktoken",
     "*.jinja",
     "?_Dense/*.safetensors",
+    "?_LayerNorm/*.safetensors",
+    "model_head.pkl",
 ]
 _OTHER_RUNTIMES = ["onnx/*", "openvino/*", "coreml/*"]
 # Only the first format that the repository has is downloaded.

@@ -11,7 +11,7 @@ from onnxd.inbox import order, references
 from onnxd.inbox.listing import CLOSED_FOLDER, OUTSIDE_FOLDER, TOO_MANY, Listing
 from onnxd.inbox.parts import PartFinder, is_samples_folder, model_stem
 from onnxd.inbox.unused import Leftovers
-from onnxd.messages import ADAPTER_CONFIG, MODULE_FOLDER, Drop
+from onnxd.messages import ADAPTER_CONFIG, HEAD_FILE, MODULE_FOLDER, Drop
 
 # Each of a folder's models is matched against each of its files, at every scan.
 MAX_MODELS_BY_FILES = 10_000_000
@@ -229,6 +229,7 @@ class _Folder:
         parts = {part for parts in weights.values() for part in parts}
         beside = [path for path in self.scripts if posixpath.dirname(path) == folder]
         parts |= self._named_by(self._inside(folder, re.compile(r".*config\.json$")), beside)
+        parts.update(self._inside(folder, HEAD_FILE))
         inner = folder.removeprefix(self.name)
         model = self.name if "/snapshots/" in inner else self._version_of(folder)
         drop = replace(self._drop(folder, "pretrained"), model=model)

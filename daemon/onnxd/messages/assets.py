@@ -6,8 +6,12 @@ from pathlib import Path
 ADAPTER_CONFIG = "adapter_config.json"
 MODEL_CONFIG = "config.json"
 # The modules of sentence-transformers, and the files in each.
-MODULE_FOLDER = re.compile(r"\d+_(Pooling|Dense|Normalize)")
+MODULE_FOLDER = re.compile(r"\d+_(Pooling|Dense|Normalize|LayerNorm|Dropout|LogitScore)")
 MODULE_FILES = frozenset([MODEL_CONFIG, "model.safetensors"])
+# Weights of a further head beside a Hugging Face model, which the export names in its notes.
+HEAD_FILE = re.compile(
+    r"(?i).*(head|linear|classifier|projection|dense)\w*\.(pkl|joblib|pt|pth|bin|safetensors)$"
+)
 
 _SETTINGS = """
     config.json generation_config.json preprocessor_config.json processor_config.json

@@ -80,14 +80,14 @@ class TokenizerFile:
 
     def __init__(self, root: Path) -> None:
         self._json = (root / "portable/tokenizer.json").read_bytes()
-        self._tokenizers: dict[tuple[int | None, int], Any] = {}
+        self._tokenizers: dict[tuple[int | None, int, str], Any] = {}
 
-    def get(self, max_length: int | None = None, stride: int = 0) -> Any:
+    def get(self, max_length: int | None = None, stride: int = 0, side: str = "right") -> Any:
         """A tokenizer that never pads, and cuts at `max_length` if there is one.
 
         With a `stride`, what a pair's second text has too much of goes into further windows.
         """
-        if (max_length, stride) not in self._tokenizers:
+        if (max_length, stride, side) not in self._tokenizers:
             from tokenizers import Tokenizer
 
             tokenizer = Tokenizer.from_buffer(self._json)
@@ -96,6 +96,8 @@ class TokenizerFile:
                 tokenizer.no_truncation()
             else:
                 strategy = "only_second" if stride else "longest_first"
-                tokenizer.enable_truncation(max_length, stride=stride, strategy=strategy)
-            self._tokenizers[max_length, stride] = tokenizer
-        return self._tokenizers[max_length, stride]
+                tokenizer.enable_truncation(
+                    max_length, stride=stride, strategy=strategy, direction=side
+                )
+            self._tokenizers[max_length, stride, side] = tokenizer
+        return self._tokenizers[max_length, stride, side]

@@ -10,10 +10,13 @@ from .files import TokenizerFile
 from .images import image_batches
 from .session import Model
 from .settings import ItemSettings, ScoreSettings
-from .text import encode, token_batches
+from .text import TextReader, choose_prompt
 
 # An array of pixels has at most this many channels. With more, its last axis is a width.
 _MAX_CHANNELS = 4
+
+# From one item's outputs and its entry in `Batch.details` to its answer.
+Decode = Callable[[dict[str, Any], Any], Any]
 
 
 def sigmoid(scores: Any) -> Any:
@@ -45,36 +48,35 @@ class TaskModel(Model):
             return False
         if self.settings.input == "image" and isinstance(items, np.ndarray):
             return items.ndim == 2 or (items.ndim == 3 and items.shape[2] <= _MAX_CHANNELS)
-        return isinstance(items, str | Mapping) or not isinstance(items, Iterable)
+        return isinstance(items, str | bytes | Mapping) or not isinstance(items, Iterable)
 
-    def _encode(self, texts: Any, stride: int = 0) -> list[Any]:
-        assert self.settings.text
-        return encode(self._tokenizer_file.get(self.settings.text.length, stride), texts)
+    def _text_reader(self) -> TextReader:
+        return TextReader(self, self._tokenizer_file)
 
-    def _batches(self, items: Any) -> Iterator[Batch]:
-        if self.settings.input == "text":
-            return token_batches(self, self._encode(items))
+    def _batches(self, items: Any, prompt: str | None = None) -> Iterator[Batch]:
+        if self.settings.text:
+            prompt = choose_prompt(self.settings.text, prompt=prompt)
+            return self._text_reader().batches(items, prompt)
         if self.settings.input == "image":
             return image_batches(self, items)
         return row_batches(items, self.inputs[0], self.settings)
 
-    def _answer_each(self, items: Any, decode: Callable[[dict[str, Any], Any], Any]) -> Any:
+    def _answer_each(self, items: Any, decode: Decode, prompt: str | None = None) -> Any:
         """A list of answers for a list of items, and a lone answer for a lone text or image."""
         is_single = self._is_single_item(items)
-        rows = self._run_batches(self._batches([items] if is_single else items))
-        answers = [decode(outputs, details) for outputs, details in rows]
+        answers = self._run_batches(self._batches([items] if is_single else items, prompt), decode)
         return answers[0] if is_single else answers
 
-    def _run_batches(self, batches: Iterable[Batch]) -> list[tuple[dict[str, Any], Any]]:
-        """In the caller's order, each item's outputs and its entry in `Batch.details`."""
-        settings, results = self.settings, {}
+    def _run_batches(self, batches: Iterable[Batch], decode: Decode) -> list[Any]:
+        """The answers in the caller's order. Each batch is decoded at once, and then freed."""
+        settings, answers = self.settings, {}
         for batch in batches:
             outputs = self.run(self._feeds(batch))
             for row, position in enumerate(batch.positions):
                 index = ... if settings.unbatched else row
                 item_outputs = {name: outputs[name][index].copy() for name in settings.outputs}
-                results[position] = item_outputs, batch.details[row]
-        return [results[position] for position in sorted(results)]
+                answers[position] = decode(item_outputs, batch.details[row])
+        return [answers[position] for position in sorted(answers)]
 
     def _feeds(self, batch: Batch) -> dict[str, Any]:
         """The arrays that the graph takes, in its types and at its batch size."""

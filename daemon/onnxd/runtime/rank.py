@@ -7,6 +7,7 @@ import numpy as np
 
 from .methods import TaskModel, only_output, sigmoid
 from .settings import RankSettings
+from .text import choose_prompt
 
 
 def relevance(scores: Any) -> Any:
@@ -19,16 +20,24 @@ def relevance(scores: Any) -> Any:
 class Ranker(TaskModel):
     settings: RankSettings
 
-    def rank(self, query: str | None, passages: Any) -> list[dict[str, Any]]:
+    def rank(
+        self,
+        query: str | None,
+        passages: Any,
+        prompt_name: str | None = None,
+        prompt: str | None = None,
+    ) -> list[dict[str, Any]]:
         """{"index", "score"} for each passage, best first. A model of rows ignores `query`."""
 
         def decode(outputs: dict[str, Any], _: Any) -> float:
             return float(relevance(np.ravel(only_output(outputs))))
 
         items = passages
-        if self.settings.input == "text":
+        if self.settings.text:
+            prompt = choose_prompt(self.settings.text, prompt_name, prompt)
+            passages = [passages] if isinstance(passages, str | bytes) else passages
             items = [(query, passage) for passage in passages]
-        relevances = np.array(self._answer_each(items, decode))
+        relevances = np.array(self._answer_each(items, decode, prompt))
         scores = sigmoid(relevances) if self.settings.sigmoid else relevances
         order = np.argsort(-relevances, kind="stable")
         return [{"index": int(index), "score": float(scores[index])} for index in order]

@@ -45,13 +45,40 @@ class Record:
 
 
 @dataclass(frozen=True, kw_only=True)
+class TextTemplate(Record):
+    """A chat template that each text is written into, as formats for `str.format`."""
+
+    # Both have {text}, and for a pair also {pair}. The second has {prompt} too.
+    plain: str
+    prompted: str
+    # The template strips the spaces around each text.
+    strips: bool
+    # A text that is cut still ends in these tokens.
+    end_ids: tuple[int, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
 class TextInput(Record):
     # Texts are cut to this many tokens.
     length: int
+    # A long text loses its start, and not its end.
+    truncates_left: bool = False
     pad_id: int
+    pads_left: bool = False
     has_type_ids: bool
-    # The tokens that mark a text's start and end.
+    # The tokens that mark a text's start and end, and whether the tokenizer adds them.
     special_ids: tuple[int, ...] = ()
+    adds_special_tokens: bool = True
+    # A special token's spelling inside a text is read as ordinary characters.
+    splits_special_tokens: bool = False
+    # By name, the prompts that sentence-transformers puts before a text.
+    prompts: Mapping[str, str] = field(default_factory=dict)
+    default_prompt: str | None = None
+    # Whether a prompt's tokens count in the pooling.
+    pools_prompt: bool = True
+    template: TextTemplate | None = field(
+        default=None, metadata={"record": TextTemplate, **_OPTIONAL}
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -171,17 +198,6 @@ class DetectSettings(ScoreSettings):
 class SegmentSettings(ScoreSettings):
     # In one image's output.
     class_axis: int
-
-
-@dataclass(frozen=True, kw_only=True)
-class EmbedSettings(ItemSettings):
-    """As sentence-transformers has them."""
-
-    prompts: Mapping[str, str]
-    default_prompt: str | None
-    # Whether a prompt's tokens count in the pooling.
-    pools_prompt: bool
-    lower_case: bool
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,57 +1,168 @@
 """Texts and pairs of texts as inputs, through the model's own tokenizer."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from .batches import Batch, batch_size
+from .engine import UnavailableError
+from .files import TokenizerFile
 from .session import Model
 from .settings import TextInput
 
+# One text, or the two of a pair.
+Texts = tuple[str, ...]
+
 # A processor is fastest while a batch fits its caches. A GPU needs far more tokens to be busy.
 _CPU_TOKENS_PER_BATCH, _GPU_TOKENS_PER_BATCH = 512, 16_384
+# Tokens take a hundred times the memory of their text, so a long list is tokenized in parts.
+_MAX_CHARACTERS_AT_ONCE, _MAX_TEXTS_AT_ONCE = 200_000, 4096
+# A text with more characters than this for each token that is kept is shortened beforehand.
+_MAX_CHARACTERS_PER_TOKEN = 32
+# Shortening a text may change its tokens near the cut, so this many must lie beyond those kept.
+_SPARE_TOKENS = 256
 
 
-def encode(tokenizer: Any, items: Any) -> list[Any]:
-    return list(tokenizer.encode_batch([_text_or_pair(item) for item in items]))
+def as_texts(item: Any) -> Texts:
+    if isinstance(item, Mapping) and "text" in item:  # As transformers' pipelines take a pair.
+        item = [item[key] for key in ("text", "text_pair") if item.get(key) is not None]
+    texts = tuple(item) if isinstance(item, list | tuple | np.ndarray) else (item,)
+    if len(texts) not in (1, 2):
+        raise ValueError(f"An item is a text or a pair of texts, not a list of {len(texts)}.")
+    for text in texts:
+        if not isinstance(text, str):
+            raise TypeError(f"A text must be a str, not {type(text).__name__}.")
+    return texts
 
 
-def _text_or_pair(item: Any) -> Any:
-    if isinstance(item, Mapping):  # As transformers' pipelines take a pair.
-        return (item["text"], item["text_pair"]) if "text_pair" in item else item["text"]
-    return item if isinstance(item, str) else tuple(item)
+def choose_prompt(steps: TextInput, name: str | None = None, prompt: str | None = None) -> str:
+    """The given prompt, else the named one, else the model's default."""
+    if prompt is None:
+        name = name or steps.default_prompt
+        if name and name not in steps.prompts:
+            raise ValueError(f'There is no prompt "{name}"; the model has {list(steps.prompts)}.')
+        prompt = steps.prompts[name] if name else ""
+    if prompt and not steps.pools_prompt:
+        raise UnavailableError("This model pools without its prompt; its graph cannot.")
+    return prompt
 
 
-def _padded(encodings: Sequence[Any], length: int, text: TextInput) -> tuple[Any, dict[str, Any]]:
-    """The token ids, and by name the other inputs that a model may take."""
-    ids, mask, type_ids = np.zeros((3, len(encodings), length), np.int64)
-    ids += text.pad_id
-    for row, encoding in enumerate(encodings):
-        end = len(encoding)
-        ids[row, :end] = encoding.ids
-        mask[row, :end] = 1
-        if text.has_type_ids:
-            type_ids[row, :end] = encoding.type_ids
+def with_prompt(steps: TextInput, texts: Texts, prompt: str) -> Texts:
+    """What the tokenizer gets: the texts behind their prompt, or written into the template."""
+    template = steps.template
+    if not template:
+        return (prompt + texts[0], *texts[1:])
+    fields = {"prompt": prompt, "text": texts[0], "pair": "".join(texts[1:])}
+    if template.strips:
+        fields = {name: text.strip() for name, text in fields.items()}
+    return ((template.prompted if prompt else template.plain).format(**fields),)
+
+
+def padded(
+    rows: Sequence[tuple[Sequence[int], Sequence[int]]], length: int, steps: TextInput
+) -> tuple[Any, dict[str, Any]]:
+    """From each row's token ids and type ids: the ids, and by name a model's other inputs."""
+    ids, mask, type_ids = np.zeros((3, len(rows), length), np.int64)
+    ids += steps.pad_id
+    for row, (row_ids, row_type_ids) in enumerate(rows):
+        start = length - len(row_ids) if steps.pads_left else 0
+        end = start + len(row_ids)
+        ids[row, start:end] = row_ids
+        mask[row, start:end] = 1
+        if steps.has_type_ids:
+            type_ids[row, start:end] = row_type_ids
+        if steps.template and len(row_ids) >= steps.length:
+            end_ids = steps.template.end_ids[-len(row_ids) :]
+            ids[row, end - len(end_ids) : end] = end_ids
     position_ids = np.maximum(mask.cumsum(1) - 1, 0)
     return ids, {"attention_mask": mask, "position_ids": position_ids, "token_type_ids": type_ids}
 
 
-def token_batches(model: Model, encodings: Sequence[Any]) -> Iterator[Batch]:
-    """Texts of similar length go together, so that little is spent on padding."""
-    longest_first = sorted(range(len(encodings)), key=lambda position: -len(encodings[position]))
-    budget = _CPU_TOKENS_PER_BATCH if model.engine.on_cpu else _GPU_TOKENS_PER_BATCH
-    graph_length = model.input_ports[0].shape[-1]
-    start = 0
-    while start < len(longest_first):
-        if isinstance(graph_length, int):
-            length = graph_length
-        else:
-            length = max(len(encodings[longest_first[start]]), 1)
-        # Without a mask, padding would change the answers.
-        preferred = max(budget // length, 1) if "attention_mask" in model.inputs else 1
-        positions = longest_first[start : start + batch_size(model.settings, preferred)]
-        start += len(positions)
-        chosen = [encodings[position] for position in positions]
-        ids, others = _padded(chosen, length, model.settings.text)
-        yield Batch(positions, {**others, model.inputs[0]: ids}, chosen)
+def _longest_first_in_parts(items: Sequence[Texts]) -> Iterator[list[int]]:
+    """The positions of the items, in parts that are small enough to tokenize at once."""
+    sizes = [sum(map(len, texts)) for texts in items]
+    part: list[int] = []
+    characters = 0
+    for position in sorted(range(len(items)), key=lambda position: -sizes[position]):
+        part.append(position)
+        characters += sizes[position]
+        if characters >= _MAX_CHARACTERS_AT_ONCE or len(part) == _MAX_TEXTS_AT_ONCE:
+            yield part
+            part, characters = [], 0
+    if part:
+        yield part
+
+
+class TextReader:
+    """Turns a model's texts into batches. `Batch.details` holds each text's `Encoding`."""
+
+    def __init__(self, model: Model, file: TokenizerFile) -> None:
+        self._model, self._file = model, file
+        self._steps: TextInput = model.settings.text
+
+    def batches(
+        self, items: Iterable[Any], prompt: str = "", keeps_offsets: bool = False
+    ) -> Iterator[Batch]:
+        """With `keeps_offsets`, the tokens' offsets count from the start of the whole text."""
+        steps, every_text = self._steps, [as_texts(item) for item in items]
+        tokenizer = self._tokenizer(side="left" if steps.truncates_left else "right")
+        for positions in _longest_first_in_parts(every_text):
+            part = [with_prompt(steps, every_text[position], prompt) for position in positions]
+            if not (keeps_offsets and steps.truncates_left):
+                part = [self._shortened(texts, tokenizer) for texts in part]
+            encodings = tokenizer.encode_batch(
+                [texts[0] if len(texts) == 1 else texts for texts in part],
+                add_special_tokens=steps.adds_special_tokens,
+            )
+            yield from self._padded_batches(dict(zip(positions, encodings, strict=True)))
+
+    def windows(self, question: str, context: str, stride: int) -> Iterator[Batch]:
+        """The question with each part of the context. The parts overlap by `stride` tokens."""
+        first = self._tokenizer(stride=stride).encode(question, context)
+        return self._padded_batches(dict(enumerate([first, *first.overflowing])))
+
+    def _tokenizer(self, stride: int = 0, side: str = "right") -> Any:
+        tokenizer = self._file.get(self._steps.length, stride, side)
+        # tokenizer.json does not store this setting.
+        if tokenizer.encode_special_tokens != self._steps.splits_special_tokens:
+            tokenizer.encode_special_tokens = self._steps.splits_special_tokens
+        return tokenizer
+
+    def _shortened(self, texts: Texts, tokenizer: Any) -> Texts:
+        """The same tokens from fewer characters, since the tokenizer reads all before it cuts."""
+        longest = max(texts, key=len)
+        size = _MAX_CHARACTERS_PER_TOKEN * self._steps.length
+        if len(longest) <= size:
+            return texts
+        # How a pair is cut depends on which text is longer. A token takes at least a byte.
+        other_bytes = sum(len(text.encode()) for text in texts if text is not longest)
+        needed = self._steps.length + _SPARE_TOKENS + other_bytes
+        while size < len(longest):
+            part = longest[-size:] if self._steps.truncates_left else longest[:size]
+            encoding = tokenizer.encode(part, add_special_tokens=False)
+            if len(encoding) + sum(map(len, encoding.overflowing)) >= needed:
+                return tuple(part if text is longest else text for text in texts)
+            size *= 2
+        return texts
+
+    def _padded_batches(self, encodings: Mapping[int, Any]) -> Iterator[Batch]:
+        """Texts of similar length go together, so that little is spent on padding."""
+        model = self._model
+        longest_first = sorted(encodings, key=lambda position: -len(encodings[position]))
+        budget = _CPU_TOKENS_PER_BATCH if model.engine.on_cpu else _GPU_TOKENS_PER_BATCH
+        graph_length = model.input_ports[0].shape[-1]
+        start = 0
+        while start < len(longest_first):
+            if isinstance(graph_length, int):
+                length = graph_length
+            else:
+                length = max(len(encodings[longest_first[start]]), 1)
+            # Without a mask, padding would change the answers.
+            preferred = max(budget // length, 1) if "attention_mask" in model.inputs else 1
+            positions = longest_first[start : start + batch_size(model.settings, preferred)]
+            start += len(positions)
+            chosen = [encodings[position] for position in positions]
+            rows = [(encoding.ids, encoding.type_ids) for encoding in chosen]
+            ids, others = padded(rows, length, self._steps)
+            yield Batch(positions, {**others, model.inputs[0]: ids}, chosen)

@@ -1,37 +1,76 @@
 """Spans of a text: named entities, or the answer to a question."""
 
+import unicodedata
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from .engine import UnavailableError
-from .methods import LabelledModel, softmax
+from .methods import LabelledModel, only_output, softmax
 from .settings import ScoreSettings
-from .text import token_batches
+from .text import as_texts
 
-_MAX_ANSWER_TOKENS = 30
+MAX_ANSWER_TOKENS = 30
 # By how much the windows of a long context overlap.
 _MAX_STRIDE_TOKENS = 128
 # The sequence id of a pair's second text.
 _CONTEXT = 1
+# As the names of their characters start. These scripts put no spaces between words.
+_UNSPACED_SCRIPTS = (
+    "CJK",
+    "HIRAGANA",
+    "KATAKANA",
+    "HALFWIDTH",
+    "THAI",
+    "LAO",
+    "KHMER",
+    "MYANMAR",
+    "TIBETAN",
+)
+
+
+def window_stride(length: int) -> int:
+    return min(_MAX_STRIDE_TOKENS, length // 4)
 
 
 def entities(tags: Sequence[str]) -> Iterator[tuple[str, int, int]]:
     """Each run of one entity's tags: its label, its first token, and the token after its last."""
-    labels = [tag[2:] if tag[:2] in ("B-", "I-") else tag for tag in tags]
+    kinds = [tag[2:] if tag[:2] in ("B-", "I-") else tag for tag in tags]
     start = 0
     for end in range(1, len(tags) + 1):
-        if end == len(tags) or labels[end] != labels[start] or tags[end].startswith("B-"):
-            if labels[start] != "O":
-                yield labels[start], start, end
+        if end == len(tags) or kinds[end] != kinds[start] or tags[end].startswith("B-"):
+            label = tags[start].split("-", 1)[-1]  # Also without a prefix such as S- or E-.
+            if label != "O":
+                yield label, start, end
             start = end
+
+
+def _is_in_word(character: str) -> bool:
+    is_letter_mark_or_digit = unicodedata.category(character)[0] in "LMN"
+    name = unicodedata.name(character, "")
+    return is_letter_mark_or_digit and not name.startswith(_UNSPACED_SCRIPTS)
+
+
+def whole_words(text: str, start: int, end: int) -> tuple[int, int]:
+    """Widen a span that starts or ends inside a word, and leave out the spaces around it."""
+    while start < end and text[start].isspace():
+        start += 1
+    while start < end and text[end - 1].isspace():
+        end -= 1
+    if start == end:
+        return start, end
+    while start > 0 and _is_in_word(text[start - 1]) and _is_in_word(text[start]):
+        start -= 1
+    while end < len(text) and _is_in_word(text[end - 1]) and _is_in_word(text[end]):
+        end += 1
+    return start, end
 
 
 def best_span(starts: Any, ends: Any) -> tuple[float, int, int]:
     """From a passage's logits, the likeliest answer: its probability, first and last token."""
     probabilities = np.outer(softmax(starts), softmax(ends))
-    probabilities = np.tril(np.triu(probabilities), _MAX_ANSWER_TOKENS - 1)
+    probabilities = np.tril(np.triu(probabilities), MAX_ANSWER_TOKENS - 1)
     first, last = np.unravel_index(probabilities.argmax(), probabilities.shape)
     return float(probabilities[first, last]), int(first), int(last)
 
@@ -58,45 +97,62 @@ class SpanFinder(LabelledModel):
             return self.predict([items])[0]
         if self._answers_questions:
             return [self._answer_question(item) for item in items]
-        items = list(items)
-        rows = self._run_batches(self._batches(items))
-        return [self._entities(text, *row) for text, row in zip(items, rows, strict=True)]
+        texts = [as_texts(item)[0] for item in items]
+        batches = self._text_reader().batches(texts, keeps_offsets=True)
+        found = self._run_batches(batches, self._entities)
+        return [
+            [_span(text, *entity) for entity in text_entities]
+            for text, text_entities in zip(texts, found, strict=True)
+        ]
 
     @property
     def _answers_questions(self) -> bool:
         """Such a model has logits for a span's start, and logits for its end."""
         return len(self.settings.outputs) == 2
 
-    def _entities(self, text: str, outputs: dict[str, Any], encoding: Any) -> list[dict[str, Any]]:
-        # Special tokens belong to no sequence.
-        tokens = np.flatnonzero([sequence is not None for sequence in encoding.sequence_ids])
-        probabilities = softmax(next(iter(outputs.values()))[tokens])
-        tags, offsets = [self.label(index) for index in probabilities.argmax(-1)], encoding.offsets
-        spans = []
+    def _sequence_logits(
+        self, logits: Any, encoding: Any, sequence: int
+    ) -> tuple[Any, list[tuple[int, int]]]:
+        """The logits and the offsets of one text's tokens. Special tokens belong to no text."""
+        assert self.settings.text
+        tokens = np.flatnonzero([member == sequence for member in encoding.sequence_ids])
+        padding = len(logits) - len(encoding) if self.settings.text.pads_left else 0
+        offsets = encoding.offsets
+        return logits[padding + tokens], [offsets[token] for token in tokens]
+
+    def _entities(
+        self, outputs: dict[str, Any], encoding: Any
+    ) -> list[tuple[str, float, int, int]]:
+        """The label, score, start and end of each."""
+        logits, offsets = self._sequence_logits(only_output(outputs), encoding, 0)
+        probabilities = softmax(logits)
+        tags = [self.label(index) for index in probabilities.argmax(-1)]
+        found = []
         for label, first, after in entities(tags):
             score = probabilities[first:after].max(-1).mean()
-            start, end = offsets[tokens[first]][0], offsets[tokens[after - 1]][1]
-            spans.append(_span(text, label, score, start, end))
-        return spans
+            found.append((label, score, offsets[first][0], offsets[after - 1][1]))
+        return found
 
     def _answer_question(self, item: Any) -> list[dict[str, Any]]:
         assert self.settings.text
-        pair = (item["question"], item["context"]) if isinstance(item, Mapping) else item
-        stride = min(_MAX_STRIDE_TOKENS, self.settings.text.length // 4)
-        (first_window,) = self._encode([pair], stride)
-        windows = [first_window, *first_window.overflowing]
-        candidates = []
-        for outputs, window in self._run_batches(token_batches(self, windows)):
-            tokens = np.flatnonzero([sequence == _CONTEXT for sequence in window.sequence_ids])
-            if not len(tokens):
-                continue
-            starts, ends = (logits[tokens] for logits in outputs.values())
+        pair = as_texts((item["question"], item["context"]) if isinstance(item, Mapping) else item)
+        if len(pair) != 2:
+            raise ValueError('An item is a (question, context) pair, or {"question", "context"}.')
+        question, context = pair
+
+        def decode(outputs: dict[str, Any], window: Any) -> tuple[float, dict[str, Any]] | None:
+            (starts, offsets), (ends, _) = (
+                self._sequence_logits(logits, window, _CONTEXT) for logits in outputs.values()
+            )
+            if not offsets:
+                return None
             probability, first, last = best_span(starts, ends)
-            # Whole words, although the model points at pieces of them.
-            start, _ = window.word_to_chars(window.token_to_word(tokens[first]), _CONTEXT)
-            _, end = window.word_to_chars(window.token_to_word(tokens[last]), _CONTEXT)
-            span = _span(pair[1], "answer", probability, start, end)
-            candidates.append((starts[first] + ends[last], span))
+            start, end = whole_words(context, offsets[first][0], offsets[last][1])
+            return starts[first] + ends[last], _span(context, "answer", probability, start, end)
+
+        stride = window_stride(self.settings.text.length)
+        windows = self._text_reader().windows(question, context, stride)
+        candidates = [answer for answer in self._run_batches(windows, decode) if answer]
         if not candidates:
             return []
         # Windows compete by their logits, since each window's probabilities sum to one.

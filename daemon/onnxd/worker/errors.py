@@ -117,6 +117,7 @@ def explained(kind: str, what: str, hint: str, reads_samples: bool = False) -> I
 _EXTRAS = {
     "transformers": "huggingface",
     "peft": "huggingface",
+    "sentence_transformers": "huggingface",
     "mobius": "huggingface",
     "soundfile": "huggingface",
     "PIL": "vision",

@@ -70,11 +70,14 @@ def without_spinning(session: Session) -> Session:
     return replace(session, config=session.config | {"session.force_spinning_stop": "1"})
 
 
-def open_plain(path: Path | str, libraries: tuple[str, ...] = ()) -> runtime.Model:
-    """The graph exactly as written, on the CPU, with its weights left on disk where it can."""
+def plain_session(libraries: tuple[str, ...] = ()) -> Session:
+    """For a graph exactly as written, on the CPU, with its weights left on disk where it can."""
     config = {"session.disable_prepacking": "1"}
-    session = Session(optimization="disabled", config=config, libraries=libraries)
-    return open_model(path, without_spinning(session))
+    return without_spinning(Session(optimization="disabled", config=config, libraries=libraries))
+
+
+def open_plain(path: Path | str, libraries: tuple[str, ...] = ()) -> runtime.Model:
+    return open_model(path, plain_session(libraries))
 
 
 def _loads(opset: int, ir_version: int) -> bool:

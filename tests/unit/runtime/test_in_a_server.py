@@ -187,8 +187,7 @@ def test_first_texts_come_from_many_threads_after_the_version_is_deleted(tmp_pat
         table=table,
     )
     serving = {"input": "text", "outputs": ["vector"], "length": 8, "pad_id": 0}
-    serving |= {"has_type_ids": False, "prompts": {}, "default_prompt": None}
-    serving |= {"pools_prompt": True, "lower_case": False}
+    serving |= {"has_type_ids": False}
     folder = publish(tmp_path / "1", graph, {"name": "embed", "serving": serving}, cpu=Session())
     words = tokenizers.models.WordLevel({"?": 0, "good": 1, "bad": 2}, "?")
     (folder / "portable").mkdir()

@@ -119,7 +119,7 @@ class ForwardPass(EntryPoint):
         )
         example, samples = reference.probes[0].feeds, probing.sample_items
         subject = Subject(self.request, self.source, name, context, probing.run, example, samples)
-        obstacle = task.obstacle(probing.clues)
+        obstacle = self.source.hints.obstacle or task.obstacle(probing.clues)
         method = serve(subject, settings, obstacle, reference, self.tolerance)
         self.notes += context.notes
         if not method:

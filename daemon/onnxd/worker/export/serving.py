@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from onnxd.catalog.tasks import TASKS
-from onnxd.messages import PORTABLE, TOKENIZER, VERSION, Session
+from onnxd.messages import PORTABLE, TOKENIZER, VERSION
 from onnxd.runtime.settings import ItemSettings
 from onnxd.worker import sessions, tasks
 from onnxd.worker.errors import blames_disk, reason_to_withhold
@@ -67,9 +67,9 @@ def _set_up(
     settings = kind.add_preparation(settings)
     if settings.unbatched or set(rules.unbatched) & set(settings.outputs):
         settings = replace(settings, batch=1, unbatched=True)
-    session = Session(optimization="disabled", libraries=subject.source.hints.libraries)
+    session = sessions.plain_session(subject.source.hints.libraries)
     graph = Path(PORTABLE, TASKS[subject.task].graphs[0])
-    model = sessions.open_method(subject.task, graph, sessions.without_spinning(session), settings)
+    model = sessions.open_method(subject.task, graph, session, settings)
     tolerance = _ANSWER_TOLERANCE_FACTOR * max([tolerance, *rules.floors.values()])
     compared_with = _compare(kind, model, tolerance)
     _record_call(kind, model, reference)

@@ -34,6 +34,8 @@ class Hints:
     # To publish as config.json, if the drop's own does not describe what was exported.
     model_config: dict[str, Any] | None = None
     versions: dict[str, str] = field(default_factory=dict)
+    # Why no method can be offered, as the end of a sentence: a part of the drop was left out.
+    obstacle: str | None = None
 
 
 def ultralytics_images(task: str, height: int, width: int) -> dict[str, Any]:

@@ -194,6 +194,10 @@ class Filler:
         if example is not None and example.size:
             proposals.append(rng.integers(example.min(), example.max(), shape, endpoint=True))
             proposals.append(np.resize(example, shape))
+            if example.ndim == len(shape) == 2 and min(shape[1], example.shape[1] - 1) > 0:
+                # A model may demand that each text ends in one end token, as its example does.
+                proposals.append(rng.choice(example[:, :-1].ravel(), shape))
+                proposals[-1][:, -1] = example[0, -1]
         if re.fullmatch(r"(?i)sr|sampl\w+_rate", name):
             proposals.append(np.full(shape, 16000))
         if dtype == np.uint8 and len(shape) >= 3:  # An image.

@@ -29,7 +29,7 @@ _EXPORTER_MODULES = (
 _MODULES_BY_DROP_KIND = {
     "": (),
     "file": _EXPORTER_MODULES,
-    "pretrained": (*_EXPORTER_MODULES, "transformers.modeling_utils"),
+    "pretrained": (*_EXPORTER_MODULES, "transformers.modeling_utils", "sentence_transformers"),
 }
 _PR_SET_DUMPABLE = 4
 

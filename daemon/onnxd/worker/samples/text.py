@@ -2,31 +2,24 @@
 
 import math
 from collections.abc import Hashable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from onnxd.messages import StageError
+from onnxd.runtime.text import padded
 from onnxd.worker.errors import explained
 from onnxd.worker.samples import labels, tables
 from onnxd.worker.samples.batches import Samples
 from onnxd.worker.samples.context import ASSETS, Context, has_tokenizer, model_config
 from onnxd.worker.samples.text_files import Row, read_rows
+from onnxd.worker.samples.tokenization import tokenization
 from onnxd.worker.values import Values
 
-_MAX_TOKENS = 512
-
-
-def token_limit(tokenizer: Any) -> int:
-    """Where the model's own library cuts a text."""
-    config, own = model_config(), model_config("sentence_bert_config.json").get("max_seq_length")
-    limits = (
-        own or tokenizer.model_max_length,
-        *map(config.get, ("max_position_embeddings", "n_positions")),
-    )
-    limit: int = min(filter(None, limits))
-    return limit if limit < 1e6 else _MAX_TOKENS
+# Longer samples are cut here, since every candidate runs on them all.
+_MAX_SAMPLE_TOKENS = 512
 
 
 def load_tokenizer(name: str) -> Any:
@@ -64,21 +57,15 @@ def read_text(files: list[Path], context: Context) -> Samples:
         texts = np.array([row.texts[0] for row in rows], dtype=object).reshape(shape)
         return Samples(identities, lambda picked: {first.name: texts[picked]}, given)
 
-    tokenizer, config = load_tokenizer(context.name), model_config()
-    length = (first.shape or ("?",))[-1]
-    limit = length if isinstance(length, int) else min(_MAX_TOKENS, token_limit(tokenizer))
+    config, length = model_config(), (first.shape or ("?",))[-1]
+    how = tokenization(load_tokenizer(context.name), context.task, first)
+    limit = length if isinstance(length, int) else min(_MAX_SAMPLE_TOKENS, how.steps.length)
+    steps = replace(how.steps, length=limit)
 
     def feeds(picked: list[int]) -> Values:
-        texts = [rows[i].texts if len(rows[i].texts) > 1 else rows[i].texts[0] for i in picked]
-        encoded = tokenizer(
-            texts,
-            padding="max_length" if isinstance(length, int) else True,
-            truncation=True,
-            max_length=limit,
-            return_attention_mask=True,
-            return_tensors="np",
-        )
-        ids, mask = encoded["input_ids"], encoded["attention_mask"]
+        encoded = [how.encode(rows[index].texts, limit) for index in picked]
+        longest = max(len(row_ids) for row_ids, _ in encoded)
+        ids, others = padded(encoded, limit if isinstance(length, int) else longest, steps)
         if ids.max(initial=0) >= (known := config.get("vocab_size") or math.inf):
             raise StageError(
                 "samples",
@@ -87,14 +74,9 @@ def read_text(files: list[Path], context: Context) -> Samples:
                 "model.resize_token_embeddings(len(tokenizer)) before you train and save.",
             )
         start = np.full_like(ids[:, :1], config.get("decoder_start_token_id") or 0)
-        derived = {
-            first.name: ids,
-            "token_type_ids": np.zeros_like(ids),
-            "position_ids": np.maximum(mask.cumsum(1) - 1, 0),
-            # An encoder-decoder is taught to repeat its input.
-            "decoder_input_ids": np.concatenate([start, ids[:, :-1]], axis=1),
-        }
-        return derived | dict(encoded)
+        # An encoder-decoder is taught to repeat its input.
+        decoder_ids = np.concatenate([start, ids[:, :-1]], axis=1)
+        return {first.name: ids, "input_ids": ids, "decoder_input_ids": decoder_ids, **others}
 
     return Samples(
         identities,

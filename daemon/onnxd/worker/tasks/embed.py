@@ -5,11 +5,15 @@ from typing import Any
 import onnx
 
 from onnxd.messages import Port
-from onnxd.runtime.settings import EmbedSettings
-from onnxd.worker.samples.context import has_tokenizer, model_config
-from onnxd.worker.tasks import differences, pooling
+from onnxd.runtime.settings import ItemSettings
+from onnxd.worker.samples.context import has_tokenizer
+from onnxd.worker.tasks import differences, modules, pooling
 from onnxd.worker.tasks.base import BaseTask, Clues, Derive
 from onnxd.worker.tasks.clues import VECTORS
+
+
+def _has_modules() -> bool:
+    return modules.describes_pooling() or bool(modules.listed_modules())
 
 
 class Task(BaseTask):
@@ -17,55 +21,41 @@ class Task(BaseTask):
 
     def outputs(self, clues: Clues) -> list[Port]:
         floats = [port for port in clues.outputs if port.type.startswith("float")]
-        pooled = [port for port in floats if len(clues.shape(port)) == 2]
-        own = [port for port in pooled if port.name == pooling.OUTPUT]
-        return (own or pooled or [port for port in floats if len(clues.shape(port)) == 3])[:1]
+        for_rows = [port for port in floats if len(clues.shape(port)) == 2]
+        for_tokens = [port for port in floats if len(clues.shape(port)) == 3]
+        named = [port for port in for_rows if port.name == pooling.EMBEDDING]
+        return (named or for_rows or for_tokens)[:1]
 
     def recognize(self, clues: Clues) -> str | None:
-        if pooling.is_described():
+        if _has_modules():
             return "it has the modules of sentence-transformers"
         if all(VECTORS.search(port.name) for port in clues.outputs):
             return "its outputs are named as embeddings"
         return None
 
     def extend(self, clues: Clues, graph: onnx.ModelProto, notes: list[str]) -> Derive | None:
-        assert clues.graph
-        tokens, masks = clues.first(3), clues.graph.mask_inputs()
-        has_it = any(port.name == pooling.OUTPUT for port in clues.outputs)
-        if has_it or not tokens or not masks or not (pooling.is_described() or has_tokenizer()):
+        if not (_has_modules() or has_tokenizer()):
             return None
-        try:
-            steps = pooling.Pooling()
-        except pooling.UnsupportedError as error:
-            notes.append(f"It has no {pooling.OUTPUT}, as {error}.")
-            return None
-        steps.append_to(graph, tokens, masks[0])
-        notes.append(f"The output {pooling.OUTPUT} was added: {steps}.")
-        return lambda feeds, own: {pooling.OUTPUT: steps(own[tokens.name], feeds[masks[0]])}
+        return pooling.add_output(pooling.EMBEDDING, clues, graph, notes)
 
     def readings(self, clues: Clues, port: Port) -> list[str]:
-        if port.name == pooling.OUTPUT:
+        if port.name == pooling.EMBEDDING:
             return ["vectors", "embeddings"]
-        if pooling.is_described() and self.outputs(clues)[0].name == pooling.OUTPUT:
+        if modules.describes_pooling() and self.outputs(clues)[0].name == pooling.EMBEDDING:
             return []
         # Nothing says how it is pooled, so each usual way must hold.
         is_read = port in self.outputs(clues) and not VECTORS.search(port.name)
         return ["vectors", "embeddings", "first", "last"] if is_read else clues.readings(port)
 
-    def settings(self, clues: Clues) -> EmbedSettings:
-        (port,), whole = self.outputs(clues), model_config("config_sentence_transformers.json")
-        return EmbedSettings(
-            outputs=(port.name,),
-            prompts=whole.get("prompts") or {},
-            default_prompt=whole.get("default_prompt_name"),
-            pools_prompt=model_config("1_Pooling/config.json").get("include_prompt", True),
-            lower_case=bool(model_config("sentence_bert_config.json").get("do_lower_case")),
-        )
+    def settings(self, clues: Clues) -> ItemSettings:
+        return ItemSettings(outputs=(self.outputs(clues)[0].name,))
 
     def obstacle(self, clues: Clues) -> str | None:
         (port,) = self.outputs(clues)
-        if len(clues.shape(port)) == 3 or (pooling.is_described() and port.name != pooling.OUTPUT):
-            return "its graph does not pool"
+        if port.name == pooling.EMBEDDING:
+            return None
+        if _has_modules() or len(clues.shape(port)) == 3:
+            return pooling.unsupported() or "its graph does not pool"
         return None
 
     def difference(self, wanted: Any, got: Any, tolerance: float) -> str | None:

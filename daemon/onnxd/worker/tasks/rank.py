@@ -6,16 +6,17 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import onnx
 
-from onnxd.messages import Port
+from onnxd.messages import Port, is_model_config
 from onnxd.runtime.rank import relevance
 from onnxd.runtime.settings import ItemSettings, RankSettings
 from onnxd.worker.reference.tolerance import Rules
 from onnxd.worker.samples.batches import Batch, Samples
 from onnxd.worker.samples.context import model_config
-from onnxd.worker.tasks import differences
+from onnxd.worker.tasks import differences, modules, pooling
 from onnxd.worker.tasks.answers import Answer, margins
-from onnxd.worker.tasks.base import BaseTask, Clues
+from onnxd.worker.tasks.base import BaseTask, Clues, Derive
 from onnxd.worker.values import Values
 
 _MADE_UP_GROUP = 5
@@ -32,17 +33,37 @@ def _activation(clues: Clues) -> str | None:
     return next(filter(None, places), None)
 
 
+def _scores_with_modules() -> bool:
+    """Whether it is a cross-encoder that pools an encoder's vectors, and scores the result."""
+    return modules.saved_type() == "CrossEncoder" and modules.describes_pooling()
+
+
 class Task(BaseTask):
     needs = "a first output with one score for each row, or two"
 
     def outputs(self, clues: Clues) -> list[Port]:
+        if _scores_with_modules() and (tokens := clues.first(3)):
+            return [port for port in clues.outputs if port.name == pooling.SCORES] or [tokens]
         port = clues.first(1, 2)
         return [port] if port and clues.shape(port)[1:] in ((), (1,), (2,)) else []
 
+    def extend(self, clues: Clues, graph: onnx.ModelProto, notes: list[str]) -> Derive | None:
+        if not _scores_with_modules():
+            return None
+        return pooling.add_output(pooling.SCORES, clues, graph, notes)
+
+    def obstacle(self, clues: Clues) -> str | None:
+        shape = clues.shape(self.outputs(clues)[0])
+        if len(shape) == 3:
+            return pooling.unsupported() or "its graph does not pool"
+        return None if shape[1:] in ((), (1,), (2,)) else "its cross-encoder gives several scores"
+
     def recognize(self, clues: Clues) -> str | None:
+        if _scores_with_modules():
+            return "it is a sentence-transformers cross-encoder"
         if not clues.is_lone(clues.outputs[0]):
             return None
-        if _activation(clues):
+        if _activation(clues) or modules.saved_type() == "CrossEncoder":
             return "it is a sentence-transformers cross-encoder"
         is_graded = clues.labels is None or np.isin(clues.labels, range(_MAX_GRADE + 1)).all()
         if clues.grouped and is_graded and clues.config.get("problem_type") != "regression":
@@ -59,9 +80,13 @@ class Task(BaseTask):
         return replace(samples, groups=(order // _MADE_UP_GROUP).tolist(), labels=None)
 
     def settings(self, clues: Clues) -> RankSettings:
-        activation = _activation(clues) or ("Sigmoid" if clues.head else "")
-        scores = self.score_settings(clues)
-        return RankSettings(**vars(scores), sigmoid=activation.endswith("Sigmoid"))
+        activation = _activation(clues) if clues.is_lone(self.outputs(clues)[0]) else None
+        # CrossEncoder's default is a sigmoid, and it takes only activations of torch's.
+        if activation and activation.startswith("torch."):
+            sigmoid = activation.endswith("Sigmoid")
+        else:
+            sigmoid = is_model_config(clues.config)
+        return RankSettings(**vars(self.score_settings(clues)), sigmoid=sigmoid)
 
     def takes_pairs(self, settings: ItemSettings) -> bool:
         return True
@@ -87,8 +112,14 @@ class Task(BaseTask):
     ) -> Iterator[Answer]:
         yield from super().answers(rules, replace(batch, labels=None), source, candidate)
         (name,) = rules.read_settings(RankSettings).outputs
-        a, b = (relevance(own[name].reshape(batch.rows, -1)) for own in (source, candidate))
-        for group in () if batch.groups is None else np.unique(batch.groups):
-            if (own := batch.groups == group).sum() > 1:
-                labels = None if batch.labels is None else batch.labels[own].astype(float).ravel()
-                yield Answer(name, "ranking", a[own], b[own], labels, margins(a[own], b[own]))
+        if batch.groups is None or source[name].ndim > 2:
+            return
+        wanted, got = (
+            relevance(outputs[name].reshape(batch.rows, -1)) for outputs in (source, candidate)
+        )
+        for group in np.unique(batch.groups):
+            rows = batch.groups == group
+            if rows.sum() > 1:
+                labels = None if batch.labels is None else batch.labels[rows].astype(float).ravel()
+                pair = wanted[rows], got[rows]
+                yield Answer(name, "ranking", *pair, labels, margins(*pair))

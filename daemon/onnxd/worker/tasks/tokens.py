@@ -44,7 +44,8 @@ class Task(BaseTask):
         if len(wanted) != len(got):
             return f"it finds {len(got)} spans, not {len(wanted)}"
         for wanted_span, span in zip(wanted, got, strict=True):
-            if span["label"] != wanted_span["label"]:
+            # transformers makes up LABEL_0 and so on, where the method gives only the number.
+            if wanted_span["label"] not in (span["label"], f"LABEL_{span['label']}"):
                 return f'a span is labelled "{span["label"]}", not "{wanted_span["label"]}"'
             if (span["start"], span["end"]) != (wanted_span["start"], wanted_span["end"]):
                 return "a span starts or ends elsewhere"

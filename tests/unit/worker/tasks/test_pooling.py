@@ -6,7 +6,8 @@ import pytest
 from models import parse, run
 from onnxd.messages import Port
 from onnxd.worker.samples.context import ASSETS
-from onnxd.worker.tasks.pooling import Pooling, UnsupportedError, is_described
+from onnxd.worker.tasks.modules import UnsupportedError, describes_pooling
+from onnxd.worker.tasks.pooling import Pooling
 from sites import assert_close, normal
 
 MODES = ["cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken"]
@@ -33,12 +34,11 @@ def test_the_nodes_pool_as_numpy_does(job_folder, opset):
     ],
 )
 def test_modules_that_cannot_be_repeated_are_never_guessed(job_folder, folders, cause):
-    (ASSETS / (pooled := next(own for own in folders if own.endswith("_Pooling")))).mkdir(
-        parents=True
-    )
+    pooled = next(folder for folder in folders if folder.endswith("_Pooling"))
+    (ASSETS / pooled).mkdir(parents=True)
     (ASSETS / pooled / "config.json").write_text('{"pooling_mode": "mean"}')
-    modules = [{"type": f"sentence_transformers.models.{own[2:]}", "path": own} for own in folders]
+    modules = [{"type": f"sentence_transformers.{path[2:]}", "path": path} for path in folders]
     (ASSETS / "modules.json").write_text(json.dumps(modules))
-    assert is_described()
+    assert describes_pooling()
     with pytest.raises(UnsupportedError, match=cause):
         Pooling()

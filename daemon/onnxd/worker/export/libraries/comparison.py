@@ -33,10 +33,10 @@ class Comparison:
 
     def check_each(self, items: list[Item]) -> None:
         """Compare each item alone. An item that the library itself refuses proves nothing."""
-        refusal = "there are no items"
+        refusal = "there are none"
         for item in items:
-            if item.inputs_only:
-                self._check_inputs(item)
+            # If either side fails to prepare it, the library's answer decides whether it counts.
+            if item.inputs_only and self._could_check_inputs(item):
                 continue
             try:
                 wanted = self._library.answer(copy.deepcopy(item.value), **item.options)
@@ -44,7 +44,7 @@ class Comparison:
                 refusal = private(brief(error, 150))
                 print(f"{self._library.name} does not answer {item.about}: {refusal}")
                 continue
-            self._check_inputs(item)
+            self._refuse(item.about, self._input_difference(item))
             self._check_answers([(item, wanted)], "")
             self._answered.append((item, wanted))
         if not self._answered:
@@ -55,14 +55,27 @@ class Comparison:
         if plain := [(item, wanted) for item, wanted in self._answered if not item.options]:
             self._check_answers(plain, " in a list")
 
-    def _check_inputs(self, item: Item) -> None:
+    def _could_check_inputs(self, item: Item) -> bool:
+        try:
+            difference = self._input_difference(item)
+        except Exception:
+            return False
+        self._refuse(item.about, difference)
+        return True
+
+    def _input_difference(self, item: Item) -> str | None:
         twin = copy.copy(self._model)
         twin.run = _intercept
         try:
             self._ask(twin, [item], item.about)
         except _InterceptedError as run:
-            difference = self._library.input_difference(item.value, run.feeds, **item.options)
-            self._refuse(item.about, difference)
+            feeds = run.feeds
+        else:
+            return "it does not run the model"
+        try:
+            return self._library.input_difference(item.value, feeds, **item.options)
+        except Exception as error:  # Its words may quote a sample.
+            raise DifferenceError(f"on {item.about}: {private(brief(error, 120))}") from error
 
     def _check_answers(self, answered: list[tuple[Item, Any]], where: str) -> None:
         items = [item for item, _ in answered]

@@ -1,39 +1,168 @@
-"""Texts and pairs of texts."""
+"""Texts and pairs of texts: how the method prepares them, and the awkward ones."""
 
+import functools
+import importlib.util
 from dataclasses import replace
 from typing import Any
 
-from onnxd.messages import TOKENIZER, VERSION
-from onnxd.runtime.settings import ItemSettings, TextInput
-from onnxd.worker import tasks
-from onnxd.worker.export.libraries.base import ItemKind
-from onnxd.worker.samples import text
-from onnxd.worker.samples.context import has_tokenizer
+import numpy as np
 
-_TEXTS = [
-    "Zoë O'Brien flew from São Paulo to 東京 on 3 May, for $1,200.",
-    "Who flew?",
-    "A text that is long enough to be cut, whatever it says. " * 45,
-]
+from onnxd.messages import TOKENIZER, VERSION, is_model_config
+from onnxd.runtime.settings import ItemSettings
+from onnxd.worker import tasks
+from onnxd.worker.export.libraries.base import Item, ItemKind, Library
+from onnxd.worker.samples.context import has_tokenizer, model_config
+from onnxd.worker.samples.text import load_tokenizer
+from onnxd.worker.samples.tokenization import Tokenization, tokenization
+
+_SENTENCE = "Zoë O'Brien flew from São Paulo to 東京 on 3 May, for $1,200."
+_QUESTION = "Who flew?"
+_UNSPACED = "東京は日本の首都であり、多くの人が住んでいます。กรุงเทพเป็นเมืองหลวง😀"
+# A longer text takes too long to run, so only its tokens are compared.
+_MAX_TOKENS_TO_RUN = 1100
+# How far a long text passes the limit, and the length of the one that runs if the limit is high.
+_EXCESS_TOKENS, _LONG_TOKENS = 40, 600
+_MAX_SAMPLES_TO_RUN, _MAX_SAMPLES_TO_TOKENIZE = 6, 200
+_MAX_WORDS_TO_DRAW_FROM = 2000
 
 
 class Texts(ItemKind):
     def fits(self) -> bool:
         return self.subject.context.inputs[0].type.startswith("int") and has_tokenizer()
 
+    @functools.cached_property
+    def _how(self) -> Tokenization:
+        return tokenization(load_tokenizer("it"), self.subject.task, self.subject.context.inputs[0])
+
     def add_preparation(self, settings: ItemSettings) -> ItemSettings:
-        tokenizer = text.load_tokenizer("it")
-        fixed = (self.subject.context.inputs[0].shape or ("?",))[-1]
+        tokenizer, steps = self._how.tokenizer, self._how.steps
+        if not hasattr(tokenizer, "backend_tokenizer"):
+            raise ValueError(
+                f"its tokenizer, {type(tokenizer).__name__}, is written in Python, and cannot be "
+                "saved as a tokenizer.json"
+            )
+        if not steps.pools_prompt and steps.prompts.get(steps.default_prompt or ""):
+            raise ValueError("its pooling leaves out its prompt (include_prompt); its graph cannot")
         tokenizer.backend_tokenizer.save(f"{VERSION}/{TOKENIZER}")
-        steps = TextInput(
-            length=fixed if isinstance(fixed, int) else text.token_limit(tokenizer),
-            pad_id=tokenizer.pad_token_id,
-            has_type_ids="token_type_ids" in tokenizer("a", "b"),
-            special_ids=tuple(sorted({tokenizer.cls_token_id, tokenizer.sep_token_id} - {None})),
-        )
+        notes, library_limit = self.subject.context.notes, self._how.library_limit
+        if library_limit != steps.length:
+            notes.append(
+                f"Its {settings.method}() reads at most {steps.length} tokens of a text. Its "
+                f"tokenizer's own limit is {library_limit or 'not set'}."
+            )
+        if not steps.pools_prompt:
+            notes.append(
+                f"Its {settings.method}() takes no prompt, since its pooling would have to leave "
+                "the prompt out (include_prompt)."
+            )
         return replace(settings, input="text", text=steps)
 
     def proof_items(self, settings: ItemSettings) -> Any:
-        if tasks.load(self.subject.task).takes_pairs(settings):
-            return [[_TEXTS[1], passage] for passage in _TEXTS]
-        return _TEXTS
+        long = self._text_of(min(self._how.steps.length + _EXCESS_TOKENS, _LONG_TOKENS))
+        texts = [_SENTENCE, f" {self._text_of(3).upper()} ", long]
+        if self._takes_pairs(settings):
+            return [[self._text_of(2), passage] for passage in texts]
+        return texts
+
+    def open_library(self, settings: ItemSettings) -> Library | None:
+        if not importlib.util.find_spec("torch"):
+            return None
+        from onnxd.worker.export.libraries import pipelines, sentence_transformers
+
+        subject = self.subject
+        if subject.task in ("embed", "rank") and is_model_config(model_config()):
+            if not importlib.util.find_spec("sentence_transformers"):
+                return None
+            return sentence_transformers.open_library(subject, settings)
+        return pipelines.open_library(subject, settings)
+
+    def items(self, settings: ItemSettings) -> list[Item]:
+        items = self._awkward_texts()
+        plain, steps = items[0].value, self._how.steps
+        if self._takes_pairs(settings):
+            query = self._text_of(2)
+            long_items = [item for item in items if item.about.startswith("a text past")]
+            items = [replace(item, value=(query, item.value)) for item in items]
+            items.append(Item((f" {_QUESTION}\n", plain), "a query with spaces at either end"))
+            if self.subject.task == "rank":
+                for item in long_items:
+                    items.append(Item((item.value, plain), "a long query", inputs_only=True))
+        elif self.subject.task in ("classify", "tag", "regress") and not steps.template:
+            items.append(Item((plain, _SENTENCE), "a pair of texts"))
+        if self.subject.task in ("embed", "rank") and steps.pools_prompt:
+            value = items[0].value
+            items.append(Item(value, "a text with a prompt", {"prompt": f"{self._text_of(2)} "}))
+            for name in steps.prompts:
+                about = f'a text with the prompt "{name}"'
+                items.append(Item(value, about, {"prompt_name": name}, inputs_only=True))
+        return items + self._sample_items(settings)
+
+    def _takes_pairs(self, settings: ItemSettings) -> bool:
+        return tasks.load(self.subject.task).takes_pairs(settings)
+
+    @functools.cached_property
+    def _words(self) -> list[str]:
+        """From the model's vocabulary: unknown words would all be one token, and hide mistakes."""
+        tokenizer, rng = self._how.tokenizer, np.random.default_rng(0)
+        known = min(len(tokenizer), model_config().get("vocab_size") or len(tokenizer))
+        ids = set(rng.permutation(known)[:_MAX_WORDS_TO_DRAW_FROM].tolist())
+        pieces = (tokenizer.decode([token]) for token in sorted(ids - {*tokenizer.all_special_ids}))
+        return [piece.strip() for piece in pieces if piece.strip().isalnum()] or _SENTENCE.split()
+
+    def _count_tokens(self, *texts: str) -> int:
+        encoded = self._how.tokenizer(*texts, add_special_tokens=False, verbose=False)
+        return len(encoded["input_ids"])
+
+    def _text_of(self, tokens: int) -> str:
+        """Random words that make about this many tokens, and no fewer."""
+        words = np.random.default_rng(tokens).choice(self._words, tokens).tolist()
+        tokens_per_word = max(self._count_tokens(" ".join(words)), 1) / tokens
+        for count in (int(tokens / tokens_per_word * 1.05) + 1, tokens):
+            text = " ".join(words[:count])
+            if self._count_tokens(text) >= tokens:
+                break
+        return text
+
+    def _awkward_texts(self) -> list[Item]:
+        tokenizer, length = self._how.tokenizer, self._how.steps.length
+        short, marks = self._text_of(5), [*tokenizer.all_special_tokens[:6]]
+        marks += sorted(tokenizer.get_added_vocab().keys() - {*tokenizer.all_special_tokens})[:2]
+        items = [
+            Item(self._text_of(12), "a plain text"),
+            Item(self._text_of(1), "a text of one word"),
+            Item(self._text_of(31), "a longer text"),
+            Item(_SENTENCE, "a text with accents and punctuation"),
+            Item(f"{short.upper()} {short.title()}", "a text in upper case"),
+            Item(f"  {short}\t{short} \n", "a text with spaces at either end"),
+            Item(_UNSPACED, "a text in scripts without spaces"),
+            Item(" ".join([short, *marks, short]), "a text that holds special tokens"),
+            Item("", "an empty text", inputs_only=True),
+        ]
+        past_limit = length + _EXCESS_TOKENS
+        about = f"a text past the truncation limit of {length} tokens"
+        if past_limit <= _MAX_TOKENS_TO_RUN:
+            return [*items, Item(self._text_of(past_limit), about)]
+        items.append(Item(self._text_of(_LONG_TOKENS), "a long text"))
+        if self._how.library_limit == length:
+            items.append(Item(self._text_of(past_limit), about, inputs_only=True))
+        return items
+
+    def _sample_items(self, settings: ItemSettings) -> list[Item]:
+        """The tokens of many samples are compared, and the answers to a few."""
+        samples, length = self.subject.samples, self._how.steps.length
+        order = np.random.default_rng(0).permutation(len(samples))[:_MAX_SAMPLES_TO_TOKENIZE]
+        items: list[Item] = []
+        for index in order:
+            texts = samples[index]
+            if self._takes_pairs(settings):
+                if len(texts) != 2:
+                    continue
+            elif self.subject.task in ("embed", "tokens"):
+                texts = texts[:1]
+            count = self._count_tokens(*texts)
+            if self._how.library_limit != length and count + _EXCESS_TOKENS > length:
+                continue
+            runs = len(items) < _MAX_SAMPLES_TO_RUN and min(count, length) <= _LONG_TOKENS
+            value = texts[0] if len(texts) == 1 else tuple(texts)
+            items.append(Item(value, "one of its samples", inputs_only=not runs))
+        return items

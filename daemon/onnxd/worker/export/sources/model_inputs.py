@@ -47,8 +47,22 @@ class Inputs:
         if "decoder_input_ids" in self._parameters and not is_classifier:
             ids = self._token_ids("decoder_sequence", 32)
             self._add("decoder_input_ids", ids, "decoder_sequence")
+        if class_name.endswith("SequenceClassification") and self._needs_padding_id(model):
+            self._fix_batch_at_one()
         self._config.use_cache = False
         self._config.get_text_config().use_cache = False
+
+    def _needs_padding_id(self, model: Any) -> bool:
+        """A decoder finds each text's end by that id. Without one, it refuses a batch."""
+        if getattr(self._config.get_text_config(), "pad_token_id", None) is not None:
+            return False
+        first_rows = {name: tensor[:1] for name, tensor in self.example.arguments.items()}
+        return self._answer(model, {}) is None and self._answer(model, first_rows) is not None
+
+    def _fix_batch_at_one(self) -> None:
+        for name, tensor in self.example.arguments.items():
+            self.example.arguments[name] = tensor[:1]
+            del self._axes[name][0]
 
     def _add_main_inputs(self, main: str, class_name: str) -> None:
         has_processor = any(ASSETS.glob("*processor_config.json"))
@@ -97,6 +111,9 @@ class Inputs:
 
     def _add_text(self, has_choices: bool) -> None:
         ids, symbols = self._token_ids("sequence", 128), ["sequence"]
+        end_id = getattr(self._config, "eos_token_id", None)
+        if self._config.is_encoder_decoder and isinstance(end_id, int):
+            ids[:, -1] = end_id  # BART's and T5's classifiers read the vector of that token.
         if has_choices:
             ids, symbols = ids[:, None].repeat(1, 3, 1), ["choices", "sequence"]
         self._add("input_ids", ids, *symbols)

@@ -7,19 +7,21 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from onnxd.messages import ADAPTER_CONFIG, Export, StageError
 from onnxd.worker.errors import explained, listed, require_trust
 from onnxd.worker.export import generation
 from onnxd.worker.export.source import Strategy
-from onnxd.worker.export.sources import checkpoint, shown, sniff
+from onnxd.worker.export.sources import checkpoint, heads, shown, sniff
 from onnxd.worker.export.sources.adapters import Adapter
 from onnxd.worker.export.sources.model_inputs import Inputs
 from onnxd.worker.export.torch import departures
+from onnxd.worker.export.torch.flat import Flat
 from onnxd.worker.export.torch.torch_source import TorchSource
 from onnxd.worker.samples.context import model_config
-from onnxd.worker.tasks import pooling
+from onnxd.worker.values import is_float
 
 # Weights that are left over from pre-training, or used in training only. No output needs them.
 _UNUSED_WEIGHT = re.compile(
@@ -77,9 +79,14 @@ def open_pretrained(request: Export, folder: Path) -> TorchSource:
         inputs = Inputs(model)
         if adapter:
             model = adapter.merge(model, inputs.example, notes)
+        if tokens := heads.scoring_tokens(type(model).__name__, request):
+            model = heads.TokenScorer(model, tokens)
+            inputs = Inputs(model)
+            notes.append("As in CrossEncoder, its score comes from the logits of its next token.")
         notes += inputs.simplify(model)
     source = _Transformer("huggingface", name, request, model, inputs.example)
     source.notes += notes
+    heads.note_head_files(source, folder)
     source.hints.sizes |= inputs.sizes
     source.hints.defaults = inputs.defaults
     source.hints.classifier = "Classification" in type(model).__name__
@@ -124,12 +131,6 @@ def _open_timm(request: Export, name: str, config: dict[str, Any], weights: Path
     return source
 
 
-def _is_embedder_with_head(class_name: str, request: Export) -> bool:
-    """An embedder's configuration may still name the head that it was pre-trained with."""
-    has_head = re.search("MaskedLM|CausalLM|LMHead|PreTraining|ConditionalGeneration", class_name)
-    return bool(has_head and request.task in ("auto", "embed") and pooling.is_described())
-
-
 def _load(
     transformers: Any,
     request: Export,
@@ -156,9 +157,10 @@ def _load(
         "trust_remote_code": False,
     }
     replaces_head = False
-    if _is_embedder_with_head(class_name, request) and not remote_loaders:
+    encoder_class = heads.encoder_class(class_name, config, request)
+    if encoder_class and not remote_loaders:
         notes.append(f"As in sentence-transformers, the head of {class_name} was left out.")
-        class_name = "AutoModelForTextEncoding" if config.get("is_encoder_decoder") else "AutoModel"
+        class_name = encoder_class
         replaces_head = True
     adapter_head = adapter.head(class_name) if adapter else None
     if adapter_head:
@@ -185,6 +187,18 @@ def _load(
     return model
 
 
+def _reads_weights(model: Any, keys: list[str]) -> bool:
+    """Whether NaN in these weights, which the drop lacks, reaches an output. It leaves zeros."""
+    weights = [model.get_parameter(key).data for key in keys]
+    for weight in weights:
+        weight.fill_(torch.nan)
+    flat = Flat(model, Inputs(model).example)
+    outputs = flat.run(flat.inputs).values()
+    for weight in weights:
+        weight.zero_()
+    return any(is_float(output) and np.isnan(output).any() for output in outputs)
+
+
 def _check_weights(
     model: Any, report: dict[str, Any], name: str, adapter: Adapter | None, replaces_head: bool
 ) -> list[str]:
@@ -200,9 +214,11 @@ def _check_weights(
         unexpected = [key for key in unexpected if key.split(".")[0] in base_prefixes]
     if any(key.startswith("pooler.") for key in missing):
         model.pooler = None  # A pooler with random weights must not become an output.
+    # A pooler below a classifier's head feeds an output, and that of TrOCR's encoder does not.
+    inner_poolers = [key for key in missing if ".pooler." in key]
+    needed = inner_poolers if inner_poolers and _reads_weights(model, inner_poolers) else []
     wrong_keys = {
-        # A pooler below a head does feed an output, so its weights must be there.
-        "missing": [key for key in missing if ".pooler." in key or not _UNUSED_WEIGHT.search(key)],
+        "missing": [key for key in missing if key in needed or not _UNUSED_WEIGHT.search(key)],
         "unexpected": [key for key in unexpected if not _UNUSED_WEIGHT.search(key)],
         "of another shape": resized,
     }

@@ -1,0 +1,144 @@
+"""Load a drop with sentence-transformers, and read how that library prepares its texts."""
+
+import contextlib
+import re
+import tempfile
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+from onnxd.runtime.settings import TextInput, TextTemplate
+from onnxd.worker.samples.context import ASSETS, model_config, read_json
+
+CROSS_ENCODER, EMBEDDER = "CrossEncoder", "SentenceTransformer"
+# Where old releases saved the first module. The drop's assets have its files at the top.
+_ENCODER_FOLDER = re.compile(r"0_\w+")
+# Arguments of `apply_chat_template` that are for the tokenizer, or for sentence-transformers.
+_NOT_FOR_TEMPLATE = ("max_length", "truncation", "padding", "return_tensors", "restore_suffix")
+# Stand-ins for the parts of an item, by which their places in a template are found.
+_MARKS = {"prompt": "\ue000", "text": "\ue001", "pair": "\ue002"}
+
+
+def saved_as() -> str | None:
+    """The class of sentence-transformers that saved the drop, if one did."""
+    if not read_json("modules.json"):
+        return None
+    return str(model_config("config_sentence_transformers.json").get("model_type", EMBEDDER))
+
+
+@contextlib.contextmanager
+def linked_folder(weights: Path | None = None) -> Iterator[str]:
+    """One folder with the files of `weights` and the drop's assets, which may lie higher up."""
+    files = {file.name: file for file in ASSETS.iterdir()}
+    if weights:
+        files = {file.name: file for file in weights.iterdir()} | files
+    with tempfile.TemporaryDirectory() as folder:
+        for name, file in files.items():
+            Path(folder, name).symlink_to(file.absolute())
+        for module in read_json("modules.json") or ():
+            if _ENCODER_FOLDER.fullmatch(module["path"]) and module["path"] not in files:
+                Path(folder, module["path"]).symlink_to(folder)
+        yield folder
+
+
+def load(class_name: str, weights: Path | None = None, trusts_code: bool = False) -> Any:
+    import sentence_transformers
+
+    with linked_folder(weights) as folder:
+        model = getattr(sentence_transformers, class_name)(
+            folder,
+            device="cpu",
+            local_files_only=True,
+            trust_remote_code=trusts_code,
+            model_kwargs={"dtype": "float32"},
+        )
+    if model.tokenizer.pad_token is None:  # The library demands one, even to pad nothing.
+        model.tokenizer.pad_token = model.tokenizer.eos_token or model.tokenizer.unk_token
+    return model
+
+
+def load_around(class_name: str, network: Any) -> Any:
+    """The same, with this torch module in place of the transformer, whose weights are not read."""
+    from sentence_transformers.base.modules import Transformer
+
+    with (
+        mock.patch.object(Transformer, "_load_config", return_value=(network.config, False)),
+        mock.patch.object(Transformer, "_load_model", return_value=network),
+    ):
+        return load(class_name)
+
+
+def load_config() -> Any:
+    """The drop's config.json as transformers reads it, without running any code of the drop's."""
+    import transformers
+
+    if model_config().get("model_type") in transformers.CONFIG_MAPPING:
+        return transformers.AutoConfig.from_pretrained(ASSETS, trust_remote_code=False)
+    return transformers.PretrainedConfig.from_dict(model_config())
+
+
+def load_without_weights(class_name: str) -> Any:
+    import torch
+
+    network: Any = torch.nn.Identity()
+    network.config = load_config()
+    return load_around(class_name, network)
+
+
+def _text_arguments(model: Any) -> dict[str, Any]:
+    """What the model's `processing_kwargs` pass to the tokenizer."""
+    saved = model[0].processing_kwargs
+    return {**saved.get("common", {}), **saved.get("text", {}), **saved.get("chat_template", {})}
+
+
+def token_limit(model: Any) -> int:
+    return int(_text_arguments(model).get("max_length") or model.max_seq_length)
+
+
+def with_settings(steps: TextInput, model: Any) -> TextInput:
+    """The steps, with the model's prompts, chat template and arguments for its tokenizer."""
+    steps = replace(
+        steps,
+        prompts=dict(model.prompts),
+        default_prompt=model.default_prompt_name,
+        pools_prompt=all(getattr(module, "include_prompt", True) for module in model),
+        adds_special_tokens=bool(_text_arguments(model).get("add_special_tokens", True)),
+    )
+    if "message" not in model[0].modality_config:
+        return steps
+    # A chat template writes the special tokens itself. The library then pools any prompt too.
+    return replace(steps, template=_template(model), adds_special_tokens=False, pools_prompt=True)
+
+
+def _template(model: Any) -> TextTemplate:
+    encoder, is_pair = model[0], type(model).__name__ == CROSS_ENCODER
+    saved = encoder.processing_kwargs.get("chat_template", {})
+    arguments = {name: value for name, value in saved.items() if name not in _NOT_FOR_TEMPLATE}
+
+    def chat(text: str, prompt: str = "") -> Any:
+        item = (text, _MARKS["pair"]) if is_pair else text
+        _, made = encoder.input_formatter.batch_to_message("text", {"text": [item]})
+        if not prompt:
+            return made["message"][0]
+        return encoder.input_formatter.prepend_prompt_to_messages(made["message"], prompt)[0]
+
+    def as_format(messages: Any) -> str:
+        written = encoder.processor.apply_chat_template(messages, tokenize=False, **arguments)
+        written = written.replace("{", "{{").replace("}", "}}")
+        for name, mark in _MARKS.items():
+            written = written.replace(mark, f"{{{name}}}")
+        return str(written)
+
+    messages = chat(_MARKS["text"])
+    plain = as_format(messages)
+    try:
+        prompted = as_format(chat(_MARKS["text"], _MARKS["prompt"]))
+    except Exception:  # The template takes no system message, so the library takes no prompt.
+        prompted = plain.replace("{text}", "{prompt}{text}")
+    end_ids = []
+    if saved.get("restore_suffix", True):
+        end_ids = encoder._chat_template_suffix_ids(messages, arguments, {})
+    strips = as_format(chat(f" {_MARKS['text']} ")) == plain
+    return TextTemplate(plain=plain, prompted=prompted, strips=strips, end_ids=tuple(end_ids))
