@@ -66,7 +66,8 @@ def read_text(files: list[Path], context: Context) -> Samples:
         encoded = [how.encode(rows[index].texts, limit) for index in picked]
         longest = max(len(row_ids) for row_ids, _ in encoded)
         ids, others = padded(encoded, limit if isinstance(length, int) else longest, steps)
-        if ids.max(initial=0) >= (known := config.get("vocab_size") or math.inf):
+        known = config.get("vocab_size") or math.inf
+        if ids.max(initial=0) >= known:
             raise StageError(
                 "samples",
                 f"The tokenizer gives the id {ids.max()}, but the model has {known} tokens.",
