@@ -24,6 +24,11 @@ _MAX_CHARACTERS_PER_TOKEN = 32
 _SPARE_TOKENS = 256
 
 
+def ids_input(names: Sequence[str]) -> str:
+    """Of a graph's inputs, the one for token ids. Some converters sort inputs by name."""
+    return "input_ids" if "input_ids" in names else names[0]
+
+
 def as_texts(item: Any) -> Texts:
     if isinstance(item, Mapping) and "text" in item:  # As transformers' pipelines take a pair.
         item = [item[key] for key in ("text", "text_pair") if item.get(key) is not None]
@@ -165,4 +170,4 @@ class TextReader:
             chosen = [encodings[position] for position in positions]
             rows = [(encoding.ids, encoding.type_ids) for encoding in chosen]
             ids, others = padded(rows, length, self._steps)
-            yield Batch(positions, {**others, model.inputs[0]: ids}, chosen)
+            yield Batch(positions, {**others, ids_input(model.inputs): ids}, chosen)

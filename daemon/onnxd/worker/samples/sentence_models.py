@@ -46,6 +46,8 @@ def linked_folder(weights: Path | None = None) -> Iterator[str]:
 def load(class_name: str, weights: Path | None = None, trusts_code: bool = False) -> Any:
     import sentence_transformers
 
+    # All weights are loaded as float32, so none needs keeping so.
+    arguments: dict[str, Any] = {"keep_in_fp32_modules": []} if class_name == CROSS_ENCODER else {}
     with linked_folder(weights) as folder:
         model = getattr(sentence_transformers, class_name)(
             folder,
@@ -53,6 +55,7 @@ def load(class_name: str, weights: Path | None = None, trusts_code: bool = False
             local_files_only=True,
             trust_remote_code=trusts_code,
             model_kwargs={"dtype": "float32"},
+            **arguments,
         )
     if model.tokenizer.pad_token is None:  # The library demands one, even to pad nothing.
         model.tokenizer.pad_token = model.tokenizer.eos_token or model.tokenizer.unk_token
@@ -63,6 +66,7 @@ def load_around(class_name: str, network: Any) -> Any:
     """The same, with this torch module in place of the transformer, whose weights are not read."""
     from sentence_transformers.base.modules import Transformer
 
+    # The library has no argument by which to pass it a loaded model.
     with (
         mock.patch.object(Transformer, "_load_config", return_value=(network.config, False)),
         mock.patch.object(Transformer, "_load_model", return_value=network),

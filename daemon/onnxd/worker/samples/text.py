@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from onnxd.messages import StageError
-from onnxd.runtime.text import padded
+from onnxd.runtime.text import ids_input, padded
 from onnxd.worker.errors import explained
 from onnxd.worker.samples import labels, tables
 from onnxd.worker.samples.batches import Samples
@@ -77,7 +77,11 @@ def read_text(files: list[Path], context: Context) -> Samples:
         start = np.full_like(ids[:, :1], config.get("decoder_start_token_id") or 0)
         # An encoder-decoder is taught to repeat its input.
         decoder_ids = np.concatenate([start, ids[:, :-1]], axis=1)
-        return {first.name: ids, "input_ids": ids, "decoder_input_ids": decoder_ids, **others}
+        return {
+            ids_input([port.name for port in context.inputs]): ids,
+            "decoder_input_ids": decoder_ids,
+            **others,
+        }
 
     return Samples(
         identities,

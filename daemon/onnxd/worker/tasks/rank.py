@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import onnx
 
-from onnxd.messages import Port, is_model_config
+from onnxd.messages import Port
 from onnxd.runtime.rank import relevance
 from onnxd.runtime.settings import ItemSettings, RankSettings
 from onnxd.worker.reference.tolerance import Rules
@@ -85,7 +85,7 @@ class Task(BaseTask):
         if activation and activation.startswith("torch."):
             sigmoid = activation.endswith("Sigmoid")
         else:
-            sigmoid = is_model_config(clues.config)
+            sigmoid = bool(clues.head) or modules.saved_type() == "CrossEncoder"
         return RankSettings(**vars(self.score_settings(clues)), sigmoid=sigmoid)
 
     def takes_pairs(self, settings: ItemSettings) -> bool:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import torch
@@ -35,7 +36,7 @@ class _WithModel(TextLibrary):
     output_names: tuple[str, ...] = ("logits",)
 
     def __init__(self, subject: Subject, settings: ItemSettings) -> None:
-        super().__init__(_load_tokenizer(), settings, subject.context.inputs[0].name)
+        super().__init__(_load_tokenizer(), subject, settings)
         self.name, self.task = f"{_LIBRARY}, {self.call}", subject.task
         folder = own_weights(subject)
         classes = model_config().get("architectures") or [""]
@@ -48,7 +49,15 @@ class _WithModel(TextLibrary):
         self.model = SourceNetwork(subject, settings, outputs)
         self.around(self.model, subject)
 
-    def name_classes(self) -> None:
+    def open_pipeline(self, pipeline_class: Any, **arguments: Any) -> Any:
+        self._name_classes()
+        # That check only logs a long list of classes, of which the source is none.
+        with mock.patch.object(pipeline_class, "check_model_type"):
+            return pipeline_class(
+                model=self.model, tokenizer=self.tokenizer, device="cpu", **arguments
+            )
+
+    def _name_classes(self) -> None:
         """A graph may have other classes than any config.json beside it, or names of its own."""
         if not isinstance(self.model, SourceNetwork):
             return
@@ -68,10 +77,7 @@ class _Classifier(_WithModel):
 
     def __init__(self, subject: Subject, settings: ItemSettings) -> None:
         super().__init__(subject, settings)
-        self.name_classes()
-        self._pipeline = transformers.TextClassificationPipeline(
-            model=self.model, tokenizer=self.tokenizer, device="cpu"
-        )
+        self._pipeline = self.open_pipeline(transformers.TextClassificationPipeline)
 
     def _function(self) -> str:
         """The task decides, since options or samples may have set it against `problem_type`."""
@@ -92,7 +98,7 @@ class _Classifier(_WithModel):
         (answer,) = self._pipeline(
             [self._as_input(item)], top_k=None, truncation=True, function_to_apply=self._function()
         )
-        scores, names = scores_by_label(answer), self.model.config.id2label  # type: ignore[arg-type]
+        scores, names = scores_by_label(answer), self.model.config.id2label
         if self.task == "regress":
             return [scores[names[index]] for index in sorted(names)]
         if any(name in self.settings.labels for name in scores):  # type: ignore[attr-defined]
@@ -107,9 +113,8 @@ class _EntityFinder(_WithModel):
 
     def __init__(self, subject: Subject, settings: ItemSettings) -> None:
         super().__init__(subject, settings)
-        self.name_classes()
-        self._pipeline = transformers.TokenClassificationPipeline(
-            model=self.model, tokenizer=self.tokenizer, device="cpu", aggregation_strategy="simple"
+        self._pipeline = self.open_pipeline(
+            transformers.TokenClassificationPipeline, aggregation_strategy="simple"
         )
 
     def tokens(self, item: Any, **options: Any) -> Mapping[str, Any]:

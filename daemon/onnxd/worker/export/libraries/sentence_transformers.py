@@ -1,11 +1,13 @@
 """sentence-transformers' `SentenceTransformer.encode` and `CrossEncoder.predict`."""
 
 import importlib.metadata
+import importlib.util
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 
+from onnxd.messages import is_model_config
 from onnxd.runtime.settings import ItemSettings
 from onnxd.worker.errors import brief
 from onnxd.worker.export.libraries.base import Library, Subject
@@ -16,12 +18,13 @@ from onnxd.worker.export.libraries.text_library import (
     runs_dropped_code,
 )
 from onnxd.worker.samples import sentence_models
-from onnxd.worker.tasks import pooling
+from onnxd.worker.samples.context import model_config
+from onnxd.worker.tasks import modules, pooling
 
 
 class _SentenceLibrary(TextLibrary):
     def __init__(self, model: Any, subject: Subject, settings: ItemSettings) -> None:
-        super().__init__(model.tokenizer, settings, subject.context.inputs[0].name)
+        super().__init__(model.tokenizer, subject, settings)
         self.model, self._ranks = model, subject.task == "rank"
         call = "CrossEncoder.predict" if self._ranks else "SentenceTransformer.encode"
         self.name = (
@@ -47,15 +50,27 @@ class _SentenceLibrary(TextLibrary):
 class _AroundPooledGraph(_SentenceLibrary):
     """The graph gives each text's vector itself, so the library only prepares the texts."""
 
-    network: SourceNetwork
-
     def decoded(self, item: Any, **options: Any) -> Any:
-        return self.network(**self.tokens(item, **options))["last_hidden_state"][0].numpy()
+        return self.model[0].model(**self.tokens(item, **options))["logits"][0].numpy()
+
+
+def defines_answers(subject: Subject, settings: ItemSettings) -> bool:
+    """Whether this library saved the model, or the method follows its defaults for a plain one."""
+    config = model_config()
+    if subject.task not in ("embed", "rank") or not is_model_config(config):
+        return False
+    if sentence_models.saved_as():
+        return True
+    if subject.task == "rank":
+        return bool(config.get("architectures"))
+    return settings.outputs == (pooling.EMBEDDING,)
 
 
 def open_library(subject: Subject, settings: ItemSettings) -> Library:
     ranks = subject.task == "rank"
     class_name = sentence_models.CROSS_ENCODER if ranks else sentence_models.EMBEDDER
+    if not importlib.util.find_spec("sentence_transformers"):
+        raise ValueError('sentence-transformers is missing. Install onnxd\'s "huggingface" extra')
     try:
         if folder := own_weights(subject):
             model = sentence_models.load(class_name, folder, runs_dropped_code(subject))
@@ -67,22 +82,19 @@ def open_library(subject: Subject, settings: ItemSettings) -> Library:
 
 def _around_source(class_name: str, subject: Subject, settings: ItemSettings) -> Library:
     source_outputs = subject.source.run(subject.example)
-    (output,) = settings.outputs
-    is_added = output in (pooling.EMBEDDING, pooling.SCORES) and output not in source_outputs
-    if is_added:  # The library then does the pooling, from the source's vector for each token.
-        outputs = {"last_hidden_state": next(iter(source_outputs))}
+    (output,), first = settings.outputs, next(iter(source_outputs))
+    # A graph that pools by itself is still held to the drop's modules, if it has them.
+    has_pooling = output not in source_outputs or modules.describes_pooling()
+    library_pools = has_pooling and source_outputs[first].ndim == 3 and not pooling.unsupported()
+    if library_pools:
+        network = SourceNetwork(subject, settings, {"last_hidden_state": first})
     else:
-        outputs = {"logits" if subject.task == "rank" else "last_hidden_state": output}
-    network = SourceNetwork(subject, settings, outputs)
-    if "logits" in outputs:
+        network = SourceNetwork(subject, settings, {"logits": output})
         network.config.num_labels = source_outputs[output][:1].size
+        # Without such a class, CrossEncoder takes any model to have one score.
         network.config.architectures = ["AutoModelForSequenceClassification"]
     model = sentence_models.load_around(class_name, network)
-    library: _SentenceLibrary
-    if is_added or subject.task == "rank":
-        library = _SentenceLibrary(model, subject, settings)
-    else:
-        library = _AroundPooledGraph(model, subject, settings)
-        library.network = network
+    only_prepares = subject.task == "embed" and not library_pools
+    library = (_AroundPooledGraph if only_prepares else _SentenceLibrary)(model, subject, settings)
     library.around(network, subject)
     return library

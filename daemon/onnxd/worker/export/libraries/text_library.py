@@ -13,6 +13,7 @@ from transformers.utils import ModelOutput
 from onnxd.messages import ADAPTER_CONFIG
 from onnxd.runtime.session import with_defaults
 from onnxd.runtime.settings import ItemSettings
+from onnxd.runtime.text import ids_input
 from onnxd.worker.export.libraries.base import Library, Subject
 from onnxd.worker.samples.sentence_models import load_config
 from onnxd.worker.values import Values
@@ -66,7 +67,7 @@ class SourceNetwork(torch.nn.Module):
             "attention_mask": row(np.ones(count)),
             "position_ids": row(np.arange(count), 0 if pads_left else count - 1),
             "token_type_ids": row(np.zeros(count) if token_type_ids is None else token_type_ids),
-            ports[0].name: row(input_ids, self._pad_id()),
+            ids_input([port.name for port in ports]): row(input_ids, self._pad_id()),
         }
         feeds = {
             port.name: known[port.name].astype(port.type) for port in ports if port.name in known
@@ -87,10 +88,11 @@ class SourceNetwork(torch.nn.Module):
 
 
 class TextLibrary(Library):
-    def __init__(self, tokenizer: Any, settings: ItemSettings, first_input: str) -> None:
+    def __init__(self, tokenizer: Any, subject: Subject, settings: ItemSettings) -> None:
         assert settings.text
         self.tokenizer, self.settings = tokenizer, settings
-        self._length, self._first_input = settings.text.length, first_input
+        self._length, self._pads_left = settings.text.length, settings.text.pads_left
+        self._ids_input = ids_input([port.name for port in subject.context.inputs])
 
     @abstractmethod
     def tokens(self, item: Any, **options: Any) -> Mapping[str, Any]:
@@ -122,7 +124,7 @@ class TextLibrary(Library):
         return self.decoded(item, **options)
 
     def input_difference(self, item: Any, feeds: Values, **options: Any) -> str | None:
-        wanted, ids = self.tokens(item, **options), feeds[self._first_input][0]
+        wanted, ids = self.tokens(item, **options), feeds[self._ids_input][0]
         wanted_ids = np.asarray(wanted["input_ids"])[0]
         kept = np.ones(len(wanted_ids), bool)
         if "attention_mask" in wanted:
@@ -133,9 +135,8 @@ class TextLibrary(Library):
             unpadded = feeds["attention_mask"][0] > 0
         else:
             unpadded = np.arange(len(ids)) < kept.sum()
-            unpadded = (
-                unpadded[::-1] if self.settings.text and self.settings.text.pads_left else unpadded
-            )
+            if self._pads_left:
+                unpadded = unpadded[::-1]
         if unpadded.sum() != kept.sum():
             return f"it makes {unpadded.sum()} tokens, not {kept.sum()}"
         if not np.array_equal(ids[unpadded], wanted_ids[kept]):

@@ -1,13 +1,12 @@
 """Texts and pairs of texts: how the method prepares them, and the awkward ones."""
 
 import functools
-import importlib.util
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from onnxd.messages import TOKENIZER, VERSION, is_model_config
+from onnxd.messages import TOKENIZER, VERSION
 from onnxd.runtime.settings import ItemSettings
 from onnxd.worker import tasks
 from onnxd.worker.export.libraries.base import Item, ItemKind, Library
@@ -65,31 +64,26 @@ class Texts(ItemKind):
         return texts
 
     def open_library(self, settings: ItemSettings) -> Library | None:
-        if not importlib.util.find_spec("torch"):
-            return None
         from onnxd.worker.export.libraries import pipelines, sentence_transformers
 
-        subject = self.subject
-        if subject.task in ("embed", "rank") and is_model_config(model_config()):
-            if not importlib.util.find_spec("sentence_transformers"):
-                return None
-            return sentence_transformers.open_library(subject, settings)
-        return pipelines.open_library(subject, settings)
+        if sentence_transformers.defines_answers(self.subject, settings):
+            return sentence_transformers.open_library(self.subject, settings)
+        return pipelines.open_library(self.subject, settings)
 
     def items(self, settings: ItemSettings) -> list[Item]:
-        items = self._awkward_texts()
-        plain, steps = items[0].value, self._how.steps
+        task, steps = self.subject.task, self._how.steps
+        items, long_items = self._awkward_texts(), self._long_texts()
+        plain = items[0].value
+        items += long_items
         if self._takes_pairs(settings):
             query = self._text_of(2)
-            long_items = [item for item in items if item.about.startswith("a text past")]
             items = [replace(item, value=(query, item.value)) for item in items]
             items.append(Item((f" {_QUESTION}\n", plain), "a query with spaces at either end"))
-            if self.subject.task == "rank":
-                for item in long_items:
-                    items.append(Item((item.value, plain), "a long query", inputs_only=True))
-        elif self.subject.task in ("classify", "tag", "regress") and not steps.template:
+        elif task in ("classify", "tag", "regress"):
             items.append(Item((plain, _SENTENCE), "a pair of texts"))
-        if self.subject.task in ("embed", "rank") and steps.pools_prompt:
+        if task == "rank":
+            items.append(Item((long_items[-1].value, plain), "a long query", inputs_only=True))
+        if task in ("embed", "rank") and steps.pools_prompt:
             value = items[0].value
             items.append(Item(value, "a text with a prompt", {"prompt": f"{self._text_of(2)} "}))
             for name in steps.prompts:
@@ -127,22 +121,25 @@ class Texts(ItemKind):
         tokenizer, length = self._how.tokenizer, self._how.steps.length
         short, marks = self._text_of(5), [*tokenizer.all_special_tokens[:6]]
         marks += sorted(tokenizer.get_added_vocab().keys() - {*tokenizer.all_special_tokens})[:2]
-        items = [
+        return [
             Item(self._text_of(12), "a plain text"),
             Item(self._text_of(1), "a text of one word"),
-            Item(self._text_of(31), "a longer text"),
-            Item(_SENTENCE, "a text with accents and punctuation"),
+            Item(self._text_of(min(31, length // 2 + 1)), "a longer text"),
             Item(f"{short.upper()} {short.title()}", "a text in upper case"),
+            Item(_SENTENCE, "a text with accents and punctuation"),
             Item(f"  {short}\t{short} \n", "a text with spaces at either end"),
             Item(_UNSPACED, "a text in scripts without spaces"),
             Item(" ".join([short, *marks, short]), "a text that holds special tokens"),
             Item("", "an empty text", inputs_only=True),
         ]
+
+    def _long_texts(self) -> list[Item]:
+        length = self._how.steps.length
         past_limit = length + _EXCESS_TOKENS
         about = f"a text past the truncation limit of {length} tokens"
         if past_limit <= _MAX_TOKENS_TO_RUN:
-            return [*items, Item(self._text_of(past_limit), about)]
-        items.append(Item(self._text_of(_LONG_TOKENS), "a long text"))
+            return [Item(self._text_of(past_limit), about)]
+        items = [Item(self._text_of(_LONG_TOKENS), "a long text")]
         if self._how.library_limit == length:
             items.append(Item(self._text_of(past_limit), about, inputs_only=True))
         return items
