@@ -3,33 +3,53 @@
 import numpy as np
 
 from onnxd.worker.reference.probes import Probe, Run
-from onnxd.worker.values import Values, nan_rows
+from onnxd.worker.values import Array, Values, nan_rows
 
-_TRIALS = 3
+_TRIALS_PER_INPUT = 3
 
 
-def _floats(arrays: Values, rows: int) -> list[str]:
-    fitting = (n for n, own in arrays.items() if getattr(own, "shape", ())[:1] == (rows,))
-    return [name for name in fitting if arrays[name].dtype.kind == "f" and arrays[name].size]
+def _float_names(arrays: Values, rows: int) -> list[str]:
+    """Of the arrays of floats that have this many rows."""
+    names = []
+    for name, array in arrays.items():
+        has_rows = getattr(array, "shape", ())[:1] == (rows,)
+        if has_rows and array.dtype.kind == "f" and array.size:
+            names.append(name)
+    return names
+
+
+def _with_nan(feeds: Values, name: str, rows: Array, rng: np.random.Generator) -> Values:
+    """The feeds, with one NaN at a random place in each of the input's marked rows."""
+    flat = feeds[name].reshape(len(rows), -1).copy()
+    flat[rows, rng.integers(flat.shape[1], size=rows.sum())] = np.nan
+    return feeds | {name: flat.reshape(feeds[name].shape)}
 
 
 def probe_missing(probe: Probe, run: Run) -> tuple[list[Probe], dict[str, list[str]]]:
-    """Probes with NaN in every other row; and by input, the outputs that it always reaches."""
+    """Probes with NaN in every other row; and by input, the outputs that its NaN always reaches."""
     rng, probes, reaches = np.random.default_rng(0), [], {}
-    rows = next((len(own) for own in probe.feeds.values() if getattr(own, "ndim", 0)), 0)
-    holed = np.arange(rows) % 2 == 0
-    for name in (n for n in _floats(probe.feeds, rows) if np.isfinite(probe.feeds[n]).all()):
-        own = []
-        for _ in range(_TRIALS):
-            flat = probe.feeds[name].reshape(rows, -1).copy()
-            flat[holed, rng.integers(flat.shape[1], size=holed.sum())] = np.nan
-            feeds = probe.feeds | {name: flat.reshape(probe.feeds[name].shape)}
+    rows = next((len(array) for array in probe.feeds.values() if getattr(array, "ndim", 0)), 0)
+    has_nan = np.arange(rows) % 2 == 0
+    for name in _float_names(probe.feeds, rows):
+        if not np.isfinite(probe.feeds[name]).all():
+            continue
+        trials = []
+        for _ in range(_TRIALS_PER_INPUT):
+            feeds = _with_nan(probe.feeds, name, has_nan, rng)
             try:
                 outputs = run(feeds)
-            except Exception:  # It refuses such rows.
+            except Exception:  # The source refuses such rows.
                 break
-            own.append(Probe(feeds, {n: nan_rows(outputs[n]) for n in _floats(outputs, rows)}))
-        always = (n for n in (own[0].expected if own else ()))
-        reaches[name] = [n for n in always if all(p.expected[n][holed].all() for p in own)]
-        probes += [probe for probe in own if any(map(np.any, probe.expected.values()))]
-    return probes, {name: outputs for name, outputs in reaches.items() if outputs}
+            answered = {output: nan_rows(outputs[output]) for output in _float_names(outputs, rows)}
+            trials.append(Probe(feeds, answered))
+        if not trials:
+            continue
+        reached = [
+            output
+            for output in trials[0].expected
+            if all(trial.expected[output][has_nan].all() for trial in trials)
+        ]
+        if reached:
+            reaches[name] = reached
+        probes += [trial for trial in trials if any(map(np.any, trial.expected.values()))]
+    return probes, reaches

@@ -21,6 +21,7 @@ from onnxd.worker.tasks.clues import VECTORS, Clues
 from onnxd.worker.values import is_float, leaves, same
 
 _MAX_CHANNELS = 4096
+_MAX_VALUES_TO_MEASURE = 100_000
 _RANDOM = re.compile(r"Random|Bernoulli|Multinomial|Dropout")
 
 
@@ -52,19 +53,28 @@ def learn_rules(task_name: str, clues: Clues, probes: list[Probe], run: Run) -> 
     for port in facts.outputs:
         if mask := next((mask for mask in masks if _runs_along(port, mask, probes)), None):
             rules.masks[port.name] = mask.name
-        arrays = [a for probe in probes for a in leaves(probe.expected[port.name]) if is_float(a)]
-        thinned = (np.abs(array.ravel()[:: 1 + array.size // 100_000]) for array in arrays)
-        finite = [size[size < SENTINEL].astype(np.float64) for size in thinned]
-        if sizes := [float(np.sqrt(np.mean(np.square(a)))) for a in finite if a.size]:
-            rules.scales[port.name] = float(np.median(sizes))
-        if sizes and clues.gives_chances(port):
-            rules.probabilities.append(port.name)
+        if (scale := _usual_size(port.name, probes)) is not None:
+            rules.scales[port.name] = scale
+            if clues.gives_chances(port):
+                rules.probabilities.append(port.name)
         _learn_axes(port.name, probes, rules)
     if isinstance(settings, SegmentSettings):
         rules.class_axis = settings.class_axis
     if isinstance(settings, DetectSettings):
         _learn_boxes(settings, probes, rules)
     return rules
+
+
+def _usual_size(name: str, probes: list[Probe]) -> float | None:
+    """The output's median root mean square, without masked values. None if it has no floats."""
+    sizes = []
+    for probe in probes:
+        for array in filter(is_float, leaves(probe.expected[name])):
+            magnitudes = np.abs(array.ravel()[:: 1 + array.size // _MAX_VALUES_TO_MEASURE])
+            unmasked = magnitudes[magnitudes < SENTINEL].astype(np.float64)
+            if unmasked.size:
+                sizes.append(np.sqrt(np.mean(np.square(unmasked))))
+    return float(np.median(sizes)) if sizes else None
 
 
 def _learn_boxes(settings: DetectSettings, probes: list[Probe], rules: Rules) -> None:
@@ -98,13 +108,13 @@ def _learn_axes(name: str, probes: list[Probe], rules: Rules) -> None:
 
 def _runs_along(output: Port, mask: Port, probes: list[Probe]) -> bool:
     """Whether the output has one entry for each position of the mask, in every probe."""
-    pairs = [(p.feeds[mask.name], p.expected[output.name]) for p in probes]
-    if not all(
-        getattr(value, "shape", ())[:2] == own.shape and own[:, 0].all() for own, value in pairs
-    ):
-        return False
-    # Else it may be chance that there are as many classes as positions.
-    return pairs[0][1].ndim > 2 or len({own.shape[1] for own, _ in pairs}) > 1
+    masks = [probe.feeds[mask.name] for probe in probes]
+    values = [probe.expected[output.name] for probe in probes]
+    for given, value in zip(masks, values, strict=True):
+        if getattr(value, "shape", ())[:2] != given.shape or not given[:, 0].all():
+            return False
+    # At a single length, it may be chance that there are as many classes as positions.
+    return values[0].ndim > 2 or len({given.shape[1] for given in masks}) > 1
 
 
 def separable_row_size(facts: GraphFacts, probes: list[Probe], rules: Rules, run: Run) -> int:
@@ -113,9 +123,9 @@ def separable_row_size(facts: GraphFacts, probes: list[Probe], rules: Rules, run
     if not axes or rules.batch_axes != axes or rules.unbatched or rules.random or rules.rows:
         return 0
     first, values = facts.inputs[0].name, [*probes[0].feeds.values(), *probes[0].expected.values()]
-    several = (own.feeds for own in probes if len(own.feeds[first]) > 2)
-    are_plain = all(isinstance(own, np.ndarray) for own in values) and not _sized_by_values(facts)
-    feeds = next(several, None) if are_plain else None
+    if not all(isinstance(value, np.ndarray) for value in values) or _sized_by_values(facts):
+        return 0
+    feeds = next((probe.feeds for probe in probes if len(probe.feeds[first]) > 2), None)
     if not feeds or not rows_are_independent(run, feeds, axes):
         return 0
     return math.prod(probes[0].feeds[first].shape[1:])
@@ -127,12 +137,11 @@ def _sized_by_values(facts: GraphFacts) -> bool:
 
 
 def sample_context(name: str, clues: Clues, hints: SampleHints) -> Context:
-    """With what labels could mean to the first output that holds scores or values."""
+    """The context for reading samples. Labels are for the first output with scores or values."""
     assert clues.graph
     floats = (port for port in clues.outputs if "float" in port.type and port.shape)
-    dims = next((port.shape or () for port in floats if not VECTORS.search(port.name)), ("", ""))[
-        1:
-    ]
+    scores = next((port for port in floats if not VECTORS.search(port.name)), None)
+    dims = (scores.shape or ())[1:] if scores else ("unknown",)
     sizes = [size for size in dims if isinstance(size, int)]
     width = math.prod(sizes) if len(sizes) == len(dims) else None
     classes = max(width, 2) if width and len(dims) < 2 else None

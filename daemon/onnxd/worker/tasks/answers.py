@@ -10,8 +10,10 @@ from onnxd.worker.reference.tolerance import SENTINEL, MismatchError, Rules
 from onnxd.worker.samples.batches import Batch
 from onnxd.worker.values import Array, is_float, leaves
 
-_MAX_MARGINS = 1024
-_MAX_ORDERED = 64
+_MAX_MARGINS_PER_SAMPLE = 1024
+_MAX_ORDERED_CHANNELS = 64
+# Numbers are set against their spread, so a large offset in them is not taken for a sentinel.
+_MIN_SENTINEL_IN_NUMBERS = 1e9
 
 
 @dataclass(frozen=True)
@@ -51,77 +53,104 @@ def read_output(
     if name in rules.unbatched or wanted.shape[:1] != (batch.rows,):
         wanted, got, labels = wanted[None], got[None], labels if batch.rows == 1 else None
     mask = rules.mask(name, batch.feeds, wanted)
-    for row, (a, b) in enumerate(zip(wanted, got, strict=True)):
+    for row, pair in enumerate(zip(wanted, got, strict=True)):
         label = None if labels is None else labels[row]
-        own = None if mask is None else mask[row]
-        if not is_float(a):
-            a, b = (a, b) if own is None else (a[own], b[own])
-            yield Answer(name, "classes", a, b, _class_label(label, a))
-        elif a.size:
-            yield from _magnitudes(name, rules, a, b, own, label)
-            yield from _decisions(name, rules, a, b, own, label)
+        row_mask = None if mask is None else mask[row]
+        if not is_float(pair[0]):
+            yield _exact_answer(name, pair[0], pair[1], row_mask, label)
+        elif pair[0].size:
+            yield from _magnitudes(name, rules, pair[0], pair[1], row_mask, label)
+            yield from _decisions(name, rules, pair[0], pair[1], row_mask, label)
+
+
+def _exact_answer(name: str, wanted: Array, got: Array, mask: Array | None, label: Any) -> Answer:
+    if mask is not None:
+        wanted, got = wanted[mask], got[mask]
+    return Answer(name, "classes", wanted, got, _class_label(label, wanted))
 
 
 def _class_label(label: Any, answer: Any) -> Any:
     return label if np.asarray(label).dtype.kind == "i" and np.ndim(answer) == 0 else None
 
 
-def _unmarked(a: Array, b: Array, least: float) -> tuple[Array, Array]:
-    marks = (np.abs(a) >= least) & (a == b)
-    return np.where(marks, 0, a).astype(np.float64), np.where(marks, 0, b).astype(np.float64)
+def _without_sentinels(wanted: Array, got: Array, least: float) -> list[Array]:
+    """Both as float64, with zeros where both mark a masked entry by the same huge value."""
+    is_sentinel = (np.abs(wanted) >= least) & (wanted == got)
+    return [np.where(is_sentinel, 0, values).astype(np.float64) for values in (wanted, got)]
 
 
 def _magnitudes(
-    name: str, rules: Rules, a: Array, b: Array, mask: Array | None, label: Any
+    name: str, rules: Rules, wanted: Array, got: Array, mask: Array | None, label: Any
 ) -> Iterator[Answer]:
     kinds = rules.kinds.get(name, ["vectors"])
-    a, b = (np.atleast_1d(own) if mask is None else own[mask] for own in (a, b))
-    x, y = _unmarked(a, b, SENTINEL)
-    yield Answer(name, "values", x, y)
+    wanted, got = np.atleast_1d(wanted, got) if mask is None else (wanted[mask], got[mask])
+    source, candidate = _without_sentinels(wanted, got, SENTINEL)
+    yield Answer(name, "values", source, candidate)
     for kind, token in (("first", 0), ("last", -1)):
-        if kind in kinds and x.ndim == 2 and len(x):
-            yield Answer(f"{name}, {kind} token", "vectors", x[token], y[token])
-    pooled = [own.mean(0) if mask is not None and own.ndim > 1 else own for own in (x, y)]
-    if "vectors" in kinds and x.size:
-        yield Answer(name, "vectors", pooled[0], pooled[1])
-    if "embeddings" in kinds and pooled[0].shape == (rules.channels.get(name),):
-        yield Answer(name, "embeddings", pooled[0], pooled[1])
+        if kind in kinds and source.ndim == 2 and len(source):
+            yield Answer(f"{name}, {kind} token", "vectors", source[token], candidate[token])
+    has_values = source.size > 0
+    if mask is not None and source.ndim > 1:
+        source, candidate = source.mean(0), candidate.mean(0)
+    if "vectors" in kinds and has_values:
+        yield Answer(name, "vectors", source, candidate)
+    if "embeddings" in kinds and source.shape == (rules.channels.get(name),):
+        yield Answer(name, "embeddings", source, candidate)
     if "numbers" in kinds or "ordered" in kinds:
-        # A large offset is no mark here, where it is set against the spread.
-        x, y, channels = *_unmarked(a, b, 1e9), rules.channels.get(name, 1)
-        if x.size != channels:
-            x, y = (np.moveaxis(own, class_axis(own.shape), -1) for own in (x, y))
-        channels = channels if channels in (x.size, x.shape[-1]) else 1
-        x, y = x.reshape(-1, channels), y.reshape(-1, channels)
-        is_target = np.asarray(label).dtype.kind == "f" and np.size(label) == x.size == channels
-        if "numbers" in kinds:
-            target = np.ravel(label) if is_target else None
-            yield Answer(f"{name}, {channels} channels", "numbers", x, y, target)
-        if "ordered" in kinds and a.shape == (channels,) and channels <= _MAX_ORDERED:
-            yield Answer(f"{name}, {channels} channels", "ordered", x[0], y[0])
+        yield from _by_channel(name, rules, wanted, got, label)
+
+
+def _by_channel(name: str, rules: Rules, wanted: Array, got: Array, label: Any) -> Iterator[Answer]:
+    kinds, channels = rules.kinds[name], rules.channels.get(name, 1)
+    source, candidate = _without_sentinels(wanted, got, _MIN_SENTINEL_IN_NUMBERS)
+    if source.size != channels:
+        axis = class_axis(source.shape)
+        source, candidate = np.moveaxis(source, axis, -1), np.moveaxis(candidate, axis, -1)
+    if channels not in (source.size, source.shape[-1]):
+        channels = 1
+    source, candidate = source.reshape(-1, channels), candidate.reshape(-1, channels)
+    output = f"{name}, {channels} channels"
+    if "numbers" in kinds:
+        is_target = (
+            np.asarray(label).dtype.kind == "f" and np.size(label) == source.size == channels
+        )
+        yield Answer(output, "numbers", source, candidate, np.ravel(label) if is_target else None)
+    if "ordered" in kinds and wanted.shape == (channels,) and channels <= _MAX_ORDERED_CHANNELS:
+        yield Answer(output, "ordered", source[0], candidate[0])
+
+
+def _classes_last(scores: Array, mask: Array | None, rules: Rules) -> Array:
+    """One sample's scores without padding, and with the classes on the last axis."""
+    scores = np.atleast_1d(scores)
+    if mask is not None:  # With one axis, these are scores of positions, as for a span.
+        scores = scores[mask] if scores.ndim > 1 else np.where(mask, scores, -np.inf)
+    if scores.ndim <= 2:
+        return scores
+    axis = class_axis(scores.shape) if rules.class_axis is None else rules.class_axis
+    return np.moveaxis(scores, axis, -1)
 
 
 def _decisions(
-    name: str, rules: Rules, a: Array, b: Array, mask: Array | None, label: Any
+    name: str, rules: Rules, wanted: Array, got: Array, mask: Array | None, label: Any
 ) -> Iterator[Answer]:
-    kinds, threshold = rules.kinds.get(name, ()), 0.5 * (name in rules.probabilities)
-    a, b = np.atleast_1d(a, b)
-    if mask is not None:  # With one axis, these are scores of positions, as for a span.
-        a, b = (own[mask] if own.ndim > 1 else np.where(mask, own, -np.inf) for own in (a, b))
-    axis = class_axis(a.shape) if rules.class_axis is None else rules.class_axis
-    a, b = (np.moveaxis(own, axis if own.ndim > 2 else -1, -1) for own in (a, b))
+    kinds, threshold = rules.kinds.get(name, ()), 0.5 if name in rules.probabilities else 0.0
+    wanted, got = _classes_last(wanted, mask, rules), _classes_last(got, mask, rules)
     if "tags" in kinds:
-        is_tags = np.asarray(label).dtype == bool and np.shape(label) == a.shape
-        yield Answer(name, "tags", a > threshold, b > threshold, label if is_tags else None)
-    if "rows" in kinds and a.ndim == 2 and mask is None:
-        yield Answer(f"{name}, best rows", "classes", a.argmax(0), b.argmax(0))
-    if a.shape[-1] == 1:  # A lone score decides against its threshold.
-        a, b = (np.concatenate([np.full_like(own, threshold), own], -1) for own in (a, b))
+        is_tags = np.asarray(label).dtype == bool and np.shape(label) == wanted.shape
+        yield Answer(name, "tags", wanted > threshold, got > threshold, label if is_tags else None)
+    if "rows" in kinds and wanted.ndim == 2 and mask is None:
+        yield Answer(f"{name}, best rows", "classes", wanted.argmax(0), got.argmax(0))
+    if wanted.shape[-1] == 1:  # A lone score decides against its threshold.
+        wanted, got = (
+            np.concatenate([np.full_like(scores, threshold), scores], -1)
+            for scores in (wanted, got)
+        )
     if "masks" in kinds:
-        yield Answer(name, "masks", a.argmax(-1), b.argmax(-1))
-    if "classes" in kinds and a.size:
-        top = a.argmax(-1)
-        yield Answer(name, "classes", top, b.argmax(-1), _class_label(label, top), margins(a, b))
+        yield Answer(name, "masks", wanted.argmax(-1), got.argmax(-1))
+    if "classes" in kinds and wanted.size:
+        top = wanted.argmax(-1)
+        label = _class_label(label, top)
+        yield Answer(name, "classes", top, got.argmax(-1), label, margins(wanted, got))
 
 
 def class_axis(shape: tuple[int, ...]) -> int:
@@ -142,7 +171,9 @@ def _by_row(value: object) -> Array:
 
 
 def margins(wanted: Array, got: Array) -> Array:
-    wanted, got = (scores.reshape(-1, scores.shape[-1])[:_MAX_MARGINS] for scores in (wanted, got))
+    wanted, got = (
+        scores.reshape(-1, scores.shape[-1])[:_MAX_MARGINS_PER_SAMPLE] for scores in (wanted, got)
+    )
     best = np.argpartition(wanted, -2, axis=-1)[:, -2:]
     leads = [np.diff(np.take_along_axis(scores, best, -1))[:, 0] for scores in (wanted, got)]
     return np.stack([np.nan_to_num(lead) for lead in leads])

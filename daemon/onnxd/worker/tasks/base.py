@@ -29,7 +29,7 @@ class BaseTask(ABC):
     reads: tuple[str, ...] = ()
 
     def outputs(self, clues: Clues) -> list[Port]:
-        """Those that the task reads. None means that the model cannot have it."""
+        """The outputs that the task reads. Empty if the model cannot have this task."""
         return clues.outputs
 
     @abstractmethod

@@ -14,12 +14,14 @@ from onnxd.worker.values import Array, Values, leaves
 
 VECTORS = re.compile(r"(?i)embed|hidden|pool")
 _CHANCES = re.compile(r"(?i)logit|prob|class|pred_?label|softmax")
+# Nobody pools these by their last token.
+_TWO_WAY_ENCODERS = re.compile("bert|mpnet|electra|vit|dino")
 _PICKS_TOKENS = re.compile(r"LMHead|CausalLM|MaskedLM|ConditionalGeneration|CTC|MultipleChoice")
 
 
 @dataclass
 class Clues:
-    # Whether its format or its class says that it is one.
+    # Whether the model's format or class says that it is a classifier.
     classifier: bool = False
     graph: GraphFacts | None = None
     # The `task` option, and the task that the ONNX metadata names.
@@ -43,7 +45,7 @@ class Clues:
 
     @property
     def head(self) -> str:
-        """Its Hugging Face class."""
+        """The model's Hugging Face class."""
         return str(next(iter(self.config.get("architectures") or ()), ""))
 
     @property
@@ -52,7 +54,7 @@ class Clues:
         return "" if self.labels is None else self.labels.dtype.kind
 
     def shape(self, port: Port) -> tuple[Any, ...]:
-        """As it was seen, else as it is declared."""
+        """The output's shape in the first example, or else its declared shape."""
         seen = getattr(self.examples[0].get(port.name), "shape", None) if self.examples else None
         return tuple(seen or port.shape or ())
 
@@ -72,10 +74,10 @@ class Clues:
         return node.op_type if node else ""
 
     def gives_chances(self, port: Port) -> bool:
-        """Whether it is past its softmax or sigmoid."""
-        seen = [own for example in self.examples for own in leaves(example[port.name])]
-        within = seen and all(
-            own.dtype.kind == "f" and (abs(own - 0.5) < 0.50001).all() for own in seen
+        """Whether the output is past its softmax or sigmoid."""
+        arrays = [array for example in self.examples for array in leaves(example[port.name])]
+        within = arrays and all(
+            array.dtype.kind == "f" and (abs(array - 0.5) < 0.50001).all() for array in arrays
         )
         is_logits = "logit" in port.name.lower()
         return self.last_operator(port) in ("Softmax", "Sigmoid") or bool(within and not is_logits)
@@ -88,14 +90,18 @@ class Clues:
         if "Softmax" in self.last_operator(port):
             return ["classes"]
         if VECTORS.search(port.name):
-            looks_back = re.search(
-                "bert|mpnet|electra|vit|dino", str(self.config.get("model_type"))
-            )
-            return ["vectors", "embeddings", "first", *["last"] * (not looks_back)]
-        lone, first = ["ordered"] * self.is_lone(port), port is self.outputs[0]
-        lone += ["tags"] * (self.last_operator(port) == "Sigmoid")
-        if first and (_PICKS_TOKENS.search(self.head) or self.classifier or self.label_kind == "i"):
-            return ["classes", *lone]
+            readings = ["vectors", "embeddings", "first"]
+            if not _TWO_WAY_ENCODERS.search(str(self.config.get("model_type"))):
+                readings.append("last")
+            return readings
+        thresholded = []
+        if self.is_lone(port):
+            thresholded.append("ordered")
+        if self.last_operator(port) == "Sigmoid":
+            thresholded.append("tags")
+        picks_class = _PICKS_TOKENS.search(self.head) or self.classifier or self.label_kind == "i"
+        if port is self.outputs[0] and picks_class:
+            return ["classes", *thresholded]
         if _CHANCES.search(port.name):
-            return ["classes", "tags", "rows", *lone]
+            return ["classes", "tags", "rows", *thresholded]
         return ["numbers", "ordered", "classes", "tags", "rows", "vectors"]

@@ -1,0 +1,86 @@
+"""Hugging Face folders whose class does not tell all. They are opened, and not exported."""
+
+import types
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from onnxd.messages import SNAPSHOT, Drop, StageError
+from onnxd.worker.samples.context import gather_assets
+from sites import assert_close
+from torch_models import WORDS, bert, torch
+
+FOLDER = Path(SNAPSHOT, "net")
+SMALL = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+
+
+def opened(task="auto"):
+    from onnxd.worker.export.sources.pretrained import open_pretrained
+
+    gather_assets([f"net/{file.name}" for file in FOLDER.glob("*.json")])
+    drop = Drop("net", "net", "pretrained")
+    request = types.SimpleNamespace(drop=drop, task=task, code="refuse", opset=None, shapes={})
+    return open_pretrained(request, FOLDER)
+
+
+def save_decoder(head, **settings):
+    import transformers
+
+    config = transformers.LlamaConfig(
+        vocab_size=len(WORDS), intermediate_size=16, initializer_range=0.3, **SMALL, **settings
+    )
+    getattr(transformers, head)(config).save_pretrained(FOLDER)
+    words = [*WORDS[:-2], "yes", "no"]
+    transformers.BertTokenizer({word: i for i, word in enumerate(words)}).save_pretrained(FOLDER)
+
+
+def test_a_pooler_without_weights_fails_only_if_an_output_reads_it(job_folder):
+    import transformers
+    from safetensors.torch import load_file, save_file
+
+    vit = transformers.ViTConfig(image_size=16, intermediate_size=16, **SMALL)
+    text = transformers.TrOCRConfig(vocab_size=20, decoder_ffn_dim=16, **SMALL)
+    transformers.VisionEncoderDecoderModel(
+        encoder=transformers.ViTModel(vit, add_pooling_layer=False),
+        decoder=transformers.TrOCRForCausalLM(text),
+    ).save_pretrained(FOLDER)
+    source = opened()
+    assert np.isfinite(source.run(source.hints.examples)["logits"]).all()
+
+    bert(FOLDER)
+    weights = load_file(FOLDER / "model.safetensors")
+    kept = {name: tensor.clone() for name, tensor in weights.items() if "pooler" not in name}
+    save_file(kept, FOLDER / "model.safetensors")
+    with pytest.raises(StageError, match=r"missing: bert\.pooler"):
+        opened()
+
+
+def test_a_setfit_head_costs_the_method_and_another_head_gets_a_note(job_folder):
+    bert(FOLDER, "BertModel")
+    (FOLDER / "sparse_linear.pt").touch()
+    source = opened()
+    assert "left out: sparse_linear.pt" in " ".join(source.notes) and not source.hints.obstacle
+    (FOLDER / "model_head.pkl").touch()
+    assert "SetFit" in opened().hints.obstacle
+
+
+def test_a_language_model_that_embeds_loses_its_head(job_folder):
+    bert(FOLDER, "BertForMaskedLM")
+    assert opened("embed").flat.outputs == ["last_hidden_state"]
+
+
+def test_a_classifier_without_a_padding_id_takes_one_text(job_folder):
+    save_decoder("LlamaForSequenceClassification", pad_token_id=None)
+    source = opened()
+    assert len(source.hints.examples["input_ids"]) == 1 and 0 not in source.axes["input_ids"]
+
+
+def test_a_language_model_ranks_as_a_cross_encoder_does(job_folder):
+    from sentence_transformers import CrossEncoder
+
+    save_decoder("LlamaForCausalLM", tie_word_embeddings=True)
+    library, pairs = CrossEncoder(str(FOLDER)), [("good", "bad film plot"), ("film", "good")]
+    feeds = library.tokenizer(pairs, padding=True, padding_side="right", return_tensors="np")
+    wanted = [library.predict(pair, activation_fn=torch.nn.Identity()) for pair in pairs]
+    assert_close(opened("rank").run(feeds)["logits"][:, 0], wanted)
