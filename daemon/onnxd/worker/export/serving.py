@@ -1,6 +1,7 @@
 """Set up the task's method, and withhold it unless it answers as the model's own library does."""
 
 import copy
+import time
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -61,7 +62,7 @@ def serve(
 def _set_up(
     subject: Subject, settings: ItemSettings, reference: Reference, tolerance: float
 ) -> Method:
-    rules = reference.rules
+    rules, start = reference.rules, time.monotonic()
     kinds = (kind_class(subject) for kind_class in _ITEM_KINDS)
     kind = next(kind for kind in kinds if kind.fits())
     settings = kind.add_preparation(settings)
@@ -72,6 +73,8 @@ def _set_up(
     model = sessions.open_method(subject.task, graph, session, settings)
     tolerance = _ANSWER_TOLERANCE_FACTOR * max([tolerance, *rules.floors.values()])
     compared_with = _compare(kind, model, tolerance)
+    if compared_with:
+        print(f"Compared with {compared_with} in {time.monotonic() - start:.1f} s")
     _record_call(kind, model, reference)
     return Method(model.settings, compared_with)
 

@@ -45,8 +45,6 @@ class Tokenization:
     steps: TextInput
     # Where the library cuts a text; None if it does not. It may be more than the model takes.
     library_limit: int | None
-    # The model of sentence-transformers, without weights, if that library prepares the texts.
-    sentence_model: Any = None
 
     def encode(self, texts: Texts, max_tokens: int) -> tuple[list[int], list[int]]:
         """The token ids and type ids of one item, with the default prompt."""
@@ -81,21 +79,30 @@ def tokenization(tokenizer: Any, task: str, first_input: Port) -> Tokenization:
     )
     if model is not None:
         steps = sentence_models.with_settings(steps, model)
-    return Tokenization(tokenizer, steps, library_limit, model)
+    return Tokenization(tokenizer, steps, library_limit)
 
 
 def _head(config: dict[str, Any]) -> str:
     return str(next(iter(config.get("architectures") or ()), ""))
 
 
+def _sentence_class(task: str, config: dict[str, Any]) -> str | None:
+    saved_as = sentence_models.saved_as()
+    if task in _CLASS_BY_TASK:
+        return _CLASS_BY_TASK[task]
+    if task != "auto":  # A cross-encoder may classify too.
+        return saved_as if saved_as == sentence_models.CROSS_ENCODER else None
+    if saved_as:
+        return saved_as
+    # The samples are read before the task is known, and a model without a head will embed.
+    head = _head(config)
+    return sentence_models.EMBEDDER if head.endswith("Model") and "LMHead" not in head else None
+
+
 def _sentence_model(task: str) -> Any:
-    config, saved_as = model_config(), sentence_models.saved_as()
-    class_name = _CLASS_BY_TASK.get(task)
-    if task == "auto" or (saved_as == sentence_models.CROSS_ENCODER and not class_name):
-        class_name = saved_as
-    is_bare = _head(config).endswith("Model") and "LMHead" not in _head(config)
-    if task == "auto" and not saved_as and is_bare:
-        class_name = sentence_models.EMBEDDER
+    """The drop in sentence-transformers, without weights, if that library prepares its texts."""
+    config = model_config()
+    class_name = _sentence_class(task, config)
     if class_name not in _CLASS_BY_TASK.values() or not is_model_config(config):
         return None
     try:

@@ -14,8 +14,8 @@ from onnxd.worker.export.libraries.base import Library, Subject
 from onnxd.worker.export.libraries.text_library import (
     SourceNetwork,
     TextLibrary,
-    own_weights,
     runs_dropped_code,
+    weights_folder,
 )
 from onnxd.worker.samples.context import ASSETS, model_config
 from onnxd.worker.tasks.differences import scores_by_label
@@ -38,7 +38,7 @@ class _WithModel(TextLibrary):
     def __init__(self, subject: Subject, settings: ItemSettings) -> None:
         super().__init__(_load_tokenizer(), subject, settings)
         self.name, self.task = f"{_LIBRARY}, {self.call}", subject.task
-        folder = own_weights(subject)
+        folder = weights_folder(subject)
         classes = model_config().get("architectures") or [""]
         if folder and self.head and classes[0].endswith(self.head):
             self.model = getattr(transformers, f"AutoModelFor{self.head}").from_pretrained(
@@ -101,7 +101,8 @@ class _Classifier(_WithModel):
         scores, names = scores_by_label(answer), self.model.config.id2label
         if self.task == "regress":
             return [scores[names[index]] for index in sorted(names)]
-        if any(name in self.settings.labels for name in scores):  # type: ignore[attr-defined]
+        assert isinstance(self.settings, ScoreSettings)
+        if self.settings.labels:
             return scores
         # transformers makes up LABEL_0 and so on, where the method gives only the number.
         return {name.removeprefix("LABEL_"): score for name, score in scores.items()}
@@ -126,13 +127,13 @@ class _EntityFinder(_WithModel):
 
 
 class _QuestionAnswerer(_WithModel):
-    """transformers has no pipeline for this, so the best span is searched for here, one by one."""
+    """transformers has no pipeline for this, so every span's logits are tried here."""
 
     head, call = "QuestionAnswering", "its tokenizer and a model for question answering"
     output_names = ("start_logits", "end_logits")
 
     def tokens(self, item: Any, **options: Any) -> Mapping[str, Any]:
-        """Of the longest window, which the method runs first."""
+        """Of the first window, which the method runs first."""
         return {name: rows[:1] for name, rows in self._windows(item).items()}
 
     def _windows(self, item: Any) -> Any:
@@ -151,27 +152,29 @@ class _QuestionAnswerer(_WithModel):
     def decoded(self, item: Any, **options: Any) -> Any:
         windows, best_logit, best = self._windows(item), -np.inf, []
         for index, offsets in enumerate(windows["offset_mapping"]):
-            names = (name for name in self.tokenizer.model_input_names if name in windows)
-            with torch.no_grad():
-                outputs = self.model(
-                    **{name: torch.tensor([windows[name][index]]) for name in names}
-                )
-            sequences = windows.sequence_ids(index)
-            context = [token for token, sequence in enumerate(sequences) if sequence == 1]
-            starts, ends = (outputs[name][0, context].double() for name in self.output_names)
+            context, starts, ends = self._context_logits(windows, index)
             for first in range(len(context)):
                 last = first + int(ends[first : first + MAX_ANSWER_TOKENS].argmax())
-                if (logit := float(starts[first] + ends[last])) <= best_logit:
+                logit = float(starts[first] + ends[last])
+                if logit <= best_logit:
                     continue
                 score = float(starts.softmax(0)[first] * ends.softmax(0)[last])
                 start, end = whole_words(
                     item[1], offsets[context[first]][0], offsets[context[last]][1]
                 )
-                best_logit, best = (
-                    logit,
-                    [{"label": "answer", "score": score, "start": start, "end": end}],
-                )
+                best_logit = logit
+                best = [{"label": "answer", "score": score, "start": start, "end": end}]
         return best
+
+    def _context_logits(self, windows: Any, index: int) -> tuple[list[int], Any, Any]:
+        """The places of the context's tokens in one window, and their start and end logits."""
+        names = [name for name in self.tokenizer.model_input_names if name in windows]
+        with torch.no_grad():
+            outputs = self.model(**{name: torch.tensor([windows[name][index]]) for name in names})
+        sequences = windows.sequence_ids(index)
+        context = [token for token, sequence in enumerate(sequences) if sequence == 1]
+        starts, ends = (outputs[name][0, context].double() for name in self.output_names)
+        return context, starts, ends
 
 
 class _TokenizerAlone(_WithModel):

@@ -14,8 +14,8 @@ from onnxd.worker.export.libraries.base import Library, Subject
 from onnxd.worker.export.libraries.text_library import (
     SourceNetwork,
     TextLibrary,
-    own_weights,
     runs_dropped_code,
+    weights_folder,
 )
 from onnxd.worker.samples import sentence_models
 from onnxd.worker.samples.context import model_config
@@ -72,7 +72,7 @@ def open_library(subject: Subject, settings: ItemSettings) -> Library:
     if not importlib.util.find_spec("sentence_transformers"):
         raise ValueError('sentence-transformers is missing. Install onnxd\'s "huggingface" extra')
     try:
-        if folder := own_weights(subject):
+        if folder := weights_folder(subject):
             model = sentence_models.load(class_name, folder, runs_dropped_code(subject))
             return _SentenceLibrary(model, subject, settings)
         return _around_source(class_name, subject, settings)

@@ -18,10 +18,10 @@ from onnxd.worker.export.libraries.base import Library, Subject
 from onnxd.worker.samples.sentence_models import load_config
 from onnxd.worker.values import Values
 
-AROUND_SOURCE = ", around the source's graph"
+_AROUND_SOURCE = ", around the source's graph"
 
 
-def own_weights(subject: Subject) -> Path | None:
+def weights_folder(subject: Subject) -> Path | None:
     """The folder, if a library can load the model from it. An adapter's base lies elsewhere."""
     folder = subject.folder
     is_whole = folder and not (folder / ADAPTER_CONFIG).exists()
@@ -105,7 +105,7 @@ class TextLibrary(Library):
     def around(self, network: SourceNetwork, subject: Subject) -> None:
         """Note that the library runs this network. Its graph may fix the length of a text."""
         network.tokenizer = self.tokenizer
-        self.name += AROUND_SOURCE
+        self.name += _AROUND_SOURCE
         is_fixed = isinstance((subject.context.inputs[0].shape or ("?",))[-1], int)
         is_unlimited = (
             self.tokenizer.model_max_length > transformers.tokenization_utils_base.LARGE_INTEGER

@@ -83,6 +83,8 @@ class Texts(ItemKind):
             items.append(Item((plain, _SENTENCE), "a pair of texts"))
         if task == "rank":
             items.append(Item((long_items[-1].value, plain), "a long query", inputs_only=True))
+            pair = self._text_of(steps.length * 2 // 3 + 1), long_items[-1].value
+            items.append(Item(pair, "a long query with a long passage", inputs_only=True))
         if task in ("embed", "rank") and steps.pools_prompt:
             value = items[0].value
             items.append(Item(value, "a text with a prompt", {"prompt": f"{self._text_of(2)} "}))
