@@ -123,8 +123,8 @@ class Reference:
             cause = private(brief(error, 250)) if probe.real else brief(error, 250)
             raise MismatchError(f"it does not run {where}: {cause}") from error
         rules = self.rules
-        if tolerance.quantized and rules.settings.get("unordered"):
-            rules = replace(rules, random=[*rules.random, *rules.rows, *rules.settings["outputs"]])
+        if tolerance.quantized and rules.unordered:
+            rules = replace(rules, random=[*rules.random, *rules.rows, *rules.unordered])
         try:
             return _within_in_any_order(rules, probe, actual, tolerance.limit)
         except MismatchError as error:
