@@ -1,5 +1,6 @@
 """One job on its way to a version: hand out its phases, gather their outcomes, and publish."""
 
+import re
 from dataclasses import asdict, replace
 from pathlib import Path
 
@@ -135,7 +136,7 @@ class VersionBuilder:
         artifacts = {"portable": self._prepared.entry}
         artifacts |= {name: entry for part in done for name, entry in part.artifacts.items()}
         latencies = {part.provider: part.p50_ms for part in done if part.p50_ms is not None}
-        hub = job.drop.hub.split("@") if job.drop.hub else ()
+        hub = re.split("[@+]", job.drop.hub) if job.drop.hub else ()
         shown = ("task", "inputs", "outputs", "evidence", "kv_cache", "notes")
         return m.Manifest(
             model=job.drop.model,

@@ -5,6 +5,8 @@ from pathlib import Path
 
 ADAPTER_CONFIG = "adapter_config.json"
 MODEL_CONFIG = "config.json"
+# Beside the .distcp files of a sharded checkpoint, it says where each tensor lies.
+DISTRIBUTED_INDEX = ".metadata"
 # The modules of sentence-transformers, and the files in each.
 MODULE_FOLDER = re.compile(r"\d+_(Pooling|Dense|Normalize)")
 MODULE_FILES = frozenset([MODEL_CONFIG, "model.safetensors"])

@@ -46,6 +46,9 @@ class Origin:
     files: dict[str, str]
     repository: str | None = None
     revision: str | None = None
+    # Those of the model that an adapter tunes.
+    base_repository: str | None = None
+    base_revision: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -4,7 +4,7 @@ import pkgutil
 import zipfile
 from pathlib import Path
 
-from onnxd.messages import SNAPSHOT, Export, StageError
+from onnxd.messages import DISTRIBUTED_INDEX, SNAPSHOT, Export, StageError
 from onnxd.worker.errors import explained
 from onnxd.worker.export.source import Source
 
@@ -13,6 +13,7 @@ OPENERS = {
     "onnx": "onnx_file:OnnxFile",
     "checkpoint": "checkpoint:open_checkpoint",
     "safetensors": "checkpoint:open_checkpoint",
+    "distributed": "checkpoint:open_checkpoint",
     "torchscript": "programs:open_torchscript",
     "pt2": "programs:open_program",
     "pretrained": "pretrained:open_pretrained",
@@ -27,6 +28,10 @@ _FOREIGN = {
     b"TFL3": ("a TensorFlow Lite file", _TF2ONNX),
     b"ORTM": ("in the .ort format, which cannot be changed", "Drop the .onnx file behind it."),
     b"\x1f\x8b": ("a compressed archive", _UNPACK),
+    b"\xfd7zXZ": ("a compressed archive", _UNPACK),
+    b"7z\xbc\xaf": ("a compressed archive", _UNPACK),
+    b"Rar!": ("a compressed archive", _UNPACK),
+    b"\x28\xb5\x2f\xfd": ("a compressed archive", _UNPACK),
     b"<!DO": ("a web page", "The download gave a page in place of the model: use the raw link."),
     b"<htm": ("a web page", "The download gave a page in place of the model: use the raw link."),
 }
@@ -38,6 +43,19 @@ _FOREIGN_SUFFIXES = {
     ".engine": ("a TensorRT engine", "Drop the .onnx file that it was built from."),
     ".joblib": ("a joblib pickle", "Convert it to ONNX; skl2onnx does so for scikit-learn."),
     ".tar": ("an archive", _UNPACK),
+    ".bz2": ("an archive", _UNPACK),
+    ".index": ("a TensorFlow checkpoint", _TF2ONNX),
+    ".msgpack": ("a Flax checkpoint", "Drop the model's PyTorch weights, or convert it to ONNX."),
+    ".ocdbt": ("an Orbax checkpoint", "Drop the model's PyTorch weights, or convert it to ONNX."),
+    ".pdmodel": ("a Paddle model", "Convert it to ONNX with paddle2onnx."),
+    ".pdparams": ("a Paddle checkpoint", "Convert it to ONNX with paddle2onnx."),
+    ".nemo": ("a NeMo model", 'Convert it with model.export("model.onnx").'),
+    ".cbm": ("a CatBoost model", 'Convert it with save_model("model.onnx", format="onnx").'),
+    ".ubj": ("an XGBoost model", "Convert it to ONNX with onnxmltools."),
+    ".skops": ("a scikit-learn model", "Convert it to ONNX with skl2onnx."),
+    ".plan": ("a TensorRT engine", "Drop the .onnx file that it was built from."),
+    ".trt": ("a TensorRT engine", "Drop the .onnx file that it was built from."),
+    ".pte": ("an ExecuTorch program", "Drop the model that it was converted from."),
 }
 
 
@@ -59,8 +77,8 @@ def open_source(request: Export) -> Source:
         is_unread = error.failure.kind in ("unknown-format", "corrupt")
         if not is_unread or suffix not in _FOREIGN_SUFFIXES:
             raise
-        what, hint = _FOREIGN_SUFFIXES[suffix]
-        message = f"{name} seems to be {what}, which onnxd does not read."
+        description, hint = _FOREIGN_SUFFIXES[suffix]
+        message = f"{name} seems to be {description}, which onnxd does not read."
         raise StageError("unknown-format", message, hint) from error
 
 
@@ -76,6 +94,10 @@ def shown(path: Path) -> str:
 
 def sniff(path: Path) -> str:
     name = shown(path)
+    if path.name == DISTRIBUTED_INDEX and not path.is_file():
+        message = f"{name}, the index of the .distcp files beside it, is missing."
+        hint = "Copy the whole folder: a pattern such as * leaves out names that start with a dot."
+        raise StageError("missing-part", message, hint)
     if not path.is_file():
         raise StageError("missing-part", f"{name} is missing.", "Add it to the drop.")
     with path.open("rb") as file:
@@ -87,6 +109,8 @@ def sniff(path: Path) -> str:
         raise StageError("lfs-pointer", message, "Run `git lfs pull`, and drop the real file.")
     if head.startswith(b"PK\x03\x04"):
         return _sniff_archive(path, name)
+    if path.name == DISTRIBUTED_INDEX:
+        return "distributed"
     if path.name.endswith(".index.json"):
         return "safetensors"
     if head[8:9] == b"{" and not any(head[4:8]):
@@ -97,9 +121,9 @@ def sniff(path: Path) -> str:
             return "safetensors"
     if head[:1] == b"\x80" and b"\x8a\x0al\xfc\x9cF\xf9 j\xa8P\x19" in head[:32]:
         return "checkpoint"  # The magic number of torch.save before zip archives.
-    for magic, (what, hint) in _FOREIGN.items():
+    for magic, (description, hint) in _FOREIGN.items():
         if head.startswith(magic) or head[4:8] == magic:
-            raise _RecognizedError("unknown-format", f"{name} is {what}.", hint)
+            raise _RecognizedError("unknown-format", f"{name} is {description}.", hint)
     if head[:1] == b"\x80":
         message = f"{name} is a pickle that torch.save did not write."
         hint = "Use torch.save, or convert it to ONNX (skl2onnx does so for scikit-learn)."

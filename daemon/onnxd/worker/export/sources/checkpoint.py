@@ -12,7 +12,16 @@ import torch
 
 from onnxd.messages import Export, StageError
 from onnxd.worker.errors import explained, listed, require_trust
-from onnxd.worker.export.sources import architectures, shown, sniff, unpickle, weights, yolo
+from onnxd.worker.export.sources import (
+    architectures,
+    distributed,
+    leftovers,
+    shown,
+    sniff,
+    unpickle,
+    weights,
+    yolo,
+)
 from onnxd.worker.export.sources.definition import TEMPLATE, Script
 from onnxd.worker.export.sources.examples import example_inputs
 from onnxd.worker.export.sources.unpickle import Inert
@@ -24,6 +33,8 @@ HUB_WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 
 def read_checkpoint(path: Path) -> Any:
     kind = sniff(path)
+    if kind == "distributed":
+        return distributed.read_distributed(path)
     hint = "Copy it again, and compare its size with the original's."
     with explained("corrupt", f"{shown(path)} is truncated or damaged", hint):
         if path.name.endswith(".index.json"):
@@ -38,13 +49,18 @@ def read_checkpoint(path: Path) -> Any:
 def open_checkpoint(request: Export, path: Path) -> TorchSource:
     checkpoint = read_checkpoint(path)
     modules = dict(_pickled_modules(checkpoint))
-    if request.weights is not None and request.weights in modules:
-        return _whole_module(request, path, request.weights, modules[request.weights])
     has_weights = any("." in key for _, state in weights.state_dicts(checkpoint) for key in state)
-    if "" in modules or (modules and not has_weights):
+    if request.weights is not None and request.weights in modules:
+        place = request.weights
+    elif "" in modules or (modules and not has_weights):
         place = next(iter(modules))
-        return _whole_module(request, path, place, modules[place])
-    return from_weights(request, shown(path), checkpoint, request.architecture)
+        if "ema" in modules and yolo.is_ultralytics(modules["ema"].origin[0]):
+            place = "ema"  # Ultralytics predicts with the averaged model, where there is one.
+    else:
+        return from_weights(request, shown(path), checkpoint, request.architecture)
+    source = _whole_module(request, path, place, modules[place])
+    source.notes += leftovers.unused_weights_notes(checkpoint, place, list(modules))
+    return source
 
 
 def _definition_name(request: Export) -> str:
@@ -71,7 +87,9 @@ def from_weights(
     if not isinstance(built.module, torch.nn.Module):
         message = f"The model was built as {type(built.module).__name__}, not a torch.nn.Module."
         raise StageError("definition", message, "Return the module itself.")
-    notes = weights.load_strictly(built.module, states, name)
+    place, notes = weights.load_strictly(built.module, states, name)
+    choices = [choice for choice, _ in weights.state_dicts(checkpoint)]
+    notes += leftovers.unused_weights_notes(checkpoint, place, choices)
     example = example_inputs(request, built.module, script, built.image_size)
     source = TorchSource("state dict", name, request, built.module, example)
     source.notes += notes + built.notes
@@ -131,9 +149,9 @@ def _whole_module(request: Export, path: Path, place: str, inert: Inert) -> Torc
     name, definition = shown(path), request.drop.definition
     script = Script(definition, request.code) if definition else None
     python_module, _ = inert.origin
-    is_ultralytics = python_module.partition(".")[0] == "ultralytics"
+    is_ultralytics = yolo.is_ultralytics(python_module)
     if is_ultralytics or python_module == "models.yolo":
-        yolo.require_package(name, is_ultralytics)
+        yolo.require_package(name, python_module)
     for python_module, class_name in _classes(inert):
         if not _is_importable(python_module) and not (script and script.has(class_name)):
             raise StageError(

@@ -1,7 +1,8 @@
-"""What training leaves in a state dict: masks, factored weights, a loss and counters."""
+"""What training leaves in a checkpoint: masks, factored weights, counters, and other weights."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 import torch
 
@@ -10,6 +11,11 @@ from onnxd.worker.errors import listed
 State = dict[str, torch.Tensor]
 # What pruning, weight norm and other parametrizations make of a weight's name.
 _REPARAMETRIZED_NAME = re.compile(r"parametrizations\.(\w+)\.original\d?$|_(orig|mask|g|v)$")
+AVERAGED = re.compile(r"(?i)(^|[._])(ema|swa|averaged?)([._]|$)")
+# Also the names of lists and of trainers' callbacks, such as "shadow_params" and "EMACallback".
+_HOLDS_AVERAGE = re.compile(rf"{AVERAGED.pattern}|shadow_param|(?-i:EMA|Averag)")
+NOT_WEIGHTS = re.compile(r"(?i)optim|sched|scaler|rng|callback|loops|hyper_param|^_")
+_MAX_SEARCH_DEPTH = 5
 _TRAINING_ONLY_KEYS = {
     "A loss's weights": re.compile(
         r"(?i)(^|\.)(\w+_)?(criteri(on|a)|loss(es)?)(_?(fn|func\w*|module))?\d*\."
@@ -68,3 +74,62 @@ def without_training_keys(keys: list[str], notes: list[str]) -> list[str]:
             notes.append(f"{description} were left out: {listed(unused, 3)}.")
             keys = [key for key in keys if key not in unused]
     return keys
+
+
+def is_training_state(keys: Sequence[Any]) -> bool:
+    """Whether these keys lead into the state of an optimizer or its kin, and not to an average."""
+    names = [str(key) for key in keys]
+    return any(map(NOT_WEIGHTS.search, names)) and not any(map(_HOLDS_AVERAGE.search, names))
+
+
+def _is_weight(value: Any) -> bool:
+    """A single number is a loss or a score."""
+    return isinstance(value, torch.Tensor) and value.is_floating_point() and value.numel() > 1
+
+
+def _weight_sets(value: Any, keys: tuple[str, ...] = ()) -> Iterator[tuple[str, ...]]:
+    """The keys of each pickled module, and of each dictionary or list that holds weights."""
+    if isinstance(value, Mapping):
+        children = value.items()
+    elif isinstance(value, list | tuple):
+        children = dict(enumerate(value)).items()
+    else:
+        return
+    is_module = isinstance(value, Mapping) and "_modules" in value
+    holds_weights = is_module or any(_is_weight(child) for _, child in children)
+    if holds_weights and not is_training_state(keys):
+        yield keys
+    if not is_module and len(keys) < _MAX_SEARCH_DEPTH:
+        for key, child in children:
+            yield from _weight_sets(child, (*keys, str(key)))
+
+
+def unused_weights_notes(checkpoint: Any, used: str, choices: Sequence[str]) -> list[str]:
+    """Name the checkpoint's weights other than those at the place `used`.
+
+    `choices` are the places that the `weights` option can name.
+    """
+    averaged, others = [], []
+    for keys in _weight_sets(checkpoint):
+        place = ".".join(keys)
+        if place == used or (place and used.startswith(f"{place}.")):
+            continue
+        if not place:  # Lone tensors beside the state dict, such as a mean to subtract.
+            if "" not in choices:
+                others += [str(key) for key in checkpoint if _is_weight(checkpoint[key])]
+        elif _HOLDS_AVERAGE.search(place):
+            averaged.append(place)
+        else:
+            others.append(place)
+    notes = []
+    for place in averaged[:1]:
+        if place in choices:
+            notes.append(f'The averaged weights were not used; weights = "{place}" chooses them.')
+        else:
+            notes.append(
+                f'The averaged weights under "{place}" were not used. To publish them, copy them '
+                "into the model and drop its state dict."
+            )
+    if others := others + averaged[1:]:
+        notes.append(f"The checkpoint's other weights were left out: {listed(others)}.")
+    return notes

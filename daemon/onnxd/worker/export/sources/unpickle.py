@@ -12,7 +12,7 @@ import zipfile
 from collections import OrderedDict
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import torch
 
@@ -66,13 +66,13 @@ _REBUILDERS: dict[tuple[str, str], Callable[..., Any]] = {
 }
 
 
-def _load(path: Path, unpickler: type[pickle.Unpickler]) -> Any:
+def _load(path: Path | BinaryIO, unpickler: type[pickle.Unpickler]) -> Any:
     module = types.SimpleNamespace(
         __name__="pickle",
         Unpickler=unpickler,
         load=lambda file, **options: unpickler(file, **options).load(),
     )
-    can_mmap = zipfile.is_zipfile(path)
+    can_mmap = isinstance(path, Path) and zipfile.is_zipfile(path)
     return torch.load(path, "cpu", pickle_module=module, weights_only=False, mmap=can_mmap)
 
 
@@ -88,8 +88,14 @@ class _InertUnpickler(pickle.Unpickler):
         return type("Inert", (Inert,), {"origin": (module, name)})
 
 
-def load_inert(path: Path) -> Any:
+def load_inert(path: Path | BinaryIO) -> Any:
     return _load(path, _InertUnpickler)
+
+
+def load_inert_pickle(path: Path) -> Any:
+    """A plain pickle, which torch.save did not write."""
+    with path.open("rb") as file:
+        return _InertUnpickler(file).load()
 
 
 def load_trusted(path: Path, definition: types.ModuleType | None) -> Any:

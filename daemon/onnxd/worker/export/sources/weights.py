@@ -10,6 +10,7 @@ import torch
 from onnxd.messages import StageError
 from onnxd.worker.errors import listed
 from onnxd.worker.export.sources import leftovers
+from onnxd.worker.export.sources.leftovers import AVERAGED, NOT_WEIGHTS
 from onnxd.worker.export.torch import departures
 
 State = leftovers.State
@@ -25,9 +26,7 @@ _USUAL_PLACES = (
     "module",
     "weights",
 )
-_NOT_WEIGHTS = re.compile(r"(?i)optim|sched|scaler|rng|callback|loops|hyper_param|^_")
 _QUANTIZATION_KEY = re.compile(r"(zero_point|qweight|SCB|absmax)$")
-_AVERAGED = re.compile(r"(?i)(^|[._])(ema|swa|averaged?)([._]|$)")
 _MAX_NESTING_DEPTH = 3
 _MAX_PREFIX_PARTS = 4
 
@@ -47,7 +46,7 @@ def state_dicts(checkpoint: Any, place: str = "", depth: int = 0) -> Iterator[tu
     }
     nested: list[tuple[str, State]] = []
     for key, value in checkpoint.items():
-        if not _NOT_WEIGHTS.search(str(key)):
+        if not NOT_WEIGHTS.search(str(key)):
             nested += state_dicts(value, f"{place}.{key}".lstrip("."), depth + 1)
     # Beside nested weights, a tensor with an undotted name is a loss or a score.
     if tensors and (not nested or any("." in key for key in tensors)):
@@ -86,7 +85,7 @@ def choose(checkpoint: Any, wanted: str | None, name: str) -> dict[str, State]:
 def _place_rank(place: str) -> tuple[bool, int]:
     """The usual places sort first, and averaged weights last."""
     rank = _USUAL_PLACES.index(place) if place in _USUAL_PLACES else len(_USUAL_PLACES)
-    return bool(_AVERAGED.search(place)), rank
+    return bool(AVERAGED.search(place)), rank
 
 
 def unwrap(state: State, expected: Mapping[str, Any]) -> tuple[State, list[str]]:
@@ -101,13 +100,13 @@ def unwrap(state: State, expected: Mapping[str, Any]) -> tuple[State, list[str]]
 
     def score(prefix: str) -> tuple[int, bool, int, str]:
         matches = sum(prefix + key in stored_names for key in expected_names)
-        return matches, not _AVERAGED.search(prefix), -len(prefix), prefix
+        return matches, not AVERAGED.search(prefix), -len(prefix), prefix
 
     prefix = max(prefixes, key=score)
-    outside = [key for key in state if not key.startswith(prefix) and not _AVERAGED.search(key)]
+    outside = [key for key in state if not key.startswith(prefix) and not AVERAGED.search(key)]
     inside = {}
     for key, tensor in _under_prefix(state, prefix).items():
-        is_averaged = _AVERAGED.match(key) or key == "n_averaged"
+        is_averaged = AVERAGED.match(key) or key == "n_averaged"
         if key in expected or not is_averaged:
             inside[key] = tensor
     return inside, outside
@@ -199,8 +198,10 @@ def _refuse_extra_state(module: torch.nn.Module, expected: State, name: str) -> 
         )
 
 
-def load_strictly(module: torch.nn.Module, states: dict[str, State], name: str) -> list[str]:
-    """Load the likeliest of `states` that fits the module, and return notes on the loading."""
+def load_strictly(
+    module: torch.nn.Module, states: dict[str, State], name: str
+) -> tuple[str, list[str]]:
+    """Load the likeliest of `states` that fits the module. Return its place, and notes."""
     expected = tensors_of(module)
     _refuse_extra_state(module, expected, name)
     notes_by_place: dict[str, list[str]] = {}
@@ -233,12 +234,16 @@ def load_strictly(module: torch.nn.Module, states: dict[str, State], name: str) 
         )
     if chosen != likeliest:  # The attempts that came after it have overwritten some weights.
         _load(module, states[chosen], [])
-    return [*notes_by_place[chosen], *_averaged_weights_note(states, chosen)]
+    return chosen, [
+        *notes_by_place[chosen],
+        *_averaged_prefix_note(states[chosen], chosen, expected),
+    ]
 
 
-def _averaged_weights_note(states: dict[str, State], chosen: str) -> Iterator[str]:
-    if _AVERAGED.search(chosen):
+def _averaged_prefix_note(state: State, place: str, expected: State) -> Iterator[str]:
+    """For averaged weights that lie among the plain ones, under a prefix such as "ema."."""
+    if AVERAGED.search(place):
         return
-    prefixes = [key.split(".")[0] for key in states[chosen]]
-    if averaged := next(filter(_AVERAGED.search, [*states, *prefixes]), None):
-        yield f'The averaged weights were not used; weights = "{averaged}" chooses them.'
+    prefixes = [key.split(".")[0] for key in state if key not in expected]
+    if prefix := next(filter(AVERAGED.search, prefixes), None):
+        yield f'The averaged weights were not used; weights = "{prefix}" chooses them.'

@@ -13,10 +13,14 @@ from onnxd.worker.export.torch.flat import flatten
 from onnxd.worker.export.torch.torch_source import TorchSource
 
 
-def require_package(name: str, is_ultralytics: bool) -> None:
+def is_ultralytics(python_module: str) -> bool:
+    return python_module.partition(".")[0] == "ultralytics"
+
+
+def require_package(name: str, python_module: str) -> None:
     """A YOLO checkpoint that is not from the ultralytics package is from YOLOv5."""
     os.environ |= {"YOLO_OFFLINE": "true", "YOLO_AUTOINSTALL": "false"}
-    if not is_ultralytics:
+    if not is_ultralytics(python_module):
         hint = f"Run `python export.py --weights {name} --include onnx` there, and drop that file."
         raise StageError("no-definition", f"{name} needs the code of the YOLOv5 repository.", hint)
     if not importlib.util.find_spec("ultralytics"):
