@@ -10,7 +10,7 @@ from .methods import LabelledModel, sigmoid, softmax
 from .settings import DetectSettings
 
 # Of two boxes of one class with a greater intersection over union, the weaker is dropped.
-_MAX_OVERLAP = 0.7
+_MAX_OVERLAP = {"yolo": 0.7, "yolov5": 0.45}
 _MAX_BOXES = 300
 # The columns of a detection that follow its four coordinates.
 _SCORE, _CLASS = 4, 5
@@ -29,12 +29,12 @@ def _corners(boxes: Any) -> Any:
     return np.c_[boxes[:, :2] - boxes[:, 2:4] / 2, boxes[:, :2] + boxes[:, 2:4] / 2]
 
 
-def _non_maximum_suppression(rows: Any) -> Any:
+def _non_maximum_suppression(rows: Any, max_overlap: float) -> Any:
     kept: list[Any] = []
     while len(rows) and len(kept) < _MAX_BOXES:
         best, rows = rows[0], rows[1:]
         kept.append(best)
-        rows = rows[(overlaps(best, rows) <= _MAX_OVERLAP) | (rows[:, _CLASS] != best[_CLASS])]
+        rows = rows[(overlaps(best, rows) <= max_overlap) | (rows[:, _CLASS] != best[_CLASS])]
     return np.reshape(kept, (-1, 6))
 
 
@@ -50,11 +50,15 @@ def detections(outputs: Mapping[str, Any], settings: DetectSettings, threshold: 
         rows = np.c_[_corners(others[0])[queries], scores[queries, classes], classes]
     elif settings.layout == "yolo":
         rows = np.c_[_corners(first.T), first[4:].max(0), first[4:].argmax(0)]
+    elif settings.layout == "yolov5":  # The fifth column says whether there is any object.
+        rows = np.c_[_corners(first), first[:, 4] * first[:, 5:].max(1), first[:, 5:].argmax(1)]
     else:  # Corners, a score and perhaps a class: in one output, or in one output each.
         rows = np.column_stack([first, *others, np.zeros(len(first))])[:, :6]
     rows = rows[rows[:, _SCORE] > threshold]
     rows = rows[np.argsort(-rows[:, _SCORE], kind="stable")]
-    return _non_maximum_suppression(rows) if settings.layout == "yolo" else rows
+    if settings.layout in _MAX_OVERLAP:
+        return _non_maximum_suppression(rows, _MAX_OVERLAP[settings.layout])
+    return rows[: settings.max_boxes]
 
 
 class Detector(LabelledModel):
@@ -71,15 +75,19 @@ class Detector(LabelledModel):
             rows = detections(outputs, self.settings, min_score)
             points = rows[:, :4].reshape(-1, 2, 2)
             if placement:
-                if "detr" in self.settings.layout:  # Its boxes run from 0 to 1.
-                    points = points * placement.input_size
-                points = ((points + placement.corner) / placement.scale).clip(0, placement.size)
+                points = self._in_image(points, placement)
             return [
                 {"label": self.label(int(row[_CLASS])), "score": float(row[_SCORE]), "box": box}
                 for row, box in zip(rows, points.reshape(-1, 4).tolist(), strict=True)
             ]
 
         return self._answer_each(items, decode)
+
+    def _in_image(self, points: Any, placement: Placement) -> Any:
+        if "detr" in self.settings.layout:
+            # Its boxes run from 0 to 1, and transformers lets them reach past the image.
+            return (points * placement.input_size + placement.corner) / placement.scale
+        return ((points + placement.corner) / placement.scale).clip(0, placement.size)
 
 
 MODEL, SETTINGS = Detector, DetectSettings

@@ -1,16 +1,31 @@
-"""Images as inputs: files, Pillow images, or arrays of pixels."""
+"""From images to a model's pixels: resize, crop or pad, and normalize."""
 
-from collections.abc import Iterator
+import itertools
+import math
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from .batches import Batch, batch_size
+from .image_files import open_image
 from .session import Model
 from .settings import ImageInput
 
 _IMAGES_PER_BATCH = 8
-_LETTERBOX_GREY = 114
+# A thin image grows without limit when only its shorter side is set. This is 520 by 8,000.
+_MAX_ENLARGED_PIXELS = 1 << 22
+# If the crop keeps less than this share of the resized image, only the crop is computed.
+_MIN_SHARE_TO_RESIZE_WHOLE = 1 / 16
+_NEAREST = 0
+_ROUNDERS: dict[str, Callable[[float], int]] = {
+    "down": math.floor,
+    "up": math.ceil,
+    "nearest": round,
+}
+
+# Horizontal, then vertical.
+Pair = tuple[int, int]
 
 
 class Placement(NamedTuple):
@@ -19,75 +34,165 @@ class Placement(NamedTuple):
     Each pair is horizontal, then vertical.
     """
 
-    size: tuple[int, int]
+    size: Pair
     scale: tuple[float, float]
-    corner: tuple[int, int]
-    input_size: tuple[int, int]
+    corner: Pair
+    input_size: Pair
 
 
-def open_image(item: Any, mode: str) -> Any:
-    """Upright, with pixels from 0 to 255. Grey of more than 8 bits keeps its depth, in mode "F"."""
-    from PIL import Image, ImageOps
-
-    if isinstance(item, np.ndarray):
-        item = Image.fromarray(item)
-    elif not isinstance(item, Image.Image):
-        with Image.open(item) as file:
-            return open_image(file, mode)
-    image = ImageOps.exif_transpose(item)
-    if image.mode.startswith(("I", "F")):
-        # Floats run from 0 to 1, and integers from 0 to 65,535.
-        factor = 255 if image.mode == "F" else 1 / 257
-        return Image.fromarray(np.asarray(image, np.float32) * factor)
-    return image.convert(mode)
+class Prepared(NamedTuple):
+    pixels: Any
+    # 1 for each pixel, and 0 for the padding that `ImageInput.pad_to` adds.
+    mask: Any
+    placement: Placement
 
 
-def _resized_size(width: int, height: int, steps: ImageInput) -> tuple[int, int]:
-    if not steps.resize:
-        return width, height
-    if steps.letterbox:
-        scale = min(steps.resize[1] / width, steps.resize[0] / height)
-        return round(width * scale), round(height * scale)
-    if len(steps.resize) == 2:
-        return steps.resize[1], steps.resize[0]
+def _by_shorter_side(width: int, height: int, steps: ImageInput) -> tuple[float, float]:
     short, long = sorted((width, height))
-    new_short = min(steps.resize[0], (steps.longest or np.inf) * short / long)
+    new_short = min(steps.resize[0], (steps.longest or math.inf) * short / long)
+    if round(new_short) == short:
+        return width, height
     sides = round(new_short), int(new_short * long / short)
     return sides if width <= height else sides[::-1]
 
 
-def prepare_image(item: Any, steps: ImageInput) -> tuple[Any, Placement]:
-    original = open_image(item, "L" if steps.channels == 1 else "RGB")
-    image = original.resize(_resized_size(original.width, original.height, steps), steps.resample)
-    crop = steps.crop or (image.height, image.width)
-    width, height = crop[-1], crop[0]
+def _by_both_sides(width: int, height: int, steps: ImageInput) -> tuple[float, float]:
+    """Each formula is one library's, down to the order of its operations, which decides ties."""
+    new_height, new_width = steps.resize
+    scales = new_width / width, new_height / height
+    shrinks = width / new_width, height / new_height
+    match steps.fit:
+        case "letterbox":  # Ultralytics
+            return round(width * min(scales)), round(height * min(scales))
+        case "inside":  # timm's border
+            return round(width / max(shrinks)), round(height / max(shrinks))
+        case "cover":  # timm's crop that is not square
+            return round(width / min(shrinks)), round(height / min(shrinks))
+        case "within":  # transformers' max_height and max_width
+            return int(width * min(scales)), int(height * min(scales))
+        case "closest":  # DPT, which takes the scale that changes the image least
+            scale = min(reversed(scales), key=lambda candidate: abs(1 - candidate))
+            return width * scale, height * scale
+    return new_width, new_height
+
+
+def _resized_size(width: int, height: int, steps: ImageInput) -> Pair:
+    sides: tuple[float, float] = width, height
+    if len(steps.resize) == 1:
+        sides = _by_shorter_side(width, height, steps)
+    elif steps.resize:
+        sides = _by_both_sides(width, height, steps)
+    to_count = _ROUNDERS[steps.rounding]
+    across, down = (max(to_count(side / steps.multiple), 1) * steps.multiple for side in sides)
+    return across, down
+
+
+def _crop_along(resized: int, axis: int, steps: ImageInput) -> tuple[int, int]:
+    """The crop's start in the resized image, and its length. Axis 0 is horizontal."""
+    length = steps.crop[axis - 1] if steps.crop else resized
+    if steps.stride:
+        length = resized + ((length if steps.crop else 0) - resized) % steps.stride
+    if length > resized:
+        return -((length - resized) // 2), length
     # torchvision rounds half a pixel to even, and transformers down. That changes some answers.
-    to_pixel: Any = round if steps.rounds_crop else int
-    left, top = to_pixel((image.width - width) / 2), to_pixel((image.height - height) / 2)
-    # Where the image does not fill the crop, a letterbox is grey and anything else is black.
-    background = _LETTERBOX_GREY if steps.letterbox else 0
-    pixels = np.full((height, width, steps.channels), background, np.float32)
-    visible = np.atleast_3d(np.asarray(image))[max(top, 0) :, max(left, 0) :][:height, :width]
-    pixels[max(-top, 0) :, max(-left, 0) :][: len(visible), : visible.shape[1]] = visible
-    mean, std = np.asarray(steps.mean, np.float32), np.asarray(steps.std, np.float32)
-    pixels = (pixels * steps.scale - mean) / std
-    if steps.integers:
-        pixels = pixels.round().clip(0, 255 * steps.scale)
-    if not steps.channels_last:
-        pixels = pixels.transpose(2, 0, 1)
-    scale = image.width / original.width, image.height / original.height
-    return pixels, Placement(original.size, scale, (left, top), (width, height))
+    excess = resized - length
+    return round(excess / 2) if steps.rounds_crop else excess // 2, length
+
+
+def interpolate(plane: Any, positions: Any, axis: int) -> Any:
+    """The values at these fractional positions along one axis, as floats."""
+    positions = positions.clip(0, plane.shape[axis] - 1)
+    low = positions.astype(int)
+    before = plane.take(low, axis).astype(np.float32, copy=False)
+    after = plane.take(low + 1, axis, mode="clip")
+    weights = (positions - low).astype(np.float32).reshape(-1, *[1] * (plane.ndim - 1 - axis))
+    return before + (after - before) * weights
+
+
+def _resized_part(image: Any, size: Pair, columns: range, rows: range, steps: ImageInput) -> Any:
+    """These columns and rows of the image, once it is resized to `size`."""
+    across, down = image.width / size[0], image.height / size[1]
+    if not steps.antialias:
+        return _sampled(image, (across, down), columns, rows, steps)
+    if len(columns) * len(rows) < _MIN_SHARE_TO_RESIZE_WHOLE * size[0] * size[1]:
+        right = min(columns.stop * across, image.width)
+        bottom = min(rows.stop * down, image.height)
+        box = columns.start * across, rows.start * down, right, bottom
+        return np.asarray(image.resize((len(columns), len(rows)), steps.resample, box))
+    whole = np.asarray(image.resize(size, steps.resample))
+    return whole[rows.start : rows.stop, columns.start : columns.stop]
+
+
+def _sampled(
+    image: Any, strides: tuple[float, float], columns: range, rows: range, steps: ImageInput
+) -> Any:
+    """Resize without smoothing. `strides` are the image's pixels for each new pixel."""
+    pixels = np.asarray(image)
+    for axis, (wanted, stride) in enumerate([(rows, strides[1]), (columns, strides[0])]):
+        centres = np.array(wanted) + 0.5
+        if steps.resample == _NEAREST:  # PyTorch computes the positions in float32.
+            positions = centres.astype(np.float32) * np.float32(stride)
+            pixels = pixels.take(positions.astype(int), axis, mode="clip")
+        else:
+            pixels = interpolate(pixels, centres * stride - 0.5, axis)
+    return pixels if image.mode == "F" else np.floor(pixels + np.float32(0.5))
+
+
+def prepare_image(item: Any, steps: ImageInput) -> Prepared:
+    image = open_image(item, "L" if steps.channels == 1 else "RGB", steps.bgr_arrays)
+    size = _resized_size(image.width, image.height, steps)
+    (left, width), (top, height) = (_crop_along(size[axis], axis, steps) for axis in (0, 1))
+    is_enlarged = bool(steps.resize) and width * height > image.width * image.height
+    if is_enlarged and width * height > _MAX_ENLARGED_PIXELS and not steps.has_fixed_size:
+        raise ValueError(
+            f"The image is too thin: its {image.width:,} by {image.height:,} pixels would become "
+            f"{width:,} by {height:,}. Cut it into parts."
+        )
+    columns = range(max(left, 0), min(left + width, size[0]))
+    rows = range(max(top, 0), min(top + height, size[1]))
+    visible = np.atleast_3d(_resized_part(image, size, columns, rows, steps))
+    pixels = np.full((height, width, steps.channels), steps.fill, np.float32)
+    inside = pixels[rows.start - top : rows.stop - top, columns.start - left : columns.stop - left]
+    inside[:] = visible[..., ::-1] if steps.bgr else visible
+    pixels, mask = _padded(_normalized(pixels, steps), steps)
+    input_size = mask.shape[1], mask.shape[0]
+    if steps.spans_image:
+        size, left, top = input_size, 0, 0
+    scale = size[0] / image.width, size[1] / image.height
+    placement = Placement(image.size, scale, (left, top), input_size)
+    return Prepared(pixels if steps.channels_last else pixels.transpose(2, 0, 1), mask, placement)
+
+
+def _normalized(pixels: Any, steps: ImageInput) -> Any:
+    """In place, since a detector's input is as large as the photo."""
+    pixels *= steps.scale
+    pixels -= np.asarray(steps.mean, np.float32)
+    pixels /= np.asarray(steps.std, np.float32)
+    return pixels.round().clip(0, 255 * steps.scale) if steps.integers else pixels
+
+
+def _padded(pixels: Any, steps: ImageInput) -> tuple[Any, Any]:
+    height, width = pixels.shape[:2]
+    mask = np.ones((height, width), np.uint8)
+    if not steps.pad_to:
+        return pixels, mask
+    below, beside = steps.pad_to[0] - height, steps.pad_to[1] - width
+    if below < 0 or beside < 0:
+        raise ValueError(
+            f"The image becomes {width} by {height} pixels, which does not fit into the model's "
+            f"{steps.pad_to[1]} by {steps.pad_to[0]}."
+        )
+    padding = (0, below), (0, beside)
+    return np.pad(pixels, (*padding, (0, 0))), np.pad(mask, padding)
 
 
 def image_batches(model: Model, items: Any) -> Iterator[Batch]:
-    steps, items = model.settings.image, list(items)
+    """Only one batch is in memory at a time, so `items` may be a long generator."""
+    steps, remaining = model.settings.image, iter(items)
     size = batch_size(model.settings, _IMAGES_PER_BATCH if steps.has_fixed_size else 1)
-    for start in range(0, len(items), size):
-        prepared = [prepare_image(item, steps) for item in items[start : start + size]]
-        pixels, placements = zip(*prepared, strict=True)
-        width, height = placements[0].input_size
-        arrays = {
-            model.inputs[0]: np.stack(pixels),
-            "pixel_mask": np.ones((len(pixels), height, width), np.int64),
-        }
-        yield Batch(range(start, start + len(pixels)), arrays, placements)
+    start = 0
+    while images := [prepare_image(item, steps) for item in itertools.islice(remaining, size)]:
+        pixels, masks, placements = zip(*images, strict=True)
+        arrays = {model.inputs[0]: np.stack(pixels), "pixel_mask": np.stack(masks)}
+        yield Batch(range(start, start + len(images)), arrays, placements)
+        start += len(images)

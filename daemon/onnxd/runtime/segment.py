@@ -4,16 +4,12 @@ from typing import Any
 
 import numpy as np
 
-from .images import Placement
+from .images import Placement, interpolate
 from .methods import LabelledModel, only_output
 from .settings import SegmentSettings
 
-
-def _interpolate(plane: Any, positions: Any, axis: int) -> Any:
-    """The plane's values at these fractional positions along one axis."""
-    low = positions.astype(int)
-    before, after = plane.take(low, axis), plane.take(low + 1, axis, mode="clip")
-    return before + (after - before) * np.expand_dims(positions - low, 1 - axis).astype(np.float32)
+# A large photo's scores are interpolated in bands of about this many pixels.
+_BAND_PIXELS = 1 << 20
 
 
 def _pixel_centres(placement: Placement, side: int) -> Any:
@@ -26,14 +22,16 @@ def _mask_of_image(planes: Any, placement: Placement) -> Any:
     """From a plane of scores for each class to the best class of each of the image's pixels."""
     across, down = _pixel_centres(placement, 0), _pixel_centres(placement, 1)
     height, width = planes.shape[1:]
-    rows = (down * height - 0.5).clip(0, height - 1)
-    columns = (across * width - 0.5).clip(0, width - 1)
-    best = np.full((len(rows), len(columns)), -np.inf, np.float32)
-    mask = np.zeros(best.shape, np.int32)
-    for index, plane in enumerate(planes):  # One class at a time, since photos are large.
-        scores = _interpolate(_interpolate(plane, rows, 0), columns, 1)
-        mask[scores > best] = index
-        best = np.maximum(best, scores)
+    rows, columns = down * height - 0.5, across * width - 0.5
+    mask = np.zeros((len(rows), len(columns)), np.int32)
+    band_height = max(_BAND_PIXELS // len(columns), 1)
+    for top in range(0, len(rows), band_height):
+        band = mask[top : top + band_height]
+        best = np.full(band.shape, -np.inf, np.float32)
+        for index, plane in enumerate(planes):
+            scores = interpolate(interpolate(plane, rows[top : top + band_height], 0), columns, 1)
+            band[scores > best] = index
+            best = np.maximum(best, scores)
     mask[abs(down - 0.5) > 0.5] = -1
     mask[:, abs(across - 0.5) > 0.5] = -1
     return mask

@@ -62,40 +62,50 @@ class ImageInput(Record):
     resize: tuple[int, ...]
     # With only the shorter side in `resize`: the most that the longer side may be.
     longest: int | None = None
-    # Fit the image inside `resize` with its proportions kept, and fill the rest with grey.
-    letterbox: bool = False
-    # Pillow's filter: 2 is bilinear, and 3 is bicubic.
+    # With height and width in `resize`: how the image is fitted to them. All but "stretch" keep
+    # its proportions, each with one library's rounding. `_resized_size` has the formulas.
+    fit: Literal["stretch", "letterbox", "inside", "within", "cover", "closest"] = "stretch"
+    # Each side is then rounded to a multiple of this many pixels.
+    multiple: int = 1
+    rounding: Literal["down", "up", "nearest"] = "nearest"
+    # Pillow's filter: 0 is nearest, 2 is bilinear, and 3 is bicubic.
     resample: int
-    # Height and width, or the side of a square.
+    # Pillow averages the pixels that a smaller image merges. OpenCV only interpolates.
+    antialias: bool = True
+    # Height and width, or the side of a square. The image lies in its middle.
     crop: tuple[int, ...] | None
     # Place the crop as torchvision does, and not as transformers does.
     rounds_crop: bool = False
+    # Pad each side, evenly, only until it differs from the crop's by a multiple of this.
+    stride: int | None = None
+    # The colour, from 0 to 255, where the image does not fill the crop.
+    fill: float | tuple[float, ...] = 0
+    # The model takes blue first. `fill`, `mean` and `std` are in the model's order.
+    bgr: bool = False
     # A pixel from 0 to 255 becomes (pixel * scale - mean) / std.
     scale: float
     mean: float | tuple[float, ...]
     std: float | tuple[float, ...]
+    # Height and width, which zeros at the bottom and the right then make up.
+    pad_to: tuple[int, ...] | None = None
     # The model takes whole numbers.
     integers: bool = False
     channels: int
     channels_last: bool
     # The model takes one image, without a batch axis.
     lone: bool = False
+    # A caller's arrays have blue first, as OpenCV reads them.
+    bgr_arrays: bool = False
+    # Boxes and masks are stretched over the whole image, whatever was cropped or padded.
+    spans_image: bool = False
 
     @property
     def has_fixed_size(self) -> bool:
-        return bool(self.crop) or len(self.resize) == 2
-
-    def to_dict(self) -> dict[str, Any]:
-        stored = super().to_dict()
-        # Steps that come from a Hugging Face preprocessor have neither, and store other keys.
-        if self.letterbox or self.rounds_crop:
-            unused = ["longest"]
-        else:
-            unused = ["letterbox", "rounds_crop", "integers"]
-        for key in [*unused, "lone"]:
-            if not stored[key]:
-                del stored[key]
-        return stored
+        if self.pad_to:
+            return True
+        if self.stride:
+            return False
+        return bool(self.crop) or (len(self.resize) == 2 and self.fit == "stretch")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -110,10 +120,33 @@ class AudioInput(Record):
 
 
 @dataclass(frozen=True, kw_only=True)
+class SoundInput(Record):
+    """The steps from a recording to the input of a classifier or of a CTC model."""
+
+    sampling_rate: int
+    # The waveform itself, or the spectrogram of Whisper, of the AST or of w2v-BERT.
+    features: Literal["waveform", "whisper", "ast", "w2v-bert"]
+    # A waveform is scaled to a mean of 0 and a variance of 1.
+    normalize: bool = False
+    whisper: AudioInput | None = field(default=None, metadata={"record": AudioInput, **_OPTIONAL})
+    mel_bands: int = 0
+    # The AST's spectrogram is cut or padded to this many frames, and becomes (value - mean) / std.
+    frames: int = 0
+    mean: float = 0
+    std: float = 1
+    # w2v-BERT joins frames in pairs, and this fills up the last pair.
+    padding_value: float = 0
+
+    @property
+    def has_fixed_size(self) -> bool:
+        return self.features in ("whisper", "ast")
+
+
+@dataclass(frozen=True, kw_only=True)
 class TaskSettings(Record):
     method: str = ""
     # What the method takes.
-    input: Literal["rows", "text", "image", "ids", "prompt", "audio"] = "rows"
+    input: Literal["rows", "text", "image", "ids", "prompt", "audio", "sound"] = "rows"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -130,6 +163,7 @@ class ItemSettings(TaskSettings):
     # Its keys are stored among the task's own.
     text: TextInput | None = field(default=None, metadata=_OPTIONAL)
     image: ImageInput | None = field(default=None, metadata={"record": ImageInput, **_OPTIONAL})
+    sound: SoundInput | None = field(default=None, metadata={"record": SoundInput, **_OPTIONAL})
 
     @classmethod
     def _read_fields(cls, stored: Mapping[str, Any]) -> dict[str, Any]:
@@ -161,8 +195,10 @@ class RankSettings(ScoreSettings):
 
 @dataclass(frozen=True, kw_only=True)
 class DetectSettings(ScoreSettings):
-    layout: Literal["detr", "detr-sigmoid", "yolo", "rows"]
+    layout: Literal["detr", "detr-sigmoid", "yolo", "yolov5", "rows"]
     threshold: float
+    # Of "detr-sigmoid": only so many of the best pairs of a box and a class count.
+    max_boxes: int | None = field(default=None, metadata=_OPTIONAL)
     # Equally good models may give the same boxes in another order.
     unordered: bool = True
 
@@ -171,6 +207,17 @@ class DetectSettings(ScoreSettings):
 class SegmentSettings(ScoreSettings):
     # In one image's output.
     class_axis: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class CtcSettings(ItemSettings):
+    # The text of each token. The blank's is empty.
+    spellings: tuple[str, ...]
+    # What stands between two tokens: nothing for letters, and a space for phonemes.
+    separator: str = ""
+    # Remove the space before punctuation and in contractions.
+    cleans_spaces: bool = False
+    samples_per_frame: int
 
 
 @dataclass(frozen=True, kw_only=True)
