@@ -4,6 +4,7 @@ import csv
 import json
 import sqlite3
 import tarfile
+import tomllib
 from contextlib import closing
 
 import pytest
@@ -63,7 +64,11 @@ def test_every_stored_row_is_kept(upgraded, view):
 
 def test_every_released_name_remains(upgraded):
     released = set((HERE / f"{upgraded.release}.txt").read_text().splitlines())
-    assert len(released) > 500 and released - set(interface(upgraded)) == set()
+    breaks = tomllib.loads((HERE / "breaks.toml").read_text())["break"]
+    offered = set(interface(upgraded))
+    assert len(released) > 500
+    assert released - offered == released & {entry["was"] for entry in breaks}
+    assert {entry["now"] for entry in breaks if "now" in entry} <= offered
 
 
 def test_it_is_read_before_any_daemon_has_opened_it(stored):
@@ -107,7 +112,7 @@ def test_a_deleted_recipe_is_still_shown_and_cannot_be_reproduced(stored):
     assert_is_version(stored.load("net", "cpu"), 2)
 
     request = stored.state / "jobs/1/logs/02-build.json"
-    wire.write(request, Build(Bundle("portable"), "out", "int4-blocks", {}, ()))
+    wire.write(request, Build(Bundle("portable"), "out", "int4-blocks", {}))
     again = stored.command("reproduce", request)
     assert again.returncode == 1 and 'has no recipe "int4-blocks"' in again.stdout
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from onnxd.messages.bundle import MAIN, Port, Session
+from onnxd.messages.bundle import Bundle, Port, Session, SessionChanges
 from onnxd.messages.results import Measurement
 
 Evidence = Literal["real", "synthetic", "none"]
@@ -30,7 +30,7 @@ class Trained:
 
 @dataclass(frozen=True)
 class SampleHints:
-    """What reading samples for a model needs, and only its source knows."""
+    """Facts from the model's source that are needed to read samples for it."""
 
     classifier: bool = False
     label_names: tuple[str, ...] = ()
@@ -39,7 +39,7 @@ class SampleHints:
 
 @dataclass(frozen=True)
 class ChosenTask:
-    """`serving` is what run.py needs for the task's method; without it there is none."""
+    """`serving` holds the settings of the task's method in run.py. Empty means no method."""
 
     name: str
     grounds: str
@@ -70,16 +70,16 @@ class ExportFacts:
 @dataclass(frozen=True)
 class Exported(ExportFacts):
     task: ChosenTask
+    # The portable model.
+    bundle: Bundle
     inputs: tuple[Port, ...]
     outputs: tuple[Port, ...]
     evidence: Evidence
     kv_cache: bool | None
-    libraries: tuple[str, ...]
     notes: tuple[str, ...]
     versions: dict[str, str]
     # The judging samples are also there in batches of this size, as the split "wide".
     wide_batch: int = 0
-    graphs: tuple[str, ...] = (MAIN,)
     # The size of a row of the first input, if rows can be run apart and their outputs joined.
     row_size: int = 0
     # Whether its config.json describes the model, so that Hugging Face's tools could load it.
@@ -89,13 +89,20 @@ class Exported(ExportFacts):
     # The judging batches, as the numbers of their samples. `compare` scores the same ones.
     judged_rows: tuple[tuple[int, ...], ...] = ()
 
+    @property
+    def libraries(self) -> tuple[str, ...]:
+        return self.bundle.libraries
+
 
 @dataclass(frozen=True)
 class Built:
-    """`skipped` says why the recipe changed nothing; no graph is written then."""
+    """A recipe's output. If it changed nothing there is no `bundle`, and `skipped` says why."""
 
-    skipped: str | None = None
+    bundle: Bundle | None = None
+    # Settings that the new graphs need, beyond those in the recipe's row.
+    session: SessionChanges = field(default_factory=SessionChanges)
     facts: dict[str, Any] = field(default_factory=dict)
+    skipped: str | None = None
 
 
 @dataclass(frozen=True)
@@ -121,7 +128,7 @@ class Timing:
     speedup: float | None
     speedup_low: float | None
     speedup_high: float | None
-    # The task's own, such as tokens per second, with the baseline's as their `source_value`.
+    # The task's timings, such as tokens per second, with the baseline's as `source_value`.
     metrics: tuple[Measurement, ...] = ()
 
 
@@ -133,7 +140,7 @@ class Startup:
 
 @dataclass(frozen=True)
 class Benchmarked:
-    """No speedups, and `baseline_error`, if the baseline does not run."""
+    """If the baseline does not run, `baseline_error` says why, and no timing has a speedup."""
 
     timings: tuple[Timing, ...] = ()
     baseline_startup: Startup | None = None
@@ -161,8 +168,8 @@ class Evaluation:
     """A candidate against a reference on samples. `fault` is a difference that no bound excuses.
 
     `budget_used` is a smooth estimate of its error, as a multiple of what the gate allows. `harm`
-    is a squared error that suits the task, and `unproven` says why passing on these samples would
-    show nothing.
+    is a squared error that suits the task. `unproven` says why a pass on these samples would be no
+    evidence.
     """
 
     samples: int
@@ -178,10 +185,10 @@ class Evaluation:
 
     @property
     def passed(self) -> bool:
-        return not self.fault and all(own.passed is not False for own in self.metrics)
+        return not self.fault and all(found.passed is not False for found in self.metrics)
 
     def is_worse_than(self, other: "Evaluation") -> bool:
-        """By the first metric, whose bound says which way is better."""
+        """Of two that passed: whether this one's first metric lies closer to its bound."""
         mine, theirs = self.metrics[0], other.metrics[0]
         if mine.value is None or theirs.value is None or mine.bound is None:
             return False
@@ -189,18 +196,26 @@ class Evaluation:
 
     @property
     def error(self) -> float:
-        return self.columns()["error"] or 0.0
+        return self._measurement("relative_error").value or 0.0
+
+    def _measurement(self, metric: str) -> Measurement:
+        """It has no value if the metric was not measured."""
+        by_metric = {found.metric: found for found in self.metrics}
+        return by_metric.get(metric, Measurement(metric, 0, None))
 
     def columns(self) -> dict[str, Any]:
         """The figures that have a column of their own in a view or a CSV file."""
-        row: dict[str, Any] = {"samples": self.samples}
-        found = {own.metric: own for own in self.metrics}
-        for name in ("agreement", "cosine"):
-            own = found.get(name)
-            row |= {name: own and own.value, f"{name}_low": own and own.low}
-        own, error = found.get("accuracy"), found.get("relative_error")
-        row |= {"accuracy": own and own.value, "source_accuracy": own and own.source_value}
-        return row | {"error": (error and error.value) or 0.0}
+        agreement, cosine, accuracy = map(self._measurement, ("agreement", "cosine", "accuracy"))
+        return {
+            "samples": self.samples,
+            "agreement": agreement.value,
+            "agreement_low": agreement.low,
+            "cosine": cosine.value,
+            "cosine_low": cosine.low,
+            "accuracy": accuracy.value,
+            "source_accuracy": accuracy.source_value,
+            "error": self.error,
+        }
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ import onnxd
 
 RUN_PY, PACKAGE = "run.py", "onnxd_runtime"
 # What the runtime's methods can take.
-INPUT_KINDS = ("rows", "text", "image", "ids", "prompt", "audio")
+INPUT_KINDS = ("rows", "text", "image", "ids", "prompt", "audio", "sound")
 _SOURCE = Path(onnxd.__file__).with_name("runtime")
 
 

@@ -6,11 +6,17 @@ import numpy as np
 
 from .methods import LabelledModel, only_output, sigmoid, softmax
 from .settings import ScoreSettings
+from .sound import with_sampling_rate
 
 
 class Classifier(LabelledModel):
-    def predict(self, items: Any, top_k: int | None = 5) -> Any:
-        """For each item, its likeliest classes as {"label", "score"}, best first."""
+    def predict(
+        self, items: Any, top_k: int | None = 5, *, sampling_rate: int | None = None
+    ) -> Any:
+        """For each item, its likeliest classes as {"label", "score"}, best first.
+
+        `sampling_rate` is that of arrays of sound, if it is not the model's.
+        """
 
         def decode(outputs: dict[str, Any], _: Any) -> list[dict[str, Any]]:
             scores = np.ravel(only_output(outputs))
@@ -21,7 +27,7 @@ class Classifier(LabelledModel):
             best = np.argsort(-scores, kind="stable")[:top_k]
             return [{"label": self.label(index), "score": float(scores[index])} for index in best]
 
-        return self._answer_each(items, decode)
+        return self._answer_each(with_sampling_rate(items, sampling_rate), decode)
 
 
 MODEL, SETTINGS = Classifier, ScoreSettings

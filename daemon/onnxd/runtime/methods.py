@@ -7,13 +7,12 @@ import numpy as np
 
 from .batches import Batch, row_batches
 from .files import TokenizerFile
+from .image_files import is_one_image
 from .images import image_batches
 from .session import Model
 from .settings import ItemSettings, ScoreSettings
+from .sound import is_one_sound, sound_batches
 from .text import encode, token_batches
-
-# An array of pixels has at most this many channels. With more, its last axis is a width.
-_MAX_CHANNELS = 4
 
 
 def sigmoid(scores: Any) -> Any:
@@ -43,8 +42,10 @@ class TaskModel(Model):
     def _is_single_item(self, items: Any) -> bool:
         if self.settings.input == "rows":
             return False
-        if self.settings.input == "image" and isinstance(items, np.ndarray):
-            return items.ndim == 2 or (items.ndim == 3 and items.shape[2] <= _MAX_CHANNELS)
+        if self.settings.image:
+            return is_one_image(items, self.settings.image.channels)
+        if self.settings.sound:
+            return is_one_sound(items)
         return isinstance(items, str | Mapping) or not isinstance(items, Iterable)
 
     def _encode(self, texts: Any, stride: int = 0) -> list[Any]:
@@ -56,6 +57,8 @@ class TaskModel(Model):
             return token_batches(self, self._encode(items))
         if self.settings.input == "image":
             return image_batches(self, items)
+        if self.settings.input == "sound":
+            return sound_batches(self, items)
         return row_batches(items, self.inputs[0], self.settings)
 
     def _answer_each(self, items: Any, decode: Callable[[dict[str, Any], Any], Any]) -> Any:

@@ -1,7 +1,6 @@
 """From recordings to the input of a classifier or of a CTC model."""
 
 import io
-import os
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -56,7 +55,7 @@ def read_sound(item: Any, rate: int) -> Any:
         item, given_rate = item.get("array", item.get("raw")), item["sampling_rate"]
     if isinstance(item, _BYTES):
         item = io.BytesIO(item)
-    if hasattr(item, "read") and not isinstance(item, os.PathLike):
+    if hasattr(item, "read"):
         import soundfile
 
         item, given_rate = soundfile.read(item, dtype="float32")

@@ -15,6 +15,8 @@ def load(name: str) -> BaseTask:
 
 
 def recognize(clues: Clues) -> ChosenTask:
+    if clues.wanted == "transcribe" and load("ctc").outputs(clues):  # Users have one word for both.
+        return ChosenTask("ctc", BY_OPTIONS)
     if clues.wanted != "auto":
         if not (task := load(clues.wanted)).outputs(clues):
             has = ", ".join(f"{port.name} {list(port.shape or ())}" for port in clues.outputs)

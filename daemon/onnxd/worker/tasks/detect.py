@@ -1,58 +1,118 @@
 """Boxes around objects, in any order and any number."""
 
+import contextlib
+import inspect
 import re
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
-from onnxd.messages import Port
+from onnxd.messages import Port, Preprocess, StageError
 from onnxd.runtime.detect import detections
 from onnxd.runtime.settings import DetectSettings
 from onnxd.worker.reference.tolerance import Rules
+from onnxd.worker.samples import images
 from onnxd.worker.samples.batches import Batch
 from onnxd.worker.tasks.answers import Answer, require_finite
 from onnxd.worker.tasks.base import BaseTask, Clues
 from onnxd.worker.values import Array, Values
 
 # Users set thresholds of their own. A box this close to one may fall on either side of it.
-_THRESHOLDS, _SLACK = (0.25, 0.5, 0.75), 0.05
+_THRESHOLDS, _SCORE_SLACK = (0.25, 0.5, 0.75), 0.05
+# Of the boxes at any score, this share may differ from a library's. Ties decide which class a weak
+# box gets, and which boxes are suppressed or make the top hundred.
+_MAX_UNMATCHED_SHARE = 0.1
+# The columns of a detection that follow its four coordinates.
+_SCORE, _CLASS = 4, 5
 
 
 def _named(clues: Clues, *patterns: str) -> list[Port]:
-    found = ([port for port in clues.outputs if re.search(own, port.name)] for own in patterns)
-    return [ports[0] for ports in found if ports]
+    """For each pattern that an output's name matches, the first such output."""
+    ports = []
+    for pattern in patterns:
+        ports += [port for port in clues.outputs if re.search(pattern, port.name)][:1]
+    return ports
 
 
-def _layout(clues: Clues) -> tuple[str, list[Port]]:
+def _are_boxes_and_columns(clues: Clues, ports: list[Port]) -> bool:
+    """Whether the first output has four numbers for each number of the others."""
+    if len(ports) < 2 or not all(port.type.startswith(("float", "int")) for port in ports):
+        return False
+    boxes, *columns = (clues.shape(port) for port in ports)
+    return all(shape and boxes == (*shape, 4) for shape in columns)
+
+
+def _layout(clues: Clues) -> tuple[Any, list[Port]]:
+    """One of `DetectSettings.layout`, with the outputs that it reads. Else both are empty."""
     ports, classes = _named(clues, "^logits$", "^pred_boxes$"), len(clues.names())
     if [len(clues.shape(port)) for port in ports] == [3, 3]:
         # With no class for "nothing", each class has a sigmoid of its own.
         return "detr-sigmoid" if clues.shape(ports[0])[-1] == classes else "detr", ports
     ports = _named(clues, "(?i)box", "(?i)score|conf", "(?i)label|class")
-    shapes = [clues.shape(port) for port in ports]
-    are_numbers = all(port.type.startswith(("float", "int")) for port in ports)
-    if len(ports) > 1 and are_numbers and all(own and shapes[0] == (*own, 4) for own in shapes[1:]):
+    if _are_boxes_and_columns(clues, ports):
         return "rows", ports
     if not (port := clues.first(2, 3)):
         return "", []
-    shape = clues.shape(port)
+    shape, is_detector = clues.shape(port), "detect" in (clues.stated, clues.wanted)
+    if is_detector and len(shape) == 3 and _is_yolov5(clues, port):
+        return "yolov5", [port]
     if shape[-1] in (5, 6):
         return "rows", [port]
     # A column for each box: its middle, its size, and a score for each class.
     is_short = isinstance(shape[1], int) and (isinstance(shape[-1], str) or shape[1] < shape[-1])
     is_yolo = len(shape) == 3 and (shape[1] == 4 + classes if classes else is_short)
-    return ("yolo", [port]) if is_yolo and "detect" in (clues.stated, clues.wanted) else ("", [])
+    return ("yolo", [port]) if is_yolo and is_detector else ("", [])
+
+
+def _is_yolov5(clues: Clues, port: Port) -> bool:
+    """A row for each box: its middle, its size, its objectness, and a score for each class.
+
+    With one class that is six numbers, as in a row of corners, a score and a class.
+    """
+    (_, count, width), classes = clues.shape(port), len(clues.names())
+    if not clues.examples or width < 6 or count <= width or classes not in (0, width - 5):
+        return False
+    rows = np.concatenate([example[port.name].reshape(-1, width) for example in clues.examples])
+    scores = rows[:, _SCORE:]
+    if not ((scores >= 0) & (scores <= 1)).all():
+        return False
+    is_saturated = (rows[:, _CLASS] == 1).all() and not _holds_corners(rows)
+    return bool(width > 6 or (rows[:, _CLASS] % 1).any() or is_saturated)
 
 
 def _holds_corners(rows: Array) -> bool:
-    scores, classes = rows[:, 4], rows[:, 5]
+    scores, classes = rows[:, _SCORE], rows[:, _CLASS]
     ordered = (rows[:, 2:4] >= rows[:, :2]).all()
     return bool(ordered and ((scores >= 0) & (scores <= 1)).all() and not (classes % 1).any())
 
 
+def _with_post_processing(settings: DetectSettings, queries: int) -> DetectSettings:
+    """The preprocessor of a DETR with sigmoids keeps the best pairs of a box and a class."""
+    post_process = None
+    if images.uses_processor(Preprocess()):
+        with contextlib.suppress(StageError, AttributeError):
+            post_process = images.image_processor().post_process_object_detection
+    parameters = inspect.signature(post_process).parameters if post_process else {}
+    if "top_k" in parameters:
+        max_boxes = parameters["top_k"].default or queries
+    elif "use_focal_loss" in parameters:
+        max_boxes = queries
+    else:
+        return settings
+    return replace(settings, layout="detr-sigmoid", max_boxes=max_boxes)
+
+
+def _seen(clues: Clues, settings: DetectSettings, threshold: float) -> Iterator[Array]:
+    """The detections in each image of the examples."""
+    for example in clues.examples:
+        for outputs in _by_image(example, settings):
+            yield detections(outputs, settings, threshold)
+
+
 class Task(BaseTask):
-    needs = "boxes and scores as DETR, torchvision or Ultralytics gives them, or rows of 5 or 6"
+    needs = "boxes and scores as DETR, torchvision or YOLO gives them, or rows of 5 or 6"
 
     def outputs(self, clues: Clues) -> list[Port]:
         return _layout(clues)[1]
@@ -63,56 +123,85 @@ class Task(BaseTask):
             return "its metadata or architecture says so" if clues.stated == "detect" else None
         if layout != "rows":
             return "its outputs are DETR's logits and boxes"
-        how = self.settings(clues)
-        seen = (
-            detections(row, how, -np.inf) for own in clues.examples for row in _images(own, how)
-        )
-        named = re.search("(?i)det|box", ports[0].name)
-        fits = named and clues.examples and all(map(_holds_corners, seen))
+        if not clues.examples or not re.search("(?i)det|box", ports[0].name):
+            return None
+        fits = all(map(_holds_corners, _seen(clues, self.settings(clues), -np.inf)))
         return "its outputs are boxes with scores" if fits else None
 
     def settings(self, clues: Clues) -> DetectSettings:
         layout, ports = _layout(clues)
         scores = replace(self.score_settings(clues), unbatched=len(clues.shape(ports[0])) == 2)
-        threshold = 0.25 if clues.stated == "detect" and len(ports) == 1 else 0.5
-        return DetectSettings(**vars(scores), layout=layout, threshold=threshold)  # type: ignore[arg-type]
+        is_yolo = layout == "yolov5" or (clues.stated == "detect" and len(ports) == 1)
+        settings = DetectSettings(**vars(scores), layout=layout, threshold=0.25 if is_yolo else 0.5)
+        if "detr" in layout:
+            return _with_post_processing(settings, clues.shape(ports[0])[1])
+        return settings
 
     def obstacle(self, clues: Clues) -> str | None:
-        layout, ports = _layout(clues)
-        boxes = [own[ports[0].name][..., :4] for own in clues.examples] if layout == "rows" else []
+        settings = self.settings(clues)
+        if "detr" in settings.layout:
+            return None
         # Boxes from 0 to 1 may have either axis first, so nothing places them in an image.
-        is_relative = 0 < max((own.max(initial=0) for own in boxes), default=0) < 2
-        return "its boxes are not in pixels" if is_relative else None
+        largest = max(
+            (rows[:, :4].max(initial=0) for rows in _seen(clues, settings, -np.inf)), default=0
+        )
+        if 0 < largest < 2:
+            return "its boxes are not in pixels"
+        is_guess = settings.layout == "rows" and clues.stated != "detect"
+        if is_guess and not all(map(_holds_corners, _seen(clues, settings, 0))):
+            return "its rows are not two corners, a score from 0 to 1 and a class"
+        return None
+
+    def ask(self, model: Any, items: list[Any], **options: Any) -> list[Any]:
+        return list(model.predict(items, threshold=0))
+
+    def difference(self, wanted: Any, got: Any, tolerance: float) -> str | None:
+        count = max(len(wanted), len(got))
+        unmatched = count - sum(_has_match(entry, got, tolerance) for entry in wanted)
+        if unmatched <= _MAX_UNMATCHED_SHARE * count:
+            return None
+        return f"{unmatched} of {count} boxes differ"
 
     def answers(
         self, rules: Rules, batch: Batch, source: Values, candidate: Values
     ) -> Iterator[Answer]:
-        how, least = rules.read_settings(DetectSettings), min(_THRESHOLDS) - _SLACK
-        others = {name: value for name, value in source.items() if name not in how.outputs}
+        settings, min_score = rules.read_settings(DetectSettings), min(_THRESHOLDS) - _SCORE_SLACK
+        others = {name: value for name, value in source.items() if name not in settings.outputs}
         yield from super().answers(rules, batch, others, candidate)
-        for name in how.outputs:
+        for name in settings.outputs:
             require_finite(name, source[name], candidate[name])
-        for pair in zip(_images(source, how), _images(candidate, how), strict=True):
-            a, b = (detections(own, how, least) for own in pair)
+        for pair in zip(_by_image(source, settings), _by_image(candidate, settings), strict=True):
+            wanted, got = (detections(outputs, settings, min_score) for outputs in pair)
             for threshold in _THRESHOLDS:
-                yield Answer(f"past {threshold}", "detections", *_both(a, b, threshold))
-            if len(a) and len(b):  # The best box is the source's, or one that was nearly its best.
-                near, best = _counted(a, a[0, 4], np.inf), _counted(b[:1], 0, 0)
+                both = (
+                    _counted(rows, threshold, threshold + _SCORE_SLACK) for rows in (wanted, got)
+                )
+                yield Answer(f"past {threshold}", "detections", *both)
+            # The best box must be the source's, or a box that was nearly the source's best.
+            if len(wanted) and len(got):
+                near, best = _counted(wanted, wanted[0, _SCORE], np.inf), _counted(got[:1], 0, 0)
                 yield Answer("the best box", "detections", near, best)
 
 
-def _images(outputs: Values, how: DetectSettings) -> list[Values]:
-    if how.unbatched:
+def _has_match(wanted: dict[str, Any], found: list[dict[str, Any]], tolerance: float) -> bool:
+    # transformers' pipeline cuts coordinates to whole pixels.
+    max_shift = 1 + tolerance * np.abs(wanted["box"]).max()
+    return any(
+        entry["label"] == wanted["label"]
+        and abs(entry["score"] - wanted["score"]) <= tolerance
+        and np.abs(np.subtract(entry["box"], wanted["box"])).max() <= max_shift
+        for entry in found
+    )
+
+
+def _by_image(outputs: Values, settings: DetectSettings) -> list[Values]:
+    if settings.unbatched:
         return [outputs]
-    count = len(outputs[how.outputs[0]])
-    return [{name: outputs[name][row] for name in how.outputs} for row in range(count)]
+    count = len(outputs[settings.outputs[0]])
+    return [{name: outputs[name][row] for name in settings.outputs} for row in range(count)]
 
 
 def _counted(rows: Array, threshold: float, sure: float) -> Array:
-    """Those that may be matched, each marked by whether it must be."""
-    rows = rows[rows[:, 4] > threshold - _SLACK]
-    return np.column_stack([rows[:, :4], rows[:, 4] >= sure, rows[:, 5]])
-
-
-def _both(a: Array, b: Array, threshold: float) -> tuple[Array, Array]:
-    return _counted(a, threshold, threshold + _SLACK), _counted(b, threshold, threshold + _SLACK)
+    """The boxes that may be matched. In place of its score, each says whether it must be."""
+    rows = rows[rows[:, _SCORE] > threshold - _SCORE_SLACK]
+    return np.column_stack([rows[:, :4], rows[:, _SCORE] >= sure, rows[:, _CLASS]])

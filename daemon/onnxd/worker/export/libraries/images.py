@@ -1,34 +1,32 @@
 """Images, prepared as the drop's preprocessor, its architecture or `[preprocess]` says."""
 
+import io
 from dataclasses import replace
 from typing import Any
-
-import numpy as np
 
 from onnxd.messages import Preprocess
 from onnxd.runtime.images import prepare_image
 from onnxd.runtime.settings import ImageInput, ItemSettings
-from onnxd.worker.export.libraries.base import ItemKind
+from onnxd.worker.export.libraries import image_libraries, media
+from onnxd.worker.export.libraries.base import Item, ItemKind, Library
 from onnxd.worker.samples import images
+from onnxd.worker.samples.image_steps import chosen_steps
+from onnxd.worker.samples.images import made_up_picture
 
-# In units of the pixels' own deviation. Two libraries' filters differ by a hundredth of that.
-_MAX_RESIZE_ERROR = 0.03
-
-
-def _pictures() -> list[Any]:
-    """One wide and one tall, with detail enough to show a wrong filter or crop."""
-    rng = np.random.default_rng(0)
-    grids = (rng.integers(0, 256, (*shape, 3), np.uint8) for shape in ((21, 37), (40, 23)))
-    return [grid.repeat(11, 0).repeat(11, 1) for grid in grids]
+# A model whose input has more pixels takes seconds for an image, so it answers only a few.
+_MAX_PIXELS_TO_ANSWER_ALL = 250_000
+_EXIF_ORIENTATION, _TURNED_RIGHT = 0x0112, 6
 
 
-def _check_pixels(processor: Any, steps: ImageInput) -> None:
-    for picture in _pictures():
-        got = prepare_image(picture, steps)[0]
-        wanted = np.asarray(processor(images=picture, return_tensors="np")["pixel_values"][0])
-        allowed = _MAX_RESIZE_ERROR * wanted.std()
-        if got.shape != wanted.shape or np.abs(got - wanted).mean() > allowed:
-            raise ValueError(f"onnxd cannot repeat what {type(processor).__name__} does")
+def _file(height: int, width: int, mode: str = "RGB", is_turned: bool = False) -> bytes:
+    from PIL import Image
+
+    image = Image.fromarray(made_up_picture(height, width, 4 if mode == "RGBA" else 3))
+    exif, file = Image.Exif(), io.BytesIO()
+    if is_turned:
+        exif[_EXIF_ORIENTATION] = _TURNED_RIGHT
+    image.convert(mode).save(file, "PNG", exif=exif, compress_level=0)
+    return file.getvalue()
 
 
 class Images(ItemKind):
@@ -40,15 +38,65 @@ class Images(ItemKind):
         return is_image or bool(context.image_defaults)
 
     def add_preparation(self, settings: ItemSettings) -> ItemSettings:
-        preprocess = self.subject.request.preprocess
+        context, preprocess = self.subject.context, self.subject.request.preprocess
         if images.uses_processor(preprocess):
-            processor = images.image_processor()
-            steps = ImageInput.from_dict(images.processor_steps(processor))
-            _check_pixels(processor, steps)
+            steps = images.repeated_steps(images.image_processor(), context)
         else:
-            steps = ImageInput.from_dict(images.chosen_steps(self.subject.context, preprocess))
-        return replace(settings, input="image", image=steps)
+            steps = chosen_steps(context, preprocess)
+        if steps.bgr_arrays:
+            context.notes.append("As in Ultralytics, predict() reads an array of pixels as BGR.")
+        if steps.spans_image and (steps.crop or steps.pad_to) and self.subject.task == "segment":
+            context.notes.append(
+                "Its preprocessor crops or pads. As in transformers, predict() still stretches "
+                "the mask over the whole image, so the two do not line up."
+            )
+        return replace(media.with_labels(self.subject, settings), input="image", image=steps)
 
     def proof_items(self, settings: ItemSettings) -> Any:
         assert settings.image
-        return _pictures()[: 2 if settings.image.crop else 1]
+        pictures = [made_up_picture(231, 308), made_up_picture(440, 253)]
+        return pictures if settings.image.has_fixed_size else pictures[:1]
+
+    def open_library(self, settings: ItemSettings) -> Library | None:
+        preprocess = self.subject.request.preprocess
+        if images.uses_processor(preprocess):
+            return image_libraries.open_transformers(self.subject, settings)
+        if preprocess != Preprocess():  # The options overrule the library.
+            return None
+        return image_libraries.open_architecture(self.subject, settings)
+
+    def items(self, settings: ItemSettings) -> list[Item]:
+        steps = settings.image
+        assert steps
+        turned = _file(251, 333, is_turned=True)
+        is_slow = prepare_image(turned, steps).mask.size > _MAX_PIXELS_TO_ANSWER_ALL
+        # A segmenter's library holds a score for each class at each pixel of the photo.
+        is_heavy = is_slow or self.subject.task == "segment" or not steps.resize
+        items = [
+            Item(turned, "a photo that its EXIF data turns"),
+            Item(_file(23, 30), "a small image"),
+            Item(_file(1201, 1604), "a large photo", inputs_only=is_heavy),
+            Item(_file(160, 160, "L"), "a grey image", inputs_only=is_slow),
+            Item(_file(190, 143, "RGBA"), "an image with transparency", inputs_only=is_slow),
+            Item(_file(97, 130, "P"), "an image with a palette", inputs_only=True),
+            Item(_file(61, 420), "a wide and narrow image", inputs_only=is_slow),
+            Item(_file(415, 66), "a tall and narrow image", inputs_only=True),
+        ]
+        samples = [path for path in media.some_samples(self.subject) if _has_eight_bits(path)]
+        for index, path in enumerate(samples):
+            skips_model = self.subject.task == "segment" or (is_heavy and index > 0)
+            items.append(Item(path, "a sample", inputs_only=skips_model))
+        return [item for item in items if _fits_padding(item, steps)]
+
+
+def _has_eight_bits(path: Any) -> bool:
+    """The libraries clip deeper grey at 255, where the method keeps its depth."""
+    return not image_libraries.open_file(path).mode.startswith(("I", "F"))
+
+
+def _fits_padding(item: Item, steps: ImageInput) -> bool:
+    """A preprocessor refuses an image that is larger than its `pad_size`, as the method does."""
+    if not steps.pad_to:
+        return True
+    height, width = prepare_image(item.value, replace(steps, pad_to=None)).mask.shape
+    return bool(height <= steps.pad_to[0] and width <= steps.pad_to[1])

@@ -8,14 +8,15 @@ import re
 import time
 import warnings
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from onnxd.messages import CodePolicy, StageError
 from onnxd.worker.errors import explained, require_trust
-from onnxd.worker.export.sources import weights
+from onnxd.worker.export.sources import presets, weights
+from onnxd.worker.export.sources.presets import Architecture
 from onnxd.worker.export.sources.weights import State
 
 _MAX_SEARCH_SECONDS = 45
@@ -26,15 +27,6 @@ _MAX_FAMILIES = 6
 _MIN_FAMILY_SIMILARITY = 0.4
 _COCO_CLASSES = 91
 _SPEC_HINT = 'Write "torchvision:NAME", "timm:NAME" or "package.module:factory".'
-
-
-@dataclass
-class Architecture:
-    module: torch.nn.Module
-    image_size: tuple[int, ...] | None = None
-    image_defaults: dict[str, Any] = field(default_factory=dict)
-    label_names: list[str] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
 
 
 def _torchvision(name: str, **arguments: Any) -> torch.nn.Module:
@@ -99,7 +91,10 @@ def _num_classes(state: State, default: State, resized: list[str]) -> int:
     return len(state[head])
 
 
-def build_architecture(spec: str, state: State, policy: CodePolicy, **given: Any) -> Architecture:
+def build_architecture(
+    spec: str, state: State, policy: CodePolicy, file: Path | None = None, **given: Any
+) -> Architecture:
+    """`file` is the one that `state` came from. `given` are arguments for the library's builder."""
     library, _, name = spec.partition(":")
     if not name:
         raise StageError("options", f'architecture = "{spec}" names no library.', _SPEC_HINT)
@@ -112,13 +107,33 @@ def build_architecture(spec: str, state: State, policy: CodePolicy, **given: Any
             nearest = difflib.get_close_matches(name, names, n=3)
             hint = f"Did you mean {', '.join(nearest)}?" if nearest else _SPEC_HINT
             raise StageError("options", f'{library} has no architecture "{name}".', hint)
-        build = _LIBRARIES[library]
-        module = build(name, **given)
-        if inferred := _infer_arguments(state, weights.tensors_of(module), library):
-            module = build(name, **(given | inferred))
         if library == "timm":
-            return _describe_timm(module)
-        return _describe_torchvision(module, name, has_default_head="num_classes" not in inferred)
+            return presets.describe_timm(_build_to_fit(library, name, state, given)[0])
+        return _build_torchvision(name, state, file, given)
+
+
+def _build_to_fit(
+    library: str, name: str, state: State, given: dict[str, Any]
+) -> tuple[torch.nn.Module, dict[str, Any]]:
+    """The module, and the arguments that the weights needed beyond those given."""
+    build = _LIBRARIES[library]
+    module = build(name, **given)
+    if inferred := _infer_arguments(state, weights.tensors_of(module), library):
+        module = build(name, **(given | inferred))
+    return module, inferred
+
+
+def _build_torchvision(
+    tagged_name: str, state: State, file: Path | None, given: dict[str, Any]
+) -> Architecture:
+    name, _, tag = tagged_name.partition(".")
+    published, notes = presets.torchvision_weights(name, tag, file)
+    if name.startswith("vit_") and not notes:  # Its position embeddings depend on the size.
+        given = {"image_size": published.meta["min_size"][0]} | given
+    module, inferred = _build_to_fit("torchvision", name, state, given)
+    built = presets.describe_torchvision(module, name, published, "num_classes" not in inferred)
+    built.notes += notes
+    return built
 
 
 def _from_factory(factory: Callable[..., Any], state: State, package: str) -> Any:
@@ -129,56 +144,6 @@ def _from_factory(factory: Callable[..., Any], state: State, package: str) -> An
     module = factory()
     arguments = _infer_arguments(state, weights.tensors_of(module), package)
     return factory(**arguments) if arguments else module
-
-
-def _channels(module: torch.nn.Module) -> int:
-    for layer in module.modules():
-        if isinstance(layer, torch.nn.Conv2d):
-            return layer.in_channels
-    return 3
-
-
-def _describe_timm(module: Any) -> Architecture:
-    config = module.pretrained_cfg
-    patch_embed = getattr(module, "patch_embed", None)
-    size = tuple(getattr(patch_embed, "img_size", None) or config["input_size"][1:])
-    defaults = {key: config[key] for key in ("mean", "std", "interpolation") if key in config}
-    sides = size if config.get("crop_mode") == "squash" else (min(size),)
-    defaults |= {
-        "resize": tuple(int(side / config.get("crop_pct", 1)) for side in sides),
-        "crop": size,
-    }
-    return Architecture(module, (_channels(module), *size), defaults)
-
-
-def _describe_torchvision(
-    module: torch.nn.Module, name: str, has_default_head: bool
-) -> Architecture:
-    from torchvision import models
-
-    default_weights = models.get_model_weights(name).DEFAULT
-    preset = default_weights.transforms()
-    side = getattr(preset, "crop_size", [224])[0]
-    defaults = {key: getattr(preset, key) for key in ("mean", "std") if hasattr(preset, key)}
-    defaults |= {
-        "resize": tuple(getattr(preset, "resize_size", None) or [side]),
-        "crop": (side, side),
-    }
-    if hasattr(preset, "interpolation"):
-        defaults["interpolation"] = preset.interpolation.value
-    names = default_weights.meta.get("categories", [])
-    built = Architecture(module, (3, side, side), defaults, names if has_default_head else [])
-    if re.fullmatch(r"(\w+rcnn|retinanet)_resnet50_fpn", name):
-        built.notes.append(
-            "Its batch norms have eps=1e-5. torchvision sets 0 when it loads its first COCO "
-            "weights: if yours were tuned from those, drop a definition that calls overwrite_eps."
-        )
-    if getattr(module, "transform_input", False):
-        built.notes.append(
-            "It was built with transform_input=True, as torchvision's own weights expect. "
-            "If yours were trained from scratch without that, drop a definition instead."
-        )
-    return built
 
 
 def _families(library: str) -> Iterator[list[str]]:

@@ -10,12 +10,13 @@ from typing import Any
 import safetensors.torch
 import torch
 
-from onnxd.messages import Export, StageError
+from onnxd.messages import SNAPSHOT, Export, StageError
 from onnxd.worker.errors import explained, listed, require_trust
 from onnxd.worker.export.sources import (
     architectures,
     distributed,
     leftovers,
+    presets,
     shown,
     sniff,
     unpickle,
@@ -26,6 +27,7 @@ from onnxd.worker.export.sources.definition import TEMPLATE, Script
 from onnxd.worker.export.sources.examples import example_inputs
 from onnxd.worker.export.sources.unpickle import Inert
 from onnxd.worker.export.torch.torch_source import TorchSource
+from onnxd.worker.inputs.dimensions import BATCH
 from onnxd.worker.samples.context import model_config
 
 HUB_WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
@@ -80,10 +82,13 @@ def from_weights(
     if request.drop.definition and (not architecture or request.code == "trust"):
         script = Script(request.drop.definition, request.code)
     if architecture:
-        built = architectures.build_architecture(architecture, state, request.code, **arguments)
+        file = Path(SNAPSHOT, name)
+        built = architectures.build_architecture(
+            architecture, state, request.code, file, **arguments
+        )
     else:
         assert script
-        built = architectures.Architecture(script.call("build_model"))
+        built = presets.Architecture(script.call("build_model"))
     if not isinstance(built.module, torch.nn.Module):
         message = f"The model was built as {type(built.module).__name__}, not a torch.nn.Module."
         raise StageError("definition", message, "Return the module itself.")
@@ -91,12 +96,22 @@ def from_weights(
     choices = [choice for choice, _ in weights.state_dicts(checkpoint)]
     notes += leftovers.unused_weights_notes(checkpoint, place, choices)
     example = example_inputs(request, built.module, script, built.image_size)
+    if built.is_segmenter and not request.shapes and not request.preprocess.crop:
+        # Its transforms keep a photo's proportions.
+        example.axes = {key: {0: BATCH, 2: "height", 3: "width"} for key in example.arguments}
     source = TorchSource("state dict", name, request, built.module, example)
     source.notes += notes + built.notes
-    source.hints.label_names = built.label_names
-    if built.image_size and not source.flat.is_detector:
-        source.hints.classifier = getattr(built.module, "num_classes", 1) != 0
-        source.hints.image_defaults = built.image_defaults
+    hints = source.hints
+    hints.label_names = built.label_names
+    if source.flat.is_detector:
+        presets.state_detector_transform(hints)
+    elif built.image_size:
+        hints.image_defaults = built.image_defaults
+        hints.image_transform, hints.image_library = built.image_transform, built.image_library
+        if built.is_segmenter:
+            hints.task = "segment"
+        else:
+            hints.classifier = getattr(built.module, "num_classes", 1) != 0
     return source
 
 

@@ -27,6 +27,7 @@ from onnxd.worker.sessions import runtime_limits
 from onnxd.worker.values import Values
 
 _KNOWN_DOMAINS = ("", "ai.onnx", "ai.onnx.ml", "com.microsoft")
+_YOLOV5_USUAL_SIDE = 640
 
 
 class OnnxFile(Source):
@@ -49,7 +50,7 @@ class OnnxFile(Source):
         names = [value.name for value in model.graph.input]
         if any(re.search(r"(?i)past_?key|^past[_.]|cache", name) for name in names):
             self.hints.kv_cache = True
-        self._read_metadata({entry.key: entry.value for entry in model.metadata_props})
+        self._read_metadata(model)
         self._written: Run | None = None
         self._source: Run | None = None
 
@@ -71,8 +72,10 @@ class OnnxFile(Source):
             ort.SessionOptions().register_custom_ops_library(str(library.absolute()))
         return str(library)
 
-    def _read_metadata(self, metadata: dict[str, str]) -> None:
-        """As Ultralytics writes it: Python's literals, under these keys."""
+    def _read_metadata(self, model: onnx.ModelProto) -> None:
+        """As Ultralytics and YOLOv5 write it: Python's literals, under these keys."""
+        metadata = {entry.key: entry.value for entry in model.metadata_props}
+        stride = int(metadata["stride"]) if metadata.get("stride", "").isdecimal() else None
         hints = self.hints
         with contextlib.suppress(KeyError, TypeError, ValueError, SyntaxError):
             names = ast.literal_eval(metadata["names"])
@@ -81,7 +84,21 @@ class OnnxFile(Source):
         with contextlib.suppress(KeyError, TypeError, ValueError, SyntaxError):
             height, width = map(int, ast.literal_eval(metadata["imgsz"]))
             hints.task, hints.sizes = metadata["task"], {"height": height, "width": width}
-            hints.image_defaults = ultralytics_images(hints.task, height, width)
+            hints.image_defaults = ultralytics_images(hints.task, height, width, stride)
+            if hints.task == "segment":  # Ultralytics' word for a mask for each instance.
+                hints.task = "instances"
+        if stride and hints.label_names and not hints.task:
+            self._recognize_yolov5(model.graph, stride)
+
+    def _recognize_yolov5(self, graph: onnx.GraphProto, stride: int) -> None:
+        """Its metadata has no task and no size. It reads arrays as RGB."""
+        rows = graph.output[0].type.tensor_type.shape.dim
+        image = graph.input[0].type.tensor_type.shape.dim if graph.input else ()
+        if len(graph.output) == 1 and len(rows) == 3 and len(image) == 4:
+            height, width = (side.dim_value or _YOLOV5_USUAL_SIDE for side in image[2:])
+            self.hints.task, self.hints.sizes = "detect", {"height": height, "width": width}
+            letterbox = ultralytics_images("detect", height, width, stride)
+            self.hints.image_defaults = letterbox | {"bgr_arrays": False}
 
     def _read(self) -> onnx.ModelProto:
         again = "Export or copy it again, and compare its size with the original's."
@@ -132,9 +149,11 @@ class OnnxFile(Source):
             targets = [newest, newest - 1]
         else:
             # The same opset lowers only the IR version; others may have the kernel that it lacks.
-            targets = [self.opset] * (self.ir_version > ir_version)
+            targets = [self.opset] if self.ir_version > ir_version else []
             targets += [opset for opset in (13, 21, newest) if opset != self.opset]
-        for opset in targets if self.opset else [0]:
+        if not self.opset:  # It uses no operator of the default domain, so has none to convert.
+            targets = [0]
+        for opset in targets:
             yield f"converted to opset {opset}", functools.partial(self._write, opset)
         yield "with float32 where there is no float64 kernel", self._narrow
 
@@ -196,10 +215,10 @@ class OnnxFile(Source):
         return self.run(feeds)
 
     def harmless_variant(self) -> tuple[str, Run] | None:
-        if self._written or protos.size_with_data(self.path) > protos.MAX_SINGLE_FILE_BYTES / 2:
-            return (
-                None  # The runtime cannot load it, or a second copy would double the job's memory.
-            )
+        is_large = protos.size_with_data(self.path) > protos.MAX_SINGLE_FILE_BYTES / 2
+        # Either the runtime cannot load the file, or a second copy would double the job's memory.
+        if self._written or is_large:
+            return None
         packed = Session(optimization="disabled", libraries=self.hints.libraries)
         model = sessions.open_model(self.path, sessions.without_spinning(packed))
         return "when the runtime prepacks its weights", model.run

@@ -1,0 +1,211 @@
+"""transformers, timm and torchvision, as each answers an image's file."""
+
+import io
+import types
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from onnxd.runtime.settings import DetectSettings, ItemSettings, SegmentSettings
+from onnxd.worker.export.libraries import media
+from onnxd.worker.export.libraries.base import Library, Subject
+from onnxd.worker.samples import images
+from onnxd.worker.samples.context import model_config
+from onnxd.worker.tasks.segment import masks_by_label
+from onnxd.worker.values import Array, Values
+
+# If a library rounds resized pixels differently from Pillow, its scores may be off by this much.
+_ROUNDING_TOLERANCE = 0.02
+# For each task, transformers' pipeline and the heads that it takes.
+_PIPELINES = {
+    "classify": ("image-classification", "ForImageClassification"),
+    "tag": ("image-classification", "ForImageClassification"),
+    "detect": ("object-detection", "ForObjectDetection"),
+    "segment": ("image-segmentation", "ForSemanticSegmentation"),
+}
+
+
+def open_file(item: bytes | Path) -> Any:
+    from PIL import Image
+
+    return Image.open(io.BytesIO(item if isinstance(item, bytes) else item.read_bytes()))
+
+
+class Transforms(Library):
+    """A library's preparation, the model, and what that library's users do with the outputs."""
+
+    def __init__(
+        self,
+        name: str,
+        subject: Subject,
+        settings: ItemSettings,
+        transform: Callable[[Any], Values],
+    ) -> None:
+        assert settings.image
+        self.name, self._subject, self._settings = name, subject, settings
+        self._steps, self._transform = settings.image, transform
+
+    def _load(self, item: bytes | Path) -> Any:
+        """As transformers' pipelines load an image. timm and torchvision leave that to the user."""
+        from PIL import ImageOps
+
+        mode = "L" if self._steps.channels == 1 else "RGB"
+        return ImageOps.exif_transpose(open_file(item)).convert(mode)
+
+    def prepare(self, item: bytes | Path) -> Values:
+        return self._transform(self._load(item))
+
+    def input_difference(self, item: Any, feeds: Values, **options: Any) -> str | None:
+        wanted = self.prepare(item)
+        got = feeds if self._steps.lone else {name: array[0] for name, array in feeds.items()}
+        has_masks = "pixel_mask" in wanted and "pixel_mask" in got
+        pixels = got[self._subject.context.inputs[0].name]
+        if difference := images.pixel_difference(wanted["pixel_values"], pixels, self._steps):
+            return difference
+        if has_masks and not np.array_equal(wanted["pixel_mask"], got["pixel_mask"]):
+            return "pixel_mask differs"
+        return None
+
+    def _run(self, arrays: Values) -> Values:
+        pixels = arrays["pixel_values"]
+        arrays = {"pixel_mask": np.ones(pixels.shape[1:])} | arrays
+        arrays[self._subject.context.inputs[0].name] = pixels
+        return media.run_source(self._subject, self._settings, arrays)
+
+    def answer(self, item: Any, **options: Any) -> Any:
+        image, settings = self._load(item), self._settings
+        outputs = self._run(self._transform(image))
+        if isinstance(settings, DetectSettings):
+            boxes, scores, classes = self._detections(outputs, image)
+            return [
+                {
+                    "label": media.label(settings, int(index)),
+                    "score": float(score),
+                    "box": box.tolist(),
+                }
+                for box, score, index in zip(boxes, scores, classes, strict=True)
+            ]
+        output = outputs[settings.outputs[0]]
+        if isinstance(settings, SegmentSettings):
+            mask = _best_classes(output, settings, image)
+            return masks_by_label(mask, lambda index: media.label(settings, index))
+        return media.read_plainly(self._subject.task, settings, output)
+
+    def _detections(self, outputs: Values, image: Any) -> list[Any]:
+        """Boxes, scores and classes. torchvision's detectors give them in the image's pixels."""
+        return list(outputs.values())
+
+
+def _best_classes(output: Array, settings: SegmentSettings, image: Any) -> Array:
+    import torch
+
+    planes = torch.tensor(output, dtype=torch.float32).movedim(settings.class_axis, 0)
+    resized = torch.nn.functional.interpolate(planes[None], image.size[::-1], mode="bilinear")[0]
+    if len(resized) == 1:
+        return (resized[0] > (0.5 if settings.probabilities else 0)).int().numpy()
+    return resized.argmax(0).numpy()
+
+
+class TimmFolder(Transforms):
+    """timm builds the model from the folder, and takes the transforms from what it has built."""
+
+    def __init__(self, name: str, subject: Subject, settings: ItemSettings) -> None:
+        import timm
+
+        from onnxd.worker.export.sources.presets import timm_transform
+
+        self._model = timm.create_model(f"local-dir:{subject.folder}", pretrained=True).eval()
+        transform = timm_transform(self._model)
+        super().__init__(name, subject, settings, lambda image: _as_arrays(transform(image)))
+
+    def _run(self, arrays: Values) -> Values:
+        import torch
+
+        with torch.no_grad():
+            output = self._model(torch.from_numpy(arrays["pixel_values"])[None])
+        return {self._settings.outputs[0]: output[0].numpy()}
+
+
+def _as_arrays(pixels: Any) -> Values:
+    return {"pixel_values": pixels.numpy()}
+
+
+class Processor(Transforms):
+    """A transformers preprocessor, for a model that no pipeline takes, such as an ONNX file."""
+
+    def __init__(self, subject: Subject, settings: ItemSettings, name: str = "") -> None:
+        self._default = images.image_processor()
+        self._processor = self._default
+        name = media.transformers_name(name or type(self._default).__name__)
+        super().__init__(
+            name, subject, settings, lambda image: images.processed(self._processor, image)
+        )
+        # The default backend's pixels are compared within their rounding. The answers come from
+        # the Pillow backend where it prepares the same, so that they can be compared exactly.
+        pillow_backend = images.image_processor(backend="pil")
+        is_pillow = getattr(pillow_backend, "backend", "pil") == "pil"
+        if (
+            is_pillow
+            and self._steps.antialias
+            and not images.difference_from(pillow_backend, self._steps)
+        ):
+            self._processor = pillow_backend
+        else:
+            self.tolerance = _ROUNDING_TOLERANCE
+
+    def prepare(self, item: bytes | Path) -> Values:
+        return images.processed(self._default, self._load(item))
+
+    def _detections(self, outputs: Values, image: Any) -> list[Any]:
+        import torch
+
+        tensors = {name: torch.tensor(array)[None] for name, array in outputs.items()}
+        (found,) = self._default.post_process_object_detection(
+            types.SimpleNamespace(**tensors), threshold=0, target_sizes=[image.size[::-1]]
+        )
+        return [found["boxes"], found["scores"], found["labels"]]
+
+
+class Pipeline(Processor):
+    def __init__(self, subject: Subject, settings: ItemSettings, task: str) -> None:
+        super().__init__(subject, settings, f"the {task} pipeline")
+        self._pipeline = media.open_pipeline(subject, task, image_processor=self._processor)
+
+    def answer(self, item: Any, **options: Any) -> Any:
+        image = open_file(item)
+        if self._subject.task == "detect":
+            found = self._pipeline(image, threshold=0)
+            return [entry | {"box": list(entry["box"].values())} for entry in found]
+        if self._subject.task == "segment":
+            masks: dict[str, Array] = {}
+            for entry in self._pipeline(image, subtask="semantic"):
+                masks[entry["label"]] = masks.get(entry["label"], False) | (
+                    np.asarray(entry["mask"]) > 0
+                )
+            return masks
+        return media.pipeline_scores(self._pipeline, self._subject, image)
+
+
+def open_transformers(subject: Subject, settings: ItemSettings) -> Library | None:
+    assert settings.image
+    if isinstance(settings, DetectSettings) and "detr" not in settings.layout:
+        return None  # transformers reads only DETR's outputs.
+    task, head = _PIPELINES.get(subject.task, ("", ""))
+    # A pipeline turns every image into colour, and gives one class to a segmenter with one score.
+    has_one_mask = isinstance(settings, SegmentSettings) and len(settings.labels) == 1
+    if task and media.has_head(subject, head) and settings.image.channels == 3 and not has_one_mask:
+        return Pipeline(subject, settings, task)
+    return Processor(subject, settings)
+
+
+def open_architecture(subject: Subject, settings: ItemSettings) -> Library | None:
+    """timm or torchvision, if the model is one of theirs."""
+    hints = subject.source.hints
+    name, transform = hints.image_library, hints.image_transform
+    if subject.source.format == "timm" and "model_type" not in model_config():
+        return TimmFolder(name, subject, settings)
+    if not transform:
+        return None
+    return Transforms(name, subject, settings, lambda image: _as_arrays(transform(image)))
