@@ -9,9 +9,15 @@ from typing import Literal
 
 from onnxd.inbox import order, references
 from onnxd.inbox.listing import CLOSED_FOLDER, OUTSIDE_FOLDER, TOO_MANY, Listing
-from onnxd.inbox.parts import PartFinder, is_samples_folder, model_stem
+from onnxd.inbox.parts import (
+    PartFinder,
+    is_samples_folder,
+    is_surely_model,
+    is_training_state,
+    model_stem,
+)
 from onnxd.inbox.unused import Leftovers
-from onnxd.messages import ADAPTER_CONFIG, MODULE_FOLDER, Drop
+from onnxd.messages import ADAPTER_CONFIG, DISTRIBUTED_INDEX, MODULE_FOLDER, Drop
 
 # Each of a folder's models is matched against each of its files, at every scan.
 MAX_MODELS_BY_FILES = 10_000_000
@@ -19,7 +25,6 @@ _SHARD = re.compile(r"(.+)-\d{5}-of-\d{5}\.(safetensors|bin)$")
 _WEIGHTS = re.compile(
     r"(pytorch_|adapter_)?model(-\d{5}-of-\d{5})?(\.\w+)?\.(safetensors|bin)(\.index\.json)?$"
 )
-_TRAINING_STATE = re.compile(r"(optimizer|scheduler|scaler|rng_state(_\d+)?|training_args)\.\w+$")
 _NUMBERED = re.compile(r"(?i)(epoch|step|checkpoint|ckpt|iter)[-_=]?\d+")
 _GENERIC = re.compile(
     r"(?i)|(best.)?(model|checkpoint|ckpt|weight|output)s?(\.\w+)?|lightning_logs|version_\d+"
@@ -97,7 +102,10 @@ def _models(listing: Listing, paths: Iterable[str]) -> dict[str, set[str]]:
         if shard := _SHARD.match(path):  # The index is written last, so it may not be there yet.
             index = f"{shard[1]}.{shard[2]}.index.json"
             models.setdefault(index, {index}).add(path)
-        elif model_stem(path):
+        elif path.endswith(".distcp"):
+            index = _beside(path, DISTRIBUTED_INDEX)
+            models.setdefault(index, {index}).add(path)
+        elif model_stem(path) and posixpath.basename(path) != DISTRIBUTED_INDEX:
             parts = {_beside(path, name) for name in references.referred_files(listing, path)}
             models.setdefault(path, {path}).update(parts)
     referred = {part for path, parts in models.items() for part in parts - {path}}
@@ -122,8 +130,11 @@ def _loose(
     listing: Listing, finder: PartFinder, loose: list[str], tops: dict[str, list[str]]
 ) -> Iterator[Group]:
     models = _models(listing, loose)
+    sure_names = {model_stem(path) for path in models if is_surely_model(path)}
     drops = [
-        (Drop(model_stem(path) or path, path, "file"), parts) for path, parts in models.items()
+        (Drop(model_stem(path) or path, path, "file"), parts)
+        for path, parts in models.items()
+        if is_surely_model(path) or model_stem(path) not in sure_names
     ]
     named = {drop.model for drop, _ in drops}
     for path in loose:
@@ -226,14 +237,15 @@ class _Folder:
         rest = [
             path
             for path in self.paths
-            if not path.startswith(taken) and not _TRAINING_STATE.match(posixpath.basename(path))
+            if not path.startswith(taken) and not is_training_state(path)
             if not MODULE_FOLDER.fullmatch(path.split("/")[-2])
         ]
         groups = [self._pretrained(folder) for folder in pretrained]
-        groups += [self._file(path, parts) for path, parts in _models(self.listing, rest).items()]
+        models = _models(self.listing, rest)
+        groups += [self._file(path, models[path]) for path in models if is_surely_model(path)]
         if not groups and self.name in folders:
             return [self._pretrained(self.name)]
-        return groups
+        return groups or [self._file(path, parts) for path, parts in models.items()]
 
     def _pretrained(self, folder: str) -> Group:
         weights = _models(self.listing, self._inside(folder, _WEIGHTS))

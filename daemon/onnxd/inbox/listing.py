@@ -13,6 +13,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
+from onnxd.messages import DISTRIBUTED_INDEX
+
 MAX_DEPTH = 32
 _MAX_TRANSFERS = 1000
 _PARTIAL = re.compile(r".*\.(part|partial|tmp|crdownload|download|incomplete|filepart|aria2)$")
@@ -143,7 +145,8 @@ def _add(
 ) -> int | None:
     """List a file. For a folder that is to be entered, return its inode."""
     partial = _PARTIAL.match(entry.name) or _RSYNC.match(entry.name)
-    if not partial and (ignored.match(entry.name) or ignored.match(path)):
+    is_index = entry.name == DISTRIBUTED_INDEX and not entry.is_dir()  # Hidden, but a model's part.
+    if not partial and not is_index and (ignored.match(entry.name) or ignored.match(path)):
         return None
     if not entry.name.isprintable():  # Also true of bytes that are not UTF-8.
         listing.unreadable.append(ascii(path))

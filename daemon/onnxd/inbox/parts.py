@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 
-from onnxd.messages import ASSET_NAMES, MODULE_FILES, MODULE_FOLDER, Drop
+from onnxd.messages import ASSET_NAMES, DISTRIBUTED_INDEX, MODULE_FILES, MODULE_FOLDER, Drop
 
 # The names of each part, best first. A star stands for the model file's name without its ending.
 # The names without a star serve all models in a folder.
@@ -25,13 +25,43 @@ _MODEL = re.compile(
     r"|(?:safetensors|bin)\.index\.json"
     r"|h5|keras|pb|tflite|gguf|joblib|ort|engine|mlmodel|zip|tar|tar\.gz|tgz)$"
 )
+# Endings that data has too, and rarer formats. Such a file is a drop only if no other model is.
+_POSSIBLE_MODEL = re.compile(
+    r"(?i)(.+?)\.(pkl|pickle|sav|skops|th|t7|ptl|pte|hdf5|msgpack|ocdbt|ckpt\.index|ckpt-\d+\.index"
+    r"|pdmodel|pdparams|caffemodel|params|weights|model|nemo|mar|cbm|ubj|xgb|bst|lgb|pmml|plan|trt"
+    r"|ggml|llamafile|litertlm|dlc|rknn|mnn|etlt|7z|rar|tar\.(?:xz|bz2|zst)"
+    r"|(?:onnx|pth?|ckpt|pkl|safetensors)\.(?:gz|xz|bz2|zst))$"
+)
+_DATA_NAME = re.compile(
+    r"(?i)data|sample|label|vocab|token|spiece|sentencepiece|spm|scaler|history|config|args"
+    r"|result|metric|cache|^(train|test|val|valid)\."
+)
 _PACKED_SAMPLES = re.compile(r"(?i)(.*[-_.])?samples\.(zip|tar|tar\.gz|tgz)")
+_TRAINING_STATE = re.compile(
+    r"(.*/)?((optimizer|scheduler|scaler|rng_state(_\d+)?|training_args)\.(?!onnx)\w+"
+    r"|optim(izer)?(_\d+)?/([^/]+\.distcp|\.metadata))"
+)
 
 
 def model_stem(path: str) -> str | None:
+    """A model file's name without its ending. None for any other file."""
     name = posixpath.basename(path)
-    match = _MODEL.match(name)
-    return match[1] if match and not _PACKED_SAMPLES.fullmatch(name) else None
+    if name == DISTRIBUTED_INDEX:
+        return "model"
+    if match := _MODEL.match(name):
+        return None if _PACKED_SAMPLES.fullmatch(name) else match[1]
+    match = _POSSIBLE_MODEL.match(name)
+    return match[1] if match and not _DATA_NAME.search(name) else None
+
+
+def is_surely_model(path: str) -> bool:
+    """Of a file that has a `model_stem`."""
+    name = posixpath.basename(path)
+    return name == DISTRIBUTED_INDEX or bool(_MODEL.match(name))
+
+
+def is_training_state(path: str) -> bool:
+    return bool(_TRAINING_STATE.fullmatch(path))
 
 
 def is_samples_folder(name: str) -> bool:

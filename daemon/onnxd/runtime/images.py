@@ -119,6 +119,8 @@ def _resized_part(image: Any, size: Pair, columns: range, rows: range, steps: Im
         bottom = min(rows.stop * down, image.height)
         box = columns.start * across, rows.start * down, right, bottom
         return np.asarray(image.resize((len(columns), len(rows)), steps.resample, box))
+    if steps.width_first and size[0] * image.height <= _MAX_ENLARGED_PIXELS:
+        image = image.resize((size[0], image.height), steps.resample)
     whole = np.asarray(image.resize(size, steps.resample))
     return whole[rows.start : rows.stop, columns.start : columns.stop]
 

@@ -79,8 +79,10 @@ def _with_resizing(steps: ImageInput, processor: Any) -> ImageInput:
     steps = replace(steps, resize=resize, longest=dict(size or {}).get("longest_edge"))
     if getattr(processor, "resample", None) is not None:
         steps = replace(steps, resample=int(processor.resample))
+    uses_torch = getattr(processor, "backend", "pil") != "pil"
+    steps = replace(steps, width_first=uses_torch)
     # PyTorch's nearest pixel is not always Pillow's.
-    is_torch_nearest = steps.resample == _FILTERS["nearest"] and processor.backend != "pil"
+    is_torch_nearest = uses_torch and steps.resample == _FILTERS["nearest"]
     if is_torch_nearest or family.startswith("rfdetr"):
         steps = replace(steps, antialias=False)
     if bounds := _sides(size, "max_height", "max_width"):

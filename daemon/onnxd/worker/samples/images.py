@@ -21,8 +21,8 @@ from onnxd.worker.values import Array, Values
 
 SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff", ".gif", ".ppm")
 # The root mean square, in levels from 0 to 255. Two libraries round the same filter differently,
-# which gives up to 0.3. Another filter, or a shift of one pixel, gives over 2.
-_MAX_PIXEL_ERROR = 0.6
+# which gives up to 0.55. Another filter, or a shift of one pixel, gives several levels.
+_MAX_PIXEL_ERROR = 0.7
 _BLOCK_SIDE = 11
 
 
@@ -33,12 +33,12 @@ def _reading(path: Path) -> Iterator[None]:
         yield
 
 
-def image_processor(**options: Any) -> Any:
+def image_processor() -> Any:
     hint = "Save it again with processor.save_pretrained(), or use [preprocess] in the options."
     with explained("samples", "The image preprocessor does not load", hint):
         from transformers import AutoImageProcessor
 
-        return AutoImageProcessor.from_pretrained(ASSETS, trust_remote_code=False, **options)
+        return AutoImageProcessor.from_pretrained(ASSETS, trust_remote_code=False)
 
 
 def uses_processor(given: Preprocess) -> bool:
@@ -69,7 +69,7 @@ def pixel_difference(wanted: Array, got: Array, steps: ImageInput) -> str | None
     return None if error <= _MAX_PIXEL_ERROR else f"the pixels are off by {error:.3g} in 255"
 
 
-def difference_from(processor: Any, steps: ImageInput) -> str | None:
+def _difference_from(processor: Any, steps: ImageInput) -> str | None:
     """How the steps differ from the preprocessor, on a wide picture and a tall one."""
     for height, width in ((231, 407), (440, 253)):
         image = open_image(made_up_picture(height, width), "L" if steps.channels == 1 else "RGB")
@@ -83,7 +83,7 @@ def repeated_steps(processor: Any, context: Context) -> ImageInput:
     """The steps that give this preprocessor's pixels. ValueError if there are none."""
     try:
         steps = processor_steps(processor, context)
-        difference = difference_from(processor, steps)
+        difference = _difference_from(processor, steps)
     except Exception as error:  # Its settings or its results have another form than the usual.
         difference = brief(error, 100).removeprefix("ValueError: ")
     if difference:

@@ -1,5 +1,6 @@
 """transformers, timm and torchvision, as each answers an image's file."""
 
+import functools
 import io
 import types
 from collections.abc import Callable
@@ -16,7 +17,7 @@ from onnxd.worker.samples.context import model_config
 from onnxd.worker.tasks.segment import masks_by_label
 from onnxd.worker.values import Array, Values
 
-# If a library rounds resized pixels differently from Pillow, its scores may be off by this much.
+# PyTorch rounds a few resized pixels differently from Pillow, which may move a score this far.
 _ROUNDING_TOLERANCE = 0.02
 # For each task, transformers' pipeline and the heads that it takes.
 _PIPELINES = {
@@ -54,11 +55,8 @@ class Transforms(Library):
         mode = "L" if self._steps.channels == 1 else "RGB"
         return ImageOps.exif_transpose(open_file(item)).convert(mode)
 
-    def prepare(self, item: bytes | Path) -> Values:
-        return self._transform(self._load(item))
-
     def input_difference(self, item: Any, feeds: Values, **options: Any) -> str | None:
-        wanted = self.prepare(item)
+        wanted = self._transform(self._load(item))
         got = feeds if self._steps.lone else {name: array[0] for name, array in feeds.items()}
         has_masks = "pixel_mask" in wanted and "pixel_mask" in got
         pixels = got[self._subject.context.inputs[0].name]
@@ -136,33 +134,19 @@ class Processor(Transforms):
     """A transformers preprocessor, for a model that no pipeline takes, such as an ONNX file."""
 
     def __init__(self, subject: Subject, settings: ItemSettings, name: str = "") -> None:
-        self._default = images.image_processor()
-        self._processor = self._default
-        name = media.transformers_name(name or type(self._default).__name__)
+        self._processor = images.image_processor()
+        name = media.transformers_name(name or type(self._processor).__name__)
         super().__init__(
-            name, subject, settings, lambda image: images.processed(self._processor, image)
+            name, subject, settings, functools.partial(images.processed, self._processor)
         )
-        # The default backend's pixels are compared within their rounding. The answers come from
-        # the Pillow backend where it prepares the same, so that they can be compared exactly.
-        pillow_backend = images.image_processor(backend="pil")
-        is_pillow = getattr(pillow_backend, "backend", "pil") == "pil"
-        if (
-            is_pillow
-            and self._steps.antialias
-            and not images.difference_from(pillow_backend, self._steps)
-        ):
-            self._processor = pillow_backend
-        else:
+        if self._steps.width_first:
             self.tolerance = _ROUNDING_TOLERANCE
-
-    def prepare(self, item: bytes | Path) -> Values:
-        return images.processed(self._default, self._load(item))
 
     def _detections(self, outputs: Values, image: Any) -> list[Any]:
         import torch
 
         tensors = {name: torch.tensor(array)[None] for name, array in outputs.items()}
-        (found,) = self._default.post_process_object_detection(
+        (found,) = self._processor.post_process_object_detection(
             types.SimpleNamespace(**tensors), threshold=0, target_sizes=[image.size[::-1]]
         )
         return [found["boxes"], found["scores"], found["labels"]]
