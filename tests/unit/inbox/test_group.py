@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 from models import perceptron, save_with_data
+from onnxd.inbox import unused
 from onnxd.inbox.group import find_drops
 from onnxd.inbox.listing import list_inbox
 from sites import normal
@@ -51,6 +52,20 @@ INDEX = (
             "m/a.onnx m/a.samples/1.txt m/b.onnx m/b.npz m/model.py",
             {"m/a.onnx": ("m-a", 2), "m/b.onnx": ("m-b", 2)},
         ),
+        (
+            "m/model.py m/step-2/.metadata m/step-2/__0_0.distcp m/step-2/__1_0.distcp "
+            "m/step-2/optimizer_0/.metadata m/step-2/optimizer_0/__0_0.distcp m/.metadata",
+            {"m/step-2/.metadata": ("m", 4)},
+        ),
+        (
+            "a.pkl b.onnx b.pkl data.pkl c/flax_model.msgpack d/scaler.onnx d/forest.pkl",
+            {
+                "a.pkl": ("a", 1),
+                "b.onnx": ("b", 1),
+                "c/flax_model.msgpack": ("c-flax_model", 1),
+                "d/scaler.onnx": ("d-scaler", 1),
+            },
+        ),
         ("train.py helper.py", {"train.py": ("train", 1)}),
     ],
 )
@@ -76,3 +91,14 @@ def test_a_file_that_another_refers_to_belongs_to_it(tmp_path):
     assert missing() == {"m": ("m/model.safetensors.index.json",), "net.onnx": ()}
     (tmp_path / "m/model.safetensors.index.json").write_text(INDEX)
     assert missing()["m"] == ("m/model-00002-of-00002.safetensors",)
+
+
+def test_a_model_file_inside_another_drop_is_named_in_its_notes(tmp_path):
+    inside = ["m/model_head.pkl", "m/onnx/model.onnx", "m/2_Dense/pytorch_model.bin"]
+    for name in [*inside, "m/model.safetensors", "m/optimizer.pt", "m/2_Dense/config.json"]:
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).touch()
+    (tmp_path / "m/config.json").write_text(CONFIG)
+    (group,) = find_drops(list_inbox(tmp_path, (), (), 100))
+    notes = [unused.note(group.drop, path) for path in group.drop.unused]
+    assert {note.partition(" was left out")[0] for note in notes} == set(inside)
