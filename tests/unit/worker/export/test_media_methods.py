@@ -200,7 +200,7 @@ SABOTAGE = {
         "pixels",
     ),
     "no normalization": ("timm", with_steps(images, "_normalized", mean=0.45), "pixels"),
-    "another filter": ("timm", with_steps(images, "_resized_part", resample=2), "pixels"),
+    "another filter": ("timm", with_steps(images, "_resized_part", resample=5), "pixels"),
     "no turning upright": (
         "timm",
         mock.patch("onnxd.runtime.image_files._EXIF_ORIENTATION", 1),
@@ -279,7 +279,7 @@ def test_the_gate_judges_a_ctc_model_by_its_words(exported):
     def word_error(change):
         changed = [{"logits": change(output["logits"])} for output in outputs]
         evaluation = Score(rules, {}).over(zip(batches, outputs, changed, strict=True))
-        return next(found.value for found in evaluation.measurements if found.name == "word_error")
+        return next(found.value for found in evaluation.metrics if found.metric == "word_error")
 
     assert word_error(lambda logits: logits * 1.1) == 0
     assert word_error(lambda logits: logits[..., ::-1]) > 0.5
