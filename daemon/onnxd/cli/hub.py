@@ -17,6 +17,8 @@ _SUPPORT_FILES = [
     "*.tiktoken",
     "*.jinja",
     "?_Dense/*.safetensors",
+    "?_LayerNorm/*.safetensors",
+    "model_head.pkl",
 ]
 _OTHER_RUNTIMES = ["onnx/*", "openvino/*", "coreml/*"]
 _INDEX_ENDING = ".index.json"

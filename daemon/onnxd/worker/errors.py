@@ -113,6 +113,7 @@ def explained(kind: str, problem: str, hint: str, reads_samples: bool = False) -
 _EXTRAS = {
     "transformers": "huggingface",
     "peft": "huggingface",
+    "sentence_transformers": "huggingface",
     "mobius": "huggingface",
     "soundfile": "huggingface",
     "PIL": "vision",

@@ -85,8 +85,6 @@ class OnnxFile(Source):
             height, width = map(int, ast.literal_eval(metadata["imgsz"]))
             hints.task, hints.sizes = metadata["task"], {"height": height, "width": width}
             hints.image_defaults = ultralytics_images(hints.task, height, width, stride)
-            if hints.task == "segment":  # Ultralytics' word for a mask for each instance.
-                hints.task = "instances"
         if stride and hints.label_names and not hints.task:
             self._recognize_yolov5(model.graph, stride)
 
