@@ -94,7 +94,7 @@ def test_a_file_that_another_refers_to_belongs_to_it(tmp_path):
 
 
 def test_a_model_file_inside_another_drop_is_named_in_its_notes(tmp_path):
-    inside = ["m/model_head.pkl", "m/onnx/model.onnx", "m/2_Dense/pytorch_model.bin"]
+    inside = ["m/second_model.pkl", "m/onnx/model.onnx", "m/2_Dense/pytorch_model.bin"]
     for name in [*inside, "m/model.safetensors", "m/optimizer.pt", "m/2_Dense/config.json"]:
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).touch()
