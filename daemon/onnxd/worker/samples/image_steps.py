@@ -19,6 +19,22 @@ _LEVIT_MARGIN = 256 / 224
 _YOLOS_PATCH_SIDE = 16
 
 
+def timm_data_config(module: Any) -> dict[str, Any]:
+    from timm.data import resolve_model_data_config
+
+    config: dict[str, Any] = resolve_model_data_config(module)
+    # A transformer that was built for another size than its configuration's takes only that size.
+    if size := getattr(getattr(module, "patch_embed", None), "img_size", None):
+        config["input_size"] = (config["input_size"][0], *size)
+    return config
+
+
+def timm_transform(module: Any) -> Any:
+    from timm.data import create_transform
+
+    return create_transform(**timm_data_config(module))
+
+
 def timm_defaults(data_config: Mapping[str, Any]) -> dict[str, Any]:
     """`Context.image_defaults`, from what timm's `resolve_data_config` returns."""
     crop = tuple(data_config["input_size"][1:])

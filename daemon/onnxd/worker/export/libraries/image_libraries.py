@@ -14,6 +14,7 @@ from onnxd.worker.export.libraries import media
 from onnxd.worker.export.libraries.base import Library, Subject
 from onnxd.worker.samples import images
 from onnxd.worker.samples.context import model_config
+from onnxd.worker.samples.image_steps import timm_transform
 from onnxd.worker.tasks.segment import masks_by_label
 from onnxd.worker.values import Array, Values
 
@@ -111,8 +112,6 @@ class TimmFolder(Transforms):
 
     def __init__(self, name: str, subject: Subject, settings: ItemSettings) -> None:
         import timm
-
-        from onnxd.worker.export.sources.presets import timm_transform
 
         self._model = timm.create_model(f"local-dir:{subject.folder}", pretrained=True).eval()
         transform = timm_transform(self._model)

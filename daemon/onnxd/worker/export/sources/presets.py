@@ -11,7 +11,7 @@ import torch
 from onnxd.messages import StageError
 from onnxd.worker.errors import listed
 from onnxd.worker.export.source import Hints
-from onnxd.worker.samples.image_steps import timm_defaults
+from onnxd.worker.samples.image_steps import timm_data_config, timm_defaults, timm_transform
 
 _USUAL_SIDE = 224
 
@@ -39,22 +39,6 @@ def _channels(module: torch.nn.Module) -> int:
     return 3
 
 
-def _timm_data_config(module: Any) -> dict[str, Any]:
-    from timm.data import resolve_model_data_config
-
-    config: dict[str, Any] = resolve_model_data_config(module)
-    # A transformer that was built for another size than its configuration's takes only that size.
-    if size := getattr(getattr(module, "patch_embed", None), "img_size", None):
-        config["input_size"] = (config["input_size"][0], *size)
-    return config
-
-
-def timm_transform(module: Any) -> Any:
-    from timm.data import create_transform
-
-    return create_transform(**_timm_data_config(module))
-
-
 def _imagenet_names(module: Any) -> list[str]:
     """As timm's own inference does, take a head of the size of ImageNet's for ImageNet's."""
     from timm.data import ImageNetInfo, infer_imagenet_subset
@@ -66,7 +50,7 @@ def _imagenet_names(module: Any) -> list[str]:
 def describe_timm(module: Any) -> Architecture:
     import timm
 
-    config = _timm_data_config(module)
+    config = timm_data_config(module)
     return Architecture(
         module,
         image_size=(_channels(module), *config["input_size"][1:]),
