@@ -57,6 +57,7 @@ def _decoded(name: str, *metrics: str) -> Task:
 _ROWS = (
     _decoded("generate", "token_agreement", "kl"),
     _decoded("transcribe", "word_error", "kl"),
+    Task("ctc", ("word_error",), method="transcribe", sample_weight=10),
     _served("rank", "top_agreement rank_correlation mrr", "rank", margin="contenders"),
     _served("tag", "tag_f1 class_recall f1", margin="tags"),
     _served("tokens", "span_f1", margin="classes"),

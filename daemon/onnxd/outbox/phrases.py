@@ -15,7 +15,7 @@ from onnxd.messages import public as public
 Row = Mapping[str, Any]
 # A near miss has at most this many times the loss that its bound allows.
 _MAX_NEAR_MISS_RATIO = 3
-_EXAMPLES = {"text": '["A text.", "Another."]', "image": '["photo.jpg"]'}
+_EXAMPLES = {"text": '["A text.", "Another."]', "image": '["photo.jpg"]', "sound": '["speech.wav"]'}
 _EXAMPLES |= {"prompt": '"Once upon a time"', "ids": "[1, 2, 3]", "audio": '"speech.wav"'}
 
 

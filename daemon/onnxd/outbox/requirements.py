@@ -13,6 +13,7 @@ _PACKAGES = {
     "image": ("pillow",),
     "prompt": (_TOKENIZERS, "jinja2>=3.1.6"),
     "audio": (_TOKENIZERS, "soundfile"),
+    "sound": ("soundfile",),
 }
 
 

@@ -7,13 +7,12 @@ import numpy as np
 
 from .batches import Batch, row_batches
 from .files import TokenizerFile
+from .image_files import is_one_image
 from .images import image_batches
 from .session import Model
 from .settings import ItemSettings, ScoreSettings
+from .sound import is_one_sound, sound_batches
 from .text import TextReader, choose_prompt
-
-# An array of pixels has at most this many channels. With more, its last axis is a width.
-_MAX_CHANNELS = 4
 
 # From one item's outputs and its entry in `Batch.details` to its answer.
 Decode = Callable[[dict[str, Any], Any], Any]
@@ -46,8 +45,10 @@ class TaskModel(Model):
     def _is_single_item(self, items: Any) -> bool:
         if self.settings.input == "rows":
             return False
-        if self.settings.input == "image" and isinstance(items, np.ndarray):
-            return items.ndim == 2 or (items.ndim == 3 and items.shape[2] <= _MAX_CHANNELS)
+        if self.settings.image:
+            return is_one_image(items, self.settings.image.channels)
+        if self.settings.sound:
+            return is_one_sound(items)
         return isinstance(items, str | bytes | Mapping) or not isinstance(items, Iterable)
 
     def _text_reader(self) -> TextReader:
@@ -59,6 +60,8 @@ class TaskModel(Model):
             return self._text_reader().batches(items, prompt)
         if self.settings.input == "image":
             return image_batches(self, items)
+        if self.settings.input == "sound":
+            return sound_batches(self, items)
         return row_batches(items, self.inputs[0], self.settings)
 
     def _answer_each(self, items: Any, decode: Decode, prompt: str | None = None) -> Any:

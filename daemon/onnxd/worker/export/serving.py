@@ -15,12 +15,13 @@ from onnxd.worker.export.libraries.base import ItemKind, Subject
 from onnxd.worker.export.libraries.comparison import Comparison, DifferenceError
 from onnxd.worker.export.libraries.images import Images
 from onnxd.worker.export.libraries.rows import Rows
+from onnxd.worker.export.libraries.sounds import Sounds
 from onnxd.worker.export.libraries.texts import Texts
 from onnxd.worker.reference.probes import Probe, Reference
 from onnxd.worker.values import Values
 
 # A model takes the first kind that fits it, and the last fits any.
-_ITEM_KINDS: tuple[type[ItemKind], ...] = (Texts, Images, Rows)
+_ITEM_KINDS: tuple[type[ItemKind], ...] = (Texts, Sounds, Images, Rows)
 # A graph is verified on its outputs as a whole. One item's answer may be this many times further
 # from the source's.
 _ANSWER_TOLERANCE_FACTOR = 10

@@ -29,6 +29,9 @@ class Hints:
     task: str = ""
     label_names: Sequence[str] = ()
     image_defaults: dict[str, Any] = field(default_factory=dict)
+    # timm's or torchvision's own way from a Pillow image to a tensor, and its name and version.
+    image_transform: Callable[[Any], Any] | None = None
+    image_library: str = ""
     kv_cache: bool | None = None
     libraries: tuple[str, ...] = ()
     # To publish as config.json, if the drop's own does not describe what was exported.
@@ -38,9 +41,14 @@ class Hints:
     obstacle: str | None = None
 
 
-def ultralytics_images(task: str, height: int, width: int) -> dict[str, Any]:
-    resize = (min(height, width),) if task == "classify" else (height, width)
-    return {"resize": resize, "crop": (height, width), "letterbox": task != "classify"}
+def ultralytics_images(
+    task: str, height: int, width: int, stride: int | None = None
+) -> dict[str, Any]:
+    """With a `stride`, a graph that takes any size gets only the padding that the stride needs."""
+    defaults = {"crop": (height, width), "bgr_arrays": True}
+    if task == "classify":
+        return defaults | {"resize": (min(height, width),) if height == width else (height, width)}
+    return defaults | {"resize": (height, width), "letterbox": True, "stride": stride}
 
 
 class Source(ABC):

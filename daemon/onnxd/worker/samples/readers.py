@@ -6,7 +6,7 @@ from pathlib import Path
 
 from onnxd.messages import SNAPSHOT, Preprocess, StageError, private
 from onnxd.worker.errors import listed
-from onnxd.worker.samples import arrays, images, numbers, tables, text
+from onnxd.worker.samples import arrays, images, numbers, sounds, tables, text
 from onnxd.worker.samples.batches import Samples
 from onnxd.worker.samples.context import Context, has_tokenizer
 
@@ -34,6 +34,8 @@ def read_samples(context: Context, preprocess: Preprocess) -> Samples:
     archives = [file for file in files if file.suffix.lower() == ".npz"]
     if pictures := take(*images.SUFFIXES):
         return images.read_images(path, pictures, context, preprocess)
+    if recordings := take(*sounds.SUFFIXES):
+        return sounds.read_sounds(path, recordings, context)
     if takes_numbers:
         sheets = take(*tables.SUFFIXES)
         if not sheets and not archives:
@@ -48,7 +50,7 @@ def read_samples(context: Context, preprocess: Preprocess) -> Samples:
     raise StageError(
         "samples",
         f"{context.name} holds no samples that onnxd can read{found}.",
-        f"Put text or tables ({', '.join(TEXT)}), images, or one .npz there.",
+        f"Put text or tables ({', '.join(TEXT)}), images, sound, or one .npz there.",
     )
 
 

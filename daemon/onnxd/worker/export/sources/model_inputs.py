@@ -132,9 +132,10 @@ class Inputs:
         if has_processor:
             processor = images.image_processor()
             processor.apply_ocr = False
+            is_grey = getattr(self._config, "num_channels", 3) == 1
             batches = []
             for height, width in ((300, 300), (300, 400), (400, 300)):
-                photo = np.zeros((height, width, 3), np.uint8)
+                photo = np.zeros((height, width, 1 if is_grey else 3), np.uint8)
                 batches.append(processor(images=[photo, photo], return_tensors="pt"))
             self._add_processed(batches, "pixel_values", ("height", "width"))
         else:
