@@ -1,4 +1,4 @@
-"""Choose token after token, under the rules of the model's generation_config.json."""
+"""Choose token after token, and hold what the models that do so have in common."""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -7,8 +7,9 @@ import numpy as np
 
 from .engine import Cache, UnavailableError
 from .files import TokenizerFile
+from .rules import Constraints
 from .session import Model
-from .settings import DecoderSettings, GenerationRules
+from .settings import DecoderSettings
 
 # Pairs of (repeated, drafted). If the last `repeated` tokens have occurred before, the `drafted`
 # tokens that followed them there are tried in the same run.
@@ -25,60 +26,22 @@ def _draft(tokens: Sequence[int]) -> list[int]:
     return []
 
 
-def _banned_tokens(rules: GenerationRules, tokens: list[int], generated: int) -> list[int]:
-    banned = list(rules.suppress_tokens or ())
-    if generated == 0:
-        banned += rules.begin_suppress_tokens or ()
-    if size := rules.no_repeat_ngram_size:
-        prefix = tokens[len(tokens) - size + 1 :]
-        for start in range(len(tokens) - size + 1):
-            if tokens[start : start + size - 1] == prefix:
-                banned.append(tokens[start + size - 1])
-    if len(tokens) < (rules.min_length or 0) or generated < (rules.min_new_tokens or 0):
-        banned += rules.eos_token_id
-    return banned
-
-
-def _force(logits: Any, token_ids: int | tuple[int, ...]) -> None:
-    logits[:] = -np.inf
-    logits[np.ravel(token_ids)] = 0
-
-
-def _apply_rules(
-    rules: GenerationRules, logits: Any, tokens: list[int], generated: int, remaining: int
-) -> None:
-    """Change the logits of the token that follows `tokens`, of which `generated` are new."""
-    penalty = rules.repetition_penalty
-    if penalty is not None and penalty != 1:
-        logits[tokens] *= np.where(logits[tokens] < 0, penalty, 1 / penalty)
-    banned = _banned_tokens(rules, tokens, generated)
-    logits[[token for token in banned if token < len(logits)]] = -np.inf
-    if len(tokens) == 1 and rules.forced_bos_token_id is not None:
-        _force(logits, rules.forced_bos_token_id)
-    if remaining == 1 and rules.forced_eos_token_id is not None:
-        _force(logits, rules.forced_eos_token_id)
-
-
 def new_tokens(
-    cache: Cache,
-    rules: GenerationRules,
-    start: Sequence[int],
-    count: int,
-    pick: Callable[[Any], Any] = np.argmax,
-    prompt: Sequence[int] = (),
+    cache: Cache, constraints: Constraints, pick: Callable[[Any], Any] = np.argmax
 ) -> Iterator[int]:
-    """At most `count` that follow `start`. Drafts are also sought in an encoder's `prompt`."""
-    tokens, end = list(start), len(start) + count
+    """The answer's tokens, each picked from the scores that the constraints leave."""
+    tokens = list(constraints.start)
+    end, prompt = len(tokens) + constraints.count, constraints.encoded_prompt or ()
     draft: list[int] = []
     while len(tokens) < end:
         rows = cache.feed([*tokens[cache.length :], *draft], 1 + len(draft))
         # A drafted token stays only if it would have been picked anyway.
         for logits, drafted in zip(rows, [*draft, None], strict=True):
-            _apply_rules(rules, logits, tokens, len(tokens) - len(start), end - len(tokens))
+            constraints.adjust(logits, tokens)
             token = int(pick(logits))
             tokens.append(token)
             yield token
-            if token in rules.eos_token_id:
+            if constraints.is_finished(tokens):
                 return
             if token != drafted:
                 break
@@ -87,8 +50,10 @@ def new_tokens(
 
 
 class Decoder(Model):
-    """Its methods use decoder.onnx. The full forward pass opens only at the first `run`, since it
-    holds the weights again."""
+    """A model whose methods use decoder.onnx.
+
+    The full forward pass opens only at the first `run`, since it holds the weights again.
+    """
 
     settings: DecoderSettings
 

@@ -2,18 +2,21 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from .answer_text import AnswerText, completes_stop
+from .beams import beam_search
 from .cache import encode_prompt, open_cache
-from .chat import chat_template
+from .chat import continues_last_message, render_chat
 from .decoding import Decoder, new_tokens
-from .settings import GenerateSettings
+from .rules import Constraints, with_arguments
+from .settings import GenerateSettings, GenerationRules
 
-# Whether a token begins with a space depends on those before it, so these are decoded with it.
-_TOKENS_OF_CONTEXT = 4
+# For a model whose generation_config.json sets no length.
+DEFAULT_NEW_TOKENS = 256
 
 
 def _sample(rng: Any, temperature: float, top_p: float, logits: Any) -> Any:
@@ -24,28 +27,6 @@ def _sample(rng: Any, temperature: float, top_p: float, logits: Any) -> Any:
         weights[weights < cutoff] = 0
     sums = weights.cumsum()
     return np.searchsorted(sums, rng.random() * sums[-1], "right")
-
-
-def _new_pieces(texts: Iterable[str], stops: Sequence[str]) -> Iterator[str]:
-    """What each of these growing texts adds to the last, up to the first stop string.
-
-    An ending that may be half a character, or the start of a stop, waits for the next text.
-    """
-    sent, text = 0, ""
-    stop_prefixes = [stop[:size] for stop in stops for size in range(1, len(stop))]
-    for text in texts:
-        stop_positions = [text.index(stop) for stop in stops if stop in text]
-        if stop_positions:
-            text = text[: min(stop_positions)]
-            break
-        complete = text.rstrip("\ufffd")
-        doubtful = max((len(end) for end in stop_prefixes if complete.endswith(end)), default=0)
-        certain = len(complete) - doubtful
-        if certain > sent:
-            yield text[sent:certain]
-            sent = certain
-    if text[sent:]:
-        yield text[sent:]
 
 
 def _is_text(prompt: Any) -> bool:
@@ -60,6 +41,19 @@ def _split_stops(stop: Any) -> tuple[list[str], list[int]]:
     return strings, [item for item in stops if not isinstance(item, str)]
 
 
+def _wanted_tokens(rules: GenerationRules, start_length: int) -> int:
+    if rules.max_new_tokens is not None:
+        return rules.max_new_tokens
+    if rules.max_length is None:
+        return DEFAULT_NEW_TOKENS
+    if start_length >= rules.max_length:
+        raise ValueError(
+            f"The prompt has {start_length:,} tokens, and the model's max_length is "
+            f"{rules.max_length:,}. Give max_new_tokens."
+        )
+    return rules.max_length - start_length
+
+
 class Generator(Decoder):
     settings: GenerateSettings
 
@@ -71,41 +65,82 @@ class Generator(Decoder):
     def stream(
         self,
         prompt: Any,
-        max_new_tokens: int = 256,
+        max_new_tokens: int | None = None,
         temperature: float = 0,
         top_p: float = 1,
         seed: int | None = None,
         stop: str | int | Sequence[str | int] | None = None,
+        *,
+        num_beams: int | None = None,
+        length_penalty: float | None = None,
+        no_repeat_ngram_size: int | None = None,
+        min_new_tokens: int | None = None,
+        repetition_penalty: float | None = None,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> Iterator[Any]:
         """Pieces of text for a string or a list of chat messages; ids for a list of ids.
 
         It ends at the model's own stop tokens, at the end of its context, and at the strings or
-        token ids in `stop`.
+        token ids in `stop`. An argument that is None has its value in generation_config.json.
         """
-        if temperature < 0 or not 0 < top_p <= 1 or max_new_tokens < 0:
-            raise ValueError(
-                "temperature and max_new_tokens may not be negative, and top_p is in (0, 1]."
-            )
+        if temperature < 0 or not 0 < top_p <= 1:
+            raise ValueError("temperature may not be negative, and top_p is in (0, 1].")
+        if temperature and num_beams not in (None, 1):
+            raise ValueError("Beam search does not sample. Give a temperature or num_beams.")
         stop_strings, stop_ids = _split_stops(stop)
         if stop_strings and not _is_text(prompt):
             raise ValueError("With a prompt of token ids, give `stop` as ids too.")
-        end_ids = (*self.settings.rules.eos_token_id, *stop_ids)
-        rules = dataclasses.replace(self.settings.rules, eos_token_id=end_ids)
-        ids, has_encoder = self.token_ids(prompt), bool(self.settings.start)
-        start = self.settings.start or ids
-        count = self._tokens_that_fit(len(ids), len(start), max_new_tokens)
-        encoded = encode_prompt(self, [ids]) if has_encoder else {}
-        cache = open_cache(self, len(start) + count, encoded)
+        rules = with_arguments(
+            self.settings.rules,
+            eos_token_id=(*self.settings.rules.eos_token_id, *stop_ids),
+            max_new_tokens=max_new_tokens,
+            num_beams=1 if temperature else num_beams,
+            length_penalty=length_penalty,
+            no_repeat_ngram_size=no_repeat_ngram_size,
+            min_new_tokens=min_new_tokens,
+            repetition_penalty=repetition_penalty,
+        )
+        ids = self.token_ids(prompt, tools=tools, chat_template_kwargs=chat_template_kwargs)
         pick: Any = np.argmax
         if temperature:
             pick = functools.partial(_sample, np.random.default_rng(seed), temperature, top_p)
-        tokens = new_tokens(cache, rules, start, count, pick, ids if has_encoder else ())
+        tokens = self._answer_tokens(self._constraints(rules, ids, stop_strings), pick)
         if not _is_text(prompt):
             return tokens
-        continues_prompt = isinstance(prompt, str) and not has_encoder
-        before = ids[-_TOKENS_OF_CONTEXT:] if continues_prompt else []
-        spoken = (token for token in tokens if token not in end_ids)
-        return _new_pieces(self._growing_texts(before, spoken), stop_strings)
+        continued = ids if self._continues(prompt) else ()
+        text = AnswerText(self._tokenizer, self.settings.cleans_spaces, stop_strings, continued)
+        return text.pieces(token for token in tokens if token not in stop_ids)
+
+    def _continues(self, prompt: Any) -> bool:
+        """Whether the answer goes on with the prompt's own text."""
+        if self.settings.start:
+            return False
+        return isinstance(prompt, str) or continues_last_message(prompt)
+
+    def _constraints(
+        self, rules: GenerationRules, prompt: list[int], stop_strings: list[str]
+    ) -> Constraints:
+        start = list(self.settings.start) or prompt
+        count = self._tokens_that_fit(len(prompt), len(start), _wanted_tokens(rules, len(start)))
+        constraints = Constraints(rules, start, count, prompt if self.settings.start else None)
+        stops = list(rules.stop_strings or ())
+        if (rules.num_beams or 1) > 1:  # A beam that has stopped must not be scored any further.
+            stops += stop_strings
+        if not stops:
+            return constraints
+        check = functools.partial(completes_stop, self._tokenizer, stops)
+        return dataclasses.replace(constraints, completes_stop=check)
+
+    def _answer_tokens(self, constraints: Constraints, pick: Any) -> Iterator[int]:
+        prompt = constraints.encoded_prompt
+        encoded = encode_prompt(self, [prompt]) if prompt else {}
+        capacity = len(constraints.start) + constraints.count
+        new_cache = functools.partial(open_cache, self, capacity, encoded)
+        if (constraints.rules.num_beams or 1) > 1:
+            yield from beam_search(new_cache, constraints)
+        else:
+            yield from new_tokens(new_cache(), constraints, pick)
 
     def _tokens_that_fit(self, prompt_length: int, start_length: int, wanted: int) -> int:
         context = self.settings.context
@@ -118,20 +153,22 @@ class Generator(Decoder):
             )
         return min(wanted, context - start_length)
 
-    def _growing_texts(self, before: list[int], tokens: Iterable[int]) -> Iterator[str]:
-        """After each token, the text of all tokens so far, without the text of those `before`."""
-        ids = list(before)
-        skipped = len(self._tokenizer.decode(ids))
-        for token in tokens:
-            ids.append(token)
-            yield self._tokenizer.decode(ids)[skipped:]
-
-    def token_ids(self, prompt: Any) -> list[int]:
+    def token_ids(
+        self,
+        prompt: Any,
+        *,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[int]:
         """The tokens that the model reads for a string, for chat messages, or for ids."""
-        if isinstance(prompt, str):
-            ids = self._tokenizer.encode(prompt).ids
-        elif _is_text(prompt):
-            ids = self._tokenizer.encode(self._chat_text(prompt), add_special_tokens=False).ids
+        is_chat = _is_text(prompt) and not isinstance(prompt, str)
+        if (tools or chat_template_kwargs) and not is_chat:
+            raise ValueError("tools and chat_template_kwargs need chat messages as the prompt.")
+        if is_chat:
+            text = self._chat_text(prompt, tools, chat_template_kwargs or {})
+            ids = self._encode(text, add_special_tokens=False)
+        elif isinstance(prompt, str):
+            ids = self._encode(self.settings.prefix + prompt, add_special_tokens=True)
         else:
             ids, size = np.asarray(prompt).tolist(), self.settings.vocabulary
             if not all(isinstance(token, int) and 0 <= token < size for token in ids):
@@ -142,12 +179,20 @@ class Generator(Decoder):
             raise ValueError("The prompt is empty.")
         return list(ids)
 
-    def _chat_text(self, messages: Any) -> Any:
-        if not self.settings.chat_template:
-            raise ValueError("This model has no chat template, so give it a string.")
-        return chat_template(self.settings.chat_template).render(
-            messages=messages, add_generation_prompt=True, tools=None, **(self.settings.marks or {})
-        )
+    def _encode(self, text: str, add_special_tokens: bool) -> Any:
+        tokenizer = self._tokenizer
+        if self.settings.splits_special_tokens:  # tokenizer.json cannot hold this setting.
+            tokenizer.encode_special_tokens = True
+        return tokenizer.encode(text, add_special_tokens=add_special_tokens).ids
+
+    def _chat_text(self, messages: Any, tools: Any, variables: Mapping[str, Any]) -> str:
+        template = self.settings.chat_template
+        if not template:
+            raise ValueError("This version has no chat template, so give it a string.")
+        if tools is not None:
+            template = self.settings.tool_template or template
+        marks = self.settings.marks or {}
+        return render_chat(template, messages, {**marks, "tools": tools, **variables})
 
     def _answer_command_line(self, words: Sequence[str]) -> Any:
         if self.settings.input == "ids":

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import onnxruntime as ort
 
-from .cache import IN_PLACE, KEEP, PAST, PRESENT
+from .cache import IN_PLACE, KEEP, PAST, PRESENT, ROPE_SWITCH
 
 # Attention's scratch memory grows with the tokens of one run.
 _MAX_TOKENS_PER_RUN = 512
@@ -25,6 +25,9 @@ class OrtCache:
         self.length = 0
         self._session, self._place = session, place
         self._in_place = writes_in_place(session)
+        # A run's last position picks its rotary frequencies, so the first run must pass the switch.
+        rope_switch = int(session.get_modelmeta().custom_metadata_map.get(ROPE_SWITCH, 0))
+        self._tokens_per_run = max(_MAX_TOKENS_PER_RUN, rope_switch + 1)
         self._input_names = {port.name for port in session.get_inputs()}
         self._vocabulary = session.get_outputs()[0].shape[-1]
         self._without_cuda_graph = ort.RunOptions()
@@ -49,9 +52,9 @@ class OrtCache:
             self._binding.bind_ortvalue_output(port.name.replace(PAST, PRESENT), buffer)
 
     def feed(self, ids: Sequence[int], keep: int = 1) -> Any:
-        while len(ids) - keep >= _MAX_TOKENS_PER_RUN:
-            self.feed(ids[:_MAX_TOKENS_PER_RUN])
-            ids = ids[_MAX_TOKENS_PER_RUN:]
+        while len(ids) - keep >= self._tokens_per_run:
+            self.feed(ids[: self._tokens_per_run])
+            ids = ids[self._tokens_per_run :]
         binding, total = self._binding, self.length + len(ids)
         feeds = {
             "input_ids": np.array([ids], np.int64),

@@ -197,6 +197,22 @@ class GenerationRules(Record):
     min_new_tokens: int | None = field(default=None, metadata=_OPTIONAL)
     forced_bos_token_id: int | None = field(default=None, metadata=_OPTIONAL)
     forced_eos_token_id: int | tuple[int, ...] | None = field(default=None, metadata=_OPTIONAL)
+    max_length: int | None = field(default=None, metadata=_OPTIONAL)
+    max_new_tokens: int | None = field(default=None, metadata=_OPTIONAL)
+    stop_strings: tuple[str, ...] | None = field(default=None, metadata=_OPTIONAL)
+    bad_words_ids: tuple[list[int], ...] | None = field(default=None, metadata=_OPTIONAL)
+    # Pairs of a list of tokens and what is added to the score of the last.
+    sequence_bias: tuple[list[Any], ...] | None = field(default=None, metadata=_OPTIONAL)
+    encoder_repetition_penalty: float | None = field(default=None, metadata=_OPTIONAL)
+    encoder_no_repeat_ngram_size: int | None = field(default=None, metadata=_OPTIONAL)
+    # The new tokens after which an end grows likelier, and the factor for each further token.
+    exponential_decay_length_penalty: tuple[int, float] | None = field(
+        default=None, metadata=_OPTIONAL
+    )
+    renormalize_logits: bool | None = field(default=None, metadata=_OPTIONAL)
+    num_beams: int | None = field(default=None, metadata=_OPTIONAL)
+    length_penalty: float | None = field(default=None, metadata=_OPTIONAL)
+    early_stopping: bool | Literal["never"] | None = field(default=None, metadata=_OPTIONAL)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -206,6 +222,8 @@ class DecoderSettings(TaskSettings):
     context: int | None
     # The tokens that an encoder-decoder's answer starts from. Empty for other models.
     start: tuple[int, ...]
+    # Whether decoding removes the space before punctuation and contractions.
+    cleans_spaces: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -216,6 +234,12 @@ class GenerateSettings(DecoderSettings):
     chat_template: str | None = field(default=None, metadata=_OPTIONAL)
     # The special tokens that the template may name, such as eos_token.
     marks: Mapping[str, str] | None = field(default=None, metadata=_OPTIONAL)
+    # The template for chats with tools, if the model has a second template for those.
+    tool_template: str | None = field(default=None, metadata=_OPTIONAL)
+    # The text that goes before each prompt that is a string.
+    prefix: str = ""
+    # Whether the name of a special token in a prompt is read as ordinary text.
+    splits_special_tokens: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -226,3 +250,12 @@ class TranscribeSettings(DecoderSettings):
     languages: Mapping[str, int]
     # Tokens from this id on are special, and spell no words.
     first_mark: int
+    # Whether `start` names the language already. If not, the language is detected.
+    has_fixed_language: bool = False
+    # What takes the place of `start` when the caller names a language.
+    start_with_language: tuple[int, ...] = ()
+    # The token that turns timestamps off. Every later token is a timestamp.
+    no_timestamps_token_id: int | None = None
+    # These two are named as in generation_config.json.
+    return_timestamps: bool = False
+    max_initial_timestamp_index: int | None = None

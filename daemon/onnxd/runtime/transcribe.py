@@ -1,18 +1,27 @@
-"""Speech as text."""
+"""Speech as text, as Whisper's own `generate` in transformers gives it."""
 
+import dataclasses
+import functools
 import os
+import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
+from .answer_text import clean_spaces
+from .beams import beam_search
 from .cache import encode_prompt, open_cache
 from .decoding import Decoder, new_tokens
+from .mel import log_mel
+from .rules import Constraints, with_arguments
 from .session import Model
-from .settings import AudioInput, TranscribeSettings
+from .settings import TranscribeSettings
+from .timestamps import apply_timestamp_rules, finished_phrases
 
-# Among the tokens that a transcript starts from, the one that names the language.
-_LANGUAGE_POSITION = 1
+# Among the tokens that a transcript starts from, the position of the language.
+LANGUAGE_POSITION = 1
+_TIMESTAMP = re.compile(r"<\|\d+\.\d+\|>")
 
 
 def read_audio(audio: Any, rate: int, given_rate: int | None = None) -> Any:
@@ -33,87 +42,112 @@ def read_audio(audio: Any, rate: int, given_rate: int | None = None) -> Any:
     return audio[:size].astype(np.float32)
 
 
-def windows(audio: Any, sound: AudioInput) -> Iterator[Any]:
-    """Parts that the model can hear at once, each cut at the quietest moment of its last third."""
-    size, pause = sound.n_samples, sound.sampling_rate // 5
-    last_third = size * 2 // 3
-    while len(audio) > size:
-        energy = np.square(audio[last_third:size], dtype=np.float64).cumsum()
-        cut = last_third + pause // 2 + int(np.argmin(energy[pause:] - energy[:-pause]))
-        yield audio[:cut]
-        audio = audio[cut:]
-    if len(audio):
-        yield audio
-
-
-def _mel_filters(sound: AudioInput) -> Any:
-    """Slaney's mel scale is linear up to 1 kHz, and logarithmic above."""
-    log_step = np.log(6.4) / 27
-    mels = np.linspace(0, 15 + np.log(8) / log_step, sound.feature_size + 2)[:, None]
-    edges = np.where(mels < 15, mels * 200 / 3, 1000 * np.exp((mels - 15) * log_step))
-    low, middle, high = edges[:-2], edges[1:-1], edges[2:]
-    hertz = np.fft.rfftfreq(sound.n_fft, 1 / sound.sampling_rate)
-    triangles = np.minimum((hertz - low) / (middle - low), (high - hertz) / (high - middle)).clip(0)
-    return (triangles * 2 / (high - low)).astype(np.float32)
-
-
-def log_mel(audio: Any, sound: AudioInput) -> Any:
-    """Whisper's features."""
-    size, hop = sound.n_fft, sound.hop_length
-    padded = np.pad(np.pad(audio, (0, sound.n_samples - len(audio))), size // 2, "reflect")
-    frames = np.lib.stride_tricks.sliding_window_view(padded, size)[::hop][:-1]
-    # The frames after these hold only padding.
-    audible = frames[: (len(audio) + size) // hop + 1] * np.hanning(size + 1)[:-1].astype("f")
-    spectrum = np.square(np.abs(np.fft.rfft(audible)))
-    power = np.zeros((sound.feature_size, len(frames)), np.float32)
-    # Not a matrix product, whose idle threads would take the cores from the model.
-    for row, weights in enumerate(_mel_filters(sound)):
-        power[row, : len(audible)] = (spectrum[:, weights > 0] * weights[weights > 0]).sum(1)
-    logs = np.log10(np.maximum(power, 1e-10))
-    return (np.maximum(logs, logs.max() - 8)[None] + 4) / 4
-
-
-def spoken(
-    model: Model, settings: TranscribeSettings, encoded: Any, language: int | None
+def decode_window(
+    model: Model, settings: TranscribeSettings, encoded: Any, window_index: int = 0
 ) -> list[int]:
-    """The tokens of one window, with those that it starts from. No `language` means detect it."""
-    cache, start = open_cache(model, settings.context, encoded), list(settings.start)
-    if settings.languages:
-        if not language:
-            tokens = list(settings.languages.values())
-            language = tokens[cache.feed(start[:_LANGUAGE_POSITION])[0, tokens].argmax()]
-        start[_LANGUAGE_POSITION] = language
-    return [*start, *new_tokens(cache, settings.rules, start, settings.context - len(start))]
+    """The tokens of one window of sound, with those that it starts from."""
+    rules, start = settings.rules, list(settings.start)
+    new_cache = functools.partial(open_cache, model, settings.context, encoded)
+    cache = new_cache()
+    if settings.languages and not settings.has_fixed_language:
+        languages = list(settings.languages.values())
+        scores = cache.feed(start[:LANGUAGE_POSITION])[0, languages]
+        start[LANGUAGE_POSITION] = languages[scores.argmax()]
+    count = settings.context - len(start)
+    if rules.max_new_tokens is not None:
+        count = min(count, rules.max_new_tokens)
+    elif rules.max_length is not None:
+        # transformers lengthens max_length by the start once more for each window.
+        count = min(count, rules.max_length + window_index * len(start))
+    time_rule = None
+    if settings.return_timestamps:
+        time_rule = functools.partial(apply_timestamp_rules, settings)
+    constraints = Constraints(rules, start, count, task_rule=time_rule)
+    if (rules.num_beams or 1) > 1:
+        return start + beam_search(new_cache, constraints)
+    return [*start, *new_tokens(cache, constraints)]
+
+
+def decode_recording(
+    model: Model, settings: TranscribeSettings, audio: Any
+) -> Iterator[tuple[list[int], list[int]]]:
+    """For each window, all of its tokens, and those that belong to the transcript."""
+    features = log_mel(audio, settings.audio)
+    window_frames = settings.audio.n_samples // settings.audio.hop_length
+    if features.shape[-1] > window_frames:
+        settings = _with_timestamps(settings)
+    first_frame = window_index = 0
+    while first_frame < features.shape[-1]:
+        window = features[..., first_frame : first_frame + window_frames]
+        window = np.pad(window, [(0, 0), (0, 0), (0, window_frames - window.shape[-1])])
+        tokens = decode_window(model, settings, encode_prompt(model, window), window_index)
+        start, answer = tokens[: len(settings.start)], tokens[len(settings.start) :]
+        if answer and answer[-1] in settings.rules.eos_token_id:
+            answer.pop()
+        kept, frames = finished_phrases(settings, answer)
+        yield tokens, kept
+        # The first window's language holds for the rest.
+        settings = dataclasses.replace(settings, start=tuple(start), has_fixed_language=True)
+        first_frame += frames or window_frames
+        window_index += 1
+
+
+def _with_timestamps(settings: TranscribeSettings) -> TranscribeSettings:
+    if settings.no_timestamps_token_id is None:
+        seconds = settings.audio.n_samples / settings.audio.sampling_rate
+        raise ValueError(
+            f"The model's generation_config.json has no no_timestamps_token_id, so it cannot "
+            f"transcribe more than {seconds:g} s. Cut the recording into parts."
+        )
+    start = tuple(token for token in settings.start if token != settings.no_timestamps_token_id)
+    return dataclasses.replace(settings, start=start, return_timestamps=True)
+
+
+def with_language(settings: TranscribeSettings, language: str | None) -> TranscribeSettings:
+    if language is None:
+        return settings
+    known = settings.languages if settings.start_with_language else ("en", "english")
+    name = language.lower().strip("<|>")
+    if name not in known:
+        raise ValueError(f'The model has no language "{language}". It has {", ".join(known)}.')
+    if not settings.start_with_language:
+        return settings
+    start = list(settings.start_with_language)
+    start[LANGUAGE_POSITION] = settings.languages[name]
+    return dataclasses.replace(settings, start=tuple(start), has_fixed_language=True)
 
 
 class Transcriber(Decoder):
     settings: TranscribeSettings
 
     def transcribe(
-        self, audio: Any, language: str | None = None, sampling_rate: int | None = None
+        self,
+        audio: Any,
+        language: str | None = None,
+        sampling_rate: int | None = None,
+        *,
+        max_new_tokens: int | None = None,
+        num_beams: int | None = None,
     ) -> str:
         """The words in a sound file, or in floats at 16 kHz or `sampling_rate`.
 
-        `language` is a code or a name, such as "de" or "german". Without one it is detected.
+        `language` is a code or a name, such as "de" or "german". Without it, the model takes the
+        language that it was saved with, or else detects one. `max_new_tokens` is for each window.
         """
-        settings, sound = self.settings, self.settings.audio
-        language_token = None if language is None else self._language_token(language)
-        parts = []
-        for window in windows(read_audio(audio, sound.sampling_rate, sampling_rate), sound):
-            encoded = encode_prompt(self, log_mel(window, sound))
-            tokens = spoken(self, settings, encoded, language_token)
-            # The first window's language holds for the rest.
-            language_token = tokens[_LANGUAGE_POSITION]
-            generated = tokens[len(settings.start) :]
-            words = [token for token in generated if token < settings.first_mark]
-            parts.append(self._tokenizer.decode(words).strip())
-        return " ".join(part for part in parts if part)
-
-    def _language_token(self, language: str) -> int:
-        known = self.settings.languages or {"en": 0, "english": 0}
-        if language.lower() not in known:
-            raise ValueError(f'The model has no language "{language}". It has {", ".join(known)}.')
-        return known[language.lower()]
+        rules = with_arguments(
+            self.settings.rules, max_new_tokens=max_new_tokens, num_beams=num_beams
+        )
+        settings = dataclasses.replace(with_language(self.settings, language), rules=rules)
+        samples = read_audio(audio, settings.audio.sampling_rate, sampling_rate)
+        if not len(samples):
+            return ""
+        transcript = []
+        for _, kept in decode_recording(self, settings, samples):
+            transcript += kept
+        text = self._tokenizer.decode(transcript)
+        if settings.cleans_spaces:
+            text = clean_spaces(text)
+        return _TIMESTAMP.sub("", text).strip()
 
     def _answer_command_line(self, words: Sequence[str]) -> Any:
         return "\n".join(self.transcribe(path) for path in words)

@@ -34,3 +34,14 @@ def test_a_jinja2_with_a_broken_sandbox_is_refused(monkeypatch):
     monkeypatch.setattr(chat, "version", lambda package: "3.1.5")
     with pytest.raises(ImportError, match=r"3\.1\.6 or later"):
         chat.chat_template("{{ 'not compiled before' }}")
+
+
+def test_the_generation_tag_does_not_open_the_sandbox():
+    source = "{% generation %}{{ messages.__class__.__mro__ }}{% endgeneration %}"
+    with pytest.raises(SecurityError):
+        chat.render_chat(source, [{"role": "user", "content": "hello"}], {})
+
+
+def test_a_callers_own_objects_never_reach_a_template():
+    with pytest.raises(ValueError, match="only JSON's types"):
+        chat.render_chat("{{ tools[0]() }}", [{"role": "user", "content": ""}], {"tools": [print]})

@@ -29,6 +29,8 @@ def centred(logits: Array) -> Values:
 
 
 class Steps:
+    """Feeds a decoder a given answer, and returns the logits before each of its tokens."""
+
     def __init__(self, model: Model) -> None:
         self.model, self.encoded = model, dict[str, Any]()
         # For each call: its feeds, and the seconds to its first token and to its last.
@@ -40,10 +42,12 @@ class Steps:
         began, step = time.perf_counter(), int(feeds.get("step", 1))
         self.encoded = encode_prompt(self.model, feeds["prompt"]) if "start" in feeds else {}
         cache = open_cache(self.model, len(start) + len(fed), self.encoded)
-        rows, first = [cache.feed(start)], time.perf_counter() - began
-        pieces = (fed[place : place + step] for place in range(0, len(fed), step))
-        rows += [cache.feed(piece, len(piece)) for piece in pieces]
-        self.laps.append((feeds, first, time.perf_counter() - began))
+        rows = [cache.feed(start)]
+        seconds_to_first = time.perf_counter() - began
+        for position in range(0, len(fed), step):
+            piece = fed[position : position + step]
+            rows.append(cache.feed(piece, len(piece)))
+        self.laps.append((feeds, seconds_to_first, time.perf_counter() - began))
         return centred(np.concatenate(rows))
 
 
@@ -110,19 +114,20 @@ class Task(BaseTask):
         return {"time_to_first_token_ms": first * 1000, "tokens_per_second": rate}
 
     def timings(self, run: Any, baseline: Any, feeds: Values) -> tuple[Measurement, ...]:
-        ours, theirs = (
-            [self.pace(*lap) for lap in (own.laps if own else ()) if lap[0] is feeds]
-            for own in (run, baseline)
-        )
-        return tuple(
-            Measurement(
-                name,
-                len(ours),
-                median(own[name] for own in ours),
-                source_value=median(own[name] for own in theirs) if theirs else None,
-            )
-            for name in ours[0]
-        )
+        paces, baseline_paces = self._paces(run, feeds), self._paces(baseline, feeds)
+        measurements = []
+        for name in paces[0]:
+            value, baseline_value = median(pace[name] for pace in paces), None
+            if baseline_paces:
+                baseline_value = median(pace[name] for pace in baseline_paces)
+            measurements.append(Measurement(name, len(paces), value, source_value=baseline_value))
+        return tuple(measurements)
+
+    def _paces(self, steps: Steps | None, feeds: Values) -> list[dict[str, float]]:
+        """The figures of each call that `steps` has made on these feeds."""
+        if steps is None:
+            return []
+        return [self.pace(*lap) for lap in steps.laps if lap[0] is feeds]
 
     def answers(
         self, rules: Rules, batch: Batch, source: Values, candidate: Values

@@ -12,7 +12,7 @@ import numpy as np
 from onnxd.messages import TOKENIZER, VERSION
 from onnxd.runtime.session import Model
 from onnxd.runtime.settings import TranscribeSettings
-from onnxd.runtime.transcribe import spoken
+from onnxd.runtime.transcribe import decode_window
 from onnxd.worker.reference.probes import load_rules
 from onnxd.worker.reference.tolerance import Rules
 from onnxd.worker.samples.batches import Batch
@@ -28,7 +28,7 @@ class _Listening(generate.Steps):
         outputs = super().__call__(feeds)
         if "free" in feeds:
             settings = TranscribeSettings.from_dict(load_rules().settings)
-            outputs["tokens"] = np.array(spoken(self.model, settings, self.encoded, None))
+            outputs["tokens"] = np.array(decode_window(self.model, settings, self.encoded))
         return outputs
 
 
@@ -40,7 +40,7 @@ def _spellings() -> dict[int, str]:
 
 def _words(tokens: Array, first_mark: int) -> list[str]:
     """Without case or punctuation. Byte pairs spell a space as Ġ."""
-    text = "".join(_spellings().get(own, "") for own in tokens.tolist() if own < first_mark)
+    text = "".join(_spellings().get(token, "") for token in tokens.tolist() if token < first_mark)
     return re.sub(f"[{re.escape(string.punctuation)}]", "", text).replace("Ġ", " ").lower().split()
 
 

@@ -1,6 +1,7 @@
 """Graphs with a key-value cache. mobius builds them, and these rewrites suit them to run.py."""
 
 import warnings
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -16,13 +17,20 @@ from onnxd.worker.graph.editing import MICROSOFT, Builder, integers
 _ENCODER_STATES = "encoder_hidden_states"
 
 
-def build(
-    folder: Path, is_plain: bool, has_encoder: bool, epsilon: float | None
-) -> dict[str, ir.Model]:
-    """With `is_plain`, the decoder has standard attention, which copies the cache at every step.
+@dataclass(frozen=True)
+class Constants:
+    """Numbers of the source that mobius guesses or rounds."""
 
-    `epsilon` is that of the source's layer norms, if they all have the same.
-    """
+    # That of the layer norms, if they all have the same.
+    epsilon: float | None
+    # What multiplies each token's embedding, as in Gemma.
+    embedding_scale: float | None
+
+
+def build(
+    folder: Path, is_plain: bool, has_encoder: bool, constants: Constants
+) -> dict[str, ir.Model]:
+    """With `is_plain`, the decoder has standard attention, which copies the cache at every step."""
     import mobius
 
     with warnings.catch_warnings(action="ignore"):
@@ -33,12 +41,15 @@ def build(
     decoder = models[DECODER].graph
     decoder.inputs[0].name = "input_ids"
     _remove_unneeded_ports(decoder)
+    if constants.embedding_scale:
+        _set_embedding_scale(decoder, constants.embedding_scale)
     if has_encoder:
         models[ENCODER] = package["encoder"]
         _move_cross_projections(models[ENCODER].graph, decoder)
     if not is_plain:
         _update_cache_in_place(decoder)
     _slice_before_the_head(decoder)
+    epsilon = constants.epsilon
     for model in models.values():
         for node in list(model.graph):
             if node.op_type == "Attention" and not any(node.inputs[3:]):
@@ -52,6 +63,15 @@ def build(
     if {node.op_type for node in _cache_readers(decoder)} == {"GroupQueryAttention"}:
         models[DECODER].metadata_props[IN_PLACE] = "1"
     return models
+
+
+def _set_embedding_scale(decoder: ir.Graph, scale: float) -> None:
+    for lookup in decoder.inputs[0].consumers():
+        if lookup.op_type != "Gather":
+            continue
+        for node in lookup.outputs[0].consumers():
+            if node.op_type == "Mul" and node.inputs[0] is lookup.outputs[0]:
+                node.replace_input_with(1, Builder(node).weight(np.array(scale, np.float32)))
 
 
 def _cache_inputs(decoder: ir.Graph) -> list[ir.Value]:

@@ -1,7 +1,7 @@
-"""A transformers model that generates: its reference answers, and its generation settings."""
+"""A transformers model that generates: its limits, its cached graphs and its logits."""
 
+import copy
 import tempfile
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,26 +9,19 @@ import numpy as np
 import torch
 import transformers
 
-from onnxd.messages import WORK
+from onnxd.messages import DECODER, WORK
+from onnxd.runtime.cache import ROPE_SWITCH
 from onnxd.worker.export.generation import cached_graphs
 from onnxd.worker.graph import weights
 from onnxd.worker.tasks.generate import centred
 from onnxd.worker.values import Array, Values
 
-# The settings in generation_config.json that run.py applies.
-_APPLIED_SETTINGS = (
-    *("repetition_penalty", "no_repeat_ngram_size", "suppress_tokens", "begin_suppress_tokens"),
-    *("min_length", "min_new_tokens", "forced_bos_token_id", "forced_eos_token_id"),
-)
-# Settings that change the output but that run.py ignores, each with the value that turns it off.
-_IGNORED_SETTINGS = {
-    "num_beams": 1,
-    "encoder_no_repeat_ngram_size": 0,
-    "encoder_repetition_penalty": 1,
-    "bad_words_ids": None,
-    "sequence_bias": None,
-    "exponential_decay_length_penalty": None,
-}
+_MAX_VERIFIED_TOKENS = 4200
+# The settings of config.json that give a length past which a model attends in another way.
+_WINDOW_SETTINGS = ("sliding_window", "window_size", "attention_chunk_size", "floor_scale")
+# When an answer outgrows their short rotary frequencies, transformers computes the whole cache of
+# these models anew. For others it keeps the old keys, which run.py does not imitate.
+_REFILLING_MODELS = ("phi3", "phimoe")
 
 
 class LanguageModel:
@@ -41,17 +34,40 @@ class LanguageModel:
             or getattr(self.config, "max_position_embeddings", None)
             or None
         )
+        limits = [length for length in self.turning_points if length > _MAX_VERIFIED_TOKENS]
+        if self.rope_switch and self.config.model_type not in _REFILLING_MODELS:
+            limits.append(self.rope_switch)
+        # Whether the context ends sooner than the source's, because no more can be verified.
+        self.is_shortened = bool(limits)
+        self.context = min(limits, default=self.context)
+
+    def _rope_settings(self) -> list[dict[str, Any]]:
+        """A model has one set of them, or a set for each type of layer."""
+        rope = getattr(self.config, "rope_parameters", None) or {}
+        return [rope, *(value for value in rope.values() if isinstance(value, dict))]
+
+    def _within_context(self, lengths: list[Any]) -> list[int]:
+        context = self.context or 2**31
+        return sorted({n for n in lengths if isinstance(n, int) and 0 < n < context})
 
     @property
-    def window(self) -> int:
-        """The length past which attention or position encoding changes, or 0 if neither does."""
-        names = ("sliding_window", "window_size", "attention_chunk_size")
-        sizes = [getattr(self.config, name, None) for name in names]
-        rope = getattr(self.config, "rope_parameters", None) or {}
-        if rope.get("rope_type") == "longrope":
-            sizes.append(rope.get("original_max_position_embeddings"))
-        context = self.context or 2**31
-        return max((size for size in sizes if isinstance(size, int) and size < context), default=0)
+    def rope_switch(self) -> int:
+        """The length past which "longrope" takes its long frequencies, or 0."""
+        lengths = [
+            rope.get("original_max_position_embeddings")
+            for rope in self._rope_settings()
+            if rope.get("rope_type") == "longrope"
+        ]
+        return min(self._within_context(lengths), default=0)
+
+    @property
+    def turning_points(self) -> list[int]:
+        """The lengths within the context past which attention or position encoding changes."""
+        lengths = [getattr(self.config, name, None) for name in _WINDOW_SETTINGS]
+        for rope in self._rope_settings():
+            if rope.get("llama_4_scaling_beta"):
+                lengths.append(rope.get("original_max_position_embeddings"))
+        return self._within_context([*lengths, self.rope_switch])
 
     @property
     def start(self) -> list[int]:
@@ -65,66 +81,53 @@ class LanguageModel:
                     return [token]
         return [0]
 
-    @property
-    def rules(self) -> dict[str, Any]:
-        rules = {}
-        for name in _APPLIED_SETTINGS:
-            value = getattr(self.generation, name, None)
-            if value is not None:
-                rules[name] = value
-        end_tokens = self.generation.eos_token_id
-        rules["eos_token_id"] = [] if end_tokens is None else np.ravel(end_tokens).tolist()
-        return rules
-
-    @property
-    def ignored(self) -> list[str]:
-        return [
-            name
-            for name, neutral in _IGNORED_SETTINGS.items()
-            if getattr(self.generation, name, None) not in (None, neutral)
-        ]
-
     def write_graphs(self, folder: Path, is_plain: bool) -> tuple[str, ...]:
-        """Return their names. Plain ones have no fused attention, and are slower."""
+        """Return their names. Plain graphs have no fused attention, and are slower."""
         layers = self.model.modules()
         epsilons = {layer.eps for layer in layers if isinstance(layer, torch.nn.LayerNorm)}
-        epsilon = epsilons.pop() if len(epsilons) == 1 else None
-        # Save the model again: an adapter may have been merged, and mobius reads only safetensors.
+        embedding_scale = getattr(self.model.get_input_embeddings(), "embed_scale", None)
+        constants = cached_graphs.Constants(
+            epsilon=epsilons.pop() if len(epsilons) == 1 else None,
+            embedding_scale=None if embedding_scale is None else float(embedding_scale),
+        )
         with tempfile.TemporaryDirectory(dir=WORK) as saved:
-            self.model.save_pretrained(saved)
-            graphs = cached_graphs.build(Path(saved), is_plain, self.has_encoder, epsilon)
+            self._save_for_mobius(saved)
+            graphs = cached_graphs.build(Path(saved), is_plain, self.has_encoder, constants)
+            if self.rope_switch:
+                graphs[DECODER].metadata_props[ROPE_SWITCH] = str(self.rope_switch)
             weights.save_together(graphs, folder)
         return tuple(graphs)
 
-    def run(self, feeds: Values) -> Values:
-        """The logits before each token of the answer, in one pass with no cache."""
-        prompt, answer = torch.from_numpy(feeds["prompt"]), torch.from_numpy(feeds["answer"])
-        start = torch.from_numpy(feeds.get("start", feeds["prompt"]))
-        tokens = torch.cat([start, answer[:, :-1]], 1)
-        if self.has_encoder:
-            inputs = {self.model.main_input_name: prompt, "decoder_input_ids": tokens}
-        else:
-            inputs = {"input_ids": tokens}
-        with torch.no_grad():
-            logits = self.model(**inputs, use_cache=False).logits
-        return centred(logits[0, start.shape[1] - 1 :].numpy().copy())
+    def _save_for_mobius(self, folder: str) -> None:
+        """An adapter may have been merged into the model, and mobius reads only safetensors."""
+        # transformers loads some generation settings that it refuses to save.
+        self.model.generation_config = transformers.GenerationConfig()
+        try:
+            self.model.save_pretrained(folder)
+        finally:
+            self.model.generation_config = self.generation
+        rope = getattr(self.model.config, "rope_parameters", None) or {}
+        if rope.get("rope_type") == "dynamic" and not rope.get("alpha"):
+            # mobius would scale from the first token, and transformers does only past the context.
+            config = copy.deepcopy(self.model.config)
+            del config.rope_parameters["factor"]
+            config.rope_parameters["rope_type"] = "default"
+            config.save_pretrained(folder)
 
-    def answer(self, prompt: Array, count: int, start: Sequence[int] = ()) -> list[int]:
-        """The greedy answer that transformers generates."""
-        start = start or self.start
-        inputs = {self.model.main_input_name: torch.from_numpy(prompt)}
-        if self.task == "generate":
-            inputs["attention_mask"] = torch.ones(prompt.shape, dtype=torch.int64)
-        if start:
-            inputs["decoder_input_ids"] = torch.tensor([start])
-        # Call the base method, since Whisper's generate() decodes again when it is unsure.
-        tokens = transformers.GenerationMixin.generate(
-            self.model,
-            **inputs,
-            **_IGNORED_SETTINGS,
-            max_new_tokens=count,
-            do_sample=False,
-            use_cache=True,
-        )
-        given_length = len(start) if start else prompt.size
-        return list(tokens[0, given_length:].tolist())
+    def run(self, feeds: Values) -> Values:
+        """The logits before each token of the answer, computed with no cache."""
+        start = feeds.get("start", feeds["prompt"])
+        tokens = torch.from_numpy(np.concatenate([start, feeds["answer"][:, :-1]], 1))
+        logits, switch = self._logits(feeds["prompt"], tokens), self.rope_switch
+        if start.shape[1] <= switch < tokens.shape[1]:
+            # A pass takes the frequencies of its last position for all positions.
+            logits[:switch] = self._logits(feeds["prompt"], tokens[:, :switch])
+        return centred(logits[start.shape[1] - 1 :].numpy().copy())
+
+    def _logits(self, prompt: Array, tokens: torch.Tensor) -> Any:
+        inputs = {"input_ids": tokens}
+        if self.has_encoder:
+            inputs = {self.model.main_input_name: torch.from_numpy(prompt)}
+            inputs["decoder_input_ids"] = tokens
+        with torch.no_grad():
+            return self.model(**inputs, use_cache=False).logits[0]

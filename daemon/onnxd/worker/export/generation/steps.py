@@ -5,32 +5,33 @@ import itertools
 import shutil
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import onnx_ir as ir
 
-from onnxd.messages import MAIN, PORTABLE, WORK, Bundle, ChosenTask, Export, StageError
+from onnxd.messages import MAIN, PORTABLE, WORK, Bundle, ChosenTask, Export, Session, StageError
 from onnxd.worker import tasks
 from onnxd.worker.errors import is_own_fault, reason_to_withhold
 from onnxd.worker.export.entry_point import Attempt, EntryPoint, GraphSummary
 from onnxd.worker.export.generation import NO_CACHE, samples, serving
 from onnxd.worker.export.generation.language_model import LanguageModel
+from onnxd.worker.export.generation.made_up import MadeUpFeeds
+from onnxd.worker.export.generation.method import open_method
 from onnxd.worker.export.torch.torch_source import TorchSource
 from onnxd.worker.graph import weights
 from onnxd.worker.reference.probes import Probe, Reference, Run
 from onnxd.worker.reference.tolerance import Rules
 from onnxd.worker.samples import batches
 from onnxd.worker.samples.batches import read_batches
+from onnxd.worker.samples.context import has_tokenizer
 from onnxd.worker.samples.split import REAL_PROBES
 from onnxd.worker.values import Values
 
-# The graphs lie here until the forward pass is there to share its weights file with them.
+# The graphs lie here until the forward pass is exported. Then all share one weights file.
 _DRAFT = Path(WORK, "cached")
-# In tokens.
-_TIMED_PROMPT, _TIMED_ANSWER, _LONG_PROMPT, _MAX_VERIFIED_WINDOW = 128, 64, 600, 4200
-_NO_LIMIT = 2**31
+_LONG_PROMPT_TOKENS = 600
 
 
 class Stepwise(EntryPoint):
@@ -64,59 +65,51 @@ class Stepwise(EntryPoint):
             sum(count for name, count in operators.items() if name.endswith("Attention")),
         )
         self.notes = []
-        if model.window > _MAX_VERIFIED_WINDOW:
-            model.context = model.window
+        if model.is_shortened:
             self.notes.append(
                 f"Its context ends at {model.context:,} tokens. The source attends in another way "
-                "past that, which is too long to verify."
+                "past that, which onnxd cannot verify."
             )
-        self._rng = np.random.default_rng(0)
-        shape = self.request.shapes.get("input_ids")
+        config, sound_shape = model.config, None
+        if model.task == "transcribe":
+            sound_shape = (1, config.num_mel_bins, 2 * config.max_source_positions)
+        self._made_up = MadeUpFeeds(config.vocab_size, model.context, model.start, sound_shape)
         probes = [
-            self._made_up(shape.opt[-1] if shape else _TIMED_PROMPT, _TIMED_ANSWER),
-            self._made_up(prompt=1, answer=3),
-            self._made_up(prompt=5, answer=19, step=7),  # Several tokens continue a cache at once.
+            self._probe(self._made_up.timed(self.request.shapes)),
+            self._probe(self._made_up.feeds(prompt=1, answer=3)),
+            # Several tokens continue a cache at once.
+            self._probe(self._made_up.feeds(prompt=5, answer=19, step=7)),
         ]
-        self._opened = serving.open_method(self.bundle, model.task)
+        self._opened = open_method(model.task, self.bundle.main, Session())
         return Reference(probes, Rules(model.task)), self._task.drive(self._opened)
 
+    def _probe(self, feeds: Values) -> Probe:
+        return Probe(feeds, self._model.run(feeds))
+
     def awkward_probes(self, reference: Reference) -> Iterator[Probe]:
-        length = max(_LONG_PROMPT, self._model.window + 16)
-        if self._model.has_encoder:  # Both of its sequences may be long.
-            yield self._made_up(length, length // 2, step=50, is_long=True)
+        model, feeds = self._model, self._made_up.feeds
+        length = max(_LONG_PROMPT_TOKENS, max(model.turning_points, default=0) + 16)
+        if model.has_encoder:  # Both of its sequences may be long.
+            yield self._probe(feeds(length, length // 2, step=50, is_long=True))
         else:
-            yield self._made_up(length, answer=8, step=3)
-
-    def _made_up(self, prompt: int, answer: int, step: int = 1, is_long: bool = False) -> Probe:
-        """With that many random tokens, or as many as the context has room for."""
-        model, config = self._model, self._model.config
-        room = model.context or _NO_LIMIT
-        answer = min(answer, room - 1 if is_long else max(room // 3, 2))
-        prompt = min(prompt, room if model.has_encoder else room - answer)
-
-        def token_ids(count: int) -> np.ndarray:
-            return self._rng.integers(min(config.vocab_size, 20_000), size=(1, count))
-
-        feeds: Values = {"prompt": token_ids(prompt)}
-        if model.task == "transcribe":
-            frames = 1, config.num_mel_bins, 2 * config.max_source_positions
-            feeds["prompt"] = self._rng.normal(0, 0.5, frames).astype(np.float32)
-        if model.start:
-            feeds["start"] = np.array([model.start])
-        feeds["answer"] = token_ids(answer)
-        if step > 1:
-            feeds["step"] = np.int64(step)
-        return Probe(feeds, model.run(feeds))
+            yield self._probe(feeds(length, answer=8, step=3))
 
     def sample_probes(self, reference: Reference) -> Iterator[Probe]:
         """A sample is a prompt with the method's answer to it, so the method is set up here."""
-        request = self.request
-        self._serving = serving.serve(self._model, self._opened, reference, self.notes)
-        if not request.drop.samples or not self._serving:
+        request, model = self.request, self._opened
+        compared_with = serving.serve(self._model, model, request.drop, reference, self.notes)
+        self.task = replace(self.task, compared_with=compared_with)
+        path = request.drop.samples
+        if not path or not compared_with:
             return
-        self.splits = samples.write(
-            self._opened, request.drop.samples, request.accuracy, request.seconds, self.notes
+        if model.settings.input == "ids" and has_tokenizer() and samples.as_dropped(path, False):
+            self.notes.append("The samples were not used, since they are text.")
+            return
+        budget = samples.Budget.for_model(
+            self.bundle, self._model.task, request.accuracy, request.seconds
         )
+        reader = samples.SampleReader(model, path, budget, self.notes)
+        self.splits = reader.write_splits(request.accuracy)
         probes = map(self._real_probe, (batch.feeds for batch in read_batches("judge")))
         kept = list(itertools.islice(probes, REAL_PROBES))
         reference.probes += kept
@@ -130,7 +123,7 @@ class Stepwise(EntryPoint):
         del self._opened
         self.source.hints.kv_cache = True
         self.source.notes.remove(NO_CACHE)
-        return self._serving
+        return dict(reference.rules.settings)
 
     def place(self) -> None:
         forward = ir.load(Path(PORTABLE, MAIN))

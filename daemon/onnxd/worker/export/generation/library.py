@@ -1,0 +1,165 @@
+"""transformers as the reference for a method: its own tokenizer, extractor and `generate`."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from onnxd.messages import SNAPSHOT, private
+from onnxd.worker.errors import reason_to_withhold
+from onnxd.worker.export.generation.method import DifferenceError
+
+_VOCABULARIES = ("tokenizer.json", "vocab.*", "*.model", "*.spm", "*.tiktoken")
+# One likeliest answer, found in the plain way. No other setting of the model is overridden.
+_PLAIN_DECODING = {
+    "do_sample": False,
+    "num_return_sequences": 1,
+    "return_dict_in_generate": False,
+    "use_cache": True,
+    "cache_implementation": None,
+    "prompt_lookup_num_tokens": None,
+    "assistant_early_exit": None,
+    "use_mtp": None,
+}
+# Two scores are tied if they differ by less than this share of the deviation of all scores. It is
+# ten times the error that a float32 graph may have by default.
+_TIE_MARGIN = 1e-3
+_MAX_QUOTED_CHARACTERS = 60
+
+
+class RefusedError(DifferenceError):
+    """transformers gives no answer for an item, so there is nothing to compare."""
+
+
+def tie_margin(scores: torch.Tensor) -> float:
+    finite = scores[scores.abs() < 1e30]
+    return _TIE_MARGIN * float(finite.std()) if len(finite) > 1 else 0.0
+
+
+class TieBreaker(transformers.LogitsProcessor):
+    """Tips near ties toward the `favoured` sequences of tokens, and away from the `opposed`.
+
+    If that is enough for transformers to give the method's answer, then the two differ only by
+    rounding. With no sequences it changes nothing, and only notes where decoding started.
+    """
+
+    def __init__(
+        self, favoured: Sequence[list[int]] = (), opposed: Sequence[list[int]] = ()
+    ) -> None:
+        self._tips = [(tokens, 1) for tokens in favoured] + [(tokens, -1) for tokens in opposed]
+        self.start: list[int] = []
+
+    def __call__(self, input_ids: Any, scores: Any) -> Any:
+        self.start = self.start or input_ids[0].tolist()
+        for row, so_far in zip(scores, input_ids.tolist(), strict=True):
+            tips = {
+                (tokens[len(so_far)], sign)
+                for tokens, sign in self._tips
+                if len(tokens) > len(so_far) and tokens[: len(so_far)] == so_far
+            }
+            for token, sign in tips:
+                row[token] += sign * tie_margin(row)
+        return scores
+
+
+class Library:
+    """`model` is as transformers loaded it from the drop. `assets` are the drop's other files."""
+
+    def __init__(self, model: Any, assets: Sequence[str]) -> None:
+        self.model = model
+        self.name = f"transformers {transformers.__version__}: {type(model).__name__}.generate"
+        # A trainer may keep the tokenizer above a checkpoint, and an adapter's is with its base.
+        dropped = {Path(SNAPSHOT, asset).parent for asset in assets}
+        self._folders = sorted(dropped, key=lambda folder: (-len(folder.parts), folder))
+        self._folders.append(Path(model.name_or_path))
+
+    def _folder_with(self, patterns: Sequence[str], part: str) -> Path:
+        for folder in self._folders:
+            if any(any(folder.glob(pattern)) for pattern in patterns):
+                return folder
+        raise ValueError(f"the drop has no {part}")
+
+    def load_tokenizer(self) -> Any:
+        folder = self._folder_with(_VOCABULARIES, "tokenizer")
+        config = None if (folder / "config.json").exists() else self.model.config
+        tokenizer = transformers.AutoTokenizer.from_pretrained(
+            folder, config=config, trust_remote_code=False
+        )
+        if not hasattr(tokenizer, "backend_tokenizer"):
+            raise ValueError(f"its {type(tokenizer).__name__} cannot be saved as a tokenizer.json")
+        return tokenizer
+
+    def load_extractor(self) -> Any:
+        folder = self._folder_with(["*processor_config.json"], "preprocessor_config.json")
+        return transformers.AutoFeatureExtractor.from_pretrained(folder, trust_remote_code=False)
+
+    def generate(self, tie_breaker: TieBreaker, **arguments: Any) -> list[int]:
+        processors = transformers.LogitsProcessorList([tie_breaker])
+        tokens = self.model.generate(**_PLAIN_DECODING, **arguments, logits_processor=processors)
+        return list(tokens[0].tolist())
+
+
+def cleans_spaces(tokenizer: Any) -> bool:
+    """Whether its `decode` removes the space before punctuation. transformers exempts BPE."""
+    is_bpe = type(tokenizer.backend_tokenizer.model).__name__ == "BPE"
+    insists = "clean_up_tokenization_spaces_for_bpe_even_though_it_will_corrupt_output"
+    is_exempt = is_bpe and not getattr(tokenizer, insists, False)
+    return bool(tokenizer.clean_up_tokenization_spaces) and not is_exempt
+
+
+class Trial:
+    """The comparison on one item, with the words for a difference. A sample's stay private."""
+
+    def __init__(self, subject: str, is_sample: bool = False) -> None:
+        self._subject, self._is_sample = subject, is_sample
+
+    def _shown(self, text: str) -> str:
+        return private(text) if self._is_sample else text
+
+    def difference(self, action: str, ours: Any, theirs: Any) -> DifferenceError:
+        """`action` is what onnxd does, such as "answers". Both values are texts or lists."""
+        shared = 0
+        while shared < min(len(ours), len(theirs)) and ours[shared] == theirs[shared]:
+            shared += 1
+        quotes = []
+        for value in (ours, theirs):
+            first = max(shared - (20 if isinstance(value, str) else 3), 0)
+            quote = repr(value[first:])
+            if len(quote) > _MAX_QUOTED_CHARACTERS:
+                quote = quote[:_MAX_QUOTED_CHARACTERS] + "…"
+            quotes.append(self._shown(f"…{quote}" if first else quote))
+        return DifferenceError(
+            f"for {self._subject}, onnxd {action} {quotes[0]}, and transformers {quotes[1]}"
+        )
+
+    @contextmanager
+    def asking_onnxd(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            cause = self._shown(reason_to_withhold(error))
+            raise DifferenceError(f"onnxd fails on {self._subject}: {cause}") from error
+
+    @contextmanager
+    def asking_library(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            cause = self._shown(reason_to_withhold(error))
+            raise RefusedError(f"transformers fails on {self._subject}: {cause}") from error
+
+
+def compare_all(comparisons: Sequence[Callable[[], None]]) -> None:
+    """Items that transformers refuses are passed over, unless it refuses them all."""
+    refusals = []
+    for compare in comparisons:
+        try:
+            compare()
+        except RefusedError as error:
+            print(f"Not compared: {error}")
+            refusals.append(error)
+    if refusals and len(refusals) == len(comparisons):
+        raise refusals[0]
