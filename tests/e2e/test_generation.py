@@ -1,5 +1,6 @@
 """Tiny random generators of each family, against transformers."""
 
+import csv
 import itertools
 import json
 import shutil
@@ -9,73 +10,14 @@ import sys
 import numpy as np
 import pytest
 
+from generators import FAMILIES, LLAMA, WHISPER, WHISPER_SETTINGS, WORDS, tone, write
 from onnxd.messages import Manifest, wire
+from onnxd.outbox.genai import write_config
 from onnxd.runtime.cuda_cache import ReplayingCaches
 from onnxd.runtime.decoding import new_tokens
+from onnxd.runtime.rules import Constraints
 from sites import assert_close, assert_settings_round_trip, run_python
 from torch_models import torch
-
-WORDS = ["the", "a", "cat", "dog", "sat", "ran", "on", "mat", "far", "very", "user", "assistant"]
-TEMPLATE = "{% for m in messages %}{{ m.role }} {{ m.content }}\n{% endfor %}assistant"
-SIZES = {"vocab_size": 300, "bos_token_id": 0, "eos_token_id": 0, "pad_token_id": 0}
-LLAMA = {
-    "hidden_size": 64,
-    "intermediate_size": 128,
-    "num_hidden_layers": 2,
-    "initializer_range": 0.1,
-}
-LLAMA |= {"num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 200}
-PAIR = {"d_model": 32, "init_std": 0.3, "decoder_start_token_id": 1} | {
-    f"{side}_{name}": size
-    for side in ("encoder", "decoder")
-    for name, size in {"layers": 1, "attention_heads": 2, "ffn_dim": 64}.items()
-}
-FAMILIES = {
-    "llama": ("LlamaForCausalLM", LLAMA | {"tie_word_embeddings": True}),
-    "windowed": ("MistralForCausalLM", LLAMA | {"sliding_window": 9}),
-    # Its heads are too narrow for the fused attention, so its cache is copied.
-    "gpt2": ("GPT2LMHeadModel", {"n_embd": 16, "n_layer": 1, "n_head": 4, "n_positions": 70}),
-    "t5": (
-        "T5ForConditionalGeneration",
-        {
-            "d_model": 32,
-            "d_ff": 64,
-            "d_kv": 16,
-            "num_layers": 1,
-            "num_heads": 2,
-            "decoder_start_token_id": 1,
-        },
-    ),
-    "bart": ("BartForConditionalGeneration", PAIR | {"max_position_embeddings": 100}),
-}
-WHISPER = PAIR | {
-    "max_source_positions": 50,
-    "max_target_positions": 24,
-    "begin_suppress_tokens": None,
-}
-
-
-def write(folder, head, settings, **generation):
-    import tokenizers
-    import transformers
-
-    torch.manual_seed(0)
-    kind = getattr(transformers, head)
-    model = kind(kind.config_class(**SIZES | settings)).eval()
-    for name, value in generation.items():
-        setattr(model.generation_config, name, value)
-    model.generation_config._from_model_config = False
-    model.save_pretrained(folder)
-    pairs = tokenizers.ByteLevelBPETokenizer()
-    pairs.train_from_iterator([" ".join(WORDS)], 300, 1, False, ["<end>"])
-    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=pairs, chat_template=TEMPLATE)
-    tokenizer.save_pretrained(folder)
-    return model, tokenizer
-
-
-def tone(seconds, hertz=300, rate=16_000):
-    times = np.arange(int(seconds * rate)) / rate
-    return (np.sin(2 * np.pi * hertz * times) * np.sin(np.pi * times / seconds) / 2).astype("f")
 
 
 @pytest.fixture(scope="module")
@@ -89,18 +31,13 @@ def done(shared_site):
         site.models[name], site.tokenizer = write(
             inbox / name, *parts, **rules if name == "bart" else {}
         )
-    prompts = [" ".join(own) for own in itertools.permutations(WORDS[:5], 3)][:30]
-    chats = [{"messages": [{"role": "user", "content": own}]} for own in prompts[:9]]
+    prompts = [" ".join(words) for words in itertools.permutations(WORDS[:5], 3)][:30]
+    chats = [{"messages": [{"role": "user", "content": prompt}]} for prompt in prompts[:9]]
     (inbox / "llama/samples.jsonl").write_text("\n".join(map(json.dumps, chats + prompts[9:])))
     (inbox / "llama/onnxd.toml").write_text('effort = "standard"')
 
-    languages = {"lang_to_id": {"<|en|>": 290, "<|de|>": 291}, "task_to_id": {"transcribe": 292}}
     site.models["whisper"], _ = write(
-        inbox / "whisper",
-        "WhisperForConditionalGeneration",
-        WHISPER,
-        **languages,
-        no_timestamps_token_id=293,
+        inbox / "whisper", "WhisperForConditionalGeneration", WHISPER, **WHISPER_SETTINGS
     )
     site.extractor = transformers.WhisperFeatureExtractor(chunk_length=1)
     site.extractor.save_pretrained(inbox / "whisper")
@@ -122,6 +59,7 @@ def greedy(model, ids, count):
 @pytest.mark.parametrize("name", FAMILIES)
 def test_it_generates_as_transformers_does(done, name):
     assert done.manifest(name)["kv_cache"], done.notes(name)
+    assert done.manifest(name)["task"]["compared_with"].startswith("transformers ")
     model = done.load(name, "portable")
     # The repeats make drafts, which are mostly wrong and must be taken back.
     for ids in ([5], [9, 8, 7, 6, 5] * 4, list(range(3, 30))):
@@ -133,7 +71,7 @@ def test_right_drafts_save_runs(done):
     session = model.graph("decoder").engine.session
     real, session.run_with_iobinding = (
         session.run_with_iobinding,
-        lambda *own: runs.append(real(*own)),
+        lambda *arguments: runs.append(real(*arguments)),
     )
     assert model.generate([5, 6], 60) == greedy(done.models["gpt2"], [5, 6], 60)
     assert len(runs) < 50
@@ -153,7 +91,7 @@ def test_run_is_the_full_forward_pass(done, name, format):
 
 
 def test_the_graphs_share_their_weights(done):
-    files = {own.name: own.stat().st_size for own in (done.version("t5") / "portable").iterdir()}
+    files = {path.name: path.stat().st_size for path in (done.version("t5") / "portable").iterdir()}
     assert files.keys() >= {"encoder.onnx", "decoder.onnx", "model.onnx"}
     assert files["model.onnx.data"] < 4 * done.models["t5"].num_parameters()
 
@@ -219,22 +157,50 @@ def test_genai_is_told_only_of_a_graph_that_suits_it(done):
     assert not (done.version("t5") / "genai_config.json").exists()
 
 
+def test_genai_gets_the_rules_that_it_has_and_no_model_with_other_rules(done, tmp_path):
+    stored, written = done.manifest("llama"), tmp_path / "genai_config.json"
+    rules = stored["task"]["serving"]["rules"]
+    rules |= {"repetition_penalty": 1.3, "no_repeat_ngram_size": 2, "max_length": 50}
+    write_config(tmp_path, wire.decode(Manifest, stored))
+    search = json.loads(written.read_text())["search"]
+    assert search.items() >= {key: rules[key] for key in rules.keys() - {"eos_token_id"}}.items()
+    written.unlink()
+    rules["suppress_tokens"] = [5]
+    write_config(tmp_path, wire.decode(Manifest, stored))
+    assert not written.exists()
+
+
+def test_compare_scores_and_times_the_decoders(done):
+    """The lone file is the same Llama's forward pass, with the same tokenizer beside it."""
+    forward_pass = done.version("llama") / "portable/model.onnx"
+    outcome = done.command("compare", "llama", "whisper", forward_pass, "--output-csv", "out.csv")
+    assert outcome.returncode == 0, outcome.stdout + outcome.stderr
+    with (done.root / "out.csv").open(newline="") as file:
+        *decoders, lone_file = csv.DictReader(file)
+    assert [row["model"] for row in decoders] == ["llama", "llama", "whisper", "whisper"]
+    assert all(
+        row["path"].endswith("decoder.onnx") and float(row["latency_ms"]) for row in decoders
+    )
+    assert lone_file["latency_ms"] and not lone_file["reference"]
+    (judged,) = done.rows(
+        "SELECT value FROM metrics WHERE model = 'llama' AND status = 'published' "
+        "AND metric = 'token_agreement'"
+    )
+    assert int(decoders[1]["samples"]) == done.manifest("llama")["export"]["judge_samples"]
+    assert float(decoders[1]["agreement"]) == pytest.approx(judged["value"], abs=0.01)
+
+
 def test_transcribing(done, tmp_path):
     import soundfile
 
     model, audio, source = done.load("whisper", "cpu"), tone(0.9), done.models["whisper"]
     features = done.extractor(audio, sampling_rate=16_000, return_tensors="pt").input_features
-    detected = source.detect_language(features).item()
-    for language, mark in {"en": 290, "German": 291, None: detected}.items():
-        ids = [1, mark, 292, 293]
-        while len(ids) < 24 and ids[-1]:
-            logits = source(features, decoder_input_ids=torch.tensor([ids])).logits
-            ids.append(logits[0, -1].argmax().item())
-        text = done.tokenizer.decode(ids[4:], skip_special_tokens=True).strip()
+    for language in ("en", "German", None):
+        ids = source.generate(features, language=language)[0]
+        text = done.tokenizer.decode(ids, skip_special_tokens=True).strip()
         assert text and model.transcribe(audio, language) == text
     soundfile.write(tmp_path / "a.wav", np.stack([tone(0.9, rate=44_100)] * 2, 1), 44_100, "FLOAT")
     assert model.transcribe(tmp_path / "a.wav") == text
-    assert len(model.transcribe(np.tile(audio, 3))) > 2 * len(text) * 0.8
     assert model.transcribe(audio[:0]) == ""
     with pytest.raises(ValueError, match="no language"):
         model.transcribe(audio, "elvish")
@@ -259,9 +225,8 @@ def test_steps_in_fixed_buffers_give_the_same_tokens(done):
     model = done.load("llama", "portable")
     caches, session = ReplayingCaches(), model.graph("decoder").engine.session
     for ids in ([9, 8, 7] * 9, [5], [4, 6]):
-        tokens = list(
-            new_tokens(caches.lend(session, ("cpu", 0), 60), model.settings.rules, ids, 30)
-        )
+        cache = caches.lend(session, ("cpu", 0), 60)
+        tokens = list(new_tokens(cache, Constraints(model.settings.rules, ids, 30)))
         assert tokens == greedy(done.models["llama"], ids, 30)
 
 

@@ -23,6 +23,8 @@ class Task:
     sample_weight: int = 1
     # The class under worker/export/ that exports its graphs, if the forward pass is not enough.
     entry_point: str = ""
+    # With an entry point: the function under worker/export/ that prepares inputs for `compare`.
+    dataset_writer: str = ""
     # The search tries only the recipes that suit this workload.
     workload: Workload = "batches"
     # Multiplies the effort's time for the search.
@@ -44,6 +46,7 @@ def _decoded(name: str, *metrics: str) -> Task:
         method=name,
         sample_weight=10,
         entry_point="generation.steps:Stepwise",
+        dataset_writer="generation.dataset:prepare_dataset",
         workload="steps",
         search_time_factor=2,  # One call is 64 runs, and takes seconds.
     )

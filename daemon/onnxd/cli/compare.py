@@ -73,7 +73,11 @@ def compare(
 
 def _row(score: Score, multiplier: float) -> dict[str, Any]:
     found, timing = score.evaluation, score.timing
-    scores = found.columns() if found and score.is_real else {}
+    scores = {}
+    if found and score.is_real:
+        scores = found.columns()
+        values = {measurement.metric: measurement.value for measurement in found.metrics}
+        scores["agreement"] = values.get("token_agreement", scores["agreement"])
     return {
         "model": score.subject.model,
         "version": score.subject.version,
@@ -102,11 +106,10 @@ def _save(path: Path, scores: Sequence[Score], multiplier: float) -> None:
 
 def _name(score: Score) -> str:
     subject, entry = score.subject, score.entry
-    provider = "" if entry.provider == "cpu" else f" on {entry.provider}"
-    return (
-        f"{subject.name} {entry.variant.replace('+', ' +')}{provider}".strip()
-        + " (published)" * entry.is_winner
-    )
+    name = f"{subject.name} {entry.variant.replace('+', ' +')}".strip()
+    if entry.provider != "cpu":
+        name += f" on {entry.provider}"
+    return f"{name} (published)" if entry.is_winner else name
 
 
 def _likeness(score: Score) -> str:
@@ -119,6 +122,7 @@ def _likeness(score: Score) -> str:
 
 def _cells(scores: Sequence[Score], multiplier: float) -> Iterator[Sequence[str]]:
     first = _row(scores[0], multiplier)
+    estimate_mark = "" if multiplier == 1 else "~"
     for score in scores:
         row = _row(score, multiplier)
         timed = row["latency_ms"] and first["latency_ms"]
@@ -126,26 +130,35 @@ def _cells(scores: Sequence[Score], multiplier: float) -> Iterator[Sequence[str]
             _name(score),
             phrases.percent(row["accuracy"]),
             _likeness(score) if score.reference else "reference",
-            "~" * (multiplier != 1) + phrases.ms(row["latency_ms"]),
+            estimate_mark + phrases.ms(row["latency_ms"]),
             phrases.times(first["latency_ms"] / row["latency_ms"] if timed else None),
             phrases.size(score.size_bytes),
         )
+
+
+def _caption(table: Sequence[Score]) -> str:
+    first = table[0]
+    caption = "Made-up inputs"
+    if first.evaluation and first.is_real:
+        caption = f"{first.evaluation.samples} samples"
+    timing = next((score.timing for score in table if score.timing), None)
+    return f"{caption}; ms is for one batch of {timing.shape}" if timing else caption
 
 
 def _show(scores: Sequence[Score], notes: Sequence[str], multiplier: float) -> None:
     out = console()
     ms = "est. ms" if multiplier != 1 else "ms"
     headings = ("model", "accuracy", "agreement", ms, "speed", "size")
-    for _, group in itertools.groupby((s for s in scores if s.evaluation), key=lambda s: s.round):
-        own = list(group)
-        quality, timing = own[0].evaluation, next((s.timing for s in own if s.timing), None)
-        count = f"{quality.samples} samples" if quality and own[0].is_real else "Made-up inputs"
-        out.print(
-            count + (f"; ms is for one batch of {timing.shape}" if timing else ""), style="bold"
-        )
-        out.print(grid(_cells(own, multiplier), headings, right=range(1, 6)))
+    evaluated = [score for score in scores if score.evaluation]
+    for _, group in itertools.groupby(evaluated, key=lambda score: score.round):
+        table = list(group)
+        out.print(_caption(table), style="bold")
+        out.print(grid(_cells(table, multiplier), headings, right=range(1, 6)))
         out.print()
     if multiplier != 1:
         out.print(f"Latency is an estimate: {multiplier:g} times what was measured here.")
-    for note in [*dict.fromkeys(notes), *(f"{_name(s)}: {s.problem}" for s in scores if s.problem)]:
+    for note in dict.fromkeys(notes):
         out.print(note)
+    for score in scores:
+        if score.problem:
+            out.print(f"{_name(score)}: {score.problem}")

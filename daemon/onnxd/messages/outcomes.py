@@ -262,3 +262,4 @@ class Proof:
 @dataclass(frozen=True)
 class Dataset:
     notes: tuple[str, ...]
+    is_made_up: bool = False

@@ -103,6 +103,9 @@ class PrepareDataset(Request[outcomes.Dataset]):
     task: str = "auto"
     # The batches that a version was judged on, in place of `batch_size` and `limit`.
     judged_rows: tuple[tuple[int, ...], ...] = ()
+    # The settings of a version's method, and the `seconds` of its export.
+    serving: dict[str, Any] = field(default_factory=dict)
+    seconds: float = 0
 
 
 @dataclass(frozen=True)

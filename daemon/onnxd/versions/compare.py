@@ -11,6 +11,7 @@ from pathlib import Path
 
 from onnxd import messages as m
 from onnxd.config import Config
+from onnxd.config.effort import EFFORTS
 from onnxd.executors import Invocation, sandbox
 from onnxd.executors.local import LocalExecutor
 from onnxd.executors.providers import Providers
@@ -18,9 +19,9 @@ from onnxd.messages import SNAPSHOT, WORK, StageError
 from onnxd.versions.subjects import Entry, Subject
 
 _TIMING_SECONDS = 2
-_MAX_DEPTH = 8
-# Of models that are in memory at once.
-_MAX_BYTES = 2_000_000_000
+_MAX_SAMPLE_FOLDER_DEPTH = 8
+# The models that are timed together are in memory at once.
+_MAX_BYTES_TIMED_TOGETHER = 2_000_000_000
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,7 @@ class Settings:
 
 @dataclass
 class Score:
-    """`reference` names the model whose answers it was held against, unless that is itself."""
+    """`reference` names the model whose answers this entry was compared with, if another."""
 
     subject: Subject
     entry: Entry
@@ -61,25 +62,27 @@ class Comparison:
         with tempfile.TemporaryDirectory(prefix="onnxd-compare-") as scratch:
             self._scratch = Path(scratch)
             self._executor = LocalExecutor(
-                self._showing(subjects), self._scratch / "sandboxes", hidden=()
+                self._config_showing(subjects), self._scratch / "sandboxes", hidden=()
             )
             with contextlib.closing(self._executor):
-                # A file with no tokenizer of its own can then borrow one.
-                pending = sorted(self._placed(subjects), key=lambda s: not (s.version or s.assets))
+                # Lone files come last, so that a file with no tokenizer can borrow the lead's.
+                pending = list(self._placed(subjects))
+                pending.sort(key=lambda subject: not (subject.version or subject.assets))
                 for number in itertools.count():
                     if not pending:
                         break
                     scores += self._round(number, pending)
-                    pending = [s for s in pending if not any(own.subject is s for own in scores)]
+                    scored = {id(score.subject) for score in scores}
+                    pending = [subject for subject in pending if id(subject) not in scored]
         return scores
 
-    def _showing(self, subjects: Sequence[Subject]) -> Config:
+    def _config_showing(self, subjects: Sequence[Subject]) -> Config:
         """The configuration, with a sandbox that shows these files."""
         shown = {path for subject in subjects for path in (subject.folder, *subject.assets)}
-        shown |= {e.runnable.bundle.main for subject in subjects for e in subject.entries}
+        shown |= {entry.runnable.bundle.main for subject in subjects for entry in subject.entries}
         shown |= {target for path in shown for target in _link_targets(path, 1)}
         for data in {data for subject in subjects if (data := self._samples(subject))}:
-            shown |= {data, *_link_targets(data, _MAX_DEPTH)}
+            shown |= {data, *_link_targets(data, _MAX_SAMPLE_FOLDER_DEPTH)}
         shown = {path for path in shown if path != path.parent}
         outermost = sorted(path for path in shown if not shown.intersection(path.parents))
         security = self._config.security
@@ -121,7 +124,8 @@ class Comparison:
         invocation = Invocation(self._scratch / "job", log, seconds, provider, waiting=waiting)
         return self._executor.run(request, invocation)
 
-    def _prepare(self, lead: Subject) -> None:
+    def _prepare(self, lead: Subject) -> m.Dataset:
+        """Write the inputs on which the subjects of one round are scored."""
         folder, samples = self._scratch / "job", self._samples(lead)
         shutil.rmtree(folder, ignore_errors=True)
         (folder / WORK).mkdir(parents=True)
@@ -144,6 +148,8 @@ class Comparison:
             self._settings.limit,
             lead.task,
             judged_rows,
+            lead.serving,
+            EFFORTS[lead.options.effort].samples,
         )
         dataset = self._run(f"reading samples for {lead.model}", entry, request)
         self.notes += [f"{lead.model}: {note}" for note in dataset.notes]
@@ -151,11 +157,12 @@ class Comparison:
             self.notes.append(f"{lead.model}: on the samples that {lead.name} was judged on.")
         elif samples and not self._settings.data:
             self.notes.append(f"{lead.model}: on its own samples, some of which tuned any int8.")
+        return dataset
 
     def _round(self, number: int, pending: Sequence[Subject]) -> list[Score]:
         lead = pending[0]
         try:
-            self._prepare(lead)
+            is_real = not self._prepare(lead).is_made_up
         except StageError as error:
             return [Score(lead, lead.entries[0], number, problem=_problem(error))]
         scores = []
@@ -163,14 +170,20 @@ class Comparison:
             if subject is not lead and not self._reads_alike(subject, lead):
                 continue
             source = subject if subject.version and subject.model != lead.model else lead
-            first = self._score(Score(subject, subject.entries[0], number), source, lead)
-            if not first.takes_other_inputs or subject is lead:
-                others = (Score(subject, entry, number) for entry in subject.entries[1:])
-                scores += [first, *(self._score(score, source, lead) for score in others)]
+            first = Score(subject, subject.entries[0], number, is_real=is_real)
+            self._score(first, source)
+            if first.takes_other_inputs and subject is not lead:
+                continue
+            scores.append(first)
+            for entry in subject.entries[1:]:
+                scores.append(Score(subject, entry, number, is_real=is_real))
+                self._score(scores[-1], source)
         self._time([score for score in scores if score.evaluation])
         return scores
 
     def _reads_alike(self, subject: Subject, lead: Subject) -> bool:
+        if subject.input_form != lead.input_form:
+            return False
         related = not subject.version or subject.model == lead.model
         same_data = (
             self._settings.data
@@ -181,7 +194,8 @@ class Comparison:
         borrows = not subject.version and not subject.assets and unset
         return bool(same_data) and (borrows or subject.reading == lead.reading)
 
-    def _score(self, score: Score, source: Subject, lead: Subject) -> Score:
+    def _score(self, score: Score, source: Subject) -> None:
+        """Fill in `score`, by comparing its entry with the first entry of `source`."""
         reference, entry = source.entries[0], score.entry
         label = f"scoring {score.subject.model} {entry.variant}"
         try:
@@ -189,27 +203,33 @@ class Comparison:
         except StageError as error:
             score.problem = _problem(error)
             score.takes_other_inputs = error.failure.kind == "incompatible"
-            return score
+            return
         score.evaluation, score.problem = found, found.fault
-        score.is_real = self._samples(lead) is not None
         if reference is not entry:
             score.reference = f"{source.name} {reference.variant}".strip()
         if found.fixed_batch and entry is score.subject.entries[0]:
             self.notes.append(
                 f"{score.subject.name}: it takes {found.fixed_batch} samples at a time."
             )
-        return score
+
+    def _timing_groups(self, scores: list[Score]) -> Iterator[list[Score]]:
+        """Models that run in one environment, and fit in memory together."""
+
+        def environment(score: Score) -> str:
+            return self._environment(score.entry)
+
+        for _, alike in itertools.groupby(sorted(scores, key=environment), environment):
+            group: list[Score] = []
+            for score in alike:
+                size = sum(member.size_bytes or 0 for member in (*group, score))
+                if group and size >= _MAX_BYTES_TIMED_TOGETHER:
+                    yield group
+                    group = []
+                group.append(score)
+            yield group
 
     def _time(self, scores: list[Score]) -> None:
-        groups: list[list[Score]] = []
-        for score in sorted(scores, key=lambda own: self._environment(own.entry)):
-            last = groups[-1] if groups else []
-            alike = last and self._environment(last[0].entry) == self._environment(score.entry)
-            if alike and sum(own.size_bytes or 0 for own in (*last, score)) < _MAX_BYTES:
-                last.append(score)
-            else:
-                groups.append([score])
-        for group in groups:
+        for group in self._timing_groups(scores):
             first, *others = (score.entry.runnable for score in group)
             request = m.Benchmark(
                 tuple(others) or (first,),
@@ -237,11 +257,13 @@ def _link_targets(path: Path, depth: int) -> Iterator[Path]:
     """The folders that links at or under `path` lead into, which a sandbox must show too."""
     if path.is_symlink():
         yield target if (target := path.resolve()).is_dir() else target.parent
-    for inner in path.iterdir() if depth and os.access(path, os.R_OK) and path.is_dir() else ():
-        yield from _link_targets(inner, depth - 1)
+    if depth and os.access(path, os.R_OK) and path.is_dir():
+        for inner in path.iterdir():
+            yield from _link_targets(inner, depth - 1)
 
 
 def _problem(error: StageError) -> str:
-    failure = error.failure  # The hint of these kinds is the log, which is about to go.
-    hint = failure.hint * (failure.kind not in ("unexpected", "crash"))
-    return f"{failure.message} {hint}".strip()
+    failure = error.failure
+    if failure.kind in ("unexpected", "crash"):  # Their hint names a log that is about to go.
+        return failure.message
+    return f"{failure.message} {failure.hint}".strip()

@@ -6,8 +6,10 @@ import hashlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 from onnxd import messages as m
+from onnxd.catalog.tasks import TASKS, UNKNOWN
 from onnxd.config import Config, ConfigError, Options, load_options
 from onnxd.inbox.parts import PartFinder
 from onnxd.messages import SNAPSHOT
@@ -27,7 +29,7 @@ class Entry:
 
 @dataclass(frozen=True)
 class Subject:
-    """A version with its artifacts, the portable one first; or a lone file."""
+    """A version with its artifacts, with the portable model first; or a lone file."""
 
     model: str
     version: int | None
@@ -41,10 +43,22 @@ class Subject:
     hints: m.SampleHints = field(default_factory=m.SampleHints)
     task: str = "auto"
     judged_rows: tuple[tuple[int, ...], ...] = ()
+    # The settings of the version's method.
+    serving: dict[str, Any] = field(default_factory=dict)
 
     @property
     def name(self) -> str:
         return f"{self.model}/{self.version}" if self.version else self.model
+
+    @property
+    def input_form(self) -> object:
+        """None for a subject that takes batches of tensors, which can be adapted to another model.
+
+        A task that writes its own data set gets inputs that suit only models of an equal form.
+        """
+        if not TASKS.get(self.task, UNKNOWN).dataset_writer:
+            return None
+        return self.task, [self.serving.get(key) for key in ("start", "context", "vocabulary")]
 
     @property
     def reading(self) -> object:
@@ -54,7 +68,7 @@ class Subject:
 
 
 def find(config: Config, names: Sequence[str], include_old: bool) -> list[Subject]:
-    """Or raise LookupError."""
+    """The subjects that these names stand for. It raises LookupError if a name has none."""
     outbox, subjects = config.paths.outbox, list[Subject]()
     for name in names or [str(outbox)]:
         is_model = not name.startswith((".", "/")) and (outbox / name).is_dir()
@@ -64,13 +78,13 @@ def find(config: Config, names: Sequence[str], include_old: bool) -> list[Subjec
             hint = f' Did you mean "{near[0]}"?' if near else ""
             raise LookupError(f'there is no model, file or folder "{name}".{hint}')
         shown = outbox if is_model or not names else Path.cwd()
-        if not (found := list(_under(config, path, shown, include_old, frozenset()))):
+        if not (found := list(_subjects_under(config, path, shown, include_old, frozenset()))):
             raise LookupError(f"{path} holds no published version and no .onnx file.")
         subjects += found
     return list({subject.entries[0].runnable.bundle.main: subject for subject in subjects}.values())
 
 
-def _under(
+def _subjects_under(
     config: Config, path: Path, shown: Path, include_old: bool, above: frozenset[Path]
 ) -> Iterator[Subject]:
     if not path.is_dir():
@@ -84,10 +98,12 @@ def _under(
             old = inner.name.startswith("old_") and inner.is_dir() and not include_old
             wanted = inner.is_dir() or inner.suffix.lower() == ".onnx"
             if wanted and not old and not inner.name.startswith("."):
-                yield from _under(config, inner, shown, include_old, above | {path.resolve()})
+                yield from _subjects_under(
+                    config, inner, shown, include_old, above | {path.resolve()}
+                )
 
 
-def _entries(folder: str) -> dict[str, bool]:
+def _list_folder(folder: str) -> dict[str, bool]:
     return {path.name: path.is_file() for path in Path(folder).iterdir()}
 
 
@@ -99,11 +115,13 @@ def _file(config: Config, path: Path, shown: Path) -> Subject:
     name = str(path.relative_to(shown) if path.is_relative_to(shown) else path)
     drop = m.Drop(name, str(path), "file")
     # A Hugging Face repository keeps its ONNX files in a folder below its tokenizer.
-    for folder in path.parents[: 1 + (path.parent.name == "onnx")]:
-        drop = PartFinder(_entries).complete(drop, str(folder))
-    written, samples = (Path(part) if part else None for part in (drop.options, drop.samples))
+    folders = path.parents[:2] if path.parent.name == "onnx" else [path.parent]
+    for folder in folders:
+        drop = PartFinder(_list_folder).complete(drop, str(folder))
+    samples, options = Path(drop.samples) if drop.samples else None, config.model
     try:
-        options = load_options(config, written, written.name) if written else config.model
+        if drop.options:
+            options = load_options(config, Path(drop.options), Path(drop.options).name)
     except ConfigError as error:
         raise LookupError(error) from error
     bundle = m.Bundle(str(path.parent), path.name)
@@ -125,8 +143,7 @@ def _version(config: Config, folder: Path) -> Subject:
         # The plain model is timed as the winner was.
         session = replace(artifact.session, libraries=libraries, threads=options.threads or 0)
         bundle = manifest.bundle(name).at(str(folder / name))
-        # Only model.onnx takes the same inputs as a lone file or an older version.
-        runnable = _runnable(m.Bundle(bundle.folder) if bundle.carried else bundle, session)
+        runnable = _runnable(bundle, session)
         if name == "portable":
             entries.append(Entry(name, "cpu", runnable))
         else:  # A winner lies in <provider>, and the others in variants/<provider>/<variant>.
@@ -134,9 +151,8 @@ def _version(config: Config, folder: Path) -> Subject:
             entries.append(Entry(artifact.variant, provider, runnable, provider == name))
     samples = _dropped_samples(config, manifest)
     path = config.paths.job(manifest.job.id) / SNAPSHOT / samples.path if samples else None
-    is_plain = manifest.task and not manifest.bundle("portable").carried
     assets = (
-        PartFinder(_entries).complete(m.Drop("", str(folder), "pretrained"), str(folder)).assets
+        PartFinder(_list_folder).complete(m.Drop("", str(folder), "pretrained"), str(folder)).assets
     )
     return Subject(
         manifest.model,
@@ -148,13 +164,14 @@ def _version(config: Config, folder: Path) -> Subject:
         samples.digests if samples else None,
         tuple(map(Path, assets)),
         manifest.export.sample_hints,
-        manifest.task.name if manifest.task and is_plain else "auto",
+        manifest.task.name if manifest.task else "auto",
         samples.judged_rows if samples else (),
+        manifest.task.serving if manifest.task else {},
     )
 
 
 def _dropped_samples(config: Config, manifest: m.Manifest) -> reports.DroppedSamples | None:
-    """Those that came with the drop, while its snapshot is kept and this user may read it."""
+    """The drop's samples, if its snapshot is still kept and this user may read it."""
     with (
         contextlib.suppress(reading.DatabaseError, OSError),
         contextlib.closing(reading.open_for_reading(config.paths.state)) as db,

@@ -1,10 +1,12 @@
 """The inputs of `compare`: a data set in batches, in the form that one model takes."""
 
+import pkgutil
 from dataclasses import replace
 
 import numpy as np
 import onnx
 
+from onnxd.catalog.tasks import TASKS, UNKNOWN
 from onnxd.messages import Dataset, Port, PrepareDataset, StageError
 from onnxd.worker import sessions, tasks
 from onnxd.worker.errors import explained
@@ -26,8 +28,15 @@ _GIVE_DATA = "Give samples with --data."
 
 
 def prepare_dataset(request: PrepareDataset) -> Dataset:
-    path = request.model.bundle.main
     gather_assets(request.assets)
+    if writer := TASKS.get(request.task, UNKNOWN).dataset_writer:
+        dataset: Dataset = pkgutil.resolve_name(f"{__package__}.{writer}")(request)
+        return dataset
+    return _prepare_batches(request)
+
+
+def _prepare_batches(request: PrepareDataset) -> Dataset:
+    path = request.model.bundle.main
     if sniff(path) != "onnx":
         raise StageError("not-onnx", f"{path.name} is not an ONNX file.", "Submit it first.")
     with explained("does-not-run", f"{path.name} does not load", "Submit it, to learn why."):
@@ -35,7 +44,8 @@ def prepare_dataset(request: PrepareDataset) -> Dataset:
         facts = GraphFacts(onnx.load(path, format="protobuf", load_external_data=False))
     hints, run = request.hints, Rebatched(model).run
     clues = Clues(hints.classifier, facts, request.task, label_names=hints.label_names)
-    if request.samples and facts.inputs:
+    is_made_up = not (request.samples and facts.inputs)
+    if request.samples and not is_made_up:
         context = outputs.sample_context(request.samples, clues, hints)
         context.inputs = _with_any_batch(facts.inputs)
         if request.judged_rows:
@@ -46,8 +56,9 @@ def prepare_dataset(request: PrepareDataset) -> Dataset:
         samples = task.arrange(samples) if request.judged_rows else replace(samples, groups=None)
         timed, notes = _write_samples(request, samples, context), context.notes
         if clues.label_kind != "i" and not notes:
-            lacks = context.classes and samples.labels is None
-            why = "the samples have no labels" if lacks else "its outputs are no class scores"
+            why = "its outputs are no class scores"
+            if context.classes and samples.labels is None:
+                why = "the samples have no labels"
             notes.append(f"There is no accuracy, as {why}.")
     else:
         timed = _write_made_up(request, facts, run)
@@ -60,7 +71,7 @@ def prepare_dataset(request: PrepareDataset) -> Dataset:
     ):
         probes = [Probe(timed, run(timed))]
     Reference(probes, outputs.learn_rules(tasks.recognize(clues).name, clues, probes, run)).save()
-    return Dataset(tuple(notes))
+    return Dataset(tuple(notes), is_made_up)
 
 
 def _with_any_batch(ports: list[Port]) -> list[Port]:
@@ -76,7 +87,7 @@ def _with_any_batch(ports: list[Port]) -> list[Port]:
 def _chosen(samples: Samples, limit: int | None) -> list[int]:
     count = len(samples.identities)
     wanted = min(limit or count, count)
-    # The first of samples that are sorted by class would all be of one.
+    # If the samples are sorted by class, the first few would all have the same class.
     if samples.labels is not None and (np.diff(samples.labels) >= 0).all():
         return [index * count // wanted for index in range(wanted)]
     return list(range(wanted))
@@ -90,7 +101,7 @@ def _write_samples(request: PrepareDataset, samples: Samples, context: Context) 
     timed = split.fit(samples.feeds(rows[:size]), context)
     if samples.lengths:
         rows.sort(key=samples.lengths.__getitem__)
-    batches = request.judged_rows or [rows[at : at + size] for at in range(0, len(rows), size)]
+    batches = request.judged_rows or [rows[i : i + size] for i in range(0, len(rows), size)]
     for index, batch in enumerate(batches):
         write_batch("judge", index, split.batch_of(samples, list(batch), context))
     return timed
@@ -110,6 +121,6 @@ def _write_made_up(request: PrepareDataset, facts: GraphFacts, run: Run) -> Valu
     }
     try:
         run(feeds | batched)
-    except Exception:  # Its first axis is not one of samples.
+    except Exception:  # The first axis is not a batch axis.
         return feeds
     return feeds | batched
