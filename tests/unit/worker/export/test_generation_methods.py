@@ -246,6 +246,14 @@ def test_an_answer_crosses_the_length_at_which_attention_changes(
         assert exported.model.generate(ids, **lengths) == exported.library_ids(ids, **lengths)
 
 
+def test_a_window_that_mobius_gets_wrong_ends_the_context(job_folder):
+    window = {"use_sliding_window": True, "sliding_window": 512, "max_window_layers": 1}
+    settings = LLAMA | window | {"max_position_embeddings": 700}
+    verified = export_decoder("Qwen2ForCausalLM", settings).verified
+    assert verified.task.compared_with and verified.task.serving["context"] == 512
+    assert "context ends at 512 tokens" in verified.entry_point.notes[0]
+
+
 # The comparison catches a method that differs.
 
 

@@ -4,6 +4,7 @@ import warnings
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import onnx_ir as ir
@@ -18,22 +19,30 @@ _ENCODER_STATES = "encoder_hidden_states"
 
 
 @dataclass(frozen=True)
-class Constants:
-    """Numbers of the source that mobius guesses or rounds."""
+class SourceFacts:
+    """Facts about the source that mobius guesses or rounds."""
 
     # That of the layer norms, if they all have the same.
     epsilon: float | None
     # What multiplies each token's embedding, as in Gemma.
     embedding_scale: float | None
+    # For each layer, "sliding_attention" or another kind. Empty if the source names none.
+    layer_types: tuple[str, ...]
 
 
 def build(
-    folder: Path, is_plain: bool, has_encoder: bool, constants: Constants
+    folder: Path, is_plain: bool, has_encoder: bool, facts: SourceFacts
 ) -> dict[str, ir.Model]:
     """With `is_plain`, the decoder has standard attention, which copies the cache at every step."""
     import mobius
+    from mobius.models.gemma import Gemma2TextModel
 
-    with warnings.catch_warnings(action="ignore"):
+    def has_window(_: Any, layer: int) -> bool:
+        return facts.layer_types[layer] == "sliding_attention"
+
+    # mobius gives Gemma 2's window to the odd layers, where the source has it on the even layers.
+    right_windows = mock.patch.object(Gemma2TextModel, "_is_local", has_window, create=True)
+    with warnings.catch_warnings(action="ignore"), right_windows:
         # mobius's fusion for the CPU loses T5's position bias.
         provider = "default" if is_plain or has_encoder else "cpu"
         package = mobius.build(str(folder), execution_provider=provider, dtype="f32")
@@ -41,15 +50,15 @@ def build(
     decoder = models[DECODER].graph
     decoder.inputs[0].name = "input_ids"
     _remove_unneeded_ports(decoder)
-    if constants.embedding_scale:
-        _set_embedding_scale(decoder, constants.embedding_scale)
+    if facts.embedding_scale:
+        _set_embedding_scale(decoder, facts.embedding_scale)
     if has_encoder:
         models[ENCODER] = package["encoder"]
         _move_cross_projections(models[ENCODER].graph, decoder)
     if not is_plain:
         _update_cache_in_place(decoder)
     _slice_before_the_head(decoder)
-    epsilon = constants.epsilon
+    epsilon = facts.epsilon
     for model in models.values():
         for node in list(model.graph):
             if node.op_type == "Attention" and not any(node.inputs[3:]):

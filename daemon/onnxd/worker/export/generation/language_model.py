@@ -38,8 +38,12 @@ class LanguageModel:
         if self.rope_switch and self.config.model_type not in _REFILLING_MODELS:
             limits.append(self.rope_switch)
         # Whether the context ends sooner than the source's, because no more can be verified.
-        self.is_shortened = bool(limits)
-        self.context = min(limits, default=self.context)
+        self.is_shortened = False
+        if limits:
+            self.shorten(min(limits))
+
+    def shorten(self, context: int) -> None:
+        self.context, self.is_shortened = context, True
 
     def _rope_settings(self) -> list[dict[str, Any]]:
         """A model has one set of them, or a set for each type of layer."""
@@ -86,13 +90,14 @@ class LanguageModel:
         layers = self.model.modules()
         epsilons = {layer.eps for layer in layers if isinstance(layer, torch.nn.LayerNorm)}
         embedding_scale = getattr(self.model.get_input_embeddings(), "embed_scale", None)
-        constants = cached_graphs.Constants(
+        facts = cached_graphs.SourceFacts(
             epsilon=epsilons.pop() if len(epsilons) == 1 else None,
             embedding_scale=None if embedding_scale is None else float(embedding_scale),
+            layer_types=tuple(getattr(self.config, "layer_types", None) or ()),
         )
         with tempfile.TemporaryDirectory(dir=WORK) as saved:
             self._save_for_mobius(saved)
-            graphs = cached_graphs.build(Path(saved), is_plain, self.has_encoder, constants)
+            graphs = cached_graphs.build(Path(saved), is_plain, self.has_encoder, facts)
             if self.rope_switch:
                 graphs[DECODER].metadata_props[ROPE_SWITCH] = str(self.rope_switch)
             weights.save_together(graphs, folder)

@@ -32,6 +32,7 @@ from onnxd.worker.values import Values
 # The graphs lie here until the forward pass is exported. Then all share one weights file.
 _DRAFT = Path(WORK, "cached")
 _LONG_PROMPT_TOKENS = 600
+_MIN_USEFUL_CONTEXT_TOKENS = 512
 
 
 class Stepwise(EntryPoint):
@@ -47,6 +48,11 @@ class Stepwise(EntryPoint):
     def attempts(self) -> Iterator[Attempt]:
         yield "mobius", functools.partial(self._write, is_plain=False)
         yield "mobius, without fused attention", functools.partial(self._write, is_plain=True)
+        # mobius gets the window of some models wrong, and a shorter sequence never meets it.
+        window = min(self._model.turning_points, default=0)
+        if window >= _MIN_USEFUL_CONTEXT_TOKENS:
+            self._model.shorten(window)
+            yield "mobius, up to the window", functools.partial(self._write, is_plain=False)
 
     def _write(self, is_plain: bool) -> None:
         decoder, *others = self._model.write_graphs(_DRAFT, is_plain)

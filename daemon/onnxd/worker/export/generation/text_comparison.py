@@ -16,7 +16,7 @@ _MAX_SAMPLE_TOKENS = 512
 
 
 class OtherTokensError(DifferenceError):
-    """From the same tokens of a prompt, the method picks other tokens. No form of prompt is safe."""
+    """After the same prompt tokens, the method picks other tokens. So no form of prompt is safe."""
 
 
 class TextComparison:
