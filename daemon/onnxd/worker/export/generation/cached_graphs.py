@@ -48,6 +48,9 @@ def build(
         package = mobius.build(str(folder), execution_provider=provider, dtype="f32")
     models = {DECODER: package["decoder" if has_encoder else "model"]}
     decoder = models[DECODER].graph
+    for name, weight in decoder.initializers.items():
+        if weight.const_value is None:
+            raise ValueError(f"mobius builds it with a weight that the source lacks, {name}")
     decoder.inputs[0].name = "input_ids"
     _remove_unneeded_ports(decoder)
     if facts.embedding_scale:

@@ -121,7 +121,7 @@ class LanguageModel:
 
     def run(self, feeds: Values) -> Values:
         """The logits before each token of the answer, computed with no cache."""
-        start = feeds.get("start", feeds["prompt"])
+        start = feeds["start" if self.has_encoder else "prompt"]
         tokens = torch.from_numpy(np.concatenate([start, feeds["answer"][:, :-1]], 1))
         logits, switch = self._logits(feeds["prompt"], tokens), self.rope_switch
         if start.shape[1] <= switch < tokens.shape[1]:

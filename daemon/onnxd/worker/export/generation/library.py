@@ -39,8 +39,8 @@ def tie_margin(scores: torch.Tensor) -> float:
     return _TIE_MARGIN * float(finite.std()) if len(finite) > 1 else 0.0
 
 
-class TieBreaker(transformers.LogitsProcessor):
-    """Tips near ties toward the `favoured` sequences of tokens, and away from the `opposed`.
+class TieBreaker:
+    """A logits processor that tips near ties toward the `favoured` sequences, against `opposed`.
 
     If that is enough for transformers to give the method's answer, then the two differ only by
     rounding. With no sequences it changes nothing, and only notes where decoding started.
