@@ -50,6 +50,7 @@ WHISPER_SETTINGS = {
     "no_timestamps_token_id": 293,
     "forced_decoder_ids": [[1, None], [2, 292]],
     "max_length": 24,
+    "return_timestamps": False,
 }
 
 

@@ -213,7 +213,8 @@ def test_whisper_follows_its_settings_past_one_window(whisper, settings):
     extractor = transformers.WhisperFeatureExtractor(chunk_length=1)
     options = {"truncation": False, "padding": "longest", "return_tensors": "pt"}
     features = extractor(sound, sampling_rate=16_000, **options).input_features
-    wanted = whisper.tokenizer.decode(whisper.source.generate(features)[0], True).strip()
+    ids = whisper.source.generate(features, return_timestamps=True)[0]
+    wanted = whisper.tokenizer.decode(ids, skip_special_tokens=True).strip()
     assert wanted and whisper.model.transcribe(sound) == wanted
 
 

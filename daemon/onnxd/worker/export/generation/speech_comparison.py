@@ -161,10 +161,14 @@ class SpeechComparison:
             if next(windows) > _MAX_WINDOWS:
                 raise ValueError(f"it has not reached the end after {_MAX_WINDOWS} windows")
 
+        arguments = self._arguments(recording)
+        if inputs["input_features"].shape[-1] > self._extractor.nb_max_frames:
+            # Whisper's own settings turn timestamps off, and a long recording is then refused.
+            arguments["return_timestamps"] = True
         tokens = self._library.generate(
             tie_breaker,
             **inputs,
-            **self._arguments(recording),
+            **arguments,
             language=recording.language,
             monitor_progress=count_window,
         )
