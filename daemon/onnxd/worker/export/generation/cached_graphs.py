@@ -1,8 +1,10 @@
 """Graphs with a key-value cache. mobius builds them, and these rewrites suit them to run.py."""
 
 import warnings
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import onnx_ir as ir
@@ -16,29 +18,50 @@ from onnxd.worker.graph.editing import MICROSOFT, Builder, integers
 _ENCODER_STATES = "encoder_hidden_states"
 
 
+@dataclass(frozen=True)
+class SourceFacts:
+    """Facts about the source that mobius guesses or rounds."""
+
+    # That of the layer norms, if they all have the same.
+    epsilon: float | None
+    # What multiplies each token's embedding, as in Gemma.
+    embedding_scale: float | None
+    # For each layer, "sliding_attention" or another kind. Empty if the source names none.
+    layer_types: tuple[str, ...]
+
+
 def build(
-    folder: Path, is_plain: bool, has_encoder: bool, epsilon: float | None
+    folder: Path, is_plain: bool, has_encoder: bool, facts: SourceFacts
 ) -> dict[str, ir.Model]:
-    """With `is_plain`, the decoder has standard attention, which copies the cache at every step.
-
-    `epsilon` is that of the source's layer norms, if they all have the same.
-    """
+    """With `is_plain`, the decoder has standard attention, which copies the cache at every step."""
     import mobius
+    from mobius.models.gemma import Gemma2TextModel
 
-    with warnings.catch_warnings(action="ignore"):
+    def has_window(_: Any, layer: int) -> bool:
+        return facts.layer_types[layer] == "sliding_attention"
+
+    # mobius gives Gemma 2's window to the odd layers, where the source has it on the even layers.
+    right_windows = mock.patch.object(Gemma2TextModel, "_is_local", has_window, create=True)
+    with warnings.catch_warnings(action="ignore"), right_windows:
         # mobius's fusion for the CPU loses T5's position bias.
         provider = "default" if is_plain or has_encoder else "cpu"
         package = mobius.build(str(folder), execution_provider=provider, dtype="f32")
     models = {DECODER: package["decoder" if has_encoder else "model"]}
     decoder = models[DECODER].graph
+    for name, weight in decoder.initializers.items():
+        if weight.const_value is None:
+            raise ValueError(f"mobius builds it with a weight that the source lacks, {name}")
     decoder.inputs[0].name = "input_ids"
     _remove_unneeded_ports(decoder)
+    if facts.embedding_scale:
+        _set_embedding_scale(decoder, facts.embedding_scale)
     if has_encoder:
         models[ENCODER] = package["encoder"]
         _move_cross_projections(models[ENCODER].graph, decoder)
     if not is_plain:
         _update_cache_in_place(decoder)
     _slice_before_the_head(decoder)
+    epsilon = facts.epsilon
     for model in models.values():
         for node in list(model.graph):
             if node.op_type == "Attention" and not any(node.inputs[3:]):
@@ -52,6 +75,15 @@ def build(
     if {node.op_type for node in _cache_readers(decoder)} == {"GroupQueryAttention"}:
         models[DECODER].metadata_props[IN_PLACE] = "1"
     return models
+
+
+def _set_embedding_scale(decoder: ir.Graph, scale: float) -> None:
+    for lookup in decoder.inputs[0].consumers():
+        if lookup.op_type != "Gather":
+            continue
+        for node in lookup.outputs[0].consumers():
+            if node.op_type == "Mul" and node.inputs[0] is lookup.outputs[0]:
+                node.replace_input_with(1, Builder(node).weight(np.array(scale, np.float32)))
 
 
 def _cache_inputs(decoder: ir.Graph) -> list[ir.Value]:
