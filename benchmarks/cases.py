@@ -1,10 +1,11 @@
 """The real models of the CPU benchmarks, their samples, and how a job on one is reported."""
 
+import csv
 import json
 import random
+import re
 import shutil
 import sys
-from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -20,35 +21,49 @@ CASES = {
     ),
     "minilm": ("sentence-transformers/all-MiniLM-L6-v2", "feature-extraction"),
     "resnet": ("microsoft/resnet-50", "image-classification"),
-    "resnet-97": ("microsoft/resnet-50", "image-classification"),
+    "resnet18": ("timm/resnet18.a1_in1k", "image-classification"),
+    "ner": ("dslim/bert-base-NER", "token-classification"),
     "vit": ("google/vit-base-patch16-224", "image-classification"),
     "l12": ("sentence-transformers/all-MiniLM-L12-v2", "feature-extraction"),
     "e5": ("intfloat/e5-small-v2", "feature-extraction"),
 }
 
 
+# So many rows of 128 tokens are made from the held-out texts.
+_LONG_ROWS = 96
+
+
 def add_arguments(parser):
     parser.add_argument("cases", nargs="*", help=f"some of {', '.join(CASES)}")
     parser.add_argument("--text", type=Path, required=True, help="a .tsv with a text column")
+    parser.add_argument("--queries", type=Path, required=True, help="a .jsonl with passages")
     parser.add_argument("--images", type=Path, required=True, help="photos in class folders")
-    parser.add_argument("--limit", type=int, help="score on at most this many held-out samples")
     transformers.logging.disable_progress_bar()
 
 
-def divide(task, arguments):
-    """Photos or lines of text, in a seeded order: two thirds to drop, and a third held out."""
+def _all_items(task, arguments):
+    """Photos, or the rows of a table of texts."""
     if task == "image-classification":
-        items = sorted(arguments.images.glob("*/*"))
-    else:
-        items = arguments.text.read_text(encoding="utf-8").splitlines()[1:]
+        return sorted(arguments.images.glob("*/*"))
+    if task == "token-classification":  # The sentences of the .tsv name few entities.
+        lines = arguments.queries.read_text(encoding="utf-8").splitlines()
+        passages = {json.loads(line)["passage"] for line in lines}
+        sentences = {s for passage in passages for s in re.split(r"(?<=[a-z]\.) ", passage)}
+        return [{"text": sentence} for sentence in sorted(sentences)]
+    with arguments.text.open(encoding="utf-8", newline="") as file:
+        return list(csv.DictReader(file, delimiter="\t", quoting=csv.QUOTE_NONE))
+
+
+def divide(task, arguments):
+    """In a seeded order: two thirds of the items to drop, and a third held out."""
+    items = _all_items(task, arguments)
     random.Random(0).shuffle(items)
     third = len(items) // 3
-    return items[third:], items[:third][: arguments.limit]
+    return items[third:], items[:third]
 
 
 def drop(site, name, arguments):
     model, task = CASES[name]
-    print(f"{name}: {model}", flush=True)
     fetch(model, site.inbox / "model")
     dropped, _ = divide(task, arguments)
     samples = site.inbox / "model/samples"
@@ -57,38 +72,50 @@ def drop(site, name, arguments):
         for photo in dropped:
             (samples / photo.parent.name).mkdir(exist_ok=True)
             shutil.copyfile(photo, samples / photo.parent.name / photo.name)
-    else:
-        (samples / "text.tsv").write_text("\n".join([_header(arguments), *dropped]), "utf-8")
-    if name.endswith("-97"):
-        (site.inbox / "model/onnxd.toml").write_text("[accuracy]\nmin_agreement = 0.97")
-    return task
+        return
+    with (samples / "text.csv").open("w", encoding="utf-8", newline="") as file:
+        table = csv.DictWriter(file, list(dropped[0]))
+        table.writeheader()
+        table.writerows(dropped)
 
 
-def _header(arguments):
-    return arguments.text.read_text(encoding="utf-8").partition("\n")[0]
+def _in_sixteens(rows):
+    batches = (rows[start : start + 16] for start in range(0, len(rows) - 15, 16))
+    return [{key: np.concatenate([row[key] for row in b]) for key in rows[0]} for b in batches]
 
 
-def as_inputs(folder, task, items, arguments):
-    """Each sample as a batch of one, and the input that is timed."""
+def workloads(folder, task, items, inputs):
+    """The items as lists of feeds, by label. The first list has each item alone."""
     if task == "image-classification":
         prepare = transformers.AutoImageProcessor.from_pretrained(folder)
-        samples = [dict(prepare(Image.open(f).convert("RGB"), return_tensors="np")) for f in items]
-        return samples, samples[0]
-    tokenize = partial(transformers.AutoTokenizer.from_pretrained(folder), return_tensors="np")
-    column = _header(arguments).split("\t").index("text")
-    texts = [line.split("\t")[column] for line in items]
-    timed = tokenize(" ".join(texts[:50]), truncation=True, max_length=128)
-    return [dict(tokenize(text)) for text in texts], dict(timed)
+        photos = (Image.open(path).convert("RGB") for path in items)
+        pixels = (prepare(photo, return_tensors="pt")["pixel_values"] for photo in photos)
+        rows = [{inputs[0]: row.numpy()} for row in pixels]
+        return {"batch 1": rows, "batch 16": _in_sixteens(rows)}
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+
+    def tokenize(text):
+        encoded = tokenizer(text, return_tensors="np", truncation=True, max_length=128)
+        return {key: encoded[key] for key in inputs}
+
+    texts = [row["text"] for row in items]
+    long = [tokenize(" ".join(texts[2 * i : 2 * i + 40])) for i in range(_LONG_ROWS)]
+    return {"sentences": [*map(tokenize, texts)], "128": long, "16×128": _in_sixteens(long)}
 
 
-def answers(run, samples):
+def answers(task, run, samples):
     outputs = (next(iter(run(feeds).values()))[0] for feeds in samples)
-    return np.array([output.mean(0) if output.ndim > 1 else output for output in outputs])
+    if task == "feature-extraction":
+        return np.array(
+            [output.mean(0) if output.ndim > 1 else output.copy() for output in outputs]
+        )
+    return [output.argmax(-1) for output in outputs]
 
 
 def quality(task, expected, actual):
+    """A sentence agrees only if each of its tokens has the same tag."""
     if task != "feature-extraction":
-        return f"{(expected.argmax(1) == actual.argmax(1)).mean():.1%} agree"
+        return f"{np.mean([*map(np.array_equal, expected, actual)]):.1%} agree"
     norms = np.linalg.norm(expected, axis=1) * np.linalg.norm(actual, axis=1)
     return f"cosine {((expected * actual).sum(1) / norms).mean():.4f}"
 
@@ -97,27 +124,18 @@ def describe_job(site, label):
     peak = site.run_once()
     if (job := site.job("model"))["state"] != "succeeded":
         sys.exit(site.failure("model"))
-    (best,) = site.rows("SELECT * FROM best")
-    judged = (
-        f"{best['agreement']:.1%} agree" if best["agreement"] else f"cosine {best['cosine']:.4f}"
-    )
-    print(
-        f"  {label}: {job['seconds']:.0f} s, {peak / 1e9:.2f} GB; {best['variant']}, "
-        f"{best['speedup']:.2f}× "
-        f"({best['speedup_low']:.2f}–{best['speedup_high']:.2f}), {judged} on "
-        f"{best['samples']} unseen; {best['size_bytes'] / 1e6:.0f} MB",
-        flush=True,
-    )
+    print(f"  {label}: {job['seconds']:.0f} s, {peak / 1e9:.2f} GB")
     stages = site.rows(
         "SELECT stage, sum(seconds) AS seconds FROM stage WHERE job_id = ? "
         "GROUP BY 1 ORDER BY 2 DESC",
         job["id"],
     )
     print("      " + ", ".join(f"{row['stage']} {row['seconds']:.0f} s" for row in stages))
-    if label == "job":
-        for row in site.rows("SELECT * FROM results WHERE is_opt"):
-            speed = f"{row['speedup']:.2f}×" if row["speedup"] else ""
-            print(f"      {row['variant']:38}{row['status']:10}{speed:7}{row['reason']}")
-        operators = json.loads(best["operators"])[:7]
-        slowest = (f"{entry['operator']} {entry['share']:.0%}" for entry in operators)
-        print(f"      slowest: {', '.join(slowest)}")
+    for row in site.rows("SELECT * FROM results WHERE is_opt AND job_id = ?", job["id"]):
+        speed = f"{row['speedup']:.2f}×" if row["speedup"] else ""
+        size = f"{row['size_bytes'] / 1e6:.0f} MB" if row["size_bytes"] else ""
+        print(
+            f"      {row['provider']:9}{row['variant']:46}{row['status']:10}{speed:7}{size:8}"
+            f"{row['reason']}",
+            flush=True,
+        )

@@ -1,11 +1,13 @@
 """Drop real models with real samples, and set onnxd beside other tools.
 
-Speed is over the baseline at batch 1 and 16, in one run. Quality is against the baseline's answers,
+Speed is over the baseline, in one run. Quality is against the baseline's answers. Both are measured
 on held-out samples that no tool has seen.
 """
 
 import argparse
+import tempfile
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -13,8 +15,8 @@ from safetensors.torch import load_file, save_file
 
 import onnxd
 import peers
-from cases import CASES, add_arguments, answers, as_inputs, describe_job, divide, drop, quality
-from harness import processor, scratch_site
+from cases import CASES, add_arguments, answers, describe_job, divide, drop, quality, workloads
+from harness import Site, processor
 from onnxd.messages import Session
 from onnxd.worker import sessions
 from onnxd.worker.benchmark import timing
@@ -34,12 +36,14 @@ def contenders(site, task, calibration, wanted):
         olive_arguments.append(scratch / "calibration.npz")
     makers = {
         "onnxruntime": partial(peers.runtime_int8, plain, scratch, calibration, is_static),
-        "openvino": partial(peers.openvino, plain, scratch),
-        "nncf": partial(peers.openvino, plain, scratch, calibration),
+        "openvino": partial(peers.openvino, plain),
+        "nncf": partial(peers.nncf, plain, scratch, calibration),
         "olive": partial(peers.exported_by, "olive", olive, *olive_arguments),
         "optimum": partial(peers.exported_by, "optimum", optimum, folder, task, optimum),
     }
-    found = {"onnxd": onnxd.load(site.outbox / "model/latest", "cpu").run}
+    model = onnxd.load(site.outbox / "model/latest")
+    print(f"  load() gives {model}")
+    found = {"onnxd": model.run}
     for name in wanted:
         try:
             found[name] = makers[name]()
@@ -53,25 +57,23 @@ def contenders(site, task, calibration, wanted):
 def compare(site, task, arguments):
     baseline = sessions.open_model(site.outbox / "model/latest/portable/model.onnx", Session())
 
-    def read(items):
-        samples, timed = as_inputs(site.inbox / "model", task, items, arguments)
-        return [{key: feeds[key] for key in baseline.inputs} for feeds in [*samples, timed]]
-
+    read = partial(workloads, site.inbox / "model", task, inputs=list(baseline.inputs))
     dropped, held_out = divide(task, arguments)
-    *samples, timed_feeds = read(held_out)
-    calls = contenders(site, task, read(dropped[:64])[:-1], arguments.peers)
-    plain, expected = baseline.engine.bare_call(), answers(baseline.run, samples)
-    timings = []
-    for rows in (1, 16):
-        batch = {key: value.repeat(rows, 0) for key, value in timed_feeds.items()}
-        timings.append(timing.measure(plain, [*calls.values()], batch, 8, min_runs=2))
-    milliseconds = " / ".join(f"{at_batch[0].baseline_p50_ms:.1f}" for at_batch in timings)
-    print(
-        f"  at batch 1 / 16 the baseline takes {milliseconds} ms; quality on {len(samples)} samples"
-    )
+    calibration, timed = next(iter(read(dropped).values()))[:64], read(held_out)
+    samples = next(iter(timed.values()))
+    calls = contenders(site, task, calibration, arguments.peers)
+    plain, expected = baseline.engine.bare_call(), answers(task, baseline.run, samples)
+    # Total times are compared, so that the rows which onnxd runs twice count in full.
+    timings = [
+        timing.measure(plain, [*calls.values()], feeds, arguments.seconds, is_uneven=True)
+        for feeds in timed.values()
+    ]
+    milliseconds = " / ".join(f"{found[0].baseline_p50_ms:.1f}" for found in timings)
+    print(f"  {' / '.join(timed)}: the baseline takes {milliseconds} ms; {len(samples)} held out")
     for (name, call), *found in zip(calls.items(), *timings, strict=True):
         speeds = (f"{t.speedup:.2f}× ({t.speedup_low:.2f}–{t.speedup_high:.2f})" for t in found)
-        print(f"  {name:12}{' / '.join(speeds)}  {quality(task, expected, answers(call, samples))}")
+        score = quality(task, expected, answers(task, call, samples))
+        print(f"  {name:12}{' / '.join(speeds)}  {score}")
     leads = (ours.speedup / max(t.speedup for t in others) for ours, *others in timings if others)
     print("  lead over the fastest peer:", " / ".join(f"{lead:.2f}×" for lead in leads), flush=True)
 
@@ -94,15 +96,20 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     add_arguments(parser)
     parser.add_argument("--peers", nargs="*", choices=PEERS, default=PEERS[:3])
+    parser.add_argument("--seconds", type=float, default=45, help="the most for each timing")
     parser.add_argument("--next", action="store_true", help="also time a second checkpoint")
+    parser.add_argument("--keep", type=Path, help="a folder for the sites, which a rerun reuses")
     arguments = parser.parse_args()
     print(processor())
     for name in arguments.cases or CASES:
-        with scratch_site("[providers.cpu]") as site:
-            task = drop(site, name, arguments)
-            describe_job(site, "job")
-            if arguments.peers:
-                compare(site, task, arguments)
+        model, task = CASES[name]
+        print(f"{name}: {model}", flush=True)
+        with tempfile.TemporaryDirectory(prefix="onnxd-benchmark-") as scratch:
+            site = Site((arguments.keep or Path(scratch)) / name, "")
+            if not site.outbox.exists():
+                drop(site, name, arguments)
+                describe_job(site, "job")
+            compare(site, task, arguments)
             if arguments.next:
                 next_checkpoint(site)
 

@@ -7,12 +7,15 @@ from types import SimpleNamespace
 
 from harness import PEERS, peer_python
 from onnxd.messages import Session
+from onnxd.runtime.openvino_library import import_openvino
 from onnxd.worker import sessions
 
 
 def _opened(path):
+    """In a bare session, so that none of onnxd's code is timed."""
     model = sessions.open_model(path, Session())
-    return lambda feeds: model.run({key: feeds[key] for key in model.inputs})
+    call = model.engine.bare_call()
+    return lambda feeds: dict(zip(model.outputs, call(feeds), strict=True))
 
 
 def exported_by(name, output, *arguments):
@@ -20,7 +23,8 @@ def exported_by(name, output, *arguments):
     quiet = {"OLIVE_DISABLE_TELEMETRY": "1", "HF_HUB_OFFLINE": "1", "DO_NOT_TRACK": "1"}
     command = [peer_python(name), PEERS / f"{name}_int8.py", *arguments]
     subprocess.run(command, env=os.environ | quiet, capture_output=True, check=True)
-    return _opened(output / "model.onnx")
+    model = sessions.open_model(output / "model.onnx", Session())
+    return lambda feeds: model.run({key: feeds[key] for key in model.inputs})
 
 
 def runtime_int8(plain, scratch, calibration, is_static):
@@ -28,6 +32,8 @@ def runtime_int8(plain, scratch, calibration, is_static):
     from onnxruntime import quantization
 
     prepared, made = scratch / "prepared.onnx", scratch / "int8.onnx"
+    if made.exists():
+        return _opened(made)
     quantization.quant_pre_process(plain, prepared, skip_symbolic_shape=True)
     options = {"per_channel": True, "reduce_range": True}
     if is_static:
@@ -39,19 +45,17 @@ def runtime_int8(plain, scratch, calibration, is_static):
     return _opened(made)
 
 
-def openvino(plain, scratch, calibration=None):
-    """Native OpenVINO in a subprocess. Repeated feeds, and their outputs, skip the pipe."""
-    command, seen = [peer_python("openvino"), PEERS / "openvino_serve.py", plain], {}
-    if calibration:
-        command.append(scratch / "calibration.pickle")
-        command[-1].write_bytes(pickle.dumps(calibration))
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
-    server = subprocess.Popen(command, **pipes)
+def openvino(path):
+    """OpenVINO's own runtime at its defaults, with no copy of the inputs or the outputs."""
+    compiled = import_openvino().Core().compile_model(path, "CPU", {"PERFORMANCE_HINT": "LATENCY"})
+    request, name = compiled.create_infer_request(), compiled.outputs[0].any_name
+    return lambda feeds: {name: request.infer(feeds, share_inputs=True, share_outputs=True)[0]}
 
-    def run(feeds):
-        pickle.dump((id(feeds), None if id(feeds) in seen else feeds), server.stdin)
-        seen[id(feeds)] = feeds
-        server.stdin.flush()
-        return pickle.load(server.stdout)
 
-    return run
+def nncf(plain, scratch, calibration):
+    samples, made = scratch / "calibration.pickle", scratch / "nncf.xml"
+    if not made.exists():
+        samples.write_bytes(pickle.dumps(calibration))
+        command = [peer_python("openvino"), PEERS / "nncf_int8.py", plain, samples, made]
+        subprocess.run(command, capture_output=True, check=True)
+    return openvino(made)

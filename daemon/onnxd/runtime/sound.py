@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 
 from .batches import Batch
+from .mel import log_mel
 from .session import Model
 from .settings import SoundInput
-from .transcribe import log_mel, read_audio
+from .transcribe import read_audio
 
 # Attention over a whole recording takes memory in proportion to the square of its length.
 MAX_WHOLE_SECONDS = 120

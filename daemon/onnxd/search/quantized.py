@@ -32,8 +32,9 @@ _MAX_SHARE_TO_LEAD = 0.85
 # A mix that is still unsafe is followed by one that keeps at most this share of its error.
 _NEXT_MIX_SHARE = 0.8
 _MAX_MIXES = 3
-# The `room` of the recheck recipe, by label.
-_ROOMS = {"recheck": 1, "recheck-narrow": 0.5}
+# The margin that is rechecked, as a multiple of how far int8 usually moves a margin. If those moves
+# are normal, these leave 0.02%, 2% and 17% of the answers that plain int8 would change.
+_ROOMS = {"recheck": 3.5, "recheck-narrow": 2, "recheck-narrowest": 1.1}
 # A finalist must spare this share of the rows their second run, to be worth its trial.
 _MIN_RECHECKS_SAVED = 0.015
 _VNNI = {"avx512_vnni", "avx_vnni"}

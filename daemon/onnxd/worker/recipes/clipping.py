@@ -4,6 +4,7 @@ A reading is a number for each row, which grows as the row leaves the calibrated
 recipe sets a limit on each from the tuning samples.
 """
 
+import math
 from collections.abc import Iterator
 
 import numpy as np
@@ -50,15 +51,24 @@ def reduce(add: Builder, operator: str, value: ir.Value, axes: list[int]) -> ir.
 class Readings:
     """`values` have one number for each row, or one for the whole batch if it has no rows."""
 
-    def __init__(self, graph: ir.Graph, add: Builder, ranks: dict[str, int], by_row: bool) -> None:
-        """`ranks` has those of the inputs and the static activations, by name."""
-        self._add, self._ranks, self._by_row = add, ranks, by_row
+    def __init__(
+        self, graph: ir.Graph, add: Builder, shapes: dict[str, tuple[int, ...]], by_row: bool
+    ) -> None:
+        """`shapes` has those of the inputs and the static activations in one run, by name."""
+        self._add, self._shapes, self._by_row = add, shapes, by_row
         static = static_activations(graph)
         self._extremes = list(self._input_extremes(graph)) if static else []
-        activations = [v for v in static if ranks[v.name or ""] > 1 and not _rounds_input(v)]
-        count = min(len(activations), MAX_WATCHED_TENSORS)
-        watched = np.linspace(0, len(activations) - 1, count).round().astype(int)
-        self.values = [*self._extremes, *(self._clipped_share(activations[i]) for i in watched)]
+        self.values = [*self._extremes, *map(self._clipped_share, self._watched(static))]
+
+    def _shape(self, value: ir.Value) -> tuple[int, ...]:
+        return self._shapes[value.name or ""]
+
+    def _watched(self, static: list[ir.Value]) -> Iterator[ir.Value]:
+        """The smallest activation in each stretch of the graph."""
+        able = [v for v in static if len(self._shape(v)) > 1 and not _rounds_input(v)]
+        for stretch in np.array_split(np.arange(len(able)), MAX_WATCHED_TENSORS):
+            if stretch.size:
+                yield min((able[i] for i in stretch), key=lambda v: math.prod(self._shape(v)))
 
     def limits(self, seen: Array) -> Array:
         """For each reading, from its values on the samples, as [rows, readings]."""
@@ -79,14 +89,14 @@ class Readings:
             is_measured = value.dtype and (
                 value.dtype.is_floating_point() or value.dtype.itemsize < 4
             )
-            if is_measured and self._ranks[value.name or ""]:
+            if is_measured and self._shape(value):
                 rows = self._rows(add("Cast", value, to=ir.DataType.FLOAT))
                 yield reduce(add, "ReduceMax", rows, [1])
                 yield add("Neg", reduce(add, "ReduceMin", rows, [1]))
 
     def _clipped_share(self, activation: ir.Value) -> ir.Value:
         """The share of its channels that reach an end of the scale somewhere."""
-        add, rank, node = self._add, self._ranks[activation.name or ""], activation.producer()
+        add, rank, node = self._add, len(self._shape(activation)), activation.producer()
         assert node
         parameters = node.inputs[1:]
         scale, zero_point = (np.float32(editing.constant(value)) for value in parameters)

@@ -9,7 +9,7 @@ import onnx_ir as ir
 from onnxd.worker.graph import editing
 from onnxd.worker.graph.editing import Builder
 from onnxd.worker.recipes.calibration import ChannelStats
-from onnxd.worker.recipes.int8_weights import Pairs, round_gptq, round_weights, smoothing_divisors
+from onnxd.worker.recipes.int8_weights import round_filters, smoothing_divisors
 from onnxd.worker.values import Array
 
 Stats = dict[ir.Value, ChannelStats]
@@ -217,29 +217,13 @@ def quantize_convolutions(
             reader.replace_input_with(index, restored)
 
 
-def _round_filters(weight: Array, covariance: Array | None, has_vnni: bool) -> tuple[Array, Array]:
-    """The weight in int8, and a scale for each filter. With a covariance, rounded by GPTQ."""
-    # The kernel sums over input channels first. With an odd number of them, a pair of neighbouring
-    # weights can span two positions of the filter.
-    pairs: Pairs = "any" if weight.shape[1] % 2 else "adjacent"
-    if has_vnni:
-        pairs = "none"
-    channels_last = np.moveaxis(weight, 1, -1)
-    rounded, scales = round_weights(channels_last.reshape(len(weight), -1).T, pairs)
-    if covariance is None:
-        return np.moveaxis(rounded.T.reshape(channels_last.shape), -1, 1), scales
-    scaled = weight.swapaxes(0, 1) / _along_first_axis(scales, weight.ndim - 1)
-    rounded = round_gptq(scaled.reshape(len(scaled), -1), covariance, pairs)
-    return rounded.reshape(scaled.shape).swapaxes(0, 1), scales
-
-
 def _quantize_weights(
     node: ir.Node, input_stats: ChannelStats, input_scale: np.float32, has_vnni: bool
 ) -> None:
     weight, bias = _weight_and_bias(node)
     filters, channels = weight.shape[:2]
     groups = node.attributes.get_int("group", 1)
-    int8_weight, scales = _round_filters(
+    int8_weight, scales = round_filters(
         weight, input_stats.covariance if groups == 1 else None, has_vnni
     )
 

@@ -12,6 +12,10 @@ _GPTQ_BLOCK_ROWS = 64
 # A channel that was quiet on the samples may be loud on other inputs. So smoothing assumes that
 # its peak is at least this share of the median peak.
 _MIN_RELATIVE_PEAK = 0.2
+# The assumed correlation between neighbouring positions of a convolution's input.
+_NEIGHBOUR_CORRELATION = 0.8
+# Up to this many weights, a filter's positions offset each other's errors too.
+_MAX_WEIGHTS_ROUNDED_TOGETHER = 1200
 
 
 # Which two weights a kernel may add in 16 bits: "adjacent" ones along the summed axis, "any" two,
@@ -62,6 +66,32 @@ def round_gptq(scaled: Array, covariance: Array, pairs: Pairs) -> Array:
                 rounded[row] = nearest.clip(-limit, limit)
             errors[row] = scaled[row] - rounded[row]
     return rounded.astype(np.int8)
+
+
+def round_filters(weight: Array, covariance: Array | None, has_vnni: bool) -> tuple[Array, Array]:
+    """A convolution's weight in int8, and a scale for each filter.
+
+    With the `covariance` between its input channels, it is rounded by GPTQ.
+    """
+    filters, channels, *kernel = weight.shape
+    # The kernel sums over input channels first. With an odd number of them, a pair of neighbouring
+    # weights can span two positions of the filter.
+    pairs: Pairs = "any" if channels % 2 else "adjacent"
+    if has_vnni:
+        pairs = "none"
+    columns = np.moveaxis(weight, 1, -1).reshape(filters, -1).T
+    rounded, scales = round_weights(columns, pairs)
+    if covariance is not None and len(columns) <= _MAX_WEIGHTS_ROUNDED_TOGETHER:
+        # Images are smooth, and early filters cancel that out. Errors must cancel as well.
+        for size in reversed(kernel):
+            distances = np.abs(np.arange(size)[:, None] - np.arange(size))
+            covariance = np.kron(_NEIGHBOUR_CORRELATION**distances, covariance)
+        rounded = round_gptq(columns / scales, covariance, pairs)
+    elif covariance is not None:
+        by_channel = (columns / scales).reshape(-1, channels, filters).swapaxes(0, 1)
+        rounded = round_gptq(by_channel.reshape(channels, -1), covariance, pairs)
+        rounded = rounded.reshape(by_channel.shape).swapaxes(0, 1).reshape(columns.shape)
+    return np.moveaxis(rounded.T.reshape(filters, *kernel, channels), -1, 1), scales
 
 
 def smoothing_divisors(activation_peak: Array, weight_peak: Array, strength: float) -> Array:

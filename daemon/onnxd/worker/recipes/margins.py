@@ -100,7 +100,7 @@ class Margins:
         return add("Add", lead, padding) if padding else lead
 
     def shifts(self, feeds: Values, exact: Values, rounded: Values) -> Array:
-        """By how much int8 has moved the closest decision of each row, in each output."""
+        """Each row's closest decision in each output: its lead, and how far int8 has moved it."""
         found = []
         for scores in self._scores:
             pair = np.stack([scores.logits(exact), scores.logits(rounded)])
@@ -117,8 +117,9 @@ class Margins:
                 else:
                     continue
                 closest = np.abs(leads[0]).argmin()
-                found.append(abs(leads[1, closest] - leads[0, closest]))
-        return np.array(found)
+                before, after = leads[:, closest]
+                found.append((abs(before), abs(after - before)))
+        return np.reshape(found, (-1, 2))
 
     def origin(self, batches: Sequence[Batch], margins: Sequence[Array]) -> float:
         """The margin at which a decision hangs in the balance.

@@ -29,8 +29,8 @@ from onnxd.worker.values import Array, Values
 
 _FOLDER = Path(WORK, "recheck")
 _MIN_OPSET = 13
-# With `room` = 1, a margin counts as close up to the larger of these two.
-_TIMES_USUAL_SHIFT, _TIMES_WORST_SHIFT = 4, 1.2
+# int8 may move close calls further than clear ones. They are this share of the samples, or more.
+_CLOSE_SHARE, _MIN_CLOSE_CALLS = 0.25, 8
 # The share of rechecked rows is counted on this many batches that have calibrated nothing.
 _COUNTED_BATCHES = 32
 # float16 weights are kept if their error is below this share of int8's, on so many batches.
@@ -50,17 +50,17 @@ class _Observations:
 
 
 def recheck(model: ir.Model, request: Build) -> Rewritten:
-    """`room` scales the margin below which a decision is close. At 0, only clipping counts."""
+    """A decision is close within `room` times int8's usual shift. At 0, only clipping counts."""
     assert request.float_bundle
     by_row, room = request.settings["by_row"], request.settings["room"]
     exact = ir.load(request.float_bundle.main)
     opset = max(model.opset_imports[""], _MIN_OPSET)
     model, exact = modernize(model, opset), modernize(exact, opset)
-    ranks, example = _first_run(model, request)
+    shapes, example = _first_run(model, request)
     end = ir.node("Identity", [model.graph.outputs[0]])
     model.graph.append(end)
     add = Builder(end)
-    readings, margins = Readings(model.graph, add, ranks, by_row), Margins(load_rules(), example)
+    readings, margins = Readings(model.graph, add, shapes, by_row), Margins(load_rules(), example)
     if not readings.values and not (margins and room):
         raise NothingToDoError("it has no static scale, and no margin to check")
     # The margin is negated, so that every signal grows with the doubt.
@@ -74,7 +74,7 @@ def recheck(model: ir.Model, request: Build) -> Rewritten:
     limits = readings.limits(seen.tuning[:, : len(readings.values)])
     margin = None
     if margins:
-        margin = seen.origin + room * _close_margin(seen.shifts) if room else None
+        margin = seen.origin + room * _usual_shift(seen.shifts) if room else None
         limits = np.r_[limits, np.finfo(np.float32).max if margin is None else -margin]
     is_out = add("Cast", add("Greater", signals, limits.astype(np.float32)), to=ir.DataType.FLOAT)
     if seen.float16_passes:
@@ -90,20 +90,22 @@ def recheck(model: ir.Model, request: Build) -> Rewritten:
     }
 
 
-def _close_margin(shifts: Array) -> float:
-    shifts = shifts[np.isfinite(shifts)]
+def _usual_shift(pairs: Array) -> float:
+    """The root mean square of all shifts or of the close calls' shifts, whichever is larger."""
+    leads, shifts = pairs[np.isfinite(pairs).all(1)].T
     if not shifts.size:
         return 0
-    usual = np.sqrt(np.mean(np.square(shifts)))
-    return float(max(_TIMES_USUAL_SHIFT * usual, _TIMES_WORST_SHIFT * shifts.max()))
+    squares = np.square(shifts[np.argsort(leads)])
+    close_calls = max(int(len(squares) * _CLOSE_SHARE), _MIN_CLOSE_CALLS)
+    return float(np.sqrt(max(squares.mean(), squares[:close_calls].mean())))
 
 
-def _first_run(model: ir.Model, request: Build) -> tuple[dict[str, int], Values]:
-    """The ranks of the inputs and the static activations, which a graph need not declare."""
+def _first_run(model: ir.Model, request: Build) -> tuple[dict[str, tuple[int, ...]], Values]:
+    """The shapes of the inputs and the static activations, which a graph need not declare."""
     names = [value.name or "" for value in static_activations(model.graph)]
     feeds = next(read_batches("tune")).feeds
     outputs = open_watching(request.bundle.main, names, request.bundle.libraries).run(feeds)
-    return {name: np.ndim(array) for name, array in (feeds | outputs).items()}, outputs
+    return {name: np.shape(array) for name, array in (feeds | outputs).items()}, outputs
 
 
 def _open(model: ir.Model, name: str, request: Build) -> Run:
@@ -153,9 +155,8 @@ def _is_negligible(run: Run, batches: list[Batch], exact: list[Values], int8: li
     for batch, expected, rounded in zip(batches, exact, int8, strict=False):
         for column, outputs in enumerate((run(batch.feeds), rounded)):
             for name, array in expected.items():
-                if np.shape(array) == np.shape(outputs[name]) and values.is_float(
-                    np.asarray(array)
-                ):
+                is_comparable = np.shape(array) == np.shape(outputs[name])
+                if is_comparable and values.is_float(np.asarray(array)):
                     errors[column] += relative_error(array, outputs[name])
     return bool(errors[0] <= _MAX_FLOAT16_ERROR_SHARE * errors[1])
 

@@ -66,7 +66,7 @@ def rechecked(kind, seed, by_row=True, scale=1):
     Path("float").mkdir()
     onnx.save(model, "float/model.onnx")
     int8 = build(Build(Bundle("float"), "int8", "int8", INT8_SETTINGS)).bundle
-    built = build(Build(int8, "out", "recheck", {"room": 1, "by_row": by_row}, Bundle("float")))
+    built = build(Build(int8, "out", "recheck", {"room": 3.5, "by_row": by_row}, Bundle("float")))
     return model, onnx.load(int8.main), onnx.load(built.bundle.main), built.facts
 
 
