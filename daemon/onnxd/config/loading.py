@@ -7,18 +7,9 @@ from typing import Any, TypeVar, get_args
 
 from pydantic import ValidationError
 
-from onnxd.config.schema import (
-    MAX_OPTIONS_BYTES,
-    Config,
-    ConfigError,
-    Limits,
-    Options,
-    Paths,
-    Provider,
-    Security,
-    Table,
-    check_names,
-)
+from onnxd.config.fields import ConfigError, Table
+from onnxd.config.options import MAX_OPTIONS_BYTES, Options
+from onnxd.config.schema import Config, Limits, Paths, Provider, Security, check_names
 
 T = TypeVar("T", bound=Table)
 

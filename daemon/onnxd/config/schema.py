@@ -1,162 +1,38 @@
-"""The keys of config.toml and of a drop's options file, with their defaults."""
+"""The keys of config.toml, with their defaults."""
 
 import importlib.util
 import ipaddress
 import re
-import shlex
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Self
 from urllib.parse import urlsplit
 
 from pydantic import (
-    AfterValidator,
-    BaseModel,
-    BeforeValidator,
     ConfigDict,
     Field,
     NonNegativeFloat,
     NonNegativeInt,
     PositiveFloat,
-    ValidationInfo,
-    create_model,
     model_validator,
 )
 
 from onnxd import messages
-from onnxd.catalog.metrics import METRICS
 from onnxd.catalog.providers import PROVIDERS, provider_of
-from onnxd.catalog.tasks import TASKS
+from onnxd.config.fields import (
+    Absolute,
+    ConfigError,
+    Count,
+    Folders,
+    Listed,
+    Name,
+    Resolved,
+    ShellWords,
+    Table,
+)
+from onnxd.config.options import Options
 
 # A provider's artifact is a folder of its name, beside these.
 _TAKEN_NAMES = ("portable", "variants", "lib")
-
-Count = Annotated[int, Field(gt=0, strict=True)]
-NAME = r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,99}"
-Name = Annotated[str, Field(pattern=f"^{NAME}$")]
-Share = Annotated[float, Field(gt=0, le=1)]
-Effort = Literal["quick", "standard", "thorough"]
-_listed = BeforeValidator(lambda value: value if isinstance(value, list | tuple) else [value])
-_split = BeforeValidator(lambda value: shlex.split(value) if isinstance(value, str) else value)
-
-
-def _from_base(path: Path, info: ValidationInfo) -> Path:
-    return Path(info.context or "", path.expanduser())
-
-
-Absolute = Annotated[Path, AfterValidator(_from_base)]
-Resolved = Annotated[Absolute, AfterValidator(lambda path: path.resolve())]
-Folders = Annotated[tuple[Resolved, ...], _listed]
-MAX_OPTIONS_BYTES = 16_384
-
-
-class ConfigError(Exception):
-    pass
-
-
-class Table(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
-
-
-class Shape(Table):
-    min: tuple[NonNegativeInt, ...]
-    opt: tuple[NonNegativeInt, ...]
-    max: tuple[NonNegativeInt, ...]
-
-    @model_validator(mode="before")
-    @classmethod
-    def _complete(cls, value: Any) -> Any:
-        if isinstance(value, list):
-            value = {"opt": value}
-        if isinstance(value, dict) and "opt" in value:
-            return {"min": value["opt"], "max": value["opt"], **value}
-        return value
-
-    @model_validator(mode="after")
-    def _ordered(self) -> Self:
-        if not len(self.min) == len(self.opt) == len(self.max):
-            raise ValueError("min, opt and max need the same number of dimensions")
-        dimensions = zip(self.min, self.opt, self.max, strict=True)
-        if not all(low <= usual <= high for low, usual, high in dimensions):
-            raise ValueError("every dimension needs min <= opt <= max")
-        return self
-
-
-def _bound_fields() -> dict[str, Any]:
-    """The type and default of each metric's key. A bound that follows from others has None."""
-    fields: dict[str, Any] = {}
-    for metric in METRICS.values():
-        kind: Any = Share if metric.higher_is_better else PositiveFloat
-        if callable(metric.bound):
-            fields[metric.key] = kind | None, None
-        elif metric.bound is not None:
-            fields[metric.key] = kind, metric.bound
-    return fields
-
-
-class Accuracy(create_model("Bounds", __base__=Table, **_bound_fields())):  # type: ignore[misc]
-    """With a key for each metric that has a bound."""
-
-    min_samples: Count = 100
-
-    @model_validator(mode="before")
-    @classmethod
-    def _refuse_measure(cls, given: Any) -> Any:
-        if isinstance(given, dict) and "measure" in given:
-            raise ValueError(
-                '`measure` is gone, so delete it. For "agreement", set task = "classify" or '
-                'another task that picks classes; for "cosine", set task = "embed"'
-            )
-        return given
-
-    def gate(self) -> messages.Gate:
-        bounds: dict[str, float] = {}
-        for name, metric in METRICS.items():
-            if callable(metric.bound):
-                bounds[name] = getattr(self, metric.key) or metric.bound(bounds)
-            elif metric.bound is not None:
-                bounds[name] = getattr(self, metric.key)
-        return messages.Gate(self.min_samples, bounds)
-
-
-class Tolerance(Table):
-    float32: PositiveFloat = 1e-4
-    approximate: PositiveFloat = 2e-3
-    float16: PositiveFloat = 1e-2
-
-
-class Preprocess(Table):
-    resize: Annotated[tuple[Count, ...], _listed, Field(min_length=1, max_length=2)] | None = None
-    crop: Annotated[tuple[Count, ...], _listed, Field(min_length=1, max_length=2)] | None = None
-    mean: Annotated[tuple[float, ...], _listed] | None = None
-    std: Annotated[tuple[PositiveFloat, ...], _listed] | None = None
-
-    def message(self) -> messages.Preprocess:
-        return messages.Preprocess(**self.model_dump())
-
-
-class Options(Table):
-    """What a drop may set for itself; `[model]` in config.toml gives the defaults."""
-
-    task: Literal["auto", *TASKS] = "auto"  # type: ignore[valid-type]
-    effort: Effort = "standard"
-    providers: Annotated[tuple[str, ...], _listed, Field(min_length=1)] | None = None
-    architecture: str | None = None
-    weights: str | None = None
-    base: str | None = None
-    opset: Count | None = None
-    threads: Annotated[Count, Field(le=1024)] | None = None
-    int8: bool = True
-    keep: Literal["winner", "passed"] = "winner"
-    ort: Literal["auto", "always"] = "auto"
-    on_regression: Literal["hold-quality", "hold", "flag"] = "hold-quality"
-    custom_ops: str | None = None
-    shapes: dict[str, Shape] = {}
-    accuracy: Accuracy = Accuracy()
-    tolerance: Tolerance = Tolerance()
-    preprocess: Preprocess = Preprocess()
-
-    def ranges(self) -> dict[str, messages.ShapeRange]:
-        return {name: messages.ShapeRange(**dict(shape)) for name, shape in self.shapes.items()}
 
 
 class Paths(Table):
@@ -185,7 +61,7 @@ class Inbox(Table):
     settle_seconds: NonNegativeFloat = 2
     grace_seconds: NonNegativeFloat = 30
     scan_seconds: PositiveFloat = 60
-    ignore: Annotated[tuple[str, ...], _listed] = ("old_*",)
+    ignore: Annotated[tuple[str, ...], Listed] = ("old_*",)
     consume: bool = False
     link_targets: Folders = ()
 
@@ -223,7 +99,7 @@ class Triton(Table):
 
 
 class Hook(Table):
-    command: Annotated[tuple[str, ...], _split] = ()
+    command: Annotated[tuple[str, ...], ShellWords] = ()
     seconds: PositiveFloat = 60
 
 
@@ -248,7 +124,7 @@ class Fleet(Table):
     certificate: Resolved | None = None
     key: Resolved | None = None
     wait_seconds: PositiveFloat = 600
-    classes: Annotated[tuple[Name, ...], _listed] = ()
+    classes: Annotated[tuple[Name, ...], Listed] = ()
     cache_gb: NonNegativeFloat = 50
     lock: Resolved = Path("/dev/shm/onnxd-turns")
 

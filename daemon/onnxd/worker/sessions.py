@@ -11,12 +11,10 @@ import onnx
 import onnxruntime as ort
 
 from onnxd import runtime
-from onnxd.catalog.tasks import TASKS
 from onnxd.messages import VERSION, Session
 from onnxd.runtime import OpenOptions
 from onnxd.runtime.cuda import device_id
 from onnxd.runtime.cuda_driver import Gpu
-from onnxd.runtime.files import TokenizerFile
 from onnxd.runtime.loading import task_classes
 from onnxd.runtime.settings import TaskSettings
 
@@ -31,34 +29,6 @@ def open_method(task: str, path: Path, session: Session, settings: TaskSettings)
     """The task's model, with its method."""
     model_class, _ = task_classes(task)
     return model_class(path, asdict(session), root=Path(VERSION), settings=settings)
-
-
-def open_draft(task: str, path: Path, session: Session) -> Any:
-    """The task's model for an export that is still working out its settings.
-
-    The export fills the dict `serving` in steps, and each use reads the record from it anew.
-    """
-    model_class, settings_class = task_classes(task)
-
-    class Draft(model_class):  # type: ignore[valid-type, misc]
-        def _start(self) -> None:
-            self.serving: dict[str, Any] = {}
-            self.graph(Path(TASKS[task].graphs[0]).stem).engine.start()
-
-        @property
-        def settings(self) -> Any:
-            assert settings_class
-            return settings_class.from_dict(self.serving)
-
-        @settings.setter
-        def settings(self, _: None) -> None:
-            """`Model` assigns the record that it was given, and a draft is given none."""
-
-        @functools.cached_property
-        def _tokenizer_file(self) -> TokenizerFile:
-            return TokenizerFile(self.root)
-
-    return Draft(path, asdict(session), root=Path(VERSION))
 
 
 def gpu_of(session: Session) -> Gpu:
