@@ -42,7 +42,7 @@ def contenders(site, task, calibration, wanted):
         "optimum": partial(peers.exported_by, "optimum", optimum, folder, task, optimum),
     }
     model = onnxd.load(site.outbox / "model/latest")
-    print(f"  load() gives {model}")
+    print(f"  load() gives the winner on {model.provider}")
     found = {"onnxd": model.run}
     for name in wanted:
         try:
