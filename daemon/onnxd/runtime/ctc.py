@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from .answer_text import clean_spaces
 from .methods import TaskModel, only_output
 from .settings import CtcSettings
 from .sound import FRAME_SAMPLES, read_sound, with_sampling_rate
@@ -15,17 +16,13 @@ _MAX_UNCHUNKED_SECONDS = 60
 _CHUNK_SECONDS = 30
 # This share of a chunk, at either end, is only context. Its neighbour spells that part.
 _CONTEXT_SHARE = 1 / 6
-_CLOSED_UP = (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're")
 
 
 def spell(tokens: Any, settings: CtcSettings) -> str:
     """From the best token of each frame. A run of one token counts once."""
     pieces = (settings.spellings[token] for token, _ in itertools.groupby(tokens))
     text = settings.separator.join(piece for piece in pieces if piece).strip()
-    if settings.cleans_spaces:
-        for spaced in _CLOSED_UP:
-            text = text.replace(spaced, spaced.strip())
-    return text
+    return clean_spaces(text) if settings.cleans_spaces else text
 
 
 class CtcTranscriber(TaskModel):

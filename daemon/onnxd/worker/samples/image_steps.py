@@ -115,6 +115,9 @@ def _with_resizing(steps: ImageInput, processor: Any) -> ImageInput:
         return replace(steps, resize=(int(_LEVIT_MARGIN * resize[0]),))
     if family.startswith("yolos") and len(resize) == 1:
         return replace(steps, multiple=_YOLOS_PATCH_SIDE, rounding="down")
+    if family.startswith("pplcnet") and processor.resize_short:
+        sides, multiple = (processor.resize_short,) * 2, processor.size_divisor or 1
+        return replace(steps, resize=sides, fit="cover", multiple=multiple, rounding="up")
     if family.startswith("glpn"):
         return replace(steps, resize=(), multiple=processor.size_divisor, rounding="down")
     if family.startswith("textnet"):

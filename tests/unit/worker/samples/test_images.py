@@ -92,6 +92,7 @@ def test_torchvisions_weights_are_known_by_their_digest_or_else_noted(tmp_path):
             {"size": {"max_height": 80, "max_width": 90}, "pad_size": {"height": 96, "width": 96}},
         ),
         ("RfDetr", {}),
+        ("PPLCNet", {}),
         (
             "DPT",
             {
