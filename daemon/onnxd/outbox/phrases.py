@@ -1,4 +1,4 @@
-"""Figures and verdicts in words, alike on the terminal and in the pages."""
+"""Format figures and verdicts, so that the terminal and the HTML pages word them the same."""
 
 import json
 import math
@@ -30,7 +30,7 @@ def duration(milliseconds: float | None) -> str:
 
 
 def mean_ms(row: Row) -> str:
-    """Above the median where some rows are run twice."""
+    """The mean latency. It exceeds the median if recheck runs some rows twice."""
     return ms(1000 * row["batch"] / row["throughput"]) if row["throughput"] else ""
 
 
@@ -53,46 +53,46 @@ def accuracy(row: Row) -> str:
 
 
 def figure(metric: Metric, value: float, missed: bool = False) -> str:
-    """A value that has `missed` its bound must not be rounded up to that bound."""
+    """Format a metric's value. One that has `missed` its bound is never rounded up to it."""
     if missed and metric.higher_is_better:
         value = math.floor(value / metric.resolution + 1e-9) * metric.resolution
     return format(value, metric.format)
 
 
-def measurement(found: Row) -> str:
-    metric = METRICS[found["metric"]]
-    if found["value"] is None:
+def measurement(row: Row) -> str:
+    metric = METRICS[row["metric"]]
+    if row["value"] is None:
         return f"too few samples for {metric.words}"
-    value = figure(metric, found["value"], found["bound"] is not None and not found["passed"])
+    value = figure(metric, row["value"], row["bound"] is not None and not row["passed"])
     return metric.phrase.format(name=metric.words, value=value)
 
 
-def with_certainty(found: Row) -> str:
-    """The measurement with the source's figure, or else with the worse end of its interval."""
-    metric, text = METRICS[found["metric"]], measurement(found)
-    if found["source_value"] is not None:
-        return f"{text} (float32: {figure(metric, found['source_value'])})"
-    word, end = ("least", found["low"]) if metric.higher_is_better else ("most", found["high"])
-    if end is None or found["value"] is None:
+def with_certainty(row: Row) -> str:
+    """The measurement, followed by its float32 value or else its worse confidence bound."""
+    metric, text = METRICS[row["metric"]], measurement(row)
+    if row["source_value"] is not None:
+        return f"{text} (float32: {figure(metric, row['source_value'])})"
+    word, end = ("least", row["low"]) if metric.higher_is_better else ("most", row["high"])
+    if end is None or row["value"] is None:
         return text
-    return f"{text} (at {word} {figure(metric, end, found['passed'] is not None)})"
+    return f"{text} (at {word} {figure(metric, end, row['passed'] is not None)})"
 
 
 def quality(row: Row) -> str:
-    scores = (found for found in row["metrics"] if METRICS[found["metric"]].reads)
+    scores = (measured for measured in row["metrics"] if METRICS[measured["metric"]].reads)
     return ", ".join(map(with_certainty, scores))
 
 
 def pace(row: Row) -> str:
     """The task's own timings, such as tokens a second."""
-    timings = (found for found in row["metrics"] if not METRICS[found["metric"]].reads)
+    timings = (measured for measured in row["metrics"] if not METRICS[measured["metric"]].reads)
     return ", ".join(map(with_certainty, timings))
 
 
 def leading(measurements: Iterable[Row]) -> Row | None:
-    """The measurement that says the most about a result."""
-    supported = (found for found in measurements if found["value"] is not None)
-    return next((found for found in supported if METRICS[found["metric"]].verdict), None)
+    """The first measurement that has a value and whose metric has a verdict."""
+    supported = (row for row in measurements if row["value"] is not None)
+    return next((row for row in supported if METRICS[row["metric"]].verdict), None)
 
 
 class _Miss(NamedTuple):
@@ -109,7 +109,7 @@ class _Miss(NamedTuple):
 
     @property
     def passing_option(self) -> str:
-        """The line under [accuracy] with the strictest bound that it would have met."""
+        """The line for [accuracy] that sets the strictest bound that this measurement meets."""
         metric = self.metric
         rounded = math.floor if metric.higher_is_better else math.ceil
         bound = rounded(round(self.judged / metric.resolution, 6)) * metric.resolution
@@ -118,12 +118,12 @@ class _Miss(NamedTuple):
 
 def _misses(evaluation: Evaluation, on_bounds: bool) -> list[_Miss]:
     misses = []
-    for found in evaluation.metrics:
-        if found.passed is False:
-            metric = METRICS[found.metric]
-            worse_end = found.low if metric.higher_is_better else found.high
-            judged = worse_end if on_bounds and worse_end is not None else found.value
-            misses.append(_Miss(metric, found, found.bound or 0, judged or 0))
+    for measured in evaluation.metrics:
+        if measured.passed is False:
+            metric = METRICS[measured.metric]
+            worse_end = measured.low if metric.higher_is_better else measured.high
+            judged = worse_end if on_bounds and worse_end is not None else measured.value
+            misses.append(_Miss(metric, measured, measured.bound or 0, judged or 0))
     return misses
 
 
@@ -132,15 +132,15 @@ def _limit(metric: Metric, bound: float) -> str:
 
 
 def refusal(evaluation: Evaluation, where: str = "", on_bounds: bool = False) -> str:
-    """Why it misses the gate; nothing if it does not. A near miss names limits that it meets."""
+    """Why the candidate fails the gate, or "". For a near miss, add limits that would pass."""
     if evaluation.fault:
         return evaluation.fault
     misses = _misses(evaluation, on_bounds)
     if not misses:
         return ""
-    metric, found, bound, _ = misses[0]
+    metric, first_miss, bound, _ = misses[0]
     word = "needed" if metric.higher_is_better else "allowed"
-    measured = (with_certainty if on_bounds else measurement)(asdict(found))
+    measured = (with_certainty if on_bounds else measurement)(asdict(first_miss))
     text = f"{measured}, {_limit(metric, bound)} {word}{where}"
     if not on_bounds or not all(miss.is_near for miss in misses):
         return text
@@ -151,11 +151,12 @@ def refusal(evaluation: Evaluation, where: str = "", on_bounds: bool = False) ->
 def task_advice(refused: Sequence[Evaluation]) -> str:
     """For a model of no known task: the tasks under which a rejected candidate would pass."""
     passed_metrics = [
-        {found.metric for found in evaluation.metrics if found.passed} for evaluation in refused
+        {measured.metric for measured in evaluation.metrics if measured.passed}
+        for evaluation in refused
     ]
     lines = []
     for task in TASKS.values():
-        # Those three need labels, which the samples may lack.
+        # f1, mae and mae_rise need labels, which the samples may lack.
         needed = {"relative_error", *task.metrics} - {"f1", "mae", "mae_rise"}
         if task is not UNKNOWN and any(needed <= passed for passed in passed_metrics):
             lines.append(f'task = "{task.name}"')
@@ -198,8 +199,8 @@ def sample_use(winner: Row, tuning: int, judging: int) -> str:
 
 def likeness(row: Row) -> str:
     """How close a result is to the source."""
-    if found := leading(row["metrics"]):
-        return measurement(found)
+    if headline := leading(row["metrics"]):
+        return measurement(headline)
     return "" if row["error"] is None else f"error {row['error']:.1e}"
 
 
@@ -219,11 +220,11 @@ def verdict(winner: Row) -> str:
     """One sentence on a published result."""
     if winner["evidence"] == "none":
         proof = "but its outputs prove nothing about its answers"
-    elif found := leading(winner["metrics"]):
-        metric, samples = METRICS[found["metric"]], f"{winner['samples']} real samples"
-        value = figure(metric, found["value"])
+    elif headline := leading(winner["metrics"]):
+        metric, samples = METRICS[headline["metric"]], f"{winner['samples']} real samples"
+        value = figure(metric, headline["value"])
         proof = metric.verdict.format(
-            name=metric.words, value=value, samples=samples, count=found["samples"]
+            name=metric.words, value=value, samples=samples, count=headline["samples"]
         )
     else:
         inputs = "real samples" if winner["evidence"] == "real" else "made-up inputs only"
@@ -233,18 +234,23 @@ def verdict(winner: Row) -> str:
 
 
 def _shortfall(winner: Row) -> str:
-    """If a lossy winner has passed only by changing no answer: what its samples do prove."""
-    found = leading(winner["metrics"])
-    if not found or not winner["recipe"].get("is_lossy") or found["bound"] is None:
+    """A sentence on what the samples prove, if they are too few to prove the limit; else "".
+
+    A lossy winner passes on so few samples only by changing no answer.
+    """
+    headline = leading(winner["metrics"])
+    if not headline or not winner["recipe"].get("is_lossy") or headline["bound"] is None:
         return ""
-    metric = METRICS[found["metric"]]
-    word, end = ("least", found["low"]) if metric.higher_is_better else ("most", found["high"])
-    if not metric.counts_decisions or metric.loss(end) <= metric.loss(found["bound"]):
+    metric = METRICS[headline["metric"]]
+    word, end = (
+        ("least", headline["low"]) if metric.higher_is_better else ("most", headline["high"])
+    )
+    if not metric.counts_decisions or metric.loss(end) <= metric.loss(headline["bound"]):
         return ""
-    needed = metric.samples_to_prove(found["bound"])
+    needed = metric.samples_to_prove(headline["bound"])
     return (
         f" So few prove at {word} {figure(metric, end, missed=True)}; it takes {needed:,} judging "
-        f"samples to prove {_limit(metric, found['bound'])}."
+        f"samples to prove {_limit(metric, headline['bound'])}."
     )
 
 

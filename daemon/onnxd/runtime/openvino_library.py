@@ -12,14 +12,15 @@ from .files import GraphFile
 
 _TELEMETRY = "openvino_telemetry"
 _KEEPS_VALUES = {"Reshape", "Squeeze", "Unsqueeze", "Identity"}
-# The lines of OpenVINO's errors that only name a place in its source.
-_SOURCE_PLACE = re.compile(r"(Exception from|Check '.*' failed at) \S+:\d+:")
+# The parts of an OpenVINO error that only give a file and line in its C++ source.
+_SOURCE_LOCATION = re.compile(r"(Exception from|Check '.*' failed at) \S+:\d+:")
 
 
 def import_openvino() -> Any:
-    """Importing it sends a usage event and writes to the home folder, if its telemetry loads.
+    """Import OpenVINO with its telemetry package hidden.
 
-    Without the telemetry, OpenVINO keeps a stub. Other packages can still import the real module.
+    If the telemetry loads, the import sends a usage event and writes to the home folder. Without
+    it, OpenVINO uses a stub. Other packages can still import the real module afterwards.
     """
     modules: dict[str, Any] = sys.modules
     # None if another thread is hiding it, and False if nothing has imported it.
@@ -40,17 +41,17 @@ def import_openvino() -> Any:
 
 def cause_of(error: Exception) -> str:
     """OpenVINO's message, on one line."""
-    message = _SOURCE_PLACE.sub("", str(error))
+    message = _SOURCE_LOCATION.sub("", str(error))
     if missing := re.search(r"No conversion rule found for operations: (.*)", message):
         return f"it lacks the operators {missing[1]}"
     return " ".join(message.split())
 
 
 def read_graph(core: Any, graph: GraphFile) -> Any:
-    """From the files if they are still there, and else from their mappings."""
+    """Read the graph from its files, or from their memory maps if the files have been deleted."""
     if graph.is_overwritten():
         raise UnavailableError(f"{graph.path} was overwritten. Load the model again.")
-    # The files are checked afterwards too, since they may go while they are read.
+    # Check again after the read, since the files may be deleted during it.
     if graph.is_on_disk():
         try:
             model = core.read_model(str(graph.path))
@@ -76,7 +77,10 @@ def _read_mappings(core: Any, graph: GraphFile) -> Any:
 
 
 def table_rows(port: Any) -> int | None:
-    """The rows of the shortest table that these integers index, as token ids index embeddings."""
+    """The row count of the smallest table that `port` indexes, or None if none is found.
+
+    For token ids, that is the size of the embedding table.
+    """
     sizes = []
     for use in port.get_target_inputs():
         node, index = use.get_node(), use.get_index()

@@ -10,12 +10,12 @@ from onnxd.worker.errors import brief
 from onnxd.worker.samples import sentence_models
 from onnxd.worker.samples.context import model_config
 
-# transformers says that a tokenizer has no limit with a number far above this.
+# A tokenizer with no limit has a `model_max_length` far above this.
 _MAX_STATED_TOKENS = 10**8
-# Where nothing sets a limit, texts are still cut, so that memory stays bounded. Without a
-# configuration, nothing says that the graph takes more than most encoders do.
+# If nothing sets a limit, texts are still truncated, to bound memory. A model without a config.json
+# is assumed to take 512 tokens, as most encoders do.
 _MAX_UNLIMITED_TOKENS, _MAX_UNCONFIGURED_TOKENS = 8192, 512
-# These number their positions from one past the padding id, so the first ones hold no token.
+# These model types start their position ids at the padding id + 1, which leaves fewer for tokens.
 _OFFSET_POSITIONS = frozenset(
     [
         "roberta",
@@ -40,10 +40,10 @@ _CLASS_BY_TASK = {"embed": sentence_models.EMBEDDER, "rank": sentence_models.CRO
 
 @dataclass(frozen=True)
 class Tokenization:
-    # One of transformers', as the model's library has set it up.
+    # A transformers tokenizer, as the model's library has configured it.
     tokenizer: Any
     steps: TextInput
-    # Where the library cuts a text; None if it does not. It may be more than the model takes.
+    # The length at which the library truncates, or None. It may exceed what the model takes.
     library_limit: int | None
 
     def encode(self, texts: Texts, max_tokens: int) -> tuple[list[int], list[int]]:
@@ -60,16 +60,21 @@ class Tokenization:
 
 
 def tokenization(tokenizer: Any, task: str, first_input: Port) -> Tokenization:
-    """`task` may still be "auto". `tokenizer` is the drop's, as transformers loads it."""
+    """Work out how the model's library truncates, pads and prompts a text.
+
+    `task` may still be "auto". `tokenizer` is the drop's, as transformers loads it.
+    """
     config, model = model_config(), _sentence_model(task)
     if model is not None:
         tokenizer = model.tokenizer
-    stated = tokenizer.model_max_length if model is None else sentence_models.token_limit(model)
-    library_limit = int(stated) if 0 < stated < _MAX_STATED_TOKENS else None
-    fixed = (first_input.shape or ("?",))[-1]
+    stated_limit = (
+        tokenizer.model_max_length if model is None else sentence_models.token_limit(model)
+    )
+    library_limit = int(stated_limit) if 0 < stated_limit < _MAX_STATED_TOKENS else None
+    sequence_dim = (first_input.shape or ("?",))[-1]
     saved_side = model_config("tokenizer_config.json").get("padding_side")
     steps = TextInput(
-        length=fixed if isinstance(fixed, int) else _length(library_limit, config),
+        length=sequence_dim if isinstance(sequence_dim, int) else _length(library_limit, config),
         truncates_left=tokenizer.truncation_side == "left",
         pad_id=_pad_id(tokenizer, config),
         pads_left=_reads_last_position(config) if is_model_config(config) else saved_side == "left",
@@ -100,27 +105,29 @@ def _sentence_class(task: str, config: dict[str, Any]) -> str | None:
 
 
 def _sentence_model(task: str) -> Any:
-    """The drop in sentence-transformers, without weights, if that library prepares its texts."""
+    """The drop as a sentence-transformers model without weights; None if that does not apply."""
     config = model_config()
     class_name = _sentence_class(task, config)
     if class_name not in _CLASS_BY_TASK.values() or not is_model_config(config):
         return None
     try:
         return sentence_models.load_without_weights(str(class_name))
-    except Exception as error:  # Its samples can still be read. Its method will be compared.
+    # Not fatal: the samples can be read without sentence-transformers, and run.py's method is still
+    # compared with the model's library.
+    except Exception as error:
         print(f"{class_name} does not load the drop: {brief(error)}")
         return None
 
 
 def _length(library_limit: int | None, config: dict[str, Any]) -> int:
-    """The library's limit, unless the model has too few positions for it."""
+    """The most tokens for one text: the library's limit, capped by the model's positions."""
     positions = config.get("max_position_embeddings") or config.get("n_positions") or 0
-    computes_positions = (
+    has_no_position_table = (
         any(config.get(key) for key in ("rope_parameters", "rope_theta", "alibi"))
         or config.get("position_embedding_type") in ("rotary", "alibi")
         or config.get("position_biased_input") is False
     )
-    if positions > 0 and not computes_positions:
+    if positions > 0 and not has_no_position_table:
         if config.get("model_type") in _OFFSET_POSITIONS:
             positions -= 1 + (1 if config.get("pad_token_id") is None else config["pad_token_id"])
         return int(min(positions, library_limit or positions))
@@ -132,7 +139,11 @@ def _length(library_limit: int | None, config: dict[str, Any]) -> int:
 
 
 def _pad_id(tokenizer: Any, config: dict[str, Any]) -> int:
-    """The model's comes first: by that id a decoder finds a text's end, and RoBERTa its places."""
+    """The padding id from config.json, else the tokenizer's, else 0.
+
+    config.json comes first, because the model itself uses that id: a decoder to find the end of a
+    text, and RoBERTa to compute position ids.
+    """
     vocabulary = config.get("vocab_size") or len(tokenizer)
     for pad_id in (config.get("pad_token_id"), tokenizer.pad_token_id):
         if isinstance(pad_id, int) and 0 <= pad_id < vocabulary:
@@ -141,5 +152,9 @@ def _pad_id(tokenizer: Any, config: dict[str, Any]) -> int:
 
 
 def _reads_last_position(config: dict[str, Any]) -> bool:
-    """As XLNet does. Other models give a text's own answer only if it is padded on the right."""
+    """Whether the model classifies from the last position, as XLNet does.
+
+    Such a model needs padding on the left. Any other needs it on the right, or the padding would
+    change its answer.
+    """
     return config.get("summary_type") == "last" and _head(config).endswith("SequenceClassification")

@@ -1,4 +1,7 @@
-"""Whisper: a language model whose prompt is sound. With the feed `free`, it also transcribes."""
+"""Whisper: a language model whose prompt is audio.
+
+If the feeds include `free`, a run also decodes a whole transcript, without teacher forcing.
+"""
 
 import functools
 import json
@@ -39,7 +42,11 @@ def _spellings() -> dict[int, str]:
 
 
 def _words(tokens: Array, first_mark: int) -> list[str]:
-    """Without case or punctuation. Byte pairs spell a space as Ġ."""
+    """The transcript's words, in lower case and without punctuation.
+
+    Ids from `first_mark` on are special tokens, and are dropped. Byte-level BPE writes a space as
+    Ġ.
+    """
     text = "".join(_spellings().get(token, "") for token in tokens.tolist() if token < first_mark)
     return re.sub(f"[{re.escape(string.punctuation)}]", "", text).replace("Ġ", " ").lower().split()
 
@@ -59,7 +66,8 @@ class Task(generate.Task):
     ) -> Iterator[Answer]:
         yield from super().answers(rules, batch, source, candidate)
         if "tokens" in source:
-            a, b = (
-                _words(own["tokens"], rules.settings["first_mark"]) for own in (source, candidate)
+            source_words, candidate_words = (
+                _words(outputs["tokens"], rules.settings["first_mark"])
+                for outputs in (source, candidate)
             )
-            yield Answer("tokens", "words", a, b)
+            yield Answer("tokens", "words", source_words, candidate_words)

@@ -17,7 +17,7 @@ _MAX_SAMPLES = 3
 
 
 def some_samples(subject: Subject) -> list[Path]:
-    """From all over the samples, which are often sorted by class."""
+    """A few sample files, evenly spaced, since samples are often sorted by class."""
     files = [item for item in subject.samples if isinstance(item, Path)]
     return files[:: max(len(files) // _MAX_SAMPLES, 1)][:_MAX_SAMPLES]
 
@@ -29,7 +29,10 @@ def transformers_model(subject: Subject) -> Any:
 
 
 def with_labels(subject: Subject, settings: ItemSettings) -> ItemSettings:
-    """config.json leaves out the names of two classes while they are transformers' defaults."""
+    """Fill in missing class labels from the loaded model.
+
+    config.json omits the labels of a two-class model if they are transformers' defaults.
+    """
     model = transformers_model(subject)
     if model is None or not isinstance(settings, ScoreSettings) or settings.labels:
         return settings
@@ -39,12 +42,15 @@ def with_labels(subject: Subject, settings: ItemSettings) -> ItemSettings:
 
 
 def has_head(subject: Subject, *words: str) -> bool:
-    """Whether it is a transformers model whose class has one of these words in its name."""
+    """Whether the source is a transformers model with one of these words in its class name."""
     return any(word in type(transformers_model(subject)).__name__ for word in words)
 
 
 def open_pipeline(subject: Subject, task: str, **processors: Any) -> Any:
-    """The model is read from the dropped folder again, unless export has merged an adapter."""
+    """Make a transformers pipeline for the source, on the CPU.
+
+    The model is reloaded from the dropped folder, unless export has merged an adapter into it.
+    """
     import transformers
 
     model, folder = transformers_model(subject), subject.folder
@@ -61,7 +67,10 @@ def transformers_name(part: str) -> str:
 
 
 def pipeline_scores(pipeline: Any, subject: Subject, item: Any) -> dict[str, float]:
-    """The pipeline chooses softmax or sigmoid, unless the options or the samples have chosen."""
+    """The pipeline's score for each label.
+
+    The pipeline chooses softmax or sigmoid, unless the options or the samples have set the task.
+    """
     options: dict[str, Any] = {"top_k": pipeline.model.config.num_labels}
     if subject.task == "tag":
         options["function_to_apply"] = "sigmoid"
@@ -76,11 +85,11 @@ def label(settings: ScoreSettings, index: int) -> str:
 
 def run_source(subject: Subject, settings: ItemSettings, arrays: Values) -> Values:
     """The source's outputs for one item. Neither they nor `arrays` have a batch axis."""
-    is_lone = settings.image and settings.image.lone
+    has_no_batch_axis = settings.image and settings.image.lone
     feeds = {}
     for port in subject.context.inputs:
         array = arrays[port.name].astype(port.type)
-        feeds[port.name] = array if is_lone else np.stack([array] * (settings.batch or 1))
+        feeds[port.name] = array if has_no_batch_axis else np.stack([array] * (settings.batch or 1))
     outputs = subject.run(feeds)
     return {
         name: outputs[name] if settings.unbatched else outputs[name][0] for name in settings.outputs
@@ -88,7 +97,11 @@ def run_source(subject: Subject, settings: ItemSettings, arrays: Values) -> Valu
 
 
 def read_plainly(task: str, settings: ItemSettings, output: Array) -> Any:
-    """A library without a pipeline leaves its user with the output, and a softmax or a sigmoid."""
+    """The reference answer for a library that has no pipeline.
+
+    For `classify` and `tag`, that is each label's score after softmax or sigmoid. For any other
+    task it is the raw output.
+    """
     import torch
 
     if task not in ("classify", "tag") or not isinstance(settings, ScoreSettings):
@@ -96,7 +109,7 @@ def read_plainly(task: str, settings: ItemSettings, output: Array) -> Any:
     scores = torch.tensor(output, dtype=torch.float64).flatten()
     if not settings.probabilities:
         scores = scores.softmax(0) if task == "classify" and len(scores) > 1 else scores.sigmoid()
-    # A classifier's lone score is that of the second of two classes.
+    # A binary classifier with a single output gives the score of class 1.
     is_binary = task == "classify" and len(scores) == 1 and len(settings.labels) != 1
     numbered = enumerate(scores.tolist(), 1 if is_binary else 0)
     return scores_by_label(
