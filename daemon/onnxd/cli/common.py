@@ -83,7 +83,8 @@ def require_owner(settings: Config, otherwise: str = "", by_database: bool = Fal
     """Stop any other user, even root: the daemon could not change the files that they made."""
     from onnxd.store.reading import FILE
 
-    # In a container, root may be the daemon's user in a folder that belongs to another.
+    # In a container, the daemon may run as root in a folder that another user owns. The database's
+    # owner is then the one to check.
     place = settings.paths.state / FILE if by_database else settings.paths.state
     if place.exists() and (owner := place.stat().st_uid) != os.geteuid():
         stop(f"run this as the state folder's owner: sudo -u '#{owner}' …{otherwise}")

@@ -56,27 +56,27 @@ def compare(
         stop(f"there is no folder {output_csv.parent} for --output-csv.")
     with configured(config) as settings:
         try:
-            found = subjects.find(settings, names or [], include_old_folders)
+            to_compare = subjects.find(settings, names or [], include_old_folders)
         except LookupError as error:
             stop(error)
         chosen = Settings(data and data.absolute(), threads, limit, batch_size, use_cpu)
         with spinner() as tell:
             comparison = Comparison(settings, chosen, tell)
-            scores = comparison.run(found)
+            scores = comparison.run(to_compare)
         _show(scores, comparison.notes, latency_multiplier)
         if output_csv:
             _save(output_csv, scores, latency_multiplier)
-    # Of a whole outbox, only some may suit the data.
+    # If no model was named, one measured model is enough: the others may not suit the data.
     measured = {score.subject.entries[0].runnable.bundle for score in scores if score.timing}
-    raise typer.Exit(0 if len(measured) >= (len(found) if names else 1) else 1)
+    raise typer.Exit(0 if len(measured) >= (len(to_compare) if names else 1) else 1)
 
 
 def _row(score: Score, multiplier: float) -> dict[str, Any]:
-    found, timing = score.evaluation, score.timing
+    evaluation, timing = score.evaluation, score.timing
     scores = {}
-    if found and score.is_real:
-        scores = found.columns()
-        values = {measurement.metric: measurement.value for measurement in found.metrics}
+    if evaluation and score.is_real:
+        scores = evaluation.columns()
+        values = {measurement.metric: measurement.value for measurement in evaluation.metrics}
         scores["agreement"] = values.get("token_agreement", scores["agreement"])
     return {
         "model": score.subject.model,
@@ -85,7 +85,7 @@ def _row(score: Score, multiplier: float) -> dict[str, Any]:
         "is_winner": score.entry.is_winner,
         "provider": score.entry.provider,
         **{key: scores.get(key) for key in ("samples", "accuracy", "agreement", "cosine")},
-        "error": found and found.error,
+        "error": evaluation and evaluation.error,
         "reference": score.reference,
         "batch_size": timing and timing.batch,
         "latency_ms": timing and timing.p50_ms * multiplier,
@@ -114,10 +114,12 @@ def _name(score: Score) -> str:
 
 def _likeness(score: Score) -> str:
     assert score.evaluation
-    found = phrases.leading(map(asdict, score.evaluation.metrics)) if score.is_real else None
-    if found and found["metric"] == "agreement":  # The column's heading names it.
-        return phrases.percent(found["value"])
-    return phrases.likeness({"metrics": [found] if found else [], "error": score.evaluation.error})
+    headline = phrases.leading(map(asdict, score.evaluation.metrics)) if score.is_real else None
+    if headline and headline["metric"] == "agreement":  # The column's heading names it.
+        return phrases.percent(headline["value"])
+    return phrases.likeness(
+        {"metrics": [headline] if headline else [], "error": score.evaluation.error}
+    )
 
 
 def _cells(scores: Sequence[Score], multiplier: float) -> Iterator[Sequence[str]]:

@@ -29,7 +29,9 @@ def doctor(config: ConfigFile = None) -> None:
 
 
 def _version(package: str) -> str | None:
-    return next((found.version for found in metadata.distributions(name=package)), None)
+    return next(
+        (distribution.version for distribution in metadata.distributions(name=package)), None
+    )
 
 
 def _describe(environment: dict[str, Any]) -> str:

@@ -41,11 +41,11 @@ def download(address: str, folder: Path) -> tuple[Path, str]:
 
     For an adapter, "+org/base@commit" follows.
     """
-    found = re.fullmatch(r"((?:\w[\w.-]*/)?(\w[\w.-]*))/?(?:@(.+))?", address.removeprefix(PREFIX))
-    if not found:
+    parsed = re.fullmatch(r"((?:\w[\w.-]*/)?(\w[\w.-]*))/?(?:@(.+))?", address.removeprefix(PREFIX))
+    if not parsed:
         raise StageError("hub", f"{address} names no model.", "Write hf://org/name[@revision].")
     os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
-    repository, name, revision = found.groups()
+    repository, name, revision = parsed.groups()
     try:
         cached, weights = _fetch(repository, revision)
     except ModuleNotFoundError as error:

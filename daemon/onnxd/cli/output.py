@@ -1,4 +1,4 @@
-"""Rows as a table of 80 columns, as CSV and as JSON. Text from drops stays text in each."""
+"""Print rows as a table, CSV or JSON. Text from drops is escaped in each format."""
 
 import contextlib
 import csv
@@ -35,7 +35,7 @@ class _Console(Console):
 
 
 def console(stderr: bool = False) -> Console:
-    # Nothing in a name may count as markup, and no variable may put colour into a pipe.
+    # Names must not be read as markup, and no environment variable may force colour into a pipe.
     terminal = (sys.stderr if stderr else sys.stdout).isatty()
     return _Console(
         markup=False, emoji=False, highlight=False, stderr=stderr, force_terminal=terminal
@@ -82,7 +82,7 @@ def _bytes_as_hex(value: object) -> object:
 
 
 def print_rows(columns: Sequence[str], rows: Sequence[Sequence[Any]]) -> None:
-    """As a table where that fits, and else as one block for each row."""
+    """Print a table if it fits the terminal, and otherwise one block for each row."""
 
     def text(value: object) -> str:
         if isinstance(value, float):

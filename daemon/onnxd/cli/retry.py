@@ -39,9 +39,9 @@ def retry(
             _rebuild_stale(settings, model)
             return
         with writing(settings) as queue:
-            number = find_job(settings, name)["id"]
-            queue.retry(number)
-        say(f"Job {number} is queued again.")
+            job_id = find_job(settings, name)["id"]
+            queue.retry(job_id)
+        say(f"Job {job_id} is queued again.")
         mention_absent_daemon(settings)
 
 
@@ -51,32 +51,36 @@ def _rebuild_stale(settings: Config, model: str | None) -> None:
     from onnxd.versions import staleness
 
     require_owner(settings)
-    complete = True
+    all_queued = True
     with writing(settings) as queue, closing(reading.open_for_reading(settings.paths.state)) as db:
         latest = {job["id"]: job for job in reports.latest(db) if model in (None, job["model"])}
-        found = staleness.stale(latest.values(), staleness.offered_now(settings)) if latest else []
-        for old in found:
-            label = f"{old['model']}, version {old['version']}"
+        stale_jobs = (
+            staleness.stale(latest.values(), staleness.offered_now(settings)) if latest else []
+        )
+        for stale_job in stale_jobs:
+            label = f"{stale_job['model']}, version {stale_job['version']}"
             # A rebuild queued behind a newer drop would take `latest` away from that drop.
-            if reports.is_busy(db, old["model"]):
+            if reports.is_busy(db, stale_job["model"]):
                 say(f"{label}, is left, as that model has a job in the queue.")
                 continue
             try:
-                job = submission.rebuild(settings, queue, old["id"], latest[old["id"]]["source"])
-                say(f"Job {job.id} is queued, to build {label} again: {old['reason']}.")
+                job = submission.rebuild(
+                    settings, queue, stale_job["id"], latest[stale_job["id"]]["source"]
+                )
+                say(f"Job {job.id} is queued, to build {label} again: {stale_job['reason']}.")
             except LookupError as error:
                 say(f"onnxd: {label}: {error}.", err=True)
-                complete = False
-    if found:
+                all_queued = False
+    if stale_jobs:
         mention_absent_daemon(settings)
     else:
         say("Nothing is stale.")
-    raise typer.Exit(0 if complete else 1)
+    raise typer.Exit(0 if all_queued else 1)
 
 
 def cancel(name: Annotated[str, JOB_NAME], config: ConfigFile = None) -> None:
     """End a queued or running job. Nothing of it is published."""
     with configured(config) as settings, writing(settings) as queue:
-        number = find_job(settings, name)["id"]
-        queue.cancel(number)
-    say(f"Job {number} is cancelled.")
+        job_id = find_job(settings, name)["id"]
+        queue.cancel(job_id)
+    say(f"Job {job_id} is cancelled.")

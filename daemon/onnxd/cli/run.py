@@ -1,4 +1,4 @@
-"""`onnxd run` and `onnxd worker`."""
+"""`onnxd run`, `onnxd reload` and `onnxd worker`."""
 
 import os
 import signal
@@ -45,18 +45,18 @@ def reload(config: ConfigFile = None) -> None:
 
     with configured(config) as settings:
         state = settings.paths.state
-        if not (found := running_daemon(state)):
+        if not (daemon := running_daemon(state)):
             stop(f"no daemon is running on {state}. A change to [paths] needs a restart.", 1)
-        os.kill(found["pid"], signal.SIGHUP)
-        reloads_before = found.get("reloads")
+        os.kill(daemon["pid"], signal.SIGHUP)
+        reloads_before = daemon.get("reloads")
         deadline = time.monotonic() + _RELOAD_TIMEOUT_SECONDS
-        while found.get("reloads") == reloads_before:
+        while daemon.get("reloads") == reloads_before:
             if time.monotonic() > deadline:
                 stop("the daemon is busy, and has yet to answer. Its log will tell.", 1)
             time.sleep(0.05)
-            found = running_daemon(state) or found
-    if found["refusal"]:
-        stop(f"the old settings stay: {found['refusal']}.", 1)
+            daemon = running_daemon(state) or daemon
+    if daemon["refusal"]:
+        stop(f"the old settings stay: {daemon['refusal']}.", 1)
     typer.echo("The new settings hold from the next job.")
 
 

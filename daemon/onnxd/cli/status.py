@@ -65,12 +65,12 @@ class _Status:
             console().print(Group(*_parts(self.read(), self._config.paths.inbox)))
 
     def watch(self, as_json: bool) -> None:
-        """In place on a terminal. Elsewhere, and as lines of JSON, each change is printed anew."""
+        """Redraw in place on a terminal. Otherwise, or for JSON, print again on each change."""
         from rich.live import Live
 
         out, shown = console(), None
         in_place = out.is_terminal and not as_json
-        if in_place:  # What does not fit is cut off at the bottom, where the news is.
+        if in_place:  # A terminal cuts off the bottom, where the newest jobs are.
             self._limit = min(self._limit, max((out.height - 8) // 2, 3))
         live = Live(console=out, auto_refresh=False)
         with contextlib.suppress(KeyboardInterrupt), live if in_place else contextlib.nullcontext():

@@ -54,7 +54,7 @@ class FleetDispatcher:
         self.config, self.link = config, link
         # Pairs of job and provider, where no worker offers the provider now.
         self.unserved: set[tuple[int, str]] = set()
-        # The same, where only busy workers offer the provider.
+        # Pairs of job and provider, where every worker that offers the provider is busy.
         self.queued: set[tuple[int, str]] = set()
 
     def stalled(self) -> set[int]:
@@ -217,7 +217,10 @@ class _Job:
 
     @contextlib.contextmanager
     def _lease(self, name: str, among: set[str]) -> Iterator[tuple[Lease, bool]]:
-        """Until the export is done, only the exporting provider holds a worker."""
+        """Yield a lease, and whether it must do the export.
+
+        Until the export is done, only the exporting provider holds a worker.
+        """
         while not self._exporting.acquire(timeout=_TICK_SECONDS):
             self._heartbeat()
         must_export = self._export is None
@@ -228,7 +231,8 @@ class _Job:
                 self._resources[name], self._stages.job.id, self._heartbeat, among
             ) as lease:
                 yield lease, must_export
-        except LostError:  # Any other error ends the job, and the other providers' wait with it.
+        # Any other error ends the job, which also ends the other providers' wait for this lock.
+        except LostError:
             if must_export and self._export is None:
                 self._exporting.release()
             raise

@@ -16,7 +16,7 @@ _MAX_PIECES_PER_CHUNK = 2000
 
 
 def chunks(sizes: Mapping[str, int]) -> Iterator[list[Piece]]:
-    """A large file is cut up, and small ones travel together."""
+    """Group files into chunks. A large file is split, and small ones share a chunk."""
     chunk: list[Piece] = []
     room = CHUNK_BYTES
     for name, size in sizes.items():
@@ -38,7 +38,7 @@ def read_piece(path: Path, offset: int, length: int) -> bytes:
 
 
 def write_piece(path: Path, offset: int, data: bytes) -> None:
-    """Pieces come in order."""
+    """Append a piece to its file. The pieces must arrive in order."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("ab" if offset else "wb") as file:
         file.write(data)
@@ -71,16 +71,19 @@ class Cache:
             write_piece(self._path(digest), offset, data)
 
     def copy_out(self, digest: str, target: Path) -> bool:
-        """False if the file is missing or damaged. It copies, as onnx refuses hard-linked data."""
-        path, found = self._path(digest), hashlib.sha256()
+        """Copy a cached file to `target`. Return False if it is missing or damaged.
+
+        A hard link would not do, since onnx refuses hard-linked external data.
+        """
+        path, hasher = self._path(digest), hashlib.sha256()
         if not path.exists():
             return False
         target.parent.mkdir(parents=True, exist_ok=True)
         with path.open("rb") as source, target.open("wb") as copy:
             while chunk := source.read(1 << 20):
-                found.update(chunk)
+                hasher.update(chunk)
                 copy.write(chunk)
-        if found.hexdigest() != digest:
+        if hasher.hexdigest() != digest:
             path.unlink()
             return False
         os.utime(path)

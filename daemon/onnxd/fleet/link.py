@@ -63,7 +63,7 @@ def _member(address: str, identity: dict[str, Any]) -> Member:
 
 
 class Link:
-    """Dask's client lives on a thread of its own, which connects again whenever it must."""
+    """Runs Dask's client on a separate thread, and reconnects whenever the connection breaks."""
 
     def __init__(self, fleet: Fleet, logs: bool = True) -> None:
         self._fleet, self._security = fleet, transport.configure(fleet, logs)
@@ -115,8 +115,8 @@ class Link:
 
     async def _poll_members(self, client: Client) -> None:
         client.subscribe_topic(self._topic, self._on_announcement)
-        # A task that never runs. Without it the scheduler would grow, as it keeps a record each
-        # time that its last task ends.
+        # A task that never runs, so that the scheduler always has one. Otherwise its memory would
+        # grow, since it stores a record each time that it runs out of tasks.
         self._anchor = client.submit(int, key=_lease_key(), resources={"onnxd nowhere": 1})
         stream, self.connected_at = client.scheduler_comm, time.monotonic()
         # If the client reconnects by itself, it has lost its leases and its subscription.
@@ -181,7 +181,7 @@ class Link:
         lease = Lease(self, client, resource, heartbeat, among)
 
         async def submit() -> None:
-            # By name, so that the scheduler, which unpickles every task, needs no onnxd.
+            # Refer to `hold` by name, so that the scheduler can unpickle the task without onnxd.
             hold = Task(None, pkgutil.resolve_name, f"{worker.__name__}:hold")
             lease.task = client.submit(
                 operator.call,
@@ -278,10 +278,10 @@ class Lease:
         """Call a method of the worker's side of the lease, `node.Lease`."""
 
         async def run() -> Any:
-            found = await self._client.run(
+            results_by_address = await self._client.run(
                 worker.call, self.key, method, *arguments, workers=[self._address]
             )
-            return found[self._address]
+            return results_by_address[self._address]
 
         self.check()
         return self.result(self._link.run(run()))

@@ -28,7 +28,8 @@ log = structlog.get_logger()
 
 _POLL_SECONDS = 0.02
 _MAX_EVENT_WAIT_SECONDS = 5
-# The sandbox and the offer were made for the devices that this worker names.
+# The daemon may not override these options: the sandbox and the providers that this worker offers
+# were set up for the devices in its own configuration.
 _DEVICE_OPTIONS = ("device_type", "device_id")
 
 
@@ -69,7 +70,7 @@ def _failed(place: Place, failure: Failure, log: Path | None) -> Failed:
 
 
 class _EventQueue:
-    """Stands in for the queue, and keeps what the daemon should record until it asks."""
+    """Stands in for the daemon's job queue, and buffers events until the daemon polls for them."""
 
     def __init__(self, is_active: Callable[[], bool]) -> None:
         self._is_active = is_active
@@ -90,7 +91,7 @@ class _EventQueue:
 
 
 class _ProviderAlias:
-    """The daemon's "cuda-h100" runs in the environment that is "cuda" here."""
+    """Runs requests for the daemon's provider, such as "cuda-h100", as the local one, "cuda"."""
 
     def __init__(self, executor: Executor, provider: str) -> None:
         self._executor, self._provider = executor, provider
@@ -102,7 +103,10 @@ class _ProviderAlias:
 
 
 class Lease:
-    """The daemon calls `place`, `receive`, `begin`, `events` and `send`, from other threads."""
+    """One job's folder and orders, for as long as the job holds this worker.
+
+    The daemon calls `place`, `receive`, `begin`, `events` and `send`, from other threads.
+    """
 
     def __init__(self, node: Node, folder: Path, is_active: Callable[[], bool]) -> None:
         self._node, self._folder, self._is_active = node, folder, is_active
@@ -122,7 +126,7 @@ class Lease:
             yield
 
     def place(self, wanted: dict[str, str]) -> list[str]:
-        """Copy files from the cache to the job's folder. Return the names that it lacks."""
+        """Copy files from the cache to the job's folder. Return the names that the cache lacks."""
         with self._moving_files():
             for name, digest in wanted.items():
                 self._heartbeat()
@@ -146,13 +150,16 @@ class Lease:
         self._orders.put(wire.loads(order, Order))
 
     def events(self) -> list[str]:
-        """Wait a while for the first event, so that frequent polls do not disturb a timing."""
-        found = []
+        """Return the pending events, waiting up to a few seconds for the first.
+
+        The wait keeps the daemon's polls rare, so that they do not disturb a timing.
+        """
+        events = []
         with contextlib.suppress(queue.Empty):
-            found.append(self._events.pending.get(timeout=_MAX_EVENT_WAIT_SECONDS))
+            events.append(self._events.pending.get(timeout=_MAX_EVENT_WAIT_SECONDS))
             while True:
-                found.append(self._events.pending.get_nowait())
-        return [wire.dumps(item) for item in found]
+                events.append(self._events.pending.get_nowait())
+        return [wire.dumps(item) for item in events]
 
     def serve(self) -> None:
         while self._is_active():
@@ -167,7 +174,7 @@ class Lease:
                 self._events.pending.put(Ended(fault=f"{type(error).__name__}: {error}"))
 
     def close(self) -> None:
-        """What was made here stays in the cache, for the next provider or the next version."""
+        """Remove the job's folder, but cache its outputs for the next provider or version."""
         with self._handling:
             for name, digest in self._made.items():
                 self._node.cache.move_in(digest, self._folder / name)
@@ -205,14 +212,14 @@ class Lease:
             update["security"] = config.security.model_copy(update={"code": "refuse"})
         if order.assignment:
             table = config.providers[order.provider]
-            ordered = {
+            daemon_options = {
                 key: value
                 for key, value in order.provider_options.items()
                 if key not in _DEVICE_OPTIONS
             }
             changes = {
                 "name": config.session(order.provider).provider,
-                "options": table.options | ordered,
+                "options": table.options | daemon_options,
             }
             update["providers"] = {order.assignment.provider: table.model_copy(update=changes)}
         return config.model_copy(update=update)

@@ -9,7 +9,8 @@ from onnxd.jobs.phases import EXPORT_FILES, Assignment, Optimized, Prepared
 from onnxd.messages import VERSION, WORK, CodePolicy, Failure
 from onnxd.store.queue import Job, Place
 
-# With onnxd's version, since a worker runs the search and proves the run.py that the daemon ships.
+# This includes onnxd's version, since a worker runs the search and verifies the run.py that the
+# daemon publishes.
 PROTOCOL = f"{messages.PROTOCOL}/{__version__}"
 CHUNK_BYTES = 8 << 20
 # What a search needs of the export. The daemon adds the rest of the version itself.
@@ -20,7 +21,10 @@ EXPORTED = (
 
 
 def resource(provider: str, worker_class: str | None = None) -> str:
-    """The name includes the protocol, so a worker with another protocol gets no lease."""
+    """The Dask resource for a provider.
+
+    Its name includes the protocol, so a worker with another protocol gets no lease.
+    """
     return f"onnxd {PROTOCOL} {provider}" + (f"@{worker_class}" if worker_class else "")
 
 

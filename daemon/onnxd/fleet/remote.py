@@ -73,7 +73,8 @@ class RemoteCall:
             self._lease.call("receive", pieces)
         log.info("sent", worker=self._lease.name, files=len(sizes), bytes=sum(sizes.values()))
         damaged = self._lease.call("place", {name: digests[name] for name in lacking})
-        # Someone may have changed a published file, which then costs only the comparison.
+        # The previous version's files may have been edited in the outbox. That only prevents the
+        # comparison with that version.
         if damaged := [name for name in damaged if not name.startswith(PREVIOUS)]:
             raise LostError(f"{damaged[0]} reached {self._lease.name} with another digest")
 

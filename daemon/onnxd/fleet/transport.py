@@ -1,4 +1,4 @@
-"""Dask's settings, alike for the daemon and a worker."""
+"""Dask's settings, logging and TLS, shared by the daemon and the workers."""
 
 import logging
 import ssl
@@ -10,7 +10,7 @@ from distributed import Security
 from onnxd.config import ConfigError, Fleet
 
 _SETTINGS = {
-    # Each of these wakes a thread many times a second, beside a model that is being timed.
+    # By default each of these wakes a thread many times a second, which would disturb timings.
     "distributed.worker.profile.enabled": False,
     "distributed.admin.system-monitor.gil.enabled": False,
     "distributed.admin.system-monitor.interval": "5s",
@@ -18,7 +18,7 @@ _SETTINGS = {
     "distributed.admin.tick.limit": "1h",
     # NVML would open the GPU from the Dask worker's process.
     "distributed.diagnostics.nvml": False,
-    # A worker always has an HTTP server, which then serves nothing.
+    # A worker's HTTP server cannot be turned off, so give it no routes.
     "distributed.worker.http.routes": [],
 }
 

@@ -50,7 +50,7 @@ async def call(key: str, method: str, *arguments: Any, dask_worker: Worker) -> A
 
 
 def listening_address(config: Config, given: str | None) -> tuple[str, int]:
-    """Never leave the address to Dask, which would ask for the route to a public host."""
+    """The host and port to listen on. Dask would find a host by routing to a public address."""
     fleet = config.fleet
     if given is None and not is_loopback(urlsplit(fleet.scheduler or "").hostname or ""):
         raise ConfigError("give --host: the address at which the scheduler can reach this machine.")
@@ -145,7 +145,8 @@ async def _join_fleet(
             resource(name, worker_class): 1 for name in working for worker_class in (None, *classes)
         },
         startup_information={"onnxd": lambda _: json.dumps(offer)},
-        memory_limit=0,  # The executor watches the memory of what does the work.
+        # The executor enforces the memory limit, on the processes that run the stages.
+        memory_limit=0,
         local_directory=str(config.paths.state / "dask"),
         dashboard=False,
         dashboard_address="127.0.0.1:0",
