@@ -160,7 +160,7 @@ class LocalExecutor:
             return ""
         if request.drop.source.lower().endswith(".onnx"):
             return ""
-        # The server for Hugging Face folders has all that the one for checkpoints has.
+        # The server for Hugging Face folders has also imported everything that a checkpoint needs.
         for kind in ("pretrained", request.drop.kind):
             if kind in self._exported_kinds:
                 return kind

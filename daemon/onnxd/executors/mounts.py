@@ -87,7 +87,7 @@ class Mounts:
 
     @contextlib.contextmanager
     def mounted(self, folder: Path | None) -> Iterator[None]:
-        """No worker may be running when the block ends."""
+        """Move the job's files into the mounts for the block. No worker may outlive the block."""
         self._give_back()
         try:
             if folder:

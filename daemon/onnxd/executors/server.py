@@ -39,13 +39,13 @@ class Log:
 
 
 def _children(pid: int) -> list[int]:
-    """Far cheaper than a scan of every process, which would disturb a timing."""
-    found: list[int] = []
+    """A process's children, read from /proc. A scan of all processes would disturb a timing."""
+    children: list[int] = []
     with contextlib.suppress(OSError):
         for path in Path(f"/proc/{pid}/task").glob("*/children"):
             with contextlib.suppress(OSError):
-                found += map(int, path.read_bytes().split())
-    return found
+                children += map(int, path.read_bytes().split())
+    return children
 
 
 def _memory_bytes(pid: int) -> int:

@@ -77,7 +77,10 @@ class Stages:
     def run(
         self, place: Place, request: Request[Outcome], files: Sequence[Path] | None = None
     ) -> Outcome:
-        """With `files`, reuse an interrupted attempt's outcome if those files are unchanged."""
+        """Run the request as a stage, and once more if its worker crashes.
+
+        With `files`, reuse an interrupted attempt's outcome if those files are unchanged.
+        """
         self.enter(place)
         if files is not None and (earlier := self.cache.recall(request, request.outcome, files)):
             log.info("resumed")

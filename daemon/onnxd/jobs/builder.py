@@ -27,7 +27,7 @@ log = structlog.get_logger()
 
 
 class VersionBuilder:
-    """Its methods raise StageError as soon as the job cannot succeed."""
+    """Gathers a job's outcomes. Its methods raise StageError once the job cannot succeed."""
 
     def __init__(self, stages: Stages, queue: Queue, results: list[Result]) -> None:
         """It appends to the caller's `results`, so that a job that fails still has them."""
@@ -55,7 +55,7 @@ class VersionBuilder:
             raise StageError(failure.kind, message, failure.hint)
 
     def begin(self, context: object) -> None:
-        """`context` is whatever else an interrupted attempt's work depends on."""
+        """Start or resume the job. Earlier work is reused only if `context` is unchanged too."""
         stages = self.stages
         (stages.folder / "logs").mkdir(exist_ok=True)
         code, options = stages.config.security.code, self.options.model_dump()
@@ -192,7 +192,7 @@ def _options(stages: Stages) -> Options:
 
 
 def _architecture(exported: m.Exported, options: Options) -> str:
-    """A key for all that decides which candidate wins, but the weights and the machine."""
+    """A digest of everything that decides the winner, except the weights and the machine."""
     graph = [exported.operators, exported.shapes[0], round(exported.size_bytes, -4)]
     ports = [asdict(port) for port in (*exported.inputs, *exported.outputs)]
     needed = TASKS[exported.task.name].samples_needed(options.accuracy.min_samples)

@@ -88,7 +88,10 @@ class Intake:
             self._seen_by_other_releases -= sources
 
     def _is_regrouped(self, listing: Listing, drop: Drop, files: dict[str, str]) -> bool:
-        """Whether only an upgrade has changed the drop's files. A job would move `latest`."""
+        """Whether the drop's files differ only because an upgrade groups them differently.
+
+        Such a drop gets no job, since a job would move `latest`.
+        """
         source = drop.source
         if source not in self._seen_by_other_releases:
             return False
@@ -174,7 +177,7 @@ class Intake:
                 log.warning("cannot be consumed", source=source, cause=error.strerror)
 
     def _mention_leftovers(self, listing: Listing, groups: list[Group]) -> None:
-        """Say once what is not part of any drop, so that silence is never the only answer."""
+        """Log, once, each file that is unreadable or not part of any drop."""
         used = {path.partition("/")[0] for group in groups for path in group.files}
         unused = {path.partition("/")[0] for path in listing.files} - used
         if names := sorted(unused - self._mentioned):
@@ -210,7 +213,7 @@ class Intake:
                     is_state_fault and error.errno != errno.ENAMETOOLONG
                 ):
                     raise
-                # A network folder's hiccup passes; one that lasts is reported like any other.
+                # Retry a network folder's transient errors. One that persists fails the drop.
                 self._retries[stamp] += 1
                 if error.errno in _TRANSIENT_ERRNOS and self._retries[stamp] < _MAX_RETRIES:
                     return False
@@ -231,9 +234,14 @@ class Intake:
         self._untaken.pop(source, None)
         if job and not refusal:
             parts = {"samples": job.drop.samples, "options": job.drop.options}
-            found = {part: path for part, path in parts.items() if path}
+            given_parts = {part: path for part, path in parts.items() if path}
             log.info(
-                "queued", job=job.id, stage="snapshot", model=job.drop.model, source=source, **found
+                "queued",
+                job=job.id,
+                stage="snapshot",
+                model=job.drop.model,
+                source=source,
+                **given_parts,
             )
             self._on_queued()
         return True

@@ -85,7 +85,7 @@ class Lifecycle:
         return None
 
     def run(self, job: Job) -> None:
-        """A fault of the disks is raised, and leaves the job for `recover`."""
+        """Run the job to its end. A disk fault is raised, and leaves the job for `recover`."""
         stages = Stages(job, self.config, self.queue, self.heartbeat)
         results: list[Result] = []
         structlog.contextvars.bind_contextvars(job=job.id, model=job.drop.model, stage="start")
@@ -177,7 +177,7 @@ class Lifecycle:
 
 
 def _published(folder: Path, manifest: Manifest) -> Published:
-    """Read from the manifest alone, which is all that there is after a crash."""
+    """A version's record, read from its manifest alone, since nothing else survives a crash."""
     files: list[File] = []
     for artifact, entry in manifest.artifacts.items():
         bundle = manifest.bundle(artifact)

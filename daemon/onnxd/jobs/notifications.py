@@ -1,4 +1,4 @@
-"""Tell the world what has happened: the index, Triton, the hook and the metrics."""
+"""Announce ended jobs: update the index, Triton and the metrics, and run the hook."""
 
 import contextlib
 import sqlite3
@@ -53,7 +53,7 @@ class Notifications:
             self._serve(model)
 
     def send_pending(self) -> None:
-        """A job is marked after its notifications, so a crash may repeat a hook but not lose it."""
+        """Announce each ended job, then mark it. A crash may repeat a hook, but cannot lose one."""
         if ended := self._queue.unannounced():
             self.write_index()
         for job_id in ended:

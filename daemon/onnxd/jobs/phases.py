@@ -43,7 +43,11 @@ class Prepared:
 
 @dataclass(frozen=True)
 class Assignment:
-    """`last_winner` is the stored plan that won last time. It counts only in `last_environment`."""
+    """One provider's part of a job.
+
+    `last_winner` is the stored plan that won last time. It is reused only if the environment is
+    still `last_environment`.
+    """
 
     provider: str
     prepared: Prepared
@@ -54,7 +58,10 @@ class Assignment:
 
 @dataclass(frozen=True)
 class Optimized:
-    """`load()` prefers the provider with the least `p50_ms`. It is None if no candidate passed."""
+    """One provider's outcome.
+
+    `p50_ms` is None if no candidate passed. `load()` prefers the provider with the lowest.
+    """
 
     provider: str
     facts: m.ProviderFacts

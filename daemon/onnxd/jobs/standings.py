@@ -33,7 +33,7 @@ def leader(winners: Sequence[Optimized], facts: m.ProviderFacts) -> Leader | Non
 def race(
     stages: Stages, options: Options, exported: m.Exported, winners: Sequence[Optimized]
 ) -> Iterator[Optimized]:
-    """Time the winners that can share a process, and yield those whose `p50_ms` that corrects.
+    """Time together the winners that can share a process. Yield them with corrected `p50_ms`.
 
     Each winner's own timing is from another moment, when the machine may have been busier.
     """
@@ -73,7 +73,10 @@ def _runnable(winner: Optimized, exported: m.Exported) -> m.Runnable:
 
 
 def _placed(winner: Optimized, first: Optimized, timing: m.Timing) -> Optimized:
-    """With its latency on the scale of `first`, which it passes only by a proven gain."""
+    """`winner`, with its latency rescaled by its speed relative to `first`.
+
+    It ranks ahead of `first` only if its gain is proven.
+    """
     if not timing.speedup or not first.p50_ms:
         return winner
     speed = timing.speedup if m.is_gain(timing.speedup_low) else min(timing.speedup, 1)

@@ -49,16 +49,20 @@ def _queue(
 def submit(
     config: Config, queue: Queue, listing: Listing, group: Group, samples: Path | None = None
 ) -> Job:
-    """`samples` from elsewhere take the place of the drop's own."""
+    """Snapshot and queue a drop. `samples`, if given, replace the drop's own."""
     drop, parts = group.drop, [_Part(listing, group, "")]
     if samples:
         name, limit = samples.name, config.limits.drop_files
-        found = list_inbox(samples.parent, (), [Path("/")], limit, lambda entry: entry == name)
-        given = frozenset(path for path in found.files if path.partition("/")[0] == name)
+        samples_listing = list_inbox(
+            samples.parent, (), [Path("/")], limit, lambda entry: entry == name
+        )
+        given = frozenset(path for path in samples_listing.files if path.partition("/")[0] == name)
         if drop.kind != "script":  # A script keeps its samples, since it may train on them.
             kept = (path for path in group.files if not f"{path}/".startswith(f"{drop.samples}/"))
             parts = [_Part(listing, replace(group, files=frozenset(kept)), "")]
-        parts.append(_Part(found, Group(replace(drop, source=name), given), GIVEN_SAMPLES))
+        parts.append(
+            _Part(samples_listing, Group(replace(drop, source=name), given), GIVEN_SAMPLES)
+        )
         unused = tuple(path for path in drop.unused if listing.root / path != samples)
         drop = replace(drop, samples=GIVEN_SAMPLES + name, unused=unused)
     for part in parts:

@@ -37,7 +37,10 @@ _MODULE = re.compile(r"\.(py.?|so)$")
 
 
 def _is_published(snapshot: Path, asset: str) -> bool:
-    """Not a trainer's settings named config.json, nor other files that an old release queued."""
+    """Whether the asset belongs in a version.
+
+    A trainer's settings named config.json do not, nor do other files that an old release queued.
+    """
     name = asset_name(asset)
     if name != Path(MODEL_CONFIG):
         return name.name in ASSET_NAMES or len(name.parts) > 1
@@ -95,7 +98,10 @@ def check_size(stages: Stages, subject: str, size: int) -> None:
 
 
 def _place_shared(folder: Path, shared_winner: Bundle) -> None:
-    """sentence-transformers looks into onnx/. Optimum takes the first graph that it finds."""
+    """Put a graph where Hugging Face's tools look for one.
+
+    sentence-transformers looks in onnx/. Optimum takes the first graph that it finds.
+    """
     if (folder / shared_winner.main).exists():
         (folder / shared_winner.folder).rename(folder / SHARED)
     elif (folder / "portable" / f"{MAIN}.data").exists():  # A weights file cannot be hard-linked.

@@ -56,7 +56,7 @@ class _Daemon:
         self.failed = 0
         self.paused: str | None = None
         self.reloaded: Config | None = None
-        self.needs_recovery = True  # A job that nobody runs may still be marked as running.
+        self.needs_recovery = True  # A dead daemon's job may still be marked as running.
         self.shown_status, self.shown_at = "", 0.0
         self.runner = make_runner(config, self.wake.set)
         self.lifecycle = Lifecycle(config, self.queue, self.runner.dispatcher, self._heartbeat)
@@ -68,7 +68,10 @@ class _Daemon:
         return Intake(self.lifecycle, grace, self.wake.set)
 
     def _on_stop(self, number: int, _: object) -> None:
-        """A step that cannot be cut short, such as a long copy, is left for the next start."""
+        """Request a stop, and force an exit after `_MAX_STOP_SECONDS`.
+
+        A step that cannot be interrupted, such as a long copy, is then redone at the next start.
+        """
         if not self._got_stop_signal():
             signal.signal(signal.SIGALRM, lambda *_: os._exit(int(self.once)))
             signal.alarm(_MAX_STOP_SECONDS)

@@ -30,7 +30,7 @@ class Maintenance:
         self._due_at: dict[str, float] = defaultdict(float)
 
     def _is_due(self, duty: str) -> bool:
-        """If the duty is due, also schedule its next turn."""
+        """Return whether the duty is due, and if so schedule its next run."""
         now = time.monotonic()
         if now < self._due_at[duty]:
             return False

@@ -47,7 +47,10 @@ def _boot_id() -> str:
 
 @contextlib.contextmanager
 def only_daemon(state: Path, visiting: bool = False) -> Iterator[PidFile]:
-    """A `visiting` daemon runs a few jobs for `submit`, and a regular daemon waits for it."""
+    """Hold the state folder's lock, or raise AlreadyRunningError.
+
+    A `visiting` daemon runs a few jobs for `submit`, and a regular daemon waits for it.
+    """
     state.mkdir(parents=True, exist_ok=True)
     with contextlib.ExitStack() as stack:
         # Private, since anyone who can open it could hold it and keep the daemon out.
@@ -56,9 +59,9 @@ def only_daemon(state: Path, visiting: bool = False) -> Iterator[PidFile]:
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
-            found = running_daemon(state)
-            if visiting or not found or not found["visiting"]:
-                first = f", as process {found['pid']}" if found else ""
+            holder = running_daemon(state)
+            if visiting or not holder or not holder["visiting"]:
+                first = f", as process {holder['pid']}" if holder else ""
                 raise AlreadyRunningError(f"onnxd is already running on {state}{first}.") from None
             print("Waiting for a submitted job to end.", file=sys.stderr)
             fcntl.flock(lock, fcntl.LOCK_EX)
@@ -76,10 +79,10 @@ def only_daemon(state: Path, visiting: bool = False) -> Iterator[PidFile]:
 def running_daemon(state: Path) -> dict[str, Any] | None:
     """The daemon's `pid`, whether it is only `visiting`, and why it is `paused`."""
     try:
-        found: dict[str, Any] | None = json.loads((state / _FILE).read_bytes())
+        daemon: dict[str, Any] | None = json.loads((state / _FILE).read_bytes())
     except (OSError, ValueError):
         return None
-    if not found:
+    if not daemon:
         return None
-    same_boot = found.pop("boot") == _boot_id()
-    return found if same_boot and psutil.pid_exists(found["pid"]) else None
+    same_boot = daemon.pop("boot") == _boot_id()
+    return daemon if same_boot and psutil.pid_exists(daemon["pid"]) else None

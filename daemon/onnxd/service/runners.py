@@ -9,9 +9,9 @@ from onnxd.executors.local import LocalExecutor
 from onnxd.jobs.dispatch import Dispatcher, LocalDispatcher
 from onnxd.store.queue import Job
 
-# The fork server holds more memory than the whole daemon, so it goes soon after the last job.
+# The fork server uses more memory than the whole daemon, so it is stopped soon after the last job.
 _MAX_IDLE_SERVER_SECONDS = 2
-# One job's files and publication overlap with the next one's work.
+# With two, one job's transfers and publication overlap with the next job's work.
 _JOBS_PER_WORKER = 2
 _MAX_ACTIVE_JOBS = 256
 

@@ -37,7 +37,8 @@ class Scanner(threading.Thread):
             try:
                 if not self._once:
                     watcher.ensure()
-                intake.scan()  # Even beside a timing: a trainer may soon delete what it wrote.
+                # Scan even during a timing, since a trainer may soon delete its checkpoint.
+                intake.scan()
             except Exception:
                 log.exception("the scan failed")
                 self.failed = True

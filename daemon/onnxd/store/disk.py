@@ -40,7 +40,7 @@ def require_room(folder: Path, needed: int = 0) -> None:
 
 
 def check_complaint(job_folder: Path, blames_disk: bool) -> None:
-    """Raise OSError if a full disk is behind a worker's failure. Its claim is checked."""
+    """Raise OSError if a full disk caused a worker's failure. `blames_disk` is not trusted."""
     require_room(job_folder)
     if blames_disk:
         # The worker may have removed the copy of the model that did not fit.

@@ -38,7 +38,7 @@ def old_versions(engine: Engine, count: int | None, model: str | None) -> list[A
 
 
 def old_jobs(engine: Engine, count: int | None, before: str, model: str | None) -> list[Any]:
-    if count is None and model:  # Age alone can wait for the hourly round.
+    if count is None and model:  # Expiry by age is left to the hourly prune of all models.
         return []
     ranked = _ranked(model, job.c.kept == 1, _FINISHED)
     old = (ranked.c.finished_at < before) | (ranked.c.rank > (count or 2**62))

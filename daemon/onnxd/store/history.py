@@ -1,4 +1,4 @@
-"""A model's versions in the order of training, as a new one is weighed against them."""
+"""A model's versions in training order, for comparing a new version with them."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass

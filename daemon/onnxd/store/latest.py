@@ -26,7 +26,7 @@ def advance(db: Connection, model: str, job_id: int, point: Callable[[int], obje
         return
     point(target.version)
     db.execute(_SET.values(model=model, job_id=target.id))
-    if target.id != job_id:  # Triton and the hook have heard of it, but not as `latest`.
+    if target.id != job_id:  # It was announced before it became `latest`, so announce it again.
         db.execute(update(job).where(job.c.id == target.id).values(is_news=1))
 
 
@@ -60,7 +60,7 @@ class Latest:
             rows = db.execute(kept.order_by(job.c.position, job.c.id)).all()
             jobs = {row.version: row.id for row in rows}
             below = itertools.takewhile(lambda row: row.version != before, rows)
-            # A held version is nothing to go back to, unless a rollback has accepted it.
+            # Skip held versions, except those that an earlier rollback chose.
             earlier = [row.version for row in below if not row.held or row.review == CHOSEN]
             if version is None and not earlier:
                 raise LookupError(f'"{model}" has no version before {before}')

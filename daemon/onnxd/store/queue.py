@@ -38,7 +38,7 @@ class Place:
 
 @dataclass(frozen=True)
 class Revision:
-    """A published version's new standing, now that an earlier checkpoint has been built."""
+    """A published version's new regression status, after an earlier checkpoint was built."""
 
     job_id: int
     regression: str | None
@@ -180,7 +180,7 @@ class Queue:
     ) -> Job | None:
         """Start the job whose turn it is, forgetting what an interrupted attempt recorded.
 
-        `busy` models are passed over: a version is compared with the one before it.
+        `busy` models are skipped, since each version is compared with the one before it.
         """
         eligible = [job.c.state == "queued", job.c.id.not_in(but), job.c.model.not_in(busy)]
         if only:
@@ -291,13 +291,14 @@ class Queue:
             _insert(db, tables.change, done.id, changes)
             _insert(db, tables.file, done.id, published.files)
             for revision in published.revisions:
-                # Unless a rollback has settled that version meanwhile.
+                # Leave the version as it is if a rollback has chosen it or passed over it
+                # meanwhile.
                 later = update(job).where(job.c.id == revision.job_id, job.c.review.is_(None))
                 db.execute(later.values(regression=revision.regression, held=revision.held))
             latest.advance(db, done.drop.model, done.id, point)
 
     def unannounced(self) -> list[int]:
-        """The jobs whose end the index, Triton and the hook have yet to hear of, in order."""
+        """The ended jobs not yet announced to the index, Triton and the hook, oldest first."""
         query = select(job.c.id).where(job.c.is_news == 1).order_by(job.c.finished_at)
         return [row.id for row in self._rows(query)]
 

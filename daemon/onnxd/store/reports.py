@@ -13,12 +13,12 @@ NO_JOBS: Row = {"counts": dict.fromkeys(_STATES, 0), "jobs": [], "regressions": 
 
 def rows(db: Connection, sql: str, /, **parameters: Any) -> list[Row]:
     """The query's rows, with their JSON columns decoded."""
-    found = [dict(row) for row in db.execute(sql, parameters)]
-    for row in found:
+    decoded = [dict(row) for row in db.execute(sql, parameters)]
+    for row in decoded:
         for column in _JSON_COLUMNS:
             if row.get(column):
                 row[column] = json.loads(row[column])
-    return found
+    return decoded
 
 
 def with_metrics(db: Connection, results: list[Row]) -> list[Row]:
@@ -29,8 +29,8 @@ def with_metrics(db: Connection, results: list[Row]) -> list[Row]:
 
 
 def counts(db: Connection) -> dict[str, int]:
-    found = db.execute("SELECT state, count(*) FROM job GROUP BY state")
-    return dict.fromkeys(_STATES, 0) | dict(found.fetchall())
+    by_state = db.execute("SELECT state, count(*) FROM job GROUP BY state")
+    return dict.fromkeys(_STATES, 0) | dict(by_state.fetchall())
 
 
 def cause(db: Connection, job_id: int) -> Row:
@@ -84,7 +84,7 @@ def status(db: Connection, limit: int) -> Row:
 
 
 def progress(db: Connection, job_id: int) -> Row:
-    """A job's state, and its finished stages. It has `ended` once that has been announced too."""
+    """A job's state and finished stages. `ended` is true only once its end has been announced."""
     (job,) = rows(
         db, "SELECT state, stage, attempts, is_news, is_waiting FROM job WHERE id = :id", id=job_id
     )
@@ -119,8 +119,8 @@ def find_job(db: Connection, name: str, by_number: bool = True) -> Row | None:
     """The job with this number, else that of MODEL/VERSION, else a model's or file's newest."""
     model, _, version = name.rpartition("/")
     published = "SELECT * FROM jobs WHERE model = :model AND version = :version"
-    if found := rows(db, published, model=model, version=version):
-        return found[0]
+    if matches := rows(db, published, model=model, version=version):
+        return matches[0]
     forms = {form: unicodedata.normalize(form, name) for form in ("NFC", "NFD")}
     number = name if by_number else None
     jobs = rows(db, "SELECT * FROM jobs WHERE id = :id", id=number) or rows(
@@ -140,8 +140,8 @@ def details(db: Connection, job: Row) -> Row:
         "failures": "SELECT * FROM failures WHERE job_id = :id",
     }
     export = rows(db, "SELECT export FROM job WHERE id = :id", id=job["id"])[0]
-    found = {key: rows(db, sql, id=job["id"]) for key, sql in queries.items()}
-    return job | export | found | {"results": with_metrics(db, found["results"])}
+    sections = {key: rows(db, sql, id=job["id"]) for key, sql in queries.items()}
+    return job | export | sections | {"results": with_metrics(db, sections["results"])}
 
 
 def models(db: Connection) -> list[str]:

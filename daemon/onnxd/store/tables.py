@@ -10,7 +10,7 @@ from sqlalchemy.schema import SchemaItem
 from onnxd.messages import Change, Measurement, Result
 
 metadata = MetaData()
-# What a rollback has made of a version: `latest` was put on it, or taken back from it.
+# The values of `job.review`: a rollback chose this version, or chose one before it.
 CHOSEN, PASSED_OVER = "chosen", "passed over"
 
 
@@ -31,7 +31,7 @@ job = Table(
     *_columns(JSON, "parts files", nullable=False),
     *_columns(Integer, "attempts interruptions", nullable=False),
     *_columns(Integer, "version is_waiting held"),
-    # Its place in the queue, and whether its folder in the state is still there.
+    # `turn` is its place in the queue. `kept` is whether its folder in the state still exists.
     Column("turn", Integer, nullable=False),
     Column("kept", Integer, nullable=False),
     # Its place among its model's versions, and when its weights were written, in nanoseconds.
@@ -45,7 +45,7 @@ job = Table(
     Column("architecture", Text, index=True),
     # By provider, the hardware and versions that built it; null for one that did not work.
     Column("environment", JSON),
-    # Whether it has ended, and the index, Triton and the hook have yet to hear of it.
+    # Whether it has ended but has not been announced to the index, Triton and the hook.
     Column("is_news", Integer, nullable=False, index=True),
     Index("ix_job_turn", "turn"),
     Index("job_state", "state", "turn"),
@@ -56,14 +56,15 @@ job = Table(
     sqlite_autoincrement=True,
 )
 
-# What each inbox path last held: by stamps, to skip hashing, and by content, to skip a job.
+# What each inbox path last held. An unchanged fingerprint saves hashing the files, and an unchanged
+# digest saves a job.
 seen = Table(
     "seen",
     metadata,
     Column("source", Text, primary_key=True),
     Column("fingerprint", Text, nullable=False),
     Column("digest", Text),
-    # The onnxd that grouped its files. Another may group the same files differently.
+    # The release that grouped its files into a drop. Another release may group them differently.
     Column("release", Text),
 )
 

@@ -66,7 +66,8 @@ class Comparison:
                 self._config_showing(subjects), self._scratch / "sandboxes", hidden=()
             )
             with contextlib.closing(self._executor):
-                # Lone files come last, so that a file with no tokenizer can borrow the lead's.
+                # Bare ONNX files come last, so that one without a tokenizer can use that of the
+                # round's first subject.
                 pending = list(self._placed(subjects))
                 pending.sort(key=lambda subject: not (subject.version or subject.assets))
                 for number in itertools.count():
@@ -94,7 +95,7 @@ class Comparison:
         return self._settings.data or subject.samples
 
     def _placed(self, subjects: Sequence[Subject]) -> Iterator[Subject]:
-        """With the threads that were asked for, and lone files on the GPU if one works."""
+        """Yield the subjects with the requested threads, and ONNX files on CUDA if that works."""
         config, settings = self._config, self._settings
         wants_gpu = not settings.use_cpu and "cuda" in config.providers
         wants_gpu = wants_gpu and not all(subject.version for subject in subjects)
@@ -200,17 +201,17 @@ class Comparison:
         reference, entry = source.entries[0], score.entry
         label = f"scoring {score.subject.model} {entry.variant}"
         try:
-            found = self._run(label, entry, m.Evaluate(entry.runnable, reference.runnable))
+            evaluation = self._run(label, entry, m.Evaluate(entry.runnable, reference.runnable))
         except StageError as error:
             score.problem = _problem(error)
             score.takes_other_inputs = error.failure.kind == "incompatible"
             return
-        score.evaluation, score.problem = found, found.fault
+        score.evaluation, score.problem = evaluation, evaluation.fault
         if reference is not entry:
             score.reference = f"{source.name} {reference.variant}".strip()
-        if found.fixed_batch and entry is score.subject.entries[0]:
+        if evaluation.fixed_batch and entry is score.subject.entries[0]:
             self.notes.append(
-                f"{score.subject.name}: it takes {found.fixed_batch} samples at a time."
+                f"{score.subject.name}: it takes {evaluation.fixed_batch} samples at a time."
             )
 
     def _timing_groups(self, scores: list[Score]) -> Iterator[list[Score]]:
@@ -265,6 +266,7 @@ def _link_targets(path: Path, depth: int) -> Iterator[Path]:
 
 def _problem(error: StageError) -> str:
     failure = error.failure
-    if failure.kind in ("unexpected", "crash"):  # Their hint names a log that is about to go.
+    # Their hint names a temporary log, which is about to be deleted.
+    if failure.kind in ("unexpected", "crash"):
         return failure.message
     return f"{failure.message} {failure.hint}".strip()

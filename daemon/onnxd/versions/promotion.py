@@ -30,7 +30,7 @@ class _Loss:
 def weigh(
     manifest: Manifest, scores: Scores, rivals: Rivals, previous: Manifest | None
 ) -> Manifest:
-    """Add to a new version's `changes` what running it beside `previous` cannot show."""
+    """Add the regressions that a side-by-side run with `previous` cannot show, and set `held`."""
     changes = {change.provider: change for change in manifest.changes}
     losses = list(_lacks(manifest, previous)) if previous else []
     unflagged = {
@@ -116,7 +116,7 @@ def _is_held(manifest: Manifest, harms_quality: Sequence[bool]) -> bool:
 
 
 def _accuracy_losses(scores: Scores, earlier: Sequence[Version]) -> Iterator[_Loss]:
-    """Against any earlier version, so that a decline in small steps is caught too."""
+    """Accuracy losses against every earlier version, which also catches a gradual decline."""
     for provider, new in scores.items():
         better = {}
         for version in earlier:
@@ -157,7 +157,7 @@ def _lost_method(new: Manifest, old: Manifest) -> str | None:
 
 
 def _speed_losses(later: Manifest, earlier: Manifest) -> Iterator[_Loss]:
-    """The two never ran side by side, but each may have been timed against a third version."""
+    """Speed losses between two versions that were each timed against the same third version."""
     timed = {(change.provider, change.previous_version): change for change in earlier.changes}
     for change in later.changes:
         other = timed.get((change.provider, change.previous_version))

@@ -14,15 +14,15 @@ from onnxd.store.queue import Place
 _FALSE_ALARM_RATE = 0.01
 # A version is slower once its whole confidence interval is below this share of the other's speed.
 MIN_SPEED_RATIO = 0.95
-# An error that is a hair larger on most samples is significant, and still no loss to anyone.
+# The mean error must also rise by this factor: a tiny rise can be significant and yet harmless.
 _MIN_ERROR_RATIO = 1.02
-# Without labels the samples show only how alike the two are, which a few tell well enough.
+# Without labels, only agreement can be measured, and this many samples are enough for that.
 _UNLABELLED_SAMPLES = 100
 
 
 @dataclass(frozen=True)
 class Previous:
-    """`is_degraded` if it lost accuracy itself, and nobody has accepted that."""
+    """The version to compare with. `is_degraded` if it has an accuracy loss nobody accepted."""
 
     version: int
     artifact: m.Runnable
@@ -73,7 +73,8 @@ def compare(
     benchmark = m.Benchmark((new,), previous.artifact, effort.prove / 2, min_runs=2)
     try:
         timing = _timed(stages, place, benchmark)
-        if _is_slower(timing):  # Where its memory lies can slow a session, so try a fresh process.
+        # Memory layout alone can slow a session, so confirm in a fresh process.
+        if _is_slower(timing):
             timing = _timed(stages, place, benchmark)
     except m.StageError as error:
         summary = f"not compared with version {version}: {_obstacle(stages, error)}"
@@ -114,11 +115,11 @@ def _is_slower(timing: m.Timing) -> bool:
 
 
 def _timed(stages: Stages, place: Place, request: m.Benchmark) -> m.Timing:
-    found = stages.run(place, request)
-    if found.baseline_error:
-        message = f"it does not run on these inputs here: {m.private(found.baseline_error)}"
+    benchmarked = stages.run(place, request)
+    if benchmarked.baseline_error:
+        message = f"it does not run on these inputs here: {m.private(benchmarked.baseline_error)}"
         raise m.StageError("incompatible", message, "")
-    return found.timings[0]
+    return benchmarked.timings[0]
 
 
 def _obstacle(stages: Stages, error: m.StageError) -> str:
@@ -132,7 +133,7 @@ def _describe_answers(evaluation: m.Evaluation, old_version: int) -> str:
     new, old = evaluation.label_scores, evaluation.reference_label_scores
     if new and old:
         return accuracy_against(new, old, old_version)
-    measurements = [asdict(found) for found in evaluation.metrics]
+    measurements = [asdict(measurement) for measurement in evaluation.metrics]
     # Of a model whose task is unknown, the top answers say the most.
     shares = (row for row in measurements if METRICS[row["metric"]].counts_equal_answers)
     if share := next(shares, None):

@@ -41,7 +41,10 @@ def recorded(config: Config) -> Offered | None:
 
 
 def offered_now(config: Config) -> Offered:
-    """After an upgrade that the daemon has not seen yet, the first call takes a few seconds."""
+    """The providers that work now.
+
+    After an upgrade that the daemon has not seen yet, the first call takes a few seconds.
+    """
     offered = recorded(config)
     if offered is not None:
         return offered

@@ -1,4 +1,4 @@
-"""What `compare` is given, as versions and lone files with what each needs to read samples."""
+"""Resolve the arguments of `compare` to versions and ONNX files, each with its preprocessing."""
 
 import contextlib
 import difflib
@@ -29,7 +29,7 @@ class Entry:
 
 @dataclass(frozen=True)
 class Subject:
-    """A version with its artifacts, with the portable model first; or a lone file."""
+    """A version and its artifacts, portable model first; or a single ONNX file."""
 
     model: str
     version: int | None
@@ -78,9 +78,9 @@ def find(config: Config, names: Sequence[str], include_old: bool) -> list[Subjec
             hint = f' Did you mean "{near[0]}"?' if near else ""
             raise LookupError(f'there is no model, file or folder "{name}".{hint}')
         shown = outbox if is_model or not names else Path.cwd()
-        if not (found := list(_subjects_under(config, path, shown, include_old, frozenset()))):
+        if not (matches := list(_subjects_under(config, path, shown, include_old, frozenset()))):
             raise LookupError(f"{path} holds no published version and no .onnx file.")
-        subjects += found
+        subjects += matches
     return list({subject.entries[0].runnable.bundle.main: subject for subject in subjects}.values())
 
 
