@@ -41,7 +41,7 @@ class Builds:
         return self.build(Plan()).model.bundle
 
     def build(self, plan: Plan) -> BuiltPlan:
-        """Or raise UnchangedError or StageError."""
+        """Apply the plan's recipes, or raise UnchangedError or StageError."""
         lowering = self._lowering_steps()
         steps = (*lowering, *plan.steps)
         bundle, session = self._target.exported.bundle, self._target.session
@@ -97,7 +97,10 @@ class Builds:
 
 
 def _only_adds_companions(expected: m.Bundle, built: m.Bundle) -> bool:
-    """The daemon publishes the files that a bundle names, and its worker may have run code."""
+    """Whether `built` differs from `expected` only by companion graphs with plain names.
+
+    The daemon publishes the files that a bundle names, and the worker may have run a drop's code.
+    """
     if replace(built, companions=expected.companions) != expected:
         return False
     return all(_GRAPH_NAME.fullmatch(graph) for graph in built.companions)

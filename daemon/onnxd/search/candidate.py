@@ -30,7 +30,7 @@ class Candidate:
     evaluation: m.Evaluation | None = None
     converted: m.Converted = field(default_factory=m.Converted)
     proof: m.Proof | None = None
-    # A later finalist has passed, which does less work on the same graph.
+    # Whether a later finalist has passed that does less work on the same graph.
     is_outdone: bool = False
 
     @property
@@ -49,14 +49,14 @@ class Candidate:
 
     @property
     def works(self) -> bool:
-        """It gives the source's answers, although it may have been too slow to be judged."""
+        """Whether it gives the source's answers, even if it was too slow to be judged."""
         if not self.tried or self.tried.refusal:
             return False
         return not self.evaluation or self.evaluation.passed
 
     @property
     def speedup(self) -> float:
-        """Over the baseline. If the baseline does not run, its runs per millisecond."""
+        """Its speedup over the baseline, or runs per millisecond if the baseline does not run."""
         if self.timing is None:
             return 0
         return self.timing.speedup or 1 / self.timing.p50_ms

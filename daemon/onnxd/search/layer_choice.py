@@ -8,7 +8,7 @@ from onnxd.messages import Sensitivity
 # Between int8 and float32 convolutions, an activation is converted and laid out anew. That takes
 # about as long as int8 saves on this share of ResNet-50's arithmetic.
 _SWITCH_COST = 0.04
-# The prices of error that are tried, cheapest first.
+# The Lagrange multipliers to try, lowest first: the cost of one unit of error, in arithmetic.
 _PRICES = [1.05**power for power in range(-200, 400)]
 
 

@@ -26,13 +26,16 @@ class Choice:
 
 @dataclass(frozen=True)
 class Plan:
-    """With no choices, it is the baseline's plan."""
+    """The recipes that make one candidate. The baseline's plan has none."""
 
     choices: tuple[Choice, ...] = ()
 
     @classmethod
     def from_record(cls, record: Any) -> Plan | None:
-        """None if it cannot be replayed: it has no `choices`, as up to 0.2, or a deleted recipe."""
+        """Decode a stored plan, or return None if it cannot be replayed.
+
+        Releases up to 0.2 stored no `choices`, and a plan may name a recipe that no longer exists.
+        """
         if not record or "choices" not in record:
             return None
         plan = wire.decode(cls, record)
@@ -50,7 +53,7 @@ class Plan:
         }
 
     def then(self, recipe: Recipe, label: str = "", **settings: Any) -> Plan:
-        """`label` and `settings` override the recipe's name and settings."""
+        """This plan plus the recipe. `label` and `settings` override its name and settings."""
         choice = Choice(
             recipe.name,
             label or recipe.name,

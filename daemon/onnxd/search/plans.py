@@ -44,7 +44,7 @@ def explore(search: Search, last_winner: Plan | None) -> None:
 
 
 def _still_wins(search: Search, plan: Plan) -> bool:
-    """New weights in a known architecture start from its last winner, verified in full."""
+    """Try the architecture's last winner on the new weights. Return whether it still gains."""
     if plan.is_baseline:
         return False
     if plan.is_quantized:  # Which finalist is safe depends on the weights.
@@ -58,7 +58,7 @@ def _still_wins(search: Search, plan: Plan) -> bool:
 
 
 def _try_levels(search: Search, compares_levels: bool) -> None:
-    """The lower optimization levels are the last resort, and the report compares their speeds."""
+    """Try the lower optimization levels, as a last resort and for the report's comparison."""
     if not search.target.provider.on_onnxruntime:
         return
     for recipe in LEVELS.values():
@@ -80,7 +80,10 @@ def _try_levels(search: Search, compares_levels: bool) -> None:
 
 
 def _time_skipped_level(search: Search, candidate: Candidate) -> None:
-    """It stays skipped, since it is neither verified nor saved. This ignores the time budget."""
+    """Time a skipped level for the report, regardless of the time budget.
+
+    It stays skipped, since it is neither verified nor saved.
+    """
     try:
         candidate.timing = search.trials.time_settings(candidate.plan)
     except StageError as error:

@@ -27,7 +27,8 @@ _MAX_SAFE_ERROR = 0.8
 _MAX_ERROR_WITHOUT_RECHECK = 0.1
 # The error is estimated from a few close calls, so a candidate a little past 1 is still judged.
 _MAX_ERROR_TO_JUDGE = 1.25
-# Other settings must cut the error to this share of the best so far. Less is chance.
+# Another tuning wins only if it cuts the error to this share of the best so far. A smaller
+# improvement may be chance.
 _MAX_SHARE_TO_LEAD = 0.85
 # A mix that is still unsafe is followed by one that keeps at most this share of its error.
 _NEXT_MIX_SHARE = 0.8
@@ -35,7 +36,7 @@ _MAX_MIXES = 3
 # The margin that is rechecked, as a multiple of how far int8 usually moves a margin. If those moves
 # are normal, these leave 0.02%, 2% and 17% of the answers that plain int8 would change.
 _ROOMS = {"recheck": 3.5, "recheck-narrow": 2, "recheck-narrowest": 1.1}
-# A finalist must spare this share of the rows their second run, to be worth its trial.
+# A finalist gets a trial only if it lowers the share of rechecked rows by this much.
 _MIN_RECHECKS_SAVED = 0.015
 _VNNI = {"avx512_vnni", "avx_vnni"}
 _ON_TUNING = ", on the tuning samples"
@@ -50,7 +51,7 @@ class _Finalist:
 def explore(search: Search, base: Plan, recipes: Sequence[Recipe]) -> None:
     """`recipes` are the quantized ones, fastest first. A slower one is tuned only if need be."""
     if any(candidate.plan.is_quantized for candidate in search.candidates):
-        return  # They have had their turn, on the last winner's exact rewrites.
+        return  # The quantized recipes were already tried, on the last winner's exact rewrites.
     finalists: list[_Finalist] = []
     for recipe in recipes:
         if any(finalist.error <= _MAX_SAFE_ERROR for finalist in finalists):
@@ -79,7 +80,7 @@ def _judge_in_order(search: Search, finalists: list[_Finalist]) -> None:
 
 
 def _saves_work(search: Search, plan: Plan, last: Candidate) -> bool:
-    """Only a recheck of the very same int8 graph can be known to save none."""
+    """False only if `plan` rechecks the same int8 graph as `last`, on nearly as many rows."""
     if (
         not (plan.is_final and last.plan.is_final)
         or plan.without_last() != last.plan.without_last()
@@ -100,7 +101,7 @@ def _with_recheck(search: Search, plan: Plan, label: str, room: float) -> Plan:
 
 
 def _as_finalist(search: Search, tuned: Candidate) -> list[_Finalist]:
-    """The tuned candidate itself, if it has a chance. A static scale never goes unwatched."""
+    """The tuned candidate as a finalist, if it may pass. Static scales get a range recheck."""
     assert tuned.evaluation
     if (error := _error(tuned)) > _MAX_ERROR_TO_JUDGE:
         estimate = f"{error:.1f} times the error that the gate can pass{_ON_TUNING}"
@@ -113,7 +114,7 @@ def _as_finalist(search: Search, tuned: Candidate) -> list[_Finalist]:
 
 
 def _rechecked(search: Search, tuned: Candidate) -> list[_Finalist]:
-    """For a task with a margin. The wider the margin that is rechecked, the safer the candidate."""
+    """The finalists for a task with a margin. A wider rechecked margin makes a safer one."""
     finalists = _as_finalist(search, tuned)
     if _error(tuned) <= _MAX_ERROR_WITHOUT_RECHECK:
         return finalists
@@ -124,7 +125,7 @@ def _rechecked(search: Search, tuned: Candidate) -> list[_Finalist]:
 
 
 def _mixed(search: Search, tuned: Candidate) -> list[_Finalist]:
-    """For any other task: keep more and more layers in float32, until a mix is safe."""
+    """The finalists for a task without a margin: ever more float32 layers, until a mix is safe."""
     finalists, error = _as_finalist(search, tuned), _error(tuned)
     recipe = RECIPES[tuned.plan.last.recipe]
     if not _MAX_SAFE_ERROR < error <= recipe.max_error_to_mix:
@@ -194,7 +195,7 @@ def _tune(search: Search, plan: Plan) -> Candidate:
 
 
 def _sensitivity(search: Search, plan: Plan) -> m.Sensitivity | None:
-    """If it cannot be measured, a candidate says why."""
+    """Each layer's error, or None. On None, a skipped or failed candidate records the reason."""
     target = search.target
     mixed = plan.without_last().then_label(f"{plan.last.recipe}-mixed")
     if target.budget.seconds_left < 1.5 * target.effort.sensitivity:

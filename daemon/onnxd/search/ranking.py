@@ -33,7 +33,7 @@ def rank(search: Search) -> list[Candidate]:
 
 
 def _retime(search: Search, contenders: list[Candidate]) -> None:
-    """Their rough timings are too close to tell them apart."""
+    """Time the contenders again together, since rough timings cannot tell them apart."""
     total_bytes = search.target.exported.size_bytes * len(contenders)
     if len(contenders) < 2 or total_bytes > _MAX_RETIMED_BYTES:
         return

@@ -140,7 +140,10 @@ class Search:
         return self.candidates.find(plan) or self.attempt(plan, even_if_late)
 
     def attempt_unless_far_behind(self, plan: Plan) -> None:
-        """For a plan that does less than an exact candidate that was already timed."""
+        """Attempt the plan, unless a lossy candidate leads by too much for it to win.
+
+        The plan must do less than an exact candidate that was already timed.
+        """
         if self.candidates.find(plan):
             return
         options = self.target.options
@@ -159,7 +162,7 @@ class Search:
         return any(candidate.speedup > _MIN_LEAD_TO_SKIP * max(exact) for candidate in passed)
 
     def build_only(self, plan: Plan) -> dict[str, Any] | None:
-        """The facts that its recipes report. If it cannot be built, a candidate says why."""
+        """Build the plan and return its recipes' facts. On None, a candidate records the reason."""
         known = self.candidates.find(plan)
         if known and known.status == "failed":
             return None

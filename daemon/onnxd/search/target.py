@@ -74,7 +74,7 @@ class Target:
             self.session = replace(self.session, config=UNSIGNED_WEIGHTS | self.session.config)
         self.provider = provider_of(self.session)
         wants_all = options.keep != "winner" or options.effort == "thorough"
-        # The winner that its search must be able to catch, if it is to go on.
+        # The search ends early if it cannot catch up with this other provider's winner.
         self.leader = leader if self.provider.max_lossy_gain and not wants_all else None
         seconds = self.effort.search * self.task.search_time_factor
         self.budget = Budget(stages, seconds * _CHALLENGER_TIME_SHARE if self.leader else seconds)

@@ -14,19 +14,25 @@ from onnxd.search.candidate import ROUGH_TIMING_NOISE, Candidate
 from onnxd.search.plan import Plan
 from onnxd.search.target import Target
 
-# Streams hold a second copy of the weights, and a small model's run is too short to hand over.
+# Streams hold a second copy of the weights, and a small model runs too briefly to gain from them.
 _STREAMED_MODEL_BYTES = range(5 << 20, 1 << 30)
 
 
 def _with_label_metrics(wide: m.Evaluation, usual: m.Evaluation) -> m.Evaluation:
-    """A version's accuracy is always that of the usual batches, on all judging samples."""
-    metrics = [found for found in wide.metrics if not METRICS[found.metric].uses_labels]
-    metrics += [found for found in usual.metrics if METRICS[found.metric].uses_labels]
+    """`wide`, with the label metrics of `usual`.
+
+    A version's accuracy always comes from the usual batches, on all judging samples.
+    """
+    metrics = [measured for measured in wide.metrics if not METRICS[measured.metric].uses_labels]
+    metrics += [measured for measured in usual.metrics if METRICS[measured.metric].uses_labels]
     return replace(wide, metrics=tuple(metrics), label_scores=usual.label_scores)
 
 
 def _whole(model: m.Runnable) -> m.Runnable:
-    """Without streams, as on one thread or in another tool. Its rows then share the most."""
+    """The model without streams, as on one thread or in another tool.
+
+    That is the worst case for shared scales, since the whole batch then shares each one.
+    """
     return replace(model, session=replace(model.session, piece=0))
 
 
@@ -107,7 +113,7 @@ class Trials:
         return self._evaluate(candidate.plan, model, "tune")
 
     def judge(self, candidate: Candidate, lossy: bool) -> None:
-        """A lossy candidate meets the gate on all judging samples. An exact one meets a few."""
+        """Apply the gate: on all judging samples if `lossy`, and otherwise on a few."""
         target, plan, model, where = self._target, candidate.plan, candidate.runnable, ""
         seconds = None if lossy else target.effort.samples
         evaluation = self._evaluate(plan, model, "judge", seconds=seconds, is_gate=lossy)

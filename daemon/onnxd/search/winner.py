@@ -33,7 +33,7 @@ class Finals:
         self._job_folder = search.target.stages.folder
 
     def add_winner(self) -> Candidate | None:
-        """None if no candidate survives its proof."""
+        """Put the best candidate that passes its proof into the version, and return it or None."""
         self._reject_needless_copies()
         ranking = rank(self._search)
         winner = self._first_confirmed(ranking)
@@ -65,7 +65,10 @@ class Finals:
             search.attempt_once(Plan(), even_if_late=True)
 
     def _first_confirmed(self, ranking: list[Candidate]) -> Candidate | None:
-        """Adds the baseline to `ranking`, if it has to be attempted only now."""
+        """The first candidate in `ranking` whose proof confirms it.
+
+        If the baseline is needed and is not in `ranking`, it is appended.
+        """
         a_gain_has_vanished = False
         for candidate in ranking:
             must_gain = not candidate.plan.is_baseline
@@ -88,7 +91,11 @@ class Finals:
         return None
 
     def _seconds_to_time(self, candidate: Candidate) -> float:
-        """A baseline that is behind another provider's winner claims no speedup."""
+        """How long the final timing may take.
+
+        It is short for a baseline that is behind another provider's winner, which claims no
+        speedup.
+        """
         effort = self._target.effort
         if candidate.plan.is_baseline and self._search.hopeless_lag(1):
             return effort.screen or effort.prove
@@ -175,7 +182,7 @@ class Finals:
             winner.reason += f"; {m.SHARED}/ holds the portable model in its place: {obstacle}"
 
     def _share(self, winner: Candidate) -> str | None:
-        """Return the obstacle, if there is one."""
+        """Write the winner in the form that Hugging Face's tools load. Return why not, or None."""
         published = replace(winner.runnable, bundle=winner.runnable.bundle.at(f"{VERSION}/cpu"))
         graph = self._search.builds.build(winner.plan).model
         request = m.Share(graph, published, f"{VERSION}/cpu/{m.SHARED}", winner.plan.is_final)
@@ -204,7 +211,9 @@ class Finals:
                 reason += "this artifact attends on the CPU"
         if self._target.task.name == UNKNOWN.name and self._target.options.task == "auto":
             evaluations = (candidate.evaluation for candidate in self._search.candidates)
-            refused = [found for found in evaluations if found and not found.passed]
+            refused = [
+                evaluation for evaluation in evaluations if evaluation and not evaluation.passed
+            ]
             if refused:
                 reason += f"; {phrases.task_advice(refused)}"
         winner.end("published", reason)

@@ -47,7 +47,10 @@ def explore(search: Search) -> None:
 
 
 def _attempt_with_transfers(search: Search, plan: Plan) -> Candidate:
-    """With the quickest transfers that work, since launches and copies hide every other gain."""
+    """Attempt the plan with the quickest transfers that work.
+
+    With slower ones, kernel launches and copies would hide every other gain.
+    """
     if not plan.steps or search.build_only(plan) is not None:
         for transfer in _TRANSFERS:
             if search.allows(transfer, plan):

@@ -7,7 +7,7 @@ from onnxd.search.search import Search
 
 
 def _blocks_fused(candidate: Candidate) -> int:
-    """-1 for a candidate that did not pass."""
+    """How many attention blocks it has fused, or -1 if it did not pass."""
     return candidate.tried.attention_fused if candidate.passed and candidate.tried else -1
 
 

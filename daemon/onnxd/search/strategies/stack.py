@@ -11,7 +11,7 @@ def explore(search: Search) -> None:
     recipes = [recipe for recipe in search.target.provider.recipes if search.suits(recipe)]
     exact = [recipe for recipe in recipes if recipe.loss == "exact"]
     chain = _transformer_chain(search, exact)
-    # The whole chain nearly always passes, so its shorter plans wait until int8 has had its time.
+    # The whole chain nearly always passes, so its shorter plans are tried only after int8.
     if chain and search.attempt(chain[-1]).passed:
         stack = chain[-1]
     else:

@@ -34,7 +34,7 @@ class NothingToDoError(Exception):
 
 
 def find_recipe(name: str) -> Recipe:
-    """`onnxd reproduce` may replay a request that names an older release's recipe."""
+    """Look up a recipe. It may be missing if `onnxd reproduce` replays an old request."""
     if name not in RECIPES:
         raise StageError(
             "recipe",
@@ -74,7 +74,7 @@ def build(request: Build) -> Built:
 
 
 def _for_graph(request: Build, graph: str, first_layer: int) -> Build:
-    """Layers are numbered through all graphs, so a graph is told the number of its first layer."""
+    """The request for one graph. Layer numbers run on across graphs, from `first_layer`."""
     settings = request.settings | {"first_layer": first_layer}
     return replace(request, bundle=request.bundle.only(graph), settings=settings)
 

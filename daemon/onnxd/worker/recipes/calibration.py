@@ -37,7 +37,7 @@ class ChannelStats:
     # A random sample of rows, as [rows, channels].
     rows: Array
     rows_per_sample: float
-    # Between channels. Only a layer's input has a covariance.
+    # The covariance between channels. It is collected only for a layer's input.
     covariance: Array | None = None
 
     def divided(self, divisors: Array) -> ChannelStats:

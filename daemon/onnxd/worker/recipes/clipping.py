@@ -20,23 +20,27 @@ MAX_WATCHED_TENSORS = 8
 _INPUT_HEADROOM = 0.1
 # A row may clip in this many times as many channels as the worst sample, and in a few more.
 _CLIPPING_FACTOR, _CLIPPING_ALLOWANCE = 1.5, 0.05
-# Behind a ReLU or a GELU the values have a floor, so their lowest level is no sign of clipping.
+# After a ReLU or a GELU the values have a lower bound, so reaching the lowest level is not
+# clipping.
 _MAX_ZERO_POINT_OF_ONE_SIDE = 32
 
 
 def static_activations(graph: ir.Graph) -> list[ir.Value]:
     """The activations that have been rounded with a calibrated scale, in the graph's order."""
-    found = []
+    activations = []
     for node in graph:
         source = node.inputs[0] if node.op_type == "DequantizeLinear" else None
         producer = source.producer() if source else None
         if producer and producer.op_type == "QuantizeLinear":
-            found.append(node.outputs[0])
-    return found
+            activations.append(node.outputs[0])
+    return activations
 
 
 def _rounds_input(activation: ir.Value) -> bool:
-    """An input's own extremes tell more, and pixels often reach the ends of their scale."""
+    """Whether the activation is a quantized graph input, which is not watched for clipping.
+
+    The input's own extremes say more, and pixels often reach the ends of their scale.
+    """
     (quantize,) = (node for node in activation.producer().predecessors())  # type: ignore[union-attr]
     return bool(quantize.inputs[0] and quantize.inputs[0].is_graph_input())
 
@@ -65,25 +69,25 @@ class Readings:
 
     def _watched(self, static: list[ir.Value]) -> Iterator[ir.Value]:
         """The smallest activation in each stretch of the graph."""
-        able = [v for v in static if len(self._shape(v)) > 1 and not _rounds_input(v)]
-        for stretch in np.array_split(np.arange(len(able)), MAX_WATCHED_TENSORS):
+        watchable = [v for v in static if len(self._shape(v)) > 1 and not _rounds_input(v)]
+        for stretch in np.array_split(np.arange(len(watchable)), MAX_WATCHED_TENSORS):
             if stretch.size:
-                yield min((able[i] for i in stretch), key=lambda v: math.prod(self._shape(v)))
+                yield min((watchable[i] for i in stretch), key=lambda v: math.prod(self._shape(v)))
 
     def limits(self, seen: Array) -> Array:
-        """For each reading, from its values on the samples, as [rows, readings]."""
+        """Each reading's limit. `seen` holds its values on the samples, as [rows, readings]."""
         count, worst = len(self._extremes), seen.max(0)
         ranges = worst[:count].reshape(-1, 2).sum(1).repeat(2)
         extremes = worst[:count] + _INPUT_HEADROOM * ranges
         shares = worst[count:] * _CLIPPING_FACTOR + _CLIPPING_ALLOWANCE
-        # However much the samples clip, a row that clips halfway from there to everywhere is out.
+        # Cap each share's limit halfway between the worst sample's share and 1.
         return np.concatenate([extremes, np.minimum(shares, (1 + worst[count:]) / 2)])
 
     def _rows(self, value: ir.Value) -> ir.Value:
         return self._add("Flatten", value, axis=1 if self._by_row else 0)
 
     def _input_extremes(self, graph: ir.Graph) -> Iterator[ir.Value]:
-        """Of each input that holds measurements: its maximum, and its minimum negated."""
+        """Yield the maximum and the negated minimum of each float or 8- or 16-bit input."""
         add = self._add
         for value in graph.inputs:
             is_measured = value.dtype and (
@@ -107,7 +111,8 @@ class Readings:
 
         def reaches(operator: str, comparison: str, level: float) -> ir.Value:
             extreme = add("DequantizeLinear", node.inputs[0], *parameters)
-            if positions:  # Between these two, the runtimes reduce the 8-bit numbers themselves.
+            # Between a dequantize and a quantize, the runtimes reduce the 8-bit numbers directly.
+            if positions:
                 extreme = add(
                     "QuantizeLinear", reduce(add, operator, extreme, positions), *parameters
                 )

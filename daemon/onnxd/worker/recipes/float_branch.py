@@ -30,7 +30,10 @@ def narrow_weights(graph: ir.Graph) -> None:
 def add_branch(
     model: ir.Model, exact: ir.Model, add: Builder, doubts: ir.Value, by_row: bool
 ) -> None:
-    """`doubts` is above 0 for each row to run again. Unless `by_row`, one stands for all rows."""
+    """Add the `If` that runs `exact` on each row whose `doubts` is above 0.
+
+    Without `by_row`, a single value decides for the whole batch.
+    """
     outputs = list(model.graph.outputs)
     again = _rerun(exact.graph, model.graph, doubts if by_row else None)
     kept = [ir.node("Identity", [output]) for output in outputs]

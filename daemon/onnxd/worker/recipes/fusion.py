@@ -27,7 +27,7 @@ def _fusion_facts(counts_before: Counter[str], model: ir.Model) -> dict[str, obj
 
 
 def _restore_flattening(attention: ir.Node) -> None:
-    """The fusion drops a Reshape to two axes after the attention, which a Gemm there needs."""
+    """Put back the Reshape to two axes that fusion drops after attention. A Gemm needs it."""
     result = attention.outputs[0]
     if result.shape is None or len(result.shape) != 2 or not isinstance(result.shape[1], int):
         return

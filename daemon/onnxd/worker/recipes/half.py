@@ -179,7 +179,7 @@ def _convert_cache(attention: ir.Node, dtype: ir.DataType) -> None:
 
 
 def _measure_peaks(model: ir.Model, request: Build) -> Peaks:
-    """Of every float32 weight, and every float32 activation that something reads."""
+    """The peak of every float32 weight, and of every float32 activation that is read."""
     graph = model.graph
     scratch = Path(request.folder, "float32.onnx")
     editing.save(passes.NameFixPass()(model).model, scratch)

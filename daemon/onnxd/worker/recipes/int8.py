@@ -32,7 +32,10 @@ _TABLE_WORK_SHARE = 0.1
 
 
 def _has_full_range(settings: dict[str, Any]) -> bool:
-    """Of the layers with static scales. The others gain too little to be tied to a processor."""
+    """Whether layers with static scales use all 8 bits of their weights, which needs VNNI.
+
+    The other layers never do: they gain too little to justify requiring such a processor.
+    """
     return bool(settings.get("has_vnni"))
 
 

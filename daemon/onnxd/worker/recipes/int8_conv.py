@@ -64,7 +64,10 @@ def input_of(node: ir.Node) -> ir.Value:
 
 
 def result_of(node: ir.Node) -> ir.Value:
-    """The node's output, or that of a ReLU or Clip behind it: quantizing does the clipping too."""
+    """The value to quantize: the node's output, or that of a ReLU or Clip that follows it.
+
+    Quantizing clips too, so it can do the work of that ReLU or Clip.
+    """
     reader = editing.sole_reader(node.outputs[0])
     if reader and reader.op_type in ("Relu", "Clip"):
         return reader.outputs[0]
@@ -82,7 +85,10 @@ def _follow_int8(graph: ir.Graph, quantized: set[ir.Value]) -> list[ir.Node]:
 
 
 def values_to_calibrate(graph: ir.Graph) -> list[ir.Value]:
-    """Sorted, so that calibration draws the same random rows for each value in every run."""
+    """The activations that need statistics.
+
+    They are sorted, so that calibration draws the same random rows for each in every run.
+    """
     values = set()
     for node in find_convolutions(graph):
         values |= {input_of(node), result_of(node)}
@@ -178,7 +184,7 @@ def _best_range_share(stats: ChannelStats, low: float, high: float) -> float:
 
 
 def scale_and_zero_point(stats: ChannelStats, method: str) -> tuple[np.float32, np.uint8]:
-    """Of an activation. `method` is "minmax", or "mse" for the least squared error."""
+    """An activation's uint8 parameters. `method` is "minmax", or "mse" for least squared error."""
     low, high = min(float(stats.low.min()), 0), max(float(stats.high.max()), 1e-12)
     if method == "mse":
         share = _best_range_share(stats, low, high)

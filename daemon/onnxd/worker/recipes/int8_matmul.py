@@ -245,7 +245,10 @@ def _quantize_dynamic(
 def quantize_products(
     layer: Products, stats: ChannelStats, smoothing: float, sharing: float
 ) -> None:
-    """Rows share a scale if that scale is less than `sharing` times a typical row's."""
+    """Smooth and quantize the layer's products.
+
+    Rows share a scale if that scale is less than `sharing` times a typical row's.
+    """
     activation, weights = layer.activation, layer.weights()
     if smoothing:
         weight_peak = np.max([np.abs(weight).max(axis=1) for weight in weights], axis=0)

@@ -82,7 +82,8 @@ def round_filters(weight: Array, covariance: Array | None, has_vnni: bool) -> tu
     columns = np.moveaxis(weight, 1, -1).reshape(filters, -1).T
     rounded, scales = round_weights(columns, pairs)
     if covariance is not None and len(columns) <= _MAX_WEIGHTS_ROUNDED_TOGETHER:
-        # Images are smooth, and early filters cancel that out. Errors must cancel as well.
+        # Neighbouring pixels are correlated, so GPTQ can also cancel rounding errors between a
+        # filter's positions. Early filters need that, since they cancel an image's smooth part.
         for size in reversed(kernel):
             distances = np.abs(np.arange(size)[:, None] - np.arange(size))
             covariance = np.kron(_NEIGHBOUR_CORRELATION**distances, covariance)

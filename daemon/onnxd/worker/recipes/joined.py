@@ -1,4 +1,4 @@
-"""Remove IsNaN. Behind a softmax, it keeps OpenVINO from fusing the attention block."""
+"""Remove IsNaN. After a softmax, it keeps OpenVINO from fusing the attention block."""
 
 import numpy as np
 import onnx_ir as ir

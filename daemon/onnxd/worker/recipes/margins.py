@@ -25,9 +25,9 @@ class Scores:
     name: str
     shape: tuple[int, ...]
     is_probability: bool
-    # Each score is held against a threshold, and does not compete with its neighbours.
+    # Whether each score is compared with a threshold, rather than with the other scores.
     has_threshold: bool
-    # The input whose zeros mark the positions along its second axis that mean nothing.
+    # The name of the input whose zeros mark the padded positions on this output's second axis.
     mask: str | None
 
     def logits(self, outputs: Values) -> Array:
@@ -101,7 +101,7 @@ class Margins:
 
     def shifts(self, feeds: Values, exact: Values, rounded: Values) -> Array:
         """Each row's closest decision in each output: its lead, and how far int8 has moved it."""
-        found = []
+        leads_and_shifts = []
         for scores in self._scores:
             pair = np.stack([scores.logits(exact), scores.logits(rounded)])
             for row in range(pair.shape[1]):
@@ -118,22 +118,23 @@ class Margins:
                     continue
                 closest = np.abs(leads[0]).argmin()
                 before, after = leads[:, closest]
-                found.append((abs(before), abs(after - before)))
-        return np.reshape(found, (-1, 2))
+                leads_and_shifts.append((abs(before), abs(after - before)))
+        return np.reshape(leads_and_shifts, (-1, 2))
 
     def origin(self, batches: Sequence[Batch], margins: Sequence[Array]) -> float:
-        """The margin at which a decision hangs in the balance.
+        """The margin at which a decision flips.
 
-        Whether a passage comes first depends on the others, which may lie in other batches. So each
-        that scores as high as a query's best usually does is taken for a close call.
+        That is 0, except in ranking. Whether a passage comes first depends on the others, which may
+        be in other batches. So any passage that scores as high as a query's best usually does
+        counts as a close call.
         """
         if self._kind != "contenders":
             return 0
-        bests = [
+        best_per_query = [
             batch_margins[batch.groups == group].min()
             if len(batch_margins) > 1
             else batch_margins[0]
             for batch, batch_margins in zip(batches, margins, strict=True)
             for group in np.unique(batch.groups if batch.groups is not None else 0)
         ]
-        return float(np.quantile(bests, _CONTENDER_QUANTILE))
+        return float(np.quantile(best_per_query, _CONTENDER_QUANTILE))

@@ -99,7 +99,10 @@ def _is_small_constant(value: ir.Value) -> bool:
 
 
 def _may_be_width(constant: np.ndarray, reader: ir.Node) -> bool:
-    """Padding needs only 0, 1 and a fill value. Any other number may count tokens."""
+    """Whether the constant could be an attention window's width.
+
+    A padding mask needs only 0, 1 and a fill value. Any other number may count tokens.
+    """
     magnitudes = np.abs(constant.astype(np.float64))
     if constant.dtype.kind not in "iu" and reader.op_type not in _COMPARISONS:
         magnitudes = magnitudes[magnitudes < _MIN_FILL_MAGNITUDE]
@@ -107,7 +110,7 @@ def _may_be_width(constant: np.ndarray, reader: ir.Node) -> bool:
 
 
 def _may_have_window(mask: ir.Value) -> bool:
-    """Whether it may hide tokens by their distance, which no probe that is shorter would show."""
+    """Whether the mask may be a sliding window, which probes shorter than it would not reveal."""
     pending, visited = [mask], {mask}
     while pending:
         node = pending.pop().producer()

@@ -44,7 +44,7 @@ def _peak_nodes(name: str) -> list[onnx.NodeProto]:
 
 
 def _float32_names(model: onnx.ModelProto, path: Path, libraries: tuple[str, ...]) -> set[str]:
-    """Asks the runtime, since onnx cannot infer types for the runtime's contributed operators."""
+    """The float32 values' names, from the runtime: onnx cannot type its contrib operators."""
     names = [name for node in model.graph.node for name in node.output if name]
     watched = open_watching(path, names, libraries)
     ports = [*watched.input_ports, *watched.output_ports]
@@ -76,7 +76,7 @@ def _rounds_of_feeds() -> Iterator[list[Values]]:
 
 
 def activation_peaks(path: Path, bundle: Bundle) -> dict[str, float]:
-    """By name, for the graph at `path`. The model's other graphs are read from `bundle`."""
+    """Each float32 value's peak in the graph at `path`. Other graphs are read from `bundle`."""
     proto = onnx.load(path, load_external_data=False)
     names = _float32_names(proto, path, bundle.libraries)
     _add_peak_nodes(proto.graph, names)

@@ -29,9 +29,10 @@ from onnxd.worker.values import Array, Values
 
 _FOLDER = Path(WORK, "recheck")
 _MIN_OPSET = 13
-# int8 may move close calls further than clear ones. They are this share of the samples, or more.
+# int8 may move close calls further than clear ones, so they are measured separately. They are the
+# closest quarter of the decisions, and at least 8.
 _CLOSE_SHARE, _MIN_CLOSE_CALLS = 0.25, 8
-# The share of rechecked rows is counted on this many batches that have calibrated nothing.
+# The share of rechecked rows is counted on this many batches that calibration has not seen.
 _COUNTED_BATCHES = 32
 # float16 weights are kept if their error is below this share of int8's, on so many batches.
 _MAX_FLOAT16_ERROR_SHARE, _FLOAT16_BATCHES = 0.1, 3
@@ -50,7 +51,11 @@ class _Observations:
 
 
 def recheck(model: ir.Model, request: Build) -> Rewritten:
-    """A decision is close within `room` times int8's usual shift. At 0, only clipping counts."""
+    """Add the float32 branch, and the signals that choose its rows.
+
+    A decision is close if its margin is within `room` times int8's usual shift. With `room` at 0,
+    only clipping counts.
+    """
     assert request.float_bundle
     by_row, room = request.settings["by_row"], request.settings["room"]
     exact = ir.load(request.float_bundle.main)
@@ -133,7 +138,8 @@ def _observe(model: ir.Model, signals: ir.Value, margins: Margins, request: Buil
     run = _run_of(request.float_bundle.main, request)
     exact = [run(batch.feeds) for batch in (tuning if margins else tuning[:_FLOAT16_BATCHES])]
     shifts = [
-        margins.shifts(b.feeds, e, r) for b, e, r in zip(tuning, exact, rounded, strict=False)
+        margins.shifts(b.feeds, float_outputs, int8_outputs)
+        for b, float_outputs, int8_outputs in zip(tuning, exact, rounded, strict=False)
     ]
     narrow = ir.load(request.float_bundle.main)
     narrow_weights(narrow.graph)
@@ -144,7 +150,7 @@ def _observe(model: ir.Model, signals: ir.Value, margins: Margins, request: Buil
         np.nan_to_num(np.concatenate(tuning_signals), nan=-np.inf),
         np.concatenate(unseen_signals),
         np.concatenate(shifts),
-        margins.origin(tuning, [-found[:, -1] for found in tuning_signals]),
+        margins.origin(tuning, [-batch_signals[:, -1] for batch_signals in tuning_signals]),
         passes,
     )
 
@@ -162,7 +168,10 @@ def _is_negligible(run: Run, batches: list[Batch], exact: list[Values], int8: li
 
 
 def _keep_sums_apart(graph: ir.Graph) -> None:
-    """The runtime would fuse an Add into the layer norm behind it, as a slower operator."""
+    """Turn each Add before a layer norm into a Sum, so that the runtime does not fuse the two.
+
+    The fused operator is slower.
+    """
     for node in graph.all_nodes():
         producer = (
             node.inputs[0].producer()

@@ -34,7 +34,7 @@ _ROTATION_SIZES = (64, 32, 16)
 
 @functools.cache
 def _hadamard(size: int) -> Array:
-    """Has random signs, so that an offset common to all channels does not pile up in one."""
+    """A Hadamard matrix with random signs, which spread an offset common to all channels."""
     matrix = functools.reduce(np.kron, [np.array([[1, 1], [1, -1]])] * (size.bit_length() - 1))
     signs = np.random.default_rng(0).choice([-1, 1], (size, 1))
     return np.asarray(matrix * signs / np.sqrt(size), np.float32)
@@ -52,7 +52,7 @@ def _rotate(add: Builder, activation: ir.Value, weight: Array) -> tuple[ir.Value
 
 
 def _blockwise_product(add: Builder, activation: ir.Value, weight: Array) -> ir.Value:
-    """With a scale for each block of weights and of activations."""
+    """An int8 product with a scale for each block of weights and of activations."""
     inputs, outputs = weight.shape
     padded = np.pad(weight.T, ((0, 0), (0, -inputs % _WEIGHTS_PER_SCALE)))
     blocks = padded.reshape(outputs, -1, _WEIGHTS_PER_SCALE)
@@ -67,7 +67,7 @@ def _blockwise_product(add: Builder, activation: ir.Value, weight: Array) -> ir.
 
 
 def _per_token_product(add: Builder, activation: ir.Value, weight: Array) -> ir.Value:
-    """With a scale for each column of weights and for each token's activations."""
+    """An int8 product with a scale for each column of weights and for each token."""
     token_peak = add("ReduceMax", add("Abs", activation), integers([-1]))
     token_peak = add("Max", token_peak, np.float32(1e-30))
     int8_weight, weight_scales = round_weights(weight)

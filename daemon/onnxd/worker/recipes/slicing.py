@@ -37,7 +37,7 @@ class Rows:
 
     @property
     def is_first_or_last(self) -> bool:
-        """Such a row is also the right slice of an axis that has size 1 and is broadcast."""
+        """Whether this is the first or last row, which is also a valid slice of a size-1 axis."""
         return (self.start, self.end) in ((0, 1), (-1, _END_OF_AXIS))
 
 
