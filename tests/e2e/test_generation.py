@@ -126,10 +126,11 @@ def test_the_context_is_a_clear_limit(done):
             model.generate(prompt)
 
 
-def test_every_recipe_leaves_its_figures(done):
+def test_the_fastest_safe_recipe_leaves_its_figures(done):
     rows = done.rows("SELECT * FROM metrics WHERE model = 'llama'")
     found = {(row["variant"].split("+")[-1], row["metric"]): row for row in rows}
-    assert 0 < found["int8-blocks", "kl"]["value"] < found["int8-rotated", "kl"]["value"] < 0.01
+    assert 0 < found["int8-rotated", "kl"]["value"] < 0.01
+    assert ("int8-blocks", "kl") not in found  # It is slower, and the faster recipe is safe.
     published = {row["metric"] for row in rows if row["status"] == "published"}
     assert published == {"token_agreement", "kl", "tokens_per_second", "time_to_first_token_ms"}
     assert "tokens a second" in (done.version("llama") / "report.html").read_text()
@@ -225,7 +226,7 @@ def test_steps_in_fixed_buffers_give_the_same_tokens(done):
     model = done.load("llama", "portable")
     caches, session = ReplayingCaches(), model.graph("decoder").engine.session
     for ids in ([9, 8, 7] * 9, [5], [4, 6]):
-        cache = caches.lend(session, ("cpu", 0), 60)
+        cache = caches.open(session, ("cpu", 0), 60, {})
         tokens = list(new_tokens(cache, Constraints(model.settings.rules, ids, 30)))
         assert tokens == greedy(done.models["llama"], ids, 30)
 

@@ -73,7 +73,9 @@ def test_its_int8_is_judged_and_it_has_no_levels(done):
     assert list(json.loads(best["placement"])) == ["OpenVINO"]
     x = normal(7, 16, 12, 12, seed=5)
     found = done.load("conv", "openvino").run({"x": x})["embedding"]
-    assert_close(found, run(CONVOLUTION, x=x)[0], 0.1 if "int8" in best["variant"] else 1e-4)
+    lossy = {"int8": 0.1, "bf16": 0.01}
+    tolerance = max([1e-4, *(limit for name, limit in lossy.items() if name in best["variant"])])
+    assert_close(found, run(CONVOLUTION, x=x)[0], tolerance)
     assert "optimization levels" not in (done.version("conv") / "report.html").read_text()
 
 

@@ -148,6 +148,13 @@ class Stages:
 
         return tick
 
+    def check_size(self, subject: str, size: int) -> None:
+        if size > (limit := self.config.limits.version_gb) * 1e9:
+            message = f"{subject} {size / 1e9:,.1f} GB, over limits.version_gb = {limit:g}."
+            raise StageError(
+                "too-large", message, "Keep fewer variants, or have that limit raised."
+            )
+
     def record_failure(self, error: StageError) -> Failure:
         """Record that the last request failed, where that does not end the job."""
         self.queue.record_failure(self.job.id, self.place, error.failure, self.log)

@@ -11,7 +11,6 @@ from onnxd.executors.stages import CancelledError, Stages
 from onnxd.fleet import files
 from onnxd.fleet.link import Lease, LostError
 from onnxd.fleet.protocol import Blob, Ended, Entered, Event, Failed, Order, Timed
-from onnxd.jobs import version_files
 from onnxd.messages import PREVIOUS, StageError, wire
 from onnxd.store import disk
 from onnxd.store.queue import Place
@@ -108,7 +107,7 @@ class RemoteCall:
         self._enter(Place("fetch", self._provider))
         sizes = {name: blob.size for name, blob in blobs.items()}
         total = sum(sizes.values())
-        version_files.check_size(self._stages, "It has made", total)
+        self._stages.check_size("It has made", total)
         disk.require_room(self._stages.folder, total)
         digests = {name: hashlib.sha256() for name in blobs}
         for chunk in files.chunks(sizes):

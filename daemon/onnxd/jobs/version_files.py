@@ -20,7 +20,6 @@ from onnxd.messages import (
     Bundle,
     Exported,
     Manifest,
-    StageError,
     asset_name,
     is_model_config,
 )
@@ -91,12 +90,6 @@ def write_support_files(stages: Stages, exported: Exported, bundles: Sequence[Bu
         shutil.copyfile(root / library, folder / "lib" / library.name)
 
 
-def check_size(stages: Stages, subject: str, size: int) -> None:
-    if size > (limit := stages.config.limits.version_gb) * 1e9:
-        message = f"{subject} {size / 1e9:,.1f} GB, over limits.version_gb = {limit:g}."
-        raise StageError("too-large", message, "Keep fewer variants, or have that limit raised.")
-
-
 def _place_shared(folder: Path, shared_winner: Bundle) -> None:
     """Put a graph where Hugging Face's tools look for one.
 
@@ -122,7 +115,7 @@ def finalize(stages: Stages, exported: Exported, manifest: Manifest) -> Path:
     if has_shared_form(exported) and SHARED not in manifest.artifacts:
         _place_shared(folder, shared_winner)
     # A sparse file costs a worker nothing, and would cost the daemon hours.
-    check_size(stages, "The version holds", total_bytes(folder))
+    stages.check_size("The version holds", total_bytes(folder))
     write_code(folder)
     write_requirements(folder, manifest)
     genai.write_config(folder, manifest)

@@ -11,6 +11,7 @@ from onnxd.outbox import manifest
 from onnxd.outbox.proven import digests_to_prove
 from onnxd.outbox.run_py import write_code
 from onnxd.search.plan import Plan
+from onnxd.store.disk import total_bytes
 from onnxd.store.queue import Place
 
 
@@ -25,6 +26,8 @@ class Artifacts:
         name, task = request.artifact, self._exported.task
         entry = self._entry(plan, bundle, request)
         write_code(self.folder)
+        # Before any file is read, since a worker may have left a huge sparse one.
+        self._stages.check_size("The version holds", total_bytes(self.folder))
         proven = digests_to_prove(self.folder, name, entry, self._stages.heartbeat)
         entry = replace(entry, proven=proven)
         manifest.write_draft(self.folder, task, {name: entry})

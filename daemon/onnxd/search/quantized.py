@@ -23,8 +23,6 @@ from onnxd.search.search import Search, after_failure
 
 # Up to this error, a candidate is likely to pass, and needs no safer one before it.
 _MAX_SAFE_ERROR = 0.8
-# Rechecking costs little, so it goes first unless a changed answer is this unlikely.
-_MAX_ERROR_WITHOUT_RECHECK = 0.1
 # The error is estimated from a few close calls, so a candidate a little past 1 is still judged.
 _MAX_ERROR_TO_JUDGE = 1.25
 # Another tuning wins only if it cuts the error to this share of the best so far. A smaller
@@ -80,7 +78,9 @@ def _judge_in_order(search: Search, finalists: list[_Finalist]) -> None:
 
 
 def _saves_work(search: Search, plan: Plan, last: Candidate) -> bool:
-    """False only if `plan` rechecks the same int8 graph as `last`, on nearly as many rows."""
+    """False only if `plan` has the same int8 graph as `last`, and rechecks nearly as many rows."""
+    if last.plan.is_final and plan == last.plan.without_last():  # It rechecks no row.
+        return last.recheck_share >= _MIN_RECHECKS_SAVED
     if (
         not (plan.is_final and last.plan.is_final)
         or plan.without_last() != last.plan.without_last()
@@ -115,13 +115,10 @@ def _as_finalist(search: Search, tuned: Candidate) -> list[_Finalist]:
 
 def _rechecked(search: Search, tuned: Candidate) -> list[_Finalist]:
     """The finalists for a task with a margin. A wider rechecked margin makes a safer one."""
-    finalists = _as_finalist(search, tuned)
-    if _error(tuned) <= _MAX_ERROR_WITHOUT_RECHECK:
-        return finalists
     plans = [
         (_with_recheck(search, tuned.plan, label, room), room) for label, room in _ROOMS.items()
     ]
-    return [*(_Finalist(plan, -room) for plan, room in plans), *finalists]
+    return [*(_Finalist(plan, -room) for plan, room in plans), *_as_finalist(search, tuned)]
 
 
 def _mixed(search: Search, tuned: Candidate) -> list[_Finalist]:

@@ -5,6 +5,7 @@ from dataclasses import asdict, replace
 from statistics import NormalDist
 
 import numpy as np
+import onnx
 import onnx_ir
 import pytest
 
@@ -46,7 +47,7 @@ def judged(job):
 def test_harmless_int8_wins_whole_and_is_judged_once(tmp_path):
     job = Job(tmp_path, perceptron(), confident_samples(perceptron(), 150), FAST)
     job.optimize()
-    assert (job.winner.variant, job.winner.samples, len(judged(job))) == ("int8", 120, 1)
+    assert (job.winner.variant, job.winner.samples, len(judged(job))) == ("int8+recheck", 120, 1)
     verdict = phrases.verdict(asdict(job.winner))
     assert "So few prove at least 97.5%; it takes 299 judging samples to prove 99%." in verdict
     assert not any(isinstance(request, m.MeasureSensitivity) for request in job.requests)
@@ -63,7 +64,8 @@ def test_a_last_winner_that_misses_the_gate_gets_more_float32(tmp_path):
     settings = {"smoothing": 0.5, "calibration": "mse"}
     last = stored_plan("int8", **settings)
     job = Job(tmp_path, one_sensitive_layer(), {"x": normal(150, 64)}, FAST)
-    assert list(job.optimize(last_winner=last)) == ["int8", "int8-mixed1", "search"]
+    results = job.optimize(last_winner=last)
+    assert results["int8"].status == "rejected" and "baseline" not in results
     assert job.winner.variant == "int8-mixed1"
 
 
@@ -78,7 +80,12 @@ def test_no_mix_is_judged_or_wins_if_all_miss_on_the_tuning_samples(tmp_path):
     assert job.winner.variant == "baseline" and not judged(job)
 
 
-def test_close_calls_are_rechecked_where_plain_int8_would_change_answers(tmp_path):
+@pytest.mark.parametrize(("margins", "kept"), [(1, 0.999), (3, 0.997)])
+def test_close_calls_are_rechecked_where_plain_int8_would_change_answers(
+    tmp_path, monkeypatch, margins, kept
+):
+    """The widest margin leaves next to no change, and the narrowest that passes meets the limit."""
+    monkeypatch.setattr(quantized, "_ROOMS", dict([*quantized._ROOMS.items()][:margins]))
     model, x = perceptron(width=64, hidden=256), normal(1500, 64, seed=3)
     job = Job(
         tmp_path, model, {"features": x}, FAST, task="classify", accuracy={"min_agreement": 0.997}
@@ -93,7 +100,7 @@ def test_close_calls_are_rechecked_where_plain_int8_would_change_answers(tmp_pat
             "cpu", format=format
         )
         classes = published.run({"features": unseen})["logits"].argmax(1)
-        assert (classes == run(model, features=unseen)[0].argmax(1)).mean() >= 0.999
+        assert (classes == run(model, features=unseen)[0].argmax(1)).mean() >= kept
 
 
 def test_inputs_past_a_static_scale_get_the_float_answer_under_any_task(tmp_path):
@@ -132,6 +139,12 @@ def flipping(share, seed):
     return lambda *_: (onnx_ir.from_proto(spoilt), {})
 
 
+def changed_share(job, candidate):
+    unseen = normal(20_000, 32, seed=9)
+    (actual,) = run(onnx.load(job.folder / candidate.runnable.bundle.main), features=unseen)
+    return (actual.argmax(1) != run(perceptron(), features=unseen)[0].argmax(1)).mean()
+
+
 @pytest.mark.parametrize(("share", "tries", "passes"), [(0.015, 60, range(3)), (1e-5, 4, [4])])
 def test_a_candidate_that_changes_too_many_answers_seldom_passes(
     tmp_path, monkeypatch, share, tries, passes
@@ -153,7 +166,11 @@ def test_a_candidate_that_changes_too_many_answers_seldom_passes(
         search = Search(Target(job.stages, "cpu", FACTS, reference, job.options, exported))
         quantized.explore(search, Plan(), [RECIPES["int8"]])
         assert all(candidate.status != "failed" for candidate in search.candidates)
-        passed += bool(search.candidates.passed())
+        # A recheck may repair most of the changed answers, and then passes rightly.
+        passed += any(
+            changed_share(job, candidate) >= share - 0.005
+            for candidate in search.candidates.passed()
+        )
     assert passed in passes
 
 
@@ -179,7 +196,9 @@ def test_a_candidate_that_can_no_longer_agree_enough_stops_early(tmp_path):
     assert not whole.passed and not early.passed and early.samples < 40 < whole.samples == 400
 
 
-def test_a_winner_that_depends_on_its_batch_gives_way_to_one_that_does_not(tmp_path, monkeypatch):
+@pytest.mark.parametrize(("every", "winner"), [(15, "int8-by-row"), (60, "baseline")])
+def test_a_candidate_that_depends_on_its_batch_never_wins(tmp_path, monkeypatch, every, winner):
+    """If the tuning samples show it, another tuning wins. Otherwise the gate ends the search."""
     model = parse(
         """(float[n, 256] x) => (float[n, 64] embedding) {
         normal = LayerNormalization(x, gain)  embedding = MatMul(normal, w) }""",
@@ -188,16 +207,16 @@ def test_a_winner_that_depends_on_its_batch_gives_way_to_one_that_does_not(tmp_p
     )
     # A few rows peak in one channel, and coarsen the scale of every row in their batch.
     x = normal(600, 256)
-    x[7::60, 3] = 1000
+    x[7::every, 3] = 1000
     job = Job(tmp_path, model, {"x": x}, FAST, accuracy={"max_relative_error": 0.016})
     tunings = {"int8": {"sharing": 99}, "int8-by-row": {"sharing": 0}}
     exact = {"smoothing": 0, "calibration": "mse"}
     recipe = replace(RECIPES["int8"], settings=exact, tunings=lambda *_: tunings)
     monkeypatch.setitem(PROVIDERS, "cpu", replace(PROVIDERS["cpu"], recipes=(recipe,)))
     job.optimize()
-    (wide,) = (r for r in job.requests if isinstance(r, m.Evaluate) and "wide" in r.split)
-    assert wide.candidate.session.piece == 0
-    assert job.winner.variant == "int8-by-row"
+    wide = [r for r in job.requests if isinstance(r, m.Evaluate) and "wide" in r.split]
+    assert {request.candidate.session.piece for request in wide} == {0}
+    assert job.winner.variant == winner
 
 
 def test_samples_that_the_source_answers_with_nan_are_left_out_and_int8_keeps_the_nan(tmp_path):
@@ -205,7 +224,8 @@ def test_samples_that_the_source_answers_with_nan_are_left_out_and_int8_keeps_th
     samples["features"][[3, 70], 5] = np.nan
     job = Job(tmp_path, perceptron(), samples, FAST)
     job.optimize()
-    assert job.winner.variant == "int8" and "2 samples hold NaN" in str(job.prepared.exported.notes)
+    assert job.winner.variant == "int8+recheck"
+    assert "2 samples hold NaN" in str(job.prepared.exported.notes)
     published = onnxd.load(job.folder / m.VERSION, "cpu")
     (logits,) = published.run({"features": samples["features"]}).values()
     assert np.flatnonzero(np.isnan(logits).any(1)).tolist() == [3, 70]

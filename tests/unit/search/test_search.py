@@ -130,7 +130,7 @@ def test_levels_are_timed_although_int8_is_far_ahead(tmp_path, monkeypatch):
     monkeypatch.setattr("onnxd.search.search._SMALL_MODEL_BYTES", 0)
     job = Job(tmp_path, perceptron(), confident_samples(perceptron(), 130), {"int8": 2})
     assert_only_timed(job, job.optimize(), [1, 1, 1])
-    assert job.winner.variant == "int8"
+    assert job.winner.variant == "int8+recheck"
 
 
 def test_a_build_may_add_a_graph_and_settings(tmp_path, monkeypatch):
@@ -181,7 +181,7 @@ def test_the_last_winners_int8_is_not_published_without_samples(tmp_path):
     first.optimize()
     second = Job(tmp_path / "b", perceptron(), speeds={"int8": 2})
     assert second.optimize(last_winner=first.winner.recipe)["int8"].status == "skipped"
-    assert (first.winner.variant, second.winner.variant) == ("int8", "baseline")
+    assert (first.winner.variant, second.winner.variant) == ("int8+recheck", "baseline")
 
 
 BRANCHES = parse(
