@@ -16,6 +16,7 @@ from onnxd.outbox.phrases import (
     kind,
     mean_ms,
     ms,
+    over_library,
     pace,
     quality,
     sample_use,
@@ -50,6 +51,8 @@ def _summary(job: Row) -> Iterator[tuple[str, str]]:
             yield "task", f"{task['name']}: {task['grounds']}"
             if task.get("serving"):
                 yield "method", f"compared with {task.get('compared_with') or 'no library'}"
+        for index, speed in enumerate(export.get("library_speeds", ())):
+            yield "speed" if index == 0 else "", over_library(speed)
         for side in ("inputs", "outputs"):
             for index, port in enumerate(export[side][:8]):
                 yield side if index == 0 else "", f"{port['name']}: {kind(port)}"

@@ -14,7 +14,9 @@ from onnxd.inbox.parts import (
     is_samples_folder,
     is_surely_model,
     is_training_state,
+    may_be_booster,
     model_stem,
+    source_stem,
 )
 from onnxd.inbox.unused import Leftovers
 from onnxd.messages import ADAPTER_CONFIG, DISTRIBUTED_INDEX, HEAD_FILE, MODULE_FOLDER, Drop
@@ -108,6 +110,8 @@ def _models(listing: Listing, paths: Iterable[str]) -> dict[str, set[str]]:
         elif model_stem(path) and posixpath.basename(path) != DISTRIBUTED_INDEX:
             parts = {_beside(path, name) for name in references.referred_files(listing, path)}
             models.setdefault(path, {path}).update(parts)
+        elif may_be_booster(path) and references.is_booster(listing, path):
+            models[path] = {path}
     referred = {part for path, parts in models.items() for part in parts - {path}}
     return {path: parts for path, parts in models.items() if path not in referred}
 
@@ -130,9 +134,9 @@ def _loose(
     listing: Listing, finder: PartFinder, loose: list[str], tops: dict[str, list[str]]
 ) -> Iterator[Group]:
     models = _models(listing, loose)
-    sure_names = {model_stem(path) for path in models if is_surely_model(path)}
+    sure_names = {source_stem(path) for path in models if is_surely_model(path)}
     drops = [
-        (Drop(model_stem(path) or path, path, "file"), parts)
+        (Drop(source_stem(path), path, "file"), parts)
         for path, parts in models.items()
         if is_surely_model(path) or model_stem(path) not in sure_names
     ]
@@ -282,7 +286,7 @@ class _Folder:
         return None
 
     def _file(self, path: str, parts: set[str]) -> Group:
-        drop, stem = self._drop(path, "file"), model_stem(path)
+        drop, stem = self._drop(path, "file"), source_stem(path)
         shared = drop.definition == f"{self.name}/model.py" or (
             not path.lower().endswith(".onnx")
             and "architecture" in references.options(self.listing, self.whole.options or "")

@@ -15,22 +15,22 @@ PART_NAMES = {
     "options": ("*.toml", "onnxd.toml"),
     "samples": (
         *("*.npz", "*.samples", "samples.npz", "samples"),
-        *("samples.csv", "samples.tsv", "samples.jsonl"),
-        *("*.csv", "*.tsv", "*.jsonl", "samples.txt"),
+        *("samples.csv", "samples.tsv", "samples.jsonl", "samples.xlsx", "samples.parquet"),
+        *("*.csv", "*.tsv", "*.jsonl", "*.xlsx", "*.parquet", "samples.txt"),
     ),
 }
 # The last line is formats that we cannot read: their jobs fail with a way to convert them.
 _MODEL = re.compile(
     r"(?i)(.+?)\.(onnx|pt|pth|ckpt|bin|safetensors|pt2|torchscript|jit|pth\.tar"
-    r"|(?:safetensors|bin)\.index\.json"
-    r"|h5|keras|pb|tflite|gguf|joblib|ort|engine|mlmodel|zip|tar|tar\.gz|tgz)$"
+    r"|(?:safetensors|bin)\.index\.json|joblib|ubj"
+    r"|h5|keras|pb|tflite|gguf|ort|engine|mlmodel|zip|tar|tar\.gz|tgz)$"
 )
 # Endings that data has too, and rarer formats. Such a file is a drop only if no other model is.
 _POSSIBLE_MODEL = re.compile(
     r"(?i)(.+?)\.(pkl|pickle|sav|skops|th|t7|ptl|pte|hdf5|msgpack|ocdbt|ckpt\.index|ckpt-\d+\.index"
-    r"|pdmodel|pdparams|caffemodel|params|weights|model|nemo|mar|cbm|ubj|xgb|bst|lgb|pmml|plan|trt"
+    r"|pdmodel|pdparams|caffemodel|params|weights|model|nemo|mar|cbm|xgb|bst|lgb|pmml|plan|trt"
     r"|ggml|llamafile|litertlm|dlc|rknn|mnn|etlt|7z|rar|tar\.(?:xz|bz2|zst)"
-    r"|(?:onnx|pth?|ckpt|pkl|safetensors)\.(?:gz|xz|bz2|zst))$"
+    r"|(?:onnx|pth?|ckpt|pkl|joblib|safetensors)\.(?:gz|xz|bz2|zst))$"
 )
 _DATA_NAME = re.compile(
     r"(?i)data|sample|label|vocab|token|spiece|sentencepiece|spm|scaler|history|config|args"
@@ -54,10 +54,20 @@ def model_stem(path: str) -> str | None:
     return match[1] if match and not _DATA_NAME.search(name) else None
 
 
+def may_be_booster(path: str) -> bool:
+    """LightGBM and XGBoost save models under the endings of samples and settings."""
+    return path.lower().endswith((".txt", ".json"))
+
+
+def source_stem(path: str) -> str:
+    """As `model_stem`, of a file that is known to be a model."""
+    return model_stem(path) or posixpath.splitext(posixpath.basename(path))[0]
+
+
 def is_surely_model(path: str) -> bool:
-    """Of a file that has a `model_stem`."""
+    """Of a file that is taken for a model."""
     name = posixpath.basename(path)
-    return name == DISTRIBUTED_INDEX or bool(_MODEL.match(name))
+    return name == DISTRIBUTED_INDEX or may_be_booster(name) or bool(_MODEL.match(name))
 
 
 def is_training_state(path: str) -> bool:
@@ -92,7 +102,7 @@ class PartFinder:
         """Add the parts in `folder` that the drop lacks. A loose file's folder is ""."""
         stem: str | None = drop.model
         if folder:
-            stem = model_stem(drop.source) if drop.kind == "file" else None
+            stem = source_stem(drop.source) if drop.kind == "file" else None
         definition = None
         if drop.kind == "file" and not drop.source.lower().endswith(".onnx"):
             definition = drop.definition or self._find("definition", stem, folder)

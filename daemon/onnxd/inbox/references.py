@@ -11,10 +11,11 @@ from typing import Any, BinaryIO, TypeVar, cast
 
 from onnxd.config import MAX_OPTIONS_BYTES
 from onnxd.inbox.listing import Listing, Stamp
-from onnxd.messages import is_model_config
+from onnxd.messages import booster_format, is_model_config, is_torch_pickle
 
 T = TypeVar("T")
 _MAX_TEXT_BYTES = 16 << 20
+_HEAD_BYTES = 128
 
 # The fields of onnx.proto that lead from a model to a tensor's external-data entries.
 _FIELDS = {
@@ -143,8 +144,15 @@ def needs_definition(file: _LimitedReader) -> bool:
         names = {member.filename.rpartition("/")[2] for member in members}
         return "data.pkl" in names and not names & {"constants.pkl", "archive_format"}
     file.seek(0)
-    head = file.read(9)
-    return head[:1] in (b"\x80", b"{") or head[8:] == b"{"
+    head = file.read(_HEAD_BYTES)
+    if booster_format(head):
+        return False
+    return is_torch_pickle(head) or b"{" in (head[:1], head[8:9])
+
+
+@_once_per_change(False)
+def is_booster(file: _LimitedReader) -> bool:
+    return bool(booster_format(file.read(_HEAD_BYTES)))
 
 
 @_once_per_change(False)

@@ -43,3 +43,17 @@ def is_model_config(config: object) -> bool:
     """Whether a config.json is that of a Hugging Face or timm model, and not a trainer's."""
     keys = {"model_type", "architectures", "pretrained_cfg"}
     return isinstance(config, dict) and not keys.isdisjoint(config)
+
+
+def booster_format(head: bytes) -> str | None:
+    """From a file's first bytes: "lightgbm" or "xgboost", if that library saved a model there."""
+    if re.match(rb"(\xef\xbb\xbf)?tree\r?\nversion=", head):
+        return "lightgbm"
+    is_json = re.match(rb'\s*\{\s*"learner"\s*:\s*\{\s*"attributes"', head)
+    is_ubjson = head.startswith(b"{L\0\0\0\0\0\0\0\x07learner")
+    return "xgboost" if is_json or is_ubjson else None
+
+
+def is_torch_pickle(head: bytes) -> bool:
+    """Whether these first bytes hold the magic number of torch.save before zip archives."""
+    return head[:1] == b"\x80" and b"\x8a\x0al\xfc\x9cF\xf9 j\xa8P\x19" in head[:32]

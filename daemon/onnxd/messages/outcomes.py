@@ -49,6 +49,16 @@ class ChosenTask:
 
 
 @dataclass(frozen=True)
+class LibrarySpeed:
+    """For a model of tables: the portable model's speed over its library's, on so many rows."""
+
+    rows: int
+    library_ms: float
+    predict_speedup: float
+    run_speedup: float
+
+
+@dataclass(frozen=True)
 class ExportFacts:
     format: str
     strategy: str
@@ -65,6 +75,7 @@ class ExportFacts:
     tune_samples: int
     judge_samples: int
     sample_hints: SampleHints
+    library_speeds: tuple[LibrarySpeed, ...] = field(default=(), kw_only=True)
 
 
 @dataclass(frozen=True)

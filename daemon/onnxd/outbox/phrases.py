@@ -208,6 +208,15 @@ def speed(row: Row) -> str:
     return times(row["speedup"]) if is_gain(row["speedup_low"]) else "no gain"
 
 
+def over_library(speed: Row) -> str:
+    """Of a LibrarySpeed."""
+    rows = "one row" if speed["rows"] == 1 else f"{speed['rows']:,} rows"
+    return (
+        f"For {rows} the library takes {duration(speed['library_ms'])}. predict() has "
+        f"{times(speed['predict_speedup'])} its speed, and run() {times(speed['run_speedup'])}."
+    )
+
+
 def gain(row: Row) -> str:
     if row["speedup"] is None:
         return "the baseline does not run, so there is no speedup to give"

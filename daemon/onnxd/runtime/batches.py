@@ -3,8 +3,6 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from .settings import ItemSettings
 
 _ROWS_PER_BATCH = 64
@@ -24,11 +22,12 @@ def batch_size(settings: ItemSettings, preferred: int) -> int:
     return settings.batch or min(preferred, settings.max_batch or preferred)
 
 
-def row_batches(rows: Any, first_input: str, settings: ItemSettings) -> Iterator[Batch]:
-    """`rows` are the first input's, or a dict of rows by input."""
-    given = rows if isinstance(rows, Mapping) else {first_input: rows}
-    arrays = {name: np.asarray(value) for name, value in given.items()}
-    count, size = len(arrays[first_input]), batch_size(settings, _ROWS_PER_BATCH)
+def row_batches(arrays: Mapping[str, Any], settings: ItemSettings) -> Iterator[Batch]:
+    """`arrays` hold all the rows, by input name."""
+    count = len(next(iter(arrays.values()), ()))
+    size = batch_size(
+        settings, settings.table.rows_per_batch if settings.table else _ROWS_PER_BATCH
+    )
     for start in range(0, count, size):
         positions = range(start, min(start + size, count))
         sliced = {name: array[start : start + size] for name, array in arrays.items()}

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from .methods import LabelledModel, only_output, sigmoid, softmax
+from .methods import LabelledModel, sigmoid, softmax
 from .settings import ScoreSettings
 from .sound import with_sampling_rate
 
@@ -18,16 +18,21 @@ class Classifier(LabelledModel):
         `sampling_rate` is that of arrays of sound, if it is not the model's.
         """
 
-        def decode(outputs: dict[str, Any], _: Any) -> list[dict[str, Any]]:
-            scores = np.ravel(only_output(outputs))
+        def decode(output: Any) -> list[list[dict[str, Any]]]:
+            scores = output.reshape(len(output), -1)
+            is_lone = scores.shape[1] == 1
             if not self.settings.probabilities:
-                scores = softmax(scores) if len(scores) > 1 else sigmoid(scores)
-            if len(scores) == 1 and len(self.settings.labels) != 1:  # The second of two classes.
-                scores = np.r_[1 - scores, scores]
-            best = np.argsort(-scores, kind="stable")[:top_k]
-            return [{"label": self.label(index), "score": float(scores[index])} for index in best]
+                scores = sigmoid(scores) if is_lone else softmax(scores)
+            if is_lone and len(self.settings.labels) != 1:  # The second of two classes.
+                scores = np.hstack([1 - scores, scores])
+            best = (-scores).argsort(1, kind="stable")[:, :top_k].tolist()
+            label = self.label
+            return [
+                [{"label": label(index), "score": row[index]} for index in indices]
+                for row, indices in zip(scores.tolist(), best, strict=True)
+            ]
 
-        return self._answer_each(with_sampling_rate(items, sampling_rate), decode)
+        return self._answer_by_batch(with_sampling_rate(items, sampling_rate), decode)
 
 
 MODEL, SETTINGS = Classifier, ScoreSettings

@@ -1,5 +1,7 @@
 """What every task's method does: turn items into batches, run them, and answer for each item."""
 
+import csv
+import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -9,6 +11,7 @@ from .batches import Batch, row_batches
 from .files import TokenizerFile
 from .image_files import is_one_image
 from .images import image_batches
+from .rows import RowReader, is_one_row
 from .session import Model
 from .settings import ItemSettings, ScoreSettings
 from .sound import is_one_sound, sound_batches
@@ -16,6 +19,8 @@ from .text import TextReader, choose_prompt
 
 # From one item's outputs and its entry in `Batch.details` to its answer.
 Decode = Callable[[dict[str, Any], Any], Any]
+# From a batch of the method's only output to the answer of each item.
+DecodeBatch = Callable[[Any], list[Any]]
 
 
 def sigmoid(scores: Any) -> Any:
@@ -41,10 +46,12 @@ class TaskModel(Model):
         super()._start()
         if self.settings.input == "text":
             self._tokenizer_file = TokenizerFile(self.root)
+        if self.settings.table:
+            self._row_reader = RowReader(self.settings.table, self.input_ports)
 
     def _is_single_item(self, items: Any) -> bool:
         if self.settings.input == "rows":
-            return False
+            return bool(self.settings.table) and is_one_row(items)
         if self.settings.image:
             return is_one_image(items, self.settings.image.channels)
         if self.settings.sound:
@@ -62,41 +69,69 @@ class TaskModel(Model):
             return image_batches(self, items)
         if self.settings.input == "sound":
             return sound_batches(self, items)
-        return row_batches(items, self.inputs[0], self.settings)
+        return row_batches(self._row_arrays(items), self.settings)
+
+    def _row_arrays(self, rows: Any) -> dict[str, Any]:
+        if self.settings.table:
+            return self._row_reader.read(rows)
+        given = rows if isinstance(rows, Mapping) else {self.inputs[0]: rows}
+        return {name: np.asarray(given[name]) for name in self.inputs if name in given}
 
     def _answer_each(self, items: Any, decode: Decode, prompt: str | None = None) -> Any:
-        """A list of answers for a list of items, and a lone answer for a lone text or image."""
+        """A list of answers for a list of items, and a lone answer for a lone item."""
         is_single = self._is_single_item(items)
         answers = self._run_batches(self._batches([items] if is_single else items, prompt), decode)
         return answers[0] if is_single else answers
 
+    def _answer_by_batch(self, items: Any, decode: DecodeBatch) -> Any:
+        """As `_answer_each`, but faster where decoding an item takes as long as running it."""
+        is_single = self._is_single_item(items)
+        answers: dict[int, Any] = {}
+        for batch in self._batches([items] if is_single else items):
+            output = self._run_batch(batch)[self.settings.outputs[0]]
+            answers.update(zip(batch.positions, decode(output), strict=False))
+        return answers[0] if is_single else [answers[position] for position in range(len(answers))]
+
     def _run_batches(self, batches: Iterable[Batch], decode: Decode) -> list[Any]:
         """The answers in the caller's order. Each batch is decoded at once, and then freed."""
-        settings, answers = self.settings, {}
+        answers = {}
         for batch in batches:
-            outputs = self.run(self._feeds(batch))
+            outputs = self._run_batch(batch)
             for row, position in enumerate(batch.positions):
-                index = ... if settings.unbatched else row
-                item_outputs = {name: outputs[name][index].copy() for name in settings.outputs}
+                item_outputs = {name: array[row].copy() for name, array in outputs.items()}
                 answers[position] = decode(item_outputs, batch.details[row])
         return [answers[position] for position in sorted(answers)]
 
+    def _run_batch(self, batch: Batch) -> dict[str, Any]:
+        """The outputs that the method reads, each with a batch axis."""
+        outputs = self.run(self._feeds(batch))
+        if self.settings.unbatched:
+            return {name: outputs[name][None] for name in self.settings.outputs}
+        return {name: outputs[name] for name in self.settings.outputs}
+
+    @functools.cached_property
+    def _input_types(self) -> dict[str, Any]:
+        return {port.name: np.dtype(port.dtype) for port in self.input_ports}
+
     def _feeds(self, batch: Batch) -> dict[str, Any]:
         """The arrays that the graph takes, in its types and at its batch size."""
-        count = len(batch.positions)
-        # A batch of fixed size is filled up with its last row.
-        rows = np.minimum(np.arange(self.settings.batch or count), count - 1)
+        rows: Any = slice(None)
         if self.settings.image and self.settings.image.lone:
-            rows = rows[0]
+            rows = 0
+        elif self.settings.batch:  # A batch of fixed size is filled up with its last row.
+            rows = np.minimum(np.arange(self.settings.batch), len(batch.positions) - 1)
         return {
-            port.name: batch.arrays[port.name][rows].astype(port.dtype, copy=False)
-            for port in self.input_ports
-            if port.name in batch.arrays
+            name: np.asarray(batch.arrays[name][rows], dtype, order="C")
+            for name, dtype in self._input_types.items()
+            if name in batch.arrays
         }
 
     def _answer_command_line(self, words: Sequence[str]) -> Any:
         items: Any = words
-        if self.settings.input == "rows":  # A row is numbers with commas between them.
+        # A row is cells with commas between them.
+        if self.settings.table:
+            items = [[cell or None for cell in row] for row in csv.reader(words)]
+        elif self.settings.input == "rows":
             items = [np.array(word.split(","), float) for word in words]
         return getattr(self, self.settings.method)(items)
 
@@ -104,6 +139,6 @@ class TaskModel(Model):
 class LabelledModel(TaskModel):
     settings: ScoreSettings
 
-    def label(self, index: int) -> str:
-        names = self.settings.labels
-        return str(names[index] if index < len(names) else index)
+    def label(self, index: int) -> Any:
+        labels = self.settings.labels
+        return labels[index] if index < len(labels) else str(index)

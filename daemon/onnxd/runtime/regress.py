@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from .methods import TaskModel, only_output
+from .methods import TaskModel
 from .settings import ScoreSettings
 
 
@@ -10,11 +10,10 @@ class Regressor(TaskModel):
     def predict(self, items: Any) -> Any:
         """For each item, its value, or a list where the model gives several."""
 
-        def decode(outputs: dict[str, Any], _: Any) -> Any:
-            values = only_output(outputs)
-            return values.item() if values.size == 1 else values.tolist()
+        def decode(values: Any) -> Any:
+            return (values.ravel() if values.size == len(values) else values).tolist()
 
-        return self._answer_each(items, decode)
+        return self._answer_by_batch(items, decode)
 
 
 MODEL, SETTINGS = Regressor, ScoreSettings

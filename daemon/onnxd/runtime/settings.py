@@ -1,47 +1,11 @@
-"""What each task's method needs, as typed records of the manifest's `task.serving`.
-
-`from_dict` reads the stored form, and `to_dict` gives it back with the same keys.
-"""
+"""What each task's method needs, as typed records of the manifest's `task.serving`."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, fields
-from typing import Any, Literal, Self
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
-# A field's metadata. An `optional` field has no key while it is None, and a `record` is stored as a
-# dict of its own.
-_OPTIONAL = {"optional": True}
-
-
-@dataclass(frozen=True, kw_only=True)
-class Record:
-    @classmethod
-    def from_dict(cls, stored: Mapping[str, Any]) -> Self:
-        """Keys that are not the record's are ignored."""
-        return cls(**cls._read_fields(stored))
-
-    @classmethod
-    def _read_fields(cls, stored: Mapping[str, Any]) -> dict[str, Any]:
-        values = {}
-        for member in fields(cls):
-            if member.name not in stored:
-                continue
-            value = stored[member.name]
-            if "record" in member.metadata:
-                value = member.metadata["record"].from_dict(value)
-            values[member.name] = tuple(value) if isinstance(value, list) else value
-        return values
-
-    def to_dict(self) -> dict[str, Any]:
-        stored: dict[str, Any] = {}
-        for member in fields(self):
-            value = getattr(self, member.name)
-            if isinstance(value, Record):
-                stored[member.name] = value.to_dict()
-            elif isinstance(value, tuple):
-                stored[member.name] = list(value)
-            elif value is not None or not member.metadata.get("optional"):
-                stored[member.name] = value
-        return stored
+from .records import OPTIONAL, Record
+from .table import Table
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -77,7 +41,7 @@ class TextInput(Record):
     # Whether a prompt's tokens count in the pooling.
     pools_prompt: bool = True
     template: TextTemplate | None = field(
-        default=None, metadata={"record": TextTemplate, **_OPTIONAL}
+        default=None, metadata={"record": TextTemplate, **OPTIONAL}
     )
 
 
@@ -157,7 +121,7 @@ class SoundInput(Record):
     features: Literal["waveform", "whisper", "ast", "w2v-bert"]
     # A waveform is scaled to a mean of 0 and a variance of 1.
     normalize: bool = False
-    whisper: AudioInput | None = field(default=None, metadata={"record": AudioInput, **_OPTIONAL})
+    whisper: AudioInput | None = field(default=None, metadata={"record": AudioInput, **OPTIONAL})
     mel_bands: int = 0
     # The AST's spectrogram is cut or padded to this many frames, and becomes (value - mean) / std.
     frames: int = 0
@@ -190,9 +154,10 @@ class ItemSettings(TaskSettings):
     # The outputs have no batch axis.
     unbatched: bool = False
     # Its keys are stored among the task's own.
-    text: TextInput | None = field(default=None, metadata=_OPTIONAL)
-    image: ImageInput | None = field(default=None, metadata={"record": ImageInput, **_OPTIONAL})
-    sound: SoundInput | None = field(default=None, metadata={"record": SoundInput, **_OPTIONAL})
+    text: TextInput | None = field(default=None, metadata=OPTIONAL)
+    image: ImageInput | None = field(default=None, metadata={"record": ImageInput, **OPTIONAL})
+    sound: SoundInput | None = field(default=None, metadata={"record": SoundInput, **OPTIONAL})
+    table: Table | None = field(default=None, metadata={"record": Table, **OPTIONAL})
 
     @classmethod
     def _read_fields(cls, stored: Mapping[str, Any]) -> dict[str, Any]:
@@ -211,7 +176,8 @@ class ItemSettings(TaskSettings):
 class ScoreSettings(ItemSettings):
     """Of classify, tag, regress and tokens."""
 
-    labels: tuple[str, ...] = ()
+    # Strings, except that a model of tables keeps the numbers or booleans that it was fitted on.
+    labels: tuple[Any, ...] = ()
     # The outputs are probabilities already, and not logits.
     probabilities: bool = False
 
@@ -227,7 +193,7 @@ class DetectSettings(ScoreSettings):
     layout: Literal["detr", "detr-sigmoid", "yolo", "yolov5", "rows"]
     threshold: float
     # Of "detr-sigmoid": only so many of the best pairs of a box and a class count.
-    max_boxes: int | None = field(default=None, metadata=_OPTIONAL)
+    max_boxes: int | None = field(default=None, metadata=OPTIONAL)
     # Equally good models may give the same boxes in another order.
     unordered: bool = True
 
@@ -254,30 +220,30 @@ class GenerationRules(Record):
     """Named as in generation_config.json."""
 
     eos_token_id: tuple[int, ...]
-    repetition_penalty: float | None = field(default=None, metadata=_OPTIONAL)
-    no_repeat_ngram_size: int | None = field(default=None, metadata=_OPTIONAL)
-    suppress_tokens: tuple[int, ...] | None = field(default=None, metadata=_OPTIONAL)
-    begin_suppress_tokens: tuple[int, ...] | None = field(default=None, metadata=_OPTIONAL)
-    min_length: int | None = field(default=None, metadata=_OPTIONAL)
-    min_new_tokens: int | None = field(default=None, metadata=_OPTIONAL)
-    forced_bos_token_id: int | None = field(default=None, metadata=_OPTIONAL)
-    forced_eos_token_id: int | tuple[int, ...] | None = field(default=None, metadata=_OPTIONAL)
-    max_length: int | None = field(default=None, metadata=_OPTIONAL)
-    max_new_tokens: int | None = field(default=None, metadata=_OPTIONAL)
-    stop_strings: tuple[str, ...] | None = field(default=None, metadata=_OPTIONAL)
-    bad_words_ids: tuple[list[int], ...] | None = field(default=None, metadata=_OPTIONAL)
+    repetition_penalty: float | None = field(default=None, metadata=OPTIONAL)
+    no_repeat_ngram_size: int | None = field(default=None, metadata=OPTIONAL)
+    suppress_tokens: tuple[int, ...] | None = field(default=None, metadata=OPTIONAL)
+    begin_suppress_tokens: tuple[int, ...] | None = field(default=None, metadata=OPTIONAL)
+    min_length: int | None = field(default=None, metadata=OPTIONAL)
+    min_new_tokens: int | None = field(default=None, metadata=OPTIONAL)
+    forced_bos_token_id: int | None = field(default=None, metadata=OPTIONAL)
+    forced_eos_token_id: int | tuple[int, ...] | None = field(default=None, metadata=OPTIONAL)
+    max_length: int | None = field(default=None, metadata=OPTIONAL)
+    max_new_tokens: int | None = field(default=None, metadata=OPTIONAL)
+    stop_strings: tuple[str, ...] | None = field(default=None, metadata=OPTIONAL)
+    bad_words_ids: tuple[list[int], ...] | None = field(default=None, metadata=OPTIONAL)
     # Pairs of a list of tokens and what is added to the score of the last.
-    sequence_bias: tuple[list[Any], ...] | None = field(default=None, metadata=_OPTIONAL)
-    encoder_repetition_penalty: float | None = field(default=None, metadata=_OPTIONAL)
-    encoder_no_repeat_ngram_size: int | None = field(default=None, metadata=_OPTIONAL)
+    sequence_bias: tuple[list[Any], ...] | None = field(default=None, metadata=OPTIONAL)
+    encoder_repetition_penalty: float | None = field(default=None, metadata=OPTIONAL)
+    encoder_no_repeat_ngram_size: int | None = field(default=None, metadata=OPTIONAL)
     # The new tokens after which an end grows likelier, and the factor for each further token.
     exponential_decay_length_penalty: tuple[int, float] | None = field(
-        default=None, metadata=_OPTIONAL
+        default=None, metadata=OPTIONAL
     )
-    renormalize_logits: bool | None = field(default=None, metadata=_OPTIONAL)
-    num_beams: int | None = field(default=None, metadata=_OPTIONAL)
-    length_penalty: float | None = field(default=None, metadata=_OPTIONAL)
-    early_stopping: bool | Literal["never"] | None = field(default=None, metadata=_OPTIONAL)
+    renormalize_logits: bool | None = field(default=None, metadata=OPTIONAL)
+    num_beams: int | None = field(default=None, metadata=OPTIONAL)
+    length_penalty: float | None = field(default=None, metadata=OPTIONAL)
+    early_stopping: bool | Literal["never"] | None = field(default=None, metadata=OPTIONAL)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -296,11 +262,11 @@ class GenerateSettings(DecoderSettings):
     vocabulary: int
     # The sizes for genai_config.json. Empty if onnxruntime-genai cannot drive the graph.
     genai: Mapping[str, int]
-    chat_template: str | None = field(default=None, metadata=_OPTIONAL)
+    chat_template: str | None = field(default=None, metadata=OPTIONAL)
     # The special tokens that the template may name, such as eos_token.
-    marks: Mapping[str, str] | None = field(default=None, metadata=_OPTIONAL)
+    marks: Mapping[str, str] | None = field(default=None, metadata=OPTIONAL)
     # The template for chats with tools, if the model has a second template for those.
-    tool_template: str | None = field(default=None, metadata=_OPTIONAL)
+    tool_template: str | None = field(default=None, metadata=OPTIONAL)
     # The text that goes before each prompt that is a string.
     prefix: str = ""
     # Whether the name of a special token in a prompt is read as ordinary text.

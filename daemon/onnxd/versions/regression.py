@@ -1,6 +1,6 @@
 """Run a winner beside the previous version's, and tell a real loss from chance."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 
 from onnxd import messages as m
 from onnxd.catalog.metrics import METRICS
@@ -70,6 +70,9 @@ def compare(
     place, version = Place("compare", provider), previous.version
     if previous.artifact.session.cache_option:  # An empty cache folder was not copied.
         (stages.folder / previous.artifact.bundle.cache).mkdir(parents=True, exist_ok=True)
+    if "table" in exported.task.serving:  # The two may hold their columns in different places.
+        new = replace(new, call="adapted")
+        previous = replace(previous, artifact=replace(previous.artifact, call="adapted"))
     benchmark = m.Benchmark((new,), previous.artifact, effort.prove / 2, min_runs=2)
     try:
         timing = _timed(stages, place, benchmark)

@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from onnxd.runtime.table import Table
+
 Array = NDArray[Any]
 Values = dict[str, Any]
 
@@ -78,6 +80,22 @@ def shape_label(feeds: Values) -> str:
     if len(set(shapes.values())) <= 1:
         return next(iter(shapes.values()), "none")
     return " ".join(f"{name}:{shape}" for name, shape in shapes.items())
+
+
+def by_column(table: Table, feeds: Values) -> dict[Any, Array]:
+    """The cells of each column that the model reads, with None for a gap among texts.
+
+    A column that has no name goes by its position.
+    """
+    cells = {name: iter(array.T) for name, array in feeds.items()}
+    columns = {}
+    for position, column in enumerate(table.columns):
+        if column.input:
+            values = next(cells[column.input])
+            if values.dtype.kind == "O":
+                values = np.where(values == table.gap_text, None, values)  # type: ignore[call-overload]
+            columns[column.name or position] = values
+    return columns
 
 
 def nan_rows(array: Array) -> Array:

@@ -5,9 +5,12 @@ from typing import Any
 import numpy as np
 
 from onnxd import runtime
+from onnxd.runtime.rows import RowReader
+from onnxd.runtime.table import Table
 from onnxd.worker import values
-from onnxd.worker.reference.probes import Probe
-from onnxd.worker.values import Values
+from onnxd.worker.graph.facts import read_table
+from onnxd.worker.reference.probes import Reference
+from onnxd.worker.values import Values, by_column
 
 
 class Rebatched:
@@ -66,15 +69,24 @@ def _match_names(names: list[str], fed: list[str]) -> dict[str, str]:
 class Adapter:
     """Runs a model with the input and output names, and the input types, of another's probe."""
 
-    def __init__(self, model: runtime.Model, fed: Probe) -> None:
-        self.model, self._fed = Rebatched(model), fed
+    def __init__(self, model: runtime.Model, reference: Reference) -> None:
+        self.model, fed = Rebatched(model), reference.probes[0]
+        self._fed = fed
         self._inputs = _match_names(model.inputs, list(fed.feeds))
+        # Two models of tables may hold the same columns in different places.
+        self._columns: tuple[Table, RowReader] | None = None
+        if reference.rules.table:
+            table, fed_table = read_table(model.metadata), Table.from_dict(reference.rules.table)
+            if table and table != fed_table and table.has_names and fed_table.has_names:
+                self._columns = fed_table, RowReader(table, model.input_ports)
+                self._inputs = {}
         self._outputs = _match_names(model.outputs, list(fed.expected))
         self._types = {port.name: port.dtype for port in self.model.ports}
 
     def fits(self) -> bool:
         fed = self._fed
-        if len(self._inputs) < len(self.model.ports) or not self._outputs:
+        lacks_inputs = len(self._inputs) < len(self.model.ports) and not self._columns
+        if lacks_inputs or not self._outputs:
             return False
         try:
             for name, fed_name in self._inputs.items():
@@ -89,6 +101,9 @@ class Adapter:
 
     def run(self, feeds: Values) -> Values:
         inputs = {name: self._cast(name, feeds[fed]) for name, fed in self._inputs.items()}
+        if self._columns:
+            fed_table, reader = self._columns
+            inputs = reader.read(by_column(fed_table, feeds))
         outputs = self.model.run(inputs)
         return {fed: outputs[name] for name, fed in self._outputs.items()}
 

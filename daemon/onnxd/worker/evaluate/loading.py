@@ -29,7 +29,7 @@ class Loaded:
         if runnable.call == "session" and self.run == model.run:
             self.run = model.engine.bare_call()
         elif runnable.call == "adapted":
-            self.adapter = Adapter(model, Reference.load().probes[0])
+            self.adapter = Adapter(model, Reference.load())
             self.run = self.adapter.run
             if not self.adapter.fits():
                 raise StageError("incompatible", "It fails on these inputs.", "")

@@ -10,12 +10,13 @@ from typing import Any
 import onnx
 
 from onnxd.catalog.tasks import TASKS
-from onnxd.messages import PORTABLE, Bundle
+from onnxd.messages import PORTABLE, Bundle, LibrarySpeed, Session
 from onnxd.worker import sessions, tasks
 from onnxd.worker.errors import is_own_fault
 from onnxd.worker.export import graph_summary, outputs
 from onnxd.worker.export.entry_point import Attempt, EntryPoint
 from onnxd.worker.export.libraries.base import Subject
+from onnxd.worker.export.libraries.rows import library_speeds
 from onnxd.worker.export.missing import probe_missing
 from onnxd.worker.export.probing import Probing
 from onnxd.worker.export.serving import serve
@@ -30,6 +31,7 @@ _TIE_BREAKERS = {"TopK", "ArgMax", "ArgMin", "NonMaxSuppression", "MaxUnpool"}
 
 class ForwardPass(EntryPoint):
     bundle = Bundle(PORTABLE)
+    library_speeds: tuple[LibrarySpeed, ...] = ()
 
     def attempts(self) -> Iterator[Attempt]:
         for name, write in self.source.strategies():
@@ -125,6 +127,10 @@ class ForwardPass(EntryPoint):
         if not method:
             return {}
         self.task = replace(self.task, compared_with=method.compared_with)
+        if self.source.hints.table_library:
+            session = sessions.without_spinning(Session())
+            model = sessions.open_method(name, self.bundle.main, session, method.settings)
+            self.library_speeds = library_speeds(self.source, model)
         reference.rules.settings = method.settings.to_dict()
         return method.settings.to_dict()
 

@@ -15,6 +15,7 @@ from onnxd.worker.graph.watch import open_watching
 from onnxd.worker.inputs.batch_axis import rows_are_independent
 from onnxd.worker.reference.probes import Probe, Run
 from onnxd.worker.reference.tolerance import SENTINEL, Rules
+from onnxd.worker.samples.columns import table_of
 from onnxd.worker.samples.context import Context
 from onnxd.worker.tasks.answers import class_axis
 from onnxd.worker.tasks.clues import VECTORS, Clues
@@ -46,6 +47,7 @@ def learn_rules(task_name: str, clues: Clues, probes: list[Probe], run: Run) -> 
     clues.examples = [probe.expected for probe in probes if probe.real] or [probes[0].expected]
     rules = Rules(task_name, random_outputs(facts, probes, run))
     task = tasks.load(rules.task)
+    rules.table = facts.table.to_dict() if facts.table else None
     rules.decisive = [port.name for port in task.outputs(clues)]
     rules.kinds = {port.name: task.readings(clues, port) for port in facts.outputs}
     settings = task.settings(clues)
@@ -146,10 +148,20 @@ def sample_context(name: str, clues: Clues, hints: SampleHints) -> Context:
     sizes = [size for size in dims if isinstance(size, int)]
     width = math.prod(sizes) if len(sizes) == len(dims) else None
     classes = max(width, 2) if width and len(dims) < 2 else None
-    known = hints.image_defaults, hints.label_names
     graph = clues.graph
+    if graph.classes:
+        width = classes = len(graph.classes)
+    is_regressor = clues.wanted == "auto" and clues.stated == "regress"
     return Context(
-        name, graph.inputs, classes, *known, width, clues.wanted, defaults=graph.defaults
+        name,
+        graph.inputs,
+        classes,
+        hints.image_defaults,
+        [*map(str, graph.classes)] or hints.label_names,
+        width,
+        "regress" if is_regressor else clues.wanted,
+        defaults=graph.defaults,
+        table=graph.table or table_of(graph.inputs),
     )
 
 

@@ -86,6 +86,7 @@ def _describe(source: Source, verified: list[Verified], forward: ForwardPass) ->
         has_model_config=has_model_config,
         new_model_config=hints.model_config,
         notes=tuple(notes),
+        library_speeds=forward.library_speeds,
         versions=sessions.versions() | {"onnx": onnx.__version__} | hints.versions,
         sample_hints=SampleHints(
             lead.task.name == "classify", tuple(label_names), hints.image_defaults

@@ -66,7 +66,10 @@ class Probing:
     def context(self) -> Context:
         hints = self.source.hints
         known = SampleHints(hints.classifier, tuple(hints.label_names), hints.image_defaults)
-        return outputs.sample_context(self.request.drop.samples or "it", self.clues, known)
+        context = outputs.sample_context(self.request.drop.samples or "it", self.clues, known)
+        if self._samples and self._samples.table:
+            context.table = self._samples.table
+        return context
 
     @property
     def sample_items(self) -> Sequence[object]:
@@ -102,6 +105,8 @@ class Probing:
 
     def awkward(self) -> Iterator[Probe]:
         """More probes, for a graph that an exporter has made."""
+        for about, feeds in self.source.awkward_feeds():
+            yield Probe(feeds, self.run(feeds), about=about)
         if not (examples := self.source.hints.examples):
             return
         if self._search.opt.sizes or not self.dimensions.defaults:
@@ -145,6 +150,8 @@ class Probing:
 
     def _make_up(self, sample: Values) -> list[Probe]:
         hints, dimensions = self.source.hints, self.dimensions
+        if known := self.source.made_up_feeds():
+            return [Probe(feeds, self.run(feeds)) for feeds in known]
         filler = Filler(self.facts, sample or hints.examples)
         run = functools.partial(self.run, made_up=True)
         self._search = search = InputSearch(dimensions, filler, run, hints.limits)

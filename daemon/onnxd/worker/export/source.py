@@ -39,6 +39,8 @@ class Hints:
     versions: dict[str, str] = field(default_factory=dict)
     # Why no method can be offered, as the end of a sentence: a part of the drop was left out.
     obstacle: str | None = None
+    # For a model of tables, the TableLibrary that its method is compared with.
+    table_library: Any = None
 
 
 def ultralytics_images(
@@ -75,6 +77,14 @@ class Source(ABC):
     def try_inputs(self, feeds: Values) -> Values:
         """As `run`, for made-up inputs: raising means that they are not valid."""
         return self.run(feeds)
+
+    def made_up_feeds(self) -> list[Values]:
+        """If the source knows its valid inputs: those to verify on, with the one to time first."""
+        return []
+
+    def awkward_feeds(self) -> Iterator[tuple[str, Values]]:
+        """Further inputs that its conversion may get wrong, each with what is special about it."""
+        return iter(())
 
     def harmless_variant(self) -> tuple[str, Run] | None:
         """A run that differs from `run` only in its rounding, and when that happens, in words."""

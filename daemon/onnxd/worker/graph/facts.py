@@ -4,14 +4,18 @@ import json
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import onnx
 from onnx import NodeProto
 
 from onnxd.messages import Port
 from onnxd.runtime.session import DEFAULTS
+from onnxd.runtime.table import Table
 from onnxd.worker.graph import protos
 
+# Keys of the ONNX metadata, under which a converted model of tables describes itself.
+TABLE, CLASSES = "onnxd.table", "onnxd.classes"
 # These pass on the numbers in their first input, rearranged or in another type.
 _PASSES_FIRST_INPUT = {
     *("Cast", "CastLike", "Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose"),
@@ -39,6 +43,23 @@ def _is_padding_mask(port: Port) -> bool:
     return any(word in name for word in ("attention", "attn", "input"))
 
 
+def read_table(metadata: Mapping[str, str]) -> Table | None:
+    return Table.from_dict(json.loads(metadata[TABLE])) if TABLE in metadata else None
+
+
+def _ml_classes(graph: onnx.GraphProto) -> list[Any]:
+    """The labels in the graph's last classifier or ZipMap, if its first output is a label."""
+    if not graph.output or "float" in protos.port(graph.output[0]).type:
+        return []
+    for node in reversed(graph.node):
+        for attribute in node.attribute:
+            if attribute.name.startswith("classlabels_"):
+                return [text.decode(errors="replace") for text in attribute.strings] or [
+                    *attribute.ints
+                ]
+    return []
+
+
 class GraphFacts:
     def __init__(self, model: onnx.ModelProto) -> None:
         graph = model.graph
@@ -47,6 +68,9 @@ class GraphFacts:
         self.outputs = [protos.port(value) for value in graph.output]
         metadata = {entry.key: entry.value for entry in model.metadata_props}
         self.defaults: dict[str, int] = json.loads(metadata.get(DEFAULTS, "{}"))
+        self.table = read_table(metadata)
+        # A classifier's own labels, as strings, numbers or booleans.
+        self.classes: list[Any] = json.loads(metadata.get(CLASSES, "[]")) or _ml_classes(graph)
         self.shapes: dict[str, tuple[int | str, ...] | None] = {}
         self.consumers: dict[str, list[Use]] = defaultdict(list)
         self.producers: dict[str, NodeProto] = {}

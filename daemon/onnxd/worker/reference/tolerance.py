@@ -60,6 +60,8 @@ class Rules:
     boxes_unbatched: bool = False
     # The axis of the classes in one sample's map, if the task knows it.
     class_axis: int | None = None
+    # Of a converted model of tables: its columns, in their stored form.
+    table: dict[str, Any] | None = None
     # The task's record of settings in its stored form, for `read_settings`.
     settings: dict[str, Any] = field(default_factory=dict)
 
@@ -169,12 +171,24 @@ def _leaf_error(
         expected, actual = expected[mask], actual[mask]
     if name in rules.spectral:
         return spectral_error(expected, actual)
+    if is_float(expected) and rules.table:  # A tree's wrong branch changes only one row of many.
+        return _largest_error(expected, actual, rules.scales.get(name, 0))
     if is_float(expected):
         return relative_error(expected, actual, rules.scales.get(name, 0))
     differing = float(np.mean(expected != actual)) if expected.size else 0.0
     # Scaled so that a few flipped labels pass the float32 tolerance, while any more exceed the
     # tolerance of every float type.
     return differing / 10 if differing <= _MAX_FLIPPED_LABEL_SHARE else max(differing, 0.1)
+
+
+def _largest_error(expected: Array, actual: Array, scale: float) -> float:
+    """Relative to each expected number, or to `scale` where that is larger."""
+    sizes = np.maximum(np.abs(expected), scale or 1)
+    with np.errstate(invalid="ignore"):
+        errors = np.where(expected == actual, 0, np.abs(actual - expected) / sizes)
+    if np.isnan(errors).any():
+        raise MismatchError("holds NaN, or is infinite on one side only")
+    return float(errors.max(initial=0))
 
 
 def _pick_error(scores: Array, axis: int, expected: Array, actual: Array) -> float:

@@ -157,9 +157,11 @@ def _scan_rows(arrays: Sequence[Array], count: int) -> tuple[list[bytes], list[i
     """A digest of each row across the arrays, and the numbers of the rows that hold NaN."""
     digests, has_nan = [b""] * count, np.zeros(count, bool)
     for array in arrays:
+        is_text = array.dtype.kind == "O"
         for start, block in npz.blocks(array):
             for row, values in enumerate(block, start):
-                digests[row] = hashlib.sha256(digests[row] + values.tobytes()).digest()
+                content = repr(np.ravel(values).tolist()).encode() if is_text else values.tobytes()
+                digests[row] = hashlib.sha256(digests[row] + content).digest()
             if block.dtype.kind == "f":
                 has_nan[start : start + len(block)] |= nan_rows(block)
     return digests, np.flatnonzero(has_nan).tolist()

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from onnxd.messages import WORK
+from onnxd.runtime.table import Table
 from onnxd.worker import values
 from onnxd.worker.values import Array, Values
 
@@ -27,6 +28,8 @@ class Samples:
     with_nan: Sequence[int] = ()
     # Each sample as a user would give it to the task's method, such as a text or an image's path.
     items: Sequence[object] = ()
+    # For samples from a table: the model's columns, with the names that the table gave them.
+    table: Table | None = None
 
     @property
     def is_grouped(self) -> bool:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from onnxd.messages import SNAPSHOT, WORK, Port, asset_name, sample_name
+from onnxd.runtime.table import Table
 from onnxd.worker.errors import explained
 
 ASSETS = Path(WORK, "assets")
@@ -70,6 +71,8 @@ class Context:
     notes: list[str] = field(default_factory=list)
     # What fills each optional input that the samples lack.
     defaults: dict[str, int] = field(default_factory=dict)
+    # The columns of its inputs, if a row of a table can fill those.
+    table: Table | None = None
 
     @property
     def name(self) -> str:

@@ -17,7 +17,7 @@ _PROBLEMS = {"regression": "regress", "multi_label_classification": "tag"}
 
 def plain(label: object) -> str:
     text = str(label).strip().casefold().replace("_", " ")
-    return str(int(text)) if text.isdecimal() else text
+    return str(int(text.removesuffix(".0"))) if re.fullmatch(r"-?\d+(\.0)?", text) else text
 
 
 def class_names(known: Sequence[str] = ()) -> list[str]:
@@ -30,7 +30,7 @@ def class_names(known: Sequence[str] = ()) -> list[str]:
 
 
 def _indices(context: Context, classes: int) -> dict[str, int]:
-    indices = {text: index for index in range(classes) for text in (str(index), f"{index}.0")}
+    indices = {str(index): index for index in range(classes)}
     if classes == 2:
         indices |= {"false": 0, "true": 1}
     names = dict(enumerate(class_names(context.label_names)))

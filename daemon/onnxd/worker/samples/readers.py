@@ -6,7 +6,7 @@ from pathlib import Path
 
 from onnxd.messages import SNAPSHOT, Preprocess, StageError, private
 from onnxd.worker.errors import listed
-from onnxd.worker.samples import arrays, images, numbers, sounds, tables, text
+from onnxd.worker.samples import arrays, images, rows, sounds, tables, text, text_files
 from onnxd.worker.samples.batches import Samples
 from onnxd.worker.samples.context import Context, has_tokenizer
 
@@ -30,18 +30,21 @@ def read_samples(context: Context, preprocess: Preprocess) -> Samples:
             note_unread(context, chosen)
         return chosen
 
-    takes_numbers = not has_tokenizer() and any("float" in port.type for port in context.inputs)
+    has_cells = any(re.search("float|string", port.type) for port in context.inputs)
+    takes_rows = not has_tokenizer() and (has_cells or (context.table and context.table.has_names))
+    if [port.type for port in context.inputs] == ["string"]:  # Free text, or else a category.
+        takes_rows = not any(map(text_files.holds_text, files))
     archives = [file for file in files if file.suffix.lower() == ".npz"]
     if pictures := take(*images.SUFFIXES):
         return images.read_images(path, pictures, context, preprocess)
     if recordings := take(*sounds.SUFFIXES):
         return sounds.read_sounds(path, recordings, context)
-    if takes_numbers:
+    if takes_rows:
         sheets = take(*tables.SUFFIXES)
         if not sheets and not archives:
             sheets = take(".txt")
         if sheets:
-            return numbers.read_numbers(sheets, context)
+            return rows.read_rows(sheets, context)
     elif texts := take(*TEXT):
         return text.read_text(texts, context)
     if len(archives) == 1:

@@ -1,4 +1,4 @@
-"""Rows of .csv, .tsv and .jsonl files, read as a stream so that a long file takes little memory."""
+"""Rows of tables in any format, read as a stream so that a long file takes little memory."""
 
 import csv
 import itertools
@@ -8,15 +8,19 @@ import zlib
 from collections import Counter, deque
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from onnxd.messages import StageError
+from onnxd.worker.samples import binary_tables
 from onnxd.worker.samples.context import file_name
 
 T = TypeVar("T")
 Record = dict[str, Any]
 Lines = Iterator[tuple[int, str]]
-SUFFIXES = (".tsv", ".csv", ".jsonl")
+Rows = Iterator[tuple[int, list[Any]]]
+SUFFIXES = (".tsv", ".csv", ".jsonl", ".xlsx", ".parquet")
+# These name the cells in each row, and have no header to search for.
+RECORD_SUFFIXES = (".jsonl", ".parquet")
 # By ending, in the order in which they are tried.
 _DELIMITERS = {".csv": ",;\t|", ".tsv": "\t,;|", ".txt": ",;\t| "}
 _NOT_TEXT = re.compile("[\0\udc80-\udcff]")
@@ -43,7 +47,14 @@ def lines(path: Path) -> Lines:
             yield number, line.removesuffix("\n")
 
 
-def json_records(path: Path) -> Iterator[tuple[int, Record]]:
+def records(path: Path) -> Iterator[tuple[int, Record]]:
+    """Of a file with one of RECORD_SUFFIXES."""
+    if path.suffix.lower() == ".parquet":
+        return enumerate(binary_tables.parquet_records(path), 1)
+    return _json_records(path)
+
+
+def _json_records(path: Path) -> Iterator[tuple[int, Record]]:
     for line, text in lines(path):
         if not text.strip():
             continue
@@ -54,27 +65,48 @@ def json_records(path: Path) -> Iterator[tuple[int, Record]]:
             raise refuse(
                 path, line, f"is not JSON: {error.args[0].partition(':')[0]}", hint
             ) from error
-        fields = record if isinstance(record, dict) else {"text": record}
-        yield line, {key.strip().lower(): value for key, value in fields.items()}
+        yield line, record if isinstance(record, dict) else {"text": record}
 
 
-def table(
-    path: Path, is_header: Callable[[list[str]], object]
-) -> tuple[list[str], Iterator[tuple[int, list[str]]]] | None:
+class Sheet(NamedTuple):
+    header: list[str]
+    # Each with its line's number. Cells are strings, or also numbers if the format has those.
+    rows: Rows
+    delimiter: str = ""
+
+
+def table(path: Path, is_header: Callable[[list[str]], object]) -> Sheet | None:
     """The first line that `is_header` under some delimiter, and the rows of cells below it."""
+    if path.suffix.lower() == ".xlsx":
+        return _worksheet(path, is_header)
     csv.field_size_limit(_MAX_CELL_CHARACTERS)
     rest = lines(path)
     for _, line in itertools.islice(rest, _MAX_LINES_TO_HEADER):
         for delimiter in _DELIMITERS[path.suffix.lower()]:
             (cells,) = csv.reader([line], delimiter=delimiter, skipinitialspace=True)
-            header = [cell.strip().lower() for cell in cells]
+            header = [cell.strip() for cell in cells]
             if not is_header(header):
                 continue
             if delimiter == "\t":
                 rows = _tab_rows(rest, len(header), quotes_all=line[0] == '"')
             else:
                 rows = _rows(path, rest, delimiter)
-            return header, _checked_rows(path, header, rows, delimiter)
+            return Sheet(
+                header, _filled(header, _checked(path, header, rows, delimiter)), delimiter
+            )
+    return None
+
+
+def _worksheet(path: Path, is_header: Callable[[list[str]], object]) -> Sheet | None:
+    """The first that has such a header. A workbook's rows leave out their last empty cells."""
+    for worksheet in binary_tables.worksheets(path):
+        rows = enumerate(worksheet, 1)
+        for _, cells in itertools.islice(rows, _MAX_LINES_TO_HEADER):
+            header = [str(cell).strip() for cell in cells]
+            if header and is_header(header):
+                blank = [""] * len(header)
+                whole = ((line, [*cells, *blank][: len(blank)]) for line, cells in rows)
+                return Sheet(header, _filled(header, whole))
     return None
 
 
@@ -125,18 +157,22 @@ def _unquoted(cell: str, quotes_all: bool) -> str:
     return cell
 
 
-def _checked_rows(
-    path: Path, header: list[str], rows: Iterator[tuple[int, list[str]]], delimiter: str
-) -> Iterator[tuple[int, list[str]]]:
+def _checked(path: Path, header: list[str], rows: Rows, delimiter: str) -> Rows:
     for line, cells in rows:
         cells = [delimiter.join(cells)] if len(header) == 1 else cells
         if any(cell.strip() for cell in cells[len(header) :]):
             problem = f"has {len(cells)} cells under {len(header)} headings"
             raise refuse(path, line, problem, f"Put quotes around text that holds {delimiter!r}.")
+        yield line, cells[: len(header)]
+
+
+def _filled(header: list[str], rows: Rows) -> Rows:
+    """Without the rows that are empty, or that repeat the header."""
+    for line, cells in rows:
         pairs = zip(cells, header, strict=False)
-        repeats_header = all(cell.strip().lower() == heading for cell, heading in pairs)
-        if any(cell.strip() for cell in cells) and not repeats_header:
-            yield line, cells[: len(header)]
+        repeats_header = all(str(cell).strip().lower() == name.lower() for cell, name in pairs)
+        if any(str(cell).strip() for cell in cells) and not repeats_header:
+            yield line, cells
 
 
 def thinned(

@@ -1,4 +1,4 @@
-"""Sentences, pairs and their labels from .txt, .tsv, .csv and .jsonl files."""
+"""Sentences, pairs and their labels from a .txt file or a table."""
 
 import functools
 from collections.abc import Iterator, Sequence
@@ -53,6 +53,14 @@ def read_rows(path: Path, names: Sequence[str] = ()) -> Iterator[Row]:
                 yield Row(texts, _label(record, names))
 
 
+def holds_text(path: Path) -> bool:
+    """Whether it is a text file, or a table with a column whose name says text."""
+    try:
+        return path.suffix.lower() in (".txt", *tables.SUFFIXES) and any(read_rows(path))
+    except StageError:
+        return False
+
+
 def _is_message(value: Any) -> bool:
     return isinstance(value, dict) and "role" in value and isinstance(value.get("content"), str)
 
@@ -70,14 +78,20 @@ def _chat(record: Record) -> list[Record]:
 
 
 def _records(path: Path) -> Iterator[tuple[int, Record]]:
-    if path.suffix.lower() == ".jsonl":
-        return tables.json_records(path)
-    if not (found := tables.table(path, lambda cells: _text_columns(tuple(cells)))):
-        first = next((line for _, line in tables.lines(path) if line.strip()), "")[:80]
-        message = f"{file_name(path)} has no text column; it starts with {private(repr(first))}."
-        raise StageError("samples", message, _HINT)
-    header, blank = found[0], dict.fromkeys(found[0], "")
-    return ((line, blank | dict(zip(header, cells, strict=False))) for line, cells in found[1])
+    """With their keys in lower case."""
+    if path.suffix.lower() in tables.RECORD_SUFFIXES:
+        for line, record in tables.records(path):
+            yield line, {key.strip().lower(): value for key, value in record.items()}
+        return
+    if not (sheet := tables.table(path, lambda cells: _text_columns((*map(str.lower, cells),)))):
+        message = f"{file_name(path)} has no text column"
+        if path.suffix.lower() != ".xlsx":
+            first = next((line for _, line in tables.lines(path) if line.strip()), "")[:80]
+            message += f"; it starts with {private(repr(first))}"
+        raise StageError("samples", f"{message}.", _HINT)
+    header = [heading.lower() for heading in sheet.header]
+    for line, cells in sheet.rows:
+        yield line, dict.fromkeys(header, "") | dict(zip(header, cells, strict=False))
 
 
 def _by_passage(record: Record) -> Iterator[Record]:

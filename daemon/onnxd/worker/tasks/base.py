@@ -112,7 +112,8 @@ class BaseTask(ABC):
         self, rules: Rules, batch: Batch, source: Values, candidate: Values
     ) -> Iterator[Answer]:
         """What a user would read from each sample's outputs, for the metrics to compare."""
-        for name in (name for name in source if name not in rules.random):
+        decisive_first = sorted(source, key=lambda name: name not in rules.decisive)
+        for name in (name for name in decisive_first if name not in rules.random):
             answers = list(read_output(name, rules, batch, source[name], candidate[name]))
             if any(answer.label is not None for answer in answers):
                 batch = replace(batch, labels=None)  # They are for the first output that they fit.

@@ -2,18 +2,44 @@
 
 from typing import Any
 
+import numpy as np
+import onnx
+
 from onnxd.messages import Port
 from onnxd.worker.tasks import differences
-from onnxd.worker.tasks.base import BaseTask, Clues
+from onnxd.worker.tasks.base import BaseTask, Clues, Derive
+from onnxd.worker.values import Values
+
+# The output that a graph gains if it gives its scores only as maps.
+_SCORES = "class_scores"
+
+
+def _scores_after_label(clues: Clues) -> Port | None:
+    """skl2onnx and onnxmltools give a label first, and then scores as an array or as maps."""
+    if not clues.classes:
+        return None
+    for port in clues.outputs[1:]:
+        if port.type.startswith("float") and clues.shape(port)[1:] == (len(clues.classes),):
+            return port
+    return next((port for port in clues.outputs if clues.last_operator(port) == "ZipMap"), None)
+
+
+def _add_scores_output(graph: onnx.GraphProto, width: int) -> None:
+    (*_, zip_map) = (node for node in graph.node if node.op_type == "ZipMap")
+    graph.node.append(onnx.helper.make_node("Identity", zip_map.input, [_SCORES]))
+    scores = onnx.helper.make_tensor_value_info(_SCORES, onnx.TensorProto.FLOAT, [None, width])
+    graph.output.append(scores)
 
 
 class Task(BaseTask):
     needs = "a first output with a score for each class"
 
     def outputs(self, clues: Clues) -> list[Port]:
-        return [port] if (port := clues.first(1, 2)) else []
+        return [port] if (port := clues.first(1, 2) or _scores_after_label(clues)) else []
 
     def recognize(self, clues: Clues) -> str | None:
+        if clues.classes:
+            return "it names its classes"
         if clues.head.endswith("Classification") and not clues.is_lone(clues.outputs[0]):
             return f"it is a {clues.head}"
         if clues.label_kind == "i":
@@ -24,8 +50,32 @@ class Task(BaseTask):
             "it ends in a softmax" if "Softmax" in clues.last_operator(clues.outputs[0]) else None
         )
 
+    def extend(self, clues: Clues, graph: onnx.ModelProto, notes: list[str]) -> Derive | None:
+        if not (port := _scores_after_label(clues)):
+            return None
+        classes, label_output = clues.classes, clues.outputs[0].name
+        has_maps = clues.last_operator(port) == "ZipMap"
+        if has_maps:
+            _add_scores_output(graph.graph, len(classes))
+
+        def derive(_: Values, outputs: Values) -> Values:
+            scores = outputs[port.name]
+            if has_maps:
+                scores = np.float32([[row[label] for label in classes] for row in scores])
+            for label, row in zip(np.ravel(outputs[label_output]).tolist(), scores, strict=False):
+                if label not in classes or row[classes.index(label)] < row.max():
+                    clues.has_other_labels = True
+            return {_SCORES: scores} if has_maps else {}
+
+        return derive
+
+    def obstacle(self, clues: Clues) -> str | None:
+        if clues.has_other_labels:
+            return "the label that the model gives is not always the one with its highest score"
+        return None
+
     def readings(self, clues: Clues, port: Port) -> list[str]:
-        if port is not clues.outputs[0]:
+        if port not in self.outputs(clues):
             return super().readings(clues, port)
         readings = ["classes"]
         if clues.is_lone(port):  # Whoever has one score may set its threshold anywhere.

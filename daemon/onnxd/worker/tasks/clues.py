@@ -35,6 +35,8 @@ class Clues:
     has_samples: bool = False
     # The source's outputs on a few inputs.
     examples: list[Values] = field(default_factory=list)
+    # Whether its output of labels has named another class than the one with the highest score.
+    has_other_labels: bool = False
 
     def learn_from(self, samples: Samples) -> None:
         self.labels, self.grouped, self.has_samples = samples.labels, samples.is_grouped, True
@@ -42,6 +44,11 @@ class Clues:
     @property
     def outputs(self) -> list[Port]:
         return self.graph.outputs if self.graph else []
+
+    @property
+    def classes(self) -> list[Any]:
+        """The labels that the graph itself holds."""
+        return self.graph.classes if self.graph else []
 
     @property
     def head(self) -> str:
@@ -82,8 +89,8 @@ class Clues:
         is_logits = "logit" in port.name.lower()
         return self.last_operator(port) in ("Softmax", "Sigmoid") or bool(within and not is_logits)
 
-    def names(self) -> list[str]:
-        return class_names(self.label_names)
+    def names(self) -> list[Any]:
+        return self.classes or class_names(self.label_names)
 
     def readings(self, port: Port) -> list[str]:
         """Every way in which a user might read an output that no task explains."""

@@ -26,7 +26,7 @@ def in_scores(
 ) -> str | None:
     """Of probabilities by label."""
     if missing := sorted(wanted.keys() - got.keys()):
-        return f"these labels are missing: {listed(missing, 3)}"
+        return f"these labels are missing: {listed([*map(str, missing)], 3)}"
     error = np.max([abs(score - got[label]) for label, score in wanted.items()])
     return None if error <= tolerance else f"the scores are off by {error:.2g}"
 

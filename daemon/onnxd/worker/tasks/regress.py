@@ -14,9 +14,18 @@ class Task(BaseTask):
         return [port] if (port := clues.first(1, 2, 3, 4, 5)) else []
 
     def recognize(self, clues: Clues) -> str | None:
+        if clues.classes:
+            return None
         if clues.config.get("problem_type") == "regression":
             return "its configuration says regression"
-        return "its samples have numbers as targets" if clues.label_kind == "f" else None
+        if clues.stated == "regress":
+            return "it is a regressor"
+        if clues.label_kind == "f":
+            return "its samples have numbers as targets"
+        operator = clues.last_operator(clues.outputs[0])
+        if operator.endswith("Regressor") and not clues.label_kind:
+            return f"it ends in a {operator}"
+        return None
 
     def difference(self, wanted: Any, got: Any, tolerance: float) -> str | None:
         return differences.in_numbers("the values", wanted, got, tolerance, scale=1)

@@ -156,51 +156,6 @@ def test_labels_are_classes_tags_or_targets(given, width, expected):
     assert found.tolist() == expected and found.dtype == np.array(expected).dtype
 
 
-def numbers(content, name="n.csv", **more):
-    Path(SNAPSHOT, name).write_text(content)
-    context = Context(name, [Port("x", "float32", ("n", 2))], 2, width=1, **more)
-    return read_samples(context, Preprocess())
-
-
-@pytest.mark.parametrize(
-    "content",
-    [
-        "a,b,target\n1.5,2,7.5\n3,,9",
-        ",Target_price,a,b\n0,7.5,1.5,2\n1,9,3,NA\n",
-        "\ufeffsep=;\r\nID;a;b;y\r\n\r\nx1;1,5;2;7,5\r\nx2;3;;9\r\n",
-        "Prices\ndate\ta\tb\tlabel\n2026-01-01\t1.5\t2\t7.5\n2026-01-02\t3\tnan\t9",
-    ],
-)
-def test_a_table_of_numbers_gives_the_clean_files_samples(content):
-    samples = numbers(content)
-    assert np.array_equal(samples.feeds([0, 1])["x"], [[1.5, 2], [3, np.nan]], equal_nan=True)
-    assert (samples.labels.tolist(), samples.with_nan) == ([[7.5], [9]], [1])
-
-
-@pytest.mark.parametrize(
-    ("content", "words"),
-    [
-        ("a,b,price\n1,2,3", "has 3 features, ending in ⟦'a', 'b', 'price'⟧; the model takes 2"),
-        ("a,b\n1,2\n3,red", "line 3, has ⟦'red'⟧ under ⟦b⟧"),
-        ('a,b\n"1,200",2', "line 2, has ⟦'1,200'⟧"),
-        ("a,b\n1,2\n3", "line 3, has 1 cells"),
-        ("id,a,target\n1,2,3", "has 1 features"),
-        ("a\n1", "no line with the model's 2 features"),
-    ],
-)
-def test_an_ambiguous_table_of_numbers_names_the_cause(content, words):
-    with pytest.raises(StageError, match=words):
-        numbers(content)
-
-
-def test_a_long_table_is_thinned_evenly_and_keeps_its_rare_label():
-    lines = (f"{row},0,{int(row % 1000 == 7)}" for row in range(20_000))
-    samples = numbers("a,b,label\n" + "\n".join(lines), max_rows=500)
-    kept = samples.feeds(list(range(len(samples.identities))))["x"][:, 0]
-    assert 400 < len(kept) <= 1000 and samples.labels.sum() == 20
-    assert np.median(kept) == pytest.approx(10_000, rel=0.25)
-
-
 def written(samples, batching, **more):
     context = Context("s", [Port("x", "float32", ("n", 1))], 2)
     split.write_splits(samples, context, batching, 100, **more)
@@ -234,10 +189,6 @@ def test_an_image_of_16_bits_runs_from_0_to_1_and_keeps_its_depth():
     context = Context("samples", [Port("x", "float32", ("n", 1, 4, 4))], 2)
     samples = images.read_images(Path(SNAPSHOT), [path], context, Preprocess(resize=(4, 4)))
     assert np.allclose(samples.feeds([0])["x"], pixels / 65535, atol=1e-6)
-
-
-def test_a_blank_label_does_not_turn_classes_into_targets():
-    assert numbers("x,y,label\n1,2,0\n3,4,\n5,6,1").labels is None
 
 
 @pytest.mark.parametrize(

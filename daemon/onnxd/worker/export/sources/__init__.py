@@ -4,7 +4,14 @@ import pkgutil
 import zipfile
 from pathlib import Path
 
-from onnxd.messages import DISTRIBUTED_INDEX, SNAPSHOT, Export, StageError
+from onnxd.messages import (
+    DISTRIBUTED_INDEX,
+    SNAPSHOT,
+    Export,
+    StageError,
+    booster_format,
+    is_torch_pickle,
+)
 from onnxd.worker.errors import explained
 from onnxd.worker.export.source import Source
 
@@ -17,8 +24,17 @@ OPENERS = {
     "torchscript": "programs:open_torchscript",
     "pt2": "programs:open_program",
     "pretrained": "pretrained:open_pretrained",
+    "pickle": "table_models:open_pickle",
+    "lightgbm": "table_models:open_lightgbm",
+    "xgboost": "table_models:open_xgboost",
 }
-_ACCEPTED = "Drop an ONNX file, a PyTorch checkpoint, or a Hugging Face or timm folder."
+_ACCEPTED = (
+    "Drop an ONNX file, a PyTorch checkpoint, a Hugging Face or timm folder, or a model of "
+    "scikit-learn, LightGBM or XGBoost."
+)
+# joblib may compress a pickle, which then has the mark of an archive.
+_PICKLE_SUFFIXES = {".joblib", ".pkl", ".pickle", ".sav"}
+_COMPRESSED = (b"\x78", b"\x1f\x8b", b"BZh", b"\xfd7zXZ", b"\x5d\0", b"\x04\x22\x4d\x18")
 _AGAIN = "Copy or download it again, and compare its size with the original's."
 _TF2ONNX = "Convert it to ONNX, for example with tf2onnx."
 _UNPACK = "Unpack it, and drop what it holds."
@@ -41,7 +57,6 @@ _FOREIGN_SUFFIXES = {
     ".pb": ("a TensorFlow graph", _TF2ONNX),
     ".mlmodel": ("a Core ML model", "Drop the model that it was converted from."),
     ".engine": ("a TensorRT engine", "Drop the .onnx file that it was built from."),
-    ".joblib": ("a joblib pickle", "Convert it to ONNX; skl2onnx does so for scikit-learn."),
     ".tar": ("an archive", _UNPACK),
     ".bz2": ("an archive", _UNPACK),
     ".index": ("a TensorFlow checkpoint", _TF2ONNX),
@@ -51,8 +66,7 @@ _FOREIGN_SUFFIXES = {
     ".pdparams": ("a Paddle checkpoint", "Convert it to ONNX with paddle2onnx."),
     ".nemo": ("a NeMo model", 'Convert it with model.export("model.onnx").'),
     ".cbm": ("a CatBoost model", 'Convert it with save_model("model.onnx", format="onnx").'),
-    ".ubj": ("an XGBoost model", "Convert it to ONNX with onnxmltools."),
-    ".skops": ("a scikit-learn model", "Convert it to ONNX with skl2onnx."),
+    ".skops": ("a skops file", "Save the model with joblib.dump."),
     ".plan": ("a TensorRT engine", "Drop the .onnx file that it was built from."),
     ".trt": ("a TensorRT engine", "Drop the .onnx file that it was built from."),
     ".pte": ("an ExecuTorch program", "Drop the model that it was converted from."),
@@ -119,15 +133,16 @@ def sniff(path: Path) -> str:
         # Its header gives its size.
         with explained("corrupt", f"{name} is truncated or damaged", _AGAIN), safe_open(path, "np"):
             return "safetensors"
-    if head[:1] == b"\x80" and b"\x8a\x0al\xfc\x9cF\xf9 j\xa8P\x19" in head[:32]:
-        return "checkpoint"  # The magic number of torch.save before zip archives.
+    if is_torch_pickle(head):
+        return "checkpoint"
+    if booster := booster_format(head):
+        return booster
+    has_pickle_name = not _PICKLE_SUFFIXES.isdisjoint(map(str.lower, path.suffixes))
+    if head[:1] == b"\x80" or (has_pickle_name and head.startswith(_COMPRESSED)):
+        return "pickle"
     for magic, (description, hint) in _FOREIGN.items():
         if head.startswith(magic) or head[4:8] == magic:
             raise _RecognizedError("unknown-format", f"{name} is {description}.", hint)
-    if head[:1] == b"\x80":
-        message = f"{name} is a pickle that torch.save did not write."
-        hint = "Use torch.save, or convert it to ONNX (skl2onnx does so for scikit-learn)."
-        raise StageError("unknown-format", message, hint)
     if head[:1] in b"\x08\x12\x3a\x42":  # The fields with which a ModelProto can start.
         return "onnx"
     raise StageError("unknown-format", f"{name} is not a model that onnxd knows.", _ACCEPTED)

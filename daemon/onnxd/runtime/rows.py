@@ -1,0 +1,210 @@
+"""A caller's rows as a graph's inputs: a DataFrame, dicts, columns or an array."""
+
+import math
+from collections.abc import Mapping, Sequence
+from operator import itemgetter
+from typing import Any
+
+import numpy as np
+
+from .engine import Port
+from .table import Column, Table, find_names
+
+_MAX_NAMES_IN_ERROR = 10
+_MAX_REMEMBERED_HEADERS = 64
+_CELL_TYPES = (str, int, float, np.generic)
+
+
+def is_one_row(rows: Any) -> bool:
+    """Whether this is a dict of cells and not of columns, or the only cell of a row."""
+    if not isinstance(rows, Mapping):
+        return isinstance(rows, str)
+    return any(value is None or isinstance(value, _CELL_TYPES) for value in rows.values())
+
+
+def _is_gap(cell: Any) -> bool:
+    # pandas' NA is unequal to itself too, but has no truth value.
+    return cell is None or str(cell != cell) != "False"
+
+
+def _listed(names: Sequence[Any]) -> str:
+    more = ", …" if len(names) > _MAX_NAMES_IN_ERROR else ""
+    return ", ".join(map(repr, names[:_MAX_NAMES_IN_ERROR])) + more
+
+
+def _title(column: Column, table: Table) -> str:
+    if column.name:
+        return f"Column {column.name!r}"
+    return f"Column {[other is column for other in table.columns].index(True)}"
+
+
+class _Input:
+    """Turns the cells of one input's columns into that input, and refuses what the model would."""
+
+    def __init__(self, port: Port, table: Table) -> None:
+        self.name, self._table, self._dtype = port.name, table, np.dtype(port.dtype)
+        self.columns = table.columns_of(port.name)
+        self._shape = (-1, len(self.columns)) if len(port.shape) > 1 else (-1,)
+        self._gapless = [place for place, entry in enumerate(self.columns) if not entry.takes_gaps]
+        self._categories = {
+            place: frozenset(column.categories)
+            for place, column in enumerate(self.columns)
+            if column.categories is not None
+        }
+
+    def read(self, cells: Any) -> Any:
+        """`cells` has a row for each row, and this input's columns in their order."""
+        array = self._texts(cells) if self._dtype.kind == "O" else self._numbers(cells)
+        for place, known in self._categories.items():
+            for cell in set(array[:, place].tolist()) - known:
+                if cell != self._table.gap_text and not _is_gap(cell):
+                    raise self._refusal(place, f"holds {cell!r}, which the model was not fitted on")
+        return array.reshape(self._shape)
+
+    def _refusal(self, place: int, problem: str) -> ValueError:
+        return ValueError(f"{_title(self.columns[place], self._table)} {problem}.")
+
+    def _refuse_gaps(self, is_gap: Any, places: Sequence[int]) -> None:
+        if is_gap.any():
+            for place in places:
+                if is_gap[:, place].any():
+                    raise self._refusal(place, "has a gap, and the model takes none there")
+
+    def _texts(self, cells: Any) -> Any:
+        gap = self._table.gap_text
+        texts = [
+            [cell if type(cell) is str else gap if _is_gap(cell) else str(cell) for cell in row]
+            for row in cells
+        ]
+        array = np.array(texts, object)
+        if self._gapless:
+            self._refuse_gaps(array == gap, self._gapless)
+        return array
+
+    def _numbers(self, cells: Any) -> Any:
+        if self._dtype.kind == "i" and np.asarray(cells).dtype == self._dtype:
+            return np.asarray(cells)  # A float64 would round the largest.
+        try:
+            array = np.asarray(cells, np.float64)
+        except (TypeError, ValueError):
+            array = np.array([[self._number(*entry) for entry in enumerate(row)] for row in cells])
+        if self._dtype.kind == "f":
+            if self._gapless:
+                self._refuse_gaps(np.isnan(array), self._gapless)
+            return array
+        self._refuse_gaps(np.isnan(array), range(len(self.columns)))
+        whole = array.astype(self._dtype)
+        if (misfits := (whole != array).any(0)).any():
+            raise self._refusal(int(misfits.argmax()), f"holds a number that is no {self._dtype}")
+        return whole
+
+    def _number(self, place: int, cell: Any) -> float:
+        try:
+            return float(cell)
+        except (TypeError, ValueError):
+            if isinstance(cell, str) and not cell.strip():
+                return math.nan
+            if not isinstance(cell, str | Sequence | np.ndarray) and _is_gap(cell):
+                return math.nan
+            raise self._refusal(place, f"holds {cell!r:.40}, which is no number") from None
+
+
+class RowReader:
+    def __init__(self, table: Table, ports: Sequence[Port]) -> None:
+        self._table, self._has_names = table, table.has_names
+        self._inputs = [_Input(port, table) for port in ports]
+        self._names = [column.name for column in table.columns if column.input]
+        # For each input, the positions of its columns in a row that has the model's own order.
+        self._own_positions = [
+            [place for place, column in enumerate(table.columns) if column.input == port.name]
+            for port in ports
+        ]
+        self._positions_by_header: dict[tuple[Any, ...], list[list[int]]] = {}
+
+    def read(self, rows: Any) -> dict[str, Any]:
+        """Arrays by input name. There are none if there is no row."""
+        if isinstance(rows, np.ndarray) and not rows.dtype.names:
+            parts = self._from_array(rows)
+        elif isinstance(rows, Mapping):
+            parts = self._from_columns(rows)
+        elif hasattr(rows, "columns"):
+            parts = self._from_frame(rows)
+        elif isinstance(rows, np.ndarray):
+            parts = self._from_columns({name: rows[name] for name in rows.dtype.names or ()})
+        else:
+            rows = list(rows)
+            is_dicts = bool(rows) and isinstance(rows[0], Mapping)
+            parts = self._from_dicts(rows) if is_dicts else self._from_array(np.array(rows, object))
+        if not len(parts[0]):
+            return {}
+        pairs = zip(self._inputs, parts, strict=True)
+        return {model_input.name: model_input.read(cells) for model_input, cells in pairs}
+
+    def _positions(self, header: tuple[Any, ...]) -> list[list[int]]:
+        """For each input, where its columns are in the header."""
+        if known := self._positions_by_header.get(header):
+            return known
+        if not self._has_names:
+            raise ValueError(
+                "The model's columns have no names. Give each row as a list, in the model's order."
+            )
+        found = find_names(self._names, header)
+        if missing := [name for name in self._names if name not in found]:
+            raise ValueError(f"These columns are missing, or are there twice: {_listed(missing)}.")
+        if len(self._positions_by_header) > _MAX_REMEMBERED_HEADERS:
+            self._positions_by_header.clear()
+        positions = [[found[column.name] for column in entry.columns] for entry in self._inputs]
+        self._positions_by_header[header] = positions
+        return positions
+
+    def _from_array(self, rows: Any) -> list[Any]:
+        width = len(self._table.columns)
+        if rows.ndim == 1 and (width == 1 or not len(rows)):
+            rows = rows.reshape(-1, width)
+        if rows.ndim != 2 or rows.shape[1] != width:
+            raise ValueError(
+                f"Give a list of rows, each with the model's {width} columns. "
+                f"These have the shape {list(rows.shape)}."
+            )
+        if len(self._own_positions[0]) == width:
+            return [rows]
+        return [rows[:, positions] for positions in self._own_positions]
+
+    def _from_frame(self, frame: Any) -> list[Any]:
+        header = tuple(np.asarray(frame.columns).tolist())
+        if not self._has_names or header == tuple(range(len(header))):
+            return self._from_array(frame.to_numpy())
+        cells = frame.to_numpy()
+        return [cells[:, positions] for positions in self._positions(header)]
+
+    def _from_dicts(self, rows: list[Mapping[Any, Any]]) -> list[Any]:
+        parts: list[list[Any]] = [[] for _ in self._inputs]
+        for row in rows:
+            cells = tuple(row.values())
+            for part, positions in zip(parts, self._positions(tuple(row)), strict=True):
+                picked = itemgetter(*positions)(cells)
+                part.append(picked if len(positions) > 1 else (picked,))
+        return parts
+
+    def _from_columns(self, columns: Mapping[Any, Any]) -> list[Any]:
+        """By the names of the columns, or else by those of the graph's inputs."""
+        has_inputs = all(model_input.name in columns for model_input in self._inputs)
+        if has_inputs and not (self._has_names and columns.keys() >= {*self._names}):
+            return [
+                np.asarray(columns[entry.name]).reshape(-1, len(entry.columns))
+                for entry in self._inputs
+            ]
+        positions, values = self._positions(tuple(columns)), list(columns.values())
+        cells = {
+            place: np.array(list(_cells_of(values[place])), object).ravel()
+            for places in positions
+            for place in places
+        }
+        if len(lengths := sorted({*map(len, cells.values())})) > 1:
+            raise ValueError(f"The columns differ in length, from {lengths[0]} to {lengths[-1]}.")
+        return [np.stack([cells[place] for place in places], 1) for places in positions]
+
+
+def _cells_of(column: Any) -> Any:
+    """`DataFrame.to_dict()` gives each column as a dict."""
+    return column.values() if isinstance(column, Mapping) else column

@@ -1,0 +1,156 @@
+"""A fitted model of tables as a `Source`. Its library gives every answer that is compared."""
+
+import functools
+import json
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+from sklearn.pipeline import Pipeline
+
+from onnxd.messages import StageError
+from onnxd.runtime.table import Column, Table
+from onnxd.worker.export.libraries.tables import TableLibrary, feature_names
+from onnxd.worker.export.source import Source, Strategy
+from onnxd.worker.export.tables import others, steps
+from onnxd.worker.export.tables.forest import Splits, write_forest
+from onnxd.worker.export.tables.graph import GAP_TEXT, Features, Graph, RawColumn, no_converter
+from onnxd.worker.export.tables.made_up import RowMaker
+from onnxd.worker.export.tables.trees import read_trees
+from onnxd.worker.graph.facts import CLASSES, TABLE
+from onnxd.worker.values import Values, by_column
+
+LARGE_BATCH_ROWS = 1000
+_ROWS_PER_BATCH = 1024
+_MAX_THRESHOLD_BATCHES, _MAX_THRESHOLD_CELLS = 30, 10_000_000
+
+
+def _flattened(model: Any) -> list[Any]:
+    """The model's steps, of which the last is its estimator. A search gives its best model's."""
+    if hasattr(model, "best_estimator_"):
+        return _flattened(model.best_estimator_)
+    if isinstance(model, Pipeline):
+        *first, (_, last) = model.steps
+        return [*(step for _, step in first), *_flattened(last)]
+    return [model]
+
+
+class TableSource(Source):
+    def __init__(self, format: str, name: str, model: Any) -> None:
+        super().__init__(format, name)
+        *self._steps, self._estimator = _flattened(model)
+        if hasattr(self._estimator, "classes_"):
+            has_one_target = np.ndim(self._estimator.classes_[0]) == 0
+            if not has_one_target or getattr(self._estimator, "multilabel_", False):
+                raise no_converter(self._estimator, " with several targets")
+        self._library = TableLibrary(model, self._estimator)
+        self._names = feature_names(model)
+        self._output = "probabilities" if self._library.classes else "values"
+        self.hints.task = "classify" if self._library.classes else "regress"
+        self.hints.versions, self.hints.table_library = self._library.versions, self._library
+        # Whether skl2onnx has converted the estimator, which it may do in float32 as well.
+        self._has_float32_form = False
+
+    def strategies(self) -> Iterator[Strategy]:
+        yield "converted in float64", functools.partial(self._write, True)
+        if self._has_float32_form:
+            yield "with its estimator in float32", functools.partial(self._write, False)
+
+    def _write(self, in_doubles: bool, target: Path) -> None:
+        graph = Graph(self._names)
+        features = graph.raw_features()
+        for step in self._steps:
+            features = steps.transform(graph, step, features)
+        output, features, splits = self._write_estimator(graph, features, in_doubles)
+        self._rows = RowMaker(graph, features.items, splits)
+        self._node_count = len(splits.features)
+        self._library.columns = graph.columns
+        self._describe(graph.columns)
+        width = self.run(self._rows.feeds(self._rows.usual(1)))[self._output].shape[1]
+        model = graph.finish(output, self._output, width)
+        described = {TABLE: self._table.to_dict(), CLASSES: self._library.classes}
+        onnx.helper.set_model_props(
+            model, {key: json.dumps(value, default=str) for key, value in described.items()}
+        )
+        onnx.save(model, target)
+
+    def _write_estimator(
+        self, graph: Graph, features: Features, in_doubles: bool
+    ) -> tuple[str, Features, Splits]:
+        """The output, the features that the estimator's trees see, and their splits."""
+        if not (trees := read_trees(graph, self._estimator, features)):
+            self._has_float32_form = True
+            output, splits = others.convert_estimator(graph, self._estimator, features, in_doubles)
+            return output, features, splits
+        matrix = graph.matrix(trees.features)
+        output, splits = write_forest(graph, trees.model, matrix, trees.rounds_to_float32)
+        has_one_score = trees.model.get_header_accessor().get_field("num_class").max() == 1
+        if len(self._library.classes) == 2 and has_one_score:  # That of the second class.
+            output = graph.add("Concat", graph.add("Sub", 1.0, output), output, axis=1)
+        return output, Features(trees.features), splits
+
+    def _describe(self, columns: list[RawColumn]) -> None:
+        """Ask the library in which columns it takes a gap, and a category that it has not seen."""
+        plain = [Column(name=column.name, input=column.input) for column in columns]
+        self._table = Table(columns=tuple(plain), gap_text=GAP_TEXT, rows_per_batch=_ROWS_PER_BATCH)
+        self._gaps, unseen = self._accepted(self._rows.gaps()), self._rows.unseen()
+        self._unseen = self._accepted({c: cell for c, cell in unseen.items() if not c.is_closed})
+        closed = unseen.keys() - self._unseen.keys()
+        described = (
+            replace(
+                entry,
+                takes_gaps=column in self._gaps,
+                categories=tuple(column.categories) if column in closed else None,
+            )
+            for entry, column in zip(plain, columns, strict=True)
+        )
+        self._table = replace(self._table, columns=tuple(described))
+
+    def _accepted(self, odd: dict[RawColumn, Any]) -> dict[RawColumn, Any]:
+        """Those of the columns' odd cells that the library answers."""
+
+        def answers(cells: dict[RawColumn, Any]) -> bool:
+            try:
+                outputs = self.run(self._rows.feeds(self._rows.with_cells(1, cells)))
+            except Exception:
+                return False
+            return not np.isnan(outputs[self._output]).any()
+
+        if answers(odd):
+            return odd
+        return {column: cell for column, cell in odd.items() if answers({column: cell})}
+
+    def run(self, feeds: Values) -> Values:
+        return {self._output: self._library.answers(by_column(self._table, feeds))}
+
+    def made_up_feeds(self) -> list[Values]:
+        rows = self._rows
+        batches = [rows.usual(1), rows.usual(1), rows.at_thresholds(LARGE_BATCH_ROWS)]
+        batches.append(rows.with_cells(LARGE_BATCH_ROWS, self._gaps | self._unseen))
+        return [*map(rows.feeds, batches)]
+
+    def awkward_feeds(self) -> Iterator[tuple[str, Values]]:
+        rows, count = self._rows, LARGE_BATCH_ROWS
+        zeros = self._accepted(rows.zeros())
+        for about, odd in {
+            "gaps": self._gaps,
+            "unseen categories": self._unseen,
+            "zeros": zeros,
+        }.items():
+            if odd:
+                yield f"with {about}", rows.feeds(rows.with_cells(count, odd))
+        affordable = min(_MAX_THRESHOLD_BATCHES, _MAX_THRESHOLD_CELLS // (count * len(self._names)))
+        for _ in range(min(-(-4 * self._node_count // count), affordable)):
+            yield "at its trees' thresholds", rows.feeds(rows.at_thresholds(count))
+
+    def failure(self, errors: dict[str, str]) -> StageError:
+        parts = ", ".join(type(step).__name__ for step in [*self._steps, self._estimator])
+        return StageError(
+            "mismatch",
+            f"{self.name} ({parts}) does not convert to a graph with the answers of "
+            f"{self._library.name}: {next(iter(errors.values()))}",
+            "Replace its least usual step. docs/tables.md lists those that convert exactly.",
+        )

@@ -1,0 +1,271 @@
+"""Models of tables are converted, and `predict` is held to their own libraries on unseen rows."""
+
+from pathlib import Path
+
+import joblib
+import lightgbm
+import numpy as np
+import pandas as pd
+import pytest
+import sklearn
+import xgboost
+from sklearn import ensemble, linear_model, preprocessing
+from sklearn.compose import make_column_transformer
+from sklearn.decomposition import PCA
+from sklearn.feature_selection import SelectKBest
+from sklearn.impute import SimpleImputer
+from sklearn.model_selection import GridSearchCV
+from sklearn.neural_network import MLPRegressor
+from sklearn.pipeline import make_pipeline
+from sklearn.svm import LinearSVC
+from sklearn.tree import DecisionTreeClassifier
+
+from onnxd import messages as m
+from onnxd.runtime.settings import ScoreSettings
+from onnxd.worker import sessions
+from onnxd.worker.export.libraries import rows
+from onnxd.worker.export.portable import export
+from onnxd.worker.export.tables import forest
+from tables import NUMBERS, TEXTS, customers, prepared, with_categories
+
+pytestmark = [pytest.mark.usefixtures("job_folder"), pytest.mark.filterwarnings("ignore")]
+
+FRAME, SCORE = customers()
+HELD_OUT, _ = customers(300, seed=1)
+TARGETS = {
+    "binary": np.where(SCORE > 4.5, "stays", "leaves"),
+    "bool": SCORE > 4.5,
+    "classes": np.digitize(SCORE, [3.5, 5, 6]),
+    "odd classes": np.digitize(SCORE, [3.5, 5]) * 4 + 3,
+    "price": np.abs(SCORE) * 100_000,
+    "score": np.abs(SCORE),
+    "two scores": np.c_[SCORE, SCORE**2],
+}
+FORMS = {
+    "frame": lambda frame: frame,
+    "categories": with_categories,
+    "ascii": lambda frame: with_categories(frame.replace({"Köln": "Bonn", "東京": "Tokyo"})),
+    "numbers": lambda frame: frame[NUMBERS],
+    "array": lambda frame: frame[NUMBERS].to_numpy(),
+    "full": lambda frame: frame[NUMBERS].fillna(40),
+}
+
+
+@pytest.fixture(autouse=True)
+def short_timings(monkeypatch):
+    monkeypatch.setattr(rows, "_SECONDS_FOR_EACH_TIMING", 0)
+
+
+def converted(model, name="model.joblib"):
+    path = Path(m.SNAPSHOT, name)
+    if isinstance(model, bytes):
+        path.write_bytes(model)
+    elif name.endswith(".joblib"):
+        joblib.dump(model, path, compress=3)
+    else:
+        getattr(model, "booster_", model).save_model(path)
+    unset = dict.fromkeys(["trained", "architecture", "weights", "opset", "custom_ops"])
+    request = m.Export(
+        m.Drop("model", name, "file"),
+        "trust",
+        **unset,
+        shapes={},
+        preprocess=m.Preprocess(),
+        accuracy=m.Gate(),
+        tolerance=1e-4,
+        half_tolerance=1e-2,
+        seconds=0,
+    )
+    task = export(request).task
+    assert task.compared_with
+    settings = ScoreSettings.from_dict(task.serving)
+    return sessions.open_method(task.name, Path(m.PORTABLE, m.MAIN), m.Session(), settings)
+
+
+def assert_same(served, model, given, library_rows=None):
+    library_rows = given if library_rows is None else library_rows
+    if not hasattr(model, "classes_"):
+        return np.testing.assert_allclose(
+            served.predict(given), model.predict(library_rows), 0, 1e-4
+        )
+    answers = served.predict(given, top_k=None)
+    assert [answer[0]["label"] for answer in answers] == model.predict(library_rows).tolist()
+    if hasattr(model, "predict_proba"):
+        by_label = [{entry["label"]: entry["score"] for entry in answer} for answer in answers]
+        scores = [[row[label] for label in model.classes_.tolist()] for row in by_label]
+        np.testing.assert_allclose(scores, model.predict_proba(library_rows), 0, 1e-5)
+    return None
+
+
+def light(kind=lightgbm.LGBMClassifier, **options):
+    return kind(n_estimators=15, min_child_samples=5, min_data_per_group=5, verbose=-1, **options)
+
+
+def boosted(kind=xgboost.XGBClassifier, **options):
+    return kind(n_estimators=15, enable_categorical=True, **options)
+
+
+def by_kind(numbers, texts, estimator):
+    return make_pipeline(make_column_transformer((numbers, NUMBERS), (texts, TEXTS)), estimator)
+
+
+ordinal = preprocessing.OrdinalEncoder(handle_unknown="use_encoded_value", unknown_value=-1)
+rare = preprocessing.OneHotEncoder(
+    handle_unknown="infrequent_if_exist", max_categories=4, drop="first"
+)
+logarithm = preprocessing.FunctionTransformer(np.log1p)
+filled = SimpleImputer(add_indicator=True)
+MODELS = {
+    "forest": (prepared(ensemble.RandomForestClassifier(15)), "frame", "binary"),
+    "forest of odd classes": (prepared(ensemble.ExtraTreesClassifier(5)), "frame", "odd classes"),
+    "forest of prices": (ensemble.RandomForestRegressor(20), "numbers", "price"),
+    "forest of two targets": (ensemble.RandomForestRegressor(5), "array", "two scores"),
+    "tree": (by_kind("passthrough", ordinal, DecisionTreeClassifier()), "frame", "bool"),
+    "boosting": (prepared(ensemble.GradientBoostingClassifier(n_estimators=9)), "frame", "classes"),
+    "histograms": (ensemble.HistGradientBoostingClassifier(max_iter=9), "categories", "binary"),
+    "poisson": (ensemble.HistGradientBoostingRegressor("poisson", max_iter=9), "array", "score"),
+    "logistic": (by_kind(filled, rare, linear_model.LogisticRegression()), "frame", "classes"),
+    "ridge": (
+        prepared(linear_model.Ridge(), logarithm, preprocessing.TargetEncoder()),
+        "frame",
+        "price",
+    ),
+    "svm": (prepared(LinearSVC(), preprocessing.RobustScaler()), "frame", "binary"),
+    "network": (
+        make_pipeline(PCA(2), MLPRegressor(hidden_layer_sizes=8, max_iter=9)),
+        "full",
+        "score",
+    ),
+    "adaboost": (
+        make_pipeline(SelectKBest(k=2), ensemble.AdaBoostClassifier(n_estimators=5)),
+        "full",
+        "binary",
+    ),
+    "search": (GridSearchCV(linear_model.Ridge(), {"alpha": [1, 9]}), "full", "score"),
+    "lightgbm": (light(), "categories", "binary"),
+    "lightgbm of classes": (light(), "categories", "odd classes"),
+    "lightgbm of prices": (light(lightgbm.LGBMRegressor), "categories", "price"),
+    "lightgbm with zeros": (light(zero_as_missing=True), "array", "bool"),
+    "lightgbm in a pipeline": (
+        prepared(light(), preprocessing.MinMaxScaler(clip=True)),
+        "frame",
+        "binary",
+    ),
+    "xgboost": (boosted(), "ascii", "classes"),
+    "xgboost with a marker": (boosted(xgboost.XGBRegressor, missing=2), "numbers", "score"),
+    "xgboost with dropout": (boosted(booster="dart", rate_drop=0.2), "array", "bool"),
+    "xgboost on sparse rows": (prepared(boosted(), sparse_threshold=1), "frame", "bool"),
+}
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_predict_gives_the_librarys_answers(name):
+    model, form, target = MODELS[name]
+    model = sklearn.clone(model).fit(FORMS[form](FRAME), TARGETS[target])
+    served = converted(model)
+    for frame in (HELD_OUT, FRAME):  # XGBoost's thresholds are the fitted rows' own values.
+        assert_same(served, model, FORMS[form](frame))
+
+
+@pytest.mark.parametrize("name", ["model.txt", "model.json", "model.ubj"])
+def test_a_boosters_own_file_keeps_its_categories(name):
+    model = light() if name.endswith(".txt") else boosted()
+    model.fit(FORMS["ascii"](FRAME), TARGETS["classes"])
+    held_out = FORMS["ascii"](HELD_OUT)
+    assert_same(converted(model, name), model, held_out.to_dict("records"), held_out)
+
+
+def test_xgboosts_estimator_stops_at_its_best_round_and_its_bare_booster_does_not():
+    rows, held_out = FORMS["numbers"](FRAME), FORMS["numbers"](HELD_OUT)
+    model = xgboost.XGBRegressor(early_stopping_rounds=5, learning_rate=1)
+    model.fit(rows[:300], SCORE[:300], eval_set=[(rows[300:], SCORE[300:])], verbose=False)
+    assert_same(converted(model, "model.json"), model, held_out)
+    booster = model.get_booster()
+    assert_same(converted(booster, "model.json"), booster, held_out, xgboost.DMatrix(held_out))
+
+
+def test_rows_come_in_any_form_and_order():
+    model = prepared(linear_model.Ridge()).fit(FRAME.assign(id=1), SCORE)
+    served, frame = converted(model), HELD_OUT[:30][HELD_OUT.columns[::-1]]
+    expected = model.predict(frame.assign(id=1))
+    with_none = frame.astype(object).where(frame.notna(), None)
+    for given in (
+        frame.assign(unused="x"),
+        frame.convert_dtypes(),
+        frame.rename(columns={"monthly spend": "Monthly_Spend"}),
+        frame.to_dict("records"),
+        with_none.to_dict("records"),
+        with_none.to_dict("list"),
+        frame.to_dict(),
+        frame.to_records(),
+        HELD_OUT[:30].assign(id=1).to_numpy(),
+    ):
+        np.testing.assert_allclose(served.predict(given), expected, 0, 1e-9)
+    assert served.predict(frame.iloc[0].to_dict()) == pytest.approx(expected[0])
+    assert served.predict([]) == served.predict(frame[:0]) == []
+
+
+def test_a_row_that_the_library_refuses_is_an_error_that_names_its_column():
+    model = by_kind("passthrough", preprocessing.OneHotEncoder(), linear_model.Ridge())
+    served = converted(model.fit(FRAME.dropna(), SCORE[FRAME.notna().all(axis=1)]))
+    row = FRAME.dropna().iloc[0].to_dict()
+    for change, words in (
+        ({"age": None}, "'age' has a gap"),
+        ({"city": pd.NA}, "'city' has a gap"),
+        ({"city": "Rome"}, "'city' holds 'Rome', which the model was not fitted on"),
+        ({"calls": "many"}, "'calls' holds 'many', which is no number"),
+    ):
+        with pytest.raises(ValueError, match=words):
+            served.predict([row, row | change])
+    del row["plan"]
+    with pytest.raises(ValueError, match="missing, or are there twice: 'plan'"):
+        served.predict([row])
+
+
+@pytest.mark.parametrize("name", ["forest", "lightgbm", "xgboost"])
+def test_a_threshold_that_is_off_by_one_rounding_fails_the_job(name, monkeypatch):
+    def in_float32(thresholds, *_):
+        return thresholds.astype(np.float32).astype(np.float64)
+
+    model, form, target = MODELS[name]
+    model = sklearn.clone(model).fit(FORMS[form](FRAME), TARGETS[target])
+    monkeypatch.setattr(forest, "largest_to_go_left", in_float32)
+    with pytest.raises(m.StageError, match='output "probabilities" is off by'):
+        converted(model)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_mended_threshold_sends_each_double_where_float32_does(seed):
+    rng = np.random.default_rng(seed)
+    thresholds = rng.normal(size=2000) * 10.0 ** rng.integers(-30, 30, 2000)
+    thresholds[:1000] = thresholds[:1000].astype(np.float32)
+    is_strict = rng.random(2000) < 0.5
+    limits = forest.largest_to_go_left(thresholds, is_strict, True)
+    for values, goes_left in ((limits, True), (np.nextafter(limits, np.inf), False)):
+        rounded = values.astype(np.float32).astype(np.float64)
+        assert (np.where(is_strict, rounded < thresholds, rounded <= thresholds) == goes_left).all()
+
+
+def test_what_cannot_be_converted_is_named(monkeypatch):
+    rows = FORMS["full"](FRAME)
+    spline = make_pipeline(preprocessing.SplineTransformer(), linear_model.Ridge())
+    sine = make_pipeline(preprocessing.FunctionTransformer(np.sin), linear_model.Ridge())
+    for model, words in (
+        (spline.fit(rows, SCORE), "no converter for the step SplineTransformer"),
+        (sine.fit(rows, SCORE), "FunctionTransformer with the function sin"),
+        (light(linear_tree=True).fit(rows, TARGETS["bool"]), "linear_tree"),
+        (preprocessing.StandardScaler().fit(rows), "holds a StandardScaler, which is no"),
+        (boosted().fit(with_categories(FRAME), TARGETS["bool"]), "'city' have letters outside"),
+        ({"model": 1}, "holds a dict"),
+        (linear_model.Ridge(), "is not fitted"),
+    ):
+        with pytest.raises(m.StageError, match=words):
+            converted(model)
+    text = light().fit(rows, TARGETS["bool"]).booster_.model_to_string()
+    with pytest.raises(m.StageError, match="truncated or damaged"):
+        converted(text[:2000].encode(), "model.txt")
+    with monkeypatch.context() as older:
+        older.setattr(sklearn.base, "__version__", "1.2.2")
+        joblib.dump(linear_model.Ridge().fit(rows, SCORE), "old.joblib")
+    with pytest.raises(m.StageError, match=r"saved by scikit-learn 1\.2\.2"):
+        converted(Path("old.joblib").read_bytes())
