@@ -30,7 +30,8 @@ def written(listing: Listing, source: str, files: frozenset[str]) -> int:
     """When the weights were written, in nanoseconds. A backup counts as the oldest."""
     if _SUPERSEDED.search(source.partition("/")[2]):
         return 0
-    weights = (path for path in files if f"{path}/".startswith(f"{source}/") and model_stem(path))
+    inside = (path for path in files if path.startswith(f"{source}/") and model_stem(path))
+    weights = files & {source, *inside}
     return max((listing.files[path].mtime for path in weights), default=0)
 
 

@@ -93,7 +93,7 @@ def by_column(table: Table, feeds: Values) -> dict[Any, Array]:
         if column.input:
             values = next(cells[column.input])
             if values.dtype.kind == "O":
-                values = np.where(values == table.gap_text, None, values)  # type: ignore[call-overload]
+                values = np.where(values == table.gap_text, None, values)
             columns[column.name or position] = values
     return columns
 

@@ -130,7 +130,7 @@ def _calibrated_layers(
 
 
 def _propagate_nan(graph: ir.Graph, nan_reaches: dict[str, list[str]], shares_scales: bool) -> None:
-    """Keep an output's row NaN when its input row holds a NaN, which int8 cannot represent.
+    """Keep an output's row NaN when its input row holds a NaN or an infinity, which int8 lacks.
 
     The sum of `0 * input` over a row is NaN in that case and zero otherwise. That sum bypasses the
     quantized layers, and is added to the outputs that `nan_reaches` lists for the input.

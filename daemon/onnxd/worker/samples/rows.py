@@ -145,8 +145,8 @@ class _Reader:
         if headings == [*map(str, range(len(headings)))]:  # As pandas numbers its columns.
             return sheet, False
         if all(map(cells.could_be_number, sheet.header)) and not self._names_found(sheet.header):
-            rows = itertools.chain([(1, [*sheet.header])], sheet.rows)
-            return Sheet(names, rows, sheet.delimiter), False
+            with_first = itertools.chain([(1, [*sheet.header])], sheet.rows)
+            return Sheet(names, with_first, sheet.delimiter), False
         return sheet, True
 
     def _names_found(self, header: list[str]) -> int:

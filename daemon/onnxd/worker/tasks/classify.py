@@ -61,7 +61,7 @@ class Task(BaseTask):
         def derive(_: Values, outputs: Values) -> Values:
             scores = outputs[port.name]
             if has_maps:
-                scores = np.float32([[row[label] for label in classes] for row in scores])
+                scores = np.array([[row[label] for label in classes] for row in scores], np.float32)
             for label, row in zip(np.ravel(outputs[label_output]).tolist(), scores, strict=False):
                 if label not in classes or row[classes.index(label)] < row.max():
                     clues.has_other_labels = True

@@ -44,6 +44,7 @@ def look_up(
         len(table) if rows[key] is None else rows[key] for key in ("gap", "unseen")
     )
     row_of: dict[Any, Any]
+    keys: dict[str, Any]
     if is_textual(categories):
         row_of = {str(text): row for row, text in enumerate(categories)} | {GAP_TEXT: gap_row}
         row_of |= {text: row_of.get(fill, unseen_row) for text, fill in feature.replaced.items()}
@@ -51,11 +52,11 @@ def look_up(
     else:
         row_of = {float(number): row for row, number in enumerate(categories)} | {np.nan: gap_row}
         keys_tensor = numpy_helper.from_array(np.array([*row_of], np.float64))
-        cells, keys = graph.vector(feature, NUMBERS), {"keys_tensor": keys_tensor}  # type: ignore[dict-item]
+        cells, keys = graph.vector(feature, NUMBERS), {"keys_tensor": keys_tensor}
     if feature.origin:
-        raw = (
-            categories if is_textual(categories) else feature.origin.to_raw(np.float64(categories))
-        )
+        raw: Any = categories
+        if not is_textual(categories):
+            raw = feature.origin.to_raw(np.array(categories, np.float64))
         feature.origin.column.categories = np.asarray(raw, object).tolist()
     indices = graph.add(
         "LabelEncoder",

@@ -156,7 +156,8 @@ class Graph:
 
     def finish(self, output: str, name: str, width: int) -> onnx.ModelProto:
         """The model whose only output is the matrix `output`, under that name."""
-        inputs, places = [], {}
+        inputs = []
+        places: dict[Any, Any] = {}
         for input_name, kind in ((NUMBERS, TensorProto.DOUBLE), (STRINGS, TensorProto.STRING)):
             if columns := self.columns_of(input_name):
                 inputs.append(

@@ -65,9 +65,8 @@ class RowMaker:
                 if len(tested := tested[np.abs(tested) < _MAX_VALUE]):
                     spread = tested.std() or 1
                     small = self._rng.choice(tested, 256) + self._rng.normal(0, spread / 10, 256)
-                return origin.to_raw(small).clip(
-                    min=None if origin.is_exact else small.dtype.type(0)
-                )
+                raw = origin.to_raw(small)
+                return raw if origin.is_exact else raw.clip(min=0)
         return small
 
     def usual(self, count: int) -> dict[RawColumn, Array]:
