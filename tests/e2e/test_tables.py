@@ -44,11 +44,11 @@ def models(shared_site):
 
     encoder = make_column_transformer((OneHotEncoder(), ["plan"]), remainder="passthrough")
     columns = ["plan", "monthly spend", "calls"]
-    linear = make_pipeline(encoder, LogisticRegression()).fit(FRAME[columns], (SCORE > 4.5) + 1)
+    linear = make_pipeline(encoder, LogisticRegression()).fit(FRAME[columns], STAYS)
     kinds = StringTensorType, FloatTensorType, Int64TensorType
     inputs = [(name, kind([None, 1])) for name, kind in zip(columns, kinds, strict=True)]
     shared_site.put("linear.onnx", skl2onnx.convert_sklearn(linear, initial_types=inputs))
-    FRAME.assign(label=(SCORE > 4.5) + 1).to_csv(inbox / "linear.csv")
+    FRAME.assign(label=STAYS).to_csv(inbox / "linear.csv")
     shared_site.run_once()
     return {"forest": forest, "light": light, "boosted": boosted, "linear": linear}
 
@@ -98,9 +98,9 @@ def test_skl2onnxs_label_and_maps_stay_in_run_and_feed_predict(models, shared_si
     model, library = shared_site.load("linear"), models["linear"]
     rows = HELD_OUT[library.feature_names_in_]
     expected = library.predict_proba(rows)[:, 1]
-    np.testing.assert_allclose(second_class(model.predict(HELD_OUT), 2), expected, 0, 1e-5)
+    np.testing.assert_allclose(second_class(model.predict(HELD_OUT), "stays"), expected, 0, 1e-5)
     assert model.outputs[:2] == ["output_label", "output_probability"]
-    accuracy = library.score(FRAME[rows.columns], (SCORE > 4.5) + 1)
+    accuracy = library.score(FRAME[rows.columns], STAYS)
     assert shared_site.results("linear")["baseline"]["accuracy"] == pytest.approx(
         accuracy, abs=0.05
     )
@@ -125,3 +125,10 @@ def test_a_pickle_is_code(site):
     site.put("model.pkl", pickle.dumps(LogisticRegression().fit(FRAME[["calls"]], STAYS)))
     site.run_once()
     assert "can run code" in site.failure("model")
+
+
+def test_a_booster_is_submitted_by_its_path_and_named_after_its_folder(models, site):
+    (site.root / "prices").mkdir()
+    models["light"].booster_.save_model(site.root / "prices/model.txt")
+    assert site.command("submit", "prices/model.txt", "--wait").returncode == 0
+    assert site.jobs() == [("prices", "succeeded")]

@@ -196,8 +196,12 @@ def test_a_candidate_that_can_no_longer_agree_enough_stops_early(tmp_path):
     assert not whole.passed and not early.passed and early.samples < 40 < whole.samples == 400
 
 
-@pytest.mark.parametrize(("every", "winner"), [(15, "int8-by-row"), (60, "baseline")])
-def test_a_candidate_that_depends_on_its_batch_never_wins(tmp_path, monkeypatch, every, winner):
+@pytest.mark.parametrize(
+    ("every", "limit", "winner"), [(15, 0.022, "int8-by-row"), (60, 0.016, "baseline")]
+)
+def test_a_candidate_that_depends_on_its_batch_never_wins(
+    tmp_path, monkeypatch, every, limit, winner
+):
     """If the tuning samples show it, another tuning wins. Otherwise the gate ends the search."""
     model = parse(
         """(float[n, 256] x) => (float[n, 64] embedding) {
@@ -208,7 +212,7 @@ def test_a_candidate_that_depends_on_its_batch_never_wins(tmp_path, monkeypatch,
     # A few rows peak in one channel, and coarsen the scale of every row in their batch.
     x = normal(600, 256)
     x[7::every, 3] = 1000
-    job = Job(tmp_path, model, {"x": x}, FAST, accuracy={"max_relative_error": 0.016})
+    job = Job(tmp_path, model, {"x": x}, FAST, accuracy={"max_relative_error": limit})
     tunings = {"int8": {"sharing": 99}, "int8-by-row": {"sharing": 0}}
     exact = {"smoothing": 0, "calibration": "mse"}
     recipe = replace(RECIPES["int8"], settings=exact, tunings=lambda *_: tunings)

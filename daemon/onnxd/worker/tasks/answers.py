@@ -56,8 +56,8 @@ def read_output(
     for row, pair in enumerate(zip(wanted, got, strict=True)):
         label = None if labels is None else labels[row]
         row_mask = None if mask is None else mask[row]
-        if not is_float(pair[0]):
-            yield _exact_answer(name, pair[0], pair[1], row_mask, label)
+        if not is_float(wanted):  # A row of a vector of strings is a plain str.
+            yield _exact_answer(name, np.asarray(pair[0]), np.asarray(pair[1]), row_mask, label)
         elif pair[0].size:
             yield from _magnitudes(name, rules, pair[0], pair[1], row_mask, label)
             yield from _decisions(name, rules, pair[0], pair[1], row_mask, label)
@@ -66,7 +66,8 @@ def read_output(
 def _exact_answer(name: str, wanted: Array, got: Array, mask: Array | None, label: Any) -> Answer:
     if mask is not None:
         wanted, got = wanted[mask], got[mask]
-    return Answer(name, "classes", wanted, got, _class_label(label, wanted))
+    is_text = wanted.dtype.kind in "OU"  # A label is an index, which says nothing of a text.
+    return Answer(name, "classes", wanted, got, None if is_text else _class_label(label, wanted))
 
 
 def _class_label(label: Any, answer: Any) -> Any:
