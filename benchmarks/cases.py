@@ -135,7 +135,7 @@ def describe_job(site, label):
         speed = f"{row['speedup']:.2f}×" if row["speedup"] else ""
         size = f"{row['size_bytes'] / 1e6:.0f} MB" if row["size_bytes"] else ""
         print(
-            f"      {row['provider']:9}{row['variant']:46}{row['status']:10}{speed:7}{size:8}"
+            f"      {row['provider']:9}{row['variant'] or '':46}{row['status']:10}{speed:7}{size:8}"
             f"{row['reason']}",
             flush=True,
         )

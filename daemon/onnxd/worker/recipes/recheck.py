@@ -96,13 +96,17 @@ def recheck(model: ir.Model, request: Build) -> Rewritten:
 
 
 def _usual_shift(pairs: Array) -> float:
-    """The root mean square of all shifts or of the close calls' shifts, whichever is larger."""
+    """The root mean square of all shifts or of the close calls' shifts, or half the largest shift.
+
+    A transformer's shifts have a long tail: a few rows move ten times as far as is usual.
+    """
     leads, shifts = pairs[np.isfinite(pairs).all(1)].T
     if not shifts.size:
         return 0
     squares = np.square(shifts[np.argsort(leads)])
     close_calls = max(int(len(squares) * _CLOSE_SHARE), _MIN_CLOSE_CALLS)
-    return float(np.sqrt(max(squares.mean(), squares[:close_calls].mean())))
+    usual = np.sqrt(max(squares.mean(), squares[:close_calls].mean()))
+    return float(max(usual, shifts.max() / 2))
 
 
 def _first_run(model: ir.Model, request: Build) -> tuple[dict[str, tuple[int, ...]], Values]:
