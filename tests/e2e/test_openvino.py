@@ -50,6 +50,14 @@ def test_its_artifact_is_the_portable_file_and_nothing_else(done):
     assert_close(found, run(perceptron(), features=x)[0])
 
 
+@pytest.mark.parametrize(("name", "shape"), [("net", (32,)), ("conv", (16, 12, 12))])
+def test_a_row_with_a_gap_gets_nan_as_from_the_source(done, name, shape):
+    model, x = done.load(name, "openvino"), normal(3, *shape)
+    x[1].flat[5] = np.nan
+    (y,) = model.run({model.inputs[0]: x}).values()
+    assert np.isnan(y).reshape(3, -1).any(1).tolist() == [False, True, False]
+
+
 def test_the_version_names_the_package(done):
     release = done.manifest("net")["provider_versions"]["openvino"]["openvino"]
     required = f"openvino>={release.rpartition('.')[0]}"

@@ -93,6 +93,8 @@ class Exported(ExportFacts):
     wide_batch: int = 0
     # The size of a row of the first input, if rows can be run apart and their outputs joined.
     row_size: int = 0
+    # By input, the outputs whose row is NaN whenever that input's row holds one.
+    nan_reaches: dict[str, tuple[str, ...]] = field(default_factory=dict)
     # Whether its config.json describes the model, so that Hugging Face's tools could load it.
     has_model_config: bool = False
     # To publish in place of the drop's config.json, which for an adapter is the base's.

@@ -62,7 +62,7 @@ def explore(search: Search, base: Plan, recipes: Sequence[Recipe]) -> None:
 
 def _judge_in_order(search: Search, finalists: list[_Finalist]) -> None:
     last: Candidate | None = None
-    for finalist in finalists:
+    for place, finalist in enumerate(finalists):
         plan = finalist.plan
         if failed := search.trials.failed_gate:
             search.skip(plan, after_failure(failed))
@@ -72,9 +72,28 @@ def _judge_in_order(search: Search, finalists: list[_Finalist]) -> None:
             if last and last.recheck_share:
                 last.is_outdone = True
             candidate = search.attempt(plan, even_if_late=last is None)
+            if not last and _may_have_failed_by_float16(search, candidate):
+                # int8 errs on the same samples again, so this gives it no second chance.
+                search.trials.failed_gate = None
+                _judge_in_order(search, [*map(_with_float32_branch, finalists[place:])])
+                return
             if last and not candidate.passed:
                 last.is_outdone = False
             last = candidate if candidate.passed else last
+
+
+def _may_have_failed_by_float16(search: Search, candidate: Candidate) -> bool:
+    """Weights in 16 bits can turn a near tie, and with few samples one change fails the gate."""
+    facts = candidate.facts
+    has_rounded_branch = facts.get("float16_weights") and facts["recheck_margin"] is not None
+    return bool(has_rounded_branch and search.trials.failed_gate == candidate.plan)
+
+
+def _with_float32_branch(finalist: _Finalist) -> _Finalist:
+    plan = finalist.plan
+    if plan.is_final:
+        plan = plan.with_last_changed(f"{plan.last.label}-fp32", keeps_float32=True)
+    return _Finalist(plan, finalist.error)
 
 
 def _saves_work(search: Search, plan: Plan, last: Candidate) -> bool:

@@ -1,6 +1,7 @@
 """What one search works on: a model on a provider, with a time budget."""
 
 import contextlib
+import json
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -72,6 +73,9 @@ class Target:
         )
         if exported.precision == "quantized":
             self.session = replace(self.session, config=UNSIGNED_WEIGHTS | self.session.config)
+        if self.session.provider == m.OPENVINO and exported.nan_reaches:
+            kept = {"onnxd.nan_reaches": json.dumps(exported.nan_reaches)}
+            self.session = replace(self.session, config=kept | self.session.config)
         self.provider = provider_of(self.session)
         wants_all = options.keep != "winner" or options.effort == "thorough"
         # The search ends early if it cannot catch up with this other provider's winner.

@@ -242,3 +242,18 @@ def test_an_unknown_task_says_what_it_cost(tmp_path):
     )
     job = Job(tmp_path, model, {"x": normal(130, 256) + 3}, FAST)
     assert job.optimize()["int8"].status == "rejected" and 'task = "' in job.winner.reason
+
+
+def test_a_tie_that_float16_weights_turn_is_rechecked_in_float32(tmp_path):
+    model = perceptron(width=64, hidden=256)
+    # Bisect between rows of different classes, until only rounding parts two classes.
+    first, second = normal(2, 60, 64, seed=5)
+    own = run(model, features=first)[0].argmax(1)
+    for _ in range(13):
+        middle = (first + second) / 2
+        stays = (run(model, features=middle)[0].argmax(1) == own)[:, None]
+        first, second = np.where(stays, middle, first), np.where(stays, second, middle)
+    samples = {"features": np.r_[normal(200, 64), first]}
+    job = Job(tmp_path, model, samples, FAST, task="classify")
+    results = job.optimize()
+    assert results["int8+recheck"].status == "rejected" and job.winner.variant.endswith("-fp32")

@@ -103,8 +103,9 @@ class ForwardPass(EntryPoint):
     def study(self, reference: Reference, run: Run) -> None:
         probes, rules = reference.probes, reference.rules
         self.row_size = outputs.separable_row_size(self.facts, probes, rules, run)
-        if real := sorted((probe for probe in probes if probe.real), key=lambda p: p.shape):
-            reference.missing, rules.nan_reaches = probe_missing(real[-1], self._probing.run)
+        real = sorted((probe for probe in probes if probe.real), key=lambda probe: probe.shape)
+        usual = real[-1] if real else probes[0]
+        reference.missing, rules.nan_reaches = probe_missing(usual, self._probing.run)
         for name in rules.random:
             self.notes.append(f'Output "{name}" is random, so its values were not compared.')
 

@@ -58,7 +58,7 @@ def _describe(source: Source, verified: list[Verified], forward: ForwardPass) ->
     has_model_config = is_model_config(model_config())
     # Any other config.json is not published, and `compare` needs the names in it.
     label_names = hints.label_names if has_model_config else class_names(hints.label_names)
-    splits = lead.entry_point.splits
+    splits, nan_reaches = lead.entry_point.splits, lead.reference.rules.nan_reaches
     return Exported(
         task=lead.task,
         format=source.format,
@@ -79,6 +79,7 @@ def _describe(source: Source, verified: list[Verified], forward: ForwardPass) ->
         error=max(part.error for part in verified),
         shapes=tuple(probe.shape for probe in lead.reference.timed()),
         row_size=lead.entry_point.row_size,
+        nan_reaches={name: tuple(reached) for name, reached in nan_reaches.items()},
         wide_batch=lead.entry_point.wide_batch,
         tune_samples=splits.tune_samples,
         judge_samples=splits.judge_samples,

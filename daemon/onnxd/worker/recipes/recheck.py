@@ -82,7 +82,8 @@ def recheck(model: ir.Model, request: Build) -> Rewritten:
         margin = seen.origin + room * _usual_shift(seen.shifts) if room else None
         limits = np.r_[limits, np.finfo(np.float32).max if margin is None else -margin]
     is_out = add("Cast", add("Greater", signals, limits.astype(np.float32)), to=ir.DataType.FLOAT)
-    if seen.float16_passes:
+    has_float16 = seen.float16_passes and not request.settings.get("keeps_float32")
+    if has_float16:
         narrow_weights(exact.graph)
     add_branch(model, exact, add, reduce(add, "ReduceSum", is_out, [1]), by_row)
     _keep_sums_apart(model.graph)
@@ -91,22 +92,22 @@ def recheck(model: ir.Model, request: Build) -> Rewritten:
         "recheck_margin": margin,
         "recheck_share": float(rechecked.mean()),
         "recheck_samples": len(seen.unseen),
-        "float16_weights": seen.float16_passes,
+        "float16_weights": has_float16,
     }
 
 
 def _usual_shift(pairs: Array) -> float:
-    """The root mean square of all shifts or of the close calls' shifts, or half the largest shift.
+    """The root mean square of all shifts or of the close calls', or half of the largest of those.
 
-    A transformer's shifts have a long tail: a few rows move ten times as far as is usual.
+    A transformer's shifts have a long tail: a few close calls move ten times as far as is usual.
     """
     leads, shifts = pairs[np.isfinite(pairs).all(1)].T
     if not shifts.size:
         return 0
     squares = np.square(shifts[np.argsort(leads)])
     close_calls = max(int(len(squares) * _CLOSE_SHARE), _MIN_CLOSE_CALLS)
-    usual = np.sqrt(max(squares.mean(), squares[:close_calls].mean()))
-    return float(max(usual, shifts.max() / 2))
+    close = squares[:close_calls]
+    return float(np.sqrt(max(squares.mean(), close.mean(), close.max() / 4)))
 
 
 def _first_run(model: ir.Model, request: Build) -> tuple[dict[str, tuple[int, ...]], Values]:
