@@ -128,5 +128,5 @@ def fetch(model, folder):
     from huggingface_hub import snapshot_download
 
     patterns = ["*.json", "*.txt", "*.model", "model.safetensors"]
-    cached = snapshot_download(model, allow_patterns=patterns, ignore_patterns=["*/*"])
+    cached = snapshot_download(model, allow_patterns=patterns, ignore_patterns=["[!0-9]*/*"])
     subprocess.run(["cp", "-rL", cached, folder], check=True)

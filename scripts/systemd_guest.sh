@@ -28,6 +28,21 @@ echo 'not a model' > /opt/broken.onnx
 runuser -u user -- cp /opt/broken.onnx /opt/net.onnx inbox/
 retry test -e outbox/net/latest/run.py
 runuser -l user -c 'onnxd status' | grep succeeded
+
+runuser -l user -c "set -e; $(documented_commands 3)" | grep '"net"'
+predict() { curl -fsi localhost:8000/v1/models/net:predict -d '{"instances": [0, 100]}' "$@"; }
+predict | grep -F '[0.0,1.0]'
+sudo -u onnxd onnxd submit inbox/net.onnx --wait
+serves_second_version() { predict | grep -i 'x-model-version: 2'; }
+retry serves_second_version
+server=$(systemctl show --value -p MainPID onnxd-serve)
+test ! -e "/proc/$server/root/var/lib/onnxd/state/onnxd.db"
+runuser -l user -c "set -e; $(documented_commands 4)"
+if predict; then false; fi
+predict -H "Authorization: Bearer $(sed -n 's/^ONNXD_API_KEY=//p' /etc/onnxd/serve.env)"
+systemctl stop onnxd-serve
+test "$(systemctl show --value -p Result onnxd-serve)" = success
+
 sudo -u onnxd onnxd prune
 if onnxd prune; then false; fi
 journalctl -u onnxd -p warning | grep broken.onnx

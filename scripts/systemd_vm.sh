@@ -5,7 +5,7 @@ set -euo pipefail
 work=${1:?Give a folder for the machine.}
 root=$work/root
 packages=systemd-sysv,udev,dbus,dbus-user-session,libpam-systemd,sudo,procps,bubblewrap
-packages+=,python3-venv,linux-image-amd64
+packages+=,python3-venv,linux-image-amd64,curl,openssl
 mirror=$(apt-get indextargets --format '$(REPO_URI)' 'Label: Debian' | sed -n 1p)
 suite=$(sed -n 's/^VERSION_CODENAME=//p' /etc/os-release)
 [ -e "$root/vmlinuz" ] || debootstrap --variant=minbase --include=$packages "$suite" "$root" "$mirror"

@@ -21,7 +21,13 @@ needs_systemd = pytest.mark.skipif(not shutil.which("systemd-analyze"), reason="
 @needs_systemd
 @pytest.mark.parametrize(
     "unit",
-    ["onnxd.service", "user/onnxd.service", "onnxd-worker.service", "onnxd-scheduler.service"],
+    [
+        "onnxd.service",
+        "user/onnxd.service",
+        "onnxd-worker.service",
+        "onnxd-scheduler.service",
+        "onnxd-serve.service",
+    ],
 )
 def test_the_units_are_valid(tmp_path, unit):
     text = re.sub(
@@ -39,7 +45,8 @@ def test_the_units_are_valid(tmp_path, unit):
 
 @needs_systemd
 @pytest.mark.parametrize(
-    ("unit", "most"), [("onnxd", 3), ("onnxd-worker", 4), ("onnxd-scheduler", 3)]
+    ("unit", "most"),
+    [("onnxd", 3), ("onnxd-worker", 4), ("onnxd-scheduler", 3), ("onnxd-serve", 3)],
 )
 def test_the_system_units_are_confined(unit, most):
     command = ["systemd-analyze", "security", "--offline=true", ROOT / f"systemd/{unit}.service"]

@@ -20,6 +20,7 @@ from onnxd.cli import (
     retry,
     rollback,
     run,
+    serve,
     show,
     status,
     submit,
@@ -51,7 +52,7 @@ def _options(
 
 for command in (
     *(run.run, run.reload, submit.submit, status.status, show.show, query.query, compare.compare),
-    *(retry.retry, retry.cancel, rollback.rollback, prune.prune),
+    *(serve.serve, serve.pack, retry.retry, retry.cancel, rollback.rollback, prune.prune),
     *(reproduce.reproduce, doctor.doctor, init.init, run.worker),
 ):
     app.command()(command)

@@ -19,7 +19,13 @@ if TYPE_CHECKING:
 
 
 Finding = tuple[str, str, str]
-_EXTRAS = {"transformers": "huggingface", "torchvision": "vision", "timm": "vision"}
+_EXTRAS = {
+    "transformers": "huggingface",
+    "torchvision": "vision",
+    "timm": "vision",
+    "scikit-learn": "tables",
+    "fastapi": "serve",
+}
 
 
 def doctor(config: ConfigFile = None) -> None:

@@ -107,6 +107,16 @@ class Metrics(Table):
     file: Resolved | None = None
 
 
+class Serve(Table):
+    memory_gb: PositiveFloat | None = None
+    body_mb: PositiveFloat = 32
+    items: Count = 2048
+    characters: Count = 1_000_000
+    megapixels: PositiveFloat = 80
+    sound_seconds: PositiveFloat = 600
+    queue: Count = 128
+
+
 class Provider(Table):
     required: bool = False
     name: str | None = None
@@ -173,6 +183,7 @@ class Config(Table):
     triton: Triton = Triton()
     hook: Hook = Hook()
     metrics: Metrics = Metrics()
+    serve: Serve = Serve()
     providers: dict[str, Provider] = {
         name: Provider() for name, row in PROVIDERS.items() if row.is_default
     }

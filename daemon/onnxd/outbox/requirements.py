@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from onnxd.catalog.providers import provider_of
-from onnxd.messages import Manifest
+from onnxd.messages import OPENVINO, Manifest
 
 # Version 1 has another interface than the one that the methods are proven with.
 _TOKENIZERS = "tokenizers<1"
@@ -28,17 +28,24 @@ def _release(version: str) -> tuple[int, ...]:
     return tuple(map(int, version.split(".")[:2]))
 
 
+def _providers(manifest: Manifest) -> set[str]:
+    """A kept variant is named "variants/<provider>/<name>"."""
+    return {name.removeprefix("variants/").partition("/")[0] for name in manifest.artifacts}
+
+
 def _openvino(manifest: Manifest) -> list[str]:
     releases = [
         _release(versions["openvino"])
         for provider, versions in manifest.provider_versions.items()
-        if "openvino" in versions and provider in manifest.artifacts
+        if "openvino" in versions and provider in _providers(manifest)
     ]
     return ["openvino>={}.{}".format(*max(releases))] if releases else []
 
 
 def _runtime(manifest: Manifest) -> list[str]:
     sessions = [artifact.session for artifact in manifest.artifacts.values()]
+    if all(session.provider == OPENVINO for session in sessions):  # As in a pack.
+        return []
     requires = {key: value for session in sessions for key, value in session.requires.items()}
     # A graph that a runtime has optimized may hold operators that an older one lacks.
     built_with = [versions["onnxruntime"] for versions in manifest.provider_versions.values()]

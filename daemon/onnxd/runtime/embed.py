@@ -16,5 +16,16 @@ class Embedder(TaskModel):
             prompt = choose_prompt(self.settings.text, prompt_name, prompt)
         return np.asarray(self._answer_each(texts, lambda outputs, _: only_output(outputs), prompt))
 
+    def count_tokens(
+        self, texts: Any, prompt_name: str | None = None, prompt: str | None = None
+    ) -> list[int]:
+        """For each of the texts, how many tokens `embed` reads."""
+        if not self.settings.text:
+            raise ValueError("This model embeds no texts.")
+        counts: dict[int, int] = {}
+        for batch in self._batches(texts, choose_prompt(self.settings.text, prompt_name, prompt)):
+            counts.update(zip(batch.positions, map(len, batch.details), strict=True))
+        return [counts[position] for position in sorted(counts)]
+
 
 MODEL, SETTINGS = Embedder, ItemSettings

@@ -2,7 +2,8 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -54,6 +55,41 @@ def _wanted_tokens(rules: GenerationRules, start_length: int) -> int:
     return rules.max_length - start_length
 
 
+class Answer:
+    """An answer that is computed as it is read. The attributes tell what has been read so far."""
+
+    def __init__(
+        self,
+        prompt_ids: list[int],
+        constraints: Constraints,
+        tokens: Iterator[int],
+        as_pieces: Callable[[Iterator[int]], Iterator[Any]] = iter,
+    ) -> None:
+        self.prompt_ids = prompt_ids
+        self.new_ids: list[int] = []
+        self._constraints, self._ending = constraints, threading.Event()
+        self._pieces = as_pieces(_recorded(tokens, self.new_ids, self._ending))
+
+    def __iter__(self) -> "Answer":
+        return self
+
+    def __next__(self) -> Any:
+        return next(self._pieces)
+
+    @property
+    def is_cut(self) -> bool:
+        """Whether it has ended at `max_new_tokens` or at the end of the context."""
+        return self._ending.is_set() and self._constraints.is_cut(self.new_ids)
+
+
+def _recorded(tokens: Iterator[int], record: list[int], ending: threading.Event) -> Iterator[int]:
+    """No method of `Answer`, since that cycle would keep an abandoned answer's cache alive."""
+    for token in tokens:
+        record.append(token)
+        yield token
+    ending.set()  # A stop string ends the text before this.
+
+
 class Generator(Decoder):
     settings: GenerateSettings
 
@@ -78,11 +114,13 @@ class Generator(Decoder):
         repetition_penalty: float | None = None,
         tools: Sequence[Mapping[str, Any]] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
-    ) -> Iterator[Any]:
+        before_token: Callable[[], object] | None = None,
+    ) -> Answer:
         """Pieces of text for a string or a list of chat messages; ids for a list of ids.
 
         It ends at the model's own stop tokens, at the end of its context, and at the strings or
         token ids in `stop`. An argument that is None has its value in generation_config.json.
+        `before_token` is called before each token is picked, and may raise to end the work.
         """
         if temperature < 0 or not 0 < top_p <= 1:
             raise ValueError("temperature may not be negative, and top_p is in (0, 1].")
@@ -105,12 +143,19 @@ class Generator(Decoder):
         pick: Any = np.argmax
         if temperature:
             pick = functools.partial(_sample, np.random.default_rng(seed), temperature, top_p)
-        tokens = self._answer_tokens(self._constraints(rules, ids, stop_strings), pick)
+        constraints = dataclasses.replace(
+            self._constraints(rules, ids, stop_strings), before_token=before_token
+        )
+        tokens = self._answer_tokens(constraints, pick)
         if not _is_text(prompt):
-            return tokens
+            return Answer(ids, constraints, tokens)
         continued = ids if self._continues(prompt) else ()
         text = AnswerText(self._tokenizer, self.settings.cleans_spaces, stop_strings, continued)
-        return text.pieces(token for token in tokens if token not in stop_ids)
+
+        def as_pieces(new_ids: Iterator[int]) -> Iterator[str]:
+            return text.pieces(token for token in new_ids if token not in stop_ids)
+
+        return Answer(ids, constraints, tokens, as_pieces)
 
     def _continues(self, prompt: Any) -> bool:
         """Whether the answer goes on with the prompt's own text."""

@@ -22,7 +22,8 @@ _OPTIMIZATION_LEVELS = {
     "extended": ort.GraphOptimizationLevel.ORT_ENABLE_EXTENDED,
     "all": ort.GraphOptimizationLevel.ORT_ENABLE_ALL,
 }
-_LOG_ERRORS_ONLY = 3
+# An error is raised anyway, and logging it would put a caller's inputs into the log.
+_LOG_FATAL_ONLY = 4
 _WEIGHTS_FOLDER_KEY = "session.model_external_initializers_file_folder_path"
 # Each provider's name with its options.
 Providers = list[tuple[str, dict[str, str]]]
@@ -71,7 +72,7 @@ class OrtEngine(Engine):
     def _session_options(self) -> Any:
         settings, asked = self.settings, self.options
         options = asked.native or ort.SessionOptions()
-        options.log_severity_level = _LOG_ERRORS_ONLY
+        options.log_severity_level = _LOG_FATAL_ONLY
         options.graph_optimization_level = _OPTIMIZATION_LEVELS[settings["optimization"]]
         options.intra_op_num_threads = settings["threads"] or default_threads()
         for key, value in settings["config"].items():

@@ -22,12 +22,15 @@ class Ranker(TaskModel):
 
     def rank(
         self,
-        query: str | None,
+        query: str | list[str] | None,
         passages: Any,
         prompt_name: str | None = None,
         prompt: str | None = None,
     ) -> list[dict[str, Any]]:
-        """{"index", "score"} for each passage, best first. A model of rows ignores `query`."""
+        """{"index", "score"} for each passage, best first.
+
+        `query` may also be a list, with a query for each passage. A model of rows ignores it.
+        """
 
         def decode(outputs: dict[str, Any], _: Any) -> float:
             return float(relevance(np.ravel(only_output(outputs))))
@@ -36,7 +39,10 @@ class Ranker(TaskModel):
         if self.settings.text:
             prompt = choose_prompt(self.settings.text, prompt_name, prompt)
             passages = [passages] if isinstance(passages, str | bytes) else passages
-            items = [(query, passage) for passage in passages]
+            if isinstance(query, list):
+                items = list(zip(query, passages, strict=True))
+            else:
+                items = [(query, passage) for passage in passages]
         relevances = np.array(self._answer_each(items, decode, prompt))
         scores = sigmoid(relevances) if self.settings.sigmoid else relevances
         order = np.argsort(-relevances, kind="stable")

@@ -78,14 +78,27 @@ class Constraints:
     task_rule: Callable[[Any, list[int]], None] | None = None
     # Whether a sequence's last token completes a stop string.
     completes_stop: Callable[[list[int]], bool] | None = None
+    # The caller's function, which ends the work by raising.
+    before_token: Callable[[], object] | None = None
 
     def is_finished(self, tokens: list[int]) -> bool:
         if tokens[-1] in self.rules.eos_token_id or len(tokens) >= len(self.start) + self.count:
             return True
         return self.completes_stop is not None and self.completes_stop(tokens)
 
+    def is_cut(self, answer: list[int]) -> bool:
+        """Whether a finished answer has run out of tokens, and has not ended by itself."""
+        if len(answer) < self.count:
+            return False
+        if not answer or self.rules.forced_eos_token_id is not None:
+            return True
+        is_stopped = self.completes_stop and self.completes_stop([*self.start, *answer])
+        return not is_stopped and answer[-1] not in self.rules.eos_token_id
+
     def adjust(self, scores: Any, tokens: list[int]) -> None:
         """Change the scores of the token that follows `tokens`, in transformers' order."""
+        if self.before_token:
+            self.before_token()
         rules, generated = self.rules, len(tokens) - len(self.start)
         for sequence, bias in rules.sequence_bias or ():
             if _ends_with(tokens, sequence[:-1]):

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -43,7 +43,11 @@ def read_audio(audio: Any, rate: int, given_rate: int | None = None) -> Any:
 
 
 def decode_window(
-    model: Model, settings: TranscribeSettings, encoded: Any, window_index: int = 0
+    model: Model,
+    settings: TranscribeSettings,
+    encoded: Any,
+    window_index: int = 0,
+    before_token: Callable[[], object] | None = None,
 ) -> list[int]:
     """The tokens of one window of sound, with those that it starts from."""
     rules, start = settings.rules, list(settings.start)
@@ -62,14 +66,17 @@ def decode_window(
     time_rule = None
     if settings.return_timestamps:
         time_rule = functools.partial(apply_timestamp_rules, settings)
-    constraints = Constraints(rules, start, count, task_rule=time_rule)
+    constraints = Constraints(rules, start, count, task_rule=time_rule, before_token=before_token)
     if (rules.num_beams or 1) > 1:
         return start + beam_search(new_cache, constraints)
     return [*start, *new_tokens(cache, constraints)]
 
 
 def decode_recording(
-    model: Model, settings: TranscribeSettings, audio: Any
+    model: Model,
+    settings: TranscribeSettings,
+    audio: Any,
+    before_token: Callable[[], object] | None = None,
 ) -> Iterator[tuple[list[int], list[int]]]:
     """For each window, all of its tokens, and those that belong to the transcript."""
     features = log_mel(audio, settings.audio)
@@ -80,7 +87,8 @@ def decode_recording(
     while first_frame < features.shape[-1]:
         window = features[..., first_frame : first_frame + window_frames]
         window = np.pad(window, [(0, 0), (0, 0), (0, window_frames - window.shape[-1])])
-        tokens = decode_window(model, settings, encode_prompt(model, window), window_index)
+        encoded = encode_prompt(model, window)
+        tokens = decode_window(model, settings, encoded, window_index, before_token)
         start, answer = tokens[: len(settings.start)], tokens[len(settings.start) :]
         if answer and answer[-1] in settings.rules.eos_token_id:
             answer.pop()
@@ -128,11 +136,13 @@ class Transcriber(Decoder):
         *,
         max_new_tokens: int | None = None,
         num_beams: int | None = None,
+        before_token: Callable[[], object] | None = None,
     ) -> str:
         """The words in a sound file, or in floats at 16 kHz or `sampling_rate`.
 
         `language` is a code or a name, such as "de" or "german". Without it, the model takes the
         language that it was saved with, or else detects one. `max_new_tokens` is for each window.
+        `before_token` is called before each token is picked, and may raise to end the work.
         """
         rules = with_arguments(
             self.settings.rules, max_new_tokens=max_new_tokens, num_beams=num_beams
@@ -142,7 +152,7 @@ class Transcriber(Decoder):
         if not len(samples):
             return ""
         transcript = []
-        for _, kept in decode_recording(self, settings, samples):
+        for _, kept in decode_recording(self, settings, samples, before_token):
             transcript += kept
         text = self._tokenizer.decode(transcript)
         if settings.cleans_spaces:

@@ -1,0 +1,1 @@
+"""`onnxd serve`: the outbox's versions over HTTP. It reads only the outbox."""

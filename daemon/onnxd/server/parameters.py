@@ -1,0 +1,37 @@
+"""The base of every request's body: a parameter is followed, or is harmless, or is refused."""
+
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+from pydantic import BaseModel, ConfigDict, model_validator
+
+
+class Parameters(BaseModel):
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False, strict=True)
+    # The protocol's parameters that cannot change an answer.
+    harmless: ClassVar[frozenset[str]] = frozenset()
+    # Those that onnxd does not follow, each with the values that ask for nothing.
+    neutral: ClassVar[Mapping[str, tuple[Any, ...]]] = {}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_idle_parameters(cls, given: Any) -> Any:
+        if not isinstance(given, Mapping):
+            return given
+        return {
+            name: value
+            for name, value in given.items()
+            if value is not None and name not in cls.harmless and not cls._is_neutral(name, value)
+        }
+
+    @classmethod
+    def _is_neutral(cls, name: str, value: Any) -> bool:
+        # By type too, since `logprobs = 0` asks for something, and 0 == False.
+        return any(
+            value == neutral and isinstance(value, bool) == isinstance(neutral, bool)
+            for neutral in cls.neutral.get(name, ())
+        )
+
+    def given(self, *names: str) -> dict[str, Any]:
+        """Those of the named parameters that the request has set."""
+        return {name: getattr(self, name) for name in names if name in self.model_fields_set}

@@ -1,0 +1,1 @@
+"""A module for each kind of request, in its maker's protocol."""
