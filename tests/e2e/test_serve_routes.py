@@ -28,6 +28,8 @@ CHAT = [{"role": "user", "content": "the cat sat"}]
 FRAME, SCORE = customers(100)
 ROWS = json.loads(FRAME[:12].to_json(orient="records"))
 SECRET = "s3cr3t"
+# The openai package warns of its own completions.
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")
 
 
 @pytest.fixture(scope="module")

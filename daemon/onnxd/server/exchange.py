@@ -25,7 +25,8 @@ log = structlog.get_logger()
 _OPEN_PATHS = ("/health", "/docs", "/openapi.json")
 # All requests together may hold so many bodies of the largest size.
 _BODIES_IN_MEMORY = 16
-_BODY_SECONDS = 60
+# For a client to send its body, or to take more of an answer.
+_CLIENT_SECONDS = 60
 # As nginx records a client that has left.
 _CLIENT_LEFT = 499
 
@@ -146,7 +147,9 @@ class Guard:
         async def send_and_note(message: Message) -> None:
             nonlocal is_sent
             is_sent = message["type"] == "http.response.body" and not message.get("more_body")
-            await send(message)
+            # A client that stops reading would hold its version in memory.
+            async with asyncio.timeout(_CLIENT_SECONDS):
+                await send(message)
 
         async def watch_client(deadline: asyncio.Timeout) -> None:
             await receive()  # After the body, the only message is that the connection is over.
@@ -187,7 +190,7 @@ class Guard:
         size = 0
         scope["exchange"].callback(release)
         try:
-            async with asyncio.timeout(_BODY_SECONDS):
+            async with asyncio.timeout(_CLIENT_SECONDS):
                 while True:
                     message = await receive()
                     if message["type"] == "http.disconnect":
@@ -201,4 +204,4 @@ class Guard:
                     if not message.get("more_body"):
                         return bytes(body)
         except TimeoutError:
-            raise RequestError(408, f"The body did not arrive in {_BODY_SECONDS} s.") from None
+            raise RequestError(408, f"The body did not arrive in {_CLIENT_SECONDS} s.") from None

@@ -1,9 +1,23 @@
 """The base of every request's body: a parameter is followed, or is harmless, or is refused."""
 
 from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import Annotated, Any, ClassVar, TypeVar
 
-from pydantic import BaseModel, ConfigDict, model_validator
+from pydantic import BaseModel, ConfigDict, FailFast, model_validator
+
+from onnxd.server.errors import RequestError
+
+Item = TypeVar("Item")
+# Only the first wrong item is reported, since a body may hold millions.
+Items = Annotated[list[Item], FailFast()]
+
+
+def as_texts(value: str | list[Any], name: str) -> list[str]:
+    """OpenAI also takes token ids here, but clients make those with OpenAI's tokenizer."""
+    texts = [value] if isinstance(value, str) else value
+    if not texts or not all(isinstance(text, str) for text in texts):
+        raise RequestError(400, f"{name} must be a text or a list of texts, not token ids.", name)
+    return texts
 
 
 class Parameters(BaseModel):

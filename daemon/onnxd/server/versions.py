@@ -34,7 +34,7 @@ def split_name(name: str) -> tuple[str, int | None]:
 
 def find_version(outbox: Path, model: str, number: int | None = None) -> Version:
     name = model if number is None else f"{model}/{number}"
-    with contextlib.suppress(OSError, ValueError):
+    with contextlib.suppress(OSError, ValueError, RuntimeError):  # The last is a loop of links.
         folder = ModelFolder(outbox, model)
         if number is None:
             number = folder.latest()

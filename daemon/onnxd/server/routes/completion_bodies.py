@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, NonNegativeInt, PositiveFloat
 
-from onnxd.server.parameters import Parameters
+from onnxd.server.parameters import Items, Parameters
 
 _MAX_BEAMS, _MAX_STOPS, _MAX_STOP_CHARACTERS = 16, 16, 200
 # Those that `stream` takes under the same name.
@@ -32,7 +32,7 @@ class GenerationRequest(Parameters):
     temperature: float = Field(0, ge=0, le=2)
     top_p: float = Field(1, gt=0, le=1)
     seed: int | None = None
-    stop: Stop | Annotated[list[Stop], Field(max_length=_MAX_STOPS)] | None = None
+    stop: Stop | Annotated[Items[Stop], Field(max_length=_MAX_STOPS)] | None = None
     n: int = Field(1, ge=1, le=128)
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
@@ -56,7 +56,7 @@ class GenerationRequest(Parameters):
 class CompletionRequest(GenerationRequest):
     harmless = frozenset({"user"})
     neutral = _NEUTRAL | {"best_of": (1,), "echo": (False,), "suffix": ("",)}
-    prompt: str | list[str] | list[int] | list[list[int]]
+    prompt: str | list[Any]
 
 
 class TextPart(Parameters):
@@ -67,7 +67,7 @@ class TextPart(Parameters):
 class ChatMessage(Parameters):
     neutral = {"tool_calls": ([],), "annotations": ([],)}
     role: Literal["system", "developer", "user", "assistant"]
-    content: str | list[TextPart]
+    content: str | Items[TextPart]
     name: str | None = None
 
     def for_template(self) -> dict[str, str]:
@@ -94,7 +94,7 @@ class ChatRequest(GenerationRequest):
         "response_format": ({"type": "text"},),
         "modalities": (["text"],),
     }
-    messages: list[ChatMessage] = Field(min_length=1)
+    messages: Items[ChatMessage] = Field(min_length=1)
     max_completion_tokens: NonNegativeInt | None = None
     chat_template_kwargs: dict[str, Any] | None = None
 

@@ -13,6 +13,7 @@ from fastapi import APIRouter, Request, Response
 from onnxd.server.errors import RequestError, from_model
 from onnxd.server.events import event_stream
 from onnxd.server.exchange import Exchange, json_response
+from onnxd.server.parameters import as_texts
 from onnxd.server.routes.completion_bodies import ChatRequest, CompletionRequest, GenerationRequest
 from onnxd.server.served import Served
 
@@ -142,12 +143,7 @@ async def _respond(
 
 @router.post("/v1/completions")
 async def create_completion(body: CompletionRequest, request: Request) -> Response:
-    exchange = Exchange.of(request)
-    prompts: list[Any] = [body.prompt] if isinstance(body.prompt, str) else body.prompt
-    if not prompts or not isinstance(prompts[0], str):
-        raise RequestError(
-            400, "prompt must be a text or a list of texts, not token ids.", "prompt"
-        )
+    exchange, prompts = Exchange.of(request), as_texts(body.prompt, "prompt")
     exchange.check_items(len(prompts) * body.n)
     exchange.check_texts(*prompts)
     exchange.check_prompt("".join(prompts), body.n)

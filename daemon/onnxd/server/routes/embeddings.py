@@ -9,7 +9,7 @@ from fastapi import APIRouter, Request, Response
 
 from onnxd.server.errors import RequestError
 from onnxd.server.exchange import Exchange, json_response
-from onnxd.server.parameters import Parameters
+from onnxd.server.parameters import Parameters, as_texts
 
 router = APIRouter()
 
@@ -17,7 +17,7 @@ router = APIRouter()
 class EmbeddingRequest(Parameters):
     harmless = frozenset({"user"})
     model: str
-    input: str | list[str] | list[int] | list[list[int]]
+    input: str | list[Any]
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: int | None = None
     prompt_name: str | None = None
@@ -39,11 +39,7 @@ def _encoded(vector: Any, format: str) -> Any:
 
 @router.post("/v1/embeddings")
 async def create_embeddings(body: EmbeddingRequest, request: Request) -> Response:
-    exchange = Exchange.of(request)
-    texts: list[Any] = [body.input] if isinstance(body.input, str) else body.input
-    if not texts or not isinstance(texts[0], str):
-        # Clients make token ids with OpenAI's tokenizer, which is not the model's.
-        raise RequestError(400, "input must be a text or a list of texts, not token ids.", "input")
+    exchange, texts = Exchange.of(request), as_texts(body.input, "input")
     exchange.check_items(len(texts))
     exchange.check_texts(*texts)
     exchange.check_prompt(body.prompt, len(texts))

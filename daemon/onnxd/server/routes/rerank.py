@@ -9,7 +9,7 @@ from pydantic import Field, PositiveInt
 
 from onnxd.server.errors import RequestError
 from onnxd.server.exchange import Exchange, json_response
-from onnxd.server.parameters import Parameters
+from onnxd.server.parameters import Items, Parameters
 
 router = APIRouter()
 
@@ -19,7 +19,7 @@ class RerankRequest(Parameters):
     neutral = {"rank_fields": (["text"],), "max_chunks_per_doc": (1,)}
     model: str
     query: str
-    documents: list[str | dict[str, Any]] = Field(min_length=1)
+    documents: Items[str | dict[str, Any]] = Field(min_length=1)
     top_n: PositiveInt | None = None
     return_documents: bool = False
 
