@@ -44,7 +44,7 @@ def start(stack, command, folder):
     log = stack.enter_context((folder / "server.log").open("a"))
     process = psutil.Popen([sys.executable, *command, str(port)], cwd=folder, stderr=log)
     stack.callback(process.kill)
-    wait_for(lambda: any(link.status == "LISTEN" for link in process.net_connections()))
+    wait_for(lambda: any(link.status == "LISTEN" for link in process.net_connections()), 60)
     return port, process
 
 
@@ -72,18 +72,21 @@ async def measure_overhead(port, model, texts):
     """Blocks alternate, with a pause in which the other side's threads stop spinning."""
     direct, served = [], []
     async with connected(port) as embed:
-        for first in range(0, len(texts), 50):
+        for first in range(0, len(texts), 20):
             for times in (direct, served):
                 await asyncio.sleep(0.3)
-                for text in texts[first : first + 50]:
+                for text in texts[first : first + 20]:
                     began = time.perf_counter()
                     if times is direct:
                         model.embed(text)
                     else:
                         await embed(text)
                     times.append((time.perf_counter() - began) * 1000)
-    ours, theirs = np.median(direct), np.median(served)
-    print(f"a lone call: {ours:.2f} ms direct, {theirs:.2f} ms served, {theirs - ours:.2f} added")
+    added = np.median(np.subtract(served, direct))
+    print(
+        f"a lone call: {np.median(direct):.2f} ms direct, {np.median(served):.2f} ms served; "
+        f"a text takes {added:.2f} ms longer"
+    )
 
 
 async def under_load(port, texts, until, record):

@@ -41,6 +41,8 @@ class TaskModel(Model):
     """A model whose method answers each text, image or row by itself."""
 
     settings: ItemSettings
+    # In tokens, for a batch of texts. On a processor, another run costs about as much.
+    _max_cpu_padding: float = 32
 
     def _start(self) -> None:
         super()._start()
@@ -59,7 +61,7 @@ class TaskModel(Model):
         return isinstance(items, str | bytes | Mapping) or not isinstance(items, Iterable)
 
     def _text_reader(self) -> TextReader:
-        return TextReader(self, self._tokenizer_file)
+        return TextReader(self, self._tokenizer_file, self._max_cpu_padding)
 
     def _batches(self, items: Any, prompt: str | None = None) -> Iterator[Batch]:
         if self.settings.text:

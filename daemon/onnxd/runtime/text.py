@@ -102,8 +102,8 @@ def _longest_first_in_parts(items: Sequence[Texts]) -> Iterator[list[int]]:
 class TextReader:
     """Turns a model's texts into batches. `Batch.details` holds each text's `Encoding`."""
 
-    def __init__(self, model: Model, file: TokenizerFile) -> None:
-        self._model, self._file = model, file
+    def __init__(self, model: Model, file: TokenizerFile, max_cpu_padding: float) -> None:
+        self._model, self._file, self._max_cpu_padding = model, file, max_cpu_padding
         self._steps: TextInput = model.settings.text
 
     def batches(
@@ -166,6 +166,10 @@ class TextReader:
             # Without a mask, padding would change the answers.
             preferred = max(budget // length, 1) if "attention_mask" in model.inputs else 1
             positions = longest_first[start : start + batch_size(model.settings, preferred)]
+            if model.engine.on_cpu and not model.settings.batch:
+                lengths = np.array([len(encodings[position]) for position in positions])
+                padding = (lengths[0] - lengths).cumsum()
+                positions = positions[: (padding <= self._max_cpu_padding).sum()]
             start += len(positions)
             chosen = [encodings[position] for position in positions]
             rows = [(encoding.ids, encoding.type_ids) for encoding in chosen]

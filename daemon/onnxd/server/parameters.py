@@ -3,13 +3,13 @@
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, TypeVar
 
-from pydantic import BaseModel, ConfigDict, FailFast, model_validator
+from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from onnxd.server.errors import RequestError
 
 Item = TypeVar("Item")
 # Only the first wrong item is reported, since a body may hold millions.
-Items = Annotated[list[Item], FailFast()]
+Items = Annotated[list[Item], Field(fail_fast=True)]
 
 
 def as_texts(value: str | list[Any], name: str) -> list[str]:

@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import logging
+import os
 import socket
 from collections.abc import AsyncIterator
 from concurrent.futures import ThreadPoolExecutor
@@ -28,6 +29,7 @@ _MAX_THREADS = 256
 # Longer than a load balancer's usual 60 s, so that the server never closes a connection first.
 _KEEP_ALIVE_SECONDS = 75
 _SHUTDOWN_SECONDS = 30
+_ROUTE_MODULES = (embeddings, predict, rerank, completions, transcriptions, models)
 
 
 async def _refuse_invalid(request: Request, error: RequestValidationError) -> Response:
@@ -56,13 +58,14 @@ def _application(config: Config, api_key: str, url: str) -> FastAPI:
         version=onnxd.__version__,
         lifespan=lifespan,
         redoc_url=None,
+        # Its logs would hold the values that fail validation.
+        telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
+        routes=[route for module in _ROUTE_MODULES for route in module.router.routes],
         exception_handlers={
             RequestValidationError: _refuse_invalid,
             HTTPException: _refuse_unrouted,
         },
     )
-    for routes in (embeddings, predict, rerank, completions, transcriptions, models):
-        app.include_router(routes.router)
     app.add_middleware(Guard, pool=pool, api_key=api_key)
     return app
 
@@ -73,6 +76,8 @@ def serve(config: Config, host: str, port: int, api_key: str) -> None:
         (host, port), family=socket.AF_INET6 if is_ipv6 else socket.AF_INET
     )
     url = f"http://{f'[{host}]' if is_ipv6 else host}:{listener.getsockname()[1]}"
+    # Its threads would compete for the cores with the model's, which spin between runs.
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     # Its warnings quote the body.
     logging.getLogger("python_multipart").setLevel(logging.CRITICAL)
     settings = uvicorn.Config(

@@ -1,6 +1,7 @@
 """Ask a method and a library about the same items, and find where they differ."""
 
 import copy
+import math
 from typing import Any
 
 from onnxd.messages import private
@@ -45,7 +46,7 @@ class Comparison:
                 print(f"{self._library.name} does not answer {item.about}: {refusal}")
                 continue
             self._refuse(item.about, self._input_difference(item))
-            self._check_answers([(item, wanted)], "")
+            self._check_answers(self._model, [(item, wanted)], "")
             self._answered.append((item, wanted))
         if not self._answered:
             raise DifferenceError(f"{self._library.name} answers no item: {refusal}")
@@ -53,7 +54,9 @@ class Comparison:
     def check_list(self) -> None:
         """Compare the same items again, given to the method in one list."""
         if plain := [(item, wanted) for item, wanted in self._answered if not item.options]:
-            self._check_answers(plain, " in a list")
+            padding_freely = copy.copy(self._model)  # As it does on a GPU.
+            padding_freely._max_cpu_padding = math.inf
+            self._check_answers(padding_freely, plain, " in a list")
 
     def _could_check_inputs(self, item: Item) -> bool:
         try:
@@ -77,9 +80,9 @@ class Comparison:
         except Exception as error:  # Its words may quote a sample.
             raise DifferenceError(f"on {item.about}: {private(brief(error, 120))}") from error
 
-    def _check_answers(self, answered: list[tuple[Item, Any]], where: str) -> None:
+    def _check_answers(self, model: Any, answered: list[tuple[Item, Any]], where: str) -> None:
         items = [item for item, _ in answered]
-        answers = self._ask(self._model, items, "a list" if where else items[0].about)
+        answers = self._ask(model, items, "a list" if where else items[0].about)
         for (item, wanted), got in zip(answered, answers, strict=True):
             self._refuse(item.about + where, self._task.difference(wanted, got, self._tolerance))
 
