@@ -5,7 +5,7 @@ import uuid
 from pathlib import Path
 from typing import Any
 
-__version__ = "0.3.0.dev0"
+__version__ = "0.3.0"
 
 # Here, so that it is set before any module of ours can import the runtime.
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"

@@ -86,11 +86,8 @@ def hardware_needs(session: Session) -> str:
     """In words. Empty if the artifact runs on any processor."""
     if provider_of(session).on_gpu:
         return "a GPU"
-    features = session.requires.get("cpu_features", {})
-    needs = [f"{'with' if is_needed else 'without'} {name}" for name, is_needed in features.items()]
-    machine = session.requires.get("machine")
-    if not needs and not machine:
-        return ""
-    return " ".join(
-        filter(None, ["a processor", machine and f"of the kind {machine}", " and ".join(needs)])
-    )
+    machine, features = session.requires.get("machine"), session.requires.get("cpu_features", {})
+    needs = [f"of the kind {machine}"] if machine else []
+    for name, is_needed in features.items():
+        needs.append(f"{'with' if is_needed else 'without'} {name.upper()}")
+    return f"a processor {', '.join(needs)}" if needs else ""
