@@ -60,6 +60,7 @@ def site(shared_site):
         mean = ReduceMean(x, axes)  centred = Sub(x, mean) }"""
     site.put("lookup.onnx", parse(lookup, table=np.eye(2, dtype="f"), axes=np.array([0])))
     assert site.run_once().returncode == 0, site.rows("SELECT * FROM failures")
+    assert site.manifest("churn")["export"]["row_size"]  # So its requests are joined.
     return site
 
 

@@ -76,6 +76,8 @@ class ExportFacts:
     judge_samples: int
     sample_hints: SampleHints
     library_speeds: tuple[LibrarySpeed, ...] = field(default=(), kw_only=True)
+    # The size of a row of the first input, if rows can be run apart and their outputs joined.
+    row_size: int = field(default=0, kw_only=True)
 
 
 @dataclass(frozen=True)
@@ -91,8 +93,6 @@ class Exported(ExportFacts):
     versions: dict[str, str]
     # The judging samples are also there in batches of this size, as the split "wide".
     wide_batch: int = 0
-    # The size of a row of the first input, if rows can be run apart and their outputs joined.
-    row_size: int = 0
     # By input, the outputs whose row is NaN whenever that input's row holds one.
     nan_reaches: dict[str, tuple[str, ...]] = field(default_factory=dict)
     # Whether its config.json describes the model, so that Hugging Face's tools could load it.

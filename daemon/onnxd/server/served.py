@@ -2,13 +2,13 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
 from onnxd.messages import Manifest
 from onnxd.server import metrics
-from onnxd.server.batching import Batcher
+from onnxd.server.batching import Batcher, Call
 from onnxd.server.errors import RequestError, from_model
 from onnxd.server.loading import takes
 from onnxd.server.versions import Version
@@ -60,6 +60,12 @@ class Served:
             message = f"{self.name} has {own}(), and this route needs {name}()."
             raise RequestError(400, message, "model")
         return getattr(self.model, name)
+
+    async def answer(self, key: Hashable, call: Call, items: list[Any]) -> Sequence[Any]:
+        """Requests are joined only if the job has seen that an answer is the same in any batch."""
+        task = self.manifest.task
+        is_independent = self.manifest.export.row_size or (task and task.compared_with)
+        return await self.batcher.answer(key if is_independent else object(), call, items)
 
     def require_stoppable(self, method: Any) -> None:
         if not takes(method, "before_token"):

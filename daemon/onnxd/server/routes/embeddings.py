@@ -49,7 +49,7 @@ async def create_embeddings(body: EmbeddingRequest, request: Request) -> Respons
         raise RequestError(400, f"{served.name} embeds no texts. Use its :predict route.", "model")
     options = body.given("prompt_name", "prompt")
     call = functools.partial(_embed, served.model, options)
-    answers = await served.batcher.answer(("embeddings", *options.items()), call, texts)
+    answers = await served.answer(("embeddings", *options.items()), call, texts)
     if body.dimensions not in (None, width := answers[0][0].size):
         message = f"{served.name} gives {width} dimensions, and no other number."
         raise RequestError(400, message, "dimensions", "unsupported_parameter")

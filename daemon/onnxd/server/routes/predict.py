@@ -88,13 +88,11 @@ async def predict(model: str, body: PredictRequest, request: Request) -> Respons
             raise RequestError(400, f"{served.name} has no parameter {name}.")
     items = await _items(exchange, kind, body.instances)
     if method == "run":
-        # A key of its own: a row of an unknown graph may depend on the others in its batch.
-        key: Any = object()
         call = functools.partial(tensors.run, served.model, served.manifest.inputs)
     else:
-        key = ("predict", type(items[0]), *arguments.items())
         call = functools.partial(_call_method, served, arguments)
-    predictions = {"predictions": await served.batcher.answer(key, call, items)}
+    key = ("predict", type(items[0]), *arguments.items())
+    predictions = {"predictions": await served.answer(key, call, items)}
     if method == "run" or kind == "image":  # Tensors and masks can take seconds to write.
         return Response(
             await asyncio.to_thread(to_json, predictions), media_type="application/json"

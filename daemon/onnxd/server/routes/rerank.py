@@ -47,7 +47,7 @@ async def rerank(body: RerankRequest, request: Request) -> Response:
     if served.serving["input"] != "text":
         raise RequestError(400, f"{served.name} ranks no texts. Use its :predict route.")
     pairs = [(body.query, document["text"]) for document in documents]
-    answers = await served.batcher.answer("rerank", call, pairs)
+    answers = await served.answer("rerank", call, pairs)
     results = []
     for index in sorted(range(len(pairs)), key=answers.__getitem__)[: body.top_n]:
         results.append({"index": index, "relevance_score": answers[index][1]})

@@ -49,7 +49,7 @@ async def create_transcription(
         message = f"{served.name} cannot be told a language."
         raise RequestError(400, message, "language", "unsupported_parameter")
     else:
-        (text,) = await served.batcher.answer(
+        (text,) = await served.answer(
             "transcribe", lambda files: transcribe(map(media.decode_sound, files)), [file]
         )
     if body.stream:
