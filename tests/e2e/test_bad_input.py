@@ -21,7 +21,7 @@ FILES = {
     "saved.pb": (b"\x08\x01\x12\x09\x0a\x07\x22\x05serve", "TensorFlow|tf2onnx"),
     "plan.engine": (b"ftrt" + bytes(99), "TensorRT engine|.onnx file"),
     "halved.safetensors": (safetensors.numpy.save({"w": normal(99)})[:200], "truncated"),
-    "forest.joblib": (pickle.dumps([1]), "skl2onnx"),
+    "forest.joblib": (pickle.dumps([1]), "can run code"),
     "pointer.onnx": (b"version https://git-lfs.github.com/spec/v1\n", "Git LFS|`git lfs pull`"),
 }
 OPTIONS = {

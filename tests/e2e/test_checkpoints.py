@@ -109,7 +109,8 @@ def done(shared_site):
     (inbox / "broken.py").write_text("import torch\n\nraise KeyError('oops')")
 
     for name, line in {
-        "liar": "found = dataclasses.replace(found, libraries=('/etc/passwd',))",
+        "liar": "found = dataclasses.replace(found, bundle=dataclasses.replace("
+        "found.bundle, libraries=('/etc/passwd',)))",
         "sparse": "os.mkdir(c := 'work/version/portable/cache'); "
         "open(c + '/x', 'w').truncate(10**12)",
     }.items():

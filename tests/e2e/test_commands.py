@@ -101,11 +101,11 @@ def test_the_manuals_queries_answer_their_questions(done, tmp_path):
         db.executescript(
             """UPDATE result SET speedup_low = 1.2, speedup_high = 1.3;
             UPDATE result SET speedup_low = 0.99 WHERE variant = 'level-basic';
-            UPDATE result SET status = 'rejected', reason = 'told' WHERE variant = 'int8';
+            UPDATE result SET status = 'rejected', reason = 'told' WHERE variant = 'int8+recheck';
             UPDATE result SET status = 'published' WHERE variant = 'baseline';
             UPDATE change SET regression = 'told';
             UPDATE metric SET passed = 0 WHERE metric = 'agreement'
-              AND result_id IN (SELECT id FROM result WHERE variant = 'int8')"""
+              AND result_id IN (SELECT id FROM result WHERE variant = 'int8+recheck')"""
         )
 
     def ask(site):
@@ -125,8 +125,8 @@ def test_the_manuals_queries_answer_their_questions(done, tmp_path):
     assert {row["name"]: row["variant"] for row in behind}["cpu/model.onnx"] == winner
     assert behind[0]["source_digest"] == manifest["source"]["digest"]
     assert behind[0]["source"] == str(done.root / "away/net.onnx")
-    assert ("int8", "told") in [(row["variant"], row["reason"]) for row in int8]
-    assert [(row["variant"], row["bound"]) for row in missed] == [("int8", 0.99)]
+    assert ("int8+recheck", "told") in [(row["variant"], row["reason"]) for row in int8]
+    assert [(row["variant"], row["bound"]) for row in missed] == [("int8+recheck", 0.99)]
     assert [(row["model"], row["version"], row["regression"]) for row in worse] == [
         (NAME, 2, "told")
     ]

@@ -129,10 +129,10 @@ def test_the_views_record_every_candidate(done):
 
 
 def test_int8_that_meets_the_gate_is_kept_with_its_evidence(done):
-    row = done.results("net")["int8"]
+    row = done.results("net")["int8+recheck"]
     assert row["status"] in ("passed", "published")
     assert row["samples"] == 120 and row["agreement"] == 1 and 0.95 < row["agreement_low"] < 1
-    name = "cpu" if row["status"] == "published" else "variants/cpu/int8"
+    name = "cpu" if row["status"] == "published" else "variants/cpu/int8+recheck"
     samples = confident_samples(MODEL, 20)
     logits = done.load("net", name).run({"features": samples["features"]})["logits"]
     assert (logits.argmax(1) == samples["labels"]).all()
@@ -170,10 +170,19 @@ def test_without_its_libraries_tensorrt_says_what_to_install(done):
 def test_the_task_and_each_metric_are_recorded(done):
     assert done.rows("SELECT task FROM jobs") == [{"task": "tensors"}, {"task": "classify"}]
     assert done.manifest("net")["task"]["name"] == "classify"
-    query = "SELECT * FROM metrics WHERE model = ? AND variant = 'int8' AND provider = 'cpu'"
-    kept, refused = ({row["metric"]: row for row in done.rows(query, n)} for n in ("net", "close"))
-    assert list(kept) == ["agreement", "class_recall", "relative_error", "accuracy"]
-    row, result = kept["agreement"], done.results("net")["int8"]
+    query = "SELECT * FROM metrics WHERE model = ? AND variant = ? AND provider = 'cpu'"
+    kept, refused = (
+        {row["metric"]: row for row in done.rows(query, *names)}
+        for names in (("net", "int8+recheck"), ("close", "int8"))
+    )
+    assert list(kept) == [
+        "agreement",
+        "class_recall",
+        "relative_error",
+        "accuracy",
+        "recheck_share",
+    ]
+    row, result = kept["agreement"], done.results("net")["int8+recheck"]
     assert (row["value"], row["low"], row["high"]) == (1, result["agreement_low"], 1)
     assert (row["bound"], row["passed"], row["samples"]) == (0.99, 1, 120)
     assert kept["relative_error"]["value"] == result["error"] > 0

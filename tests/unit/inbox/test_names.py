@@ -37,9 +37,9 @@ def test_it_is_used(tmp_path, model, file, part, path):
 @pytest.mark.parametrize(
     "files",
     [
-        *(f"net.onnx {name}" for name in ("net.txt", "net.xlsx", "net_samples.npz", "net.yaml")),
+        *(f"net.onnx {name}" for name in ("net.txt", "net.xls", "net_samples.npz", "net.yaml")),
         *(f"net.onnx {name}" for name in ("samples.csv", "onnxd.toml", "net.toml.txt")),
-        *(f"m/model.onnx m/{name}" for name in ("sample.csv", "sampels.npz", "samples.parquet")),
+        *(f"m/model.onnx m/{name}" for name in ("sample.csv", "sampels.npz", "samples.feather")),
         *(f"m/model.onnx m/{name}" for name in ("onnxd.yaml", "options.toml", "samples.zip")),
         "m/model.onnx m.npz",
         "m/model.onnx m/samples.npz m/samples.csv",

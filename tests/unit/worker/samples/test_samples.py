@@ -209,16 +209,16 @@ def test_a_document_among_the_samples_is_no_sample(name, is_document):
     assert context.notes == []
 
 
-def test_a_workbook_beside_a_readme_fails_and_beside_real_samples_is_noted():
+def test_an_old_workbook_beside_a_readme_fails_and_beside_real_samples_is_noted():
     (folder := Path(SNAPSHOT, "samples")).mkdir()
     (folder / "README.txt").write_text("Reviews from March.")
-    (folder / "Jane.xlsx").write_bytes(b"PK")
+    (folder / "Jane.xls").write_bytes(b"\xd0\xcf")
     context = Context("samples", [Port("text", "string", ("n",))], None)
-    with pytest.raises(StageError, match=r"no samples that onnxd can read, only 1 file \(.xlsx\)"):
+    with pytest.raises(StageError, match=r"no samples that onnxd can read, only 1 file \(.xls\)"):
         read_samples(context, Preprocess())
     (folder / "reviews.txt").write_text("good")
     read_samples(context, Preprocess())
-    assert context.notes == ["In samples, 1 file (.xlsx) went unread: ⟦Jane.xlsx⟧."]
+    assert context.notes == ["In samples, 1 file (.xls) went unread: ⟦Jane.xls⟧."]
 
 
 def test_checkpoints_of_a_regression_are_judged_on_the_same_samples():
