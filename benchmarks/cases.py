@@ -7,6 +7,7 @@ import re
 import shutil
 import sys
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import transformers
@@ -14,23 +15,29 @@ from PIL import Image
 
 from harness import fetch
 
+
+class Case(NamedTuple):
+    model: str
+    task: str
+    # Whether the texts are joined into rows of 128 tokens, both those dropped and those held out.
+    is_long: bool = False
+
+
+_DISTILBERT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+_MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 CASES = {
-    "distilbert": (
-        "distilbert/distilbert-base-uncased-finetuned-sst-2-english",
-        "text-classification",
-    ),
-    "minilm": ("sentence-transformers/all-MiniLM-L6-v2", "feature-extraction"),
-    "resnet": ("microsoft/resnet-50", "image-classification"),
-    "resnet18": ("timm/resnet18.a1_in1k", "image-classification"),
-    "ner": ("dslim/bert-base-NER", "token-classification"),
-    "vit": ("google/vit-base-patch16-224", "image-classification"),
-    "l12": ("sentence-transformers/all-MiniLM-L12-v2", "feature-extraction"),
-    "e5": ("intfloat/e5-small-v2", "feature-extraction"),
+    "distilbert": Case(_DISTILBERT, "text-classification"),
+    "distilbert-long": Case(_DISTILBERT, "text-classification", is_long=True),
+    "minilm": Case(_MINILM, "feature-extraction"),
+    "minilm-long": Case(_MINILM, "feature-extraction", is_long=True),
+    "resnet": Case("microsoft/resnet-50", "image-classification"),
+    "resnet18": Case("timm/resnet18.a1_in1k", "image-classification"),
+    "ner": Case("dslim/bert-base-NER", "token-classification"),
+    "vit": Case("google/vit-base-patch16-224", "image-classification"),
+    "l12": Case("sentence-transformers/all-MiniLM-L12-v2", "feature-extraction"),
+    "e5": Case("intfloat/e5-small-v2", "feature-extraction"),
 }
-
-
-# So many rows of 128 tokens are made from the held-out texts.
-_LONG_ROWS = 96
+_LONG_TOKENS, _JOINED_TEXTS = 128, 20
 
 
 def add_arguments(parser):
@@ -54,21 +61,34 @@ def _all_items(task, arguments):
         return list(csv.DictReader(file, delimiter="\t", quoting=csv.QUOTE_NONE))
 
 
-def divide(task, arguments):
+def _joined(rows, folder):
+    """As many long rows as `rows`, each from a seeded draw of their texts."""
+    tokenizer, rng = transformers.AutoTokenizer.from_pretrained(folder), random.Random(0)
+    joined = []
+    for _ in rows:
+        text = " ".join(row["text"] for row in rng.sample(rows, _JOINED_TEXTS))
+        kept = tokenizer(
+            text, truncation=True, max_length=_LONG_TOKENS, return_offsets_mapping=True
+        )
+        joined.append({"text": text[: max(end for _, end in kept["offset_mapping"])]})
+    return joined
+
+
+def divide(case, folder, arguments):
     """In a seeded order: two thirds of the items to drop, and a third held out."""
-    items = _all_items(task, arguments)
+    items = _all_items(case.task, arguments)
     random.Random(0).shuffle(items)
     third = len(items) // 3
-    return items[third:], items[:third]
+    parts = items[third:], items[:third]
+    return [_joined(part, folder) for part in parts] if case.is_long else parts
 
 
-def drop(site, name, arguments):
-    model, task = CASES[name]
-    fetch(model, site.inbox / "model")
-    dropped, _ = divide(task, arguments)
+def drop(site, case, arguments):
+    fetch(case.model, site.inbox / "model")
+    dropped, _ = divide(case, site.inbox / "model", arguments)
     samples = site.inbox / "model/samples"
     samples.mkdir()
-    if task == "image-classification":
+    if case.task == "image-classification":
         for photo in dropped:
             (samples / photo.parent.name).mkdir(exist_ok=True)
             shutil.copyfile(photo, samples / photo.parent.name / photo.name)
@@ -84,9 +104,9 @@ def _in_sixteens(rows):
     return [{key: np.concatenate([row[key] for row in b]) for key in rows[0]} for b in batches]
 
 
-def workloads(folder, task, items, inputs):
+def workloads(folder, case, items, inputs):
     """The items as lists of feeds, by label. The first list has each item alone."""
-    if task == "image-classification":
+    if case.task == "image-classification":
         prepare = transformers.AutoImageProcessor.from_pretrained(folder)
         photos = (Image.open(path).convert("RGB") for path in items)
         pixels = (prepare(photo, return_tensors="pt")["pixel_values"] for photo in photos)
@@ -95,12 +115,14 @@ def workloads(folder, task, items, inputs):
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
 
     def tokenize(text):
-        encoded = tokenizer(text, return_tensors="np", truncation=True, max_length=128)
+        encoded = tokenizer(text, return_tensors="np", truncation=True, max_length=_LONG_TOKENS)
         return {key: encoded[key] for key in inputs}
 
-    texts = [row["text"] for row in items]
-    long = [tokenize(" ".join(texts[2 * i : 2 * i + 40])) for i in range(_LONG_ROWS)]
-    return {"sentences": [*map(tokenize, texts)], "128": long, "16×128": _in_sixteens(long)}
+    rows = [tokenize(row["text"]) for row in items]
+    if case.is_long:
+        return {"128": rows, "16×128": _in_sixteens(rows)}
+    long = [tokenize(row["text"]) for row in _joined(items, folder)]
+    return {"sentences": rows, "128, unlike the samples": long}
 
 
 def answers(task, run, samples):

@@ -54,11 +54,11 @@ def contenders(site, task, calibration, wanted):
     return found
 
 
-def compare(site, task, arguments):
+def compare(site, case, arguments):
+    folder, task = site.inbox / "model", case.task
     baseline = sessions.open_model(site.outbox / "model/latest/portable/model.onnx", Session())
-
-    read = partial(workloads, site.inbox / "model", task, inputs=list(baseline.inputs))
-    dropped, held_out = divide(task, arguments)
+    read = partial(workloads, folder, case, inputs=list(baseline.inputs))
+    dropped, held_out = divide(case, folder, arguments)
     calibration, timed = next(iter(read(dropped).values()))[:64], read(held_out)
     samples = next(iter(timed.values()))
     calls = contenders(site, task, calibration, arguments.peers)
@@ -102,14 +102,14 @@ def main():
     arguments = parser.parse_args()
     print(processor())
     for name in arguments.cases or CASES:
-        model, task = CASES[name]
-        print(f"{name}: {model}", flush=True)
+        case = CASES[name]
+        print(f"{name}: {case.model}", flush=True)
         with tempfile.TemporaryDirectory(prefix="onnxd-benchmark-") as scratch:
             site = Site((arguments.keep or Path(scratch)) / name, "")
             if not site.outbox.exists():
-                drop(site, name, arguments)
+                drop(site, case, arguments)
                 describe_job(site, "job")
-            compare(site, task, arguments)
+            compare(site, case, arguments)
             if arguments.next:
                 next_checkpoint(site)
 
