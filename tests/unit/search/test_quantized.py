@@ -212,6 +212,7 @@ def test_a_candidate_that_depends_on_its_batch_never_wins(
     # A few rows peak in one channel, and coarsen the scale of every row in their batch.
     x = normal(600, 256)
     x[7::every, 3] = 1000
+    monkeypatch.setattr("onnxd.worker.recipes.int8_outliers._COPIES", 0)  # Which would mend that.
     job = Job(tmp_path, model, {"x": x}, FAST, accuracy={"max_relative_error": limit})
     tunings = {"int8": {"sharing": 99}, "int8-by-row": {"sharing": 0}}
     exact = {"smoothing": 0, "calibration": "mse"}

@@ -54,6 +54,20 @@ class ChannelStats:
             covariance=covariance,
         )
 
+    def of_channels(self, channels: Array) -> ChannelStats:
+        """The statistics of these channels, which may repeat."""
+        covariance = self.covariance
+        if covariance is not None:
+            covariance = covariance[np.ix_(channels, channels)]
+        return ChannelStats(
+            low=self.low[channels],
+            high=self.high[channels],
+            mean=self.mean[channels],
+            rows=self.rows[:, channels],
+            rows_per_sample=self.rows_per_sample,
+            covariance=covariance,
+        )
+
     @property
     def peak(self) -> Array:
         """Each channel's largest magnitude."""

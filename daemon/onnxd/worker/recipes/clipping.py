@@ -31,9 +31,15 @@ def static_activations(graph: ir.Graph) -> list[ir.Value]:
     for node in graph:
         source = node.inputs[0] if node.op_type == "DequantizeLinear" else None
         producer = source.producer() if source else None
-        if producer and producer.op_type == "QuantizeLinear":
+        if producer and producer.op_type == "QuantizeLinear" and not _has_row_scales(producer):
             activations.append(node.outputs[0])
     return activations
+
+
+def _has_row_scales(quantize: ir.Node) -> bool:
+    """Whether its rows were divided by scales of their own, so that none clips."""
+    is_divided = any(node.op_type == "Div" for node in quantize.predecessors())
+    return is_divided and bool(np.all(editing.constant(quantize.inputs[1]) == 1))
 
 
 def _rounds_input(activation: ir.Value) -> bool:

@@ -14,11 +14,14 @@ import onnx_ir as ir
 from onnxd.worker.graph import editing
 from onnxd.worker.graph.editing import MICROSOFT, Builder, integers
 from onnxd.worker.recipes.calibration import ChannelStats
+from onnxd.worker.recipes.int8_outliers import Operands, split_outliers
 from onnxd.worker.recipes.int8_weights import round_gptq, round_weights, smoothing_divisors
 from onnxd.worker.values import Array
 
 _MIN_PRODUCT_WEIGHTS = 1024
 _MIN_TABLE_WEIGHTS = 1 << 20
+# Reading a matrix from memory takes about as long as multiplying this many rows by it.
+_ROWS_PER_READ = 16
 # If the rows that these operators read are bounded in size, so are the rows that they write.
 _KEEPS_ROWS_BOUNDED = {
     *("MatMul", "Gemm", "Add", "Reshape", "Transpose", "Gather", "MultiHeadAttention"),
@@ -62,9 +65,17 @@ class Products:
     def weights(self) -> list[Array]:
         return [weight for weight in map(_weight, self.nodes) if weight is not None]
 
+    def operands(self, stats: ChannelStats) -> Operands:
+        """With copies of any outlier channels, whose nodes this adds to the graph."""
+        plain = Operands(
+            self.activation, np.ones(len(stats.mean), np.float32), self.weights(), stats
+        )
+        return split_outliers(Builder(self.nodes[0]), plain)
+
     def work(self, stats: ChannelStats) -> float:
-        """Multiplications for one sample."""
-        return stats.rows_per_sample * sum(weight.size for weight in self.weights())
+        """Multiplications for one sample, with the time to read the weights counted as such."""
+        rows = stats.rows_per_sample + _ROWS_PER_READ
+        return rows * sum(weight.size for weight in self.weights())
 
 
 def find_products(graph: ir.Graph) -> list[Products]:
@@ -131,14 +142,14 @@ def _fold_into_producer(layer: Products, factors: Array) -> bool:
     return False
 
 
-def _best_zero_point(rows: Array) -> int:
+def best_zero_point(rows: Array) -> int:
     """The zero point that gives these rows the smallest scales: far below 128 after a GELU."""
     zero_points = np.arange(1, 255)[:, None]
     scales = np.maximum(rows.max(axis=1) / (255 - zero_points), -rows.min(axis=1) / zero_points)
     return int(zero_points[np.square(scales).mean(axis=1).argmin(), 0])
 
 
-def _row_scales(add: Builder, activation: ir.Value, zero_point: int) -> ir.Value:
+def add_row_scales(add: Builder, activation: ir.Value, zero_point: int) -> ir.Value:
     """Add the nodes that compute each row's scale at run time."""
 
     def reduce_rows(operator: str) -> ir.Value:
@@ -211,20 +222,27 @@ def _round_all(weights: list[Array], stats: ChannelStats) -> Iterator[tuple[Arra
     return zip(np.split(rounded, boundaries, 1), np.split(scales, boundaries), strict=True)
 
 
+def biased_result(node: ir.Node) -> tuple[ir.Value, ir.Value | None]:
+    """The product's result after its bias, and that bias: a Gemm's own, or one that an Add adds."""
+    result, bias = node.outputs[0], editing.optional_input(node, 2)
+    reader = editing.sole_reader(result)
+    if bias is None and reader and reader.op_type == "Add":
+        for other in reader.inputs:
+            if (added := editing.constant(other)) is not None and added.ndim == 1:
+                return reader.outputs[0], other
+    return result, bias
+
+
 def _quantize_dynamic(
-    nodes: list[ir.Node],
-    activation: ir.Value,
-    weights: list[Array],
-    stats: ChannelStats,
-    per_row: bool,
+    nodes: list[ir.Node], activation: ir.Value, operands: Operands, per_row: bool
 ) -> None:
-    add = Builder(nodes[0])
+    add, weights, stats = Builder(nodes[0]), operands.weights, operands.stats
     scale: ir.Value | np.float32
     zero_point: ir.Value | np.uint8
     if per_row:
         # The kernel takes one scale, so rows are divided before it and multiplied after it.
-        scale, zero_point = np.float32(1), np.uint8(_best_zero_point(stats.rows))
-        row_scales = _row_scales(add, activation, int(zero_point))
+        scale, zero_point = np.float32(1), np.uint8(best_zero_point(stats.rows))
+        row_scales = add_row_scales(add, activation, int(zero_point))
         quantized = add("QuantizeLinear", add("Div", activation, row_scales), scale, zero_point)
     else:
         quantizing = ir.node("DynamicQuantizeLinear", [activation], num_outputs=3)
@@ -232,14 +250,15 @@ def _quantize_dynamic(
         quantized, scale, zero_point = quantizing.outputs
     for node, (int8_weight, weight_scales) in zip(nodes, _round_all(weights, stats), strict=True):
         add = Builder(node)
-        operands = (quantized, int8_weight, scale, weight_scales, zero_point)
-        result = add(f"{MICROSOFT}.MatMulIntegerToFloat", *operands)
+        inputs: tuple[object, ...] = (quantized, int8_weight, scale, weight_scales, zero_point)
+        result, bias = biased_result(node)
+        added = editing.constant(bias)
+        if not per_row and added is not None and added.shape == weight_scales.shape:
+            inputs, bias = (*inputs, None, bias), None  # The kernel adds it as it writes.
+        product = add(f"{MICROSOFT}.MatMulIntegerToFloat", *inputs)
         if per_row:
-            result = add("Mul", result, row_scales)
-        if bias := editing.optional_input(node, 2):
-            result = add("Add", result, bias)
-        editing.substitute(node.outputs[0], result)
-        add.graph.remove(node, safe=True)
+            product = add("Mul", product, row_scales)
+        editing.substitute(result, add("Add", product, bias) if bias else product)
 
 
 def quantize_products(
@@ -249,13 +268,13 @@ def quantize_products(
 
     Rows share a scale if that scale is less than `sharing` times a typical row's.
     """
-    activation, weights = layer.activation, layer.weights()
-    if smoothing:
-        weight_peak = np.max([np.abs(weight).max(axis=1) for weight in weights], axis=0)
-        divisors = smoothing_divisors(stats.peak, weight_peak, smoothing)
-        weights = [weight * divisors[:, None] for weight in weights]
-        stats = stats.divided(divisors)
-        if not _fold_into_producer(layer, 1 / divisors):
-            activation = Builder(layer.nodes[0])("Mul", activation, 1 / divisors)
-    per_row = _shared_scale_ratio(stats) >= sharing
-    _quantize_dynamic(layer.nodes, activation, weights, stats, per_row)
+    operands = layer.operands(stats)
+    operands = operands.divided(
+        smoothing_divisors(operands.stats.peak, operands.weight_peak, smoothing)
+    )
+    activation, factors = operands.activation, 1 / operands.divisors
+    is_split = activation is not layer.activation
+    if is_split or (smoothing and not _fold_into_producer(layer, factors)):
+        activation = Builder(layer.nodes[0])("Mul", activation, factors)
+    per_row = _shared_scale_ratio(operands.stats) >= sharing
+    _quantize_dynamic(layer.nodes, activation, operands, per_row)

@@ -1,4 +1,4 @@
-"""int8 matrix products with calibrated scales, for engines that take no other kind.
+"""int8 matrix products in standard operators, with calibrated scales where those will do.
 
 One scale serves all channels, so each channel is first shifted and scaled to fill it evenly. The
 weights and the bias undo that. An engine folds both steps into its quantizing.
@@ -13,7 +13,12 @@ import onnx_ir as ir
 from onnxd.worker.graph import editing
 from onnxd.worker.graph.editing import Builder
 from onnxd.worker.recipes.calibration import ChannelStats
-from onnxd.worker.recipes.int8_matmul import Products
+from onnxd.worker.recipes.int8_matmul import (
+    Products,
+    add_row_scales,
+    best_zero_point,
+    biased_result,
+)
 from onnxd.worker.recipes.int8_weights import Pairs, round_gptq, round_weights, smoothing_divisors
 from onnxd.worker.values import Array
 
@@ -22,6 +27,9 @@ _STRENGTHS = (0, 0.25, 0.5, 0.65, 0.8)
 _HEADROOM = 1.1
 # GPTQ leaves about this share of the squared error of rounding each weight to the nearest.
 _GPTQ_ERROR_SHARE = 0.3
+# If a typical row's deviation spans fewer steps of the scale, each row gets its own at run time.
+_MIN_STEPS_PER_DEVIATION = 8
+_STRENGTH_PER_ROW = 0.5
 
 
 @dataclass(frozen=True)
@@ -62,10 +70,24 @@ def _best_fit(stats: ChannelStats, weight: Array) -> _Fit:
     return min(fits, key=lambda fit: _output_error(fit, stats, weight))
 
 
+def _needs_row_scales(fit: _Fit, stats: ChannelStats) -> bool:
+    """Whether a static scale would be coarse for a typical row, as after a GELU, or would clip.
+
+    With one row for each sample, as in a classifier's head, the samples miss the extremes.
+    """
+    if stats.rows_per_sample <= 1:
+        return True
+    typical_deviation = np.median(((stats.rows - fit.shifts) / fit.divisors).std(axis=1))
+    return bool(typical_deviation < _MIN_STEPS_PER_DEVIATION * fit.scale)
+
+
 def quantize_products(layer: Products, stats: ChannelStats, has_vnni: bool) -> None:
-    weights = layer.weights()
+    operands = layer.operands(stats)
+    stats, weights = operands.stats, operands.weights
     weight = np.hstack(weights)
     fit = _best_fit(stats, weight)
+    if per_row := _needs_row_scales(fit, stats):
+        fit = _fit(stats, weight, fit.shifts, _STRENGTH_PER_ROW)
     pairs: Pairs = "none" if has_vnni else "adjacent"
     scaled = weight * fit.divisors[:, None]
     rounded, scales = round_weights(scaled, pairs)
@@ -75,31 +97,30 @@ def quantize_products(layer: Products, stats: ChannelStats, has_vnni: bool) -> N
     mean_input = (stats.mean - fit.shifts) / fit.divisors
     offsets = (stats.mean @ weight - mean_input @ (rounded * scales)).astype(np.float32)
 
-    add = Builder(layer.nodes[0])
-    fitted = add("Mul", layer.activation, (1 / fit.divisors).astype(np.float32))
+    add, factors = Builder(layer.nodes[0]), 1 / (operands.divisors * fit.divisors)
+    fitted = add("Mul", operands.activation, factors.astype(np.float32))
     if fit.shifts.any():
         fitted = add("Add", fitted, (-fit.shifts / fit.divisors).astype(np.float32))
-    parameters = np.float32(fit.scale), np.uint8(round(-fit.low / fit.scale))
+    scale, zero_point, row_scales = fit.scale, round(-fit.low / fit.scale), None
+    if per_row:
+        scale, zero_point = 1, best_zero_point((stats.rows - fit.shifts) / fit.divisors)
+        row_scales = add_row_scales(add, fitted, zero_point)
+        fitted = add("Div", fitted, row_scales)
+    parameters = np.float32(scale), np.uint8(zero_point)
     restored = add("DequantizeLinear", add("QuantizeLinear", fitted, *parameters), *parameters)
     start = 0
     for node, part in zip(layer.nodes, weights, strict=True):
         columns = slice(start, start := start + part.shape[1])
-        _replace_product(node, restored, rounded[:, columns], scales[columns], offsets[columns])
+        add, zero_points = Builder(node), np.zeros(part.shape[1], np.int8)
+        matrix = add("DequantizeLinear", rounded[:, columns], scales[columns], zero_points, axis=1)
+        product = add("MatMul", restored, matrix)
+        if row_scales:
+            product = add("Mul", product, row_scales)
+        _replace_product(node, product, offsets[columns])
 
 
-def _replace_product(
-    node: ir.Node, activation: ir.Value, weight: Array, scales: Array, offsets: Array
-) -> None:
-    add, result = Builder(node), node.outputs[0]
-    zero_points = np.zeros(len(scales), np.int8)
-    product = add(
-        "MatMul", activation, add("DequantizeLinear", weight, scales, zero_points, axis=1)
-    )
-    bias, reader = editing.optional_input(node, 2), editing.sole_reader(result)
-    if bias is None and reader and reader.op_type == "Add":
-        (other,) = [value for value in reader.inputs if value is not result] or [None]
-        if (added := editing.constant(other)) is not None and added.shape == offsets.shape:
-            bias, result = other, reader.outputs[0]
+def _replace_product(node: ir.Node, product: ir.Value, offsets: Array) -> None:
+    add, (result, bias) = Builder(node), biased_result(node)
     if (constant := editing.constant(bias)) is not None:
         offsets, bias = offsets + constant, None
     product = add("Add", product, offsets)

@@ -149,15 +149,57 @@ def test_static_products_have_no_operator_of_the_runtimes_own():
 def test_static_products_absorb_offsets_and_uneven_channels(seed):
     sizes, offsets = np.exp(normal(64, seed=seed)), 20 * normal(64, seed=seed + 1)
     model = parse(
-        "(float[n, 64] x) => (float[n, 32] y) { p = MatMul(x, w)  y = Add(p, b) }",
+        "(float[n, 2, 64] x) => (float[n, 2, 32] y) { p = MatMul(x, w)  y = Add(p, b) }",
         w=normal(64, 32, seed=seed + 2),
         b=normal(32),
     )
-    tune_on(normal(400, 64) * sizes + offsets)
-    static, _ = rewritten(model, "int8", **INT8_SETTINGS, static=True)
-    x = normal(200, 64, seed=9) * sizes + offsets
+    tune_on(normal(200, 2, 64) * sizes + offsets)
+    static, facts = rewritten(model, "int8", **INT8_SETTINGS, static=True)
+    assert facts["static_scales"] == 1
+    x = normal(100, 2, 64, seed=9) * sizes + offsets
     (actual,), (expected,) = run(static, x=x), run(model, x=x)
     assert_close(actual - expected.mean(0), expected - expected.mean(0), 0.04)
+
+
+def product(shape, weight):
+    sizes = ", ".join(map(str, shape))
+    body = "{ p = MatMul(x, w)  y = Add(p, b) }"
+    return parse(
+        f"(float[n, {sizes}] x) => (float[] y) {body}", w=weight, b=normal(weight.shape[1])
+    )
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("shape", [(64,), (8, 64)], ids=["one row", "uneven rows"])
+def test_products_that_a_static_scale_would_harm_get_a_scale_for_each_row(shape, seed):
+    model, tuning = product(shape, normal(64, 32, seed=seed)), normal(40, *shape, seed=seed + 1)
+    if len(shape) > 1:
+        tuning[:, 0] *= 30
+    tune_on(tuning)
+    int8, facts = rewritten(model, "int8", **INT8_SETTINGS, static=True)
+    assert facts["static_scales"] == 0 and {node.domain for node in int8.graph.node} == {""}
+    for size in (1, 1000):
+        x = normal(20, *shape, seed=9) * size
+        assert_close(run(int8, x=x)[0], run(model, x=x)[0], 0.03)
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("static", [False, True])
+def test_splitting_an_outlier_channel_cuts_the_error(static, seed, monkeypatch):
+    """As in BERT, one token of each text is huge in one channel, whose weights are large too."""
+    weight, x = normal(256, 32, seed=seed), normal(80, 8, 256, seed=seed + 1)
+    weight[seed] *= 4
+    x[:, 0, seed] += 150
+    model = product((8, 256), weight)
+    tune_on(x[:40])
+
+    def error():
+        int8, _ = rewritten(model, "int8", **INT8_SETTINGS, static=static)
+        return np.linalg.norm(run(int8, x=x[40:])[0] - run(model, x=x[40:])[0])
+
+    split = error()
+    monkeypatch.setattr("onnxd.worker.recipes.int8_outliers._COPIES", 0)
+    assert split < 0.6 * error()
 
 
 @pytest.mark.parametrize("has_vnni", [False, True])
