@@ -21,6 +21,8 @@ _PRECISION_NAMES = {"fp32": "f32", "accuracy": "f32", "fp16": "f16"}
 # The most speedup over OpenVINO's float32, for a model with attention and for any other. Each
 # lies above what int8 has been seen to give. The figures for AMX are generous guesses.
 _GAINS_WITH_AMX, _GAINS_WITH_DOT_PRODUCTS, _GAINS_WITHOUT = (10, 10), (3.5, 4.2), (1.1, 2.3)
+# On texts of up to this many tokens, much of its time goes to each new length, and int8 gains less.
+_SHORT_TEXT_TOKENS, _GAINS_ON_SHORT_TEXTS = 48, (1.6, 4.2)
 
 BFLOAT16 = Recipe(
     "bf16",
@@ -51,7 +53,8 @@ def max_lossy_gain(model: Exported, cpu_features: Collection[str]) -> float:
     if "amx_int8" in cpu_features:
         gains = _GAINS_WITH_AMX
     elif {"avx512_vnni", "avx_vnni", "asimddp"}.intersection(cpu_features):
-        gains = _GAINS_WITH_DOT_PRODUCTS
+        is_short = 0 < model.sample_size <= _SHORT_TEXT_TOKENS
+        gains = _GAINS_ON_SHORT_TEXTS if is_short else _GAINS_WITH_DOT_PRODUCTS
     with_attention, without_attention = gains
     return with_attention if model.attention_blocks else without_attention
 

@@ -75,11 +75,11 @@ def _runnable(winner: Optimized, exported: m.Exported) -> m.Runnable:
 def _placed(winner: Optimized, first: Optimized, timing: m.Timing) -> Optimized:
     """`winner`, with its latency rescaled by its speed relative to `first`.
 
-    It ranks ahead of `first` only if its gain is proven.
+    It ranks ahead of `first` only if it is faster by more than the noise of a timing.
     """
     if not timing.speedup or not first.p50_ms:
         return winner
-    speed = timing.speedup if m.is_gain(timing.speedup_low) else min(timing.speedup, 1)
+    speed = timing.speedup if timing.speedup > m.NOISE else min(timing.speedup, 1)
     note = f"; {timing.speedup:.2f}× the speed of the winner on {first.provider}"
     results = tuple(
         replace(row, reason=f"{row.reason}{note}")

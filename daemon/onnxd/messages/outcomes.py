@@ -93,6 +93,8 @@ class Exported(ExportFacts):
     versions: dict[str, str]
     # The judging samples are also there in batches of this size, as the split "wide".
     wide_batch: int = 0
+    # The mean size of a timed sample's first input, such as its tokens. 0 without such samples.
+    sample_size: float = 0
     # By input, the outputs whose row is NaN whenever that input's row holds one.
     nan_reaches: dict[str, tuple[str, ...]] = field(default_factory=dict)
     # Whether its config.json describes the model, so that Hugging Face's tools could load it.

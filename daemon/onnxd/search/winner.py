@@ -17,6 +17,9 @@ from onnxd.search.search import Search
 _SPARE_BYTES = 2 << 20
 # A candidate with this share of the portable model's bytes holds the same float weights.
 _WHOLE_COPY_SHARE = 0.9
+# How far a shared machine's pace may change within minutes. int8 that is no further behind may
+# well be the fastest, so it stays for the providers' race.
+_DRIFT = 1.5
 _NO_ROOM = "it would be a third copy of the weights"
 
 
@@ -56,7 +59,8 @@ class Finals:
         for candidate in search.candidates.passed():
             if not (leader and candidate.timing and candidate.tried):
                 continue
-            is_behind = candidate.timing.p50_ms > leader.p50_ms * ROUGH_TIMING_NOISE
+            noise = _DRIFT if candidate.plan.is_quantized else ROUGH_TIMING_NOISE
+            is_behind = candidate.timing.p50_ms > leader.p50_ms * noise
             is_hard_link = candidate.plan.is_baseline and not has_data_file
             if is_behind and not is_hard_link and candidate.tried.size_bytes > whole_bytes:
                 reason = f"it is slower than the winner on {leader.provider}, and {_NO_ROOM}"

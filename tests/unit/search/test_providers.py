@@ -36,6 +36,15 @@ def test_a_search_ends_once_int8_could_not_catch_the_leader(tmp_path, leader_ms,
         assert "× as long as the winner on cpu" in results[skipped].reason
 
 
+@pytest.mark.parametrize(("tokens", "is_searched"), [(25, False), (128, True), (0, True)])
+def test_openvino_is_not_searched_behind_a_leader_on_short_texts(tmp_path, tokens, is_searched):
+    job = Job(tmp_path, perceptron(), SAMPLES)
+    assert job.prepared.exported.sample_size == next(iter(SAMPLES.values()))[0].size
+    with_export(job, attention_blocks=1, sample_size=tokens)
+    job.optimize("openvino", facts=processor("avx512_vnni"), leader=Leader("cpu", 40))
+    assert ("int8" in built(job)) == is_searched
+
+
 def test_a_thorough_search_goes_on_behind_a_leader(tmp_path):
     job = Job(tmp_path, perceptron(), SAMPLES, effort="thorough")
     job.optimize("openvino", leader=Leader("cpu", 1))
@@ -100,7 +109,7 @@ def test_float32_attention_on_the_cpu_is_never_silent_on_a_gpu(tmp_path, monkeyp
 
 
 @pytest.mark.parametrize(("speed", "expected_ms"), [(2, 50), (1.02, 100), (0.5, 200)])
-def test_a_later_winner_passes_the_first_only_by_a_proven_gain(tmp_path, speed, expected_ms):
+def test_a_later_winner_passes_the_first_only_by_more_than_noise(tmp_path, speed, expected_ms):
     job, winners = Job(tmp_path, perceptron(), effort="quick"), []
     for provider in ("cpu", "openvino"):
         job.optimize(provider, facts=processor())

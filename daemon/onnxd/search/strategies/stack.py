@@ -16,26 +16,28 @@ def explore(search: Search) -> None:
         stack = chain[-1]
     else:
         stack = _stack_one_by_one(search, exact)
+    quantized.explore(search, stack, [recipe for recipe in recipes if recipe.loss == "quantized"])
+    # After int8, which is usually faster: a failure at the gate ends the judging.
     for recipe in recipes:
         if recipe.loss == "half" and search.allows(recipe, stack):
             search.attempt(stack.then(recipe))
-    quantized.explore(search, stack, [recipe for recipe in recipes if recipe.loss == "quantized"])
     for plan in chain:
         search.attempt_unless_far_behind(plan)
 
 
 def _transformer_chain(search: Search, exact: list[Recipe]) -> list[Plan]:
-    """Ever longer plans of the exact recipes, if the first recipe fuses every attention block."""
+    """Ever longer plans of the exact recipes, unless a fusion leaves attention blocks unfused."""
     blocks = search.target.exported.attention_blocks
-    if not blocks or not exact or not exact[0].fallback_fusion:
+    if not blocks:
         return []
-    chain = [Plan().then(exact[0])]
-    fused = (search.build_only(chain[0]) or {}).get("fused", {})
-    if sum(count for operator, count in fused.items() if operator.endswith("Attention")) < blocks:
-        return []
-    for recipe in exact[1:]:
-        extended = search.extended_if_changed(chain[-1], recipe)
-        if extended != chain[-1]:
+    chain: list[Plan] = []
+    for recipe in exact:
+        if recipe.fallback_fusion:
+            fused = (search.build_only(Plan().then(recipe)) or {}).get("fused", {})
+            if sum(count for name, count in fused.items() if name.endswith("Attention")) < blocks:
+                return []
+        last = chain[-1] if chain else Plan()
+        if (extended := search.extended_if_changed(last, recipe)) != last:
             chain.append(extended)
     return chain
 

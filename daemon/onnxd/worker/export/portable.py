@@ -4,6 +4,7 @@ import pkgutil
 import shutil
 from dataclasses import replace
 
+import numpy as np
 import onnx
 
 from onnxd.catalog.tasks import TASKS, UNKNOWN
@@ -13,6 +14,7 @@ from onnxd.worker.export.forward import ForwardPass
 from onnxd.worker.export.source import Source
 from onnxd.worker.export.sources import open_source
 from onnxd.worker.export.verification import Verified, export_entry_point
+from onnxd.worker.samples.batches import read_batches
 from onnxd.worker.samples.context import gather_assets, model_config
 from onnxd.worker.samples.labels import class_names
 
@@ -42,6 +44,11 @@ def export(request: Export) -> Exported:
     for part in verified:
         part.entry_point.place()
     return _describe(source, verified, forward_pass)
+
+
+def _mean_sample_size() -> float:
+    sizes = [np.size(next(iter(batch.feeds.values()))) for batch in read_batches("timed")]
+    return float(np.mean(sizes)) if sizes else 0
 
 
 def _describe(source: Source, verified: list[Verified], forward: ForwardPass) -> Exported:
@@ -79,6 +86,7 @@ def _describe(source: Source, verified: list[Verified], forward: ForwardPass) ->
         error=max(part.error for part in verified),
         shapes=tuple(probe.shape for probe in lead.reference.timed()),
         row_size=lead.entry_point.row_size,
+        sample_size=_mean_sample_size(),
         nan_reaches={name: tuple(reached) for name, reached in nan_reaches.items()},
         wide_batch=lead.entry_point.wide_batch,
         tune_samples=splits.tune_samples,
