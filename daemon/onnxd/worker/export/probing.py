@@ -97,7 +97,9 @@ class Probing:
         probes = list(self._made_up)
         if self._samples:
             self._split(task.arrange(self._samples))
-            batches = itertools.islice(read_batches("judge"), split.REAL_PROBES)
+            batches = [*itertools.islice(read_batches("judge"), split.REAL_PROBES)]
+            if self.batching.timed_shape:
+                batches += itertools.islice(read_batches("timed"), 1)
             probes += [self.real_probe(batch.feeds) for batch in batches]
         # Time real data where it has the right shape: some models' work depends on their input.
         timed = next((p for p in probes if p.real and p.shape == probes[0].shape), probes[0])
@@ -131,6 +133,10 @@ class Probing:
         # A lone shape is the one to time, and no limit.
         ranged = (symbol for symbol in symbols if pinned["max"][symbol] > pinned["min"][symbol])
         return min((pinned["max"][symbol] for symbol in ranged), default=None)
+
+    def _opt_batch(self) -> int:
+        pinned = self.dimensions.pinned["opt"]
+        return max((pinned.get(symbol, 1) for symbol in self.dimensions.batches), default=1)
 
     def fixed_batch(self) -> int | None:
         leading = (self.facts.inputs[0].shape or ("?",))[0] if self.facts.inputs else None
@@ -200,7 +206,10 @@ class Probing:
 
     def _split(self, samples: Samples) -> None:
         # Whoever gives [shapes] has said which shape to time.
-        self.batching = replace(self._batching(samples), timed=not self.request.shapes)
+        shape = self._made_up[0].shape if self.request.shapes and self._made_up else None
+        self.batching = replace(
+            self._batching(samples), timed_rows=self._opt_batch(), timed_shape=shape
+        )
         left_out, rare = self._unanswered(samples), split.rare_rows(self._answers(samples))
         min_samples = self.request.accuracy.min_samples
         self.splits = split.write_splits(
@@ -221,8 +230,7 @@ class Probing:
             if port.shape
         ]
         fitting = min(_MAX_BATCH_ROWS, _MAX_BATCH_NUMBERS // max([1, *row_sizes]))
-        timed = (self.dimensions.pinned["opt"].get(name, 0) for name in self.dimensions.batches)
-        largest = self.max_batch() or max(fitting, 4, *timed)
+        largest = self.max_batch() or max(fitting, 4, self._opt_batch())
         # Behind a layer norm, int8 rows may share a scale, which then depends on the whole batch.
         norms = ("LayerNormalization", "RMSNormalization", "Sqrt")
         has_norm = any(node.op_type.endswith(norms) for node in self.facts.producers.values())

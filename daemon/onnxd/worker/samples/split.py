@@ -13,7 +13,7 @@ from onnxd.runtime.session import with_defaults
 from onnxd.worker.samples import batches
 from onnxd.worker.samples.batches import Batch, Samples
 from onnxd.worker.samples.context import Context
-from onnxd.worker.values import Values
+from onnxd.worker.values import Values, shape_label
 
 MAX_SAMPLES = 2000
 REAL_PROBES = 3
@@ -33,8 +33,10 @@ class Batching:
     fixed: int | None = None
     largest: int = 4
     wide: bool = False
-    # Whether candidates are timed on the samples, one at a time.
-    timed: bool = False
+    # Candidates are timed on batches of this many samples, or with 0 on none.
+    timed_rows: int = 0
+    # If it is given, only batches of this shape are timed.
+    timed_shape: str | None = None
 
 
 @dataclass(frozen=True)
@@ -110,9 +112,11 @@ def write_splits(
     leaders = [*{len(rows): rows for rows in splits["judge"]}.values()][:REAL_PROBES]
     splits["judge"].sort(key=lambda rows: rows not in leaders)
     splits["rare"] = grouped([unit for unit in undrawn if unit[0] in rare], *small)
-    if batching.timed:
+    if size := batching.timed_rows:
         lone_rows = [[row] for unit in judge for row in unit]
-        splits["timed"] = grouped(lone_rows[:_MAX_TIMED_ROWS], 1)
+        # A large batch is slow to time, and holds its own mix of easy and hard rows.
+        count = _MAX_TIMED_ROWS // size**2 or 1
+        splits["timed"] = grouped(lone_rows[: count * size], size)
     if batching.wide and not fixed:
         splits["wide"] = grouped(judge, batching.largest)
         splits["tune-wide"] = grouped(tune, batching.largest)
@@ -122,9 +126,11 @@ def write_splits(
         splits["judge"] = [*head, *_batches(large, [batching.largest]), *tail[len(large) :]]
     shutil.rmtree(batches.FOLDER, ignore_errors=True)
     for split, split_batches in splits.items():
-        for index, rows in enumerate(split_batches):
-            batch = replace(batch_of(samples, rows, context), is_rare=split == "rare")
-            batches.write_batch(split, index, batch)
+        made = (batch_of(samples, rows, context) for rows in split_batches)
+        if split == "timed" and batching.timed_shape:
+            made = (batch for batch in made if shape_label(batch.feeds) == batching.timed_shape)
+        for index, batch in enumerate(made):
+            batches.write_batch(split, index, replace(batch, is_rare=split == "rare"))
     if not splits["judge"]:
         message = f"{context.name} holds {total} samples, less than one batch of {fixed or 1}."
         raise StageError("samples", message, "Add samples, or remove the file.")

@@ -1,0 +1,46 @@
+"""The inputs that are timed. Made-up ones may set off rechecks that real rows do not."""
+
+import contextlib
+
+import pytest
+
+from jobs import Job
+from models import parse
+from onnxd.worker.reference.probes import Reference
+from onnxd.worker.samples.batches import read_batches
+from sites import normal
+
+MODEL = parse(
+    "(float[batch, length, 8] x) => (float[batch, length, 4] y) { y = MatMul(x, w) }",
+    w=normal(8, 4),
+)
+SAMPLES = normal(300, 6, 8, seed=3)
+
+
+def timed_inputs(root, **options):
+    """The batches that are timed, and the one that is profiled."""
+    with contextlib.chdir(Job(root, MODEL, {"x": SAMPLES}, **options).folder):
+        batches = [batch.feeds["x"] for batch in read_batches("timed")]
+        return batches, Reference.load().timed()[0].feeds["x"]
+
+
+def are_samples(batch):
+    return {row.tobytes() for row in batch} <= {row.tobytes() for row in SAMPLES}
+
+
+@pytest.mark.parametrize(("rows", "count"), [(1, 128), (4, 8), (64, 1), (200, 1)])
+def test_samples_are_timed_in_batches_of_the_opt_shape(tmp_path, rows, count):
+    batches, profiled = timed_inputs(tmp_path, shapes={"x": [rows, 6, 8]})
+    assert len(batches) == count
+    assert all(batch.shape == (rows, 6, 8) and are_samples(batch) for batch in [*batches, profiled])
+
+
+def test_samples_of_another_size_than_the_opt_shape_are_not_timed(tmp_path):
+    batches, profiled = timed_inputs(tmp_path, shapes={"x": [4, 20, 8]})
+    assert not batches and profiled.shape == (4, 20, 8)
+
+
+def test_without_shapes_samples_are_timed_one_at_a_time(tmp_path):
+    batches, _ = timed_inputs(tmp_path)
+    assert len(batches) == 128
+    assert all(len(batch) == 1 and are_samples(batch) for batch in batches)
