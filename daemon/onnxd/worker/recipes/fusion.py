@@ -42,9 +42,12 @@ def fuse(model: ir.Model, _: Build) -> Rewritten:
     """Apply onnxscript's fusions, which match the graphs of PyTorch's default exporter."""
     from onnxscript.rewriter.ort_fusions import optimize_for_ort
 
+    from onnxd.worker.graph.epsilons import keeping_epsilons
+
     model = modernize(model)
     counts_before = _operator_counts(model)
-    model, _counts = optimize_for_ort(model, clear_metadata=True)
+    with keeping_epsilons():
+        model, _counts = optimize_for_ort(model, clear_metadata=True)
     for node in list(model.graph):
         if node.op_type == "MultiHeadAttention":
             _restore_flattening(node)

@@ -17,6 +17,7 @@ from onnxd.worker.export.torch.axes import Axes
 from onnxd.worker.export.torch.example import named
 from onnxd.worker.export.torch.flat import flatten
 from onnxd.worker.export.torch.torch_source import TorchSource
+from onnxd.worker.graph.epsilons import keeping_epsilons
 from onnxd.worker.inputs.dimensions import BATCH
 
 _RESAVE_HINT = "Copy it again, or save it with a torch no newer than onnxd's."
@@ -86,6 +87,7 @@ class _Program(TorchSource):
         # A second capture applies our translations of the operators that the exporter lacks.
         yield "torch.export", functools.partial(self._write, self._captured, self.axes)
 
+    @keeping_epsilons()
     def _convert(self, target: Path) -> None:
         converted = torch.onnx.export(
             self.program,

@@ -32,6 +32,7 @@ from onnxd.worker.export.torch.layers import exportable
 from onnxd.worker.export.torch.operators import TRANSLATIONS, Translating
 from onnxd.worker.export.torch.reads import Watch, frozen_reads
 from onnxd.worker.graph import editing
+from onnxd.worker.graph.epsilons import keeping_epsilons
 from onnxd.worker.graph.narrow import narrow_doubles
 from onnxd.worker.inputs.dimensions import BATCH
 from onnxd.worker.reference.probes import Run
@@ -235,7 +236,8 @@ class TorchSource(Source):
         model, found_branches = capture.translate(program, self.flat, axes, self.opset)
         # Later strategies need these too, since a trace freezes the same branches.
         self._branches.update(found_branches)
-        onnxscript.optimizer.optimize_ir(model)
+        with keeping_epsilons():
+            onnxscript.optimizer.optimize_ir(model)
         onnx_fusions.fuse(model)
         return model
 
