@@ -45,7 +45,7 @@ def done(shared_site):
     for n in range(12):
         soundfile.write(inbox / f"whisper/samples/{n}.wav", tone(0.8, 200 + 99 * n, 8000), 8000)
 
-    write(inbox / "uncovered", "BertLMHeadModel", LLAMA | {"is_decoder": True})
+    write(inbox / "uncovered", "RoFormerForCausalLM", LLAMA | {"is_decoder": True})
     site.run_once()
     return site
 

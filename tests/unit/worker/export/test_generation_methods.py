@@ -247,12 +247,40 @@ def test_an_answer_crosses_the_length_at_which_attention_changes(
         assert exported.model.generate(ids, **lengths) == exported.library_ids(ids, **lengths)
 
 
-def test_a_window_that_mobius_gets_wrong_ends_the_context(job_folder):
-    window = {"use_sliding_window": True, "sliding_window": 512, "max_window_layers": 1}
-    settings = LLAMA | window | {"max_position_embeddings": 700}
-    verified = export_decoder("Qwen2ForCausalLM", settings).verified
-    assert verified.task.compared_with and verified.task.serving["context"] == 512
-    assert "context ends at 512 tokens" in verified.entry_point.notes[0]
+@pytest.mark.parametrize(
+    ("head", "settings"),
+    [
+        (
+            "Cohere2ForCausalLM",
+            LLAMA | {"sliding_window": 9, "layer_types": ["sliding_attention", "full_attention"]},
+        ),
+        ("Lfm2ForCausalLM", LLAMA | {"layer_types": ["conv", "full_attention"]}),
+        ("MarianMTModel", FAMILIES["bart"][1] | {"decoder_vocab_size": 300}),
+    ],
+)
+def test_a_model_that_mobius_gets_wrong_is_captured_with_a_cache(job_folder, head, settings):
+    exported = Exported(Path.cwd(), (head, settings))
+    assert exported.verified.strategy == "torch.export with a cache" and exported.serve() == ""
+    assert exported.model.settings.context == settings["max_position_embeddings"]
+    assert not exported.model.settings.genai
+    # Drafts and beams both take tokens back.
+    for ids, width in (([9, 8, 7, 6, 5] * 6, 1), ([4], 1), ([4, 5, 6] * 3, 3)):
+        rules = {"max_new_tokens": 30, "min_new_tokens": 30, "num_beams": width}
+        assert exported.model.generate(ids, **rules) == exported.library_ids(ids, **rules)
+
+
+def test_a_capture_that_freezes_a_branch_on_the_length_is_refused(job_folder):
+    from onnxd.worker.export.generation import captured_graphs
+    from onnxd.worker.export.generation.language_model import LanguageModel
+
+    def doubled_when_long(module, args, kwargs, output):
+        length = kwargs["onnxd_pass"].get_seq_length() + kwargs["input_ids"].shape[1]
+        output.logits = output.logits * (2 if length > 40 else 1)
+
+    model, _ = write(Path("net"), *SMALL_LLAMA)
+    model.register_forward_hook(doubled_when_long, with_kwargs=True)
+    with pytest.raises(ValueError, match="another path from 41 tokens on"):
+        captured_graphs.build(LanguageModel(model, "generate"))
 
 
 # The comparison catches a method that differs.

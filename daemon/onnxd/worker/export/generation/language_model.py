@@ -1,18 +1,10 @@
-"""A transformers model that generates: its limits, its cached graphs and its logits."""
+"""A transformers model that generates: its limits and its logits."""
 
-import copy
-import tempfile
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-import transformers
 
-from onnxd.messages import DECODER, WORK
-from onnxd.runtime.cache import ROPE_SWITCH
-from onnxd.worker.export.generation import cached_graphs
-from onnxd.worker.graph import weights
 from onnxd.worker.tasks.generate import centred
 from onnxd.worker.values import Array, Values
 
@@ -38,12 +30,8 @@ class LanguageModel:
         if self.rope_switch and self.config.model_type not in _REFILLING_MODELS:
             limits.append(self.rope_switch)
         # Whether the context ends sooner than the source's, because no more can be verified.
-        self.is_shortened = False
-        if limits:
-            self.shorten(min(limits))
-
-    def shorten(self, context: int) -> None:
-        self.context, self.is_shortened = context, True
+        self.is_shortened = bool(limits)
+        self.context = min(limits, default=self.context)
 
     def _rope_settings(self) -> list[dict[str, Any]]:
         """A model has one set of them, or a set for each type of layer."""
@@ -84,40 +72,6 @@ class LanguageModel:
                 if token is not None:
                     return [token]
         return [0]
-
-    def write_graphs(self, folder: Path, is_plain: bool) -> tuple[str, ...]:
-        """Return their names. Plain graphs have no fused attention, and are slower."""
-        layers = self.model.modules()
-        epsilons = {layer.eps for layer in layers if isinstance(layer, torch.nn.LayerNorm)}
-        embedding_scale = getattr(self.model.get_input_embeddings(), "embed_scale", None)
-        facts = cached_graphs.SourceFacts(
-            epsilon=epsilons.pop() if len(epsilons) == 1 else None,
-            embedding_scale=None if embedding_scale is None else float(embedding_scale),
-            layer_types=tuple(getattr(self.config, "layer_types", None) or ()),
-        )
-        with tempfile.TemporaryDirectory(dir=WORK) as saved:
-            self._save_for_mobius(saved)
-            graphs = cached_graphs.build(Path(saved), is_plain, self.has_encoder, facts)
-            if self.rope_switch:
-                graphs[DECODER].metadata_props[ROPE_SWITCH] = str(self.rope_switch)
-            weights.save_together(graphs, folder)
-        return tuple(graphs)
-
-    def _save_for_mobius(self, folder: str) -> None:
-        """An adapter may have been merged into the model, and mobius reads only safetensors."""
-        # transformers loads some generation settings that it refuses to save.
-        self.model.generation_config = transformers.GenerationConfig()
-        try:
-            self.model.save_pretrained(folder)
-        finally:
-            self.model.generation_config = self.generation
-        rope = getattr(self.model.config, "rope_parameters", None) or {}
-        if rope.get("rope_type") == "dynamic" and not rope.get("alpha"):
-            # mobius would scale from the first token, and transformers does only past the context.
-            config = copy.deepcopy(self.model.config)
-            del config.rope_parameters["factor"]
-            config.rope_parameters["rope_type"] = "default"
-            config.save_pretrained(folder)
 
     def run(self, feeds: Values) -> Values:
         """The logits before each token of the answer, computed with no cache."""

@@ -4,18 +4,36 @@ import functools
 import itertools
 import shutil
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import onnx_ir as ir
 
-from onnxd.messages import MAIN, PORTABLE, WORK, Bundle, ChosenTask, Export, Session, StageError
+from onnxd.messages import (
+    DECODER,
+    MAIN,
+    PORTABLE,
+    WORK,
+    Bundle,
+    ChosenTask,
+    Export,
+    Session,
+    StageError,
+)
+from onnxd.runtime.cache import ROPE_SWITCH
 from onnxd.worker import tasks
 from onnxd.worker.errors import is_own_fault, reason_to_withhold
 from onnxd.worker.export.entry_point import Attempt, EntryPoint, GraphSummary
-from onnxd.worker.export.generation import NO_CACHE, samples, serving
+from onnxd.worker.export.generation import (
+    NO_CACHE,
+    cached_graphs,
+    captured_graphs,
+    mobius_graphs,
+    samples,
+    serving,
+)
 from onnxd.worker.export.generation.language_model import LanguageModel
 from onnxd.worker.export.generation.made_up import MadeUpFeeds
 from onnxd.worker.export.generation.method import open_method
@@ -32,7 +50,9 @@ from onnxd.worker.values import Values
 # The graphs lie here until the forward pass is exported. Then all share one weights file.
 _DRAFT = Path(WORK, "cached")
 _LONG_PROMPT_TOKENS = 600
-_MIN_USEFUL_CONTEXT_TOKENS = 512
+
+# Takes whether attention must stay unfused, and returns the graphs by file name.
+_Build = Callable[[LanguageModel, bool], dict[str, ir.Model]]
 
 
 class Stepwise(EntryPoint):
@@ -46,16 +66,23 @@ class Stepwise(EntryPoint):
         )
 
     def attempts(self) -> Iterator[Attempt]:
-        yield "mobius", functools.partial(self._write, is_plain=False)
-        yield "mobius, without fused attention", functools.partial(self._write, is_plain=True)
-        # mobius gets the window of some models wrong, and a shorter sequence never meets it.
-        window = min(self._model.turning_points, default=0)
-        if window >= _MIN_USEFUL_CONTEXT_TOKENS:
-            self._model.shorten(window)
-            yield "mobius, up to the window", functools.partial(self._write, is_plain=False)
+        # mobius is quicker, and fuses more. It has its own copy of each architecture, which may be
+        # wrong or missing.
+        builders: dict[str, _Build] = {
+            "mobius": mobius_graphs.build,
+            "torch.export with a cache": lambda model, _: captured_graphs.build(model),
+        }
+        for name, build in builders.items():
+            yield name, functools.partial(self._write, build, False)
+            yield f"{name}, without fused attention", functools.partial(self._write, build, True)
 
-    def _write(self, is_plain: bool) -> None:
-        decoder, *others = self._model.write_graphs(_DRAFT, is_plain)
+    def _write(self, build: _Build, is_plain: bool) -> None:
+        graphs = build(self._model, is_plain)
+        cached_graphs.finish(graphs, is_plain)
+        if switch := self._model.rope_switch:
+            graphs[DECODER].metadata_props[ROPE_SWITCH] = str(switch)
+        weights.save_together(graphs, _DRAFT)
+        decoder, *others = graphs
         self.bundle = Bundle(str(_DRAFT), decoder, tuple(others), shares_weights=True)
 
     def _graphs(self) -> dict[str, ir.Model]:

@@ -110,7 +110,8 @@ def _sizes_for_genai(source: LanguageModel, model: Any) -> dict[str, int]:
     decoder, config = model.graph("decoder"), source.config
     if source.has_encoder or source.rope_switch or not source.context:
         return {}
-    if IN_PLACE not in decoder.metadata:
+    takes_batches = decoder.input_ports[0].shape[0] != 1
+    if IN_PLACE not in decoder.metadata or not takes_batches:
         return {}
     pasts = [port.shape for port in decoder.input_ports if port.name.startswith(PAST)]
     return {
