@@ -20,8 +20,9 @@ from onnxd.worker.inputs.fill import Filler
 from onnxd.worker.inputs.search import InputSearch, feed_shapes
 from onnxd.worker.reference.probes import Probe
 from onnxd.worker.samples import readers, split
-from onnxd.worker.samples.batches import Samples, read_batches
+from onnxd.worker.samples.batches import Batch, Samples, read_batches, write_batch
 from onnxd.worker.samples.context import Context, npz_hint
+from onnxd.worker.samples.resizing import resized_batches
 from onnxd.worker.tasks.base import BaseTask, Clues, Derive
 from onnxd.worker.values import Values, is_float, leaves, shape_label
 
@@ -215,6 +216,19 @@ class Probing:
         self.splits = split.write_splits(
             samples, self._context, self.batching, min_samples, rare, left_out, self._max_samples()
         )
+        if shape and not next(read_batches("timed"), None):
+            for index, feeds in enumerate(self._resized(samples, self._made_up[0].feeds)):
+                write_batch("timed", index, Batch(feeds, None, self._opt_batch()))
+
+    def _resized(self, samples: Samples, like: Values) -> list[Values]:
+        """Samples at the shapes of `like`, or none if the source does not take them so."""
+        rows = [row for batch in self.splits.judge for row in batch]
+        with contextlib.suppress(Exception):  # Such as indices that point past a cut.
+            batches = list(resized_batches(samples, rows, self._context, like, self._opt_batch()))
+            fits = shape_label(batches[0]) == shape_label(like)
+            if fits and not any(_has_nan(self.source.try_inputs(feeds)) for feeds in batches):
+                return batches
+        return []
 
     def _max_samples(self) -> int:
         """The gate judges them all, however long that takes."""

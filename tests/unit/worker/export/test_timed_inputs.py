@@ -2,6 +2,7 @@
 
 import contextlib
 
+import numpy as np
 import pytest
 
 from jobs import Job
@@ -35,9 +36,23 @@ def test_samples_are_timed_in_batches_of_the_opt_shape(tmp_path, rows, count):
     assert all(batch.shape == (rows, 6, 8) and are_samples(batch) for batch in [*batches, profiled])
 
 
-def test_samples_of_another_size_than_the_opt_shape_are_not_timed(tmp_path):
+def test_samples_of_another_size_are_repeated_to_the_opt_shape(tmp_path):
     batches, profiled = timed_inputs(tmp_path, shapes={"x": [4, 20, 8]})
-    assert not batches and profiled.shape == (4, 20, 8)
+    assert len(batches) == 2
+    for batch in [*batches, profiled]:
+        assert batch.shape == (4, 20, 8)
+        assert are_samples(batch[:, :6]) and are_samples(batch[:, 12:18])
+
+
+def test_samples_that_are_invalid_at_the_opt_shape_are_not_timed(tmp_path):
+    model = parse(
+        """(float[batch, length] x, int64[batch, 1] place) => (float[batch, 1] y) {
+        y = GatherElements<axis=1>(x, place) }"""
+    )
+    samples = {"x": normal(300, 6), "place": np.arange(300)[:, None] % 6}
+    with contextlib.chdir(Job(tmp_path, model, samples, shapes={"x": [1, 3]}).folder):
+        assert not list(read_batches("timed"))
+        assert Reference.load().timed()[0].feeds["x"].shape == (1, 3)
 
 
 def test_without_shapes_samples_are_timed_one_at_a_time(tmp_path):
