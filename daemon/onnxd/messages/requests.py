@@ -167,7 +167,7 @@ class Evaluate(Request[outcomes.Evaluation]):
 class Benchmark(Request[outcomes.Benchmarked]):
     """Time `candidates` in alternation with `baseline`, until `goal` is met or `seconds` are up.
 
-    A "final" benchmark also times the other shapes, and lets idle threads spin, as in production.
+    A "final" benchmark lets idle threads spin, as in production.
     """
 
     on_provider = is_timed = True
@@ -183,6 +183,8 @@ class Benchmark(Request[outcomes.Benchmarked]):
     is_uneven: bool = False
     # Time the task's profiled call, which has only a few steps if the usual call has many.
     short_call: bool = False
+    # Also time the other shapes that a report gives.
+    all_shapes: bool = False
 
 
 @dataclass(frozen=True)

@@ -137,6 +137,7 @@ class Finals:
                 "final",
                 min_runs=2,
                 is_uneven=candidate.recheck_share > 0,
+                all_shapes=True,
             )
         exact = self._trials.tolerance(Plan(), self._target.session)
         request = m.Prove(

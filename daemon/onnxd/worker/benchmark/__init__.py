@@ -12,8 +12,9 @@ from onnxd.worker import tasks
 from onnxd.worker.benchmark import timing
 from onnxd.worker.errors import brief
 from onnxd.worker.evaluate.loading import Loaded
-from onnxd.worker.reference.probes import Reference, Run
+from onnxd.worker.reference.probes import Probe, Reference, Run
 from onnxd.worker.samples.batches import read_batches
+from onnxd.worker.values import Values, shape_label
 
 
 def benchmark(
@@ -43,23 +44,27 @@ def benchmark(
         return Benchmarked((), startup, problem)
     enough = timing.is_decided if request.goal == "rough" else timing.is_precise
     axes = reference.rules.batch_axes
-    measure = functools.partial(timing.measure, baseline, calls, batch_axes=axes)
+    measure = functools.partial(
+        timing.measure, baseline, calls, batch_axes=axes, is_uneven=request.is_uneven
+    )
     timings = measure(
-        samples or feeds,
-        request.seconds,
-        enough,
-        request.min_runs,
-        request.min_rounds,
-        is_uneven=request.is_uneven,
+        samples or feeds, request.seconds, enough, request.min_runs, request.min_rounds
     )
     task_metrics = tasks.load(task).timings
     timings = [
         replace(measured, metrics=task_metrics(call, baseline, feeds))
         for measured, call in zip(timings, calls, strict=True)
     ]
-    if final:
+    if request.all_shapes:
         # The other shapes are only reported, so a slow model gets a wide interval, not a long wait.
         for probe in probes:
-            if probe.shape != timings[0].shape:
-                timings += measure(probe.feeds, request.seconds / 20, min_rounds=2)
+            inputs = _samples_like(probe) if request.is_uneven else [probe.feeds]
+            if inputs and probe.shape != timings[0].shape:
+                timings += measure(inputs, request.seconds / 20, min_rounds=2)
     return Benchmarked(tuple(timings), startup, problem)
+
+
+def _samples_like(probe: Probe) -> list[Values]:
+    """The batches of its shape. A made-up input may be run again where real ones are not."""
+    batches = (batch.feeds for batch in read_batches("judge"))
+    return [feeds for feeds in batches if shape_label(feeds) == probe.shape]

@@ -34,7 +34,8 @@ def by_operator(
     # A replayed CUDA graph runs no node of its own, so there would be nothing to see.
     provider_options = dict(session["provider_options"])
     provider_options.pop("enable_cuda_graph", None)
-    session = {**session, "provider_options": provider_options, "pinned": False}
+    # Pieces would run in other sessions than the one that is profiled.
+    session = {**session, "provider_options": provider_options, "pinned": False, "piece": 0}
     options = OpenOptions(profile_path=folder / "profile.json")
     model, task = Model(path, session, root=Path(VERSION), options=options), tasks.load(task_name)
     runs = task.profiled(feeds)

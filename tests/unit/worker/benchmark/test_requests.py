@@ -1,0 +1,31 @@
+"""What a winner's final benchmark times and profiles."""
+
+import contextlib
+from dataclasses import asdict
+
+from jobs import Job
+from models import parse, perceptron
+from onnxd import messages as m
+from onnxd.worker.benchmark import profile
+from sites import normal
+
+PLAIN = m.Runnable(m.Bundle(m.PORTABLE), m.Session())
+
+
+def test_a_model_that_rechecks_is_timed_only_at_shapes_that_the_samples_have(tmp_path):
+    model = parse("(float[batch, length] x) => (float[batch, length] y) { y = Tanh(x) }")
+    job = Job(tmp_path, model, {"x": normal(100, 6)})
+    shapes = {}
+    for is_uneven in (False, True):
+        request = m.Benchmark((PLAIN,), PLAIN, 0.01, is_uneven=is_uneven, all_shapes=True)
+        shapes[is_uneven] = {timing.shape for timing in job.work(request).timings}
+    assert shapes[True] == {shape for shape in shapes[False] if shape.endswith("x6")}
+    assert shapes[True] < shapes[False]
+
+
+def test_a_batch_that_runs_in_pieces_has_a_profile(tmp_path):
+    job, session = Job(tmp_path, perceptron()), asdict(m.Session(threads=2, piece=32))
+    with contextlib.chdir(job.folder):
+        feeds = {"features": normal(8, 32)}
+        operators = profile.by_operator(PLAIN.bundle.main, session, "tensors", feeds, tmp_path)
+    assert operators
