@@ -23,6 +23,10 @@ from onnxd.worker.process.handlers import handle
 FACTS = m.ProviderFacts({}, {}, 99, 99)
 
 
+def processor(*features):
+    return replace(FACTS, hardware={"name": "one", "features": list(features)})
+
+
 def stored_plan(recipe, **settings):
     """A last winner with one recipe, as the database returns it."""
     return json.loads(json.dumps(Plan().then(RECIPES[recipe], **settings).record()))
@@ -73,7 +77,8 @@ class Job:
                 return m.Benchmarked(tuple(map(self._timing, names)))
             case m.Trial():
                 tried = self.work(replace(request, benchmark=m.Benchmark((), None, 0)))
-                timed = m.Benchmarked(() if tried.refusal else (self._timing(name),))
+                is_timed = not tried.refusal and request.benchmark != m.Benchmark((), None, 0)
+                timed = m.Benchmarked((self._timing(name),) if is_timed else ())
                 return replace(tried, benchmarked=timed)
             case m.Prove(benchmark=m.Benchmark()):
                 proof = self.work(replace(request, benchmark=replace(request.benchmark, seconds=0)))

@@ -18,16 +18,23 @@ from onnxd.store.queue import Place
 _MAX_RACED_BYTES = 2e9
 # A race times them for this share of the time that a winner's proof has.
 _RACE_TIME_SHARE = 1 / 3
+# A later winner that takes longer than this many times the first stays behind it without a race.
+_MAX_LAG_TO_RACE = 2
 
 
 def leader(winners: Sequence[Optimized], facts: m.ProviderFacts) -> Leader | None:
     """The fastest of the winners that ran on the hardware that `facts` describe."""
     rivals = [
-        Leader(winner.provider, winner.p50_ms)
+        Leader(winner.provider, winner.p50_ms, _has_float32_branch(winner))
         for winner in winners
         if winner.p50_ms and winner.facts.hardware["name"] == facts.hardware["name"]
     ]
     return min(rivals, key=lambda rival: rival.p50_ms, default=None)
+
+
+def _has_float32_branch(winner: Optimized) -> bool:
+    steps = winner.artifacts[winner.provider].recipe
+    return any(step.settings.get("keeps_float32") for step in steps)
 
 
 def race(
@@ -42,7 +49,9 @@ def race(
         if runs_on_cpu(winner.artifacts[winner.provider].session):
             by_environment[stages.config.providers[winner.provider].python].append(winner)
     seconds = EFFORTS[options.effort].prove * _RACE_TIME_SHARE
-    for first, *others in by_environment.values():
+    for first, *later in by_environment.values():
+        max_ms = (first.p50_ms or 0) * _MAX_LAG_TO_RACE
+        others = [other for other in later if (other.p50_ms or 0) <= max_ms]
         if not others or exported.size_bytes * (len(others) + 1) > _MAX_RACED_BYTES:
             continue
         steps = (step for part in (first, *others) for step in part.artifacts[part.provider].recipe)
@@ -61,8 +70,7 @@ def race(
         except m.StageError as error:
             stages.record_failure(error)
             continue
-        # The timings of the main shape come first.
-        for other, timing in zip(others, timings, strict=False):
+        for other, timing in zip(others, timings, strict=True):
             yield _placed(other, first, timing)
 
 

@@ -102,7 +102,9 @@ class Candidates:
         return self._by_name.get(plan.name)
 
     def passed(self) -> list[Candidate]:
-        return [candidate for candidate in self if candidate.passed]
+        """Without the finalists that were outdone before they were timed, which cannot win."""
+        passed = (candidate for candidate in self if candidate.passed)
+        return [candidate for candidate in passed if candidate.timing or not candidate.is_outdone]
 
     def may_win(self, candidate: Candidate) -> bool:
         """Whether its timing leaves room for it to be the fastest."""

@@ -19,7 +19,8 @@ from onnxd.search.builds import UnchangedError
 from onnxd.search.candidate import Candidate
 from onnxd.search.layer_choice import float_layers
 from onnxd.search.plan import Plan
-from onnxd.search.search import Search, after_failure
+from onnxd.search.search import TOO_SLOW, Search, after_failure
+from onnxd.search.trials import uncompiled
 
 # Up to this error, a candidate is likely to pass, and needs no safer one before it.
 _MAX_SAFE_ERROR = 0.8
@@ -57,11 +58,16 @@ def explore(search: Search, base: Plan, recipes: Sequence[Recipe]) -> None:
         if search.allows(recipe, base) and (best := _best_tuning(search, base, recipe)):
             choose = _rechecked if search.target.task.margin else _mixed
             finalists += choose(search, best)
+    leader = search.target.leader
+    if leader and leader.has_float32_branch:  # The same weights would fail here in 16 bits too.
+        finalists = [*map(_with_float32_branch, finalists)]
     _judge_in_order(search, sorted(finalists, key=lambda finalist: finalist.error))
 
 
 def _judge_in_order(search: Search, finalists: list[_Finalist]) -> None:
     last: Candidate | None = None
+    # Each recheck does less work than the one before, so only the last to pass is timed.
+    times_all = not search.target.task.margin or search.target.options.keep == "passed"
     for place, finalist in enumerate(finalists):
         plan = finalist.plan
         if failed := search.trials.failed_gate:
@@ -71,7 +77,7 @@ def _judge_in_order(search: Search, finalists: list[_Finalist]) -> None:
         else:
             if last and last.recheck_share:
                 last.is_outdone = True
-            candidate = search.attempt(plan, even_if_late=last is None)
+            candidate = search.attempt(plan, even_if_late=last is None, is_timed=times_all)
             if not last and _may_have_failed_by_float16(search, candidate):
                 # int8 errs on the same samples again, so this gives it no second chance.
                 search.trials.failed_gate = None
@@ -80,6 +86,9 @@ def _judge_in_order(search: Search, finalists: list[_Finalist]) -> None:
             if last and not candidate.passed:
                 last.is_outdone = False
             last = candidate if candidate.passed else last
+    for candidate in search.candidates.passed():
+        if candidate.plan.is_quantized and not candidate.timing:
+            search.time_roughly(candidate, candidate.runnable)
 
 
 def _may_have_failed_by_float16(search: Search, candidate: Candidate) -> bool:
@@ -134,6 +143,12 @@ def _as_finalist(search: Search, tuned: Candidate) -> list[_Finalist]:
 
 def _rechecked(search: Search, tuned: Candidate) -> list[_Finalist]:
     """The finalists for a task with a margin. A wider rechecked margin makes a safer one."""
+    search.time_roughly(tuned, uncompiled(search.builds.build(tuned.plan).model))
+    if tuned.status == "failed":
+        return []
+    if not search.is_worth_judging(tuned):  # A recheck could only slow it down.
+        tuned.end("rejected", TOO_SLOW)
+        return []
     plans = [
         (_with_recheck(search, tuned.plan, label, room), room) for label, room in _ROOMS.items()
     ]

@@ -6,7 +6,7 @@ from typing import Any
 import structlog
 
 from onnxd.catalog.recipes import Recipe
-from onnxd.messages import StageError
+from onnxd.messages import Runnable, StageError
 from onnxd.outbox import phrases
 from onnxd.search.builds import Builds, UnchangedError
 from onnxd.search.candidate import ROUGH_TIMING_NOISE, Candidate, Candidates
@@ -17,6 +17,7 @@ from onnxd.search.trials import Trials
 log = structlog.get_logger()
 
 MIN_TUNING_SAMPLES = 4
+TOO_SLOW = "too slow to win, so it was not judged"
 # A candidate that runs all judging samples in this time is judged even if it cannot win.
 _CHEAP_JUDGING_MS = 2000
 # Up to this size, a trial is so quick that no plan is left out.
@@ -92,14 +93,14 @@ class Search:
     def skip(self, plan: Plan, reason: str) -> Candidate:
         return self.candidates.add(plan).end("skipped", reason)
 
-    def attempt(self, plan: Plan, even_if_late: bool = False) -> Candidate:
+    def attempt(self, plan: Plan, even_if_late: bool = False, is_timed: bool = True) -> Candidate:
         """Build, verify and time a candidate. A lossy candidate must meet the gate as well."""
         target = self.target
         if target.budget.seconds_left <= 0 and not even_if_late:
             return self.skip(plan, f'the time for effort = "{target.options.effort}" was spent')
         candidate = self.candidates.add(plan)
         try:
-            self._build_and_try(candidate)
+            self._build_and_try(candidate, is_timed)
         except UnchangedError as reason:
             candidate.end("skipped", str(reason))
         except StageError as error:
@@ -114,27 +115,33 @@ class Search:
         _log(candidate)
         return candidate
 
-    def _build_and_try(self, candidate: Candidate) -> None:
+    def _build_and_try(self, candidate: Candidate, is_timed: bool) -> None:
         exported, built = self.target.exported, self.builds.build(candidate.plan)
         candidate.facts = built.facts
         is_lossy = self.trials.is_lossy(candidate.plan, built.model.session)
         if is_lossy and (failed := self.trials.failed_gate):
             candidate.end("skipped", after_failure(failed))
             return
-        self.trials.verify(candidate, built.model)
+        self.trials.verify(candidate, built.model, is_timed)
         needs_gate = is_lossy or exported.precision == "quantized"
         if not (candidate.passed and needs_gate and exported.judge_samples):
             return
-        if self._is_worth_judging(candidate):
+        if self.is_worth_judging(candidate):
             self.trials.judge(candidate, lossy=True)
         else:
-            candidate.end("rejected", "too slow to win, so it was not judged")
+            candidate.end("rejected", TOO_SLOW)
 
-    def _is_worth_judging(self, candidate: Candidate) -> bool:
+    def is_worth_judging(self, candidate: Candidate) -> bool:
         milliseconds = candidate.timing.p50_ms if candidate.timing else 0
         is_cheap = milliseconds * self.target.exported.judge_samples < _CHEAP_JUDGING_MS
         is_wanted = self.target.options.keep == "passed" or not candidate.plan.steps
         return is_cheap or is_wanted or self.candidates.may_win(candidate)
+
+    def time_roughly(self, candidate: Candidate, model: Runnable) -> None:
+        try:
+            self.trials.time_roughly(candidate, model)
+        except StageError as error:
+            candidate.end("failed", self.target.record_failure(error))
 
     def attempt_once(self, plan: Plan, even_if_late: bool = False) -> Candidate:
         return self.candidates.find(plan) or self.attempt(plan, even_if_late)

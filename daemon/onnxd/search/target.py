@@ -26,6 +26,8 @@ class Leader:
 
     provider: str
     p50_ms: float
+    # Whether it rechecks with weights in 32 bits, since it failed the gate with 16.
+    has_float32_branch: bool = False
 
 
 class Budget:

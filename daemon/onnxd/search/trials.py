@@ -28,6 +28,11 @@ def _with_label_metrics(wide: m.Evaluation, usual: m.Evaluation) -> m.Evaluation
     return replace(wide, metrics=tuple(metrics), label_scores=usual.label_scores)
 
 
+def uncompiled(built: m.Runnable) -> m.Runnable:
+    """A built model as it runs before the provider has a cache for it."""
+    return replace(built, session=replace(built.session, cache_option=""))
+
+
 def _whole(model: m.Runnable) -> m.Runnable:
     """The model without streams, as on one thread or in another tool.
 
@@ -74,18 +79,24 @@ class Trials:
         on_cpu = self._target.session.provider == m.CPU
         return plan.is_baseline and on_cpu and self._target.exported.precision != "quantized"
 
-    def verify(self, candidate: Candidate, built: m.Runnable) -> None:
+    def _first_look(self, candidate: Candidate, *models: m.Runnable) -> m.Benchmark:
+        seconds, is_uneven = self._target.effort.screen, candidate.recheck_share > 0
+        return m.Benchmark(models, self.baseline, seconds, "rough", is_uneven=is_uneven)
+
+    def time_roughly(self, candidate: Candidate, model: m.Runnable) -> None:
+        """Time a candidate that has had no trial, or an untimed one."""
+        request = self._first_look(candidate, model)
+        timed = self._target.run("benchmark", candidate.plan, request, model.bundle.paths)
+        (candidate.timing,) = timed.timings
+        if candidate.tried:
+            candidate.tried = replace(candidate.tried, benchmarked=timed)
+
+    def verify(self, candidate: Candidate, built: m.Runnable, is_timed: bool = True) -> None:
         """Save the model in the candidate's folder, verify it on the probes and time it roughly."""
         plan, folder = candidate.plan, candidate.folder
         candidate.tolerance = self.tolerance(plan, built.session)
         model = self._builds.compile(plan, built, folder)
-        first_look = m.Benchmark(
-            (),
-            self.baseline,
-            self._target.effort.screen,
-            "rough",
-            is_uneven=candidate.recheck_share > 0,
-        )
+        first_look = self._first_look(candidate) if is_timed else m.Benchmark((), None, 0)
         unchanged = self.keeps_portable_files(plan) or plan.is_final
         request = m.Trial(model, folder, candidate.tolerance, first_look, unchanged)
         saved = built.bundle.at(folder)
@@ -107,7 +118,7 @@ class Trials:
 
     def tune(self, candidate: Candidate, built: m.Runnable) -> m.Evaluation:
         """Score it on the tuning samples, in the batches on which it does worst."""
-        model = replace(built, session=replace(built.session, cache_option=""))
+        model = uncompiled(built)
         if self._depends_on_batch(candidate):
             return self._evaluate(candidate.plan, _whole(model), "tune-wide")
         return self._evaluate(candidate.plan, model, "tune")

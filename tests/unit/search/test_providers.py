@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from jobs import FACTS, Job
+from jobs import FACTS, Job, processor
 from models import confident_samples, parse, perceptron
 from onnxd import messages as m
 from onnxd.catalog.providers import PROVIDERS
@@ -14,10 +14,6 @@ from sites import normal
 
 # The baseline of a `Job` takes 100 ms.
 SAMPLES = confident_samples(perceptron(), 130)
-
-
-def processor(*features):
-    return replace(FACTS, hardware={"name": "one", "features": list(features)})
 
 
 def built(job):
@@ -120,3 +116,5 @@ def test_a_later_winner_passes_the_first_only_by_more_than_noise(tmp_path, speed
     job.speeds = {"openvino": speed}
     (placed,) = standings.race(job.stages, job.options, job.prepared.exported, winners)
     assert (placed.provider, placed.p50_ms) == ("openvino", expected_ms)
+    winners[1] = replace(winners[1], p50_ms=250)
+    assert not list(standings.race(job.stages, job.options, job.prepared.exported, winners))

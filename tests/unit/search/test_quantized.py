@@ -10,11 +10,12 @@ import onnx_ir
 import pytest
 
 import onnxd
-from jobs import FACTS, Job, stored_plan
+from jobs import FACTS, Job, processor, stored_plan
 from models import confident_samples, parse, perceptron, run
 from onnxd import messages as m
 from onnxd.catalog.providers import PROVIDERS
 from onnxd.catalog.recipes import RECIPES
+from onnxd.jobs import standings
 from onnxd.outbox import phrases
 from onnxd.search import quantized
 from onnxd.search.plan import Plan
@@ -92,6 +93,8 @@ def test_close_calls_are_rechecked_where_plain_int8_would_change_answers(
     )
     results = job.optimize()
     assert job.winner.variant.startswith("int8+recheck") and results["int8"].status != "passed"
+    timed = [name for name, row in results.items() if "recheck" in name and row.speedup]
+    assert timed == [job.winner.variant]
     (share,) = (found.value for found in job.winner.metrics if found.metric == "recheck_share")
     assert 0 < share < 0.3 and job.winner.agreement_low >= 0.997
     unseen = normal(5000, 64, seed=4)
@@ -256,5 +259,8 @@ def test_a_tie_that_float16_weights_turn_is_rechecked_in_float32(tmp_path):
         first, second = np.where(stays, middle, first), np.where(stays, second, middle)
     samples = {"features": np.r_[normal(200, 64), first]}
     job = Job(tmp_path, model, samples, FAST, task="classify")
-    results = job.optimize()
+    results = job.optimize(facts=processor("avx512_vnni"))
     assert results["int8+recheck"].status == "rejected" and job.winner.variant.endswith("-fp32")
+    leader = standings.leader([job.optimized], job.optimized.facts)
+    results = job.optimize("openvino", facts=processor("avx512_vnni"), leader=leader)
+    assert "int8+recheck" not in results and job.winner.variant.endswith("-fp32")

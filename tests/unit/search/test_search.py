@@ -236,6 +236,13 @@ def test_int8_that_is_slower_is_not_even_judged(tmp_path):
     assert job.winner.variant == "baseline"
 
 
+def test_no_recheck_is_built_if_plain_int8_is_too_slow(tmp_path):
+    job = Job(tmp_path, perceptron(), {"features": normal(500, 32)}, {"int8": 0.5}, task="classify")
+    results = job.optimize()
+    assert "too slow to win" in results["int8"].reason and job.winner.variant == "baseline"
+    assert not any("recheck" in name for name in results)
+
+
 def test_int8_does_not_saturate(tmp_path):
     model = parse(
         "(float[n, 256] x) => (float[n, 16] totals) { g = Sigmoid(x)  totals = MatMul(g, w) }",

@@ -162,5 +162,5 @@ def _within(rules: Rules, probe: Probe, actual: Values, tolerance: float) -> flo
         allowed = max(tolerance, rules.floors.get(name, 0))
         if not error <= allowed:  # NaN fails too.
             detail = f"{allowed:.2g} allowed. {rules.unstable.get(name, '')}".rstrip(". ")
-            raise MismatchError(f'output "{name}" is off by {error:.2g}', detail)
+            raise MismatchError(f'output "{name}" is off by {error:.3g}', detail)
     return max(errors.values(), default=0.0)
