@@ -20,6 +20,7 @@ from onnxd.messages import DECODER, ENCODER
 from onnxd.runtime.cache import PAST, PRESENT
 from onnxd.worker.export.generation.language_model import LanguageModel
 from onnxd.worker.export.torch import branches
+from onnxd.worker.export.torch.attention import attending_with
 from onnxd.worker.export.torch.axes import Axes
 from onnxd.worker.export.torch.layers import exportable
 from onnxd.worker.graph import weights
@@ -37,6 +38,12 @@ Tensors = dict[str, torch.Tensor]
 
 def _by_token(by_head: torch.Tensor) -> torch.Tensor:
     return by_head.transpose(1, 2).flatten(2)
+
+
+def _attention(query: Any, key: Any, value: Any, *others: Any, **settings: Any) -> Any:
+    return torch.onnx.ops.attention(
+        _by_token(query), _by_token(key), _by_token(value), *others, **settings
+    )
 
 
 class _Pass(transformers.Cache):  # type: ignore[misc]
@@ -86,20 +93,11 @@ class _Pass(transformers.Cache):  # type: ignore[misc]
             self.given[PAST + name] = new.new_zeros(1, new.shape[1], self._length, new.shape[3])
         return self.given[PAST + name]
 
-    def attend(self, query: Any, key: Any, value: Any, mask: Any, scale: float | None) -> Any:
+    def attend(self, query: Any, key: Any, value: Any, mask: Any, **settings: Any) -> Any:
         layer = next(self._layers)
         names = f"{layer}.key", f"{layer}.value"
-        output, *presents, _ = torch.onnx.ops.attention(
-            _by_token(query),
-            _by_token(key),
-            _by_token(value),
-            mask,
-            self._past(names[0], key),
-            self._past(names[1], value),
-            q_num_heads=query.shape[1],
-            kv_num_heads=key.shape[1],
-            scale=scale,
-        )
+        pasts = map(self._past, names, (key, value))
+        output, *presents, _ = _attention(query, key, value, mask, *pasts, **settings)
         self.presents.update(zip(names, presents, strict=True))
         return output
 
@@ -110,25 +108,36 @@ class _Pass(transformers.Cache):  # type: ignore[misc]
 
 
 def _attend(
-    module: Any, query: Any, key: Any, value: Any, mask: Any, scaling: Any = None, **kwargs: Any
+    module: Any, query: Any, key: Any, value: Any, mask: Any, **kwargs: Any
 ) -> tuple[torch.Tensor, None]:
-    """An attention function in transformers' form. One prompt has no padding to mask."""
+    """An attention function in transformers' form."""
+    for name, argument in kwargs.items():
+        if torch.is_tensor(argument) and argument.is_floating_point():
+            raise ValueError(f"its attention reads {name}, which ONNX's lacks")
+    heads = query.shape[1]
+    settings = {
+        "q_num_heads": heads,
+        "kv_num_heads": key.shape[1],
+        "scale": kwargs.get("scaling") or query.shape[3] ** -0.5,
+        "softcap": kwargs.get("softcap") or 0.0,
+    }
     state = kwargs.get("onnxd_pass")
-    if state is not None and module.is_causal:
-        output = state.attend(query, key, value, mask, scaling)
-    else:
-        if state is not None:
-            key, value = state.cross(key), state.cross(value)
-        heads = query.shape[1]
+    if state is None:  # In the encoder.
+        output, *_ = _attention(query, key, value, mask, **settings)
+    elif module.is_causal:
+        output = state.attend(query, key, value, mask, **settings)
+    elif settings["softcap"]:
+        raise ValueError("its cross-attention caps its scores")
+    else:  # One prompt has no padding to mask.
         output = torch.onnx.ops.symbolic(
             "com.microsoft::MultiHeadAttention",
-            [_by_token(query), key, value],
-            {"num_heads": heads, "scale": scaling or query.shape[3] ** -0.5},
+            [_by_token(query), state.cross(key), state.cross(value)],
+            {"num_heads": heads, "scale": settings["scale"]},
             dtype=query.dtype,
             shape=[1, query.shape[2], heads * value.shape[3]],
             version=1,
         )
-    return output.unflatten(2, (query.shape[1], -1)), None
+    return output.unflatten(2, (heads, -1)), None
 
 
 class _Decoder(torch.nn.Module):
@@ -221,10 +230,5 @@ def _capture(source: LanguageModel) -> dict[str, ir.Model]:
 def build(source: LanguageModel) -> dict[str, ir.Model]:
     transformers.AttentionInterface.register(_ATTENTION, _attend)
     transformers.AttentionMaskInterface.register(_ATTENTION, eager_mask)
-    own_attention = source.model.config._attn_implementation
-    source.model.set_attn_implementation(_ATTENTION)
-    try:
-        with torch.no_grad(), exportable(source.model):
-            return _capture(source)
-    finally:
-        source.model.set_attn_implementation(own_attention)
+    with torch.no_grad(), exportable(source.model), attending_with(source.model, _ATTENTION):
+        return _capture(source)

@@ -50,6 +50,7 @@ from onnxd.worker.values import Values
 # The graphs lie here until the forward pass is exported. Then all share one weights file.
 _DRAFT = Path(WORK, "cached")
 _LONG_PROMPT_TOKENS = 600
+_MOBIUS, _CAPTURE, _UNFUSED = "mobius", "torch.export with a cache", ", without fused attention"
 
 # Takes whether attention must stay unfused, and returns the graphs by file name.
 _Build = Callable[[LanguageModel, bool], dict[str, ir.Model]]
@@ -66,15 +67,20 @@ class Stepwise(EntryPoint):
         )
 
     def attempts(self) -> Iterator[Attempt]:
-        # mobius is quicker, and fuses more. It has its own copy of each architecture, which may be
-        # wrong or missing.
-        builders: dict[str, _Build] = {
-            "mobius": mobius_graphs.build,
-            "torch.export with a cache": lambda model, _: captured_graphs.build(model),
-        }
-        for name, build in builders.items():
-            yield name, functools.partial(self._write, build, False)
-            yield f"{name}, without fused attention", functools.partial(self._write, build, True)
+        yield _MOBIUS, functools.partial(self._write, mobius_graphs.build, False)
+        yield _MOBIUS + _UNFUSED, functools.partial(self._write, mobius_graphs.build, True)
+        # mobius is quicker and fuses more, but its copy of a model may be wrong or missing.
+        if self._model.task != "generate":
+            return
+        self._is_captured = False
+        yield _CAPTURE, functools.partial(self._write, self._capture, False)
+        if self._is_captured:
+            yield _CAPTURE + _UNFUSED, functools.partial(self._write, self._capture, True)
+
+    def _capture(self, model: LanguageModel, _is_plain: bool) -> dict[str, ir.Model]:
+        graphs = captured_graphs.build(model)
+        self._is_captured = True
+        return graphs
 
     def _write(self, build: _Build, is_plain: bool) -> None:
         graphs = build(self._model, is_plain)
@@ -164,7 +170,8 @@ class Stepwise(EntryPoint):
         shutil.rmtree(_DRAFT)
 
     def give_up(self, errors: dict[str, str], first_error: Exception) -> None:
-        cause = [*errors.values()][-1].rstrip(".")
+        last_errors = {name.removesuffix(_UNFUSED): error for name, error in errors.items()}
+        cause = "; ".join(f"by {name}, {error.rstrip('.')}" for name, error in last_errors.items())
         if is_own_fault(first_error):
             cause = reason_to_withhold(first_error)
         problem = f"No graph with a cache gives PyTorch's answers: {cause}."

@@ -18,6 +18,7 @@ from onnxd.worker.export.sources import checkpoint, heads, shown, sniff
 from onnxd.worker.export.sources.adapters import Adapter
 from onnxd.worker.export.sources.model_inputs import Inputs
 from onnxd.worker.export.torch import departures
+from onnxd.worker.export.torch.attention import attending_with
 from onnxd.worker.export.torch.flat import Flat
 from onnxd.worker.export.torch.torch_source import TorchSource
 from onnxd.worker.samples.context import model_config
@@ -45,17 +46,8 @@ class _Transformer(TorchSource):
             yield name, functools.partial(self._with_eager_attention, write)
 
     def _with_eager_attention(self, write: Callable[[Path], None], target: Path) -> None:
-        parts: list[Any] = [
-            part for part in self.flat.model.modules() if hasattr(part, "set_attn_implementation")
-        ]
-        implementations = [part.config._attn_implementation for part in parts]
-        try:
-            for part in parts:
-                part.set_attn_implementation("eager")
+        with attending_with(self.flat.model, "eager"):
             write(target)
-        finally:
-            for part, implementation in zip(parts, implementations, strict=True):
-                part.set_attn_implementation(implementation)
 
 
 def open_pretrained(request: Export, folder: Path) -> TorchSource:
