@@ -19,11 +19,22 @@ def resized_batches(
     """Batches of `size` of those rows, each repeated or cut to the shapes of `like`."""
     for batch in np.resize(rows, (_MAX_ROWS // size**2 or 1, size)).tolist():
         # One row at a time, so that no padding is repeated.
-        alone = [fit(samples.feeds([row]), context) for row in batch]
+        alone = [_unpadded(fit(samples.feeds([row]), context)) for row in batch]
         yield {
             name: np.concatenate([_resized(feeds[name], array.shape) for feeds in alone])
             for name, array in like.items()
         }
+
+
+def _unpadded(feeds: Values) -> Values:
+    """One row without the padding that it was saved with."""
+    mask = feeds.get("attention_mask")
+    if mask is None or mask.ndim != 2:
+        return feeds
+    return {
+        name: array[:, mask[0] != 0] if array.shape[:2] == mask.shape else array
+        for name, array in feeds.items()
+    }
 
 
 def _resized(row: Array, shape: tuple[int, ...]) -> Array:

@@ -44,6 +44,20 @@ def test_samples_of_another_size_are_repeated_to_the_opt_shape(tmp_path):
         assert are_samples(batch[:, :6]) and are_samples(batch[:, 12:18])
 
 
+def test_the_padding_of_a_sample_is_not_repeated(tmp_path):
+    model = parse(
+        """(float[batch, length] x, float[batch, length] attention_mask) => (float[batch, length] y)
+        { y = Mul(x, attention_mask) }"""
+    )
+    samples = {
+        "x": normal(300, 6),
+        "attention_mask": np.tile(np.float32([1, 1, 1, 1, 0, 0]), (300, 1)),
+    }
+    with contextlib.chdir(Job(tmp_path, model, samples, shapes={"x": [1, 20]}).folder):
+        masks = np.concatenate([batch.feeds["attention_mask"] for batch in read_batches("timed")])
+    assert masks.shape == (32, 20) and masks.all()
+
+
 def test_samples_that_are_invalid_at_the_opt_shape_are_not_timed(tmp_path):
     model = parse(
         """(float[batch, length] x, int64[batch, 1] place) => (float[batch, 1] y) {
