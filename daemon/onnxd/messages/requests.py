@@ -183,8 +183,8 @@ class Benchmark(Request[outcomes.Benchmarked]):
     is_uneven: bool = False
     # Time the task's profiled call, which has only a few steps if the usual call has many.
     short_call: bool = False
-    # Also time the other shapes that a report gives.
-    all_shapes: bool = False
+    # The inputs on which to time the other shapes of a report, if at all.
+    other_shapes: Literal["probes", "samples"] | None = None
 
 
 @dataclass(frozen=True)

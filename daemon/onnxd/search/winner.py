@@ -40,6 +40,10 @@ class Finals:
         self._reject_needless_copies()
         ranking = rank(self._search)
         winner = self._first_confirmed(ranking)
+        if not winner and not self._search.candidates.find(Plan()):
+            # The search began from the last winner, and so had no need of the baseline.
+            baseline = self._search.attempt(Plan(), even_if_late=True)
+            winner = self._first_confirmed([baseline] if baseline.passed else [])
         if not winner:
             return None
         self._explain(winner)
@@ -137,7 +141,7 @@ class Finals:
                 "final",
                 min_runs=2,
                 is_uneven=candidate.recheck_share > 0,
-                all_shapes=True,
+                other_shapes="samples" if plan.is_final else "probes",
             )
         exact = self._trials.tolerance(Plan(), self._target.session)
         request = m.Prove(
@@ -223,7 +227,8 @@ class Finals:
                 reason += f"; {phrases.task_advice(refused)}"
         winner.end("published", reason)
         for candidate in self._search.candidates:
-            if candidate.status == "passed" and candidate.is_outdone and winner.gains:
+            lost_to_finalist = candidate.is_outdone and (winner.gains or not candidate.timing)
+            if candidate.status == "passed" and lost_to_finalist:
                 candidate.reason = "a later finalist runs fewer rows again"
             elif candidate.status == "passed":
                 both_gain = winner.gains and candidate.gains

@@ -70,6 +70,20 @@ def test_a_last_winner_that_misses_the_gate_gets_more_float32(tmp_path):
     assert job.winner.variant == "int8-mixed1"
 
 
+def test_the_baseline_stands_in_for_a_last_winner_that_fails_its_proof(tmp_path, monkeypatch):
+    job = Job(tmp_path, perceptron(), confident_samples(perceptron(), 150), FAST)
+    work = job.work
+
+    def failing(request):
+        if isinstance(request, m.Prove) and request.tolerance.quantized:
+            raise m.StageError("mismatch", "It differs.", "")
+        return work(request)
+
+    monkeypatch.setattr(job, "work", failing)
+    results = job.optimize(last_winner=stored_plan("int8", smoothing=0.5, calibration="mse"))
+    assert results["int8+recheck"].status == "failed" and job.winner.variant == "baseline"
+
+
 def test_no_mix_is_judged_or_wins_if_all_miss_on_the_tuning_samples(tmp_path):
     layers = "".join(f"v{n + 1} = MatMul(v{n}, w{n})  " for n in range(8))
     model = parse(

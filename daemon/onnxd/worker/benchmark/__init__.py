@@ -55,10 +55,10 @@ def benchmark(
         replace(measured, metrics=task_metrics(call, baseline, feeds))
         for measured, call in zip(timings, calls, strict=True)
     ]
-    if request.all_shapes:
+    if request.other_shapes:
         # The other shapes are only reported, so a slow model gets a wide interval, not a long wait.
         for probe in probes:
-            inputs = _samples_like(probe) if request.is_uneven else [probe.feeds]
+            inputs = _samples_like(probe) if request.other_shapes == "samples" else [probe.feeds]
             if inputs and probe.shape != timings[0].shape:
                 timings += measure(inputs, request.seconds / 20, min_rounds=2)
     return Benchmarked(tuple(timings), startup, problem)

@@ -12,15 +12,15 @@ from sites import normal
 PLAIN = m.Runnable(m.Bundle(m.PORTABLE), m.Session())
 
 
-def test_a_model_that_rechecks_is_timed_only_at_shapes_that_the_samples_have(tmp_path):
+def test_other_shapes_can_be_limited_to_those_that_the_samples_have(tmp_path):
     model = parse("(float[batch, length] x) => (float[batch, length] y) { y = Tanh(x) }")
     job = Job(tmp_path, model, {"x": normal(100, 6)})
     shapes = {}
-    for is_uneven in (False, True):
-        request = m.Benchmark((PLAIN,), PLAIN, 0.01, is_uneven=is_uneven, all_shapes=True)
-        shapes[is_uneven] = {timing.shape for timing in job.work(request).timings}
-    assert shapes[True] == {shape for shape in shapes[False] if shape.endswith("x6")}
-    assert shapes[True] < shapes[False]
+    for inputs in ("probes", "samples"):
+        request = m.Benchmark((PLAIN,), PLAIN, 0.01, other_shapes=inputs)
+        shapes[inputs] = {timing.shape for timing in job.work(request).timings}
+    assert shapes["samples"] == {shape for shape in shapes["probes"] if shape.endswith("x6")}
+    assert shapes["samples"] < shapes["probes"]
 
 
 def test_a_batch_that_runs_in_pieces_has_a_profile(tmp_path):
