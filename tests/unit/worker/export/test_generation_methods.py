@@ -250,6 +250,10 @@ def test_an_answer_crosses_the_length_at_which_attention_changes(
 @pytest.mark.parametrize(
     ("head", "settings"),
     [
+        (
+            "Cohere2ForCausalLM",
+            LLAMA | {"sliding_window": 9, "layer_types": ["sliding_attention", "full_attention"]},
+        ),
         # Its cap is so low that the scores of random weights reach it.
         ("VaultGemmaForCausalLM", LLAMA | GEMMA | {"attn_logit_softcapping": 0.5}),
         ("Lfm2ForCausalLM", LLAMA | {"layer_types": ["conv", "full_attention"]}),
