@@ -129,17 +129,18 @@ def placed_decoder(placed):
     import onnx_ir
     import transformers
 
+    from onnxd.worker.export.generation import cached_graphs, mobius_graphs
     from onnxd.worker.export.generation.language_model import LanguageModel
-    from onnxd.worker.graph.weights import save_together, widened
+    from onnxd.worker.graph.weights import save_together
 
     sizes = {"hidden_size": 128, "intermediate_size": 64, "num_attention_heads": 2}
     config = transformers.LlamaConfig(vocab_size=50, num_hidden_layers=1, **sizes)
     Path("work").mkdir(exist_ok=True)
     source = LanguageModel(transformers.LlamaForCausalLM(config), "generate")
-    source.write_graphs(Path("draft"), is_plain=False)
-    decoder = widened(onnx_ir.load(Path("draft", DECODER)))
+    graphs = mobius_graphs.build(source, is_plain=False)
+    cached_graphs.finish(graphs, is_plain=False)
     unused = onnx_ir.from_proto(parse("(float[n] x) => (float[n] y) { y = Abs(x) }"))
-    save_together({DECODER: decoder, MAIN: unused}, Path())
+    save_together(graphs | {MAIN: unused}, Path())
     bundle = Bundle(".", DECODER, carried=(MAIN,), shares_weights=True)
     feeds = {"prompt": IDS[:1], "answer": IDS[:1]}
     return functools.partial(placed, feeds, bundle=bundle, task="generate")

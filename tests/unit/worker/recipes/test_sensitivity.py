@@ -45,8 +45,9 @@ def generator():
     import onnx_ir
     import transformers
 
+    from onnxd.worker.export.generation import cached_graphs, mobius_graphs
     from onnxd.worker.export.generation.language_model import LanguageModel
-    from onnxd.worker.graph.weights import save_together, widened
+    from onnxd.worker.graph.weights import save_together
     from torch_models import torch
 
     torch.manual_seed(0)
@@ -55,10 +56,10 @@ def generator():
         sizes |= {f"{side}_layers": 2, f"{side}_attention_heads": 2, f"{side}_ffn_dim": 64}
     source = transformers.BartForConditionalGeneration(transformers.BartConfig(**sizes)).eval()
     Path(WORK).mkdir(exist_ok=True)
-    graphs = LanguageModel(source, "generate").write_graphs(Path("draft"), is_plain=False)
-    models = {name: widened(onnx_ir.load(Path("draft", name))) for name in graphs}
+    graphs = mobius_graphs.build(LanguageModel(source, "generate"), is_plain=False)
+    cached_graphs.finish(graphs, is_plain=False)
     forward = onnx_ir.from_proto(parse("(float[n] x) => (float[n] y) { y = Abs(x) }"))
-    save_together(models | {MAIN: forward}, Path("bart"))
+    save_together(graphs | {MAIN: forward}, Path("bart"))
     Reference([], Rules(task="generate")).save()
     for index, ids in enumerate(np.random.default_rng(0).integers(4, 300, (3, 1, 20))):
         feeds = {"prompt": ids[:, :8], "start": np.array([[2]]), "answer": ids[:, 8 + index :]}
