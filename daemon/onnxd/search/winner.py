@@ -40,7 +40,7 @@ class Finals:
         self._reject_needless_copies()
         ranking = rank(self._search)
         winner = self._first_confirmed(ranking)
-        if not winner and not self._search.candidates.find(Plan()):
+        if ranking and not winner and not self._search.candidates.find(Plan()):
             # The search began from the last winner, and so had no need of the baseline.
             baseline = self._search.attempt(Plan(), even_if_late=True)
             winner = self._first_confirmed([baseline] if baseline.passed else [])
