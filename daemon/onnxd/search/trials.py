@@ -167,8 +167,8 @@ class Trials:
         if not self.baseline:
             return None
         # What the provider compiled for the baseline does not hold for other settings.
-        session = replace(plan.session.applied_to(self.baseline.session), cache_option="")
-        model = m.Runnable(self.baseline.bundle, session)
+        session = plan.session.applied_to(self.baseline.session)
+        model = uncompiled(m.Runnable(self.baseline.bundle, session))
         seconds = self._target.effort.screen
         request = m.Benchmark(
             (model,), self.baseline, seconds, "rough", min_rounds=2, short_call=True

@@ -25,10 +25,8 @@ def finish(models: dict[str, ir.Model], is_plain: bool) -> None:
                 _replace_attention(node, "MultiHeadAttention", list(node.inputs[:3]), 1)
         passes.ClearMetadataAndDocStringPass()(editing.tidy(model))
         model.graph.name = "main_graph"  # mobius names the graph after a local path.
-    if {node.op_type for node in _cache_readers(decoder)} <= {
-        "GroupQueryAttention",
-        "TensorScatter",
-    }:
+    readers = {node.op_type for node in _cache_readers(decoder)}
+    if readers - {"TensorScatter"} == {"GroupQueryAttention"}:
         models[DECODER].metadata_props[IN_PLACE] = "1"
 
 

@@ -72,15 +72,14 @@ class Stepwise(EntryPoint):
         # mobius is quicker and fuses more, but its copy of a model may be wrong or missing.
         if self._model.task != "generate":
             return
-        self._is_captured = False
+        self._captured: dict[str, ir.Model] = {}
         yield _CAPTURE, functools.partial(self._write, self._capture, False)
-        if self._is_captured:
+        if self._captured:
             yield _CAPTURE + _UNFUSED, functools.partial(self._write, self._capture, True)
 
     def _capture(self, model: LanguageModel, _is_plain: bool) -> dict[str, ir.Model]:
-        graphs = captured_graphs.build(model)
-        self._is_captured = True
-        return graphs
+        self._captured = self._captured or captured_graphs.build(model)
+        return {name: graph.clone() for name, graph in self._captured.items()}
 
     def _write(self, build: _Build, is_plain: bool) -> None:
         graphs = build(self._model, is_plain)
