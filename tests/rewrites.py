@@ -44,3 +44,31 @@ def attention_block(seed):
         gain=np.exp(normal(32, seed=seed + 3) / 2),
         shift=normal(32, seed=seed + 4) / 4,
     )
+
+
+def masked_attention(seed, seen="LessOrEqual(zero, queries)", fill=-3e38):
+    """A block whose bias hides the padded keys, and any that `seen` does not allow."""
+    return parse(
+        f"""(float[b, s, 32] x, int64[b, s] attention_mask) => (float[b, s, 32] y)
+        <float[b, 1, s, s] bias, int64 zero = {{0}}, int64 one = {{1}}, int64 width = {{50}},
+         int64[1] last = {{-1}}, int64[2] middle = {{1, 2}}, float shown = {{0}}> {{
+        shape = Shape(x)  s = Gather(shape, one)  keys = Range(zero, s, one)
+        queries = Unsqueeze(keys, last)  gaps = Sub(queries, keys)  allowed = {seen}
+        real = Cast<to = 9>(attention_mask)  wide = Unsqueeze(real, middle)
+        both = And(wide, allowed)  bias = Where(both, shown, fill)
+        l = LayerNormalization(x, gain)
+        a = com.microsoft.Attention<num_heads = 4>(l, packed, biases, "", "", bias)
+        p = MatMul(a, w)  y = com.microsoft.BiasGelu(p, gain) }}""",
+        packed=normal(32, 96, seed=seed) / 8,
+        biases=normal(96, seed=seed + 1),
+        w=normal(32, 32, seed=seed + 2) / 6,
+        gain=np.exp(normal(32, seed=seed + 3) / 2),
+        fill=np.array(fill, "f"),
+    )
+
+
+def masked_feeds(rows, length, seed):
+    """Any token but the last may be padding, so it lies on the left and in the middle too."""
+    mask = np.random.default_rng(seed).integers(2, size=(rows, length))
+    mask[:, -1] = 1
+    return {"x": normal(rows, length, 32, seed=seed), "attention_mask": mask}

@@ -74,6 +74,10 @@ def _may_unpack(model: Exported, applied: Collection[str]) -> bool:
     return bool(applied or has_fused(model, applied))
 
 
+def _may_join(model: Exported, applied: Collection[str]) -> bool:
+    return bool(model.attention_blocks or has("IsNaN")(model, applied))
+
+
 def _may_slice(model: Exported, applied: Collection[str]) -> bool:
     return "MatMul" in model.operators and bool(has("Gather", "Slice")(model, applied))
 
@@ -105,7 +109,7 @@ def _int8_tunings(model: Exported, recipe: Recipe, thorough: bool) -> dict[str, 
     has_norm = model.operators.keys() & {"LayerNormalization", "Sqrt"}
     changes: dict[str, Settings] = {"int8": {}}
     if is_convolutional:
-        changes = {"int8": {"smoothing": 0.35}, "int8-minmax": {"calibration": "minmax"}}
+        changes["int8-minmax"] = {"calibration": "minmax"}
     elif has_norm:
         changes["int8-by-row"] = {"sharing": 0}
     if recipe.settings.get("static") and not is_convolutional:
@@ -113,7 +117,9 @@ def _int8_tunings(model: Exported, recipe: Recipe, thorough: bool) -> dict[str, 
     if thorough or not is_convolutional:
         changes["int8-smooth25"] = {"smoothing": 0.25}
     if thorough:
-        changes |= {"int8-unsmoothed": {"smoothing": 0}, "int8-smooth75": {"smoothing": 0.75}}
+        changes["int8-unsmoothed"] = {"smoothing": 0}
+    if thorough and not is_convolutional:
+        changes["int8-smooth75"] = {"smoothing": 0.75}
     usual = {"smoothing": 0.5, "calibration": "mse", "sharing": 3}
     return {label: usual | changed for label, changed in changes.items()}
 
@@ -204,7 +210,7 @@ _ROWS = (
         otherwise=_why_not_float32,
     ),
     *LEVELS.values(),
-    Recipe("joined", "joined:without_is_nan", applies=has("IsNaN")),
+    Recipe("joined", "joined:join_attention", applies=_may_join),
     Recipe("counted", "on_device:count_on_device", applies=has("Shape")),
     Recipe(
         "lengths",

@@ -53,6 +53,12 @@ def rank(value: ir.Value | None) -> int | None:
     return None if value is None or value.shape is None else len(value.shape)
 
 
+def producer(value: ir.Value | None, *operators: str) -> ir.Node | None:
+    """The node that computes the value, if it is one of these operators."""
+    node = value.producer() if value else None
+    return node if node and node.op_type in operators else None
+
+
 def sole_reader(value: ir.Value) -> ir.Node | None:
     readers = value.consumers()
     return readers[0] if len(readers) == 1 and not value.is_graph_output() else None

@@ -2,7 +2,8 @@
 
 The runtime's SkipLayerNormalization is a scalar loop, several times slower than an Add and a
 LayerNormalization. Attention hides its projections, which int8 and slicing need to reach; the
-attention itself stays fused, as MultiHeadAttention.
+attention itself stays fused, as MultiHeadAttention. BiasGelu is slower than a Gelu after an int8
+product, which adds the bias as it writes.
 """
 
 import numpy as np
@@ -11,7 +12,7 @@ import onnx_ir as ir
 from onnxd.messages import Build
 from onnxd.worker.graph import editing
 from onnxd.worker.graph.editing import MICROSOFT, Builder
-from onnxd.worker.recipes import NothingToDoError, Rewritten, modernize
+from onnxd.worker.recipes import NothingToDoError, Rewritten, masks, modernize
 from onnxd.worker.values import Array
 
 
@@ -93,11 +94,43 @@ def _unpack_attention(node: ir.Node) -> bool:
     return True
 
 
+def _unpack_bias_gelu(node: ir.Node) -> bool:
+    add, result = Builder(node), node.outputs[0]
+    biased = add("Add", *node.inputs)
+    biased.type, biased.shape = result.type, result.shape
+    editing.substitute(result, add(f"{MICROSOFT}.Gelu", biased))
+    return True
+
+
+def _bias_as_key_mask(attention: ir.Node, attention_mask: ir.Value) -> bool:
+    """Replace a bias that only hides padded keys with `attention_mask` itself."""
+    mask_index = masks.MASK_INPUT["MultiHeadAttention"]
+    mask, bias, past = _padded_inputs(attention, masks.BIAS_INPUT + 2)[mask_index:]
+    if mask or past or not (bias and bias.shape and attention_mask.shape):
+        return False
+    sources, length = masks.sources(bias), bias.shape[-1]
+    # With a prefix of learned tokens, there are more keys than `attention_mask` covers.
+    covers_keys = attention_mask.shape[1:] == (length,) and length != ir.SymbolicDim(None)
+    if not (covers_keys and attention_mask in sources and masks.hides_only_padding(bias)):
+        return False
+    constants = [constant for constant in map(editing.constant, sources) if constant is not None]
+    fill = min((float(c.min(initial=0)) for c in constants if c.dtype.kind == "f"), default=0)
+    if not -np.inf < fill <= -masks.MIN_FILL_MAGNITUDE:
+        return False
+    key_mask = Builder(attention)("Cast", attention_mask, to=ir.DataType.INT32)
+    key_mask.dtype, key_mask.shape = ir.DataType.INT32, attention_mask.shape
+    attention.replace_input_with(mask_index, key_mask)
+    attention.replace_input_with(masks.BIAS_INPUT, None)
+    attention.attributes.add(ir.AttrFloat32("mask_filter_value", fill))
+    return True
+
+
 # Each function returns whether it replaced the node.
 _UNPACKERS = {
     "SkipLayerNormalization": _unpack_skip_layer_norm,
     "SkipSimplifiedLayerNormalization": _unpack_skip_rms_norm,
     "Attention": _unpack_attention,
+    "BiasGelu": _unpack_bias_gelu,
 }
 
 
@@ -108,6 +141,9 @@ def unpack(model: ir.Model, _: Build) -> Rewritten:
         unpacker = _UNPACKERS.get(node.op_type)
         if node.domain == MICROSOFT and unpacker and unpacker(node):
             count += 1
+    if attention_mask := masks.attention_mask(model.graph):
+        blocks = [node for node in model.graph if node.op_type == "MultiHeadAttention"]
+        count += sum(_bias_as_key_mask(node, attention_mask) for node in blocks)
     if not count:
         raise NothingToDoError("it has no fused operator that is faster apart")
     return model, {"unpacked": count}

@@ -1,11 +1,11 @@
-"""Seeded property tests: slicing, unpacking and removing IsNaN change no output."""
+"""Seeded property tests: slicing, unpacking and joining change no output."""
 
 import numpy as np
 import onnx
 import pytest
 
 from models import parse, run
-from rewrites import attention_block, rewritten
+from rewrites import attention_block, masked_attention, masked_feeds, rewritten
 from sites import assert_close, normal
 
 pytestmark = pytest.mark.usefixtures("job_folder")
@@ -92,6 +92,47 @@ def test_unpacking_then_slicing_reaches_the_query_and_is_exact(seed):
     sliced, facts = rewritten(unpacked, "sliced")
     assert facts["narrowed_products"] == 3
     assert_close(run(sliced, x=x)[0], run(model, x=x)[0])
+
+
+@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize(
+    ("options", "keeps_bias"),
+    [
+        ({}, False),
+        ({"fill": -1e4}, False),
+        ({"fill": -1}, True),
+        ({"seen": "LessOrEqual(keys, queries)"}, True),
+        ({"seen": "Less(gaps, width)"}, True),
+    ],
+    ids=["padding", "small fill", "soft", "causal", "window"],
+)
+def test_only_a_bias_for_padding_becomes_a_mask_of_keys(options, keeps_bias, seed):
+    model = masked_attention(seed, **options)
+    unpacked, _ = rewritten(model, "unpacked")
+    assert ("Where" in {node.op_type for node in unpacked.graph.node}) == keeps_bias
+    for rows, length in ((1, 1), (3, 9), (2, 70)):
+        feeds = masked_feeds(rows, length, seed)
+        assert_close(run(unpacked, **feeds)[0], run(model, **feeds)[0])
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_joining_gives_the_same_scores_with_one_transpose_and_one_scale(seed):
+    model = parse(
+        """(float[b, 2, s, 8] q, float[b, 2, t, 8] k) => (float[] y)
+        <float[b, 2, 8, t] parted, int64[1] any = {-1}> {
+        front = Shape<end = 2>(k)  back = Shape<start = 2>(k)
+        keys = Shape<start = 2, end = 3>(k)  width = Shape<start = 3>(k)
+        flat = Concat<axis = 0>(any, back)  full = Concat<axis = 0>(front, width, keys)
+        merged = Reshape(k, flat)  turned = Transpose<perm = [0, 2, 1]>(merged)
+        parted = Reshape(turned, full)  left = Mul(q, first)  right = Mul(parted, second)
+        y = MatMul(left, right) }""",
+        first=np.array(0.3 + seed, "f"),
+        second=np.array(0.7, "f"),
+    )
+    joined, _ = rewritten(model, "joined")
+    assert [node.op_type for node in joined.graph.node] == ["Transpose", "MatMul", "Mul"]
+    feeds = {"q": normal(3, 2, 5, 8, seed=seed), "k": normal(3, 2, 4 + seed, 8, seed=9)}
+    assert_close(run(joined, **feeds)[0], run(model, **feeds)[0])
 
 
 @pytest.mark.parametrize("masked", [-1e30, -np.inf])
