@@ -6,6 +6,7 @@ recipe sets a limit on each from the tuning samples.
 
 import math
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 import onnx_ir as ir
@@ -23,6 +24,15 @@ _CLIPPING_FACTOR, _CLIPPING_ALLOWANCE = 1.5, 0.05
 # After a ReLU or a GELU the values have a lower bound, so reaching the lowest level is not
 # clipping.
 _MAX_ZERO_POINT_OF_ONE_SIDE = 32
+
+
+class _End(NamedTuple):
+    """How near each channel of an activation comes to one end of its scale."""
+
+    # As [rows, channels], in uint8.
+    extremes: ir.Value
+    channels: int
+    level: int
 
 
 def static_activations(graph: ir.Graph) -> list[ir.Value]:
@@ -51,15 +61,17 @@ def _rounds_input(activation: ir.Value) -> bool:
     return bool(quantize.inputs[0] and quantize.inputs[0].is_graph_input())
 
 
-def reduce(add: Builder, operator: str, value: ir.Value, axes: list[int]) -> ir.Value:
+def reduce(
+    add: Builder, operator: str, value: ir.Value, axes: list[int], keepdims: int = 0
+) -> ir.Value:
     takes_axes_as_input = add.graph.opset_imports[""] >= (13 if operator == "ReduceSum" else 18)
     if takes_axes_as_input:
-        return add(operator, value, integers(axes), keepdims=0)
-    return add(operator, value, axes=axes, keepdims=0)
+        return add(operator, value, integers(axes), keepdims=keepdims)
+    return add(operator, value, axes=axes, keepdims=keepdims)
 
 
 class Readings:
-    """`values` have one number for each row, or one for the whole batch if it has no rows."""
+    """`columns` are [rows, readings] each, with a single row for a batch that has no rows."""
 
     def __init__(
         self, graph: ir.Graph, add: Builder, shapes: dict[str, tuple[int, ...]], by_row: bool
@@ -68,17 +80,25 @@ class Readings:
         self._add, self._shapes, self._by_row = add, shapes, by_row
         static = static_activations(graph)
         self._extremes = list(self._input_extremes(graph)) if static else []
-        self.values = [*self._extremes, *map(self._clipped_share, self._watched(static))]
+        watched = list(self._watched(static))
+        self.count = len(self._extremes) + len(watched)
+        self.columns = [*self._extremes, *([self._clipped_shares(watched)] if watched else [])]
 
     def _shape(self, value: ir.Value) -> tuple[int, ...]:
         return self._shapes[value.name or ""]
 
     def _watched(self, static: list[ir.Value]) -> Iterator[ir.Value]:
-        """The smallest activation in each stretch of the graph."""
+        """The activation that costs least to watch, in each stretch of the graph."""
+
+        def cost(value: ir.Value) -> tuple[bool, int]:
+            # An engine adds to a residual in place, unless something else reads it.
+            is_residual = any(reader.op_type == "Add" for reader in value.consumers())
+            return is_residual, math.prod(self._shape(value))
+
         watchable = [v for v in static if len(self._shape(v)) > 1 and not _rounds_input(v)]
         for stretch in np.array_split(np.arange(len(watchable)), MAX_WATCHED_TENSORS):
             if stretch.size:
-                yield min((watchable[i] for i in stretch), key=lambda v: math.prod(self._shape(v)))
+                yield min((watchable[i] for i in stretch), key=cost)
 
     def limits(self, seen: Array) -> Array:
         """Each reading's limit. `seen` holds its values on the samples, as [rows, readings]."""
@@ -101,32 +121,38 @@ class Readings:
             )
             if is_measured and self._shape(value):
                 rows = self._rows(add("Cast", value, to=ir.DataType.FLOAT))
-                yield reduce(add, "ReduceMax", rows, [1])
-                yield add("Neg", reduce(add, "ReduceMin", rows, [1]))
+                yield reduce(add, "ReduceMax", rows, [1], keepdims=1)
+                yield add("Neg", reduce(add, "ReduceMin", rows, [1], keepdims=1))
 
-    def _clipped_share(self, activation: ir.Value) -> ir.Value:
-        """The share of its channels that reach an end of the scale somewhere."""
-        add, rank, node = self._add, len(self._shape(activation)), activation.producer()
-        assert node
-        parameters = node.inputs[1:]
-        scale, zero_point = (np.float32(editing.constant(value)) for value in parameters)
+    def _ends(self, activation: ir.Value) -> Iterator[_End]:
+        shape, dequantize = self._shape(activation), activation.producer()
+        assert dequantize
+        rounded, _, zero_point = dequantize.inputs
+        assert rounded
         feeds_product = any(
             reader.op_type in ("MatMul", "Gemm") for reader in activation.consumers()
         )
-        positions = list(range(1, rank - 1) if feeds_product else range(2, rank))
+        channel_axis = len(shape) - 1 if feeds_product else 1
+        positions = [axis for axis in range(1, len(shape)) if axis != channel_axis]
+        levels = {"ReduceMax": 255}
+        if np.any(np.asarray(editing.constant(zero_point)) > _MAX_ZERO_POINT_OF_ONE_SIDE):
+            levels["ReduceMin"] = 0
+        for operator, level in levels.items():
+            extremes = reduce(self._add, operator, rounded, positions) if positions else rounded
+            yield _End(extremes, shape[channel_axis], level)
 
-        def reaches(operator: str, comparison: str, level: float) -> ir.Value:
-            extreme = add("DequantizeLinear", node.inputs[0], *parameters)
-            # Between a dequantize and a quantize, the runtimes reduce the 8-bit numbers directly.
-            if positions:
-                extreme = add(
-                    "QuantizeLinear", reduce(add, operator, extreme, positions), *parameters
-                )
-                extreme = add("DequantizeLinear", extreme, *parameters)
-            return add(comparison, extreme, np.float32((level - zero_point) * scale))
+    def _clipped_shares(self, activations: list[ir.Value]) -> ir.Value:
+        """For each activation, the share of its channels that reach an end of the scale somewhere.
 
-        clipped = reaches("ReduceMax", "Greater", 254.5)
-        if zero_point > _MAX_ZERO_POINT_OF_ONE_SIDE:
-            clipped = add("Or", clipped, reaches("ReduceMin", "Less", 0.5))
-        flags = self._rows(add("Cast", clipped, to=ir.DataType.FLOAT))
-        return reduce(add, "ReduceMean", flags, [1])
+        A small node takes longer to start than to run, so all activations share these few.
+        """
+        add = self._add
+        ends = [(i, end) for i, value in enumerate(activations) for end in self._ends(value)]
+        channels = [end.channels for _, end in ends]
+        levels = np.repeat([end.level for _, end in ends], channels).astype(np.float32)
+        averages = [np.eye(len(activations))[i] / end.channels for i, end in ends]
+        extremes = add("Concat", *(end.extremes for _, end in ends), axis=1)
+        is_clipped = add("Equal", add("Cast", extremes, to=ir.DataType.FLOAT), levels)
+        flags = add("Cast", is_clipped, to=ir.DataType.FLOAT)
+        shares = add("MatMul", flags, np.repeat(averages, channels, axis=0).astype(np.float32))
+        return shares if self._by_row else reduce(add, "ReduceMean", shares, [0], keepdims=1)

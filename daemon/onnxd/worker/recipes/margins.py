@@ -66,13 +66,13 @@ class Margins:
         return bool(self._scores)
 
     def add_nodes(self, add: Builder, by_row: bool) -> ir.Value:
-        """One margin for each row, or one for the whole batch."""
+        """A column with one margin for each row, or one for the whole batch."""
         values = {value.name: value for value in (*add.graph.inputs, *add.graph.outputs)}
         leads = []
         for scores in self._scores:
             lead = self._add_leads(add, scores, values)
             leads.append(add("Flatten", lead, axis=1 if by_row else 0))
-        return reduce(add, "ReduceMin", add("Concat", *leads, axis=1), [1])
+        return reduce(add, "ReduceMin", add("Concat", *leads, axis=1), [1], keepdims=1)
 
     def _add_leads(
         self, add: Builder, scores: Scores, values: dict[str | None, ir.Value]

@@ -16,7 +16,7 @@ from onnxd.catalog.recipes import RECIPES
 from onnxd.messages import WORK, Build, Session
 from onnxd.worker import sessions, values
 from onnxd.worker.graph import editing
-from onnxd.worker.graph.editing import Builder, integers
+from onnxd.worker.graph.editing import Builder
 from onnxd.worker.graph.watch import open_watching
 from onnxd.worker.recipes import NothingToDoError, Rewritten, modernize
 from onnxd.worker.recipes.clipping import Readings, reduce, static_activations
@@ -66,17 +66,17 @@ def recheck(model: ir.Model, request: Build) -> Rewritten:
     model.graph.append(end)
     add = Builder(end)
     readings, margins = Readings(model.graph, add, shapes, by_row), Margins(load_rules(), example)
-    if not readings.values and not (margins and room):
+    if not readings.count and not (margins and room):
         raise NothingToDoError("it has no static scale, and no margin to check")
     # The margin is negated, so that every signal grows with the doubt.
-    columns = [*readings.values, *([add("Neg", margins.add_nodes(add, by_row))] if margins else [])]
-    signals = add("Concat", *(add("Unsqueeze", value, integers([1])) for value in columns), axis=1)
+    negated = [add("Neg", margins.add_nodes(add, by_row))] if margins else []
+    signals = add("Concat", *readings.columns, *negated, axis=1)
 
     cache = _FOLDER / f"{Path(request.bundle.folder).name}.npz"
     if not cache.exists():
         values.save(cache, vars(_observe(model, signals, margins, request)))
     seen = _Observations(**values.load(cache))
-    limits = readings.limits(seen.tuning[:, : len(readings.values)])
+    limits = readings.limits(seen.tuning[:, : readings.count])
     margin = None
     if margins:
         margin = seen.origin + room * _usual_shift(seen.shifts) if room else None

@@ -12,7 +12,7 @@ from onnxd.worker.recipes import build
 from onnxd.worker.reference.probes import Reference
 from onnxd.worker.reference.tolerance import Rules
 from onnxd.worker.samples.batches import Batch, write_batch
-from rewrites import INT8_SETTINGS
+from rewrites import INT8_SETTINGS, tune_on
 from sites import normal
 
 pytestmark = pytest.mark.usefixtures("job_folder")
@@ -97,3 +97,26 @@ def test_the_float_weights_take_16_bits_if_they_fit(scale, stored):
     branch = next(attribute.g for attribute in choice.attribute if attribute.name == "then_branch")
     largest = max(map(onnx.numpy_helper.to_array, branch.initializer), key=np.size)
     assert largest.dtype == stored
+
+
+@pytest.mark.parametrize("by_row", [True, False])
+def test_a_row_that_clips_inside_the_graph_gets_the_float_answer(by_row):
+    """Its inputs stay in their range, but they all agree, so their sums are larger than any."""
+    model = parse(
+        """(float[n, 16, 6, 6] x) => (float[] y) {
+        a = Conv(x, first)  r = Relu(a)  y = Conv(r, second) }""",
+        first=np.abs(normal(16, 16, 1, 1)),
+        second=normal(16, 16, 1, 1, seed=1),
+    )
+    tune_on(normal(64, 16, 6, 6))
+    write_batch("judge", 0, Batch({"x": normal(4, 16, 6, 6, seed=2)}, None, 4))
+    Path("float").mkdir()
+    onnx.save(model, "float/model.onnx")
+    int8 = build(Build(Bundle("float"), "int8", "int8", INT8_SETTINGS)).bundle
+    both = build(Build(int8, "out", "recheck", {"room": 0, "by_row": by_row}, Bundle("float")))
+    x = normal(2, 16, 6, 6, seed=3) / 2
+    x[1] = 2
+    graphs = model, onnx.load(int8.main), onnx.load(both.bundle.main)
+    expected, rounded, actual = (run(graph, x=x)[0] for graph in graphs)
+    assert np.abs(rounded[1] - expected[1]).max() > 1
+    np.testing.assert_allclose(actual, [(rounded if by_row else expected)[0], expected[1]], 1e-4)
