@@ -6,7 +6,7 @@ import itertools
 import math
 import time
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -25,6 +25,7 @@ _MIN_SAMPLES_FOR_CONVOLUTIONS = 96
 _SAMPLED_VALUES_PER_ACTIVATION = 300_000
 _MAX_CHANNELS_FOR_COVARIANCE = 3072
 _COVARIANCE_ROWS_PER_BATCH = 200
+_PEAK_FLOOR = 0.05
 
 
 @dataclass
@@ -37,6 +38,8 @@ class ChannelStats:
     # A random sample of rows, as [rows, channels].
     rows: Array
     rows_per_sample: float
+    # How far a channel's peak differs between two halves of the samples, as an RMS log ratio.
+    peak_spread: float
     # The covariance between channels. It is collected only for a layer's input.
     covariance: Array | None = None
 
@@ -45,12 +48,12 @@ class ChannelStats:
         covariance = self.covariance
         if covariance is not None:
             covariance = covariance / np.outer(divisors, divisors)
-        return ChannelStats(
+        return replace(
+            self,
             low=self.low / divisors,
             high=self.high / divisors,
             mean=self.mean / divisors,
             rows=self.rows / divisors,
-            rows_per_sample=self.rows_per_sample,
             covariance=covariance,
         )
 
@@ -59,12 +62,12 @@ class ChannelStats:
         covariance = self.covariance
         if covariance is not None:
             covariance = covariance[np.ix_(channels, channels)]
-        return ChannelStats(
+        return replace(
+            self,
             low=self.low[channels],
             high=self.high[channels],
             mean=self.mean[channels],
             rows=self.rows[:, channels],
-            rows_per_sample=self.rows_per_sample,
             covariance=covariance,
         )
 
@@ -120,8 +123,16 @@ class _Observer:
             mean=mean,
             rows=np.concatenate(self._sampled_rows),
             rows_per_sample=self.row_count / sample_count,
+            peak_spread=self._peak_spread(),
             covariance=self._covariance(mean),
         )
+
+    def _peak_spread(self) -> float:
+        peaks = np.maximum(self._highs, np.negative(self._lows))
+        # Without a floor, a channel that is all but dead would decide the spread.
+        floor = _PEAK_FLOOR * peaks.max(0).mean() + 1e-30
+        even, odd = (peaks[start::2].max(0, initial=0) + floor for start in (0, 1))
+        return float(np.sqrt(np.square(np.log(even / odd)).mean()))
 
     def _covariance(self, mean: Array) -> Array | None:
         # With fewer rows than half the channels, GPTQ would overfit and do worse on other inputs.

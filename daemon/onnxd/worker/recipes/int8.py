@@ -13,6 +13,7 @@ from onnxd.worker.recipes import (
     Additions,
     NothingToDoError,
     Rewritten,
+    int8_attention,
     int8_conv,
     int8_matmul,
     int8_static,
@@ -101,7 +102,12 @@ class GraphLayers:
         numbered = enumerate(self.convolutions, self.first_convolution)
         convolutions = [node for index, node in numbered if index in chosen]
         int8_conv.quantize_convolutions(
-            self.graph, convolutions, self.stats, settings["calibration"], _has_full_range(settings)
+            self.graph,
+            convolutions,
+            self.stats,
+            settings["calibration"],
+            _has_full_range(settings),
+            fuses_sums=bool(settings.get("static")),
         )
         normalized = int8_matmul.normalized_values(self.graph)
         # Last to first, since a layer's smoothing may fold into the weights of the layer before.
@@ -172,6 +178,7 @@ def quantize(model: ir.Model, request: Build) -> Rewritten:
         raise NothingToDoError("no layer is left to quantize")
     graph_layers.equalize(settings)
     graph_layers.quantize(chosen, settings)
+    int8_attention.fuse_projections(model.graph)
     shared_scales = sum(node.op_type == "DynamicQuantizeLinear" for node in model.graph)
     _propagate_nan(model.graph, load_rules().nan_reaches, shared_scales > 0)
     int8_work = sum(layers[index].work for index in chosen)

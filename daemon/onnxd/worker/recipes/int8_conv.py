@@ -1,6 +1,6 @@
 """Static int8 for convolutions, written as quantize/dequantize pairs that the runtime fuses."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -9,15 +9,20 @@ import onnx_ir as ir
 from onnxd.worker.graph import editing
 from onnxd.worker.graph.editing import Builder
 from onnxd.worker.recipes.calibration import ChannelStats
-from onnxd.worker.recipes.int8_weights import round_filters, smoothing_divisors
+from onnxd.worker.recipes.int8_weights import quiet_peak, round_filters
 from onnxd.worker.values import Array
 
 Stats = dict[ir.Value, ChannelStats]
+# Each activation's scale and zero point.
+Parameters = dict[ir.Value, tuple[np.float32, np.uint8]]
 # Scaling a channel before these operators is the same as scaling it after them.
 _COMMUTES_WITH_SCALING = (
     *("MaxPool", "AveragePool", "GlobalAveragePool"),
     *("Relu", "LeakyRelu", "Add", "Identity"),
 )
+# A channel's headroom is e to the power of this times its layer's squared peak spread. That gives
+# about 1.3 in a ResNet's first layers, and over 10 in its last.
+_HEADROOM_PER_SQUARED_SPREAD = 10
 
 
 def _is_convolution(node: ir.Node) -> bool:
@@ -126,18 +131,22 @@ def _region_around(start: ir.Value) -> _Region:
     return region
 
 
-def _input_channel_peaks(node: ir.Node) -> Array:
-    """Each input channel's largest weight, relative to the largest in the same filter."""
-    magnitudes = np.abs(_weight_and_bias(node)[0])
-    filter_peaks = np.maximum(magnitudes.reshape(len(magnitudes), -1).max(1), 1e-30)
-    relative = magnitudes / _along_first_axis(filter_peaks, magnitudes.ndim)
-    return np.asarray(relative.swapaxes(0, 1).reshape(relative.shape[1], -1).max(1))
+def _relative_bounds(stats: ChannelStats) -> Array:
+    """What each channel may reach on unseen inputs, as a share of the largest channel's peak.
+
+    An early layer's channels reach much the same peaks on any few photos. A late layer's stand for
+    things that the samples may not show, so any of them may be as large as the largest.
+    """
+    peak = stats.peak / max(stats.peak.max(), 1e-30)
+    headroom = np.exp(min(_HEADROOM_PER_SQUARED_SPREAD * stats.peak_spread**2, 10))
+    return np.asarray(np.minimum(np.maximum(peak, quiet_peak(peak)) * headroom, 1))
 
 
 def equalize(graph: ir.Graph, stats: Stats, strength: float) -> None:
     """Even out the channels of activations that only convolutions write and read.
 
     The scaling moves into those convolutions' weights, so the graph's outputs do not change.
+    From a `strength` of 0.5 on, every channel may fill the scale.
     """
     visited: set[ir.Value] = set()
     for convolution in find_convolutions(graph):
@@ -146,12 +155,10 @@ def equalize(graph: ir.Graph, stats: Stats, strength: float) -> None:
         region = _region_around(convolution.outputs[0])
         visited.update(region.values)
         calibrated = [value for value in region.values if value in stats]
-        peaks = [stats[value].peak for value in calibrated]
-        channel_counts = {len(peak) for peak in peaks}
-        if not region.is_closed or not region.readers or len(channel_counts) != 1:
+        bounds = [_relative_bounds(stats[value]) for value in calibrated]
+        if not region.is_closed or not region.readers or len({*map(len, bounds)}) != 1:
             continue
-        weight_peak = np.max([_input_channel_peaks(node) for node in region.readers], axis=0)
-        divisors = smoothing_divisors(np.max(peaks, axis=0), weight_peak, strength)
+        divisors = (np.max(bounds, axis=0) ** min(2 * strength, 1)).astype(np.float32)
         for node in region.writers | region.readers:
             weight, bias = _weight_and_bias(node)
             if node in region.readers:
@@ -193,9 +200,27 @@ def scale_and_zero_point(stats: ChannelStats, method: str) -> tuple[np.float32, 
     return np.float32(scale), np.uint8(round(-low / scale))
 
 
+def _fused_addends(sums: Iterable[ir.Node], parameters: Parameters) -> Iterator[ir.Value]:
+    """Of each sum, the convolution's result with the coarsest scale, if only the sum reads it."""
+    for node in sums:
+        addends = [
+            value
+            for value in node.inputs
+            if value and editing.producer(value, "Conv") and editing.sole_reader(value)
+        ]
+        if addends:
+            yield max(addends, key=lambda value: float(parameters[value][0]))
+
+
 def quantize_convolutions(
-    graph: ir.Graph, convolutions: Sequence[ir.Node], stats: Stats, method: str, has_vnni: bool
+    graph: ir.Graph,
+    convolutions: Sequence[ir.Node],
+    stats: Stats,
+    method: str,
+    has_vnni: bool,
+    fuses_sums: bool,
 ) -> None:
+    """With `fuses_sums`, the engine adds a residual inside a convolution, before it rounds."""
     int8_results = {result_of(node) for node in convolutions}
     quantized = int8_results | {input_of(node) for node in convolutions}
     followers = _follow_int8(graph, quantized)
@@ -208,6 +233,9 @@ def quantize_convolutions(
         input_scale, _ = parameters[input_of(node)]
         _quantize_weights(node, stats[input_of(node)], input_scale, has_vnni)
 
+    if fuses_sums:
+        sums = (node for node in followers if node.op_type == "Add")
+        quantized -= set(_fused_addends(sums, parameters))
     int8_nodes = {*convolutions, *followers}
     positions = {node: index for index, node in enumerate(graph)}
     for value in sorted(quantized, key=lambda value: value.name or ""):

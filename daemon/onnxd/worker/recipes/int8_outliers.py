@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
+from onnxd.worker.graph import editing
 from onnxd.worker.graph.editing import Builder
 from onnxd.worker.recipes.calibration import ChannelStats
 from onnxd.worker.values import Array
@@ -16,9 +17,10 @@ from onnxd.worker.values import Array
 # So many channels are added, to inputs that are wide enough for that to cost little.
 _COPIES, _MIN_CHANNELS = 16, 256
 # Splitting is worth its nodes only if it shrinks the largest channel by this factor.
-_MIN_SHRINKAGE = 3
+_MIN_SHRINKAGE = 5
 # The copies of a channel differ by up to this share of its peak, which is about two steps of int8.
 _OFFSET_SPAN = 4 / 255
+_ACTIVATIONS = ("Gelu", "FastGelu", "QuickGelu", "Relu")
 
 
 @dataclass(frozen=True)
@@ -51,6 +53,30 @@ def _copy_counts(sizes: Array) -> Array:
     return counts
 
 
+def _widen_producer(activation: ir.Value, channels: Array) -> bool:
+    """If a product, its bias and an activation function compute this, let them write `channels`.
+
+    That costs a few more columns, and saves copying the whole activation.
+    """
+    function = editing.producer(activation, *_ACTIVATIONS)
+    if not function or len(function.inputs) > 1:
+        return False
+    biasing = editing.producer(function.inputs[0], "Add")
+    product = editing.producer(biasing.inputs[0], "MatMul") if biasing else None
+    if not (biasing and product):
+        return False
+    weight, bias = editing.constant(product.inputs[1]), editing.constant(biasing.inputs[1])
+    if weight is None or bias is None or bias.shape != weight.shape[1:]:
+        return False
+    if not all(editing.sole_reader(node.outputs[0]) for node in (product, biasing, function)):
+        return False
+    for node, constant in ((product, weight), (biasing, bias)):
+        node.replace_input_with(1, Builder(node).weight(constant[..., channels]))
+    for node in (product, biasing, function):
+        node.outputs[0].shape = None
+    return True
+
+
 def split_outliers(add: Builder, operands: Operands) -> Operands:
     """Append copies of the outlier channels, if there are any. The products do not change."""
     stats = operands.stats
@@ -62,11 +88,15 @@ def split_outliers(add: Builder, operands: Operands) -> Operands:
     # Equal copies would all round the same way. With offsets that sum to 0, their errors cancel.
     spread = [(np.arange(count) - (count - 1) / 2) / count for count in counts[counts > 1] - 1]
     offsets = (np.concatenate(spread) * stats.peak[copied] * _OFFSET_SPAN).astype(np.float32)
-    copies = add("Add", add("Gather", operands.activation, copied, axis=-1), offsets)
-    channels = np.r_[np.arange(len(counts)), copied]
+    channels, activation = np.r_[np.arange(len(counts)), copied], operands.activation
+    if _widen_producer(activation, channels):
+        widened = add("Add", activation, np.pad(offsets, (len(counts), 0)))
+    else:
+        copies = add("Add", add("Gather", activation, copied, axis=-1), offsets)
+        widened = add("Concat", activation, copies, axis=-1)
     divisors = counts[channels].astype(np.float32)
     return Operands(
-        add("Concat", operands.activation, copies, axis=-1),
+        widened,
         divisors,
         [weight[channels] for weight in operands.weights],
         stats.of_channels(channels).divided(divisors),

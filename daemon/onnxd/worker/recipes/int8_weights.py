@@ -95,12 +95,20 @@ def round_filters(weight: Array, covariance: Array | None, has_vnni: bool) -> tu
     return np.moveaxis(rounded.T.reshape(filters, *kernel, channels), -1, 1), scales
 
 
+def _median_peak(peak: Array) -> float:
+    return float(np.median(peak[peak > 0])) if peak.any() else 1
+
+
+def quiet_peak(peak: Array) -> float:
+    """The least that a channel is assumed to reach, given all channels' peaks."""
+    return _MIN_RELATIVE_PEAK * _median_peak(peak)
+
+
 def smoothing_divisors(activation_peak: Array, weight_peak: Array, strength: float) -> Array:
     """Per-channel divisors that move an activation's outliers into the weights that read it."""
 
     def relative_to_median(peak: Array) -> Array:
-        median = np.median(peak[peak > 0]) if peak.any() else 1
-        return np.asarray(np.maximum(peak / median, _MIN_RELATIVE_PEAK))
+        return np.asarray(np.maximum(peak, quiet_peak(peak)) / _median_peak(peak))
 
     ratio = relative_to_median(activation_peak) / relative_to_median(weight_peak)
     return np.asarray(ratio**strength, np.float32)

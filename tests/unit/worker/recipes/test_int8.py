@@ -10,7 +10,15 @@ from models import parse, run
 from onnxd.messages import Build, Bundle
 from onnxd.worker.recipes import build
 from onnxd.worker.recipes.int8_weights import round_gptq, round_weights
-from rewrites import INT8_SETTINGS, attention_block, rewritten, tune_on
+from onnxd.worker.samples.batches import Batch, write_batch
+from rewrites import (
+    INT8_SETTINGS,
+    attention_block,
+    masked_attention,
+    masked_feeds,
+    rewritten,
+    tune_on,
+)
 from sites import assert_close, normal
 
 pytestmark = pytest.mark.usefixtures("job_folder")
@@ -34,6 +42,17 @@ def test_int8_products_are_close_and_do_not_depend_on_the_batch(seed):
     x[1:] *= 1000
     assert_close(run(quantized, x=x)[0][:1], alone, 1e-5)
     assert np.isfinite(run(quantized, x=x * 0)[0]).all()
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_attention_with_a_mask_is_fused_with_its_int8_projections(seed):
+    model, feeds = masked_attention(seed), masked_feeds(4, 9, seed=20)
+    tune_on(normal(8, 9, 32))
+    for index in range(8):
+        write_batch("tune", index, Batch(masked_feeds(4, 9, index), None, 4))
+    int8, facts = rewritten(rewritten(model, "unpacked")[0], "int8", **INT8_SETTINGS, sharing=3)
+    assert "QAttention" in {node.op_type for node in int8.graph.node} and facts["shared_scales"]
+    assert_close(run(int8, **feeds)[0], run(model, **feeds)[0], 0.03)
 
 
 def test_smoothing_helps_with_an_outlier_channel():
@@ -93,6 +112,45 @@ def test_int8_convolutions_are_close_and_closer_with_layers_in_float(seed, calib
         (actual,), (expected,) = run(quantized, x=x), run(model, x=x)
         errors.append(np.linalg.norm(actual - expected) / np.linalg.norm(expected))
     assert errors[1] < errors[0] < 0.05
+
+
+def two_convolutions(sizes):
+    """The first passes each channel on at its size, and the second undoes that size."""
+    return parse(
+        """(float[n, 32, h, w] x) => (float[] y) {
+        a = Conv(x, first)  r = Relu(a)  y = Conv(r, second) }""",
+        first=np.diag(sizes).astype("f")[..., None, None],
+        second=(normal(8, 32) / sizes).astype("f")[..., None, None],
+    )
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_channel_that_is_always_small_gets_the_whole_scale(seed):
+    model = two_convolutions(np.r_[30, np.ones(31)])
+    tune_on(normal(32, 32, 12, 12, seed=seed))
+    int8, x = rewritten(model, "int8", **INT8_SETTINGS)[0], normal(8, 32, 12, 12, seed=9)
+    assert_close(run(int8, x=x)[0], run(model, x=x)[0], 0.04)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_channel_that_no_sample_has_excited_does_not_clip(seed):
+    """As in a classifier's last layer, where each photo excites a few channels of its own."""
+    model, x = two_convolutions(np.ones(32)), np.abs(normal(32, 32, 2, 2, seed=seed)) / 4
+    x[np.arange(32), np.arange(32)] += 8
+    tune_on(x[:16])
+    int8, _ = rewritten(model, "int8", **INT8_SETTINGS | {"calibration": "minmax"})
+    x = x[16:] * 0.8  # So that the outputs stay in their range.
+    assert_close(run(int8, x=x)[0], run(model, x=x)[0], 0.1)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_an_engine_that_fuses_a_residual_sum_gets_one_addend_unrounded(seed):
+    model, x = residual_network(seed), normal(8, 3, 12, 12, seed=9)
+    tune_on(normal(64, 3, 12, 12))
+    _, apart = rewritten(model, "int8", **INT8_SETTINGS)
+    fused, facts = rewritten(model, "int8", **INT8_SETTINGS, static=True)
+    assert facts["static_scales"] == apart["static_scales"] - 1
+    assert_close(run(fused, x=x)[0], run(model, x=x)[0], 0.05)
 
 
 @pytest.mark.parametrize("seed", range(6))
@@ -200,6 +258,26 @@ def test_splitting_an_outlier_channel_cuts_the_error(static, seed, monkeypatch):
     split = error()
     monkeypatch.setattr("onnxd.worker.recipes.int8_outliers._COPIES", 0)
     assert split < 0.6 * error()
+
+
+@pytest.mark.parametrize("is_read_again", [False, True])
+@pytest.mark.parametrize("static", [False, True])
+def test_the_product_before_an_activation_writes_the_outliers_copies(static, is_read_again):
+    first, x = normal(64, 256) / 8, normal(80, 8, 64, seed=1)
+    first[:, 5] *= 60
+    model = parse(
+        f"""(float[n, 8, 64] x) => (float[] y{", float[] r" * is_read_again}) {{
+        p = MatMul(x, first)  a = Add(p, bias)  r = Relu(a)  y = MatMul(r, second) }}""",
+        first=first,
+        bias=normal(256, seed=2),
+        second=normal(256, 32, seed=3),
+    )
+    tune_on(x[:40])
+    int8, _ = rewritten(model, "int8", **INT8_SETTINGS, static=static)
+    assert ("Concat" in {node.op_type for node in int8.graph.node}) == is_read_again
+    assert (272, 32) in {tuple(weight.dims) for weight in int8.graph.initializer}
+    for actual, expected in zip(run(int8, x=x[40:]), run(model, x=x[40:]), strict=True):
+        assert_close(actual, expected, 0.03)
 
 
 @pytest.mark.parametrize("has_vnni", [False, True])
