@@ -13,6 +13,7 @@ from onnxd.worker.recipes import (
     Additions,
     NothingToDoError,
     Rewritten,
+    equalization,
     int8_attention,
     int8_conv,
     int8_matmul,
@@ -95,8 +96,9 @@ class GraphLayers:
         return work
 
     def equalize(self, settings: dict[str, Any]) -> None:
+        equalization.narrow_addends(self.graph, self.stats)
         if settings["smoothing"]:
-            int8_conv.equalize(self.graph, self.stats, settings["smoothing"])
+            equalization.equalize(self.graph, self.stats, settings["smoothing"])
 
     def quantize(self, chosen: Collection[int], settings: dict[str, Any]) -> None:
         numbered = enumerate(self.convolutions, self.first_convolution)

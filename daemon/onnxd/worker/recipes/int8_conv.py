@@ -1,7 +1,6 @@
 """Static int8 for convolutions, written as quantize/dequantize pairs that the runtime fuses."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
 
 import numpy as np
 import onnx_ir as ir
@@ -9,23 +8,15 @@ import onnx_ir as ir
 from onnxd.worker.graph import editing
 from onnxd.worker.graph.editing import Builder
 from onnxd.worker.recipes.calibration import ChannelStats
-from onnxd.worker.recipes.int8_weights import quiet_peak, round_filters
+from onnxd.worker.recipes.int8_weights import round_filters
 from onnxd.worker.values import Array
 
 Stats = dict[ir.Value, ChannelStats]
 # Each activation's scale and zero point.
 Parameters = dict[ir.Value, tuple[np.float32, np.uint8]]
-# Scaling a channel before these operators is the same as scaling it after them.
-_COMMUTES_WITH_SCALING = (
-    *("MaxPool", "AveragePool", "GlobalAveragePool"),
-    *("Relu", "LeakyRelu", "Add", "Identity"),
-)
-# A channel's headroom is e to the power of this times its layer's squared peak spread. That gives
-# about 1.3 in a ResNet's first layers, and over 10 in its last.
-_HEADROOM_PER_SQUARED_SPREAD = 10
 
 
-def _is_convolution(node: ir.Node) -> bool:
+def is_convolution(node: ir.Node) -> bool:
     """Whether the node is a convolution whose weight and bias are float32 constants."""
     if node.domain or node.op_type != "Conv":
         return False
@@ -35,31 +26,31 @@ def _is_convolution(node: ir.Node) -> bool:
     return bias is None or editing.constant(bias) is not None
 
 
-def _weight_and_bias(node: ir.Node) -> tuple[Array, Array]:
+def weight_and_bias(node: ir.Node) -> tuple[Array, Array]:
     weight = editing.constant(node.inputs[1])
     assert weight is not None
     bias = editing.constant(editing.optional_input(node, 2))
     return weight, np.zeros(len(weight), np.float32) if bias is None else bias
 
 
-def _set_weight_and_bias(node: ir.Node, weight: ir.Value, bias: ir.Value) -> None:
+def set_weight_and_bias(node: ir.Node, weight: ir.Value, bias: ir.Value) -> None:
     node.resize_inputs(3)
     node.replace_input_with(1, weight)
     node.replace_input_with(2, bias)
 
 
-def _along_first_axis(vector: Array, rank: int) -> Array:
+def along_first_axis(vector: Array, rank: int) -> Array:
     """The vector, shaped to broadcast along the first axis of an array of that rank."""
     return vector.reshape(-1, *[1] * (rank - 1))
 
 
 def find_convolutions(graph: ir.Graph) -> list[ir.Node]:
-    return [node for node in graph if _is_convolution(node)]
+    return [node for node in graph if is_convolution(node)]
 
 
 def work(node: ir.Node, stats: Stats) -> float:
     """The convolution's multiplications for one sample."""
-    weight, _ = _weight_and_bias(node)
+    weight, _ = weight_and_bias(node)
     return stats[result_of(node)].rows_per_sample * weight.size
 
 
@@ -99,77 +90,6 @@ def values_to_calibrate(graph: ir.Graph) -> list[ir.Value]:
         values |= {input_of(node), result_of(node)}
     _follow_int8(graph, values)
     return sorted(values, key=lambda value: value.name or "")
-
-
-@dataclass
-class _Region:
-    """Activations whose channels must be scaled together, and the convolutions around them."""
-
-    values: list[ir.Value]
-    writers: set[ir.Node] = field(default_factory=set)
-    readers: set[ir.Node] = field(default_factory=set)
-    # False if anything but those convolutions would notice the scaling.
-    is_closed: bool = True
-
-
-def _region_around(start: ir.Value) -> _Region:
-    region = _Region([start])
-    for value in region.values:  # The list grows during the loop.
-        if value.is_graph_output() or value.producer() is None:
-            region.is_closed = False
-        for node in filter(None, (value.producer(), *value.consumers())):
-            if node.op_type in _COMMUTES_WITH_SCALING and not node.domain:
-                for neighbour in (*node.inputs, node.outputs[0]):
-                    if neighbour and neighbour not in region.values:
-                        region.values.append(neighbour)
-            elif _is_convolution(node) and node is value.producer():
-                region.writers.add(node)
-            elif _is_convolution(node) and node.attributes.get_int("group", 1) == 1:
-                region.readers.add(node)
-            else:
-                region.is_closed = False
-    return region
-
-
-def _relative_bounds(stats: ChannelStats) -> Array:
-    """What each channel may reach on unseen inputs, as a share of the largest channel's peak.
-
-    An early layer's channels reach much the same peaks on any few photos. A late layer's stand for
-    things that the samples may not show, so any of them may be as large as the largest.
-    """
-    peak = stats.peak / max(stats.peak.max(), 1e-30)
-    headroom = np.exp(min(_HEADROOM_PER_SQUARED_SPREAD * stats.peak_spread**2, 10))
-    return np.asarray(np.minimum(np.maximum(peak, quiet_peak(peak)) * headroom, 1))
-
-
-def equalize(graph: ir.Graph, stats: Stats, strength: float) -> None:
-    """Even out the channels of activations that only convolutions write and read.
-
-    The scaling moves into those convolutions' weights, so the graph's outputs do not change.
-    From a `strength` of 0.5 on, every channel may fill the scale.
-    """
-    visited: set[ir.Value] = set()
-    for convolution in find_convolutions(graph):
-        if convolution.outputs[0] in visited:
-            continue
-        region = _region_around(convolution.outputs[0])
-        visited.update(region.values)
-        calibrated = [value for value in region.values if value in stats]
-        bounds = [_relative_bounds(stats[value]) for value in calibrated]
-        if not region.is_closed or not region.readers or len({*map(len, bounds)}) != 1:
-            continue
-        divisors = (np.max(bounds, axis=0) ** min(2 * strength, 1)).astype(np.float32)
-        for node in region.writers | region.readers:
-            weight, bias = _weight_and_bias(node)
-            if node in region.readers:
-                weight = weight * _along_first_axis(divisors, weight.ndim - 1)
-            if node in region.writers:
-                weight = weight / _along_first_axis(divisors, weight.ndim)
-                bias = bias / divisors
-            add = Builder(node)
-            _set_weight_and_bias(node, add.weight(weight), add.weight(bias))
-        for value in calibrated:
-            stats[value] = stats[value].divided(divisors)
 
 
 def _best_range_share(stats: ChannelStats, low: float, high: float) -> float:
@@ -254,7 +174,7 @@ def quantize_convolutions(
 def _quantize_weights(
     node: ir.Node, input_stats: ChannelStats, input_scale: np.float32, has_vnni: bool
 ) -> None:
-    weight, bias = _weight_and_bias(node)
+    weight, bias = weight_and_bias(node)
     filters, channels = weight.shape[:2]
     groups = node.attributes.get_int("group", 1)
     int8_weight, scales = round_filters(
@@ -269,12 +189,12 @@ def _quantize_weights(
 
     # A filter of weights near zero has so small a scale that its bias would overflow int32.
     safe_scales = np.maximum(scales, np.abs(bias) / input_scale / 2**30).astype(np.float32)
-    rescaled = int8_weight * _along_first_axis(scales / safe_scales, weight.ndim)
+    rescaled = int8_weight * along_first_axis(scales / safe_scales, weight.ndim)
     int8_weight = np.rint(rescaled).astype(np.int8)
     bias_scales = safe_scales * input_scale
     int32_bias = np.rint(bias / bias_scales).astype(np.int32)
     add = Builder(node)
-    _set_weight_and_bias(
+    set_weight_and_bias(
         node,
         add("DequantizeLinear", int8_weight, safe_scales, np.zeros(filters, np.int8), axis=0),
         add("DequantizeLinear", int32_bias, bias_scales, axis=0),

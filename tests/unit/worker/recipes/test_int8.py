@@ -144,6 +144,21 @@ def test_a_channel_that_no_sample_has_excited_does_not_clip(seed):
 
 
 @pytest.mark.parametrize("seed", range(3))
+def test_an_addend_far_below_zero_does_not_coarsen_the_sum(seed):
+    """One channel of the shortcut is switched off by a large negative bias."""
+    model = parse(
+        """(float[n, 16, 8, 8] x) => (float[] y) {
+        a = Conv(x, main)  b = Conv(x, shortcut, off)  s = Add(a, b)  y = Relu(s) }""",
+        main=normal(16, 16, 1, 1, seed=seed) / 4,
+        shortcut=normal(16, 16, 1, 1, seed=seed + 1) / 4,
+        off=np.r_[-200, np.zeros(15)].astype("f"),
+    )
+    tune_on(normal(32, 16, 8, 8))
+    int8, x = rewritten(model, "int8", **INT8_SETTINGS)[0], normal(8, 16, 8, 8, seed=9)
+    assert_close(run(int8, x=x)[0], run(model, x=x)[0], 0.03)
+
+
+@pytest.mark.parametrize("seed", range(3))
 def test_an_engine_that_fuses_a_residual_sum_gets_one_addend_unrounded(seed):
     model, x = residual_network(seed), normal(8, 3, 12, 12, seed=9)
     tune_on(normal(64, 3, 12, 12))
