@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from onnxd.catalog.tasks import Workload
+from onnxd.catalog.tasks import TASKS, Workload
 from onnxd.messages import Exported, Level, SessionChanges
 
 Settings = dict[str, Any]
@@ -120,7 +120,9 @@ def _int8_tunings(model: Exported, recipe: Recipe, thorough: bool) -> dict[str, 
         changes["int8-unsmoothed"] = {"smoothing": 0}
     if thorough and not is_convolutional:
         changes["int8-smooth75"] = {"smoothing": 0.75}
-    usual = {"smoothing": 0.5, "calibration": "mse", "sharing": 3}
+    # Where close calls run again in float32, less error repays the time of more row scales.
+    sharing = 2 if TASKS[model.task.name].margin else 3
+    usual = {"smoothing": 0.5, "calibration": "mse", "sharing": sharing}
     return {label: usual | changed for label, changed in changes.items()}
 
 

@@ -17,7 +17,7 @@ from onnxd.worker.values import Array
 # So many channels are added, to inputs that are wide enough for that to cost little.
 _COPIES, _MIN_CHANNELS = 16, 256
 # Splitting is worth its nodes only if it shrinks the largest channel by this factor.
-_MIN_SHRINKAGE = 5
+_MIN_SHRINKAGE = 3
 # The copies of a channel differ by up to this share of its peak, which is about two steps of int8.
 _OFFSET_SPAN = 4 / 255
 _ACTIVATIONS = ("Gelu", "FastGelu", "QuickGelu", "Relu")
