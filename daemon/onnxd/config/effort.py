@@ -15,6 +15,6 @@ class Effort:
 
 EFFORTS = {
     "quick": Effort(0, samples=1, sensitivity=0, screen=0, retime=0, prove=0.2),
-    "standard": Effort(170, samples=6, sensitivity=20, screen=2.5, retime=8, prove=12),
+    "standard": Effort(170, samples=6, sensitivity=20, screen=1.2, retime=8, prove=12),
     "thorough": Effort(900, samples=60, sensitivity=90, screen=6, retime=25, prove=30),
 }

@@ -50,6 +50,8 @@ _ENVIRONMENT = {
     "PYTHONFAULTHANDLER": "1",
     # Idle BLAS threads spin, and would take a core from the model being timed.
     "OPENBLAS_THREAD_TIMEOUT": "4",
+    # With huge pages, a model loads several times as fast, since it takes fewer page faults.
+    "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",
 }
 
 

@@ -17,7 +17,7 @@ from onnxd.store.queue import Place
 # Winners that are timed together are all in memory at once.
 _MAX_RACED_BYTES = 2e9
 # A race times them for this share of the time that a winner's proof has.
-_RACE_TIME_SHARE = 1 / 3
+_RACE_TIME_SHARE = 1 / 4
 # A later winner that takes longer than this many times the first stays behind it without a race.
 _MAX_LAG_TO_RACE = 2
 
@@ -25,16 +25,17 @@ _MAX_LAG_TO_RACE = 2
 def leader(winners: Sequence[Optimized], facts: m.ProviderFacts) -> Leader | None:
     """The fastest of the winners that ran on the hardware that `facts` describe."""
     rivals = [
-        Leader(winner.provider, winner.p50_ms, _has_float32_branch(winner))
+        _as_leader(winner, winner.p50_ms)
         for winner in winners
         if winner.p50_ms and winner.facts.hardware["name"] == facts.hardware["name"]
     ]
     return min(rivals, key=lambda rival: rival.p50_ms, default=None)
 
 
-def _has_float32_branch(winner: Optimized) -> bool:
-    steps = winner.artifacts[winner.provider].recipe
-    return any(step.settings.get("keeps_float32") for step in steps)
+def _as_leader(winner: Optimized, p50_ms: float) -> Leader:
+    artifact = winner.artifacts[winner.provider]
+    has_float32_branch = any(step.settings.get("keeps_float32") for step in artifact.recipe)
+    return Leader(winner.provider, p50_ms, has_float32_branch, artifact.session.piece > 0)
 
 
 def race(

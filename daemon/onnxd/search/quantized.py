@@ -35,8 +35,8 @@ _MAX_MIXES = 3
 # The margin that is rechecked, as a multiple of how far int8 usually moves a margin. If those moves
 # are normal, these leave 0.02%, 2% and 17% of the answers that plain int8 would change.
 _ROOMS = {"recheck": 3.5, "recheck-narrow": 2, "recheck-narrowest": 1.1}
-# A finalist gets a trial only if it lowers the share of rechecked rows by this much.
-_MIN_RECHECKS_SAVED = 0.015
+# A narrower margin gets a trial only if the last one rechecks this share of the rows.
+_MIN_SHARE_TO_NARROW = 0.015
 _VNNI = {"avx512_vnni", "avx_vnni"}
 _ON_TUNING = ", on the tuning samples"
 
@@ -72,8 +72,8 @@ def _judge_in_order(search: Search, finalists: list[_Finalist]) -> None:
         plan = finalist.plan
         if failed := search.trials.failed_gate:
             search.skip(plan, after_failure(failed))
-        elif last and not _saves_work(search, plan, last):
-            search.skip(plan, f"it would run hardly fewer rows again than {last.plan.name}")
+        elif last and not _may_save_work(plan, last):
+            search.skip(plan, f"{last.plan.name} already runs hardly any rows again")
         else:
             if last and last.recheck_share:
                 last.is_outdone = True
@@ -105,17 +105,11 @@ def _with_float32_branch(finalist: _Finalist) -> _Finalist:
     return _Finalist(plan, finalist.error)
 
 
-def _saves_work(search: Search, plan: Plan, last: Candidate) -> bool:
-    """False only if `plan` has the same int8 graph as `last`, and rechecks nearly as many rows."""
-    if last.plan.is_final and plan == last.plan.without_last():  # It rechecks no row.
-        return last.recheck_share >= _MIN_RECHECKS_SAVED
-    if (
-        not (plan.is_final and last.plan.is_final)
-        or plan.without_last() != last.plan.without_last()
-    ):
-        return True
-    facts = search.build_only(plan)
-    return not facts or last.recheck_share - facts["recheck_share"] >= _MIN_RECHECKS_SAVED
+def _may_save_work(plan: Plan, last: Candidate) -> bool:
+    """False only if `plan` has the same int8 graph as `last`, which hardly rechecks any row."""
+    int8 = plan.without_last() if plan.is_final else plan
+    has_same_graph = last.plan.is_final and int8 == last.plan.without_last()
+    return not has_same_graph or last.recheck_share >= _MIN_SHARE_TO_NARROW
 
 
 def _error(candidate: Candidate) -> float:

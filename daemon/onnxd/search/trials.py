@@ -79,8 +79,12 @@ class Trials:
         on_cpu = self._target.session.provider == m.CPU
         return plan.is_baseline and on_cpu and self._target.exported.precision != "quantized"
 
+    def _seconds_to_look(self, plan: Plan) -> float:
+        """Half the usual time for the baseline, whose speedup is known."""
+        return self._target.effort.screen / (2 if plan.is_baseline else 1)
+
     def _first_look(self, candidate: Candidate, *models: m.Runnable) -> m.Benchmark:
-        seconds, is_uneven = self._target.effort.screen, candidate.recheck_share > 0
+        seconds, is_uneven = self._seconds_to_look(candidate.plan), candidate.recheck_share > 0
         return m.Benchmark(models, self.baseline, seconds, "rough", is_uneven=is_uneven)
 
     def time_roughly(self, candidate: Candidate, model: m.Runnable) -> None:
@@ -169,7 +173,7 @@ class Trials:
         # What the provider compiled for the baseline does not hold for other settings.
         session = plan.session.applied_to(self.baseline.session)
         model = uncompiled(m.Runnable(self.baseline.bundle, session))
-        seconds = self._target.effort.screen
+        seconds = self._target.effort.screen / 2
         request = m.Benchmark(
             (model,), self.baseline, seconds, "rough", min_rounds=2, short_call=True
         )
@@ -183,6 +187,8 @@ class Trials:
             return False
         if exported.size_bytes not in _STREAMED_MODEL_BYTES:
             return False
+        if leader := self._target.leader:  # It has timed this model on these cores.
+            return leader.has_streams
         whole = m.Runnable(self._builds.plain, replace(session, piece=0))
         in_pieces = m.Runnable(self._builds.plain, replace(session, piece=exported.row_size))
         request = m.Benchmark((in_pieces,), whole, 1, "rough", min_rounds=3, rows_per_core=2)

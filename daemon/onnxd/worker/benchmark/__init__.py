@@ -43,6 +43,8 @@ def benchmark(
     if not request.seconds:
         return Benchmarked((), startup, problem)
     enough = timing.is_decided if request.goal == "rough" else timing.is_precise
+    if final and request.is_uneven:
+        enough = timing.is_clear
     axes = reference.rules.batch_axes
     measure = functools.partial(
         timing.measure, baseline, calls, batch_axes=axes, is_uneven=request.is_uneven

@@ -25,6 +25,10 @@ _MAX_ROUNDS = 120
 _BLOCK_SECONDS = 0.008
 # A block's first run is not counted, so with fewer, half of the time would be spent on it.
 _MIN_VARIED_RUNS = 3
+# Waiting for spinning threads takes about 30 ms a block, so uneven calls get longer blocks.
+_UNEVEN_BLOCK_SECONDS, _MAX_UNEVEN_RUNS = 0.15, 9
+# A speedup whose interval lies above this is far beyond doubt.
+_CLEAR_GAIN = 1.5
 # Student's t at 97.5%, by degrees of freedom.
 _STUDENT_T = {1: 12.71, 2: 4.30, 3: 3.18, 4: 2.78, 5: 2.57, 7: 2.36, 10: 2.23, 15: 2.13, 30: 2.04}
 
@@ -84,13 +88,18 @@ def _interval(ratios: Array) -> Interval:
 def is_precise(speedup: Interval) -> bool:
     """A gain that is far beyond doubt need not be known as closely."""
     _, low, high = speedup
-    return high / low < (1.08 if low > 1.5 else 1.03)
+    return high / low < (1.08 if low > _CLEAR_GAIN else 1.03)
 
 
 def is_decided(speedup: Interval) -> bool:
     """Enough for a first look: there is plainly no gain, or the gain is roughly known."""
     _, low, high = speedup
     return high < 1.03 or high / low < 1.08
+
+
+def is_clear(speedup: Interval) -> bool:
+    """Enough for uneven calls, whose interval mostly tells how few of the samples are slow."""
+    return speedup[1] > _CLEAR_GAIN or is_precise(speedup)
 
 
 def _batch_size(feeds: Values, batch_axes: Mapping[str, int] | None) -> int:
@@ -153,8 +162,9 @@ def measure(
             return [_interval_of_totals(plain, candidate) for candidate in others]
         return [_interval(plain / candidate) for candidate in others]
 
-    for call in calls:
-        block(call)
+    slowest = max(median_low(block(call)) for call in calls)
+    if is_uneven and varies:
+        min_runs = max(min_runs, min(int(_UNEVEN_BLOCK_SECONDS / slowest), _MAX_UNEVEN_RUNS))
     gc.disable()
     try:
         end, order = time.perf_counter() + seconds, list(range(len(calls)))
@@ -171,8 +181,9 @@ def measure(
             position += shared
             if count == _MAX_ROUNDS or (count >= min_rounds and time.perf_counter() > end):
                 break
-            may_miss_slow_samples = is_uneven and position < len(samples)
-            is_checked = count % _ROUNDS_PER_CHECK == 0 and not may_miss_slow_samples
+            is_checked = count % _ROUNDS_PER_CHECK == 0
+            if is_uneven and varies:  # After each pass over the samples, so that all count alike.
+                is_checked = count >= _ROUNDS_PER_CHECK and position % len(samples) < shared
             if is_checked and all(map(enough, speedups())):
                 break
     finally:

@@ -1,7 +1,6 @@
 """The forward pass, which every source has. It becomes model.onnx."""
 
 import functools
-import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -23,10 +22,11 @@ from onnxd.worker.export.serving import serve
 from onnxd.worker.graph.facts import GraphFacts
 from onnxd.worker.inputs.search import TIES
 from onnxd.worker.reference.probes import Probe, Reference, Run
-from onnxd.worker.samples.batches import read_batches
+from onnxd.worker.samples.batches import read_batch
 from onnxd.worker.samples.split import REAL_PROBES
 
 _TIE_BREAKERS = {"TopK", "ArgMax", "ArgMin", "NonMaxSuppression", "MaxUnpool"}
+_SMALL_BATCH = 4
 
 
 class ForwardPass(EntryPoint):
@@ -90,11 +90,12 @@ class ForwardPass(EntryPoint):
         return True
 
     def sample_probes(self, reference: Reference) -> Iterator[Probe]:
-        if not self.splits.judge:
-            return
-        others = itertools.islice(read_batches("judge"), REAL_PROBES, None)
-        for batch in itertools.chain(others, read_batches("tune")):
-            probe = self._probing.real_probe(batch.feeds)
+        judge = [(len(rows), "judge", index) for index, rows in enumerate(self.splits.judge)]
+        tune = [(len(rows), "tune", index) for index, rows in enumerate(self.splits.tune)]
+        # Large batches come last, since one alone may take several times as long as is allowed.
+        batches = sorted(judge[REAL_PROBES:] + tune, key=lambda batch: batch[0] > _SMALL_BATCH)
+        for _, split, index in batches:
+            probe = self._probing.real_probe(read_batch(split, index).feeds)
             # Ties cannot be told without the scores, so indices are left to the other probes.
             for name in reference.rules.picks:
                 del probe.expected[name]

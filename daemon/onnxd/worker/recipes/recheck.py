@@ -4,7 +4,6 @@ A row is doubtful if its decision is close, or if it lies outside what static sc
 on. It is all one graph with an `If`, so that every consumer gets the same answers.
 """
 
-import itertools
 import shutil
 from dataclasses import dataclass
 from pathlib import Path
@@ -32,8 +31,8 @@ _MIN_OPSET = 13
 # int8 may move close calls further than clear ones, so they are measured separately. They are the
 # closest quarter of the decisions, and at least 8.
 _CLOSE_SHARE, _MIN_CLOSE_CALLS = 0.25, 8
-# The share of rechecked rows is counted on this many batches that calibration has not seen.
-_COUNTED_BATCHES = 32
+# The share of rechecked rows is counted on about this many rows that calibration has not seen.
+_COUNTED_ROWS = 100
 # float16 weights are kept if their error is below this share of int8's, on so many batches.
 _MAX_FLOAT16_ERROR_SHARE, _FLOAT16_BATCHES = 0.1, 3
 
@@ -136,8 +135,11 @@ def _observe(model: ir.Model, signals: ir.Value, margins: Margins, request: Buil
     model.graph.outputs.pop()
     tuning = list(read_batches("tune"))
     rounded = [run(batch.feeds) for batch in tuning]
-    unseen = itertools.islice(read_batches("judge"), _COUNTED_BATCHES)
-    unseen_signals = [run(batch.feeds)[signals.name] for batch in unseen]
+    unseen_signals, rows = [], 0
+    for batch in read_batches("judge"):
+        unseen_signals.append(run(batch.feeds)[signals.name])
+        if (rows := rows + batch.rows) >= _COUNTED_ROWS:
+            break
     tuning_signals = [outputs.pop(signals.name) for outputs in rounded]
 
     run = _run_of(request.float_bundle.main, request)

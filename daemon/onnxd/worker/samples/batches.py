@@ -46,10 +46,18 @@ class Batch:
     is_rare: bool = False
 
 
+def _path(split: str, index: int) -> Path:
+    return FOLDER / f"{split}-{index}.npz"
+
+
 def write_batch(split: str, index: int, batch: Batch) -> None:
-    values.save(FOLDER / f"{split}-{index}.npz", vars(batch))
+    values.save(_path(split, index), vars(batch))
+
+
+def read_batch(split: str, index: int) -> Batch:
+    return Batch(**values.load(_path(split, index)))
 
 
 def read_batches(split: str) -> Iterator[Batch]:
-    paths = (FOLDER / f"{split}-{index}.npz" for index in itertools.count())
-    return (Batch(**values.load(path)) for path in itertools.takewhile(Path.exists, paths))
+    indices = itertools.takewhile(lambda index: _path(split, index).exists(), itertools.count())
+    return (read_batch(split, index) for index in indices)

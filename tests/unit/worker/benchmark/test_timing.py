@@ -89,3 +89,18 @@ def test_varied_samples_are_paired_and_a_slow_few_count_if_they_are_by_design(mo
     expected = lengths.sum() / (lengths.sum() / 4 + 2 * lengths[::20].sum())
     assert whole.speedup_low < expected < whole.speedup_high and usual.speedup > 1.2 * expected
     assert whole.shape == f"1x{lengths.min()}–{lengths.max()}"
+
+
+@pytest.mark.parametrize(("gain", "ends_early"), [(4, True), (1.3, False)])
+def test_a_clear_gain_of_an_uneven_model_ends_after_one_pass_over_the_samples(
+    monkeypatch, gain, ends_early
+):
+    machine, seen = Machine(monkeypatch), []
+    samples = [{"x": np.full((1, 1), index)} for index in range(128)]
+
+    def rechecking(feeds):
+        seen.append(index := int(feeds["x"][0, 0]))
+        machine.model(10 / gain + 10 * (index % 30 == 0))(feeds)
+
+    timing.measure(machine.model(10), [rechecking], samples, 12, timing.is_clear, is_uneven=True)
+    assert len({*seen}) == 128 and (len(seen) < 2 * 128) == ends_early
