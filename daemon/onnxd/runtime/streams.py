@@ -13,6 +13,9 @@ from .hardware import thread_limit
 
 # A batch is cut only if the rows that do not divide among the cores are at most this share of it.
 _MAX_LEFTOVER_SHARE = 0.25
+# Every piece reads all the weights and starts every node. So if there are enough for every core,
+# a piece holds this many values of the first input, such as tokens.
+_EFFICIENT_PIECE_SIZE = 512
 
 
 def stream_count(settings: SessionSettings) -> int:
@@ -47,7 +50,8 @@ class Streams(Engine):
             return 0
         if rows % self._cores > rows * _MAX_LEFTOVER_SHARE:
             return 0
-        pieces = min(rows, first.size // self.settings["piece"])
+        size = max(self.settings["piece"], _EFFICIENT_PIECE_SIZE)
+        pieces = min(rows, max(first.size // size, self._cores))
         return int(pieces - pieces % self._cores)
 
     def run(self, inputs: Mapping[str, Any]) -> dict[str, Any]:

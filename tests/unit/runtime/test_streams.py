@@ -16,7 +16,7 @@ MODEL = parse(
 
 
 @pytest.mark.parametrize(
-    ("rows", "together"), [(1, {1}), (3, {3}), (4, {2}), (9, {2, 3}), (16, {2})]
+    ("rows", "together"), [(1, {1}), (3, {3}), (4, {2}), (9, {4, 5}), (256, {128}), (700, {175})]
 )
 def test_pieces_fill_every_core_and_keep_their_order(tmp_path, rows, together):
     onnx.save(MODEL, tmp_path / "model.onnx")
