@@ -17,7 +17,7 @@ from onnxd.store.queue import Place
 # Winners that are timed together are all in memory at once.
 _MAX_RACED_BYTES = 2e9
 # A race times them for this share of the time that a winner's proof has.
-_RACE_TIME_SHARE = 1 / 4
+_RACE_TIME_SHARE = 1 / 3
 # A later winner that takes longer than this many times the first stays behind it without a race.
 _MAX_LAG_TO_RACE = 2
 
