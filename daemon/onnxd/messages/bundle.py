@@ -116,7 +116,7 @@ class Session:
     cache_option: str = ""
     requires: dict[str, Any] = field(default_factory=dict)
     libraries: tuple[str, ...] = ()
-    # A large batch is cut into pieces of this many values of the first input. Each core runs one.
+    # A large batch is cut into pieces, of at least this many values of the first input.
     piece: int = 0
 
 

@@ -23,10 +23,9 @@ from onnxd.worker.graph.facts import GraphFacts
 from onnxd.worker.inputs.search import TIES
 from onnxd.worker.reference.probes import Probe, Reference, Run
 from onnxd.worker.samples.batches import read_batch
-from onnxd.worker.samples.split import REAL_PROBES
+from onnxd.worker.samples.split import REAL_PROBES, SMALL_BATCH
 
 _TIE_BREAKERS = {"TopK", "ArgMax", "ArgMin", "NonMaxSuppression", "MaxUnpool"}
-_SMALL_BATCH = 4
 
 
 class ForwardPass(EntryPoint):
@@ -93,7 +92,7 @@ class ForwardPass(EntryPoint):
         judge = [(len(rows), "judge", index) for index, rows in enumerate(self.splits.judge)]
         tune = [(len(rows), "tune", index) for index, rows in enumerate(self.splits.tune)]
         # Large batches come last, since one alone may take several times as long as is allowed.
-        batches = sorted(judge[REAL_PROBES:] + tune, key=lambda batch: batch[0] > _SMALL_BATCH)
+        batches = sorted(judge[REAL_PROBES:] + tune, key=lambda batch: batch[0] > SMALL_BATCH)
         for _, split, index in batches:
             probe = self._probing.real_probe(read_batch(split, index).feeds)
             # Ties cannot be told without the scores, so indices are left to the other probes.

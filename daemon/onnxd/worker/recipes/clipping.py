@@ -39,9 +39,9 @@ def static_activations(graph: ir.Graph) -> list[ir.Value]:
     """The activations that have been rounded with a calibrated scale, in the graph's order."""
     activations = []
     for node in graph:
-        source = node.inputs[0] if node.op_type == "DequantizeLinear" else None
-        producer = source.producer() if source else None
-        if producer and producer.op_type == "QuantizeLinear" and not _has_row_scales(producer):
+        is_restored = node.op_type == "DequantizeLinear"
+        quantize = editing.producer(node.inputs[0], "QuantizeLinear") if is_restored else None
+        if quantize and not _has_row_scales(quantize):
             activations.append(node.outputs[0])
     return activations
 

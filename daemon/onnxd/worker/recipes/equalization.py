@@ -104,9 +104,10 @@ def equalize(graph: ir.Graph, stats: Stats, strength: float) -> None:
         region = _region_around(convolution.outputs[0])
         visited.update(region.values)
         calibrated = [value for value in region.values if value in stats]
-        bounds = [_relative_bounds(stats[value]) for value in calibrated]
-        if not region.is_closed or not region.readers or len({*map(len, bounds)}) != 1:
+        widths = {len(stats[value].peak) for value in calibrated}
+        if not region.is_closed or not region.readers or len(widths) != 1:
             continue
+        bounds = [_relative_bounds(stats[value]) for value in calibrated]
         divisors = (np.max(bounds, axis=0) ** min(2 * strength, 1)).astype(np.float32)
         for node in region.writers | region.readers:
             weight, bias = weight_and_bias(node)

@@ -9,10 +9,11 @@ import onnx_ir as ir
 
 from onnxd.worker.graph import editing
 from onnxd.worker.graph.editing import MICROSOFT, Builder
+from onnxd.worker.recipes.masks import MASK_INPUT
 from onnxd.worker.values import Array
 
 # Indices among the inputs of MultiHeadAttention, and of MatMulIntegerToFloat.
-_PACKED_BIAS, _KEY_MASK = 3, 4
+_PACKED_BIAS, _KEY_MASK = 3, MASK_INPUT["MultiHeadAttention"]
 _WEIGHT, _WEIGHT_SCALES, _PRODUCT_BIAS = 1, 3, 6
 
 
@@ -25,8 +26,8 @@ def _projections(attention: ir.Node) -> list[ir.Node]:
             return []
         products.append(product)
     activations = {product.inputs[0] for product in products}
-    sizes = {np.size(_packed([product], _WEIGHT)) for product in products}
-    return products if len(activations) == len(sizes) == 1 else []
+    widths = {np.shape(editing.constant(product.inputs[_WEIGHT_SCALES])) for product in products}
+    return products if len(activations) == len(widths) == 1 else []
 
 
 def _packed(products: list[ir.Node], index: int) -> Array:

@@ -5,7 +5,7 @@ depend on the distance between tokens. Whatever else it may do shows on short in
 verification rejects the candidate.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 import onnx_ir as ir
@@ -32,16 +32,24 @@ def attention_mask(graph: ir.Graph) -> ir.Value | None:
     return next((value for value in named if value.dtype == ir.DataType.INT64), None)
 
 
-def sources(result: ir.Value) -> set[ir.Value]:
-    """The graph inputs and weights whose contents, not just their shapes, affect `result`."""
+def _walk(
+    result: ir.Value, first_ignored: Mapping[str, int]
+) -> Iterator[tuple[ir.Node, list[ir.Value | None]]]:
+    """Each node that computes `result`, with its inputs up to its operator's first ignored one."""
     pending, visited = [result], {result}
     while pending:
-        node = pending.pop().producer()
-        if node and node.op_type != "Shape":
-            unvisited = {value for value in node.inputs if value} - visited
+        if node := pending.pop().producer():
+            operands = list(node.inputs[: first_ignored.get(node.op_type)])
+            unvisited = {value for value in operands if value} - visited
             pending.extend(unvisited)
             visited |= unvisited
-    return {value for value in visited if not value.producer()}
+            yield node, operands
+
+
+def sources(result: ir.Value) -> set[ir.Value]:
+    """The graph inputs and weights whose contents, not just their shapes, affect `result`."""
+    read = (value for _, operands in _walk(result, {"Shape": 0}) for value in operands)
+    return {value for value in (result, *read) if value and not value.producer()}
 
 
 def _is_small_constant(value: ir.Value) -> bool:
@@ -60,19 +68,6 @@ def _may_be_width(constant: np.ndarray, reader: ir.Node) -> bool:
     return bool((magnitudes > 1).any())
 
 
-def _operands(mask: ir.Value) -> Iterator[tuple[ir.Node, list[ir.Value | None]]]:
-    """Each node that computes the mask, with those of its inputs that give more than a shape."""
-    pending, visited = [mask], {mask}
-    while pending:
-        node = pending.pop().producer()
-        if node:
-            operands = list(node.inputs[: _FIRST_SHAPE_INPUT.get(node.op_type)])
-            unvisited = {value for value in operands if value} - visited
-            pending.extend(unvisited)
-            visited |= unvisited
-            yield node, operands
-
-
 def _may_depend_on_distance(node: ir.Node, operands: list[ir.Value | None]) -> bool:
     """As a causal mask does, or a sliding window, which probes shorter than it would not reveal."""
     constants = [editing.constant(value) for value in operands]
@@ -89,4 +84,4 @@ def hides_only_padding(mask: ir.Value) -> bool:
     given = attention_mask(mask.graph)
     if not all(source is given or _is_small_constant(source) for source in sources(mask)):
         return False
-    return not any(_may_depend_on_distance(*step) for step in _operands(mask))
+    return not any(_may_depend_on_distance(*step) for step in _walk(mask, _FIRST_SHAPE_INPUT))

@@ -19,8 +19,7 @@ HostValues = dict[ir.Value | None, int | None]
 def _rank_if_axis_size(node: ir.Node, on_host: HostValues) -> int | None:
     """The rank of the node's output if that output is the size of a single axis, or else None."""
     source = node.inputs[0]
-    producer = source.producer() if source else None
-    if node.op_type == "Gather" and producer and producer.op_type == "Shape":
+    if node.op_type == "Gather" and editing.producer(source, "Shape"):
         index = editing.constant(node.inputs[1])
         return index.ndim if index is not None and index.size == 1 else None
     if node.op_type == "Shape" and node.outputs[0].shape == [1]:

@@ -180,10 +180,6 @@ def _keep_sums_apart(graph: ir.Graph) -> None:
     The fused operator is slower.
     """
     for node in graph.all_nodes():
-        producer = (
-            node.inputs[0].producer()
-            if node.op_type == "LayerNormalization" and node.inputs[0]
-            else None
-        )
-        if producer and producer.op_type == "Add":
-            producer.op_type = "Sum"
+        is_norm = node.op_type == "LayerNormalization"
+        if is_norm and (total := editing.producer(node.inputs[0], "Add")):
+            total.op_type = "Sum"

@@ -14,7 +14,7 @@ from onnx_ir.passes import common as passes
 from onnxd.messages import Build
 from onnxd.worker.graph import editing
 from onnxd.worker.graph.editing import MICROSOFT, Builder, integers
-from onnxd.worker.recipes import NothingToDoError, Rewritten, modernize
+from onnxd.worker.recipes import NothingToDoError, Rewritten, masks, modernize
 
 _END_OF_AXIS = 2**63 - 1
 _ELEMENTWISE = {
@@ -24,7 +24,7 @@ _ELEMENTWISE = {
 }
 _NORMS = ("LayerNormalization", "RMSNormalization", "SimplifiedLayerNormalization")
 # Indices among the inputs of MultiHeadAttention.
-_QUERY, _KEY, _MASK, _BIAS = 0, 1, 4, 5
+_QUERY, _KEY, _MASK, _BIAS = 0, 1, masks.MASK_INPUT["MultiHeadAttention"], masks.BIAS_INPUT
 
 
 @dataclass(frozen=True)

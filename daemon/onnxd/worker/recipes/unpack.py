@@ -6,6 +6,8 @@ attention itself stays fused, as MultiHeadAttention. BiasGelu is slower than a G
 product, which adds the bias as it writes.
 """
 
+from collections import defaultdict
+
 import numpy as np
 import onnx_ir as ir
 
@@ -59,8 +61,7 @@ def _unpack_skip_rms_norm(node: ir.Node) -> bool:
 
 def _folded_constant(value: ir.Value | None) -> Array | None:
     """The array of a constant, or of a Concat of constants that was too large to fold earlier."""
-    producer = value.producer() if value else None
-    if producer is None or producer.op_type != "Concat":
+    if not (producer := editing.producer(value, "Concat")):
         return editing.constant(value)
     parts = [part for part in map(editing.constant, producer.inputs) if part is not None]
     if len(parts) < len(producer.inputs):
@@ -102,27 +103,40 @@ def _unpack_bias_gelu(node: ir.Node) -> bool:
     return True
 
 
-def _bias_as_key_mask(attention: ir.Node, attention_mask: ir.Value) -> bool:
-    """Replace a bias that only hides padded keys with `attention_mask` itself."""
-    mask_index = masks.MASK_INPUT["MultiHeadAttention"]
-    mask, bias, past = _padded_inputs(attention, masks.BIAS_INPUT + 2)[mask_index:]
-    if mask or past or not (bias and bias.shape and attention_mask.shape):
-        return False
+def _padding_fill(bias: ir.Value, attention_mask: ir.Value) -> float | None:
+    """What the bias adds to the scores of padded keys, if that is all that it does."""
+    if not (bias.shape and attention_mask.shape):
+        return None
     sources, length = masks.sources(bias), bias.shape[-1]
     # With a prefix of learned tokens, there are more keys than `attention_mask` covers.
     covers_keys = attention_mask.shape[1:] == (length,) and length != ir.SymbolicDim(None)
     if not (covers_keys and attention_mask in sources and masks.hides_only_padding(bias)):
-        return False
+        return None
     constants = [constant for constant in map(editing.constant, sources) if constant is not None]
     fill = min((float(c.min(initial=0)) for c in constants if c.dtype.kind == "f"), default=0)
-    if not -np.inf < fill <= -masks.MIN_FILL_MAGNITUDE:
-        return False
-    key_mask = Builder(attention)("Cast", attention_mask, to=ir.DataType.INT32)
-    key_mask.dtype, key_mask.shape = ir.DataType.INT32, attention_mask.shape
-    attention.replace_input_with(mask_index, key_mask)
-    attention.replace_input_with(masks.BIAS_INPUT, None)
-    attention.attributes.add(ir.AttrFloat32("mask_filter_value", fill))
-    return True
+    return fill if -np.inf < fill <= -masks.MIN_FILL_MAGNITUDE else None
+
+
+def _biases_as_key_masks(graph: ir.Graph, attention_mask: ir.Value) -> int:
+    """Replace each attention bias that only hides padded keys with `attention_mask` itself."""
+    mask_index = masks.MASK_INPUT["MultiHeadAttention"]
+    blocks_by_bias = defaultdict(list)
+    for node in graph:
+        mask, bias, past = _padded_inputs(node, masks.BIAS_INPUT + 2)[mask_index:]
+        if node.op_type == "MultiHeadAttention" and bias and not (mask or past):
+            blocks_by_bias[bias].append(node)
+    count = 0
+    for bias, blocks in blocks_by_bias.items():
+        if (fill := _padding_fill(bias, attention_mask)) is None:
+            continue
+        key_mask = Builder(blocks[0])("Cast", attention_mask, to=ir.DataType.INT32)
+        key_mask.dtype, key_mask.shape = ir.DataType.INT32, attention_mask.shape
+        for attention in blocks:
+            attention.replace_input_with(mask_index, key_mask)
+            attention.replace_input_with(masks.BIAS_INPUT, None)
+            attention.attributes.add(ir.AttrFloat32("mask_filter_value", fill))
+        count += len(blocks)
+    return count
 
 
 # Each function returns whether it replaced the node.
@@ -142,8 +156,7 @@ def unpack(model: ir.Model, _: Build) -> Rewritten:
         if node.domain == MICROSOFT and unpacker and unpacker(node):
             count += 1
     if attention_mask := masks.attention_mask(model.graph):
-        blocks = [node for node in model.graph if node.op_type == "MultiHeadAttention"]
-        count += sum(_bias_as_key_mask(node, attention_mask) for node in blocks)
+        count += _biases_as_key_masks(model.graph, attention_mask)
     if not count:
         raise NothingToDoError("it has no fused operator that is faster apart")
     return model, {"unpacked": count}

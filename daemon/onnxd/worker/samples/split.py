@@ -17,6 +17,7 @@ from onnxd.worker.values import Values, shape_label
 
 MAX_SAMPLES = 2000
 REAL_PROBES = 3
+SMALL_BATCH = 4
 _MAX_ROWS = 5000
 _MAX_TUNING_ROWS = 128
 _MAX_TIMED_ROWS = 128
@@ -106,7 +107,7 @@ def write_splits(
         return [found[place] for place in rng.permutation(len(found))]
 
     # Batches have several sizes, so that a candidate that depends on its batch is found out.
-    small = [min(size, batching.largest) for size in (1, 3, 4, 4, 4)]
+    small = [min(size, batching.largest) for size in (1, 3, *[SMALL_BATCH] * 3)]
     splits = {"tune": grouped(tune, *small), "judge": grouped(judge, *small)}
     # One batch of each size leads, since the first few become probes.
     leaders = [*{len(rows): rows for rows in splits["judge"]}.values()][:REAL_PROBES]
