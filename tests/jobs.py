@@ -77,8 +77,7 @@ class Job:
                 return m.Benchmarked(tuple(map(self._timing, names)))
             case m.Trial():
                 tried = self.work(replace(request, benchmark=m.Benchmark((), None, 0)))
-                is_timed = not tried.refusal and request.benchmark != m.Benchmark((), None, 0)
-                timed = m.Benchmarked((self._timing(name),) if is_timed else ())
+                timed = m.Benchmarked(() if tried.refusal else (self._timing(name),))
                 return replace(tried, benchmarked=timed)
             case m.Prove(benchmark=m.Benchmark()):
                 proof = self.work(replace(request, benchmark=replace(request.benchmark, seconds=0)))

@@ -192,6 +192,7 @@ _ROWS = (
         quantizer="int8:CalibratedQuantizer",
         tunings=_int8_tunings,
     ),
+    Recipe("watched", "recheck:watch"),
     Recipe("recheck", "recheck:recheck", needs_float=True, is_final=True),
     _rotated("int8-rotated", "quantize_per_token", "PerTokenQuantizer"),
     _rotated("int8-blocks", "quantize_blockwise", "BlockwiseQuantizer"),

@@ -179,6 +179,19 @@ class LabelScores:
 
 
 @dataclass(frozen=True)
+class Rehearsed:
+    """A row runs again if a signal passes its limit, or a decision lies within the `margin`."""
+
+    limits: dict[str, tuple[float, ...]]
+    margin: float | None
+    # The share of so many judging samples that runs again.
+    share: float
+    samples: int
+    # Whether a margin has failed the gate.
+    has_failure: bool
+
+
+@dataclass(frozen=True)
 class Evaluation:
     """A candidate against a reference on samples. `fault` is a difference that no bound excuses.
 

@@ -164,6 +164,18 @@ class Evaluate(Request[outcomes.Evaluation]):
 
 
 @dataclass(frozen=True)
+class Rehearse(Request[outcomes.Rehearsed]):
+    """Choose the rows that a recheck runs again. The candidate of each part is a watched graph."""
+
+    on_provider = True
+    tuning: Evaluate
+    # A margin must pass all of these. The first has the usual batches.
+    gates: tuple[Evaluate, ...]
+    # Whether the tuning samples show that int8 may pass the gate with no margin.
+    may_pass_alone: bool
+
+
+@dataclass(frozen=True)
 class Benchmark(Request[outcomes.Benchmarked]):
     """Time `candidates` in alternation with `baseline`, until `goal` is met or `seconds` are up.
 

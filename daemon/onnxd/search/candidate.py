@@ -30,8 +30,6 @@ class Candidate:
     evaluation: m.Evaluation | None = None
     converted: m.Converted = field(default_factory=m.Converted)
     proof: m.Proof | None = None
-    # Whether a later finalist has passed that does less work on the same graph.
-    is_outdone: bool = False
 
     @property
     def runnable(self) -> m.Runnable:
@@ -102,17 +100,13 @@ class Candidates:
         return self._by_name.get(plan.name)
 
     def passed(self) -> list[Candidate]:
-        """Without the finalists that were outdone before they were timed, which cannot win."""
-        passed = (candidate for candidate in self if candidate.passed)
-        return [candidate for candidate in passed if candidate.timing or not candidate.is_outdone]
+        return [candidate for candidate in self if candidate.passed]
 
     def may_win(self, candidate: Candidate) -> bool:
         """Whether its timing leaves room for it to be the fastest."""
         if candidate.timing is None:
             return True
-        rivals = [
-            rival for rival in self.passed() if rival is not candidate and not rival.is_outdone
-        ]
+        rivals = [rival for rival in self.passed() if rival is not candidate]
         if candidate.timing.metrics:
             return all(candidate.merit * ROUGH_TIMING_NOISE > rival.merit for rival in rivals)
         lower_bounds = [rival.timing.speedup_low or 0 for rival in rivals if rival.timing]

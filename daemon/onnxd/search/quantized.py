@@ -15,6 +15,7 @@ from onnxd import messages as m
 from onnxd.catalog.recipes import RECIPES, Recipe
 from onnxd.messages import StageError
 from onnxd.outbox import phrases
+from onnxd.search import rechecked
 from onnxd.search.builds import UnchangedError
 from onnxd.search.candidate import Candidate
 from onnxd.search.layer_choice import float_layers
@@ -32,19 +33,15 @@ _MAX_SHARE_TO_LEAD = 0.85
 # A mix that is still unsafe is followed by one that keeps at most this share of its error.
 _NEXT_MIX_SHARE = 0.8
 _MAX_MIXES = 3
-# The margin that is rechecked, as a multiple of how far int8 usually moves a margin. If those moves
-# are normal, these leave 0.02%, 2% and 17% of the answers that plain int8 would change.
-_ROOMS = {"recheck": 3.5, "recheck-narrow": 2, "recheck-narrowest": 1.1}
-# A narrower margin gets a trial only if the last one rechecks this share of the rows.
-_MIN_SHARE_TO_NARROW = 0.015
 _VNNI = {"avx512_vnni", "avx_vnni"}
 _ON_TUNING = ", on the tuning samples"
 
 
 @dataclass(frozen=True)
 class _Finalist:
-    plan: Plan
+    tuned: Candidate
     error: float
+    has_recheck: bool
 
 
 def explore(search: Search, base: Plan, recipes: Sequence[Recipe]) -> None:
@@ -56,60 +53,24 @@ def explore(search: Search, base: Plan, recipes: Sequence[Recipe]) -> None:
         if any(finalist.error <= _MAX_SAFE_ERROR for finalist in finalists):
             break
         if search.allows(recipe, base) and (best := _best_tuning(search, base, recipe)):
-            choose = _rechecked if search.target.task.margin else _mixed
+            choose = _with_margin if search.target.task.margin else _mixed
             finalists += choose(search, best)
-    leader = search.target.leader
-    if leader and leader.has_float32_branch:  # The same weights would fail here in 16 bits too.
-        finalists = [*map(_with_float32_branch, finalists)]
     _judge_in_order(search, sorted(finalists, key=lambda finalist: finalist.error))
 
 
 def _judge_in_order(search: Search, finalists: list[_Finalist]) -> None:
-    last: Candidate | None = None
-    # Each recheck does less work than the one before, so only the last to pass is timed.
-    times_all = not search.target.task.margin or search.target.options.keep == "passed"
-    for place, finalist in enumerate(finalists):
-        plan = finalist.plan
+    has_passed = False
+    for finalist in finalists:
+        tuned = finalist.tuned
+        plan = rechecked.named(search, tuned) if finalist.has_recheck else tuned.plan
         if failed := search.trials.failed_gate:
             search.skip(plan, after_failure(failed))
-        elif last and not _may_save_work(plan, last):
-            search.skip(plan, f"{last.plan.name} already runs hardly any rows again")
+        elif has_passed and search.target.budget.seconds_left <= 0:
+            search.attempt(plan)  # Which records that the time was spent.
+        elif finalist.has_recheck:
+            has_passed |= rechecked.attempt(search, tuned, _may_pass_alone(tuned)).passed
         else:
-            if last and last.recheck_share:
-                last.is_outdone = True
-            candidate = search.attempt(plan, even_if_late=last is None, is_timed=times_all)
-            if not last and _may_have_failed_by_float16(search, candidate):
-                # int8 errs on the same samples again, so this gives it no second chance.
-                search.trials.failed_gate = None
-                _judge_in_order(search, [*map(_with_float32_branch, finalists[place:])])
-                return
-            if last and not candidate.passed:
-                last.is_outdone = False
-            last = candidate if candidate.passed else last
-    for candidate in search.candidates.passed():
-        if candidate.plan.is_quantized and not candidate.timing:
-            search.time_roughly(candidate, candidate.runnable)
-
-
-def _may_have_failed_by_float16(search: Search, candidate: Candidate) -> bool:
-    """Weights in 16 bits can turn a near tie, and with few samples one change fails the gate."""
-    facts = candidate.facts
-    has_rounded_branch = facts.get("float16_weights") and facts["recheck_margin"] is not None
-    return bool(has_rounded_branch and search.trials.failed_gate == candidate.plan)
-
-
-def _with_float32_branch(finalist: _Finalist) -> _Finalist:
-    plan = finalist.plan
-    if plan.is_final:
-        plan = plan.with_last_changed(f"{plan.last.label}-fp32", keeps_float32=True)
-    return _Finalist(plan, finalist.error)
-
-
-def _may_save_work(plan: Plan, last: Candidate) -> bool:
-    """False only if `plan` has the same int8 graph as `last`, which hardly rechecks any row."""
-    int8 = plan.without_last() if plan.is_final else plan
-    has_same_graph = last.plan.is_final and int8 == last.plan.without_last()
-    return not has_same_graph or last.recheck_share >= _MIN_SHARE_TO_NARROW
+            has_passed |= search.attempt(plan, even_if_late=True).passed
 
 
 def _error(candidate: Candidate) -> float:
@@ -117,41 +78,46 @@ def _error(candidate: Candidate) -> float:
     return candidate.evaluation.budget_used
 
 
-def _with_recheck(search: Search, plan: Plan, label: str, room: float) -> Plan:
-    by_row = bool(search.target.exported.row_size)
-    return plan.then(RECIPES["recheck"], label, room=room, by_row=by_row)
+def _may_pass_alone(tuned: Candidate) -> bool:
+    return _error(tuned) <= _MAX_ERROR_TO_JUDGE
 
 
-def _as_finalist(search: Search, tuned: Candidate) -> list[_Finalist]:
-    """The tuned candidate as a finalist, if it may pass. Static scales get a range recheck."""
+def _reject(tuned: Candidate) -> None:
     assert tuned.evaluation
-    if (error := _error(tuned)) > _MAX_ERROR_TO_JUDGE:
-        estimate = f"{error:.1f} times the error that the gate can pass{_ON_TUNING}"
-        tuned.end("rejected", phrases.refusal(tuned.evaluation, _ON_TUNING) or estimate)
+    estimate = f"{_error(tuned):.1f} times the error that the gate can pass{_ON_TUNING}"
+    tuned.end("rejected", phrases.refusal(tuned.evaluation, _ON_TUNING) or estimate)
+
+
+def _as_finalist(tuned: Candidate) -> list[_Finalist]:
+    """The tuned candidate as a finalist, if it may pass. Static scales get a range recheck."""
+    if not _may_pass_alone(tuned):
+        _reject(tuned)
         return []
-    if not tuned.facts.get("static_scales"):
-        return [_Finalist(tuned.plan, error)]
-    tuned.end("skipped", "its static scales would clip in silence, so it is tried with a recheck")
-    return [_Finalist(_with_recheck(search, tuned.plan, "recheck-range", room=0), error)]
+    if is_static := bool(tuned.facts.get("static_scales")):
+        tuned.end(
+            "skipped", "its static scales would clip in silence, so it is tried with a recheck"
+        )
+    return [_Finalist(tuned, _error(tuned), has_recheck=is_static)]
 
 
-def _rechecked(search: Search, tuned: Candidate) -> list[_Finalist]:
-    """The finalists for a task with a margin. A wider rechecked margin makes a safer one."""
+def _with_margin(search: Search, tuned: Candidate) -> list[_Finalist]:
+    """The one finalist for a task with a margin. Its recheck makes it safe."""
     search.time_roughly(tuned, uncompiled(search.builds.build(tuned.plan).model))
     if tuned.status == "failed":
         return []
     if not search.is_worth_judging(tuned):  # A recheck could only slow it down.
         tuned.end("rejected", TOO_SLOW)
         return []
-    plans = [
-        (_with_recheck(search, tuned.plan, label, room), room) for label, room in _ROOMS.items()
-    ]
-    return [*(_Finalist(plan, -room) for plan, room in plans), *_as_finalist(search, tuned)]
+    if _may_pass_alone(tuned):
+        tuned.end("skipped", "it is tried with a recheck")
+    else:
+        _reject(tuned)
+    return [_Finalist(tuned, error=0, has_recheck=True)]
 
 
 def _mixed(search: Search, tuned: Candidate) -> list[_Finalist]:
     """The finalists for a task without a margin: ever more float32 layers, until a mix is safe."""
-    finalists, error = _as_finalist(search, tuned), _error(tuned)
+    finalists, error = _as_finalist(tuned), _error(tuned)
     recipe = RECIPES[tuned.plan.last.recipe]
     if not _MAX_SAFE_ERROR < error <= recipe.max_error_to_mix:
         return finalists
@@ -165,7 +131,7 @@ def _mixed(search: Search, tuned: Candidate) -> list[_Finalist]:
         mix = _tune(search, tuned.plan.with_last_changed(label, float_layers=kept))
         if not mix.evaluation:
             break
-        finalists += _as_finalist(search, mix)
+        finalists += _as_finalist(mix)
         if (error := _error(mix)) <= _MAX_SAFE_ERROR:
             break
     return finalists

@@ -16,7 +16,6 @@ def rank(search: Search) -> list[Candidate]:
         candidate
         for candidate in passed
         if not candidate.plan.is_baseline
-        and not candidate.is_outdone
         and candidate.speedup > NOISE
         and search.candidates.may_win(candidate)
     ][:_MAX_RETIMED]

@@ -93,14 +93,17 @@ class Search:
     def skip(self, plan: Plan, reason: str) -> Candidate:
         return self.candidates.add(plan).end("skipped", reason)
 
-    def attempt(self, plan: Plan, even_if_late: bool = False, is_timed: bool = True) -> Candidate:
-        """Build, verify and time a candidate. A lossy candidate must meet the gate as well."""
+    def attempt(self, plan: Plan, even_if_late: bool = False, **facts: Any) -> Candidate:
+        """Build, verify and time a candidate. A lossy candidate must meet the gate as well.
+
+        `facts` are added to those that its recipes report.
+        """
         target = self.target
         if target.budget.seconds_left <= 0 and not even_if_late:
             return self.skip(plan, f'the time for effort = "{target.options.effort}" was spent')
         candidate = self.candidates.add(plan)
         try:
-            self._build_and_try(candidate, is_timed)
+            self._build_and_try(candidate, facts)
         except UnchangedError as reason:
             candidate.end("skipped", str(reason))
         except StageError as error:
@@ -115,14 +118,14 @@ class Search:
         _log(candidate)
         return candidate
 
-    def _build_and_try(self, candidate: Candidate, is_timed: bool) -> None:
+    def _build_and_try(self, candidate: Candidate, facts: dict[str, Any]) -> None:
         exported, built = self.target.exported, self.builds.build(candidate.plan)
-        candidate.facts = built.facts
+        candidate.facts = built.facts | facts
         is_lossy = self.trials.is_lossy(candidate.plan, built.model.session)
         if is_lossy and (failed := self.trials.failed_gate):
             candidate.end("skipped", after_failure(failed))
             return
-        self.trials.verify(candidate, built.model, is_timed)
+        self.trials.verify(candidate, built.model)
         needs_gate = is_lossy or exported.precision == "quantized"
         if not (candidate.passed and needs_gate and exported.judge_samples):
             return

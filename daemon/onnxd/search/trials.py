@@ -88,44 +88,56 @@ class Trials:
         return m.Benchmark(models, self.baseline, seconds, "rough", is_uneven=is_uneven)
 
     def time_roughly(self, candidate: Candidate, model: m.Runnable) -> None:
-        """Time a candidate that has had no trial, or an untimed one."""
+        """Time a candidate that has had no trial."""
         request = self._first_look(candidate, model)
         timed = self._target.run("benchmark", candidate.plan, request, model.bundle.paths)
         (candidate.timing,) = timed.timings
-        if candidate.tried:
-            candidate.tried = replace(candidate.tried, benchmarked=timed)
 
-    def verify(self, candidate: Candidate, built: m.Runnable, is_timed: bool = True) -> None:
+    def verify(self, candidate: Candidate, built: m.Runnable) -> None:
         """Save the model in the candidate's folder, verify it on the probes and time it roughly."""
         plan, folder = candidate.plan, candidate.folder
         candidate.tolerance = self.tolerance(plan, built.session)
         model = self._builds.compile(plan, built, folder)
-        first_look = self._first_look(candidate) if is_timed else m.Benchmark((), None, 0)
         unchanged = self.keeps_portable_files(plan) or plan.is_final
-        request = m.Trial(model, folder, candidate.tolerance, first_look, unchanged)
+        request = m.Trial(
+            model, folder, candidate.tolerance, self._first_look(candidate), unchanged
+        )
         saved = built.bundle.at(folder)
         tried = self._target.run("verify", plan, request, [*built.bundle.paths, *saved.paths])
         candidate.tried, candidate.model = tried, m.Runnable(saved, tried.session)
         candidate.timing = next(iter(tried.benchmarked.timings), None)
         candidate.end("rejected" if tried.refusal else "passed", tried.refusal or "")
 
-    def _evaluate(self, plan: Plan, model: m.Runnable, split: m.Split, **how: Any) -> m.Evaluation:
+    def _evaluation(self, model: m.Runnable, split: m.Split, **how: Any) -> m.Evaluate:
         target = self._target
         reference = m.Runnable(self._builds.plain, target.reference_session)
         gate, judging = target.options.accuracy.gate(), target.exported.judge_samples
-        request = m.Evaluate(model, reference, gate, split, judging=judging, **how)
-        stage = "wide" if split == "wide" else split.removesuffix("-wide")
-        return target.run(stage, plan, request, model.bundle.paths)
+        candidate = _whole(model) if split.endswith("wide") else model
+        return m.Evaluate(candidate, reference, gate, split, judging=judging, **how)
+
+    def _evaluate(self, plan: Plan, model: m.Runnable, split: m.Split, **how: Any) -> m.Evaluation:
+        request = self._evaluation(model, split, **how)
+        return self._target.run(split.removesuffix("-wide"), plan, request, model.bundle.paths)
 
     def _depends_on_batch(self, candidate: Candidate) -> bool:
         return bool(self._target.exported.wide_batch and candidate.facts.get("shared_scales"))
 
+    def _tuning_split(self, candidate: Candidate) -> m.Split:
+        """The batches on which it does worst."""
+        return "tune-wide" if self._depends_on_batch(candidate) else "tune"
+
     def tune(self, candidate: Candidate, built: m.Runnable) -> m.Evaluation:
-        """Score it on the tuning samples, in the batches on which it does worst."""
-        model = uncompiled(built)
-        if self._depends_on_batch(candidate):
-            return self._evaluate(candidate.plan, _whole(model), "tune-wide")
-        return self._evaluate(candidate.plan, model, "tune")
+        return self._evaluate(candidate.plan, uncompiled(built), self._tuning_split(candidate))
+
+    def rehearse(self, tuned: Candidate, watched: Plan, may_pass_alone: bool) -> m.Rehearsed:
+        """`watched` is the plan of `tuned`, with the signals of a recheck as outputs."""
+        model = uncompiled(self._builds.build(watched).model)
+        gates = [self._evaluation(model, "judge", is_gate=True)]
+        if self._depends_on_batch(tuned) and self._target.task.margin:
+            gates.append(self._evaluation(model, "wide", is_gate=True))
+        tuning = self._evaluation(model, self._tuning_split(tuned))
+        request = m.Rehearse(tuning, tuple(gates), may_pass_alone)
+        return self._target.run("rehearse", tuned.plan, request, model.bundle.paths)
 
     def judge(self, candidate: Candidate, lossy: bool) -> None:
         """Apply the gate: on all judging samples if `lossy`, and otherwise on a few."""
@@ -133,7 +145,7 @@ class Trials:
         seconds = None if lossy else target.effort.samples
         evaluation = self._evaluate(plan, model, "judge", seconds=seconds, is_gate=lossy)
         if evaluation.passed and self._depends_on_batch(candidate):
-            wide = self._evaluate(plan, _whole(model), "wide", is_gate=True)
+            wide = self._evaluate(plan, model, "wide", is_gate=True)
             if not wide.passed or wide.is_worse_than(evaluation):
                 evaluation = _with_label_metrics(wide, evaluation)
                 where = f" in batches of {target.exported.wide_batch}"

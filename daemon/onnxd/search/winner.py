@@ -227,9 +227,6 @@ class Finals:
                 reason += f"; {phrases.task_advice(refused)}"
         winner.end("published", reason)
         for candidate in self._search.candidates:
-            lost_to_finalist = candidate.is_outdone and (winner.gains or not candidate.timing)
-            if candidate.status == "passed" and lost_to_finalist:
-                candidate.reason = "a later finalist runs fewer rows again"
-            elif candidate.status == "passed":
+            if candidate.status == "passed":
                 both_gain = winner.gains and candidate.gains
                 candidate.reason = f"not faster than {winner.plan.name}" if both_gain else "no gain"

@@ -1,5 +1,6 @@
 """The finalists of int8, and the order in which they meet the gate."""
 
+import contextlib
 import runpy
 from dataclasses import asdict, replace
 from statistics import NormalDist
@@ -21,6 +22,8 @@ from onnxd.search import quantized
 from onnxd.search.plan import Plan
 from onnxd.search.search import Search
 from onnxd.search.target import Target
+from onnxd.worker.evaluate import rehearsal
+from onnxd.worker.samples.batches import read_batches
 from sites import normal
 
 FAST = {"int8": 2}
@@ -95,20 +98,19 @@ def test_no_mix_is_judged_or_wins_if_all_miss_on_the_tuning_samples(tmp_path):
     assert job.winner.variant == "baseline" and not judged(job)
 
 
-@pytest.mark.parametrize(("margins", "kept"), [(1, 0.999), (3, 0.997)])
+@pytest.mark.parametrize(("margins", "kept"), [(1, 0.999), (None, 0.997)])
 def test_close_calls_are_rechecked_where_plain_int8_would_change_answers(
     tmp_path, monkeypatch, margins, kept
 ):
     """The widest margin leaves next to no change, and the narrowest that passes meets the limit."""
-    monkeypatch.setattr(quantized, "_ROOMS", dict([*quantized._ROOMS.items()][:margins]))
+    monkeypatch.setattr(rehearsal, "_ROOMS", rehearsal._ROOMS[:margins])
     model, x = perceptron(width=64, hidden=256), normal(1500, 64, seed=3)
     job = Job(
         tmp_path, model, {"features": x}, FAST, task="classify", accuracy={"min_agreement": 0.997}
     )
     results = job.optimize()
     assert job.winner.variant.startswith("int8+recheck") and results["int8"].status != "passed"
-    timed = [name for name, row in results.items() if "recheck" in name and row.speedup]
-    assert timed == [job.winner.variant]
+    assert len(judged(job)) == 1
     (share,) = (found.value for found in job.winner.metrics if found.metric == "recheck_share")
     assert 0 < share < 0.3 and job.winner.agreement_low >= 0.997
     unseen = normal(5000, 64, seed=4)
@@ -194,9 +196,34 @@ def test_a_candidate_that_changes_too_many_answers_seldom_passes(
 def test_after_a_failure_at_the_gate_no_other_finalist_is_judged(tmp_path, monkeypatch):
     monkeypatch.setattr("onnxd.worker.recipes.int8.quantize", flipping(0.02, seed=0))
     job = Job(tmp_path, perceptron(), {"features": normal(500, 32)}, FAST, task="classify")
-    results = job.optimize()
-    assert results["int8+recheck"].status == "rejected" and len(judged(job)) == 1
-    assert "could pass by luck" in results["int8+recheck-narrow"].reason
+    results = job.optimize("openvino", facts=processor("avx512_vnni", "avx512_bf16"))
+    assert results["int8+recheck"].status == "rejected"
+    assert not [row for row in results.values() if "bf16" in row.variant and row.samples]
+    assert "could pass by luck" in results["bf16"].reason
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_the_margin_narrows_until_the_next_would_change_an_answer(tmp_path, monkeypatch, seed):
+    """With so few samples, the gate allows no change."""
+    rooms = 9 * 0.7 ** np.arange(20)
+    monkeypatch.setattr(rehearsal, "_ROOMS", rooms.tolist())
+    monkeypatch.setattr(rehearsal, "_MIN_SHARE_TO_NARROW", 0)
+    model = parse(
+        "(float[n, 64] x) => (float[n, 32] logits) { logits = MatMul(x, w) }",
+        w=normal(64, 1) + normal(64, 32, seed=seed + 1) / 4,
+    )
+    job = Job(tmp_path, model, {"x": normal(300, 64, seed=seed)}, FAST, task="classify")
+    job.optimize()
+    (tuning, *_) = (r for r in job.requests if isinstance(r, m.Evaluate) and r.split == "tune")
+    with contextlib.chdir(job.folder):
+        x = np.concatenate([batch.feeds["x"] for batch in read_batches("judge")])
+        (rounded,) = run(onnx.load(tuning.candidate.bundle.main), x=x)
+    leads = np.diff(np.sort(rounded)[:, -2:])[:, 0]
+    widest_change = leads[rounded.argmax(1) != run(model, x=x)[0].argmax(1)].max()
+    margin = job.winner.recipe["steps"][-1]["settings"]["margin"]
+    assert 0.7 * margin <= widest_change < margin and job.winner.agreement == 1
+    (share,) = (found.value for found in job.winner.metrics if found.metric == "recheck_share")
+    assert share == pytest.approx((leads < margin).mean())
 
 
 def test_a_candidate_that_can_no_longer_agree_enough_stops_early(tmp_path):

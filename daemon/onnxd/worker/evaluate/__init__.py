@@ -24,8 +24,7 @@ _HINT = "Other models are not affected."
 
 def evaluate(request: Evaluate) -> Evaluation:
     rules = load_rules()
-    with explained("does-not-run", "It does not load here", _HINT):
-        candidate = Loaded(request.candidate, rules.task)
+    candidate = load_candidate(request, rules.task)
     end = time.monotonic() + (math.inf if request.seconds is None else request.seconds)
 
     def enough(score: Score) -> bool:
@@ -36,17 +35,22 @@ def evaluate(request: Evaluate) -> Evaluation:
         return time.monotonic() >= end and score.samples >= request.min_samples
 
     score = Score(rules, request.gate.bounds, request.is_gate, request.judging)
-    found = score.over(_outputs(request, candidate, rules.task), enough)
+    found = score.over(paired_outputs(request, candidate, rules.task), enough)
     if adapter := candidate.adapter:
         size = size_with_data(request.candidate.bundle.main)
         return replace(found, size_bytes=size, fixed_batch=adapter.model.size)
     return replace(found, size_bytes=request.candidate.bundle.size())
 
 
-def _outputs(
+def load_candidate(request: Evaluate, task: str) -> Loaded:
+    with explained("does-not-run", "It does not load here", _HINT):
+        return Loaded(request.candidate, task)
+
+
+def paired_outputs(
     request: Evaluate, candidate: Loaded, task: str
 ) -> Iterator[tuple[Batch, Values, Values]]:
-    """The reference's are cached, since every candidate meets the same ones."""
+    """Each batch, with the reference's outputs and the candidate's. The reference's are cached."""
     reference, written = None, request.reference.bundle.main.stat().st_mtime_ns
     key = digest([request.reference.bundle, written, request.split])[:16]
     rare = read_batches("rare") if request.is_gate else ()

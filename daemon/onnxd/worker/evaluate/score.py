@@ -94,19 +94,22 @@ class Score:
     ) -> Evaluation:
         """Each batch comes with the source's outputs and the candidate's."""
         for batch, source, candidate in batches:
-            if not batch.is_rare:
-                self.samples += batch.rows
-                self._add_to_digest(batch)
-            try:
-                for answer in self._task.answers(self._rules, batch, source, candidate):
-                    self._add(answer, batch.is_rare)
-            except MismatchError as error:
-                self._fault = str(error)
+            self.add(batch, source, candidate)
             if self._fault or enough(self):
                 break
-        return self._evaluation()
+        return self.evaluation()
 
-    def _add(self, answer: Answer, is_rare: bool) -> None:
+    def add(self, batch: Batch, source: Values, candidate: Values) -> None:
+        if not batch.is_rare:
+            self.samples += batch.rows
+            self._add_to_digest(batch)
+        try:
+            for answer in self._task.answers(self._rules, batch, source, candidate):
+                self._add_answer(answer, batch.is_rare)
+        except MismatchError as error:
+            self._fault = str(error)
+
+    def _add_answer(self, answer: Answer, is_rare: bool) -> None:
         reading = answer.output, answer.kind
         readers = [metric for metric in self._series if answer.kind in metric.reads.split()]
         if not readers:
@@ -225,7 +228,7 @@ class Score:
                     return _ONE_CLASS
         return None
 
-    def _evaluation(self) -> Evaluation:
+    def evaluation(self) -> Evaluation:
         found, used = {}, {}
         for metric in filter(self._series.get, self._series):
             found[metric], used[metric] = self._measure(metric)

@@ -23,6 +23,7 @@ HANDLERS: dict[type, str] = {
     messages.Share: "verify.share:share",
     messages.Prove: "verify.prove:prove",
     messages.Evaluate: "evaluate:evaluate",
+    messages.Rehearse: "evaluate.rehearsal:rehearse",
     messages.Benchmark: "benchmark:benchmark",
 }
 

@@ -1,7 +1,7 @@
 """Nodes that tell, row by row, how far an input lies outside what static scales were calibrated on.
 
-A reading is a number for each row, which grows as the row leaves the calibrated range. The recheck
-recipe sets a limit on each from the tuning samples.
+A reading is a number for each row, which grows as the row leaves the calibrated range. A
+rehearsal sets a limit on each from the tuning samples.
 """
 
 import math
@@ -11,16 +11,12 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
+from onnxd.worker.evaluate.rehearsal import CLIPPED, EXTREMES
 from onnxd.worker.graph import editing
 from onnxd.worker.graph.editing import Builder, integers
-from onnxd.worker.values import Array
 
 # Watching a tensor costs a pass over it. A row that clips does so in many layers, so a few will do.
 MAX_WATCHED_TENSORS = 8
-# An input may pass the samples' extreme by this share of their range.
-_INPUT_HEADROOM = 0.1
-# A row may clip in this many times as many channels as the worst sample, and in a few more.
-_CLIPPING_FACTOR, _CLIPPING_ALLOWANCE = 1.5, 0.05
 # After a ReLU or a GELU the values have a lower bound, so reaching the lowest level is not
 # clipping.
 _MAX_ZERO_POINT_OF_ONE_SIDE = 32
@@ -71,18 +67,21 @@ def reduce(
 
 
 class Readings:
-    """`columns` are [rows, readings] each, with a single row for a batch that has no rows."""
+    """Adds readings as [rows, readings], with a single row for a batch that has no rows."""
 
-    def __init__(
-        self, graph: ir.Graph, add: Builder, shapes: dict[str, tuple[int, ...]], by_row: bool
-    ) -> None:
+    def __init__(self, add: Builder, shapes: dict[str, tuple[int, ...]], by_row: bool) -> None:
         """`shapes` has those of the inputs and the static activations in one run, by name."""
         self._add, self._shapes, self._by_row = add, shapes, by_row
-        static = static_activations(graph)
-        self._extremes = list(self._input_extremes(graph)) if static else []
-        watched = list(self._watched(static))
-        self.count = len(self._extremes) + len(watched)
-        self.columns = [*self._extremes, *([self._clipped_shares(watched)] if watched else [])]
+
+    def add_all(self) -> dict[str, ir.Value]:
+        """The readings that the graph has, by name. It has none without static scales."""
+        readings = {}
+        static = static_activations(self._add.graph)
+        if static and (extremes := list(self._input_extremes(self._add.graph))):
+            readings[EXTREMES] = self._add("Concat", *extremes, axis=1)
+        if watched := list(self._watched(static)):
+            readings[CLIPPED] = self._clipped_shares(watched)
+        return readings
 
     def _shape(self, value: ir.Value) -> tuple[int, ...]:
         return self._shapes[value.name or ""]
@@ -99,15 +98,6 @@ class Readings:
         for stretch in np.array_split(np.arange(len(watchable)), MAX_WATCHED_TENSORS):
             if stretch.size:
                 yield min((watchable[i] for i in stretch), key=cost)
-
-    def limits(self, seen: Array) -> Array:
-        """Each reading's limit. `seen` holds its values on the samples, as [rows, readings]."""
-        count, worst = len(self._extremes), seen.max(0)
-        ranges = worst[:count].reshape(-1, 2).sum(1).repeat(2)
-        extremes = worst[:count] + _INPUT_HEADROOM * ranges
-        shares = worst[count:] * _CLIPPING_FACTOR + _CLIPPING_ALLOWANCE
-        # Cap each share's limit halfway between the worst sample's share and 1.
-        return np.concatenate([extremes, np.minimum(shares, (1 + worst[count:]) / 2)])
 
     def _rows(self, value: ir.Value) -> ir.Value:
         return self._add("Flatten", value, axis=1 if self._by_row else 0)

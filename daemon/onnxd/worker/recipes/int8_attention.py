@@ -26,7 +26,7 @@ def _projections(attention: ir.Node) -> list[ir.Node]:
             return []
         products.append(product)
     activations = {product.inputs[0] for product in products}
-    widths = {np.shape(editing.constant(product.inputs[_WEIGHT_SCALES])) for product in products}
+    widths = {len(_packed([product], _WEIGHT_SCALES)) for product in products}
     return products if len(activations) == len(widths) == 1 else []
 
 

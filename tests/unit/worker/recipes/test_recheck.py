@@ -1,5 +1,6 @@
 """A rechecked graph gives the float answer on doubtful rows, and the int8 answer on the rest."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -7,7 +8,8 @@ import onnx
 import pytest
 
 from models import parse, run
-from onnxd.messages import Build, Bundle
+from onnxd.messages import Build, Bundle, Evaluate, Rehearse, Runnable, Session
+from onnxd.worker.evaluate import rehearsal
 from onnxd.worker.recipes import build
 from onnxd.worker.reference.probes import Reference
 from onnxd.worker.reference.tolerance import Rules
@@ -49,6 +51,24 @@ def feeds(rows, shape, seed):
     return {"x": normal(rows, *shape, seed=seed), "mask": (np.arange(6) < lengths).astype(np.int64)}
 
 
+def build_graphs(model, by_row):
+    """The int8 graph and the rechecked one, and the rehearsal.
+
+    With no judging samples, that takes the widest margin.
+    """
+    Path("float").mkdir()
+    onnx.save(model, "float/model.onnx")
+    exact = Bundle("float")
+    int8 = build(Build(exact, "int8", "int8", INT8_SETTINGS)).bundle
+    watched = build(Build(int8, "watched", "watched", {"by_row": by_row})).bundle
+    judging = Evaluate(Runnable(watched, Session()), Runnable(exact, Session()))
+    tuning = replace(judging, split="tune")
+    rehearsed = rehearsal.rehearse(Rehearse(tuning, (judging,), may_pass_alone=False))
+    settings = {"by_row": by_row, "limits": rehearsed.limits, "margin": rehearsed.margin}
+    both = build(Build(int8, "out", "recheck", settings, exact)).bundle
+    return onnx.load(int8.main), onnx.load(both.main), rehearsed
+
+
 def rechecked(kind, seed, by_row=True, scale=1):
     task, shape, width, last_node, _ = KINDS[kind]
     model = parse(
@@ -59,25 +79,19 @@ def rechecked(kind, seed, by_row=True, scale=1):
     rules = Rules(task, decisive=["y"], masks={"y": "mask"} if task == "tokens" else {})
     rules.probabilities = ["y"] if kind in ("softmax", "tags") else []
     Reference([], rules).save()
-    for split in ("tune", "judge"):
-        for index in range(12):
-            batch = Batch(feeds(8, shape, 50 + index), None, 8, np.zeros(8, int))
-            write_batch(split, index, batch)
-    Path("float").mkdir()
-    onnx.save(model, "float/model.onnx")
-    int8 = build(Build(Bundle("float"), "int8", "int8", INT8_SETTINGS)).bundle
-    built = build(Build(int8, "out", "recheck", {"room": 3.5, "by_row": by_row}, Bundle("float")))
-    return model, onnx.load(int8.main), onnx.load(built.bundle.main), built.facts
+    for index in range(12):
+        write_batch("tune", index, Batch(feeds(8, shape, 50 + index), None, 8, np.zeros(8, int)))
+    return model, *build_graphs(model, by_row)
 
 
 @pytest.mark.parametrize("seed", range(2))
 @pytest.mark.parametrize("kind", KINDS)
 def test_just_the_close_rows_get_the_float_answer(kind, seed):
-    exact, int8, both, facts = rechecked(kind, seed)
+    exact, int8, both, rehearsed = rechecked(kind, seed)
     unseen = feeds(300, KINDS[kind][1], seed=7)
     expected, rounded, actual = (run(model, **unseen)[0] for model in (exact, int8, both))
-    is_close = KINDS[kind][4](rounded, unseen["mask"]) < facts["recheck_margin"]
-    assert 0 < is_close.sum() < 300 and facts["float16_weights"]
+    is_close = KINDS[kind][4](rounded, unseen["mask"]) < rehearsed.margin
+    assert 0 < is_close.sum() < 300
     np.testing.assert_array_equal(actual[~is_close], rounded[~is_close])
     errors = [np.abs(y[is_close] - expected[is_close]).mean() for y in (actual, rounded)]
     assert errors[0] < errors[1] / 10
@@ -109,14 +123,9 @@ def test_a_row_that_clips_inside_the_graph_gets_the_float_answer(by_row):
         second=normal(16, 16, 1, 1, seed=1),
     )
     tune_on(normal(64, 16, 6, 6))
-    write_batch("judge", 0, Batch({"x": normal(4, 16, 6, 6, seed=2)}, None, 4))
-    Path("float").mkdir()
-    onnx.save(model, "float/model.onnx")
-    int8 = build(Build(Bundle("float"), "int8", "int8", INT8_SETTINGS)).bundle
-    both = build(Build(int8, "out", "recheck", {"room": 0, "by_row": by_row}, Bundle("float")))
+    graphs = model, *build_graphs(model, by_row)[:2]
     x = normal(2, 16, 6, 6, seed=3) / 2
     x[1] = 2
-    graphs = model, onnx.load(int8.main), onnx.load(both.bundle.main)
     expected, rounded, actual = (run(graph, x=x)[0] for graph in graphs)
     assert np.abs(rounded[1] - expected[1]).max() > 1
     np.testing.assert_allclose(actual, [(rounded if by_row else expected)[0], expected[1]], 1e-4)
