@@ -5,7 +5,7 @@ slice moves up through every operator that treats rows separately, and through a
 query. The outputs do not change.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import onnx_ir as ir
@@ -115,11 +115,41 @@ def _shape_of(value: ir.Value | None) -> ir.Shape | None:
     return value.shape if value else None
 
 
+def _is_same_size(first: int | ir.SymbolicDim, second: int | ir.SymbolicDim) -> bool:
+    return first == second and first != ir.SymbolicDim(None)
+
+
+def _axis_before_moving(node: ir.Node, axis: int) -> int | None:
+    """The axis of a Transpose's or Reshape's input that becomes `axis`, if one does unchanged."""
+    before, after = _shape_of(node.inputs[0]), node.outputs[0].shape
+    if before is None or after is None or len(after) < -axis:
+        return None
+    if node.op_type == "Transpose":
+        order = node.attributes.get_ints("perm") or range(len(after))[::-1]
+        return _from_end(order[axis], len(before))
+    kept = len(after) + axis + 1
+    keeps_axes = len(before) >= kept and all(map(_is_same_size, before[:kept], after[:kept]))
+    has_fixed_rest = all(isinstance(size, int) and size for size in after[kept:])
+    return _from_end(kept - 1, len(before)) if keeps_axes and has_fixed_rest else None
+
+
+def _rows_needed(node: ir.Node, rows: Rows) -> dict[int, Rows]:
+    """By input, the rows from which the node computes just `rows`. Empty if it cannot."""
+    if node.op_type not in ("Transpose", "Reshape"):
+        return dict.fromkeys(_inputs_to_slice(node, rows), rows)
+    axis = _axis_before_moving(node, rows.axis)
+    return {} if axis is None else {0: replace(rows, axis=axis)}
+
+
 def _inputs_to_slice(node: ir.Node, rows: Rows) -> list[int]:
     """The inputs to slice so that the node computes only `rows`. Empty if that cannot be done."""
     row_inputs, output_shape = _row_inputs(node, rows), node.outputs[0].shape
     if row_inputs is None or output_shape is None:
         return []
+    # An input not known to be as long as the output may be broadcast at run time.
+    needs_same_size = (
+        not rows.is_first_or_last and node.op_type in _ELEMENTWISE and len(row_inputs) > 1
+    )
     to_slice = []
     for index in row_inputs:
         shape = _shape_of(node.inputs[index])
@@ -129,28 +159,35 @@ def _inputs_to_slice(node: ir.Node, rows: Rows) -> list[int]:
                 return []
         elif len(shape) < -rows.axis or (shape[rows.axis] == 1 and output_shape[rows.axis] != 1):
             continue  # The input is broadcast along the axis, so it stays as it is.
-        elif not rows.is_first_or_last and node.op_type in _ELEMENTWISE and len(row_inputs) > 1:
-            # An input not known to be as long as the output may be broadcast at run time.
-            size = shape[rows.axis]
-            is_unnamed = isinstance(size, ir.SymbolicDim) and size.value is None
-            if is_unnamed or size != output_shape[rows.axis]:
-                return []
+        elif needs_same_size and not _is_same_size(shape[rows.axis], output_shape[rows.axis]):
+            return []
         to_slice.append(index)
     return to_slice
 
 
-def _nodes_to_narrow(graph: ir.Graph, rows: Rows, takers: set[ir.Node]) -> dict[ir.Node, list[int]]:
-    """The nodes of whose result only `rows` are read, each with the inputs to slice."""
-    sliced_inputs: dict[ir.Node, list[int]] = {taker: [0] for taker in takers}
+def _nodes_to_narrow(graph: ir.Graph, rows: Rows, takers: set[ir.Node]) -> dict[ir.Node, Rows]:
+    """The nodes of whose result only some rows are read, each with those rows."""
+    narrowed = {}
+    rows_read = {(taker, 0): rows for taker in takers}
     for node in reversed(graph):
         result = node.outputs[0]
-        if node in takers or result.is_graph_output() or not result.uses():
+        read = {rows_read.get(use) for use in result.uses()}
+        if node in takers or result.is_graph_output() or len(read) != 1:
             continue
-        if all(index in sliced_inputs.get(reader, ()) for reader, index in result.uses()):
-            sliced_inputs[node] = _inputs_to_slice(node, rows)
-    return {
-        node: indices for node, indices in sliced_inputs.items() if indices and node not in takers
-    }
+        if (result_rows := read.pop()) and (needed := _rows_needed(node, result_rows)):
+            narrowed[node] = result_rows
+            rows_read |= {(node, index): input_rows for index, input_rows in needed.items()}
+    return narrowed
+
+
+def _reshape_any_rows(node: ir.Node, rows: Rows) -> None:
+    """Let a Reshape copy the sizes of its leading axes from its input."""
+    shape = node.outputs[0].shape
+    assert shape is not None
+    kept = len(shape) + rows.axis + 1
+    rest = [size for size in shape[kept:] if isinstance(size, int)]
+    node.replace_input_with(1, Builder(node).weight(integers([0] * kept + rest)))
+    node.attributes.pop("allowzero", None)
 
 
 def _take_from_narrowed(taker: ir.Node) -> None:
@@ -169,26 +206,29 @@ def _push_slice(graph: ir.Graph, rows: Rows, takers: set[ir.Node]) -> int:
     product_count = sum(node.op_type == "MatMul" for node in narrowed)
     if not product_count:
         return 0
-    slices: dict[ir.Value, ir.Value] = {}
+    needed = {node: _rows_needed(node, node_rows) for node, node_rows in narrowed.items()}
+    slices: dict[tuple[ir.Value, Rows], ir.Value] = {}
     for node in list(graph):
         if node in takers:
             assert node.inputs[0] is not None
             if node.inputs[0].producer() in narrowed:
                 _take_from_narrowed(node)
-        for index in narrowed.get(node, ()):
+        for index, part in needed.get(node, {}).items():
             value = node.inputs[index]
             assert value is not None
             if value.producer() in narrowed:
                 continue
-            if value not in slices:
-                bounds = [integers([number]) for number in (rows.start, rows.end, rows.axis)]
-                slices[value] = Builder(node)("Slice", value, *bounds)
-            node.replace_input_with(index, slices[value])
-    for node in narrowed:
+            if (value, part) not in slices:
+                bounds = [integers([number]) for number in (part.start, part.end, part.axis)]
+                slices[value, part] = Builder(node)("Slice", value, *bounds)
+            node.replace_input_with(index, slices[value, part])
+    for node, node_rows in narrowed.items():
+        if node.op_type == "Reshape":
+            _reshape_any_rows(node, node_rows)
         result = node.outputs[0]
         assert result.shape is not None
         dims: list[int | ir.SymbolicDim | None] = list(result.shape)
-        dims[rows.axis % len(dims)] = None
+        dims[node_rows.axis % len(dims)] = None
         result.shape = ir.Shape(dims)
     return product_count
 

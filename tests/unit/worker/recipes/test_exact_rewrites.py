@@ -11,7 +11,13 @@ from sites import assert_close, normal
 pytestmark = pytest.mark.usefixtures("job_folder")
 
 
-# Each takes a value of shape [b, s, 8] to another. The last five mix rows, so a slice must stop.
+UNFUSED_ATTENTION = """{y}_p = MatMul({x}, w)  {y}_h = Reshape({y}_p, heads)
+    {y}_q = Transpose<perm = [0, 2, 1, 3]>({y}_h)  {y}_e = Reshape({earlier}, heads)
+    {y}_k = Transpose<perm = [0, 2, 3, 1]>({y}_e)  {y}_v = Transpose<perm = [0, 2, 1, 3]>({y}_e)
+    {y}_s = MatMul({y}_q, {y}_k)  {y}_b = Add({y}_s, bias)  {y}_a = Softmax({y}_b)
+    {y}_c = MatMul({y}_a, {y}_v)  {y}_t = Transpose<perm = [0, 2, 1, 3]>({y}_c)
+    {y} = Reshape({y}_t, merged)"""
+# Each takes a value of shape [b, s, 8] to another. The last seven mix rows, so a slice must stop.
 LAYERS = [
     "{y} = MatMul({x}, w)",
     "{y} = Add({x}, gain)",
@@ -21,11 +27,16 @@ LAYERS = [
     "{y} = LayerNormalization({x}, gain, gain)",
     "{y} = Softmax({x})",
     "{y} = com.microsoft.MultiHeadAttention<num_heads = 2>({x}, {earlier}, {x}, , , bias)",
+    UNFUSED_ATTENTION,
+    "{y}_t = Transpose({x})  {y}_r = Tanh({y}_t)  {y} = Transpose({y}_r)",
     "{y}_t = Transpose<perm = [0, 2, 1]>({x})  {y}_s = MatMul({x}, {y}_t)  {y} = "
     "MatMul({y}_s, {earlier})",
     "{y} = com.microsoft.MultiHeadAttention<num_heads = 2, unidirectional = 1>({x}, {x}, {x})",
     "{y} = Softmax<axis = 1>({x})",
     "{y} = CumSum({x}, one)",
+    "{y}_t = Transpose({x})  {y}_r = Softmax<axis = 1>({y}_t)  {y} = Transpose({y}_r)",
+    "{y}_r = Reshape({x}, across)  {y}_s = Softmax({y}_r)  {y}_d = Shape({earlier})  "
+    "{y} = Reshape({y}_s, {y}_d)",
     "{y}_m = ReduceMean({x}, ones)  {y} = Sub({x}, {y}_m)",
     "{y} = LayerNormalization<axis = 1>({x}, gain)",
 ]
@@ -44,9 +55,14 @@ TAKES = [
 
 
 def random_network(seed):
+    rng = np.random.default_rng(seed)
+    layers = [LAYERS[rng.integers(len(LAYERS) if rng.random() < 0.5 else 10)] for _ in range(6)]
+    return network(layers, seed)
+
+
+def network(layers, seed):
     rng, lines = np.random.default_rng(seed), ["v0 = Identity(x)"]
-    for number in range(1, 7):
-        layer = LAYERS[rng.integers(len(LAYERS) if rng.random() < 0.5 else 8)]
+    for number, layer in enumerate(layers, 1):
         lines.append(
             layer.format(y=f"v{number}", x=f"v{number - 1}", earlier=f"v{rng.integers(number)}")
         )
@@ -55,7 +71,8 @@ def random_network(seed):
     model = parse(
         f"""(float[b, s, 8] x, float[b, 1, 8] per_sample, float[b, 1, s, s] bias) => (y)
         <{shapes}, int64 zero = {{0}}, int64 one = {{1}}, int64 minus = {{-1}},
-        int64[1] ones = {{1}},
+        int64[1] ones = {{1}}, int64[4] heads = {{0, 0, 2, 4}}, int64[3] merged = {{0, 0, 8}},
+        int64[3] across = {{0, 8, -1}},
         int64[1] threes = {{3}}, int64[1] minuses = {{-1}}, int64[1] far = {{9223372036854775807}}>
         {{ {"  ".join(lines)} }}""",
         w=normal(8, 8, seed=seed) / 3,
@@ -83,6 +100,13 @@ def test_pushing_slices_changes_no_output():
             for actual, expected in zip(run(sliced, **inputs), run(model, **inputs), strict=True):
                 assert_close(actual, expected, 1e-3)
     assert 100 <= changed <= 120
+
+
+def test_a_slice_reaches_the_query_of_unfused_attention():
+    model = network([*["{y} = Tanh({x})"] * 5, UNFUSED_ATTENTION], seed=1)
+    _, facts = rewritten(model, "sliced")
+    # The query's projection, the scores, their weighted values, and the last product.
+    assert facts["narrowed_products"] == 4
 
 
 @pytest.mark.parametrize("seed", range(4))
