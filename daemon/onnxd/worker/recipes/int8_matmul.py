@@ -21,7 +21,7 @@ from onnxd.worker.values import Array
 _MIN_PRODUCT_WEIGHTS = 1024
 _MIN_TABLE_WEIGHTS = 1 << 20
 # Reading a matrix from memory takes about as long as multiplying this many rows by it.
-_ROWS_PER_READ = 16
+_ROWS_PER_READ = 32
 # If the rows that these operators read are bounded in size, so are the rows that they write.
 _KEEPS_ROWS_BOUNDED = {
     *("MatMul", "Gemm", "Add", "Reshape", "Transpose", "Gather", "MultiHeadAttention"),

@@ -29,7 +29,8 @@ _HEADROOM = 1.1
 _GPTQ_ERROR_SHARE = 0.3
 # If a typical row's deviation spans fewer steps of the scale, each row gets its own at run time.
 _MIN_STEPS_PER_DEVIATION = 8
-_STRENGTH_PER_ROW = 0.5
+# A row's own scale already follows most outliers, so less smoothing suits it.
+_STRENGTH_PER_ROW = 0.3
 
 
 @dataclass(frozen=True)
