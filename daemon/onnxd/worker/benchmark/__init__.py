@@ -62,7 +62,7 @@ def benchmark(
         for probe in probes:
             inputs = _samples_like(probe) if request.other_shapes == "samples" else [probe.feeds]
             if inputs and probe.shape != timings[0].shape:
-                timings += measure(inputs, request.seconds / 20, min_rounds=2)
+                timings += measure(inputs, request.seconds / 30, min_rounds=2)
     return Benchmarked(tuple(timings), startup, problem)
 
 

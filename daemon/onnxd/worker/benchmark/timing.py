@@ -25,8 +25,9 @@ _MAX_ROUNDS = 120
 _BLOCK_SECONDS = 0.008
 # A block's first run is not counted, so with fewer, half of the time would be spent on it.
 _MIN_VARIED_RUNS = 3
-# Waiting for spinning threads takes about 30 ms a block, so uneven calls get longer blocks.
-_UNEVEN_BLOCK_SECONDS, _MAX_UNEVEN_RUNS = 0.15, 9
+# Samples differ, and waiting for spinning threads takes about 30 ms a block. So blocks of samples
+# are longer, except in a first look at calls that are even.
+_VARIED_BLOCK_SECONDS, _MAX_VARIED_RUNS = 0.15, 9
 # A speedup whose interval lies above this is far beyond doubt.
 _CLEAR_GAIN = 1.5
 # Student's t at 97.5%, by degrees of freedom.
@@ -163,8 +164,8 @@ def measure(
         return [_interval(plain / candidate) for candidate in others]
 
     slowest = max(median_low(block(call)) for call in calls)
-    if is_uneven and varies:
-        min_runs = max(min_runs, min(int(_UNEVEN_BLOCK_SECONDS / slowest), _MAX_UNEVEN_RUNS))
+    if varies and (is_uneven or enough is not is_decided):
+        min_runs = max(min_runs, min(int(_VARIED_BLOCK_SECONDS / slowest), _MAX_VARIED_RUNS))
     gc.disable()
     try:
         end, order = time.perf_counter() + seconds, list(range(len(calls)))
