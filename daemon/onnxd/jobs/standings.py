@@ -1,5 +1,6 @@
 """Compare the providers' winners with each other, where they ran on the same hardware."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -20,6 +21,8 @@ _MAX_RACED_BYTES = 2e9
 _RACE_TIME_SHARE = 1 / 3
 # A later winner that takes longer than this many times the first stays behind it without a race.
 _MAX_LAG_TO_RACE = 2
+# On single rows, a lead under this factor comes and goes with the machine's load.
+_CLOSE_RACE = 1.15
 
 
 def leader(winners: Sequence[Optimized], facts: m.ProviderFacts) -> Leader | None:
@@ -67,12 +70,28 @@ def race(
             is_uneven=is_uneven,
         )
         try:
-            timings = stages.run(Place("benchmark", first.provider), request).timings
+            speeds = _speeds(stages, first, request, has_batches=exported.judge_samples > 0)
         except m.StageError as error:
             stages.record_failure(error)
             continue
-        for other, timing in zip(others, timings, strict=True):
-            yield _placed(other, first, timing)
+        for other, speed in zip(others, speeds, strict=True):
+            yield _placed(other, first, speed)
+
+
+def _speeds(
+    stages: Stages, first: Optimized, request: m.Benchmark, has_batches: bool
+) -> list[float]:
+    """Each challenger's speed over `first`, or 0. In a close race, batches count for half."""
+
+    def timed(request: m.Benchmark) -> list[float]:
+        timings = stages.run(Place("benchmark", first.provider), request).timings
+        return [timing.speedup or 0 for timing in timings]
+
+    speeds = timed(request)
+    if has_batches and any(1 / _CLOSE_RACE < speed < _CLOSE_RACE for speed in speeds):
+        in_batches = timed(replace(request, in_batches=True, min_rounds=3))
+        return [math.sqrt(alone * more) for alone, more in zip(speeds, in_batches, strict=True)]
+    return speeds
 
 
 def _runnable(winner: Optimized, exported: m.Exported) -> m.Runnable:
@@ -81,15 +100,15 @@ def _runnable(winner: Optimized, exported: m.Exported) -> m.Runnable:
     return m.Runnable(bundle, session)
 
 
-def _placed(winner: Optimized, first: Optimized, timing: m.Timing) -> Optimized:
+def _placed(winner: Optimized, first: Optimized, speedup: float) -> Optimized:
     """`winner`, with its latency rescaled by its speed relative to `first`.
 
     It ranks ahead of `first` only if it is faster by more than the noise of a timing.
     """
-    if not timing.speedup or not first.p50_ms:
+    if not speedup or not first.p50_ms:
         return winner
-    speed = timing.speedup if timing.speedup > m.NOISE else min(timing.speedup, 1)
-    note = f"; {timing.speedup:.2f}× the speed of the winner on {first.provider}"
+    speed = speedup if speedup > m.NOISE else min(speedup, 1)
+    note = f"; {speedup:.2f}× the speed of the winner on {first.provider}"
     results = tuple(
         replace(row, reason=f"{row.reason}{note}")
         if row.status == "published" and row.is_opt

@@ -191,6 +191,8 @@ class Benchmark(Request[outcomes.Benchmarked]):
     min_rounds: int = 5
     # If set, the input's rows are repeated until each core has this many.
     rows_per_core: int = 0
+    # Whether the samples are timed in small batches.
+    in_batches: bool = False
     # A candidate takes far longer on some samples than on others, so no slow run is an outlier.
     is_uneven: bool = False
     # Time the task's profiled call, which has only a few steps if the usual call has many.

@@ -118,3 +118,21 @@ def test_a_later_winner_passes_the_first_only_by_more_than_noise(tmp_path, speed
     assert (placed.provider, placed.p50_ms) == ("openvino", expected_ms)
     winners[1] = replace(winners[1], p50_ms=250)
     assert not list(standings.race(job.stages, job.options, job.prepared.exported, winners))
+
+
+@pytest.mark.parametrize(("alone", "expected_ms"), [(1, 80), (0.5, 200)])
+def test_batches_decide_a_close_race(tmp_path, alone, expected_ms):
+    job, winners = Job(tmp_path, perceptron(), SAMPLES, effort="quick"), []
+    for provider in ("cpu", "openvino"):
+        job.optimize(provider, facts=processor())
+        winners.append(job.optimized)
+    run = job.run
+
+    def faster_in_batches(request, invocation):
+        (timing,) = job.work(request).timings
+        job.speeds = {"openvino": {1: alone, 4: 1.25**2}[timing.batch]}
+        return run(request, invocation)
+
+    job.run = faster_in_batches
+    (placed,) = standings.race(job.stages, job.options, job.prepared.exported, winners)
+    assert placed.p50_ms == pytest.approx(expected_ms)

@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Sequence
 from dataclasses import asdict, replace
+from itertools import islice
 
 import numpy as np
 
@@ -14,7 +15,10 @@ from onnxd.worker.errors import brief
 from onnxd.worker.evaluate.loading import Loaded
 from onnxd.worker.reference.probes import Probe, Reference, Run
 from onnxd.worker.samples.batches import read_batches
+from onnxd.worker.samples.split import SMALL_BATCH
 from onnxd.worker.values import Values, shape_label
+
+_MAX_TIMED_BATCHES = 64
 
 
 def benchmark(
@@ -29,7 +33,7 @@ def benchmark(
     if request.rows_per_core:
         rows = request.rows_per_core * stream_count(asdict(request.candidates[0].session))
         feeds = {name: np.resize(array, (rows, *array.shape[1:])) for name, array in feeds.items()}
-    samples = [] if request.rows_per_core else [batch.feeds for batch in read_batches("timed")]
+    samples = [] if request.rows_per_core else _samples(request.in_batches)
     calls = list(loaded)
     calls += [Loaded(candidate, task, spinning=final).run for candidate in request.candidates]
     baseline = startup = problem = None
@@ -64,6 +68,13 @@ def benchmark(
             if inputs and probe.shape != timings[0].shape:
                 timings += measure(inputs, request.seconds / 30, min_rounds=2)
     return Benchmarked(tuple(timings), startup, problem)
+
+
+def _samples(in_batches: bool) -> list[Values]:
+    """The samples to time. Without any small batch of them, `in_batches` has no effect."""
+    judging = read_batches("judge") if in_batches else ()
+    small = (batch.feeds for batch in judging if batch.rows == SMALL_BATCH)
+    return [*islice(small, _MAX_TIMED_BATCHES)] or [batch.feeds for batch in read_batches("timed")]
 
 
 def _samples_like(probe: Probe) -> list[Values]:
