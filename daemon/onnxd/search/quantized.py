@@ -35,6 +35,7 @@ _NEXT_MIX_SHARE = 0.8
 _MAX_MIXES = 3
 _VNNI = {"avx512_vnni", "avx_vnni"}
 _ON_TUNING = ", on the tuning samples"
+_RECHECKED = "it is tried with a recheck"
 
 
 @dataclass(frozen=True)
@@ -94,9 +95,7 @@ def _as_finalist(tuned: Candidate) -> list[_Finalist]:
         _reject(tuned)
         return []
     if is_static := bool(tuned.facts.get("static_scales")):
-        tuned.end(
-            "skipped", "its static scales would clip in silence, so it is tried with a recheck"
-        )
+        tuned.end("skipped", f"its static scales would clip in silence, so {_RECHECKED}")
     return [_Finalist(tuned, _error(tuned), has_recheck=is_static)]
 
 
@@ -109,7 +108,7 @@ def _with_margin(search: Search, tuned: Candidate) -> list[_Finalist]:
         tuned.end("rejected", TOO_SLOW)
         return []
     if _may_pass_alone(tuned):
-        tuned.end("skipped", "it is tried with a recheck")
+        tuned.end("skipped", _RECHECKED)
     else:
         _reject(tuned)
     return [_Finalist(tuned, error=0, has_recheck=True)]

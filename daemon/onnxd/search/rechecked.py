@@ -16,7 +16,16 @@ def named(search: Search, tuned: Candidate) -> Plan:
 
 
 def attempt(search: Search, tuned: Candidate, may_pass_alone: bool) -> Candidate:
-    """With `may_pass_alone`, the rehearsal may find that no margin is needed."""
+    """With `may_pass_alone`, int8 goes without a margin if it needs none, or cannot have one."""
+    candidate = _rehearse_and_attempt(search, tuned, may_pass_alone)
+    if candidate.passed or candidate.plan == tuned.plan or search.trials.failed_gate:
+        return candidate
+    if may_pass_alone and not tuned.facts.get("static_scales"):
+        return search.attempt(tuned.plan, even_if_late=True)
+    return candidate
+
+
+def _rehearse_and_attempt(search: Search, tuned: Candidate, may_pass_alone: bool) -> Candidate:
     target = search.target
     by_row = bool(target.exported.row_size)
     try:

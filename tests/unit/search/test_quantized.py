@@ -23,6 +23,7 @@ from onnxd.search.plan import Plan
 from onnxd.search.search import Search
 from onnxd.search.target import Target
 from onnxd.worker.evaluate import rehearsal
+from onnxd.worker.recipes import NothingToDoError
 from onnxd.worker.samples.batches import read_batches
 from sites import normal
 
@@ -55,6 +56,16 @@ def test_harmless_int8_wins_whole_and_is_judged_once(tmp_path):
     verdict = phrases.verdict(asdict(job.winner))
     assert "So few prove at least 97.5%; it takes 299 judging samples to prove 99%." in verdict
     assert not any(isinstance(request, m.MeasureSensitivity) for request in job.requests)
+
+
+def test_harmless_int8_wins_alone_if_it_cannot_have_a_recheck(tmp_path, monkeypatch):
+    def refuse(*_):
+        raise NothingToDoError("the graph cannot be converted to opset 13")
+
+    monkeypatch.setattr("onnxd.worker.recipes.recheck.watch", refuse)
+    job = Job(tmp_path, perceptron(), confident_samples(perceptron(), 150), FAST)
+    assert "opset 13" in job.optimize()["int8+recheck"].reason
+    assert (job.winner.variant, len(judged(job))) == ("int8", 1)
 
 
 def test_only_the_sensitive_layer_stays_in_float32(tmp_path):
