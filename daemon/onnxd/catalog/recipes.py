@@ -112,17 +112,18 @@ def _int8_tunings(model: Exported, recipe: Recipe, thorough: bool) -> dict[str, 
         changes["int8-minmax"] = {"calibration": "minmax"}
     elif has_norm:
         changes["int8-by-row"] = {"sharing": 0}
-    if recipe.settings.get("static") and not is_convolutional:
-        return {"int8": {"smoothing": 0.5, "calibration": "mse"}}  # Each layer picks its own.
+    # Where close calls run again in float32, less error repays the time of finer arithmetic.
+    has_margin = bool(TASKS[model.task.name].margin)
+    usual = {"smoothing": 0.5, "calibration": "mse"}
+    if recipe.settings.get("static") and not is_convolutional:  # Each layer picks its smoothing.
+        return {"int8": usual | {"int8_scores": not has_margin}}
     if thorough or not is_convolutional:
         changes["int8-smooth25"] = {"smoothing": 0.25}
     if thorough:
         changes["int8-unsmoothed"] = {"smoothing": 0}
     if thorough and not is_convolutional:
         changes["int8-smooth75"] = {"smoothing": 0.75}
-    # Where close calls run again in float32, less error repays the time of more row scales.
-    sharing = 2 if TASKS[model.task.name].margin else 3
-    usual = {"smoothing": 0.5, "calibration": "mse", "sharing": sharing}
+    usual["sharing"] = 2 if has_margin else 3
     return {label: usual | changed for label, changed in changes.items()}
 
 

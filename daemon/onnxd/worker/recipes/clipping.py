@@ -48,13 +48,16 @@ def _has_row_scales(quantize: ir.Node) -> bool:
     return is_divided and bool(np.all(editing.constant(quantize.inputs[1]) == 1))
 
 
-def _rounds_input(activation: ir.Value) -> bool:
-    """Whether the activation is a quantized graph input, which is not watched for clipping.
+def _is_watchable(activation: ir.Value) -> bool:
+    """False for a graph input, and for attention's queries and keys, which alone are signed.
 
-    The input's own extremes say more, and pixels often reach the ends of their scale.
+    An input's own extremes say more, and pixels often reach the ends of their scale. Queries and
+    keys have more headroom than the activation that they are computed from.
     """
     (quantize,) = (node for node in activation.producer().predecessors())  # type: ignore[union-attr]
-    return bool(quantize.inputs[0] and quantize.inputs[0].is_graph_input())
+    source, _, zero_point = quantize.inputs
+    assert source and zero_point
+    return zero_point.dtype == ir.DataType.UINT8 and not source.is_graph_input()
 
 
 def reduce(
@@ -94,7 +97,7 @@ class Readings:
             is_residual = any(reader.op_type == "Add" for reader in value.consumers())
             return is_residual, math.prod(self._shape(value))
 
-        watchable = [v for v in static if len(self._shape(v)) > 1 and not _rounds_input(v)]
+        watchable = [v for v in static if len(self._shape(v)) > 1 and _is_watchable(v)]
         for stretch in np.array_split(np.arange(len(watchable)), MAX_WATCHED_TENSORS):
             if stretch.size:
                 yield min((watchable[i] for i in stretch), key=cost)

@@ -17,6 +17,7 @@ from onnxd.worker.recipes import (
     int8_attention,
     int8_conv,
     int8_matmul,
+    int8_scores,
     int8_static,
     modernize,
 )
@@ -52,7 +53,9 @@ class GraphLayers:
         if not self.products and not self.convolutions:
             raise NothingToDoError("it has no large product or convolution outside control flow")
         self.first_convolution = len(self.products) + len(self.tables)
+        self.scores = int8_scores.find_scores(self.graph, self.products)
         self.channel_axes = {layer.activation: -1 for layer in self.products}
+        self.channel_axes |= {factor.value: -1 for factors in self.scores for factor in factors}
         self.channel_axes |= dict.fromkeys(int8_conv.values_to_calibrate(self.graph), 1)
         self.stats: dict[ir.Value, ChannelStats] = {}
 
@@ -111,6 +114,10 @@ class GraphLayers:
             _has_full_range(settings),
             fuses_sums=bool(settings.get("static")),
         )
+        if settings.get("int8_scores") and _has_full_range(settings):
+            for factors in self.scores:
+                if all(factor.layer in chosen for factor in factors):
+                    int8_scores.quantize_scores(factors, self.stats)
         normalized = int8_matmul.normalized_values(self.graph)
         # Last to first, since a layer's smoothing may fold into the weights of the layer before.
         for index, layer in reversed(list(enumerate(self.products))):

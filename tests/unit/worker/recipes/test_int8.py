@@ -234,6 +234,32 @@ def test_static_products_absorb_offsets_and_uneven_channels(seed):
     assert_close(actual - expected.mean(0), expected - expected.mean(0), 0.04)
 
 
+@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize(
+    ("changed", "signed"), [({}, 2), ({"has_vnni": False}, 0), ({"float_layers": [0]}, 0)]
+)
+def test_queries_and_keys_are_rounded_with_vnni_if_their_projections_are(changed, signed, seed):
+    model = parse(
+        """(float[n, s, 64] x) => (float[] y) <int64[4] heads = {0, 0, 4, 16}> {
+        q = MatMul(x, wq)  biased = Add(q, b)  k = MatMul(x, wk)
+        q4 = Reshape(biased, heads)  qt = Transpose<perm = [0, 2, 1, 3]>(q4)
+        k4 = Reshape(k, heads)  kt = Transpose<perm = [0, 2, 3, 1]>(k4)
+        scores = MatMul(qt, kt)  y = MatMul(scores, w) }""",
+        wq=normal(64, 64, seed=seed),
+        wk=normal(64, 64, seed=seed + 2) / 100,
+        b=normal(64),
+        w=normal(12, 128),
+    )
+    tune_on(normal(64, 12, 64))
+    settings = {"static": True, "int8_scores": True, "has_vnni": True} | changed
+    static, _ = rewritten(model, "int8", **INT8_SETTINGS, **settings)
+    types = {tensor.name: tensor.data_type for tensor in static.graph.initializer}
+    rounded = [types[n.input[2]] for n in static.graph.node if n.op_type == "QuantizeLinear"]
+    assert rounded.count(onnx.TensorProto.INT8) == signed
+    x = normal(5, 12, 64, seed=9)
+    assert_close(run(static, x=x)[0], run(model, x=x)[0], 0.04)
+
+
 def product(shape, weight):
     sizes = ", ".join(map(str, shape))
     body = "{ p = MatMul(x, w)  y = Add(p, b) }"
