@@ -42,7 +42,6 @@ _RECHECKED = "it is tried with a recheck"
 class _Finalist:
     tuned: Candidate
     error: float
-    has_recheck: bool
 
 
 def explore(search: Search, base: Plan, recipes: Sequence[Recipe]) -> None:
@@ -63,12 +62,13 @@ def _judge_in_order(search: Search, finalists: list[_Finalist]) -> None:
     has_passed = False
     for finalist in finalists:
         tuned = finalist.tuned
-        plan = rechecked.named(search, tuned) if finalist.has_recheck else tuned.plan
+        has_recheck = search.target.task.margin or tuned.facts.get("static_scales")
+        plan = rechecked.named(search, tuned) if has_recheck else tuned.plan
         if failed := search.trials.failed_gate:
             search.skip(plan, after_failure(failed))
         elif has_passed and search.target.budget.seconds_left <= 0:
             search.attempt(plan)  # Which records that the time was spent.
-        elif finalist.has_recheck:
+        elif has_recheck:
             has_passed |= rechecked.attempt(search, tuned, _may_pass_alone(tuned)).passed
         else:
             has_passed |= search.attempt(plan, even_if_late=True).passed
@@ -94,9 +94,9 @@ def _as_finalist(tuned: Candidate) -> list[_Finalist]:
     if not _may_pass_alone(tuned):
         _reject(tuned)
         return []
-    if is_static := bool(tuned.facts.get("static_scales")):
+    if tuned.facts.get("static_scales"):
         tuned.end("skipped", f"its static scales would clip in silence, so {_RECHECKED}")
-    return [_Finalist(tuned, _error(tuned), has_recheck=is_static)]
+    return [_Finalist(tuned, _error(tuned))]
 
 
 def _with_margin(search: Search, tuned: Candidate) -> list[_Finalist]:
@@ -111,7 +111,7 @@ def _with_margin(search: Search, tuned: Candidate) -> list[_Finalist]:
         tuned.end("skipped", _RECHECKED)
     else:
         _reject(tuned)
-    return [_Finalist(tuned, error=0, has_recheck=True)]
+    return [_Finalist(tuned, error=0)]
 
 
 def _mixed(search: Search, tuned: Candidate) -> list[_Finalist]:

@@ -108,7 +108,7 @@ class Trials:
         candidate.timing = next(iter(tried.benchmarked.timings), None)
         candidate.end("rejected" if tried.refusal else "passed", tried.refusal or "")
 
-    def _evaluation(self, model: m.Runnable, split: m.Split, **how: Any) -> m.Evaluate:
+    def _scoring_request(self, model: m.Runnable, split: m.Split, **how: Any) -> m.Evaluate:
         target = self._target
         reference = m.Runnable(self._builds.plain, target.reference_session)
         gate, judging = target.options.accuracy.gate(), target.exported.judge_samples
@@ -116,7 +116,7 @@ class Trials:
         return m.Evaluate(candidate, reference, gate, split, judging=judging, **how)
 
     def _evaluate(self, plan: Plan, model: m.Runnable, split: m.Split, **how: Any) -> m.Evaluation:
-        request = self._evaluation(model, split, **how)
+        request = self._scoring_request(model, split, **how)
         return self._target.run(split.removesuffix("-wide"), plan, request, model.bundle.paths)
 
     def _depends_on_batch(self, candidate: Candidate) -> bool:
@@ -132,10 +132,10 @@ class Trials:
     def rehearse(self, tuned: Candidate, watched: Plan, may_pass_alone: bool) -> m.Rehearsed:
         """`watched` is the plan of `tuned`, with the signals of a recheck as outputs."""
         model = uncompiled(self._builds.build(watched).model)
-        gates = [self._evaluation(model, "judge", is_gate=True)]
+        gates = [self._scoring_request(model, "judge", is_gate=True)]
         if self._depends_on_batch(tuned) and self._target.task.margin:
-            gates.append(self._evaluation(model, "wide", is_gate=True))
-        tuning = self._evaluation(model, self._tuning_split(tuned))
+            gates.append(self._scoring_request(model, "wide", is_gate=True))
+        tuning = self._scoring_request(model, self._tuning_split(tuned))
         request = m.Rehearse(tuning, tuple(gates), may_pass_alone)
         return self._target.run("rehearse", tuned.plan, request, model.bundle.paths)
 

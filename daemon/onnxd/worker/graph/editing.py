@@ -53,6 +53,11 @@ def rank(value: ir.Value | None) -> int | None:
     return None if value is None or value.shape is None else len(value.shape)
 
 
+def is_same_size(first: int | ir.SymbolicDim, second: int | ir.SymbolicDim) -> bool:
+    """Two sizes without a name may differ."""
+    return first == second and first != ir.SymbolicDim(None)
+
+
 def producer(value: ir.Value | None, *operators: str) -> ir.Node | None:
     """The node that computes the value, if it is one of these operators."""
     node = value.producer() if value else None
@@ -102,6 +107,15 @@ class Builder:
 
 def integers(numbers: Sequence[int]) -> Array:
     return np.array(numbers, dtype=np.int64)
+
+
+def reduce(
+    add: Builder, operator: str, value: ir.Value, axes: list[int], keepdims: int = 0
+) -> ir.Value:
+    takes_axes_as_input = add.graph.opset_imports[""] >= (13 if operator == "ReduceSum" else 18)
+    if takes_axes_as_input:
+        return add(operator, value, integers(axes), keepdims=keepdims)
+    return add(operator, value, axes=axes, keepdims=keepdims)
 
 
 def substitute(old: ir.Value, new: ir.Value) -> None:

@@ -13,7 +13,7 @@ import onnx_ir as ir
 
 from onnxd.worker.evaluate.rehearsal import CLIPPED, EXTREMES
 from onnxd.worker.graph import editing
-from onnxd.worker.graph.editing import Builder, integers
+from onnxd.worker.graph.editing import Builder, reduce
 
 # Watching a tensor costs a pass over it. A row that clips does so in many layers, so a few will do.
 MAX_WATCHED_TENSORS = 8
@@ -58,15 +58,6 @@ def _is_watchable(activation: ir.Value) -> bool:
     source, _, zero_point = quantize.inputs
     assert source and zero_point
     return zero_point.dtype == ir.DataType.UINT8 and not source.is_graph_input()
-
-
-def reduce(
-    add: Builder, operator: str, value: ir.Value, axes: list[int], keepdims: int = 0
-) -> ir.Value:
-    takes_axes_as_input = add.graph.opset_imports[""] >= (13 if operator == "ReduceSum" else 18)
-    if takes_axes_as_input:
-        return add(operator, value, integers(axes), keepdims=keepdims)
-    return add(operator, value, axes=axes, keepdims=keepdims)
 
 
 class Readings:

@@ -8,7 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxd.messages import Build, MeasureSensitivity, SessionChanges
-from onnxd.worker.graph.editing import Builder, integers
+from onnxd.worker.graph.editing import Builder, reduce
 from onnxd.worker.recipes import (
     Additions,
     NothingToDoError,
@@ -160,10 +160,7 @@ def _propagate_nan(graph: ir.Graph, nan_reaches: dict[str, list[str]], shares_sc
             finite = add("Where", add("IsNaN", zero_or_nan), zero, value)
             for reader, index in readers:
                 reader.replace_input_with(index, finite)
-        if graph.opset_imports[""] < 13:
-            row_sums = add("ReduceSum", add("Flatten", zero_or_nan), axes=[1])
-        else:
-            row_sums = add("ReduceSum", add("Flatten", zero_or_nan), integers([1]))
+        row_sums = reduce(add, "ReduceSum", add("Flatten", zero_or_nan), [1], keepdims=1)
         for index, output in enumerate(graph.outputs):
             name = output.name
             if name in nan_reaches[value.name]:

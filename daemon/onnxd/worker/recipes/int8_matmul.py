@@ -12,7 +12,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxd.worker.graph import editing
-from onnxd.worker.graph.editing import MICROSOFT, Builder, integers
+from onnxd.worker.graph.editing import MICROSOFT, Builder, reduce
 from onnxd.worker.recipes.calibration import ChannelStats
 from onnxd.worker.recipes.int8_outliers import Operands, split_outliers
 from onnxd.worker.recipes.int8_weights import round_gptq, round_weights, smoothing_divisors
@@ -151,14 +151,10 @@ def best_zero_point(rows: Array) -> int:
 
 def add_row_scales(add: Builder, activation: ir.Value, zero_point: int) -> ir.Value:
     """Add the nodes that compute each row's scale at run time."""
-
-    def reduce_rows(operator: str) -> ir.Value:
-        if add.graph.opset_imports[""] < 18:
-            return add(operator, activation, axes=[-1])
-        return add(operator, activation, integers([-1]))
-
-    to_fit_maximum = add("Mul", reduce_rows("ReduceMax"), np.float32(1 / (255 - zero_point)))
-    to_fit_minimum = add("Mul", reduce_rows("ReduceMin"), np.float32(-1 / zero_point))
+    highest = reduce(add, "ReduceMax", activation, [-1], keepdims=1)
+    to_fit_maximum = add("Mul", highest, np.float32(1 / (255 - zero_point)))
+    lowest = reduce(add, "ReduceMin", activation, [-1], keepdims=1)
+    to_fit_minimum = add("Mul", lowest, np.float32(-1 / zero_point))
     return add("Max", to_fit_maximum, to_fit_minimum, np.float32(1e-30))
 
 

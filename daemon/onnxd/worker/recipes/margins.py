@@ -4,8 +4,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxd.worker.evaluate.margins import MIN_PROBABILITY, Margins, Scores
-from onnxd.worker.graph.editing import Builder, integers
-from onnxd.worker.recipes.clipping import reduce
+from onnxd.worker.graph.editing import Builder, integers, reduce
 
 _HUGE = np.float32(1e9)
 

@@ -17,10 +17,10 @@ from onnxd.worker import sessions, values
 from onnxd.worker.evaluate.margins import Margins
 from onnxd.worker.evaluate.rehearsal import MARGIN
 from onnxd.worker.graph import editing
-from onnxd.worker.graph.editing import Builder
+from onnxd.worker.graph.editing import Builder, reduce
 from onnxd.worker.graph.watch import open_watching
 from onnxd.worker.recipes import NothingToDoError, Rewritten, modernize
-from onnxd.worker.recipes.clipping import Readings, reduce, static_activations
+from onnxd.worker.recipes.clipping import Readings, static_activations
 from onnxd.worker.recipes.float_branch import add_branch, narrow_weights
 from onnxd.worker.recipes.margins import add_margins
 from onnxd.worker.reference.probes import load_rules

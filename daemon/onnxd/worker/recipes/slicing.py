@@ -115,10 +115,6 @@ def _shape_of(value: ir.Value | None) -> ir.Shape | None:
     return value.shape if value else None
 
 
-def _is_same_size(first: int | ir.SymbolicDim, second: int | ir.SymbolicDim) -> bool:
-    return first == second and first != ir.SymbolicDim(None)
-
-
 def _axis_before_moving(node: ir.Node, axis: int) -> int | None:
     """The axis of a Transpose's or Reshape's input that becomes `axis`, if one does unchanged."""
     before, after = _shape_of(node.inputs[0]), node.outputs[0].shape
@@ -128,7 +124,7 @@ def _axis_before_moving(node: ir.Node, axis: int) -> int | None:
         order = node.attributes.get_ints("perm") or range(len(after))[::-1]
         return _from_end(order[axis], len(before))
     kept = len(after) + axis + 1
-    keeps_axes = len(before) >= kept and all(map(_is_same_size, before[:kept], after[:kept]))
+    keeps_axes = len(before) >= kept and all(map(editing.is_same_size, before[:kept], after[:kept]))
     has_fixed_rest = all(isinstance(size, int) and size for size in after[kept:])
     return _from_end(kept - 1, len(before)) if keeps_axes and has_fixed_rest else None
 
@@ -159,7 +155,9 @@ def _inputs_to_slice(node: ir.Node, rows: Rows) -> list[int]:
                 return []
         elif len(shape) < -rows.axis or (shape[rows.axis] == 1 and output_shape[rows.axis] != 1):
             continue  # The input is broadcast along the axis, so it stays as it is.
-        elif needs_same_size and not _is_same_size(shape[rows.axis], output_shape[rows.axis]):
+        elif needs_same_size and not editing.is_same_size(
+            shape[rows.axis], output_shape[rows.axis]
+        ):
             return []
         to_slice.append(index)
     return to_slice

@@ -107,9 +107,9 @@ def _padding_fill(bias: ir.Value, attention_mask: ir.Value) -> float | None:
     """What the bias adds to the scores of padded keys, if that is all that it does."""
     if not (bias.shape and attention_mask.shape):
         return None
-    sources, length = masks.sources(bias), bias.shape[-1]
+    sources, given = masks.sources(bias), attention_mask.shape
     # With a prefix of learned tokens, there are more keys than `attention_mask` covers.
-    covers_keys = attention_mask.shape[1:] == (length,) and length != ir.SymbolicDim(None)
+    covers_keys = len(given) == 2 and editing.is_same_size(given[1], bias.shape[-1])
     if not (covers_keys and attention_mask in sources and masks.hides_only_padding(bias)):
         return None
     constants = [constant for constant in map(editing.constant, sources) if constant is not None]
