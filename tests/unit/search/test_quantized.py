@@ -121,7 +121,8 @@ def test_close_calls_are_rechecked_where_plain_int8_would_change_answers(
     )
     results = job.optimize()
     assert job.winner.variant.startswith("int8+recheck") and results["int8"].status != "passed"
-    assert len(judged(job)) == 1
+    timed = [name for name, row in results.items() if "recheck" in name and row.speedup]
+    assert timed == [job.winner.variant] and len(judged(job)) == 1
     (share,) = (found.value for found in job.winner.metrics if found.metric == "recheck_share")
     assert 0 < share < 0.3 and job.winner.agreement_low >= 0.997
     unseen = normal(5000, 64, seed=4)
@@ -208,7 +209,7 @@ def test_after_a_failure_at_the_gate_no_other_finalist_is_judged(tmp_path, monke
     monkeypatch.setattr("onnxd.worker.recipes.int8.quantize", flipping(0.02, seed=0))
     job = Job(tmp_path, perceptron(), {"features": normal(500, 32)}, FAST, task="classify")
     results = job.optimize("openvino", facts=processor("avx512_vnni", "avx512_bf16"))
-    assert results["int8+recheck"].status == "rejected"
+    assert results["int8+recheck"].status == "rejected" and len(judged(job)) == 1
     assert not [row for row in results.values() if "bf16" in row.variant and row.samples]
     assert "could pass by luck" in results["bf16"].reason
 
@@ -235,6 +236,8 @@ def test_the_margin_narrows_until_the_next_would_change_an_answer(tmp_path, monk
     assert 0.7 * margin <= widest_change < margin and job.winner.agreement == 1
     (share,) = (found.value for found in job.winner.metrics if found.metric == "recheck_share")
     assert share == pytest.approx((leads < margin).mean())
+    results = job.optimize("openvino", facts=processor("avx512_bf16"))
+    assert "a narrower margin has failed the gate" in results["bf16"].reason
 
 
 def test_a_candidate_that_can_no_longer_agree_enough_stops_early(tmp_path):

@@ -69,6 +69,13 @@ def build_graphs(model, by_row):
     return onnx.load(int8.main), onnx.load(both.main), rehearsed
 
 
+def stored_type(model):
+    """The type of the float branch's largest weight."""
+    (choice,) = (node for node in model.graph.node if node.op_type == "If")
+    branch = next(attribute.g for attribute in choice.attribute if attribute.name == "then_branch")
+    return max(map(onnx.numpy_helper.to_array, branch.initializer), key=np.size).dtype
+
+
 def rechecked(kind, seed, by_row=True, scale=1):
     task, shape, width, last_node, _ = KINDS[kind]
     model = parse(
@@ -91,7 +98,7 @@ def test_just_the_close_rows_get_the_float_answer(kind, seed):
     unseen = feeds(300, KINDS[kind][1], seed=7)
     expected, rounded, actual = (run(model, **unseen)[0] for model in (exact, int8, both))
     is_close = KINDS[kind][4](rounded, unseen["mask"]) < rehearsed.margin
-    assert 0 < is_close.sum() < 300
+    assert 0 < is_close.sum() < 300 and stored_type(both) == "float16"
     np.testing.assert_array_equal(actual[~is_close], rounded[~is_close])
     errors = [np.abs(y[is_close] - expected[is_close]).mean() for y in (actual, rounded)]
     assert errors[0] < errors[1] / 10
@@ -107,10 +114,7 @@ def test_a_batch_whose_rows_cannot_be_parted_runs_again_whole():
 
 @pytest.mark.parametrize(("scale", "stored"), [(1, "float16"), (1e6, "float32"), (1e-7, "float32")])
 def test_the_float_weights_take_16_bits_if_they_fit(scale, stored):
-    (choice,) = (n for n in rechecked("classes", 0, scale=scale)[2].graph.node if n.op_type == "If")
-    branch = next(attribute.g for attribute in choice.attribute if attribute.name == "then_branch")
-    largest = max(map(onnx.numpy_helper.to_array, branch.initializer), key=np.size)
-    assert largest.dtype == stored
+    assert stored_type(rechecked("classes", 0, scale=scale)[2]) == stored
 
 
 @pytest.mark.parametrize("by_row", [True, False])
