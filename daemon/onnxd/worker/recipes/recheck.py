@@ -46,19 +46,15 @@ def watch(model: ir.Model, request: Build) -> Rewritten:
 
 def recheck(model: ir.Model, request: Build) -> Rewritten:
     """Add the float32 branch, for the rows past one of the `limits` or within the `margin`."""
-    assert request.float_bundle
     settings = request.settings
     add = _prepare(model)
-    exact = modernize(ir.load(request.float_bundle.main), model.opset_imports[""])
     signals, limits = _add_signals(add, request), dict(settings["limits"])
     if settings["margin"] is not None:  # It is negated, so that every signal grows with the doubt.
         signals[MARGIN], limits[MARGIN] = add("Neg", signals[MARGIN]), [-settings["margin"]]
     joined = add("Concat", *(signals[name] for name in limits), axis=1)
     is_out = add("Greater", joined, np.concatenate([*limits.values()], dtype=np.float32))
     doubts = reduce(add, "ReduceSum", add("Cast", is_out, to=ir.DataType.FLOAT), [1])
-    has_float16 = not settings.get("keeps_float32") and _float16_is_negligible(request)
-    if has_float16:
-        narrow_weights(exact.graph)
+    exact, has_float16 = _float_model(request, model.opset_imports[""])
     add_branch(model, exact, add, doubts, settings["by_row"])
     _keep_sums_apart(model.graph)
     return model, {"float16_weights": has_float16}
@@ -96,13 +92,22 @@ def _tuning_outputs(path: Path, request: Build) -> list[Values]:
     return [model.run(batch.feeds) for batch in islice(read_batches("tune"), _FLOAT16_BATCHES)]
 
 
-def _float16_is_negligible(request: Build) -> bool:
-    """Whether the error of float weights in 16 bits is far below that of int8."""
+def _float_model(request: Build, opset: int) -> tuple[ir.Model, bool]:
+    """The model for the branch, and whether its weights are stored in 16 bits."""
     assert request.float_bundle
-    narrow = ir.load(request.float_bundle.main)
-    narrow_weights(narrow.graph)
+    path = request.float_bundle.main
+    if not request.settings.get("keeps_float32"):
+        narrow = modernize(ir.load(path), opset)
+        narrow_weights(narrow.graph)
+        if _has_negligible_error(narrow, path, request):
+            return narrow, True
+    return modernize(ir.load(path), opset), False
+
+
+def _has_negligible_error(narrow: ir.Model, exact_path: Path, request: Build) -> bool:
+    """Whether the error of float weights in 16 bits is far below that of int8."""
     editing.save(editing.tidy(narrow), narrow_path := _FOLDER / "float16.onnx")
-    paths = request.float_bundle.main, narrow_path, request.bundle.main
+    paths = exact_path, narrow_path, request.bundle.main
     exact, *others = (_tuning_outputs(path, request) for path in paths)
     shutil.rmtree(_FOLDER)
     float16_error, int8_error = (_total_error(exact, outputs) for outputs in others)
