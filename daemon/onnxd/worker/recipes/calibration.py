@@ -11,6 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
+from onnxd.files import digest
 from onnxd.messages import WORK
 from onnxd.worker import values
 from onnxd.worker.graph.watch import open_watching
@@ -149,7 +150,8 @@ def calibrate(
     libraries: tuple[str, ...],
 ) -> dict[str, ChannelStats]:
     """Statistics of each activation named in `channel_axes`. They are cached for the job."""
-    cache = Path(WORK, "calibration", f"{graph.parent.name}-{graph.stem}.npz")
+    key = digest([graph.parent.name, graph.stem, sorted(channel_axes)])[:16]
+    cache = Path(WORK, "calibration", f"{key}.npz")
     if not cache.exists():
         observed = _observe(graph, channel_axes, with_covariance, libraries)
         values.save(cache, {name: vars(stats) for name, stats in observed.items()})

@@ -1,5 +1,6 @@
 """The int8 recipe: find a graph's layers, and quantize all but those kept in float32."""
 
+import math
 from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ from onnxd.worker.recipes import (
     Rewritten,
     equalization,
     int8_attention,
+    int8_averages,
     int8_conv,
     int8_matmul,
     int8_scores,
@@ -23,6 +25,7 @@ from onnxd.worker.recipes import (
 )
 from onnxd.worker.recipes.calibration import ChannelStats, calibrate
 from onnxd.worker.recipes.clipping import static_activations
+from onnxd.worker.recipes.int8_matmul import Products
 from onnxd.worker.recipes.quantizer import Layer, Quantizer
 from onnxd.worker.reference.probes import load_rules
 from onnxd.worker.samples.batches import Batch, read_batches
@@ -32,6 +35,9 @@ _MIN_WORK_SHARE = 0.002
 # Quantizing an embedding table saves only space. Mixed precision values that saving as this share
 # of the products' multiplications.
 _TABLE_WORK_SHARE = 0.1
+# A static scale must give a typical row's deviation this many steps. Fewer do for an attention's
+# result, whose rounding adds little to the model's error.
+_MIN_STEPS, _MIN_STEPS_OF_AVERAGE = 8, 4
 
 
 def _has_full_range(settings: dict[str, Any]) -> bool:
@@ -45,17 +51,20 @@ def _has_full_range(settings: dict[str, Any]) -> bool:
 class GraphLayers:
     """A graph's layers, numbered in order: groups of products, tables, then convolutions."""
 
-    def __init__(self, model: ir.Model) -> None:
-        self.graph = model.graph
+    def __init__(self, model: ir.Model, settings: dict[str, Any]) -> None:
+        self.graph, self._settings = model.graph, settings
         self.products = int8_matmul.find_products(self.graph)
         self.tables = int8_matmul.find_tables(self.graph)
         self.convolutions = int8_conv.find_convolutions(self.graph)
         if not self.products and not self.convolutions:
             raise NothingToDoError("it has no large product or convolution outside control flow")
         self.first_convolution = len(self.products) + len(self.tables)
-        self.scores = int8_scores.find_scores(self.graph, self.products)
+        rounds_scores = settings.get("int8_scores") and _has_full_range(settings)
+        self.scores = int8_scores.find_scores(self.graph, self.products) if rounds_scores else []
+        self.averages = int8_averages.find_averages(self.products) if settings.get("static") else {}
         self.channel_axes = {layer.activation: -1 for layer in self.products}
         self.channel_axes |= {factor.value: -1 for factors in self.scores for factor in factors}
+        self.channel_axes |= {values: -1 for values in self.averages.values() if values}
         self.channel_axes |= dict.fromkeys(int8_conv.values_to_calibrate(self.graph), 1)
         self.stats: dict[ir.Value, ChannelStats] = {}
 
@@ -98,12 +107,21 @@ class GraphLayers:
             work.append(int8_conv.work(node, self.stats) if usable else 0)
         return work
 
-    def equalize(self, settings: dict[str, Any]) -> None:
+    def equalize(self) -> None:
         equalization.narrow_addends(self.graph, self.stats)
-        if settings["smoothing"]:
-            equalization.equalize(self.graph, self.stats, settings["smoothing"])
+        if smoothing := self._settings["smoothing"]:
+            equalization.equalize(self.graph, self.stats, smoothing)
 
-    def quantize(self, chosen: Collection[int], settings: dict[str, Any]) -> None:
+    def _quantize_static(self, layer: Products) -> None:
+        stats, min_steps = self.stats[layer.activation], float(_MIN_STEPS)
+        if layer.activation in self.averages:
+            values = self.averages[layer.activation]
+            wide = int8_averages.spanning(stats, self.stats.get(values) if values else None)
+            stats, min_steps = (wide, _MIN_STEPS_OF_AVERAGE) if wide else (stats, math.inf)
+        int8_static.quantize_products(layer, stats, _has_full_range(self._settings), min_steps)
+
+    def quantize(self, chosen: Collection[int]) -> None:
+        settings = self._settings
         numbered = enumerate(self.convolutions, self.first_convolution)
         convolutions = [node for index, node in numbered if index in chosen]
         int8_conv.quantize_convolutions(
@@ -114,19 +132,18 @@ class GraphLayers:
             _has_full_range(settings),
             fuses_sums=bool(settings.get("static")),
         )
-        if settings.get("int8_scores") and _has_full_range(settings):
-            for factors in self.scores:
-                if all(factor.layer in chosen for factor in factors):
-                    int8_scores.quantize_scores(factors, self.stats)
+        for factors in self.scores:
+            if all(factor.layer in chosen for factor in factors):
+                int8_scores.quantize_scores(factors, self.stats)
         normalized = int8_matmul.normalized_values(self.graph)
         # Last to first, since a layer's smoothing may fold into the weights of the layer before.
         for index, layer in reversed(list(enumerate(self.products))):
             if index not in chosen:
                 continue
-            stats = self.stats[layer.activation]
             if settings.get("static"):
-                int8_static.quantize_products(layer, stats, _has_full_range(settings))
+                self._quantize_static(layer)
             else:
+                stats = self.stats[layer.activation]
                 sharing = settings.get("sharing", 0) if layer.activation in normalized else 0
                 int8_matmul.quantize_products(layer, stats, settings["smoothing"], sharing)
         for index, node in enumerate(self.tables, len(self.products)):
@@ -139,7 +156,7 @@ def _calibrated_layers(
 ) -> GraphLayers:
     # Static quantization needs a scale for each channel of the weights, which came with opset 13.
     is_static = settings.get("static") or any(node.op_type == "Conv" for node in model.graph)
-    layers = GraphLayers(modernize(model, 13 if is_static else 11))
+    layers = GraphLayers(modernize(model, 13 if is_static else 11), settings)
     layers.calibrate(path, libraries)
     return layers
 
@@ -182,8 +199,8 @@ def quantize(model: ir.Model, request: Build) -> Rewritten:
     chosen = {index for index, layer in enumerate(layers) if layer.worth_quantizing} - kept_out
     if not chosen:
         raise NothingToDoError("no layer is left to quantize")
-    graph_layers.equalize(settings)
-    graph_layers.quantize(chosen, settings)
+    graph_layers.equalize()
+    graph_layers.quantize(chosen)
     int8_attention.fuse_projections(model.graph)
     shared_scales = sum(node.op_type == "DynamicQuantizeLinear" for node in model.graph)
     _propagate_nan(model.graph, load_rules().nan_reaches, shared_scales > 0)
@@ -212,16 +229,16 @@ class CalibratedQuantizer(Quantizer):
         settings = self.request.settings
         graph_layers = _calibrated_layers(model, path, settings, self.request.bundle.libraries)
         layers = graph_layers.describe()
-        graph_layers.equalize(settings)
+        graph_layers.equalize()
         self._stats[path.name] = {
             value.name or "": stats for value, stats in graph_layers.stats.items()
         }
         return layers
 
     def quantize(self, model: ir.Model, graph: str, indices: Collection[int]) -> None:
-        graph_layers = GraphLayers(model)
+        graph_layers = GraphLayers(model, self.request.settings)
         graph_layers.use_stats(self._stats[graph])
-        graph_layers.quantize(indices, self.request.settings)
+        graph_layers.quantize(indices)
 
     def batches(self) -> list[Batch]:
         """Smallest first, so that a slow model can be held to a single sample for each layer."""

@@ -27,8 +27,6 @@ _STRENGTHS = (0, 0.25, 0.5, 0.65, 0.8)
 _HEADROOM = 1.1
 # GPTQ leaves about this share of the squared error of rounding each weight to the nearest.
 _GPTQ_ERROR_SHARE = 0.3
-# If a typical row's deviation spans fewer steps of the scale, each row gets its own at run time.
-_MIN_STEPS_PER_DEVIATION = 8
 # A row's own scale already follows most outliers, so less smoothing suits it.
 _STRENGTH_PER_ROW = 0.3
 
@@ -71,7 +69,7 @@ def _best_fit(stats: ChannelStats, weight: Array) -> _Fit:
     return min(fits, key=lambda fit: _output_error(fit, stats, weight))
 
 
-def _needs_row_scales(fit: _Fit, stats: ChannelStats) -> bool:
+def _needs_row_scales(fit: _Fit, stats: ChannelStats, min_steps: float) -> bool:
     """Whether a static scale would be coarse for a typical row, as after a GELU, or would clip.
 
     With one row for each sample, as in a classifier's head, the samples miss the extremes.
@@ -79,15 +77,18 @@ def _needs_row_scales(fit: _Fit, stats: ChannelStats) -> bool:
     if stats.rows_per_sample <= 1:
         return True
     typical_deviation = np.median(((stats.rows - fit.shifts) / fit.divisors).std(axis=1))
-    return bool(typical_deviation < _MIN_STEPS_PER_DEVIATION * fit.scale)
+    return bool(typical_deviation < min_steps * fit.scale)
 
 
-def quantize_products(layer: Products, stats: ChannelStats, has_vnni: bool) -> None:
+def quantize_products(
+    layer: Products, stats: ChannelStats, has_vnni: bool, min_steps: float
+) -> None:
+    """If a typical row's deviation spans under `min_steps` of the scale, each row gets its own."""
     operands = layer.operands(stats)
     stats, weights = operands.stats, operands.weights
     weight = np.hstack(weights)
     fit = _best_fit(stats, weight)
-    if per_row := _needs_row_scales(fit, stats):
+    if per_row := _needs_row_scales(fit, stats, min_steps):
         fit = _fit(stats, weight, fit.shifts, _STRENGTH_PER_ROW)
     pairs: Pairs = "none" if has_vnni else "adjacent"
     scaled = weight * fit.divisors[:, None]

@@ -260,6 +260,36 @@ def test_queries_and_keys_are_rounded_with_vnni_if_their_projections_are(changed
     assert_close(run(static, x=x)[0], run(model, x=x)[0], 0.04)
 
 
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize(
+    ("values", "static_scales"),
+    [("MatMul(x, wv)", 2), ("Mul(x, gain)", 1)],
+    ids=["projected", "computed otherwise"],
+)
+def test_attention_does_not_clip_on_a_text_that_repeats_one_token(values, static_scales, seed):
+    """On the samples, each average is of 12 different values, and so is far smaller than they."""
+    model = parse(
+        f"""(float[n, s, 64] x) => (float[] y)
+        <int64[4] heads = {{0, 0, 4, 16}}, int64[3] merged = {{0, 0, 64}}> {{
+        q = MatMul(x, wq)  q4 = Reshape(q, heads)  qt = Transpose<perm = [0, 2, 1, 3]>(q4)
+        k = MatMul(x, wk)  k4 = Reshape(k, heads)  kt = Transpose<perm = [0, 2, 3, 1]>(k4)
+        v = {values}  v4 = Reshape(v, heads)  vt = Transpose<perm = [0, 2, 1, 3]>(v4)
+        scores = MatMul(qt, kt)  shares = Softmax(scores)  averages = MatMul(shares, vt)
+        at = Transpose<perm = [0, 2, 1, 3]>(averages)  a = Reshape(at, merged)
+        y = MatMul(a, w) }}""",
+        wq=normal(64, 64, seed=seed) / 50,
+        wk=normal(64, 64, seed=seed + 1) / 50,
+        wv=normal(64, 64, seed=seed + 2) / 8,
+        w=normal(64, 64, seed=seed + 3),
+        gain=np.ones(64, "f"),
+    )
+    tune_on(normal(64, 12, 64))
+    static, facts = rewritten(model, "int8", **INT8_SETTINGS, static=True)
+    assert facts["static_scales"] == static_scales
+    for x in (normal(5, 12, 64, seed=9), normal(5, 1, 64, seed=9).repeat(12, axis=1)):
+        assert_close(run(static, x=x)[0], run(model, x=x)[0], 0.05)
+
+
 def product(shape, weight):
     sizes = ", ".join(map(str, shape))
     body = "{ p = MatMul(x, w)  y = Add(p, b) }"
