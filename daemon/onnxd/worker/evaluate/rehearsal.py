@@ -20,12 +20,17 @@ from onnxd.worker.samples.batches import Batch
 from onnxd.worker.values import Array, Values
 
 # The outputs that a watched graph may add, each as [rows, signals]: each input's maximum and
-# negated minimum, each watched activation's share of clipped channels, and the margin.
-EXTREMES, CLIPPED, MARGIN = "onnxd_extremes", "onnxd_clipped", "onnxd_margin"
+# negated minimum, each watched activation's share of clipped channels and negated span, and the
+# margin.
+EXTREMES, CLIPPED, FAINTNESS = "onnxd_extremes", "onnxd_clipped", "onnxd_faintness"
+MARGIN = "onnxd_margin"
 # An input may pass the samples' extreme by this share of their range.
 _INPUT_HEADROOM = 0.1
 # A row may clip in this many times as many channels as the worst sample, and in a few more.
 _CLIPPING_FACTOR, _CLIPPING_ALLOWANCE = 1.5, 0.05
+# A row must span this share of what the faintest sample spans. A dark or blurred photo spans so few
+# steps of a scale that int8 moves its answer several times as far as usual.
+_MIN_SPAN_SHARE = 0.85
 # The margins, as multiples of how far int8 usually moves one. If those moves are normal, the first
 # leaves 0.02% of the answers that plain int8 would change, and the last 17%.
 _ROOMS = (3.5, 2.8, 2.3, 1.9, 1.6, 1.4, 1.25, 1.1)
@@ -84,13 +89,14 @@ def _tune(
 ) -> tuple[_Limits, Sequence[float | None]]:
     """The limits of the calibrated range, and the margins to judge, widest first."""
     batches, signals, shifts = [], [], []
+    limit_of = {EXTREMES: _extreme_limits, CLIPPED: _clipping_limits, FAINTNESS: _faintness_limits}
     for batch, expected, rounded in tuning:
         margins = Margins(rules, expected)
         batches.append(batch)
-        signals.append({n: rounded[n] for n in (EXTREMES, CLIPPED, MARGIN) if n in rounded})
+        signals.append({n: rounded[n] for n in (*limit_of, MARGIN) if n in rounded})
         shifts.append(margins.shifts(batch.feeds, expected, rounded))
     limits = {}
-    for name, limit in ((EXTREMES, _extreme_limits), (CLIPPED, _clipping_limits)):
+    for name, limit in limit_of.items():
         if name in signals[0]:
             worst = np.fmax.reduce(np.concatenate([seen[name] for seen in signals]), dtype=float)
             limits[name] = tuple(np.nan_to_num(limit(worst).astype(np.float32)).tolist())
@@ -110,6 +116,10 @@ def _extreme_limits(worst: Array) -> Array:
 def _clipping_limits(worst: Array) -> Array:
     """At most halfway between the worst sample's share and 1."""
     return np.asarray(np.minimum(worst * _CLIPPING_FACTOR + _CLIPPING_ALLOWANCE, (1 + worst) / 2))
+
+
+def _faintness_limits(worst: Array) -> Array:
+    return worst * _MIN_SPAN_SHARE
 
 
 def _judge(

@@ -24,9 +24,9 @@ from onnxd.worker.recipes import (
     modernize,
 )
 from onnxd.worker.recipes.calibration import ChannelStats, calibrate
-from onnxd.worker.recipes.clipping import static_activations
 from onnxd.worker.recipes.int8_matmul import Products
 from onnxd.worker.recipes.quantizer import Layer, Quantizer
+from onnxd.worker.recipes.range_guard import static_activations
 from onnxd.worker.reference.probes import load_rules
 from onnxd.worker.samples.batches import Batch, read_batches
 

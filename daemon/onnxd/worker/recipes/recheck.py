@@ -20,9 +20,9 @@ from onnxd.worker.graph import editing
 from onnxd.worker.graph.editing import Builder, reduce
 from onnxd.worker.graph.watch import open_watching
 from onnxd.worker.recipes import NothingToDoError, Rewritten, modernize
-from onnxd.worker.recipes.clipping import Readings, static_activations
 from onnxd.worker.recipes.float_branch import add_branch, narrow_weights
 from onnxd.worker.recipes.margins import add_margins
+from onnxd.worker.recipes.range_guard import Readings, static_activations
 from onnxd.worker.reference.probes import load_rules
 from onnxd.worker.reference.tolerance import relative_error
 from onnxd.worker.samples.batches import read_batches

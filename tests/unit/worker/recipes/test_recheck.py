@@ -128,8 +128,26 @@ def test_a_row_that_clips_inside_the_graph_gets_the_float_answer(by_row):
     )
     tune_on(normal(64, 16, 6, 6))
     graphs = model, *build_graphs(model, by_row)[:2]
-    x = normal(2, 16, 6, 6, seed=3) / 2
+    x = normal(2, 16, 6, 6, seed=3).clip(-3, 3)
     x[1] = 2
     expected, rounded, actual = (run(graph, x=x)[0] for graph in graphs)
     assert np.abs(rounded[1] - expected[1]).max() > 1
     np.testing.assert_allclose(actual, [(rounded if by_row else expected)[0], expected[1]], 1e-4)
+
+
+@pytest.mark.parametrize("by_row", [True, False])
+@pytest.mark.parametrize("between", ["Relu", "Identity"])
+def test_a_row_too_faint_for_the_scales_gets_the_float_answer(between, by_row):
+    model = parse(
+        f"""(float[n, 16, 6, 6] x) => (float[] y) {{
+        a = Conv(x, first)  r = {between}(a)  y = Conv(r, second) }}""",
+        first=normal(16, 16, 1, 1),
+        second=normal(16, 16, 1, 1, seed=1),
+    )
+    tune_on(normal(64, 16, 6, 6))
+    graphs = model, *build_graphs(model, by_row)[:2]
+    usual = normal(2, 16, 6, 6, seed=3).clip(-3, 3)
+    np.testing.assert_array_equal(*(run(graph, x=usual)[0] for graph in graphs[1:]))
+    expected, rounded, actual = (run(graph, x=usual / 50)[0] for graph in graphs)
+    assert np.linalg.norm(rounded - expected) > 0.2 * np.linalg.norm(expected)
+    np.testing.assert_allclose(actual, expected, atol=1e-6)

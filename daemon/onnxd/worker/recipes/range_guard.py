@@ -6,14 +6,15 @@ rehearsal sets a limit on each from the tuning samples.
 
 import math
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx_ir as ir
 
-from onnxd.worker.evaluate.rehearsal import CLIPPED, EXTREMES
+from onnxd.worker.evaluate.rehearsal import CLIPPED, EXTREMES, FAINTNESS
 from onnxd.worker.graph import editing
 from onnxd.worker.graph.editing import Builder, reduce
+from onnxd.worker.values import Array
 
 # Watching a tensor costs a pass over it. A row that clips does so in many layers, so a few will do.
 MAX_WATCHED_TENSORS = 8
@@ -29,6 +30,7 @@ class _End(NamedTuple):
     extremes: ir.Value
     channels: int
     level: int
+    zero_point: int
 
 
 def static_activations(graph: ir.Graph) -> list[ir.Value]:
@@ -46,6 +48,10 @@ def _has_row_scales(quantize: ir.Node) -> bool:
     """Whether its rows were divided by scales of their own, so that none clips."""
     is_divided = any(node.op_type == "Div" for node in quantize.predecessors())
     return is_divided and bool(np.all(editing.constant(quantize.inputs[1]) == 1))
+
+
+def _feeds_product(activation: ir.Value) -> bool:
+    return any(reader.op_type in ("MatMul", "Gemm") for reader in activation.consumers())
 
 
 def _is_watchable(activation: ir.Value) -> bool:
@@ -74,7 +80,7 @@ class Readings:
         if static and (extremes := list(self._input_extremes(self._add.graph))):
             readings[EXTREMES] = self._add("Concat", *extremes, axis=1)
         if watched := list(self._watched(static)):
-            readings[CLIPPED] = self._clipped_shares(watched)
+            readings |= self._activation_readings(watched)
         return readings
 
     def _shape(self, value: ir.Value) -> tuple[int, ...]:
@@ -113,30 +119,38 @@ class Readings:
         assert dequantize
         rounded, _, zero_point = dequantize.inputs
         assert rounded
-        feeds_product = any(
-            reader.op_type in ("MatMul", "Gemm") for reader in activation.consumers()
-        )
-        channel_axis = len(shape) - 1 if feeds_product else 1
+        zero = int(np.max(np.asarray(editing.constant(zero_point))))
+        channel_axis = len(shape) - 1 if _feeds_product(activation) else 1
         positions = [axis for axis in range(1, len(shape)) if axis != channel_axis]
         levels = {"ReduceMax": 255}
-        if np.any(np.asarray(editing.constant(zero_point)) > _MAX_ZERO_POINT_OF_ONE_SIDE):
+        if zero > _MAX_ZERO_POINT_OF_ONE_SIDE:
             levels["ReduceMin"] = 0
         for operator, level in levels.items():
             extremes = reduce(self._add, operator, rounded, positions) if positions else rounded
-            yield _End(extremes, shape[channel_axis], level)
+            yield _End(extremes, shape[channel_axis], level, zero)
 
-    def _clipped_shares(self, activations: list[ir.Value]) -> ir.Value:
-        """For each activation, the share of its channels that reach an end of the scale somewhere.
+    def _activation_readings(self, activations: list[ir.Value]) -> dict[str, ir.Value]:
+        """For each activation, the share of its channels that clip, and their negated mean span.
 
         A small node takes longer to start than to run, so all activations share these few.
         """
         add = self._add
         ends = [(i, end) for i, value in enumerate(activations) for end in self._ends(value)]
-        channels = [end.channels for _, end in ends]
-        levels = np.repeat([end.level for _, end in ends], channels).astype(np.float32)
-        averages = [np.eye(len(activations))[i] / end.channels for i, end in ends]
-        extremes = add("Concat", *(end.extremes for _, end in ends), axis=1)
-        is_clipped = add("Equal", add("Cast", extremes, to=ir.DataType.FLOAT), levels)
-        flags = add("Cast", is_clipped, to=ir.DataType.FLOAT)
-        shares = add("MatMul", flags, np.repeat(averages, channels, axis=0).astype(np.float32))
-        return shares if self._by_row else reduce(add, "ReduceMean", shares, [0], keepdims=1)
+
+        def by_channel(by_end: list[Any]) -> Array:
+            return np.repeat(by_end, [end.channels for _, end in ends], axis=0).astype(np.float32)
+
+        levels = by_channel([end.level for _, end in ends])
+        averages = by_channel([np.eye(len(activations))[i] / end.channels for i, end in ends])
+        joined = add("Concat", *(end.extremes for _, end in ends), axis=1)
+        extremes = add("Cast", joined, to=ir.DataType.FLOAT)
+        is_clipped = add("Cast", add("Equal", extremes, levels), to=ir.DataType.FLOAT)
+        readings = {CLIPPED: add("MatMul", is_clipped, averages)}
+        # A short text spans less than a long one, yet after a layer norm its rows are no fainter.
+        if of_convolutions := [i for i, v in enumerate(activations) if not _feeds_product(v)]:
+            reach = add("Sub", extremes, by_channel([end.zero_point for _, end in ends]))
+            towards_zero = np.where(levels[:, None], -averages, averages)[:, of_convolutions]
+            readings[FAINTNESS] = add("MatMul", reach, towards_zero)
+        if self._by_row:
+            return readings
+        return {n: reduce(add, "ReduceMean", rows, [0], keepdims=1) for n, rows in readings.items()}
