@@ -116,7 +116,7 @@ def _int8_tunings(model: Exported, recipe: Recipe, thorough: bool) -> dict[str, 
     has_margin = bool(TASKS[model.task.name].margin)
     usual = {"smoothing": 0.5, "calibration": "mse"}
     if recipe.settings.get("static") and not is_convolutional:  # Each layer picks its smoothing.
-        return {"int8": usual | {"int8_scores": not has_margin}}
+        return {"int8": usual | {"static_attention": not has_margin}}
     if thorough or not is_convolutional:
         changes["int8-smooth25"] = {"smoothing": 0.25}
     if thorough:

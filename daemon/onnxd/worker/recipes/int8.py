@@ -59,12 +59,14 @@ class GraphLayers:
         if not self.products and not self.convolutions:
             raise NothingToDoError("it has no large product or convolution outside control flow")
         self.first_convolution = len(self.products) + len(self.tables)
-        rounds_scores = settings.get("int8_scores") and _has_full_range(settings)
+        is_attention_static = bool(settings.get("static_attention"))
+        rounds_scores = is_attention_static and _has_full_range(settings)
         self.scores = int8_scores.find_scores(self.graph, self.products) if rounds_scores else []
-        self.averages = int8_averages.find_averages(self.products) if settings.get("static") else {}
+        self.averages = int8_averages.find_averages(self.products)
         self.channel_axes = {layer.activation: -1 for layer in self.products}
         self.channel_axes |= {factor.value: -1 for factors in self.scores for factor in factors}
-        self.channel_axes |= {values: -1 for values in self.averages.values() if values}
+        if is_attention_static:  # Without its values' range, a result gets a scale for each row.
+            self.channel_axes |= {values: -1 for values in self.averages.values() if values}
         self.channel_axes |= dict.fromkeys(int8_conv.values_to_calibrate(self.graph), 1)
         self.stats: dict[ir.Value, ChannelStats] = {}
 

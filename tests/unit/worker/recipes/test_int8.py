@@ -251,7 +251,7 @@ def test_queries_and_keys_are_rounded_with_vnni_if_their_projections_are(changed
         w=normal(12, 128),
     )
     tune_on(normal(64, 12, 64))
-    settings = {"static": True, "int8_scores": True, "has_vnni": True} | changed
+    settings = {"static": True, "static_attention": True, "has_vnni": True} | changed
     static, _ = rewritten(model, "int8", **INT8_SETTINGS, **settings)
     types = {tensor.name: tensor.data_type for tensor in static.graph.initializer}
     rounded = [types[n.input[2]] for n in static.graph.node if n.op_type == "QuantizeLinear"]
@@ -262,11 +262,10 @@ def test_queries_and_keys_are_rounded_with_vnni_if_their_projections_are(changed
 
 @pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize(
-    ("values", "static_scales"),
-    [("MatMul(x, wv)", 2), ("Mul(x, gain)", 1)],
-    ids=["projected", "computed otherwise"],
+    ("values", "may_be_static", "static_scales"),
+    [("MatMul(x, wv)", True, 2), ("MatMul(x, wv)", False, 1), ("Mul(x, gain)", True, 1)],
 )
-def test_attention_does_not_clip_on_a_text_that_repeats_one_token(values, static_scales, seed):
+def test_attention_does_not_clip_if_one_token_repeats(values, may_be_static, static_scales, seed):
     """On the samples, each average is of 12 different values, and so is far smaller than they."""
     model = parse(
         f"""(float[n, s, 64] x) => (float[] y)
@@ -284,7 +283,8 @@ def test_attention_does_not_clip_on_a_text_that_repeats_one_token(values, static
         gain=np.ones(64, "f"),
     )
     tune_on(normal(64, 12, 64))
-    static, facts = rewritten(model, "int8", **INT8_SETTINGS, static=True)
+    settings = {"static": True, "static_attention": may_be_static}
+    static, facts = rewritten(model, "int8", **INT8_SETTINGS, **settings)
     assert facts["static_scales"] == static_scales
     for x in (normal(5, 12, 64, seed=9), normal(5, 1, 64, seed=9).repeat(12, axis=1)):
         assert_close(run(static, x=x)[0], run(model, x=x)[0], 0.05)
