@@ -7,7 +7,6 @@ from dataclasses import replace
 
 from onnxd import messages as m
 from onnxd.catalog.providers import runs_on_cpu
-from onnxd.catalog.recipes import RECIPES
 from onnxd.config import Options
 from onnxd.config.effort import EFFORTS
 from onnxd.executors.stages import Stages
@@ -58,8 +57,7 @@ def race(
         others = [other for other in later if (other.p50_ms or 0) <= max_ms]
         if not others or exported.size_bytes * (len(others) + 1) > _MAX_RACED_BYTES:
             continue
-        steps = (step for part in (first, *others) for step in part.artifacts[part.provider].recipe)
-        is_uneven = any(RECIPES[step.recipe].needs_float for step in steps)
+        is_uneven = any(_recheck_cost(winner) > 1 for winner in (first, *others))
         challengers = tuple(_runnable(other, exported) for other in others)
         request = m.Benchmark(
             challengers,
@@ -75,16 +73,32 @@ def race(
             stages.record_failure(error)
             continue
         for other, speed in zip(others, speeds, strict=True):
-            yield _placed(other, first, speed)
+            yield _placed(other, first, speed * _recheck_cost(first) / _recheck_cost(other))
+
+
+def _is_winning(row: m.Result) -> bool:
+    return row.status == "published" and bool(row.is_opt)
+
+
+def _recheck_cost(winner: Optimized) -> float:
+    """Its mean time over its median, since a row that runs again adds the baseline's time."""
+    row = next(filter(_is_winning, winner.results))
+    share = sum(found.value or 0 for found in row.metrics if found.metric == "recheck_share")
+    return 1 + share * (row.baseline_p50_ms or 0) / (row.p50_ms or 1)
 
 
 def _speeds(
     stages: Stages, first: Optimized, request: m.Benchmark, has_batches: bool
 ) -> list[float]:
-    """Each challenger's speed over `first`, or 0. In a close race, batches count for half."""
+    """Each challenger's speed over `first`, or 0. In a close race, batches count for half.
+
+    Rows that run again are left out: a race is too short to show how often they occur.
+    """
 
     def timed(request: m.Benchmark) -> list[float]:
         timings = stages.run(Place("benchmark", first.provider), request).timings
+        if request.is_uneven:
+            return [(timing.baseline_p50_ms or 0) / timing.p50_ms for timing in timings]
         return [timing.speedup or 0 for timing in timings]
 
     speeds = timed(request)
@@ -110,9 +124,7 @@ def _placed(winner: Optimized, first: Optimized, speedup: float) -> Optimized:
     speed = speedup if speedup > m.NOISE else min(speedup, 1)
     note = f"; {speedup:.2f}× the speed of the winner on {first.provider}"
     results = tuple(
-        replace(row, reason=f"{row.reason}{note}")
-        if row.status == "published" and row.is_opt
-        else row
+        replace(row, reason=f"{row.reason}{note}") if _is_winning(row) else row
         for row in winner.results
     )
     return replace(winner, p50_ms=first.p50_ms / speed, results=results)

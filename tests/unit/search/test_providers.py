@@ -136,3 +136,22 @@ def test_batches_decide_a_close_race(tmp_path, alone, expected_ms):
     job.run = faster_in_batches
     (placed,) = standings.race(job.stages, job.options, job.prepared.exported, winners)
     assert placed.p50_ms == pytest.approx(expected_ms)
+
+
+@pytest.mark.parametrize(("shares", "expected_ms"), [((0.05, 0.05), 50), ((0, 0.5), 75)])
+def test_a_race_counts_rechecks_by_their_known_share(tmp_path, shares, expected_ms):
+    job, winners = Job(tmp_path, perceptron(), effort="quick"), []
+    for provider, share in zip(("cpu", "openvino"), shares, strict=True):
+        job.optimize(provider, facts=processor())
+        row = replace(job.winner, metrics=(m.Measurement("recheck_share", 500, share),))
+        winners.append(replace(job.optimized, results=(row,)))
+    job.speeds, run = {"openvino": 2}, job.run
+
+    def slow_in_total(request, invocation):
+        """As if the few rows of the race had held many of OpenVINO's rechecks."""
+        (timing,) = run(request, invocation).timings
+        return m.Benchmarked((replace(timing, speedup=0.5),))
+
+    job.run = slow_in_total
+    (placed,) = standings.race(job.stages, job.options, job.prepared.exported, winners)
+    assert placed.p50_ms == pytest.approx(expected_ms)
