@@ -21,7 +21,7 @@ _RACE_TIME_SHARE = 1 / 3
 # A later winner that takes longer than this many times the first stays behind it without a race.
 _MAX_LAG_TO_RACE = 2
 # On single rows, a lead under this factor comes and goes with the machine's load.
-_CLOSE_RACE = 1.15
+_CLOSE_RACE = 1.1
 
 
 def leader(winners: Sequence[Optimized], facts: m.ProviderFacts) -> Leader | None:
@@ -57,7 +57,7 @@ def race(
         others = [other for other in later if (other.p50_ms or 0) <= max_ms]
         if not others or exported.size_bytes * (len(others) + 1) > _MAX_RACED_BYTES:
             continue
-        is_uneven = any(_recheck_cost(winner) > 1 for winner in (first, *others))
+        costs = [_recheck_cost(winner) for winner in (first, *others)]
         challengers = tuple(_runnable(other, exported) for other in others)
         request = m.Benchmark(
             challengers,
@@ -65,15 +65,15 @@ def race(
             seconds,
             "final",
             min_runs=2,
-            is_uneven=is_uneven,
+            is_uneven=max(costs) > 1,
         )
         try:
-            speeds = _speeds(stages, first, request, has_batches=exported.judge_samples > 0)
+            speeds = _speeds(stages, first, request, costs, has_batches=exported.judge_samples > 0)
         except m.StageError as error:
             stages.record_failure(error)
             continue
         for other, speed in zip(others, speeds, strict=True):
-            yield _placed(other, first, speed * _recheck_cost(first) / _recheck_cost(other))
+            yield _placed(other, first, speed)
 
 
 def _is_winning(row: m.Result) -> bool:
@@ -88,17 +88,21 @@ def _recheck_cost(winner: Optimized) -> float:
 
 
 def _speeds(
-    stages: Stages, first: Optimized, request: m.Benchmark, has_batches: bool
+    stages: Stages, first: Optimized, request: m.Benchmark, costs: list[float], has_batches: bool
 ) -> list[float]:
     """Each challenger's speed over `first`, or 0. In a close race, batches count for half.
 
-    Rows that run again are left out: a race is too short to show how often they occur.
+    A race is too short to show how often rows run again. So each winner's median is multiplied by
+    its entry in `costs`, which begins with that of `first`.
     """
 
     def timed(request: m.Benchmark) -> list[float]:
         timings = stages.run(Place("benchmark", first.provider), request).timings
         if request.is_uneven:
-            return [(timing.baseline_p50_ms or 0) / timing.p50_ms for timing in timings]
+            return [
+                (timing.baseline_p50_ms or 0) * costs[0] / (timing.p50_ms * cost)
+                for timing, cost in zip(timings, costs[1:], strict=True)
+            ]
         return [timing.speedup or 0 for timing in timings]
 
     speeds = timed(request)
