@@ -132,7 +132,7 @@ class GraphLayers:
             self.stats,
             settings["calibration"],
             _has_full_range(settings),
-            fuses_sums=bool(settings.get("static")),
+            writes_floats=bool(settings.get("static")),
         )
         for factors in self.scores:
             if all(factor.layer in chosen for factor in factors):

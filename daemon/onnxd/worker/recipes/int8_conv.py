@@ -138,9 +138,12 @@ def quantize_convolutions(
     stats: Stats,
     method: str,
     has_vnni: bool,
-    fuses_sums: bool,
+    writes_floats: bool,
 ) -> None:
-    """With `fuses_sums`, the engine adds a residual inside a convolution, before it rounds."""
+    """With `writes_floats`, the engine's int8 convolution need not round its result.
+
+    It then adds a residual before it rounds, and rounds nothing that only float32 nodes read.
+    """
     int8_results = {result_of(node) for node in convolutions}
     quantized = int8_results | {input_of(node) for node in convolutions}
     followers = _follow_int8(graph, quantized)
@@ -153,10 +156,13 @@ def quantize_convolutions(
         input_scale, _ = parameters[input_of(node)]
         _quantize_weights(node, stats[input_of(node)], input_scale, has_vnni)
 
-    if fuses_sums:
+    int8_nodes = {*convolutions, *followers}
+    if writes_floats:
         sums = (node for node in followers if node.op_type == "Add")
         quantized -= set(_fused_addends(sums, parameters))
-    int8_nodes = {*convolutions, *followers}
+        # That adds less error, and OpenVINO miscomputes DINOv2 if its patches are rounded.
+        results = map(result_of, convolutions)
+        quantized -= {value for value in results if int8_nodes.isdisjoint(value.consumers())}
     positions = {node: index for index, node in enumerate(graph)}
     for value in sorted(quantized, key=lambda value: value.name or ""):
         # A float32 node that reads a float32 node's result keeps the unrounded value.

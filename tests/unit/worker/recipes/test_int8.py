@@ -168,6 +168,22 @@ def test_an_engine_that_fuses_a_residual_sum_gets_one_addend_unrounded(seed):
     assert_close(run(fused, x=x)[0], run(model, x=x)[0], 0.05)
 
 
+@pytest.mark.parametrize("seed", range(2))
+def test_an_engine_that_writes_floats_leaves_patches_unrounded(seed):
+    model = parse(
+        """(float[n, 3, 16, 16] x) => (float[n, 16, 32] y) <int64[3] flat = {0, 32, 16}> {
+        c = Conv<strides = [4, 4]>(x, kernel)  r = Reshape(c, flat)
+        y = Transpose<perm = [0, 2, 1]>(r) }""",
+        kernel=normal(32, 3, 4, 4, seed=seed),
+    )
+    tune_on(normal(64, 3, 16, 16))
+    x = normal(4, 3, 16, 16, seed=9)
+    for static, static_scales in ((False, 2), (True, 1)):
+        int8, facts = rewritten(model, "int8", **INT8_SETTINGS, static=static)
+        assert facts["static_scales"] == static_scales
+        assert_close(run(int8, x=x)[0], run(model, x=x)[0], 0.03)
+
+
 @pytest.mark.parametrize("seed", range(6))
 def test_int8_answers_nan_in_just_the_rows_that_hold_one(seed):
     rng = np.random.default_rng(seed)
