@@ -13,6 +13,7 @@ from .files import GraphFile
 from .forking import PerProcess
 from .hardware import thread_limit, unmet_cpu_requirement
 from .openvino_library import cause_of, import_openvino, read_graph, table_rows
+from .openvino_threads import may_run_in_parallel, turns
 from .signature import Signature, read_signature
 
 # The provider option that names the device. Every other option is a property of OpenVINO's.
@@ -66,7 +67,7 @@ class _CompiledGraph:
         self._create_request = functools.partial(
             openvino._pyopenvino.CompiledModel.create_infer_request, model
         )
-        self._idle_requests = [self._create_request()]
+        self._idle_requests, self._turns = [self._create_request()], turns()
         index_of = {name: index for index, port in enumerate(model.inputs) for name in port.names}
         self._inputs = []
         for port in signature.inputs:
@@ -101,8 +102,9 @@ class _CompiledGraph:
             request = self._idle_requests.pop()
         except IndexError:
             request = self._create_request()
-        # The flags ask for copies of the outputs, and no decoding of strings.
-        outputs = list(request.infer(tensors, False, False).values())
+        with self._turns:
+            # The flags ask for copies of the outputs, and no decoding of strings.
+            outputs = list(request.infer(tensors, False, False).values())
         if self.observer:
             self.observer(request)
         self._idle_requests.append(request)
@@ -130,6 +132,8 @@ class OpenVinoEngine(Engine):
             raise UnavailableError(f"OpenVINO has no {device}: {cause_of(error)}") from error
 
     def for_pieces(self, cores: int) -> Engine:
+        if not may_run_in_parallel():
+            return self
         # One stream runs one request at a time, however many threads call it.
         streams = {"NUM_STREAMS": str(cores), "ENABLE_HYPER_THREADING": "YES"}
         options = {**self.settings["provider_options"], **streams}
@@ -175,7 +179,8 @@ class OpenVinoEngine(Engine):
         core.set_property({"ENABLE_MMAP": False})
         try:
             graph = read_graph(core, self.graph)
-            model = core.compile_model(graph, _device(self.settings), self._properties())
+            with turns():
+                model = core.compile_model(graph, _device(self.settings), self._properties())
         except UnavailableError:
             raise
         except Exception as error:

@@ -11,6 +11,7 @@ from .engine import UnavailableError
 from .files import GraphFile
 
 _TELEMETRY = "openvino_telemetry"
+_OWN_IMPORT = "_imported_by_onnxd"
 _KEEPS_VALUES = {"Reshape", "Squeeze", "Unsqueeze", "Identity"}
 # The parts of an OpenVINO error that only give a file and line in its C++ source.
 _SOURCE_LOCATION = re.compile(r"(Exception from|Check '.*' failed at) \S+:\d+:")
@@ -29,7 +30,7 @@ def import_openvino() -> Any:
     if hides_telemetry:
         modules[_TELEMETRY] = None  # This makes its import fail.
     try:
-        return importlib.import_module("openvino")
+        openvino = importlib.import_module("openvino")
     except ImportError as error:
         raise UnavailableError(f"OpenVINO does not import: {error}.") from error
     finally:
@@ -37,6 +38,14 @@ def import_openvino() -> Any:
             modules[_TELEMETRY] = telemetry
         elif hides_telemetry:
             modules.pop(_TELEMETRY, None)
+    if hides_telemetry:
+        setattr(openvino, _OWN_IMPORT, True)
+    return openvino
+
+
+def is_own_import(openvino: Any) -> bool:
+    """Whether the code of any version imported it before the program did."""
+    return hasattr(openvino, _OWN_IMPORT)
 
 
 def cause_of(error: Exception) -> str:
