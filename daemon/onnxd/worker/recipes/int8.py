@@ -1,6 +1,6 @@
 """The int8 recipe: find a graph's layers, and quantize all but those kept in float32."""
 
-import math
+import functools
 from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
@@ -16,13 +16,12 @@ from onnxd.worker.recipes import (
     Rewritten,
     equalization,
     int8_attention,
-    int8_averages,
     int8_conv,
     int8_matmul,
-    int8_scores,
     int8_static,
     modernize,
 )
+from onnxd.worker.recipes import int8_static_attention as attention
 from onnxd.worker.recipes.calibration import ChannelStats, calibrate
 from onnxd.worker.recipes.int8_matmul import Products
 from onnxd.worker.recipes.quantizer import Layer, Quantizer
@@ -61,8 +60,8 @@ class GraphLayers:
         self.first_convolution = len(self.products) + len(self.tables)
         is_attention_static = bool(settings.get("static_attention"))
         rounds_scores = is_attention_static and _has_full_range(settings)
-        self.scores = int8_scores.find_scores(self.graph, self.products) if rounds_scores else []
-        self.averages = int8_averages.find_averages(self.products)
+        self.scores = attention.find_scores(self.graph, self.products) if rounds_scores else []
+        self.averages = attention.find_averages(self.products) if settings.get("static") else {}
         self.channel_axes = {layer.activation: -1 for layer in self.products}
         self.channel_axes |= {factor.value: -1 for factors in self.scores for factor in factors}
         if is_attention_static:  # Without its values' range, a result gets a scale for each row.
@@ -115,12 +114,17 @@ class GraphLayers:
             equalization.equalize(self.graph, self.stats, smoothing)
 
     def _quantize_static(self, layer: Products) -> None:
-        stats, min_steps = self.stats[layer.activation], float(_MIN_STEPS)
-        if layer.activation in self.averages:
-            values = self.averages[layer.activation]
-            wide = int8_averages.spanning(stats, self.stats.get(values) if values else None)
-            stats, min_steps = (wide, _MIN_STEPS_OF_AVERAGE) if wide else (stats, math.inf)
-        int8_static.quantize_products(layer, stats, _has_full_range(self._settings), min_steps)
+        stats = self.stats[layer.activation]
+        quantize = functools.partial(
+            int8_static.quantize_products, layer, has_vnni=_has_full_range(self._settings)
+        )
+        values = self.averages.get(layer.activation)
+        if layer.activation not in self.averages:
+            quantize(stats, min_steps=_MIN_STEPS)
+        elif wide := attention.spanning(stats, self.stats.get(values) if values else None):
+            quantize(wide, min_steps=_MIN_STEPS_OF_AVERAGE)
+        else:
+            quantize(stats, per_row=True)
 
     def quantize(self, chosen: Collection[int]) -> None:
         settings = self._settings
@@ -136,7 +140,7 @@ class GraphLayers:
         )
         for factors in self.scores:
             if all(factor.layer in chosen for factor in factors):
-                int8_scores.quantize_scores(factors, self.stats)
+                attention.quantize_scores(factors, self.stats)
         normalized = int8_matmul.normalized_values(self.graph)
         # Last to first, since a layer's smoothing may fold into the weights of the layer before.
         for index, layer in reversed(list(enumerate(self.products))):

@@ -69,7 +69,7 @@ def _best_fit(stats: ChannelStats, weight: Array) -> _Fit:
     return min(fits, key=lambda fit: _output_error(fit, stats, weight))
 
 
-def _needs_row_scales(fit: _Fit, stats: ChannelStats, min_steps: float) -> bool:
+def _needs_row_scales(fit: _Fit, stats: ChannelStats, min_steps: int) -> bool:
     """Whether a static scale would be coarse for a typical row, as after a GELU, or would clip.
 
     With one row for each sample, as in a classifier's head, the samples miss the extremes.
@@ -81,14 +81,14 @@ def _needs_row_scales(fit: _Fit, stats: ChannelStats, min_steps: float) -> bool:
 
 
 def quantize_products(
-    layer: Products, stats: ChannelStats, has_vnni: bool, min_steps: float
+    layer: Products, stats: ChannelStats, has_vnni: bool, min_steps: int = 0, per_row: bool = False
 ) -> None:
-    """If a typical row's deviation spans under `min_steps` of the scale, each row gets its own."""
+    """Each row gets its own scale with `per_row`, or if a typical one spans under `min_steps`."""
     operands = layer.operands(stats)
     stats, weights = operands.stats, operands.weights
     weight = np.hstack(weights)
     fit = _best_fit(stats, weight)
-    if per_row := _needs_row_scales(fit, stats, min_steps):
+    if per_row := per_row or _needs_row_scales(fit, stats, min_steps):
         fit = _fit(stats, weight, fit.shifts, _STRENGTH_PER_ROW)
     pairs: Pairs = "none" if has_vnni else "adjacent"
     scaled = weight * fit.divisors[:, None]
