@@ -10,6 +10,8 @@ from onnxd.messages import Port
 
 # Larger weights go into a data file, since protobuf and .ort are both limited to 2 GB.
 MAX_SINGLE_FILE_BYTES = 1_900_000_000
+# The name of the subgraph in which a recheck runs the float model.
+RECHECK_BRANCH = "recheck"
 
 
 def all_graphs(graph: GraphProto) -> Iterator[GraphProto]:

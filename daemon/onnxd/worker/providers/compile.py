@@ -13,18 +13,18 @@ import onnxruntime as ort
 from onnxd import runtime
 from onnxd.messages import Bundle, Runnable, Session
 from onnxd.worker import sessions
-from onnxd.worker.graph.protos import MAX_SINGLE_FILE_BYTES, all_nodes
+from onnxd.worker.graph.protos import MAX_SINGLE_FILE_BYTES, RECHECK_BRANCH, all_graphs
 
 
 def save_optimized(
     model: Runnable, saved: Bundle, unchanged: bool = False
 ) -> tuple[Session, Counter[str]]:
-    """Return the settings that run `saved`, and its operators.
+    """Return the settings that run `saved`, and its operators outside a recheck's branch.
 
     With `unchanged`, `saved` is a plain copy, and the model is optimized only to count operators.
     """
     _clear(saved)
-    session, nodes = model.session, list[onnx.NodeProto]()
+    session, nodes, operators = model.session, list[onnx.NodeProto](), Counter[str]()
     if saved.shares_weights:  # Optimized, each graph would hold a float32 copy of the weights.
         copy_bundle(model.bundle, saved)
         for name in saved.rewritable:
@@ -45,8 +45,10 @@ def save_optimized(
             replace(session, config=session.config | config),
             runtime.OpenOptions(native=options),
         )
-        nodes += all_nodes(onnx.load(target, load_external_data=False).graph)
-    operators = Counter(node.op_type for node in nodes)
+        for subgraph in all_graphs(onnx.load(target, load_external_data=False).graph):
+            nodes += subgraph.node
+            if subgraph.name != RECHECK_BRANCH:
+                operators.update(node.op_type for node in subgraph.node)
     if unchanged:
         copy_bundle(model.bundle, saved)
         return session, operators

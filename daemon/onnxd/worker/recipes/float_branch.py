@@ -5,8 +5,9 @@ import onnx_ir as ir
 
 from onnxd.worker.graph import editing
 from onnxd.worker.graph.editing import Builder, integers
+from onnxd.worker.graph.protos import RECHECK_BRANCH
 
-_PREFIX = "recheck/"
+_PREFIX = f"{RECHECK_BRANCH}/"
 _MIN_NARROWED_WEIGHTS = 1024
 # Twice what rounding to float16 does to numbers that lie within its range.
 _MAX_ROUNDING_ERROR = 5e-4
@@ -57,6 +58,7 @@ def add_branch(
 
 def _rerun(graph: ir.Graph, outer: ir.Graph, doubts: ir.Value | None) -> ir.Graph:
     """Turn the float graph into a branch, which reads the outer graph's inputs."""
+    graph.name = RECHECK_BRANCH
     for value in list(graph.initializers.values()):
         value.name = f"{_PREFIX}{value.name}"
     for node in graph:
