@@ -31,6 +31,9 @@ from onnxd.worker.samples.batches import Batch, read_batches
 
 # A layer with less than this share of the multiplications gains no speed, and only adds error.
 _MIN_WORK_SHARE = 0.002
+# Nor do convolutions that have less than this share between them, as a vision transformer's patches
+# do. They would bring static scales, and most of the error on a dark or blurred photo.
+_MIN_CONVOLUTIONS_SHARE = 0.02
 # Quantizing an embedding table saves only space. Mixed precision values that saving as this share
 # of the products' multiplications.
 _TABLE_WORK_SHARE = 0.1
@@ -85,11 +88,13 @@ class GraphLayers:
         work = self._work()
         total_work = sum(work) or 1
         min_share = min(_MIN_WORK_SHARE, 0.1 / len(work))
+        convolutions_share = sum(work[self.first_convolution :]) / total_work
+        end = len(work) if convolutions_share >= _MIN_CONVOLUTIONS_SHARE else self.first_convolution
         return [
             Layer(
                 work=layer_work,
                 kind=index,
-                worth_quantizing=layer_work / total_work >= min_share,
+                worth_quantizing=index < end and layer_work / total_work >= min_share,
                 is_convolution=index >= self.first_convolution,
             )
             for index, layer_work in enumerate(work)

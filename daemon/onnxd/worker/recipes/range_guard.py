@@ -44,6 +44,10 @@ def static_activations(graph: ir.Graph) -> list[ir.Value]:
     return activations
 
 
+def first_convolution_result(graph: ir.Graph) -> ir.Value | None:
+    return next((node.outputs[0] for node in graph if node.op_type == "Conv"), None)
+
+
 def _has_row_scales(quantize: ir.Node) -> bool:
     """Whether its rows were divided by scales of their own, so that none clips."""
     is_divided = any(node.op_type == "Div" for node in quantize.predecessors())
@@ -70,17 +74,19 @@ class Readings:
     """Adds readings as [rows, readings], with a single row for a batch that has no rows."""
 
     def __init__(self, add: Builder, shapes: dict[str, tuple[int, ...]], by_row: bool) -> None:
-        """`shapes` has those of the inputs and the static activations in one run, by name."""
+        """`shapes` has those of the inputs and of the values that may be watched, by name."""
         self._add, self._shapes, self._by_row = add, shapes, by_row
 
     def add_all(self) -> dict[str, ir.Value]:
-        """The readings that the graph has, by name. It has none without static scales."""
+        """The readings that the graph has, by name."""
         readings = {}
         static = static_activations(self._add.graph)
         if static and (extremes := list(self._input_extremes(self._add.graph))):
             readings[EXTREMES] = self._add("Concat", *extremes, axis=1)
         if watched := list(self._watched(static)):
             readings |= self._activation_readings(watched)
+        if FAINTNESS not in readings and (result := first_convolution_result(self._add.graph)):
+            readings |= self._unrounded_faintness(result)
         return readings
 
     def _shape(self, value: ir.Value) -> tuple[int, ...]:
@@ -113,6 +119,13 @@ class Readings:
                 rows = self._rows(add("Cast", value, to=ir.DataType.FLOAT))
                 yield reduce(add, "ReduceMax", rows, [1], keepdims=1)
                 yield add("Neg", reduce(add, "ReduceMin", rows, [1], keepdims=1))
+
+    def _unrounded_faintness(self, result: ir.Value) -> dict[str, ir.Value]:
+        """The negated mean span of a convolution's channels, such as those of patches."""
+        add, positions = self._add, list(range(2, len(self._shape(result))))
+        lows, highs = (reduce(add, end, result, positions) for end in ("ReduceMin", "ReduceMax"))
+        spans = self._rows(add("Cast", add("Sub", lows, highs), to=ir.DataType.FLOAT))
+        return {FAINTNESS: reduce(add, "ReduceMean", spans, [1], keepdims=1)}
 
     def _ends(self, activation: ir.Value) -> Iterator[_End]:
         shape, dequantize = self._shape(activation), activation.producer()

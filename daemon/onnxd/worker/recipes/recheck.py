@@ -22,7 +22,7 @@ from onnxd.worker.graph.watch import open_watching
 from onnxd.worker.recipes import NothingToDoError, Rewritten, modernize
 from onnxd.worker.recipes.float_branch import add_branch, narrow_weights
 from onnxd.worker.recipes.margins import add_margins
-from onnxd.worker.recipes.range_guard import Readings, static_activations
+from onnxd.worker.recipes.range_guard import Readings, first_convolution_result, static_activations
 from onnxd.worker.reference.probes import load_rules
 from onnxd.worker.reference.tolerance import relative_error
 from onnxd.worker.samples.batches import read_batches
@@ -79,8 +79,9 @@ def _add_signals(add: Builder, request: Build) -> dict[str, ir.Value]:
 
 
 def _first_run(graph: ir.Graph, request: Build) -> tuple[dict[str, tuple[int, ...]], Values]:
-    """The shapes of the inputs and the static activations, which a graph need not declare."""
-    names = [value.name or "" for value in static_activations(graph)]
+    """The shapes of the inputs and of what may be watched, which a graph need not declare."""
+    watchable = (*static_activations(graph), first_convolution_result(graph))
+    names = [value.name or "" for value in watchable if value]
     feeds = next(read_batches("tune")).feeds
     outputs = open_watching(request.bundle.main, names, request.bundle.libraries).run(feeds)
     return {name: np.shape(array) for name, array in (feeds | outputs).items()}, outputs

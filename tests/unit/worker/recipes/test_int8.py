@@ -168,6 +168,23 @@ def test_an_engine_that_fuses_a_residual_sum_gets_one_addend_unrounded(seed):
     assert_close(run(fused, x=x)[0], run(model, x=x)[0], 0.05)
 
 
+@pytest.mark.parametrize(("width", "int8_layers"), [(32, 2), (1024, 1)])
+def test_convolutions_with_little_of_the_work_stay_in_float(width, int8_layers):
+    model = parse(
+        """(float[n, 1, 16, 16] x) => (float[] y) <int64[3] flat = {0, 32, 16}> {
+        c = Conv<strides = [4, 4]>(x, kernel)  r = Reshape(c, flat)
+        patches = Transpose<perm = [0, 2, 1]>(r)  y = MatMul(patches, w) }""",
+        kernel=normal(32, 1, 4, 4),
+        w=normal(32, width, seed=1),
+    )
+    tune_on(normal(64, 1, 16, 16))
+    int8, facts = rewritten(model, "int8", **INT8_SETTINGS)
+    assert facts["int8_layers"] == int8_layers
+    dark = normal(4, 1, 16, 16, seed=9) / 100
+    (actual,), (expected,) = run(int8, x=dark), run(model, x=dark)
+    assert (np.linalg.norm(actual - expected) < 0.03 * np.linalg.norm(expected)) == (width > 32)
+
+
 @pytest.mark.parametrize("seed", range(2))
 def test_an_engine_that_writes_floats_leaves_patches_unrounded(seed):
     model = parse(

@@ -10,6 +10,7 @@ import pytest
 from models import parse, run
 from onnxd.messages import Build, Bundle, Evaluate, Rehearse, Runnable, Session
 from onnxd.worker.evaluate import rehearsal
+from onnxd.worker.providers.compile import save_optimized
 from onnxd.worker.recipes import build
 from onnxd.worker.reference.probes import Reference
 from onnxd.worker.reference.tolerance import Rules
@@ -51,7 +52,7 @@ def feeds(rows, shape, seed):
     return {"x": normal(rows, *shape, seed=seed), "mask": (np.arange(6) < lengths).astype(np.int64)}
 
 
-def build_graphs(model, by_row):
+def build_graphs(model, by_row, **int8_settings):
     """The int8 graph and the rechecked one, and the rehearsal.
 
     With no judging samples, that takes the widest margin.
@@ -59,7 +60,7 @@ def build_graphs(model, by_row):
     Path("float").mkdir()
     onnx.save(model, "float/model.onnx")
     exact = Bundle("float")
-    int8 = build(Build(exact, "int8", "int8", INT8_SETTINGS)).bundle
+    int8 = build(Build(exact, "int8", "int8", INT8_SETTINGS | int8_settings)).bundle
     watched = build(Build(int8, "watched", "watched", {"by_row": by_row})).bundle
     judging = Evaluate(Runnable(watched, Session()), Runnable(exact, Session()))
     tuning = replace(judging, split="tune")
@@ -104,6 +105,13 @@ def test_just_the_close_rows_get_the_float_answer(kind, seed):
     assert errors[0] < errors[1] / 10
     alone = run(both, **{name: value[:1] for name, value in unseen.items()})[0]
     np.testing.assert_allclose(alone, actual[:1], atol=1e-5)
+
+
+def test_the_float_branch_is_not_counted_among_the_operators():
+    """Or a report would say that 24 of 12 attention blocks are fused."""
+    rechecked("classes", 0)
+    _, operators = save_optimized(Runnable(Bundle("out"), Session()), Bundle("saved"))
+    assert operators["If"] == 1 and not operators.keys() & {"MatMul", "ScatterND"}
 
 
 def test_a_batch_whose_rows_cannot_be_parted_runs_again_whole():
@@ -151,3 +159,24 @@ def test_a_row_too_faint_for_the_scales_gets_the_float_answer(between, by_row):
     expected, rounded, actual = (run(graph, x=usual / 50)[0] for graph in graphs)
     assert np.linalg.norm(rounded - expected) > 0.2 * np.linalg.norm(expected)
     np.testing.assert_allclose(actual, expected, atol=1e-6)
+
+
+@pytest.mark.parametrize("by_row", [True, False])
+@pytest.mark.parametrize("width", [32, 1024], ids=["int8 patches", "float patches"])
+def test_faint_patches_get_the_float_answer_though_they_are_not_rounded(width, by_row):
+    """A layer norm brings them back to size, so no later activation is faint."""
+    model = parse(
+        """(float[n, 1, 16, 16] x) => (float[] y) <int64[3] flat = {0, 32, 16}> {
+        c = Conv<strides = [4, 4]>(x, kernel)  r = Reshape(c, flat)
+        patches = Transpose<perm = [0, 2, 1]>(r)  normed = LayerNormalization(patches, gain)
+        y = MatMul(normed, w) }""",
+        kernel=normal(32, 1, 4, 4),
+        gain=np.ones(32, "f"),
+        w=normal(32, width, seed=1),
+    )
+    tune_on(normal(64, 1, 16, 16))
+    graphs = model, *build_graphs(model, by_row, static=True)[:2]
+    usual = normal(2, 1, 16, 16, seed=3).clip(-3, 3)
+    np.testing.assert_array_equal(*(run(graph, x=usual)[0] for graph in graphs[1:]))
+    expected, rounded, actual = (run(graph, x=usual / 5)[0] for graph in graphs)
+    assert np.abs(actual - expected).max() < np.abs(rounded - expected).max() / 10
