@@ -72,6 +72,12 @@ def test_the_winners_are_timed_against_each_other(done):
     assert sorted(providers) == ["cpu", "openvino"] and last == "portable"
 
 
+def test_it_claims_no_count_of_fused_attention(done):
+    rows = done.rows("SELECT provider, attention_fused FROM best WHERE model = 'net'")
+    counts = {row["provider"]: row["attention_fused"] for row in rows}
+    assert (counts["openvino"], counts["cpu"]) == (None, 0)
+
+
 def test_its_int8_is_judged_and_it_has_no_levels(done):
     results = done.results("conv")
     assert not [name for name in results if name.startswith("level")]

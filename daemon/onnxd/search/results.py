@@ -4,6 +4,7 @@ from dataclasses import asdict, replace
 from typing import Any
 
 from onnxd import messages as m
+from onnxd.catalog.providers import provider_of
 from onnxd.search.candidate import Candidate
 
 _PROFILED_OPERATORS = 10
@@ -49,9 +50,10 @@ def _columns(candidate: Candidate, exported: m.Exported) -> dict[str, Any]:
             "gpu_bytes": tried.gpu_bytes,
             "copies": tried.copies,
             "placement": tried.placement,
-            "attention_fused": tried.attention_fused,
-            "attention_blocks": exported.attention_blocks,
         }
+        if not provider_of(tried.session).compiles:  # A compiler fuses blocks out of sight.
+            columns["attention_fused"] = tried.attention_fused
+            columns["attention_blocks"] = exported.attention_blocks
         columns |= _startup_columns("", tried.startup)
         columns |= _startup_columns("ort_", candidate.converted.startup)
         columns |= _startup_columns("baseline_", tried.benchmarked.baseline_startup)
