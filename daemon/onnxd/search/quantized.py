@@ -62,7 +62,7 @@ def _judge_in_order(search: Search, finalists: list[_Finalist]) -> None:
     has_passed = False
     for finalist in finalists:
         tuned = finalist.tuned
-        has_recheck = search.target.task.margin or tuned.facts.get("static_scales")
+        has_recheck = search.target.task.margin or tuned.facts.get("needs_guard")
         plan = rechecked.named(search, tuned) if has_recheck else tuned.plan
         if failed := search.trials.failed_gate:
             search.skip(plan, after_failure(failed))
@@ -90,12 +90,12 @@ def _reject(tuned: Candidate) -> None:
 
 
 def _as_finalist(tuned: Candidate) -> list[_Finalist]:
-    """The tuned candidate as a finalist, if it may pass. Static scales get a range recheck."""
+    """The tuned candidate as a finalist, if it may pass. It may still need a range recheck."""
     if not _may_pass_alone(tuned):
         _reject(tuned)
         return []
-    if tuned.facts.get("static_scales"):
-        tuned.end("skipped", f"its static scales would clip in silence, so {_RECHECKED}")
+    if tuned.facts.get("needs_guard"):
+        tuned.end("skipped", f"rows unlike the samples could go wrong in silence, so {_RECHECKED}")
     return [_Finalist(tuned, _error(tuned))]
 
 

@@ -20,7 +20,7 @@ def attempt(search: Search, tuned: Candidate, may_pass_alone: bool) -> Candidate
     candidate = _rehearse_and_attempt(search, tuned, may_pass_alone)
     if candidate.passed or candidate.plan == tuned.plan or search.trials.failed_gate:
         return candidate
-    if may_pass_alone and not tuned.facts.get("static_scales"):
+    if may_pass_alone and not tuned.facts.get("needs_guard"):
         return search.attempt(tuned.plan, even_if_late=True)
     return candidate
 

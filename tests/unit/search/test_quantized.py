@@ -142,7 +142,7 @@ def test_inputs_past_a_static_scale_get_the_float_answer_under_any_task(tmp_path
         l=normal(16, 16, 3, 3, seed=1),
     )
     job = Job(tmp_path, model, {"x": normal(200, 4, 8, 8)}, FAST)
-    assert "would clip in silence" in job.optimize()["int8"].reason
+    assert "could go wrong in silence" in job.optimize()["int8"].reason
     assert job.winner.variant == "int8+recheck-range"
     x = normal(3, 4, 8, 8, seed=5)
     x[1] *= 6  # Past the inputs' range.
@@ -151,6 +151,27 @@ def test_inputs_past_a_static_scale_get_the_float_answer_under_any_task(tmp_path
     (expected,) = run(model, x=x)
     errors = np.linalg.norm(actual - expected, axis=1) / np.linalg.norm(expected, axis=1)
     assert errors[1:].max() < 1e-3 < errors[0] < 0.05
+
+
+def test_faint_photos_get_the_float_answer_though_no_scale_is_static(tmp_path):
+    model = parse(
+        """(float[n, 1, 16, 16] x) => (float[n, 1024] embedding) <int64[3] flat = {0, 32, 16}> {
+        c = Conv<strides = [4, 4]>(x, kernel)  r = Reshape(c, flat)
+        patches = Transpose<perm = [0, 2, 1]>(r)  p = MatMul(patches, w)
+        embedding = MatMul(mean, p) }""",
+        kernel=normal(32, 1, 4, 4),
+        w=normal(32, 1024, seed=1),
+        mean=np.full(16, 1 / 16, "f"),
+    )
+    job = Job(tmp_path, model, {"x": normal(200, 1, 16, 16)}, FAST)
+    assert job.optimize()["int8"].recipe["facts"]["static_scales"] == 0
+    assert job.winner.variant == "int8+recheck-range"
+    x = normal(2, 1, 16, 16, seed=5)
+    x[1] /= 5
+    actual = onnxd.load(job.folder / m.VERSION, "cpu").run({"x": x})["embedding"]
+    (expected,) = run(model, x=x)
+    errors = np.linalg.norm(actual - expected, axis=1) / np.linalg.norm(expected, axis=1)
+    assert errors[1] < 1e-3 < errors[0] < 0.05
 
 
 def flipping(share, seed):

@@ -25,7 +25,7 @@ from onnxd.worker.recipes import int8_static_attention as attention
 from onnxd.worker.recipes.calibration import ChannelStats, calibrate
 from onnxd.worker.recipes.int8_matmul import Products
 from onnxd.worker.recipes.quantizer import Layer, Quantizer
-from onnxd.worker.recipes.range_guard import static_activations
+from onnxd.worker.recipes.range_guard import first_convolution_result, static_activations
 from onnxd.worker.reference.probes import load_rules
 from onnxd.worker.samples.batches import Batch, read_batches
 
@@ -222,6 +222,8 @@ def quantize(model: ir.Model, request: Build) -> Rewritten:
         "int8_layers": len(chosen),
         "shared_scales": shared_scales,
         "static_scales": static_scales,
+        # A row may clip, or be so faint that int8 errs several times as far as on the samples.
+        "needs_guard": bool(static_scales or first_convolution_result(model.graph)),
         "int8_share": round(int8_work / sum(layer.work for layer in layers), 3),
     }
     requires = (
