@@ -26,7 +26,8 @@ def import_openvino() -> Any:
     modules: dict[str, Any] = sys.modules
     # None if another thread is hiding it, and False if nothing has imported it.
     telemetry = modules.get(_TELEMETRY, False)
-    hides_telemetry = "openvino" not in modules and telemetry is not None
+    is_first = "openvino" not in modules
+    hides_telemetry = is_first and telemetry is not None
     if hides_telemetry:
         modules[_TELEMETRY] = None  # This makes its import fail.
     try:
@@ -38,7 +39,7 @@ def import_openvino() -> Any:
             modules[_TELEMETRY] = telemetry
         elif hides_telemetry:
             modules.pop(_TELEMETRY, None)
-    if hides_telemetry:
+    if is_first:
         setattr(openvino, _OWN_IMPORT, True)
     return openvino
 
