@@ -34,6 +34,17 @@ def perceptron(seed=0, width=32, hidden=64, kind="float", **header):
     )
 
 
+def on_patches(rest, output="float[] y", channels=1, seed=0, **weights):
+    """Images `x` of 16 by 16 become 16 `patches` of 32 numbers, which the nodes in `rest` read."""
+    return parse(
+        f"""(float[n, {channels}, 16, 16] x) => ({output}) <int64[3] flat = {{0, 32, 16}}> {{
+        c = Conv<strides = [4, 4]>(x, kernel)  r = Reshape(c, flat)
+        patches = Transpose<perm = [0, 2, 1]>(r)  {rest} }}""",
+        kernel=normal(32, channels, 4, 4, seed=seed),
+        **weights,
+    )
+
+
 def save_with_data(model, path, location):
     (path.parent / location).parent.mkdir(parents=True, exist_ok=True)
     copy = onnx.ModelProto.FromString(model.SerializeToString())

@@ -12,7 +12,7 @@ import pytest
 
 import onnxd
 from jobs import FACTS, Job, processor, stored_plan
-from models import confident_samples, parse, perceptron, run
+from models import confident_samples, on_patches, parse, perceptron, run
 from onnxd import messages as m
 from onnxd.catalog.providers import PROVIDERS
 from onnxd.catalog.recipes import RECIPES
@@ -154,12 +154,9 @@ def test_inputs_past_a_static_scale_get_the_float_answer_under_any_task(tmp_path
 
 
 def test_faint_photos_get_the_float_answer_though_no_scale_is_static(tmp_path):
-    model = parse(
-        """(float[n, 1, 16, 16] x) => (float[n, 1024] embedding) <int64[3] flat = {0, 32, 16}> {
-        c = Conv<strides = [4, 4]>(x, kernel)  r = Reshape(c, flat)
-        patches = Transpose<perm = [0, 2, 1]>(r)  p = MatMul(patches, w)
-        embedding = MatMul(mean, p) }""",
-        kernel=normal(32, 1, 4, 4),
+    model = on_patches(
+        "p = MatMul(patches, w)  embedding = MatMul(mean, p)",
+        "float[n, 1024] embedding",
         w=normal(32, 1024, seed=1),
         mean=np.full(16, 1 / 16, "f"),
     )

@@ -40,20 +40,23 @@ def _projections(layers: list[Products]) -> dict[ir.Value | None, Projection]:
     }
 
 
-def _before_moving(value: ir.Value | None) -> ir.Value | None:
-    while move := editing.producer(value, "Reshape", "Transpose"):
-        value = move.inputs[0]
-    return value
+def _trail(value: ir.Value | None) -> list[ir.Value | None]:
+    """The value, and what it was before each reshape or transpose."""
+    trail = [value]
+    while move := editing.producer(trail[-1], "Reshape", "Transpose"):
+        trail.append(move.inputs[0])
+    return trail
 
 
 def find_scores(graph: ir.Graph, layers: list[Products]) -> list[list[Projection]]:
-    """The two factors of each product that multiplies one layer's result by another's."""
+    """The two factors of each product that alone reads two layers' results, and multiplies them."""
     projections = _projections(layers)
-    factors = ([*map(_before_moving, node.inputs)] for node in graph if node.op_type == "MatMul")
+    pairs = ([*map(_trail, node.inputs)] for node in graph if node.op_type == "MatMul")
     return [
-        [projections[value] for value in pair]
-        for pair in factors
-        if all(value and value in projections and editing.sole_reader(value) for value in pair)
+        [projections[trail[-1]] for trail in pair]
+        for pair in pairs
+        if all(trail[-1] in projections for trail in pair)
+        and all(value and editing.sole_reader(value) for trail in pair for value in trail)
     ]
 
 
@@ -73,10 +76,10 @@ def find_averages(layers: list[Products]) -> dict[ir.Value, ir.Value | None]:
     """Each layer's input that is an attention's result, with the values, if a layer writes them."""
     projections, averages = _projections(layers), {}
     for layer in layers:
-        attention = editing.producer(_before_moving(layer.activation), *_VALUES_INPUT)
+        attention = editing.producer(_trail(layer.activation)[-1], *_VALUES_INPUT)
         if attention and attention.outputs[0] not in projections:
             given = editing.optional_input(attention, _VALUES_INPUT[attention.op_type])
-            values = _before_moving(given)
+            values = _trail(given)[-1]
             averages[layer.activation] = values if values in projections else None
     return averages
 

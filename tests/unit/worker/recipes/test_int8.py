@@ -6,7 +6,7 @@ import numpy as np
 import onnx
 import pytest
 
-from models import parse, run
+from models import on_patches, parse, run
 from onnxd.messages import Build, Bundle
 from onnxd.worker.recipes import build
 from onnxd.worker.recipes.int8_weights import round_gptq, round_weights
@@ -170,13 +170,7 @@ def test_an_engine_that_fuses_a_residual_sum_gets_one_addend_unrounded(seed):
 
 @pytest.mark.parametrize(("width", "int8_layers"), [(32, 2), (1024, 1)])
 def test_convolutions_with_little_of_the_work_stay_in_float(width, int8_layers):
-    model = parse(
-        """(float[n, 1, 16, 16] x) => (float[] y) <int64[3] flat = {0, 32, 16}> {
-        c = Conv<strides = [4, 4]>(x, kernel)  r = Reshape(c, flat)
-        patches = Transpose<perm = [0, 2, 1]>(r)  y = MatMul(patches, w) }""",
-        kernel=normal(32, 1, 4, 4),
-        w=normal(32, width, seed=1),
-    )
+    model = on_patches("y = MatMul(patches, w)", w=normal(32, width, seed=1))
     tune_on(normal(64, 1, 16, 16))
     int8, facts = rewritten(model, "int8", **INT8_SETTINGS)
     assert facts["int8_layers"] == int8_layers
@@ -187,12 +181,7 @@ def test_convolutions_with_little_of_the_work_stay_in_float(width, int8_layers):
 
 @pytest.mark.parametrize("seed", range(2))
 def test_an_engine_that_writes_floats_leaves_patches_unrounded(seed):
-    model = parse(
-        """(float[n, 3, 16, 16] x) => (float[n, 16, 32] y) <int64[3] flat = {0, 32, 16}> {
-        c = Conv<strides = [4, 4]>(x, kernel)  r = Reshape(c, flat)
-        y = Transpose<perm = [0, 2, 1]>(r) }""",
-        kernel=normal(32, 3, 4, 4, seed=seed),
-    )
+    model = on_patches("", "float[n, 16, 32] patches", channels=3, seed=seed)
     tune_on(normal(64, 3, 16, 16))
     x = normal(4, 3, 16, 16, seed=9)
     for static, static_scales in ((False, 2), (True, 1)):
@@ -291,6 +280,21 @@ def test_queries_and_keys_are_rounded_with_vnni_if_their_projections_are(changed
     assert rounded.count(onnx.TensorProto.INT8) == signed
     x = normal(5, 12, 64, seed=9)
     assert_close(run(static, x=x)[0], run(model, x=x)[0], 0.04)
+
+
+def test_keys_that_are_also_an_output_are_not_rounded():
+    model = parse(
+        """(float[n, s, 64] x) => (float[] y, float[] keys) <int64[4] heads = {0, 0, 4, 16}> {
+        q = MatMul(x, wq)  q4 = Reshape(q, heads)  qt = Transpose<perm = [0, 2, 1, 3]>(q4)
+        k = MatMul(x, wk)  keys = Reshape(k, heads)  kt = Transpose<perm = [0, 2, 3, 1]>(keys)
+        y = MatMul(qt, kt) }""",
+        wq=normal(64, 64),
+        wk=normal(64, 64, seed=2),
+    )
+    tune_on(normal(64, 12, 64))
+    settings = {"static": True, "static_attention": True, "has_vnni": True}
+    _, facts = rewritten(model, "int8", **INT8_SETTINGS, **settings)
+    assert facts["static_scales"] == 1
 
 
 @pytest.mark.parametrize("seed", range(3))

@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 import pytest
 
-from models import parse, run
+from models import on_patches, parse, run
 from onnxd.messages import Build, Bundle, Evaluate, Rehearse, Runnable, Session
 from onnxd.worker.evaluate import rehearsal
 from onnxd.worker.providers.compile import save_optimized
@@ -165,12 +165,8 @@ def test_a_row_too_faint_for_the_scales_gets_the_float_answer(between, by_row):
 @pytest.mark.parametrize("width", [32, 1024], ids=["int8 patches", "float patches"])
 def test_faint_patches_get_the_float_answer_though_they_are_not_rounded(width, by_row):
     """A layer norm brings them back to size, so no later activation is faint."""
-    model = parse(
-        """(float[n, 1, 16, 16] x) => (float[] y) <int64[3] flat = {0, 32, 16}> {
-        c = Conv<strides = [4, 4]>(x, kernel)  r = Reshape(c, flat)
-        patches = Transpose<perm = [0, 2, 1]>(r)  normed = LayerNormalization(patches, gain)
-        y = MatMul(normed, w) }""",
-        kernel=normal(32, 1, 4, 4),
+    model = on_patches(
+        "normed = LayerNormalization(patches, gain)  y = MatMul(normed, w)",
         gain=np.ones(32, "f"),
         w=normal(32, width, seed=1),
     )
