@@ -32,6 +32,8 @@ CASES = {
     "minilm-long": Case(_MINILM, "feature-extraction", is_long=True),
     "resnet": Case("microsoft/resnet-50", "image-classification"),
     "resnet18": Case("timm/resnet18.a1_in1k", "image-classification"),
+    "mobilenet": Case("timm/mobilenetv3_large_100.ra_in1k", "image-classification"),
+    "efficientnet": Case("timm/efficientnet_b0.ra_in1k", "image-classification"),
     "ner": Case("dslim/bert-base-NER", "token-classification"),
     "vit": Case("google/vit-base-patch16-224", "image-classification"),
     "l12": Case("sentence-transformers/all-MiniLM-L12-v2", "feature-extraction"),

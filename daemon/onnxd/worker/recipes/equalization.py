@@ -1,5 +1,6 @@
 """Let each channel of a convolution's input use as much of a static scale as is safe."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -12,7 +13,10 @@ from onnxd.worker.recipes.int8_conv import (
     Stats,
     along_first_axis,
     find_convolutions,
+    find_followers,
+    input_of,
     is_convolution,
+    result_of,
     set_weight_and_bias,
     weight_and_bias,
 )
@@ -29,6 +33,8 @@ _COMMUTES_WITH_SCALING = (
 _HEADROOM_PER_SQUARED_SPREAD = 10
 # The other addend of a sum is taken to stay below this many times its highest on the samples.
 _ADDEND_HEADROOM = 1.1
+# A Mul costs a pass over its input, so it may leave at most this share of the rounding's variance.
+_MAX_NOISE_SHARE_FOR_MUL = 0.8
 
 
 def narrow_addends(graph: ir.Graph, stats: Stats) -> None:
@@ -73,7 +79,7 @@ def _region_around(start: ir.Value) -> _Region:
                         region.values.append(neighbour)
             elif is_convolution(node) and node is value.producer():
                 region.writers.add(node)
-            elif is_convolution(node) and node.attributes.get_int("group", 1) == 1:
+            elif is_convolution(node):
                 region.readers.add(node)
             else:
                 region.is_closed = False
@@ -91,11 +97,28 @@ def _relative_bounds(stats: ChannelStats) -> Array:
     return np.asarray(np.minimum(np.maximum(peak, quiet_peak(peak)) * headroom, 1))
 
 
+def _divisors(activations: list[ChannelStats], strength: float) -> Array:
+    """From a `strength` of 0.5 on, every channel may fill the scale."""
+    bounds = np.max([_relative_bounds(stats) for stats in activations], axis=0)
+    return np.asarray(bounds ** min(2 * strength, 1), np.float32)
+
+
+def _set_floats(convolution: ir.Node, weight: Array, bias: Array) -> None:
+    add = Builder(convolution)
+    set_weight_and_bias(convolution, add.weight(weight), add.weight(bias))
+
+
+def _multiply_inputs(convolution: ir.Node, factors: Array) -> None:
+    """Make its weights multiply each input channel by its factor."""
+    weight, bias = weight_and_bias(convolution)
+    by_group = factors.reshape(-1, weight.shape[1], *[1] * (weight.ndim - 2))
+    _set_floats(convolution, weight * by_group.repeat(len(weight) // len(by_group), axis=0), bias)
+
+
 def equalize(graph: ir.Graph, stats: Stats, strength: float) -> None:
     """Even out the channels of activations that only convolutions write and read.
 
     The scaling moves into those convolutions' weights, so the graph's outputs do not change.
-    From a `strength` of 0.5 on, every channel may fill the scale.
     """
     visited: set[ir.Value] = set()
     for convolution in find_convolutions(graph):
@@ -107,16 +130,42 @@ def equalize(graph: ir.Graph, stats: Stats, strength: float) -> None:
         widths = {len(stats[value].peak) for value in calibrated}
         if not region.is_closed or not region.readers or len(widths) != 1:
             continue
-        bounds = [_relative_bounds(stats[value]) for value in calibrated]
-        divisors = (np.max(bounds, axis=0) ** min(2 * strength, 1)).astype(np.float32)
-        for node in region.writers | region.readers:
+        divisors = _divisors([stats[value] for value in calibrated], strength)
+        for node in region.readers:
+            _multiply_inputs(node, divisors)
+        for node in region.writers:
             weight, bias = weight_and_bias(node)
-            if node in region.readers:
-                weight = weight * along_first_axis(divisors, weight.ndim - 1)
-            if node in region.writers:
-                weight = weight / along_first_axis(divisors, weight.ndim)
-                bias = bias / divisors
-            add = Builder(node)
-            set_weight_and_bias(node, add.weight(weight), add.weight(bias))
+            _set_floats(node, weight / along_first_axis(divisors, weight.ndim), bias / divisors)
         for value in calibrated:
             stats[value] = stats[value].divided(divisors)
+
+
+def _after_convolutions(graph: ir.Graph) -> set[ir.Value]:
+    values: set[ir.Value] = set()
+    for node in graph:
+        if node.op_type == "Conv" or not values.isdisjoint(node.inputs):
+            values.update(node.outputs)
+    return values
+
+
+def equalize_float_inputs(
+    graph: ir.Graph, convolutions: Sequence[ir.Node], stats: Stats, strength: float
+) -> None:
+    """Even out the channels that these convolutions read from a float32 node, with a Mul.
+
+    No scaling passes through a SiLU or a hard swish, after which channels differ a hundredfold.
+    """
+    int8_results = set(map(result_of, (*convolutions, *find_followers(graph, convolutions))))
+    # The model's input keeps one scale, since the guard reads only its whole range.
+    eligible = _after_convolutions(graph) - int8_results
+    for value in dict.fromkeys(map(input_of, convolutions)):
+        divisors = _divisors([stats[value]], strength)
+        if value not in eligible or np.square(divisors).mean() > _MAX_NOISE_SHARE_FOR_MUL:
+            continue
+        readers = [node for node in convolutions if input_of(node) is value]
+        weight, _ = weight_and_bias(readers[0])
+        even = Builder(readers[0])("Mul", value, along_first_axis(1 / divisors, weight.ndim - 1))
+        stats[even] = stats[value].divided(divisors)
+        for node in readers:
+            node.replace_input_with(0, even)
+            _multiply_inputs(node, divisors)

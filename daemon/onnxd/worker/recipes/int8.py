@@ -135,6 +135,9 @@ class GraphLayers:
         settings = self._settings
         numbered = enumerate(self.convolutions, self.first_convolution)
         convolutions = [node for index, node in numbered if index in chosen]
+        equalization.equalize_float_inputs(
+            self.graph, convolutions, self.stats, settings["smoothing"]
+        )
         int8_conv.quantize_convolutions(
             self.graph,
             convolutions,

@@ -1,5 +1,6 @@
 """Static int8 for convolutions, written as quantize/dequantize pairs that the runtime fuses."""
 
+import math
 from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
@@ -14,6 +15,9 @@ from onnxd.worker.values import Array
 Stats = dict[ir.Value, ChannelStats]
 # Each activation's scale and zero point.
 Parameters = dict[ir.Value, tuple[np.float32, np.uint8]]
+
+# These give about 1.04 in a ResNet's first layers, and the most in its last.
+_HEADROOM_PER_SPREAD, _MAX_HEADROOM = 15, 1.5
 
 
 def is_convolution(node: ir.Node) -> bool:
@@ -70,8 +74,9 @@ def result_of(node: ir.Node) -> ir.Value:
     return node.outputs[0]
 
 
-def _follow_int8(graph: ir.Graph, quantized: set[ir.Value]) -> list[ir.Node]:
-    """Find each Add and MaxPool whose inputs are all int8, and put its result in `quantized`."""
+def find_followers(graph: ir.Graph, convolutions: Sequence[ir.Node]) -> list[ir.Node]:
+    """Each Add and MaxPool whose inputs are all int8, if these convolutions are."""
+    quantized = {*map(input_of, convolutions), *map(result_of, convolutions)}
     followers = []
     for node in graph:
         if node.op_type in ("Add", "MaxPool") and all(value in quantized for value in node.inputs):
@@ -85,10 +90,9 @@ def values_to_calibrate(graph: ir.Graph) -> list[ir.Value]:
 
     They are sorted, so that calibration draws the same random rows for each in every run.
     """
-    values = set()
-    for node in find_convolutions(graph):
-        values |= {input_of(node), result_of(node)}
-    _follow_int8(graph, values)
+    convolutions = find_convolutions(graph)
+    nodes = (*convolutions, *find_followers(graph, convolutions))
+    values = {*map(input_of, convolutions), *map(result_of, nodes)}
     return sorted(values, key=lambda value: value.name or "")
 
 
@@ -110,14 +114,26 @@ def _best_range_share(stats: ChannelStats, low: float, high: float) -> float:
     return float(min(np.geomspace(0.15, 1, 16), key=squared_error))
 
 
-def scale_and_zero_point(stats: ChannelStats, method: str) -> tuple[np.float32, np.uint8]:
+def _headroom(stats: ChannelStats) -> float:
+    """How far a scale reaches past the samples, as a multiple of their range.
+
+    It grows as the peaks vary and the positions are few, since one clipped position then counts.
+    """
+    wanted = _HEADROOM_PER_SPREAD * stats.peak_spread / math.sqrt(stats.rows_per_sample)
+    return min(1 + wanted, _MAX_HEADROOM)
+
+
+def scale_and_zero_point(
+    stats: ChannelStats, method: str, has_headroom: bool
+) -> tuple[np.float32, np.uint8]:
     """An activation's uint8 parameters. `method` is "minmax", or "mse" for least squared error."""
     low, high = min(float(stats.low.min()), 0), max(float(stats.high.max()), 1e-12)
     if method == "mse":
         share = _best_range_share(stats, low, high)
         low, high = low * share, high * share
     scale = (high - low) / 255
-    return np.float32(scale), np.uint8(round(-low / scale))
+    headroom = _headroom(stats) if has_headroom else 1
+    return np.float32(scale * headroom), np.uint8(round(-low / scale))
 
 
 def _fused_addends(sums: Iterable[ir.Node], parameters: Parameters) -> Iterator[ir.Value]:
@@ -144,11 +160,13 @@ def quantize_convolutions(
 
     It then adds a residual before it rounds, and rounds nothing that only float32 nodes read.
     """
-    int8_results = {result_of(node) for node in convolutions}
+    followers = find_followers(graph, convolutions)
+    int8_nodes = {*convolutions, *followers}
+    int8_results = {result_of(node) for node in int8_nodes}
     quantized = int8_results | {input_of(node) for node in convolutions}
-    followers = _follow_int8(graph, quantized)
-    int8_results |= {result_of(node) for node in followers}
-    parameters = {value: scale_and_zero_point(stats[value], method) for value in quantized}
+    # ONNX Runtime cannot fuse a Clip into a wider scale. After a SiLU, fine steps matter more.
+    unbounded = {value for value in int8_results if not editing.producer(value, "Clip")}
+    parameters = {v: scale_and_zero_point(stats[v], method, v in unbounded) for v in quantized}
     for node in followers:
         if node.op_type == "MaxPool":
             parameters[result_of(node)] = parameters[input_of(node)]
@@ -156,13 +174,11 @@ def quantize_convolutions(
         input_scale, _ = parameters[input_of(node)]
         _quantize_weights(node, stats[input_of(node)], input_scale, has_vnni)
 
-    int8_nodes = {*convolutions, *followers}
     if writes_floats:
         sums = (node for node in followers if node.op_type == "Add")
         quantized -= set(_fused_addends(sums, parameters))
         # That adds less error, and OpenVINO miscomputes DINOv2 if its patches are rounded.
-        results = map(result_of, convolutions)
-        quantized -= {value for value in results if int8_nodes.isdisjoint(value.consumers())}
+        quantized -= {value for value in int8_results if int8_nodes.isdisjoint(value.consumers())}
     positions = {node: index for index, node in enumerate(graph)}
     for value in sorted(quantized, key=lambda value: value.name or ""):
         # A float32 node that reads a float32 node's result keeps the unrounded value.

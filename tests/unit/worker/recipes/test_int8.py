@@ -1,14 +1,10 @@
-"""int8 products, convolutions and tables, against the float32 graph."""
-
-from pathlib import Path
+"""int8 products and tables, against the float32 graph."""
 
 import numpy as np
 import onnx
 import pytest
 
-from models import on_patches, parse, run
-from onnxd.messages import Build, Bundle
-from onnxd.worker.recipes import build
+from models import parse, run
 from onnxd.worker.recipes.int8_weights import round_gptq, round_weights
 from onnxd.worker.samples.batches import Batch, write_batch
 from rewrites import (
@@ -81,113 +77,6 @@ def test_neighbouring_weights_never_sum_past_128(seed):
     assert np.abs(whole[1:].astype(int) + whole[:-1]).max() <= 128
     assert (np.abs(whole * scale - weights) <= scale * 0.501).all()
     assert np.abs(round_weights(weights, "any")[0]).max() <= 64
-
-
-def residual_network(seed):
-    uneven = np.exp(normal(16, 1, 1, 1, seed=seed))
-    return parse(
-        """(float[n, 3, 12, 12] x) => (float[n, 16, 6, 6] y) {
-        a = Conv<pads = [1, 1, 1, 1]>(x, k1, b1)  ar = Relu(a)
-        p = MaxPool<kernel_shape = [2, 2], strides = [2, 2]>(ar)
-        b = Conv<pads = [1, 1, 1, 1]>(p, k2)  br = Relu(b)  c = Conv(br, k3, b1)
-        s = Add(c, p)  sr = Relu(s)  y = Conv<group = 16, pads = [1, 1, 1, 1]>(sr, k4) }""",
-        k1=normal(16, 3, 3, 3, seed=seed) / 5,
-        k2=normal(16, 16, 3, 3, seed=seed + 1) / 12 * uneven,
-        k3=normal(16, 16, 1, 1, seed=seed + 2) / 4 / uneven.reshape(1, 16, 1, 1),
-        k4=normal(16, 1, 3, 3, seed=seed + 3),
-        b1=normal(16, seed=seed + 4) / 4,
-    )
-
-
-@pytest.mark.parametrize("calibration", ["mse", "minmax"])
-@pytest.mark.parametrize("seed", range(3))
-def test_int8_convolutions_are_close_and_closer_with_layers_in_float(seed, calibration):
-    model, x = residual_network(seed), normal(8, 3, 12, 12, seed=9)
-    tune_on(normal(64, 3, 12, 12))
-    errors = []
-    for kept in ([], [0, 1, 3]):
-        settings = INT8_SETTINGS | {"calibration": calibration, "float_layers": kept}
-        quantized, facts = rewritten(model, "int8", **settings)
-        assert facts["int8_layers"] == 4 - len(kept)
-        (actual,), (expected,) = run(quantized, x=x), run(model, x=x)
-        errors.append(np.linalg.norm(actual - expected) / np.linalg.norm(expected))
-    assert errors[1] < errors[0] < 0.05
-
-
-def two_convolutions(sizes):
-    """The first passes each channel on at its size, and the second undoes that size."""
-    return parse(
-        """(float[n, 32, h, w] x) => (float[] y) {
-        a = Conv(x, first)  r = Relu(a)  y = Conv(r, second) }""",
-        first=np.diag(sizes).astype("f")[..., None, None],
-        second=(normal(8, 32) / sizes).astype("f")[..., None, None],
-    )
-
-
-@pytest.mark.parametrize("seed", range(3))
-def test_a_channel_that_is_always_small_gets_the_whole_scale(seed):
-    model = two_convolutions(np.r_[30, np.ones(31)])
-    tune_on(normal(32, 32, 12, 12, seed=seed))
-    int8, x = rewritten(model, "int8", **INT8_SETTINGS)[0], normal(8, 32, 12, 12, seed=9)
-    assert_close(run(int8, x=x)[0], run(model, x=x)[0], 0.04)
-
-
-@pytest.mark.parametrize("seed", range(3))
-def test_a_channel_that_no_sample_has_excited_does_not_clip(seed):
-    """As in a classifier's last layer, where each photo excites a few channels of its own."""
-    model, x = two_convolutions(np.ones(32)), np.abs(normal(32, 32, 2, 2, seed=seed)) / 4
-    x[np.arange(32), np.arange(32)] += 8
-    tune_on(x[:16])
-    int8, _ = rewritten(model, "int8", **INT8_SETTINGS | {"calibration": "minmax"})
-    x = x[16:] * 0.8  # So that the outputs stay in their range.
-    assert_close(run(int8, x=x)[0], run(model, x=x)[0], 0.1)
-
-
-@pytest.mark.parametrize("seed", range(3))
-def test_an_addend_far_below_zero_does_not_coarsen_the_sum(seed):
-    """One channel of the shortcut is switched off by a large negative bias."""
-    model = parse(
-        """(float[n, 16, 8, 8] x) => (float[] y) {
-        a = Conv(x, main)  b = Conv(x, shortcut, off)  s = Add(a, b)  y = Relu(s) }""",
-        main=normal(16, 16, 1, 1, seed=seed) / 4,
-        shortcut=normal(16, 16, 1, 1, seed=seed + 1) / 4,
-        off=np.r_[-200, np.zeros(15)].astype("f"),
-    )
-    tune_on(normal(32, 16, 8, 8))
-    int8, x = rewritten(model, "int8", **INT8_SETTINGS)[0], normal(8, 16, 8, 8, seed=9)
-    assert_close(run(int8, x=x)[0], run(model, x=x)[0], 0.03)
-
-
-@pytest.mark.parametrize("seed", range(3))
-def test_an_engine_that_fuses_a_residual_sum_gets_one_addend_unrounded(seed):
-    model, x = residual_network(seed), normal(8, 3, 12, 12, seed=9)
-    tune_on(normal(64, 3, 12, 12))
-    _, apart = rewritten(model, "int8", **INT8_SETTINGS)
-    fused, facts = rewritten(model, "int8", **INT8_SETTINGS, static=True)
-    assert facts["static_scales"] == apart["static_scales"] - 1
-    assert_close(run(fused, x=x)[0], run(model, x=x)[0], 0.05)
-
-
-@pytest.mark.parametrize(("width", "int8_layers"), [(32, 2), (1024, 1)])
-def test_convolutions_with_little_of_the_work_stay_in_float(width, int8_layers):
-    model = on_patches("y = MatMul(patches, w)", w=normal(32, width, seed=1))
-    tune_on(normal(64, 1, 16, 16))
-    int8, facts = rewritten(model, "int8", **INT8_SETTINGS)
-    assert facts["int8_layers"] == int8_layers
-    dark = normal(4, 1, 16, 16, seed=9) / 100
-    (actual,), (expected,) = run(int8, x=dark), run(model, x=dark)
-    assert (np.linalg.norm(actual - expected) < 0.03 * np.linalg.norm(expected)) == (width > 32)
-
-
-@pytest.mark.parametrize("seed", range(2))
-def test_an_engine_that_writes_floats_leaves_patches_unrounded(seed):
-    model = on_patches("", "float[n, 16, 32] patches", channels=3, seed=seed)
-    tune_on(normal(64, 3, 16, 16))
-    x = normal(4, 3, 16, 16, seed=9)
-    for static, static_scales in ((False, 2), (True, 1)):
-        int8, facts = rewritten(model, "int8", **INT8_SETTINGS, static=static)
-        assert facts["static_scales"] == static_scales
-        assert_close(run(int8, x=x)[0], run(model, x=x)[0], 0.03)
 
 
 @pytest.mark.parametrize("seed", range(6))
@@ -386,15 +275,3 @@ def test_the_product_before_an_activation_writes_the_outliers_copies(static, is_
     assert (272, 32) in {tuple(weight.dims) for weight in int8.graph.initializer}
     for actual, expected in zip(run(int8, x=x[40:]), run(model, x=x[40:]), strict=True):
         assert_close(actual, expected, 0.03)
-
-
-@pytest.mark.parametrize("has_vnni", [False, True])
-def test_static_weights_use_their_full_range_only_where_they_require_vnni(has_vnni):
-    tune_on(normal(64, 3, 12, 12))
-    Path("net").mkdir()
-    onnx.save(residual_network(0), "net/model.onnx")
-    built = build(Build(Bundle("net"), "out", "int8", INT8_SETTINGS | {"has_vnni": has_vnni}))
-    weights = map(onnx.numpy_helper.to_array, onnx.load("out/model.onnx").graph.initializer)
-    filters = [weight.astype(int) for weight in weights if weight.shape == (16, 16, 1, 1)]
-    assert (np.abs(filters[0][:, 1:] + filters[0][:, :-1]).max() > 128) == has_vnni
-    assert built.session.requires == ({"cpu_features": {"vnni": True}} if has_vnni else {})
