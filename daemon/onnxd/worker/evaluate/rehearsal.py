@@ -20,13 +20,13 @@ from onnxd.worker.samples.batches import Batch
 from onnxd.worker.values import Array, Values
 
 # The outputs that a watched graph may add, each as [rows, signals]: each input's maximum and
-# negated minimum, each watched activation's share of clipped channels and negated span, and the
-# margin.
+# negated minimum, each watched activation's share of clipped channels and negated span, the worst
+# channel's share of clipped positions, and the margin.
 EXTREMES, CLIPPED, FAINTNESS = "onnxd_extremes", "onnxd_clipped", "onnxd_faintness"
-MARGIN = "onnxd_margin"
+SATURATION, MARGIN = "onnxd_saturation", "onnxd_margin"
 # An input may pass the samples' extreme by this share of their range.
 _INPUT_HEADROOM = 0.1
-# A row may clip in this many times as many channels as the worst sample, and in a few more.
+# A row may clip this many times as widely as the worst sample, and a little more.
 _CLIPPING_FACTOR, _CLIPPING_ALLOWANCE = 1.5, 0.05
 # A row must span this share of what the faintest sample spans. A dark or blurred photo spans so few
 # steps of a scale that int8 moves its answer several times as far as usual.
@@ -89,7 +89,12 @@ def _tune(
 ) -> tuple[_Limits, Sequence[float | None]]:
     """The limits of the calibrated range, and the margins to judge, widest first."""
     batches, signals, shifts = [], [], []
-    limit_of = {EXTREMES: _extreme_limits, CLIPPED: _clipping_limits, FAINTNESS: _faintness_limits}
+    limit_of = {
+        EXTREMES: _extreme_limits,
+        CLIPPED: _clipping_limits,
+        SATURATION: _clipping_limits,
+        FAINTNESS: _faintness_limits,
+    }
     for batch, expected, rounded in tuning:
         margins = Margins(rules, expected)
         batches.append(batch)

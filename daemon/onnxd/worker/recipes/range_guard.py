@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from onnxd.worker.evaluate.rehearsal import CLIPPED, EXTREMES, FAINTNESS
+from onnxd.worker.evaluate.rehearsal import CLIPPED, EXTREMES, FAINTNESS, SATURATION
 from onnxd.worker.graph import editing
-from onnxd.worker.graph.editing import Builder, reduce
+from onnxd.worker.graph.editing import Builder, integers, reduce
 from onnxd.worker.values import Array
 
 # Watching a tensor costs a pass over it. A row that clips does so in many layers, so a few will do.
@@ -21,6 +21,9 @@ MAX_WATCHED_TENSORS = 8
 # After a ReLU or a GELU the values have a lower bound, so reaching the lowest level is not
 # clipping.
 _MAX_ZERO_POINT_OF_ONE_SIDE = 32
+# Clipped positions are counted on a grid of about this many, in maps that have at least as many.
+_GRID_POSITIONS = 14 * 14
+_LAST_INDEX = np.iinfo(np.int32).max
 
 
 class _End(NamedTuple):
@@ -85,6 +88,10 @@ class Readings:
             readings[EXTREMES] = self._add("Concat", *extremes, axis=1)
         if watched := list(self._watched(static)):
             readings |= self._activation_readings(watched)
+        # What the first layer clips, no later one can see.
+        first = [value for value in static if _is_watchable(value)][:1]
+        if maps := [v for v in dict.fromkeys(first + watched) if self._is_large_map(v)]:
+            readings[SATURATION] = self._saturation(maps)
         if FAINTNESS not in readings and (result := first_convolution_result(self._add.graph)):
             readings |= self._unrounded_faintness(result)
         return readings
@@ -126,6 +133,32 @@ class Readings:
         lows, highs = (reduce(add, end, result, positions) for end in ("ReduceMin", "ReduceMax"))
         spans = self._rows(add("Cast", add("Sub", lows, highs), to=ir.DataType.FLOAT))
         return {FAINTNESS: reduce(add, "ReduceMean", spans, [1], keepdims=1)}
+
+    def _is_large_map(self, activation: ir.Value) -> bool:
+        positions = math.prod(self._shape(activation)[2:])
+        return positions >= _GRID_POSITIONS and not _feeds_product(activation)
+
+    def _clipped_positions(self, activation: ir.Value) -> ir.Value:
+        """Each channel's share of positions at the top of the scale, on a coarse grid."""
+        add, dequantize, sizes = self._add, activation.producer(), self._shape(activation)[2:]
+        assert dequantize
+        rounded, rank = dequantize.inputs[0], len(sizes)
+        axes = list(range(2, 2 + rank))
+        # It is odd, since a pattern such as scan lines has a period of 2.
+        step = int((math.prod(sizes) / _GRID_POSITIONS) ** (1 / rank)) | 1
+        if step > 1:
+            bounds = [0] * rank, [_LAST_INDEX] * rank, axes, [step] * rank
+            rounded = add("Slice", rounded, *map(integers, bounds))
+        levels = add("Cast", rounded, to=ir.DataType.FLOAT)
+        return reduce(add, "ReduceMean", add("Relu", add("Sub", levels, np.float32(254))), axes)
+
+    def _saturation(self, maps: list[ir.Value]) -> ir.Value:
+        """The largest share of its positions at which any one channel clips.
+
+        Noise can drive a single channel far past its scale, and leave all others in their range.
+        """
+        shares = self._add("Concat", *map(self._clipped_positions, maps), axis=1)
+        return reduce(self._add, "ReduceMax", self._rows(shares), [1], keepdims=1)
 
     def _ends(self, activation: ir.Value) -> Iterator[_End]:
         shape, dequantize = self._shape(activation), activation.producer()

@@ -144,6 +144,30 @@ def test_a_row_that_clips_inside_the_graph_gets_the_float_answer(by_row):
 
 
 @pytest.mark.parametrize("by_row", [True, False])
+@pytest.mark.parametrize("positions", [(2000,), (40, 50)])
+def test_noise_that_clips_in_a_single_channel_gets_the_float_answer(positions, by_row):
+    """One filter takes the difference of neighbours, which is small in every smooth sample."""
+    filters = np.abs(normal(32, 1, 2)) * np.resize([1, -1], 32)[:, None, None].astype("f")
+    filters[0] = [1, -1]
+    ones = [1] * (len(positions) - 1)
+    model = parse(
+        f"""(float[n, 1, {", ".join(map(str, positions))}] x) => (float[] y) {{
+        a = Conv(x, first)  r = Relu(a)  y = Conv(r, second) }}""",
+        first=filters.reshape(32, 1, *ones, 2),
+        second=normal(8, 32, *ones, 1, seed=1)
+        * np.r_[20, np.ones(31)].astype("f").reshape(32, *ones, 1),
+    )
+    waves = np.sin(np.arange(2000) / 8 + normal(66, 1)).astype("f").reshape(66, 1, *positions)
+    tune_on(waves[2:])
+    graphs = model, *build_graphs(model, by_row, static=True)[:2]
+    np.testing.assert_array_equal(*(run(graph, x=waves[:2])[0] for graph in graphs[1:]))
+    noisy = (waves[:2] * 0.6 + normal(2, 1, *positions, seed=3) * 0.4).clip(-1, 1)
+    expected, rounded, actual = (run(graph, x=noisy)[0] for graph in graphs)
+    assert np.linalg.norm(rounded - expected) > 0.1 * np.linalg.norm(expected)
+    np.testing.assert_allclose(actual, expected, atol=1e-4)
+
+
+@pytest.mark.parametrize("by_row", [True, False])
 @pytest.mark.parametrize("between", ["Relu", "Identity"])
 def test_a_row_too_faint_for_the_scales_gets_the_float_answer(between, by_row):
     model = parse(
