@@ -63,10 +63,11 @@ def benchmark(
     ]
     if request.other_shapes:
         # The other shapes are only reported, so a slow model gets a wide interval, not a long wait.
+        # With two rounds, it could span a factor of a thousand.
         for probe in probes:
             inputs = _samples_like(probe) if request.other_shapes == "samples" else [probe.feeds]
             if inputs and probe.shape != timings[0].shape:
-                timings += measure(inputs, request.seconds / 30, min_rounds=2)
+                timings += measure(inputs, request.seconds / 30, min_rounds=3)
     return Benchmarked(tuple(timings), startup, problem)
 
 

@@ -60,8 +60,8 @@ def _describe(source: Source, verified: list[Verified], forward: ForwardPass) ->
     )
     notes = [note for part in reversed(verified) for note in part.entry_point.notes]
     if source.is_converted:
-        failed = verified[-1].failed
-        notes += [f"Export by {strategy} failed: {error}" for strategy, error in failed.items()]
+        for strategy, error in verified[-1].failed.items():
+            notes.append(f"Exported by {verified[-1].strategy}, after {strategy} failed: {error}")
     has_model_config = is_model_config(model_config())
     # Any other config.json is not published, and `compare` needs the names in it.
     label_names = hints.label_names if has_model_config else class_names(hints.label_names)
