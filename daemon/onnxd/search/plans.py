@@ -2,7 +2,7 @@
 
 from onnxd.catalog.recipes import LEVELS
 from onnxd.messages import StageError
-from onnxd.search import quantized
+from onnxd.search import quantized, streams
 from onnxd.search.candidate import Candidate
 from onnxd.search.plan import Plan
 from onnxd.search.search import Search
@@ -28,7 +28,7 @@ def explore(search: Search, last_winner: Plan | None) -> None:
         _try_levels(search, compares_levels=False)
         return
 
-    if target.provider.tries_streams and search.trials.streams_pay():
+    if streams.may_pay(target):
         target.use_streams(target.exported.row_size)
     if last_winner and _still_wins(search, last_winner):
         search.skip(_NO_SEARCH, "it started from this architecture's last winner")

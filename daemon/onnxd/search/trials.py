@@ -10,12 +10,10 @@ from onnxd.catalog.metrics import METRICS
 from onnxd.messages import WORK, StageError
 from onnxd.outbox import phrases
 from onnxd.search.builds import Builds
-from onnxd.search.candidate import ROUGH_TIMING_NOISE, Candidate
+from onnxd.search.candidate import Candidate
 from onnxd.search.plan import Plan
+from onnxd.search.streams import without_streams
 from onnxd.search.target import Target
-
-# Streams hold a second copy of the weights, and a small model runs too briefly to gain from them.
-_STREAMED_MODEL_BYTES = range(5 << 20, 1 << 30)
 
 
 def _with_label_metrics(wide: m.Evaluation, usual: m.Evaluation) -> m.Evaluation:
@@ -31,14 +29,6 @@ def _with_label_metrics(wide: m.Evaluation, usual: m.Evaluation) -> m.Evaluation
 def uncompiled(built: m.Runnable) -> m.Runnable:
     """A built model as it runs before the provider has a cache for it."""
     return replace(built, session=replace(built.session, cache_option=""))
-
-
-def _whole(model: m.Runnable) -> m.Runnable:
-    """The model without streams, as on one thread or in another tool.
-
-    That is the worst case for shared scales, since the whole batch then shares each one.
-    """
-    return replace(model, session=replace(model.session, piece=0))
 
 
 class Trials:
@@ -112,7 +102,8 @@ class Trials:
         target = self._target
         reference = m.Runnable(self._builds.plain, target.reference_session)
         gate, judging = target.options.accuracy.gate(), target.exported.judge_samples
-        candidate = _whole(model) if split.endswith("wide") else model
+        # That is the worst case for shared scales, since the whole batch then shares each one.
+        candidate = without_streams(model) if split.endswith("wide") else model
         return m.Evaluate(candidate, reference, gate, split, judging=judging, **how)
 
     def _evaluate(self, plan: Plan, model: m.Runnable, split: m.Split, **how: Any) -> m.Evaluation:
@@ -191,22 +182,3 @@ class Trials:
         )
         (timing,) = self._target.run("benchmark", plan, request, model.bundle.paths).timings
         return timing
-
-    def streams_pay(self) -> bool:
-        """Whether the plain model is at least as fast with large batches cut into pieces."""
-        exported, session = self._target.exported, self._target.session
-        if not exported.row_size or session.threads == 1:
-            return False
-        if exported.size_bytes not in _STREAMED_MODEL_BYTES:
-            return False
-        if leader := self._target.leader:  # It has timed this model on these cores.
-            return leader.has_streams
-        whole = m.Runnable(self._builds.plain, replace(session, piece=0))
-        in_pieces = m.Runnable(self._builds.plain, replace(session, piece=exported.row_size))
-        request = m.Benchmark((in_pieces,), whole, 1, "rough", min_rounds=3, rows_per_core=2)
-        try:
-            (timing,) = self._target.run("benchmark", None, request, whole.bundle.paths).timings
-        except StageError:  # The baseline meets the same error, and records it.
-            return False
-        # int8 gains more from streams than float32 does, so a tie counts in their favour.
-        return (timing.speedup or 0) * ROUGH_TIMING_NOISE > 1

@@ -7,6 +7,7 @@ from onnxd import messages as m
 from onnxd.catalog.tasks import UNKNOWN
 from onnxd.messages import PORTABLE, VERSION, StageError
 from onnxd.outbox import phrases
+from onnxd.search import streams
 from onnxd.search.artifacts import Artifacts
 from onnxd.search.candidate import ROUGH_TIMING_NOISE, Candidate
 from onnxd.search.plan import Plan
@@ -117,6 +118,7 @@ class Finals:
                 self._trials.judge(candidate, lossy=False)
             if not candidate.passed:
                 return False
+            streams.drop_unless_faster(target, candidate)
             if not target.provider.compiles:
                 candidate.converted = self._convert(candidate)
             folder.parent.mkdir(parents=True, exist_ok=True)

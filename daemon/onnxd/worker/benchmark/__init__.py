@@ -1,13 +1,14 @@
 """The benchmark request: models against a baseline, on the user's samples or on the probes."""
 
 import functools
+import math
 from collections.abc import Sequence
 from dataclasses import asdict, replace
 from itertools import islice
 
 import numpy as np
 
-from onnxd.messages import Benchmark, Benchmarked
+from onnxd.messages import Benchmark, Benchmarked, Session
 from onnxd.runtime.streams import stream_count
 from onnxd.worker import tasks
 from onnxd.worker.benchmark import timing
@@ -30,10 +31,11 @@ def benchmark(
     feeds = probes[0].feeds
     if request.short_call:
         feeds = tasks.load(task).profiled(feeds)[0]
-    if request.rows_per_core:
-        rows = request.rows_per_core * stream_count(asdict(request.candidates[0].session))
-        feeds = {name: np.resize(array, (rows, *array.shape[1:])) for name, array in feeds.items()}
-    samples = [] if request.rows_per_core else _samples(request.in_batches)
+    samples = _samples(request.in_batches)
+    if request.fills_streams:
+        # Such batches take long, so one will do unless their times differ.
+        batches = (samples if request.is_uneven else samples[:1]) or [feeds]
+        samples = [_filling_streams(batch, request.candidates[0].session) for batch in batches]
     calls = list(loaded)
     calls += [Loaded(candidate, task, spinning=final).run for candidate in request.candidates]
     baseline = startup = problem = None
@@ -76,6 +78,13 @@ def _samples(in_batches: bool) -> list[Values]:
     judging = read_batches("judge") if in_batches else ()
     small = (batch.feeds for batch in judging if batch.rows == SMALL_BATCH)
     return [*islice(small, _MAX_TIMED_BATCHES)] or [batch.feeds for batch in read_batches("timed")]
+
+
+def _filling_streams(feeds: Values, session: Session) -> Values:
+    """The batch, with its rows repeated until each core has as much as two rows of a probe."""
+    row_size = next(iter(feeds.values()))[0].size
+    rows = math.ceil(2 * session.piece / row_size) * stream_count(asdict(session))
+    return {name: np.resize(array, (rows, *array.shape[1:])) for name, array in feeds.items()}
 
 
 def _samples_like(probe: Probe) -> list[Values]:
