@@ -180,15 +180,24 @@ class LabelScores:
 
 @dataclass(frozen=True)
 class Rehearsed:
-    """A row runs again if a signal passes its limit, or a decision lies within the `margin`."""
+    """A row runs again if a signal passes its limit, or a decision lies within the `margin`.
+
+    From the `worst` tuning sample's signal up to the limit, the margin grows by `widening`.
+    """
 
     limits: dict[str, tuple[float, ...]]
+    worst: dict[str, tuple[float, ...]]
     margin: float | None
+    widening: float
     # The share of so many judging samples that runs again.
     share: float
     samples: int
     # Whether a margin has failed the gate.
     has_failure: bool
+
+    def settings(self) -> dict[str, Any]:
+        """Those of the recheck recipe."""
+        return {name: getattr(self, name) for name in ("limits", "worst", "margin", "widening")}
 
 
 @dataclass(frozen=True)

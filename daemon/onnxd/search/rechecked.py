@@ -45,7 +45,7 @@ def _rehearse_and_attempt(search: Search, tuned: Candidate, may_pass_alone: bool
 def _attempt_as_rehearsed(
     search: Search, tuned: Candidate, rehearsed: Rehearsed, by_row: bool
 ) -> Candidate:
-    settings = {"by_row": by_row, "limits": rehearsed.limits, "margin": rehearsed.margin}
+    settings = {"by_row": by_row, **rehearsed.settings()}
 
     def attempt_as(label: str, keeps_float32: bool = False) -> Candidate:
         plan = tuned.plan.then(RECIPES["recheck"], label, **settings, keeps_float32=keeps_float32)

@@ -12,6 +12,7 @@ import numpy as np
 
 from onnxd.messages import Evaluate, Rehearse, Rehearsed
 from onnxd.worker.evaluate import load_candidate, paired_outputs
+from onnxd.worker.evaluate.guard import READINGS, Guard
 from onnxd.worker.evaluate.margins import Margins, usual_shift
 from onnxd.worker.evaluate.score import Score
 from onnxd.worker.reference.probes import load_rules
@@ -19,30 +20,21 @@ from onnxd.worker.reference.tolerance import Rules
 from onnxd.worker.samples.batches import Batch
 from onnxd.worker.values import Array, Values
 
-# The outputs that a watched graph may add, each as [rows, signals]: each input's maximum and
-# negated minimum, each watched activation's share of clipped channels and negated span, the worst
-# channel's share of clipped positions, and the margin.
-EXTREMES, CLIPPED, FAINTNESS = "onnxd_extremes", "onnxd_clipped", "onnxd_faintness"
-SATURATION, MARGIN = "onnxd_saturation", "onnxd_margin"
-# An input may pass the samples' extreme by this share of their range.
-_INPUT_HEADROOM = 0.1
-# A row may clip this many times as widely as the worst sample, and a little more.
-_CLIPPING_FACTOR, _CLIPPING_ALLOWANCE = 1.5, 0.05
-# A row must span this share of what the faintest sample spans. A dark or blurred photo spans so few
-# steps of a scale that int8 moves its answer several times as far as usual.
-_MIN_SPAN_SHARE = 0.85
+# The output of a watched graph that holds each row's margin, as [rows, 1].
+MARGIN = "onnxd_margin"
 # The margins, as multiples of how far int8 usually moves one. If those moves are normal, the first
 # leaves 0.02% of the answers that plain int8 would change, and the last 17%.
 _ROOMS = (3.5, 2.8, 2.3, 1.9, 1.6, 1.4, 1.25, 1.1)
 # These follow only if the tuning samples show that plain int8 may pass. None is no margin at all.
 _LAST_ROOMS = (0.8, 0.5, None)
+# At a limit of the calibrated range, the margin is wider by this multiple.
+_WIDENING = 10
 # A margin that rechecks less than this share of the rows is not worth narrowing.
 _MIN_SHARE_TO_NARROW = 0.01
 # With no margin to choose, so many rows are enough to count those that run again.
 _COUNTED_ROWS = 100
 
 _Paired = tuple[Batch, Values, Values]
-_Limits = dict[str, tuple[float, ...]]
 
 
 @dataclass
@@ -57,10 +49,11 @@ class _Trial:
     def share(self) -> float:
         return self.rechecked_rows / max(self.score.samples, 1)
 
-    def add(self, batch: Batch, expected: Values, rounded: Values, is_outside: Array) -> None:
-        is_doubtful = is_outside
+    def add(self, batch: Batch, expected: Values, rounded: Values, guard: Guard) -> None:
+        is_doubtful = guard.is_outside(rounded)
         if self.margin is not None:
-            is_doubtful = is_outside | (rounded[MARGIN][:, 0] < np.float32(self.margin))
+            leads = rounded[MARGIN][:, 0] - guard.added_margin(rounded)
+            is_doubtful = is_doubtful | (leads < np.float32(self.margin))
         self.score.add(batch, expected, _merged(is_doubtful, expected, rounded))
         if not batch.is_rare:
             self.rechecked_rows += round(is_doubtful.mean() * batch.rows)
@@ -68,8 +61,8 @@ class _Trial:
 
 def rehearse(request: Rehearse) -> Rehearsed:
     rules = load_rules()
-    limits, margins = _tune(rules, _paired(request.tuning, rules), request.may_pass_alone)
-    usual, *others = (_judge(gate, rules, limits, margins) for gate in request.gates)
+    guard, margins = _tune(rules, _paired(request.tuning, rules), request.may_pass_alone)
+    usual, *others = (_judge(gate, rules, guard, margins) for gate in request.gates)
     chosen, has_failure = usual[0], False
     for trials in zip(usual, *others, strict=True):
         if has_failure := not all(trial.score.evaluation().passed for trial in trials):
@@ -77,7 +70,15 @@ def rehearse(request: Rehearse) -> Rehearsed:
         chosen = trials[0]
         if chosen.share < _MIN_SHARE_TO_NARROW:
             break
-    return Rehearsed(limits, chosen.margin, chosen.share, chosen.score.samples, has_failure)
+    return Rehearsed(
+        guard.limits,
+        guard.worst,
+        chosen.margin,
+        guard.widening,
+        chosen.share,
+        chosen.score.samples,
+        has_failure,
+    )
 
 
 def _paired(request: Evaluate, rules: Rules) -> Iterable[_Paired]:
@@ -86,59 +87,32 @@ def _paired(request: Evaluate, rules: Rules) -> Iterable[_Paired]:
 
 def _tune(
     rules: Rules, tuning: Iterable[_Paired], may_pass_alone: bool
-) -> tuple[_Limits, Sequence[float | None]]:
-    """The limits of the calibrated range, and the margins to judge, widest first."""
+) -> tuple[Guard, Sequence[float | None]]:
+    """The guard of the calibrated range, and the margins to judge, widest first."""
     batches, signals, shifts = [], [], []
-    limit_of = {
-        EXTREMES: _extreme_limits,
-        CLIPPED: _clipping_limits,
-        SATURATION: _clipping_limits,
-        FAINTNESS: _faintness_limits,
-    }
     for batch, expected, rounded in tuning:
         margins = Margins(rules, expected)
         batches.append(batch)
-        signals.append({n: rounded[n] for n in (*limit_of, MARGIN) if n in rounded})
+        signals.append({n: rounded[n] for n in (*READINGS, MARGIN) if n in rounded})
         shifts.append(margins.shifts(batch.feeds, expected, rounded))
-    limits = {}
-    for name, limit in limit_of.items():
-        if name in signals[0]:
-            worst = np.fmax.reduce(np.concatenate([seen[name] for seen in signals]), dtype=float)
-            limits[name] = tuple(np.nan_to_num(limit(worst).astype(np.float32)).tolist())
     if not margins:
-        return limits, [None]
+        return Guard.around(signals, widening=0), [None]
     origin = margins.origin(batches, [np.nan_to_num(s[MARGIN][:, 0], nan=np.inf) for s in signals])
     shift = usual_shift(np.concatenate(shifts))
     rooms = (*_ROOMS, *_LAST_ROOMS) if may_pass_alone else _ROOMS
-    return limits, [room and origin + room * shift for room in rooms]
-
-
-def _extreme_limits(worst: Array) -> Array:
-    ranges = worst.reshape(-1, 2).sum(1).repeat(2)
-    return np.asarray(worst + _INPUT_HEADROOM * ranges)
-
-
-def _clipping_limits(worst: Array) -> Array:
-    """At most halfway between the worst sample's share and 1."""
-    return np.asarray(np.minimum(worst * _CLIPPING_FACTOR + _CLIPPING_ALLOWANCE, (1 + worst) / 2))
-
-
-def _faintness_limits(worst: Array) -> Array:
-    return worst * _MIN_SPAN_SHARE
+    guard = Guard.around(signals, _WIDENING * shift)
+    return guard, [room and origin + room * shift for room in rooms]
 
 
 def _judge(
-    request: Evaluate, rules: Rules, limits: _Limits, margins: Sequence[float | None]
+    request: Evaluate, rules: Rules, guard: Guard, margins: Sequence[float | None]
 ) -> list[_Trial]:
     bounds = request.gate.bounds
     trials = [_Trial(margin, Score(rules, bounds, True, request.judging)) for margin in margins]
     widest = trials[0].score
     for batch, expected, rounded in _paired(request, rules):
-        is_outside = np.zeros(1, bool)
-        for name, limit in limits.items():
-            is_outside = is_outside | (rounded[name] > np.array(limit, np.float32)).any(1)
         for trial in trials:
-            trial.add(batch, expected, rounded, is_outside)
+            trial.add(batch, expected, rounded, guard)
         if widest.is_hopeless() or (len(trials) == 1 and widest.samples >= _COUNTED_ROWS):
             break
     return trials

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from onnxd.worker.evaluate.rehearsal import CLIPPED, EXTREMES, FAINTNESS, SATURATION
+from onnxd.worker.evaluate.guard import CLIPPED, EXTREMES, FAINTNESS, SATURATION
 from onnxd.worker.graph import editing
 from onnxd.worker.graph.editing import Builder, integers, reduce
 from onnxd.worker.values import Array

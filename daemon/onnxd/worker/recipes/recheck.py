@@ -14,6 +14,7 @@ import onnx_ir as ir
 from onnxd.catalog.recipes import RECIPES
 from onnxd.messages import WORK, Build, Session
 from onnxd.worker import sessions, values
+from onnxd.worker.evaluate.guard import Guard
 from onnxd.worker.evaluate.margins import Margins
 from onnxd.worker.evaluate.rehearsal import MARGIN
 from onnxd.worker.graph import editing
@@ -48,16 +49,31 @@ def recheck(model: ir.Model, request: Build) -> Rewritten:
     """Add the float32 branch, for the rows past one of the `limits` or within the `margin`."""
     settings = request.settings
     add = _prepare(model)
-    signals, limits = _add_signals(add, request), dict(settings["limits"])
-    if settings["margin"] is not None:  # It is negated, so that every signal grows with the doubt.
-        signals[MARGIN], limits[MARGIN] = add("Neg", signals[MARGIN]), [-settings["margin"]]
-    joined = add("Concat", *(signals[name] for name in limits), axis=1)
-    is_out = add("Greater", joined, np.concatenate([*limits.values()], dtype=np.float32))
-    doubts = reduce(add, "ReduceSum", add("Cast", is_out, to=ir.DataType.FLOAT), [1])
+    guard = Guard(settings["limits"], settings["worst"], settings["widening"])
+    doubts = _add_doubts(add, _add_signals(add, request), guard, settings["margin"])
     exact, has_float16 = _float_model(request, model.opset_imports[""])
     add_branch(model, exact, add, doubts, settings["by_row"])
     _keep_sums_apart(model.graph)
     return model, {"float16_weights": has_float16}
+
+
+def _add_doubts(
+    add: Builder, signals: dict[str, ir.Value], guard: Guard, margin: float | None
+) -> ir.Value:
+    """How many reasons each row has to run again."""
+    columns = [signals[name] for name in guard.limits]
+    limits = [limit for limits in guard.limits.values() for limit in limits]
+    if margin is not None:
+        # Leads are negated, so that every column grows with the doubt.
+        if columns:
+            readings, (starts, slopes) = add("Concat", *columns, axis=1), guard.ramps()
+            rises = add("Relu", add("Mul", add("Sub", readings, starts), slopes))
+            columns = [readings, add("Sub", add("Mul", rises, rises), signals[MARGIN])]
+            limits += [-margin] * len(starts)
+        columns.append(add("Neg", signals[MARGIN]))
+        limits.append(-margin)
+    is_out = add("Greater", add("Concat", *columns, axis=1), np.array(limits, np.float32))
+    return reduce(add, "ReduceSum", add("Cast", is_out, to=ir.DataType.FLOAT), [1])
 
 
 def _prepare(model: ir.Model) -> Builder:

@@ -65,7 +65,7 @@ def build_graphs(model, by_row, **int8_settings):
     judging = Evaluate(Runnable(watched, Session()), Runnable(exact, Session()))
     tuning = replace(judging, split="tune")
     rehearsed = rehearsal.rehearse(Rehearse(tuning, (judging,), may_pass_alone=False))
-    settings = {"by_row": by_row, "limits": rehearsed.limits, "margin": rehearsed.margin}
+    settings = {"by_row": by_row, **rehearsed.settings()}
     both = build(Build(int8, "out", "recheck", settings, exact)).bundle
     return onnx.load(int8.main), onnx.load(both.main), rehearsed
 
@@ -141,6 +141,34 @@ def test_a_row_that_clips_inside_the_graph_gets_the_float_answer(by_row):
     expected, rounded, actual = (run(graph, x=x)[0] for graph in graphs)
     assert np.abs(rounded[1] - expected[1]).max() > 1
     np.testing.assert_allclose(actual, [(rounded if by_row else expected)[0], expected[1]], 1e-4)
+
+
+def test_the_margin_widens_for_rows_that_near_a_limit():
+    """The rehearsal must count the very rows that the graph runs again."""
+    model = parse(
+        """(float[n, 16, 6, 6] x) => (float[] y) {
+        a = Conv(x, first)  r = Relu(a)  b = Conv(r, second)  y = Flatten(b) }""",
+        first=normal(16, 16, 1, 1),
+        second=normal(20, 16, 6, 6, seed=1),
+    )
+    tune_on(normal(64, 16, 6, 6))
+    Reference([], Rules("classify", decisive=["y"])).save()
+    usual = normal(300, 16, 6, 6, seed=3).clip(-3, 3)
+    dim = usual * np.float32(0.81)
+    write_batch("judge", 0, Batch({"x": dim}, None, 300))
+    int8, both, rehearsed = build_graphs(model, by_row=True)
+
+    def run_both(x):
+        """Whether each row runs again, and its lead as a multiple of the margin."""
+        rounded, actual = (run(graph, x=x)[0] for graph in (int8, both))
+        return (rounded != actual).any(1), top_lead(rounded) / rehearsed.margin
+
+    runs_again, leads = run_both(usual)
+    assert runs_again[leads < 1].all() and runs_again[leads > 1].mean() < 0.05
+    runs_again, leads = run_both(dim)
+    # A few dim rows are past the limit, and run again whatever their lead.
+    assert runs_again[(leads > 1) & (leads < 2)].mean() > 3 * runs_again[leads > 4].mean()
+    assert runs_again.mean() == pytest.approx(rehearsed.share, abs=0.01)
 
 
 @pytest.mark.parametrize("by_row", [True, False])
