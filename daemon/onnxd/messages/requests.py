@@ -189,8 +189,8 @@ class Benchmark(Request[outcomes.Benchmarked]):
     goal: Literal["rough", "precise", "final"] = "precise"
     min_runs: int = 1
     min_rounds: int = 5
-    # Whether the rows are repeated until the first candidate runs them in streams.
-    fills_streams: bool = False
+    # If set, one batch is repeated until each stream has as much as so many rows of a probe.
+    rows_per_core: int = 0
     # Whether the samples are timed in small batches.
     in_batches: bool = False
     # A candidate takes far longer on some samples than on others, so no slow run is an outlier.

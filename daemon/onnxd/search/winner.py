@@ -118,7 +118,7 @@ class Finals:
                 self._trials.judge(candidate, lossy=False)
             if not candidate.passed:
                 return False
-            streams.drop_unless_faster(target, candidate)
+            streams.drop_if_slower(target, candidate)
             if not target.provider.compiles:
                 candidate.converted = self._convert(candidate)
             folder.parent.mkdir(parents=True, exist_ok=True)

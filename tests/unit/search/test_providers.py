@@ -121,16 +121,14 @@ def test_a_later_winner_passes_the_first_only_by_more_than_noise(tmp_path, speed
 
 
 @pytest.mark.parametrize("provider", ["cpu", "openvino"])
-@pytest.mark.parametrize(("gain", "piece"), [(1.2, 32), (1.01, 0), (0.85, 0)])
-def test_a_winner_keeps_streams_only_if_it_gains_from_them(
-    tmp_path, monkeypatch, provider, gain, piece
-):
+@pytest.mark.parametrize(("gain", "piece"), [(1.2, 32), (0.99, 32), (0.9, 0)])
+def test_a_winner_loses_streams_that_slow_it_down(tmp_path, monkeypatch, provider, gain, piece):
     monkeypatch.setattr("onnxd.search.streams._STREAMED_MODEL_BYTES", range(1 << 30))
     job = Job(tmp_path, perceptron())
     job.options, run = job.options.model_copy(update={"threads": 2}), job.run
 
     def with_gain(request, invocation):
-        if not (isinstance(request, m.Benchmark) and request.fills_streams):
+        if not (isinstance(request, m.Benchmark) and request.rows_per_core):
             return run(request, invocation)
         (timing,) = job.work(replace(request, seconds=0.01)).timings
         return m.Benchmarked((replace(timing, speedup=gain),))

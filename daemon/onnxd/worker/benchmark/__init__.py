@@ -8,7 +8,7 @@ from itertools import islice
 
 import numpy as np
 
-from onnxd.messages import Benchmark, Benchmarked, Session
+from onnxd.messages import Benchmark, Benchmarked
 from onnxd.runtime.streams import stream_count
 from onnxd.worker import tasks
 from onnxd.worker.benchmark import timing
@@ -32,10 +32,8 @@ def benchmark(
     if request.short_call:
         feeds = tasks.load(task).profiled(feeds)[0]
     samples = _samples(request.in_batches)
-    if request.fills_streams:
-        # Such batches take long, so one will do unless their times differ.
-        batches = (samples if request.is_uneven else samples[:1]) or [feeds]
-        samples = [_filling_streams(batch, request.candidates[0].session) for batch in batches]
+    if request.rows_per_core:
+        samples = [_repeated(samples[0] if samples else feeds, request)]
     calls = list(loaded)
     calls += [Loaded(candidate, task, spinning=final).run for candidate in request.candidates]
     baseline = startup = problem = None
@@ -80,10 +78,10 @@ def _samples(in_batches: bool) -> list[Values]:
     return [*islice(small, _MAX_TIMED_BATCHES)] or [batch.feeds for batch in read_batches("timed")]
 
 
-def _filling_streams(feeds: Values, session: Session) -> Values:
-    """The batch, with its rows repeated until each core has as much as two rows of a probe."""
-    row_size = next(iter(feeds.values()))[0].size
-    rows = math.ceil(2 * session.piece / row_size) * stream_count(asdict(session))
+def _repeated(feeds: Values, request: Benchmark) -> Values:
+    session, row_size = request.candidates[0].session, next(iter(feeds.values()))[0].size
+    rows_per_core = math.ceil(request.rows_per_core * session.piece / row_size)
+    rows = rows_per_core * stream_count(asdict(session))
     return {name: np.resize(array, (rows, *array.shape[1:])) for name, array in feeds.items()}
 
 

@@ -27,8 +27,8 @@ def test_short_samples_are_repeated_until_they_run_in_streams(tmp_path):
     model = parse("(float[batch, length] x) => (float[batch, length] y) { y = Tanh(x) }")
     job = Job(tmp_path, model, {"x": normal(100, 6)})
     in_pieces = m.Runnable(PLAIN.bundle, m.Session(threads=2, piece=30))
-    (timing,) = job.work(m.Benchmark((in_pieces,), PLAIN, 0.01, fills_streams=True)).timings
-    assert timing.shape == "20x6"
+    (timing,) = job.work(m.Benchmark((in_pieces,), PLAIN, 0.01, rows_per_core=4)).timings
+    assert timing.shape == "40x6"
 
 
 def test_a_batch_that_runs_in_pieces_has_a_profile(tmp_path):
