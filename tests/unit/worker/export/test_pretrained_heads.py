@@ -56,6 +56,16 @@ def test_a_pooler_without_weights_fails_only_if_an_output_reads_it(job_folder):
         opened()
 
 
+def test_a_note_names_unused_weights_but_no_counter_of_batches(job_folder):
+    from safetensors.torch import load_file, save_file
+
+    bert(FOLDER)
+    weights = {name: w.clone() for name, w in load_file(FOLDER / "model.safetensors").items()}
+    weights |= {"norm.num_batches_tracked": torch.ones(1), "masked_spec_embed": torch.ones(1)}
+    save_file(weights, FOLDER / "model.safetensors")
+    assert "left out: masked_spec_embed." in " ".join(opened().notes)
+
+
 def test_a_setfit_head_costs_the_method_and_another_head_gets_a_note(job_folder):
     bert(FOLDER, "BertModel")
     (FOLDER / "sparse_linear.pt").touch()

@@ -221,6 +221,6 @@ def _check_weights(
             "Correct `architectures`, the sizes or the labels in config.json, or save the folder "
             "from the model that you mean.",
         )
-    if unexpected:
-        return [f"No output uses these weights, so they were left out: {listed(unexpected, 3)}."]
+    if left_out := [key for key in unexpected if not key.endswith("num_batches_tracked")]:
+        return [f"No output uses these weights, so they were left out: {listed(left_out, 3)}."]
     return []
