@@ -37,7 +37,7 @@ def leader(winners: Sequence[Optimized], facts: m.ProviderFacts) -> Leader | Non
 def _as_leader(winner: Optimized, p50_ms: float) -> Leader:
     artifact = winner.artifacts[winner.provider]
     has_float32_branch = any(step.settings.get("keeps_float32") for step in artifact.recipe)
-    return Leader(winner.provider, p50_ms, has_float32_branch)
+    return Leader(winner.provider, p50_ms, has_float32_branch, artifact.session.piece > 0)
 
 
 def race(

@@ -28,7 +28,7 @@ def explore(search: Search, last_winner: Plan | None) -> None:
         _try_levels(search, compares_levels=False)
         return
 
-    if streams.may_pay(target):
+    if streams.may_pay(target, search.builds.plain):
         target.use_streams(target.exported.row_size)
     if last_winner and _still_wins(search, last_winner):
         search.skip(_NO_SEARCH, "it started from this architecture's last winner")

@@ -1,14 +1,15 @@
-"""Choose whether a winner runs large batches in pieces, one on each core."""
+"""Choose whether a model runs large batches in pieces, one on each core."""
 
 from dataclasses import replace
 
 from onnxd import messages as m
-from onnxd.search.candidate import Candidate
+from onnxd.search.candidate import ROUGH_TIMING_NOISE, Candidate
+from onnxd.search.plan import Plan
 from onnxd.search.target import Target
 
 # Streams hold a second copy of the weights, and a small model runs too briefly to gain from them.
 _STREAMED_MODEL_BYTES = range(5 << 20, 1 << 30)
-# The timed batch is large enough to show their gain, unless its rows would take too long.
+# A winner's timed batch is large enough to show their gain, unless its rows would take too long.
 _MAX_ROWS_PER_CORE, _MAX_MS_PER_CORE = 4, 200
 
 
@@ -17,27 +18,43 @@ def without_streams(model: m.Runnable) -> m.Runnable:
     return replace(model, session=replace(model.session, piece=0))
 
 
-def may_pay(target: Target) -> bool:
-    is_worth_a_copy = target.exported.size_bytes in _STREAMED_MODEL_BYTES
-    return target.provider.tries_streams and target.session.threads != 1 and is_worth_a_copy
-
-
-def drop_if_slower(target: Target, candidate: Candidate) -> None:
-    """Time the candidate itself, since the gain differs between engines and between recipes."""
-    in_pieces = candidate.runnable
-    if not in_pieces.session.piece:
-        return
+def _gain(target: Target, plan: Plan | None, in_pieces: m.Runnable, rows_per_core: int) -> float:
     whole = without_streams(in_pieces)
-    row_ms = candidate.timing.p50_ms if candidate.timing else _MAX_MS_PER_CORE
-    rows = max(1, min(int(_MAX_MS_PER_CORE / row_ms), _MAX_ROWS_PER_CORE))
     request = m.Benchmark(
-        (in_pieces,), whole, 1, "final", min_rounds=3, rows_per_core=rows, in_batches=True
+        (in_pieces,),
+        whole,
+        1,
+        "final" if plan else "rough",
+        min_rounds=3,
+        rows_per_core=rows_per_core,
+        in_batches=True,
     )
     try:
-        (timing,) = target.run("benchmark", candidate.plan, request, whole.bundle.paths).timings
-        # Streams gain more on larger batches, so a tie counts in their favour.
-        is_slower = (timing.speedup or 0) * m.NOISE < 1
-    except m.StageError:  # Perhaps for the second copy's memory. Any other fault fails its proof.
-        is_slower = True
-    if is_slower:
-        candidate.model = whole
+        (timing,) = target.run("benchmark", plan, request, whole.bundle.paths).timings
+    except m.StageError:  # If the model fails without streams too, a later stage records that.
+        return 0
+    return timing.speedup or 0
+
+
+def may_pay(target: Target, plain: m.Bundle) -> bool:
+    """Whether the search should use streams, which must not hide a candidate's speed."""
+    exported, session = target.exported, target.session
+    if not target.provider.tries_streams or not exported.row_size or session.threads == 1:
+        return False
+    if exported.size_bytes not in _STREAMED_MODEL_BYTES:
+        return False
+    if leader := target.leader:  # It has timed this model on these cores.
+        return leader.has_streams
+    in_pieces = m.Runnable(plain, replace(session, piece=exported.row_size))
+    # int8 may gain more from streams than float32 does, so a tie counts in their favour.
+    return _gain(target, None, in_pieces, rows_per_core=2) * ROUGH_TIMING_NOISE > 1
+
+
+def drop_if_slower(target: Target, winner: Candidate) -> None:
+    """Time the winner itself, since the gain differs between engines and between recipes."""
+    if not winner.runnable.session.piece:
+        return
+    row_ms = winner.timing.p50_ms if winner.timing else _MAX_MS_PER_CORE
+    rows = max(1, min(int(_MAX_MS_PER_CORE / row_ms), _MAX_ROWS_PER_CORE))
+    if _gain(target, winner.plan, winner.runnable, rows) * m.NOISE < 1:
+        winner.model = without_streams(winner.runnable)

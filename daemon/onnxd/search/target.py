@@ -28,6 +28,7 @@ class Leader:
     p50_ms: float
     # Whether it rechecks with weights in 32 bits, since it failed the gate with 16.
     has_float32_branch: bool = False
+    has_streams: bool = False
 
 
 class Budget:

@@ -121,8 +121,12 @@ def test_a_later_winner_passes_the_first_only_by_more_than_noise(tmp_path, speed
 
 
 @pytest.mark.parametrize("provider", ["cpu", "openvino"])
-@pytest.mark.parametrize(("gain", "piece"), [(1.2, 32), (0.99, 32), (0.9, 0)])
-def test_a_winner_loses_streams_that_slow_it_down(tmp_path, monkeypatch, provider, gain, piece):
+@pytest.mark.parametrize(
+    ("plain_gain", "gain", "piece"), [(1, 1.2, 32), (1, 0.99, 32), (1, 0.9, 0), (0.5, 1.2, 0)]
+)
+def test_streams_are_used_only_where_they_are_no_slower(
+    tmp_path, monkeypatch, provider, plain_gain, gain, piece
+):
     monkeypatch.setattr("onnxd.search.streams._STREAMED_MODEL_BYTES", range(1 << 30))
     job = Job(tmp_path, perceptron())
     job.options, run = job.options.model_copy(update={"threads": 2}), job.run
@@ -131,11 +135,16 @@ def test_a_winner_loses_streams_that_slow_it_down(tmp_path, monkeypatch, provide
         if not (isinstance(request, m.Benchmark) and request.rows_per_core):
             return run(request, invocation)
         (timing,) = job.work(replace(request, seconds=0.01)).timings
-        return m.Benchmarked((replace(timing, speedup=gain),))
+        return m.Benchmarked(
+            (replace(timing, speedup=gain if job.stages.place.variant else plain_gain),)
+        )
 
     job.run = with_gain
     job.optimize(provider)
     assert job.optimized.artifacts[provider].session.piece == piece
+    # Slow streams would make every candidate lose to the baseline, which is timed without them.
+    trials = (request for request in job.requests if isinstance(request, m.Trial))
+    assert {trial.model.session.piece for trial in trials} == {32 if plain_gain == 1 else 0}
 
 
 @pytest.mark.parametrize(("alone", "expected_ms"), [(1, 80), (0.5, 200)])
