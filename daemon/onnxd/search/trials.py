@@ -102,7 +102,7 @@ class Trials:
         target = self._target
         reference = m.Runnable(self._builds.plain, target.reference_session)
         gate, judging = target.options.accuracy.gate(), target.exported.judge_samples
-        # That is the worst case for shared scales, since the whole batch then shares each one.
+        # A whole batch is the worst case for shared scales, since all its rows share each one.
         candidate = without_streams(model) if split.endswith("wide") else model
         return m.Evaluate(candidate, reference, gate, split, judging=judging, **how)
 

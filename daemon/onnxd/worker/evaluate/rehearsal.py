@@ -49,11 +49,18 @@ class _Trial:
     def share(self) -> float:
         return self.rechecked_rows / max(self.score.samples, 1)
 
-    def add(self, batch: Batch, expected: Values, rounded: Values, guard: Guard) -> None:
-        is_doubtful = guard.is_outside(rounded)
+    def add(
+        self,
+        batch: Batch,
+        expected: Values,
+        rounded: Values,
+        is_outside: Array,
+        added_margin: Array,
+    ) -> None:
+        is_doubtful = is_outside
         if self.margin is not None:
-            leads = rounded[MARGIN][:, 0] - guard.added_margin(rounded)
-            is_doubtful = is_doubtful | (leads < np.float32(self.margin))
+            leads = rounded[MARGIN][:, 0] - added_margin
+            is_doubtful = is_outside | (leads < np.float32(self.margin))
         self.score.add(batch, expected, _merged(is_doubtful, expected, rounded))
         if not batch.is_rare:
             self.rechecked_rows += round(is_doubtful.mean() * batch.rows)
@@ -111,8 +118,9 @@ def _judge(
     trials = [_Trial(margin, Score(rules, bounds, True, request.judging)) for margin in margins]
     widest = trials[0].score
     for batch, expected, rounded in _paired(request, rules):
+        is_outside, added_margin = guard.is_outside(rounded), guard.added_margin(rounded)
         for trial in trials:
-            trial.add(batch, expected, rounded, guard)
+            trial.add(batch, expected, rounded, is_outside, added_margin)
         if widest.is_hopeless() or (len(trials) == 1 and widest.samples >= _COUNTED_ROWS):
             break
     return trials
