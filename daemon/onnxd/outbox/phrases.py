@@ -52,10 +52,16 @@ def accuracy(row: Row) -> str:
     return "" if row["accuracy"] is None else f"{row['accuracy']:.1%} of {row['samples']}"
 
 
+def _rounded_to_worse(metric: Metric, value: float) -> float:
+    rounded = math.floor if metric.higher_is_better else math.ceil
+    return rounded(round(value / metric.resolution, 6)) * metric.resolution
+
+
 def figure(metric: Metric, value: float, missed: bool = False) -> str:
-    """Format a metric's value. One that has `missed` its bound is never rounded up to it."""
-    if missed and metric.higher_is_better:
-        value = math.floor(value / metric.resolution + 1e-9) * metric.resolution
+    """Format a metric's value. One that has `missed` its bound is never rounded to it."""
+    has_fixed_decimals = not metric.format.endswith("g")
+    if missed and has_fixed_decimals and math.isfinite(value):
+        value = _rounded_to_worse(metric, value)
     return format(value, metric.format)
 
 
@@ -110,10 +116,7 @@ class _Miss(NamedTuple):
     @property
     def passing_option(self) -> str:
         """The line for [accuracy] that sets the strictest bound that this measurement meets."""
-        metric = self.metric
-        rounded = math.floor if metric.higher_is_better else math.ceil
-        bound = rounded(round(self.judged / metric.resolution, 6)) * metric.resolution
-        return f"{metric.key} = {bound:g}"
+        return f"{self.metric.key} = {_rounded_to_worse(self.metric, self.judged):g}"
 
 
 def _misses(evaluation: Evaluation, on_bounds: bool) -> list[_Miss]:

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 from onnxd.config import Accuracy
-from onnxd.outbox.phrases import refusal
+from onnxd.messages import Measurement
+from onnxd.outbox.phrases import refusal, with_certainty
 from onnxd.worker.evaluate.score import Score
 from onnxd.worker.reference.tolerance import Rules
 from onnxd.worker.samples.batches import Batch
@@ -111,6 +112,11 @@ def test_the_gate_needs_a_bound_that_meets_the_limit_or_no_change_at_all(count, 
 def test_a_refusal_names_the_limit_that_the_bound_would_meet():
     why = refusal(gated(400, 1), on_bounds=True)
     assert why.startswith("99.7% agree (at least 98.8%), 99% needed; min_agreement = 0.988 would")
+
+
+def test_an_error_just_past_its_limit_is_not_printed_as_that_limit():
+    missed = Measurement("word_error", 104, 0.014, 0.009, 0.0203, bound=0.02, passed=False)
+    assert with_certainty(vars(missed)) == "word error 1.4% (at most 2.1%)"
 
 
 @pytest.mark.parametrize(("lost", "passes"), [(0, True), (2, False)])
