@@ -28,6 +28,8 @@ class Candidate:
     tried: m.Tried | None = None
     timing: m.Timing | None = None
     evaluation: m.Evaluation | None = None
+    # Whether it passed the gate until many rows shared its scales.
+    fails_only_in_large_batches: bool = False
     converted: m.Converted = field(default_factory=m.Converted)
     proof: m.Proof | None = None
 

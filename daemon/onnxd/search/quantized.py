@@ -62,16 +62,39 @@ def _judge_in_order(search: Search, finalists: list[_Finalist]) -> None:
     has_passed = False
     for finalist in finalists:
         tuned = finalist.tuned
-        has_recheck = search.target.task.margin or tuned.facts.get("needs_guard")
-        plan = rechecked.named(search, tuned) if has_recheck else tuned.plan
+        plan = rechecked.named(search, tuned) if _has_recheck(search, tuned) else tuned.plan
         if failed := search.trials.failed_gate:
             search.skip(plan, after_failure(failed))
         elif has_passed and search.target.budget.seconds_left <= 0:
             search.attempt(plan)  # Which records that the time was spent.
-        elif has_recheck:
-            has_passed |= rechecked.attempt(search, tuned, _may_pass_alone(tuned)).passed
         else:
-            has_passed |= search.attempt(plan, even_if_late=True).passed
+            candidate = _attempt(search, tuned)
+            has_passed |= candidate.passed
+            if candidate.fails_only_in_large_batches and not search.target.task.margin:
+                _attempt_by_row(search, tuned)
+
+
+def _has_recheck(search: Search, tuned: Candidate) -> bool:
+    return bool(search.target.task.margin or tuned.facts.get("needs_guard"))
+
+
+def _attempt(search: Search, tuned: Candidate) -> Candidate:
+    if _has_recheck(search, tuned):
+        return rechecked.attempt(search, tuned, _may_pass_alone(tuned))
+    return search.attempt(tuned.plan, even_if_late=True)
+
+
+def _attempt_by_row(search: Search, shared: Candidate) -> None:
+    """Attempt the same layers with no shared scale.
+
+    They err about as they did in the small batches that passed, so luck gets no second chance.
+    """
+    label = f"{shared.plan.last.label}-by-row"
+    tuned = _tune(search, shared.plan.with_last_changed(label, sharing=0))
+    if tuned.evaluation and _as_finalist(tuned):
+        failed, search.trials.failed_gate = search.trials.failed_gate, None
+        _attempt(search, tuned)
+        search.trials.failed_gate = failed
 
 
 def _error(candidate: Candidate) -> float:

@@ -137,6 +137,7 @@ class Trials:
         evaluation = self._evaluate(plan, model, "judge", seconds=seconds, is_gate=lossy)
         if evaluation.passed and self._depends_on_batch(candidate):
             wide = self._evaluate(plan, model, "wide", is_gate=True)
+            candidate.fails_only_in_large_batches = not wide.passed
             if not wide.passed or wide.is_worse_than(evaluation):
                 evaluation = _with_label_metrics(wide, evaluation)
                 where = f" in batches of {target.exported.wide_batch}"

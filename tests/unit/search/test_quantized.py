@@ -273,12 +273,17 @@ def test_a_candidate_that_can_no_longer_agree_enough_stops_early(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("every", "limit", "winner"), [(15, 0.022, "int8-by-row"), (60, 0.016, "baseline")]
+    ("every", "limit", "refusal", "winner"),
+    [
+        (15, 0.022, "not clearly better", "int8-by-row"),
+        (60, 0.016, "in batches of 64", "int8-by-row"),
+        (60, 0.011, "0.011 allowed;", "baseline"),
+    ],
 )
 def test_a_candidate_that_depends_on_its_batch_never_wins(
-    tmp_path, monkeypatch, every, limit, winner
+    tmp_path, monkeypatch, every, limit, refusal, winner
 ):
-    """If the tuning samples show it, another tuning wins. Otherwise the gate ends the search."""
+    """After a failure at the gate, a scale for each row is tried only if small batches passed."""
     model = parse(
         """(float[n, 256] x) => (float[n, 64] embedding) {
         normal = LayerNormalization(x, gain)  embedding = MatMul(normal, w) }""",
@@ -294,7 +299,9 @@ def test_a_candidate_that_depends_on_its_batch_never_wins(
     exact = {"smoothing": 0, "calibration": "mse"}
     recipe = replace(RECIPES["int8"], settings=exact, tunings=lambda *_: tunings)
     monkeypatch.setitem(PROVIDERS, "cpu", replace(PROVIDERS["cpu"], recipes=(recipe,)))
-    job.optimize()
+    results = job.optimize()
+    assert refusal in results["int8"].reason
+    assert len(judged(job)) == (2 if "batches" in refusal else 1)
     wide = [r for r in job.requests if isinstance(r, m.Evaluate) and "wide" in r.split]
     assert {request.candidate.session.piece for request in wide} == {0}
     assert job.winner.variant == winner
