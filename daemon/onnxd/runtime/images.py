@@ -9,15 +9,11 @@ import numpy as np
 
 from .batches import Batch, batch_size
 from .image_files import open_image
+from .resampling import MAX_ENLARGED_PIXELS, resized_part
 from .session import Model
 from .settings import ImageInput
 
 _IMAGES_PER_BATCH = 8
-# A thin image grows without limit when only its shorter side is set. This is 520 by 8,000.
-_MAX_ENLARGED_PIXELS = 1 << 22
-# If the crop keeps less than this share of the resized image, only the crop is computed.
-_MIN_SHARE_TO_RESIZE_WHOLE = 1 / 16
-_NEAREST = 0
 _ROUNDERS: dict[str, Callable[[float], int]] = {
     "down": math.floor,
     "up": math.ceil,
@@ -99,60 +95,19 @@ def _crop_along(resized: int, axis: int, steps: ImageInput) -> tuple[int, int]:
     return round(excess / 2) if steps.rounds_crop else excess // 2, length
 
 
-def interpolate(plane: Any, positions: Any, axis: int) -> Any:
-    """The values at these fractional positions along one axis, as floats."""
-    positions = positions.clip(0, plane.shape[axis] - 1)
-    low = positions.astype(int)
-    before = plane.take(low, axis).astype(np.float32, copy=False)
-    after = plane.take(low + 1, axis, mode="clip")
-    weights = (positions - low).astype(np.float32).reshape(-1, *[1] * (plane.ndim - 1 - axis))
-    return before + (after - before) * weights
-
-
-def _resized_part(image: Any, size: Pair, columns: range, rows: range, steps: ImageInput) -> Any:
-    """These columns and rows of the image, once it is resized to `size`."""
-    across, down = image.width / size[0], image.height / size[1]
-    if not steps.antialias:
-        return _sampled(image, (across, down), columns, rows, steps)
-    if len(columns) * len(rows) < _MIN_SHARE_TO_RESIZE_WHOLE * size[0] * size[1]:
-        right = min(columns.stop * across, image.width)
-        bottom = min(rows.stop * down, image.height)
-        box = columns.start * across, rows.start * down, right, bottom
-        return np.asarray(image.resize((len(columns), len(rows)), steps.resample, box))
-    if steps.width_first and size[0] * image.height <= _MAX_ENLARGED_PIXELS:
-        image = image.resize((size[0], image.height), steps.resample)
-    whole = np.asarray(image.resize(size, steps.resample))
-    return whole[rows.start : rows.stop, columns.start : columns.stop]
-
-
-def _sampled(
-    image: Any, strides: tuple[float, float], columns: range, rows: range, steps: ImageInput
-) -> Any:
-    """Resize without smoothing. `strides` are the image's pixels for each new pixel."""
-    pixels = np.asarray(image)
-    for axis, (wanted, stride) in enumerate([(rows, strides[1]), (columns, strides[0])]):
-        centres = np.array(wanted) + 0.5
-        if steps.resample == _NEAREST:  # PyTorch computes the positions in float32.
-            positions = centres.astype(np.float32) * np.float32(stride)
-            pixels = pixels.take(positions.astype(int), axis, mode="clip")
-        else:
-            pixels = interpolate(pixels, centres * stride - 0.5, axis)
-    return pixels if image.mode == "F" else np.floor(pixels + np.float32(0.5))
-
-
 def prepare_image(item: Any, steps: ImageInput) -> Prepared:
     image = open_image(item, "L" if steps.channels == 1 else "RGB", steps.bgr_arrays)
     size = _resized_size(image.width, image.height, steps)
     (left, width), (top, height) = (_crop_along(size[axis], axis, steps) for axis in (0, 1))
     is_enlarged = bool(steps.resize) and width * height > image.width * image.height
-    if is_enlarged and width * height > _MAX_ENLARGED_PIXELS and not steps.has_fixed_size:
+    if is_enlarged and width * height > MAX_ENLARGED_PIXELS and not steps.has_fixed_size:
         raise ValueError(
             f"The image is too thin: its {image.width:,} by {image.height:,} pixels would become "
             f"{width:,} by {height:,}. Cut it into parts."
         )
     columns = range(max(left, 0), min(left + width, size[0]))
     rows = range(max(top, 0), min(top + height, size[1]))
-    visible = np.atleast_3d(_resized_part(image, size, columns, rows, steps))
+    visible = np.atleast_3d(resized_part(image, size, columns, rows, steps))
     pixels = np.full((height, width, steps.channels), steps.fill, np.float32)
     inside = pixels[rows.start - top : rows.stop - top, columns.start - left : columns.stop - left]
     inside[:] = visible[..., ::-1] if steps.bgr else visible

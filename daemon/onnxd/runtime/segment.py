@@ -4,8 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from .images import Placement, interpolate
+from .images import Placement
 from .methods import LabelledModel, only_output
+from .resampling import interpolate
 from .settings import SegmentSettings
 
 # A large photo's scores are interpolated in bands of about this many pixels.

@@ -63,8 +63,8 @@ class ImageInput(Record):
     resample: int
     # Pillow averages the pixels that a smaller image merges. OpenCV only interpolates.
     antialias: bool = True
-    # Resize the width before the height, as PyTorch does. Each pass rounds, so the order shows.
-    width_first: bool = False
+    # Round the filter's weights and each pass as PyTorch does, and not as Pillow does.
+    pytorch_rounding: bool = False
     # Height and width, or the side of a square. The image lies in its middle.
     crop: tuple[int, ...] | None
     # Place the crop as torchvision does, and not as transformers does.

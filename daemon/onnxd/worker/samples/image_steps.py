@@ -96,7 +96,7 @@ def _with_resizing(steps: ImageInput, processor: Any) -> ImageInput:
     if getattr(processor, "resample", None) is not None:
         steps = replace(steps, resample=int(processor.resample))
     uses_torch = getattr(processor, "backend", "pil") != "pil"
-    steps = replace(steps, width_first=uses_torch)
+    steps = replace(steps, pytorch_rounding=uses_torch)
     # PyTorch's nearest pixel is not always Pillow's.
     is_torch_nearest = uses_torch and steps.resample == _FILTERS["nearest"]
     if is_torch_nearest or family.startswith("rfdetr"):

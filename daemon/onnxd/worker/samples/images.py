@@ -20,8 +20,8 @@ from onnxd.worker.samples.labels import read_labels
 from onnxd.worker.values import Array, Values
 
 SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff", ".gif", ".ppm")
-# The root mean square, in levels from 0 to 255. Two libraries round the same filter differently,
-# which gives up to 0.55. Another filter, or a shift of one pixel, gives several levels.
+# Two libraries round the same filter differently, which gives up to 0.55. Another filter, or a
+# shift of one pixel, gives several levels.
 _MAX_PIXEL_ERROR = 0.7
 _BLOCK_SIDE = 11
 
@@ -61,11 +61,16 @@ def processed(processor: Any, image: Any) -> Values:
     return {name: np.asarray(value)[0] for name, value in made.items()}
 
 
+def pixel_error(wanted: Array, got: Array, steps: ImageInput) -> float:
+    """As a root mean square, in levels from 0 to 255."""
+    level = steps.scale / np.max(np.abs(steps.std))
+    return float(np.sqrt(np.mean(np.square(got - wanted.astype(np.float64)))) / level)
+
+
 def pixel_difference(wanted: Array, got: Array, steps: ImageInput) -> str | None:
     if wanted.shape != got.shape:
         return f"the pixels have the shape {list(got.shape)}, not {list(wanted.shape)}"
-    level = steps.scale / np.max(np.abs(steps.std))
-    error = np.sqrt(np.mean(np.square(got - wanted.astype(np.float64)))) / level
+    error = pixel_error(wanted, got, steps)
     return None if error <= _MAX_PIXEL_ERROR else f"the pixels are off by {error:.3g} in 255"
 
 

@@ -14,7 +14,7 @@ from PIL import Image
 
 from models import parse
 from onnxd import messages
-from onnxd.runtime import classify, ctc, detect, images, segment, sound
+from onnxd.runtime import classify, ctc, detect, images, resampling, segment, sound
 from onnxd.worker import sessions
 from onnxd.worker.evaluate.score import Score
 from onnxd.worker.export import forward, portable, serving
@@ -200,7 +200,7 @@ SABOTAGE = {
         "pixels",
     ),
     "no normalization": ("timm", with_steps(images, "_normalized", mean=0.45), "pixels"),
-    "another filter": ("timm", with_steps(images, "_resized_part", resample=5), "pixels"),
+    "another filter": ("timm", with_steps(images, "resized_part", resample=5), "pixels"),
     "no turning upright": (
         "timm",
         mock.patch("onnxd.runtime.image_files._EXIF_ORIENTATION", 1),
@@ -210,6 +210,11 @@ SABOTAGE = {
         "timm",
         mock.patch.object(classify, "softmax", classify.sigmoid),
         "scores",
+    ),
+    "boxes that are 1% too large": (
+        "detector",
+        mock.patch.object(detect, "_corners", lambda box, exact=detect._corners: exact(box) * 1.01),
+        "boxes differ",
     ),
     "centres for corners": (
         "detector",
@@ -222,7 +227,7 @@ SABOTAGE = {
         mock.patch.object(
             segment,
             "interpolate",
-            lambda plane, at, axis: images.interpolate(plane, at + 0.5, axis),
+            lambda plane, at, axis: resampling.interpolate(plane, at + 0.5, axis),
         ),
         "another class",
     ),

@@ -12,6 +12,7 @@ from PIL import Image
 
 from onnxd.messages import Port, Preprocess
 from onnxd.runtime.images import prepare_image
+from onnxd.runtime.resampling import resized_part
 from onnxd.runtime.settings import ImageInput
 from onnxd.runtime.sound import prepare_sound
 from onnxd.worker.export.libraries.sounds import made_up_sound
@@ -113,8 +114,26 @@ def test_the_pixels_are_the_preprocessors(name, settings):
     for shape in SHAPES:
         image = Image.fromarray(images.made_up_picture(*shape))
         wanted, got = images.processed(processor, image), prepare_image(image, steps)
-        assert images.pixel_difference(wanted["pixel_values"], got.pixels, steps) is None
+        # RF-DETR resizes floats, and does not round them.
+        limit = 0.3 if name == "RfDetr" else 1e-3
+        assert images.pixel_error(wanted["pixel_values"], got.pixels, steps) < limit
         assert np.array_equal(wanted.get("pixel_mask", got.mask), got.mask)
+
+
+@pytest.mark.parametrize(("resample", "name"), [(1, "lanczos"), (2, "bilinear"), (3, "bicubic")])
+def test_a_resize_rounds_as_pytorch_does(resample, name):
+    rng = np.random.default_rng(resample)
+    steps = chosen_steps(context(), Preprocess(resize=(8, 8)))
+    steps = replace(steps, resample=resample, pytorch_rounding=True)
+    for _ in range(40):
+        *shape, height, width = np.geomspace(1, 400, 100).astype(int)[rng.integers(100, size=4)]
+        pixels = rng.integers(0, 256, (*shape, rng.choice([1, 3])), np.uint8)
+        planes = torch.from_numpy(pixels).permute(2, 0, 1)[None]
+        wanted = torch.nn.functional.interpolate(planes, (height, width), mode=name, antialias=True)
+        columns, rows = range(width // 4, width), range(height - height // 3)
+        image = Image.fromarray(pixels if pixels.shape[2] == 3 else pixels[..., 0])
+        got = np.atleast_3d(resized_part(image, (width, height), columns, rows, steps))
+        assert np.array_equal(got, wanted[0].permute(1, 2, 0)[: rows.stop, columns.start :])
 
 
 def test_a_preprocessor_that_does_more_is_refused():

@@ -53,7 +53,7 @@ class Library(ABC):
 
     # The library's version and call, for `ChosenTask.compared_with`.
     name: str
-    # The error that is allowed even with an exact graph, as where two resizing filters differ.
+    # The error that is allowed even with an exact graph, once its inputs were rounded otherwise.
     tolerance = 0.0
 
     @abstractmethod

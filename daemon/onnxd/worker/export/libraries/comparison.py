@@ -29,7 +29,7 @@ class Comparison:
 
     def __init__(self, task: BaseTask, model: Any, library: Library, tolerance: float) -> None:
         self._task, self._model, self._library = task, model, library
-        self._tolerance = max(tolerance, library.tolerance)
+        self._tolerance = tolerance
         self._answered: list[tuple[Item, Any]] = []
 
     def check_each(self, items: list[Item]) -> None:
@@ -83,8 +83,9 @@ class Comparison:
     def _check_answers(self, model: Any, answered: list[tuple[Item, Any]], where: str) -> None:
         items = [item for item, _ in answered]
         answers = self._ask(model, items, "a list" if where else items[0].about)
+        tolerance = max(self._tolerance, self._library.tolerance)
         for (item, wanted), got in zip(answered, answers, strict=True):
-            self._refuse(item.about + where, self._task.difference(wanted, got, self._tolerance))
+            self._refuse(item.about + where, self._task.difference(wanted, got, tolerance))
 
     def _ask(self, model: Any, items: list[Item], about: str) -> list[Any]:
         values = [copy.deepcopy(item.value) for item in items]

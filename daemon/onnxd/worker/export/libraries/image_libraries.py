@@ -18,7 +18,9 @@ from onnxd.worker.samples.image_steps import timm_transform
 from onnxd.worker.tasks.segment import masks_by_label
 from onnxd.worker.values import Array, Values
 
-# PyTorch rounds a few resized pixels differently from Pillow, which may move a score this far.
+# Normalizing equal pixels in float32 gives an error far below this.
+_MAX_ERROR_OF_EQUAL_PIXELS = 1e-3
+# A preprocessor that resizes floats does not round its pixels, which may move a score this far.
 _ROUNDING_TOLERANCE = 0.02
 # For each task, transformers' pipeline and the heads that it takes.
 _PIPELINES = {
@@ -63,6 +65,9 @@ class Transforms(Library):
         pixels = got[self._subject.context.inputs[0].name]
         if difference := images.pixel_difference(wanted["pixel_values"], pixels, self._steps):
             return difference
+        error = images.pixel_error(wanted["pixel_values"], pixels, self._steps)
+        if self._steps.pytorch_rounding and error > _MAX_ERROR_OF_EQUAL_PIXELS:
+            self.tolerance = _ROUNDING_TOLERANCE
         if has_masks and not np.array_equal(wanted["pixel_mask"], got["pixel_mask"]):
             return "pixel_mask differs"
         return None
@@ -138,8 +143,6 @@ class Processor(Transforms):
         super().__init__(
             name, subject, settings, functools.partial(images.processed, self._processor)
         )
-        if self._steps.width_first:
-            self.tolerance = _ROUNDING_TOLERANCE
 
     def _detections(self, outputs: Values, image: Any) -> list[Any]:
         import torch
