@@ -1,4 +1,7 @@
-"""Resize an image with the filter and the rounding of the model's own library."""
+"""Resize an image with the filter and the rounding of the model's own library.
+
+Rounding some pixels the other way is enough to move a score across its threshold.
+"""
 
 import math
 from typing import Any
@@ -14,6 +17,7 @@ _MIN_SHARE_TO_RESIZE_WHOLE = 1 / 16
 _NEAREST, _LANCZOS, _BILINEAR, _BICUBIC = range(4)
 # PyTorch gives a filter's weights as many fractional bits as fit into int16, up to this many.
 _MAX_WEIGHT_BITS = 22
+_MAX_SIDE_FOR_WEIGHTS = 1 << 16
 # So many products at a time stay in the cache.
 _PRODUCTS_PER_BLOCK = 1 << 18
 
@@ -45,18 +49,23 @@ def resized_part(
 ) -> Any:
     """These columns and rows of the image, once it is resized to `size`."""
     across, down = image.width / size[0], image.height / size[1]
+    has_bytes = image.mode != "F"
+    if has_bytes and steps.pixel_rounding == "none":
+        planes = (band.convert("F") for band in image.split())
+        return np.dstack([resized_part(plane, size, columns, rows, steps) for plane in planes])
+    if has_bytes and steps.pixel_rounding == "opencv" and steps.resample != _NEAREST:
+        return _like_opencv(np.atleast_3d(image), size, columns, rows)
     if not steps.antialias:
         return _sampled(image, (across, down), columns, rows, steps)
+    if has_bytes and steps.pixel_rounding == "pytorch" and not _is_too_thin(image, size, columns):
+        # Each pass rounds, so the width must come first.
+        narrowed = _like_pytorch(_transposed(image), size[0], columns, steps.resample)
+        return _like_pytorch(_transposed(narrowed), size[1], rows, steps.resample)
     if len(columns) * len(rows) < _MIN_SHARE_TO_RESIZE_WHOLE * size[0] * size[1]:
         right = min(columns.stop * across, image.width)
         bottom = min(rows.stop * down, image.height)
         box = columns.start * across, rows.start * down, right, bottom
         return np.asarray(image.resize((len(columns), len(rows)), steps.resample, box))
-    is_too_tall = size[0] > image.width and size[0] * image.height > MAX_ENLARGED_PIXELS
-    if steps.pytorch_rounding and image.mode != "F" and not is_too_tall:
-        # Each pass rounds, so the width must come first.
-        narrowed = _filtered(_transposed(image), size[0], columns, steps.resample)
-        return _filtered(_transposed(narrowed), size[1], rows, steps.resample)
     whole = np.asarray(image.resize(size, steps.resample))
     return whole[rows.start : rows.stop, columns.start : columns.stop]
 
@@ -73,7 +82,39 @@ def _sampled(
             pixels = pixels.take(positions.astype(int), axis, mode="clip")
         else:
             pixels = interpolate(pixels, centres * stride - 0.5, axis)
-    return pixels if image.mode == "F" else np.floor(pixels + np.float32(0.5))
+    return pixels
+
+
+def _neighbours(length: int, new_length: int, wanted: range) -> tuple[Any, Any]:
+    """For each new pixel, the index of the pixel before it, and how far past that it lies."""
+    positions = ((np.array(wanted) + 0.5) * (1 / (new_length / length)) - 0.5).astype(np.float32)
+    before = np.floor(positions)
+    return before.astype(int), positions - before
+
+
+def _like_opencv(pixels: Any, size: tuple[int, int], columns: range, rows: range) -> Any:
+    """OpenCV's bilinear filter. Its weights have 11 bits, and it drops bits from each product."""
+    height, width, _ = pixels.shape
+    left, across = _neighbours(width, size[0], columns)
+    above, down = _neighbours(height, size[1], rows)
+    across[(left < 0) | (left >= width - 1)] = 0
+
+    def weighted(values: Any, shares: Any) -> Any:
+        return values * np.rint(shares * 2**11).astype(np.int32)
+
+    def blended(row_indices: Any, shares: Any) -> Any:
+        lines = pixels.take(row_indices, 0, mode="clip")
+        sums = weighted(lines.take(left, 1, mode="clip"), 1 - across[:, None])
+        sums += weighted(lines.take(left + 1, 1, mode="clip"), across[:, None])
+        return weighted(sums >> 4, shares[:, None, None]) >> 16
+
+    return (blended(above, 1 - down) + blended(above + 1, down) + 2) >> 2
+
+
+def _is_too_thin(image: Any, size: tuple[int, int], columns: range) -> bool:
+    """Whether PyTorch's weights, or its first pass, would take far more memory than the image."""
+    is_enlarged = len(columns) > image.width and len(columns) * image.height > MAX_ENLARGED_PIXELS
+    return is_enlarged or max(size) > _MAX_SIDE_FOR_WEIGHTS
 
 
 def _transposed(pixels: Any) -> Any:
@@ -98,11 +139,8 @@ def _taps(length: int, new_length: int, resample: int) -> tuple[Any, Any]:
     return indices.clip(max=length - 1), weights / weights.sum(1, keepdims=True)
 
 
-def _filtered(pixels: Any, new_height: int, rows: range, resample: int) -> Any:
-    """These rows of uint8 pixels at a new height, in PyTorch's 16-bit arithmetic.
-
-    Pillow's weights are finer, and the few pixels that it rounds the other way can move a box.
-    """
+def _like_pytorch(pixels: Any, new_height: int, rows: range, resample: int) -> Any:
+    """These rows of uint8 pixels at a new height, in PyTorch's 16-bit arithmetic."""
     if new_height == len(pixels):
         return pixels[rows.start : rows.stop]
     indices, exact = _taps(len(pixels), new_height, resample)

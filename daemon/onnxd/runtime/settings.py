@@ -61,10 +61,10 @@ class ImageInput(Record):
     rounding: Literal["down", "up", "nearest"] = "nearest"
     # Pillow's filter: 0 is nearest, 2 is bilinear, and 3 is bicubic.
     resample: int
-    # Pillow averages the pixels that a smaller image merges. OpenCV only interpolates.
+    # Average the pixels that a smaller image merges. OpenCV only interpolates.
     antialias: bool = True
-    # Round the filter's weights and each pass as PyTorch does, and not as Pillow does.
-    pytorch_rounding: bool = False
+    # Each library rounds a filter's weights and sums in its own way. "none" keeps floats.
+    pixel_rounding: Literal["pillow", "pytorch", "opencv", "none"] = "pillow"
     # Height and width, or the side of a square. The image lies in its middle.
     crop: tuple[int, ...] | None
     # Place the crop as torchvision does, and not as transformers does.

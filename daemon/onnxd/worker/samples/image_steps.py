@@ -96,7 +96,7 @@ def _with_resizing(steps: ImageInput, processor: Any) -> ImageInput:
     if getattr(processor, "resample", None) is not None:
         steps = replace(steps, resample=int(processor.resample))
     uses_torch = getattr(processor, "backend", "pil") != "pil"
-    steps = replace(steps, pytorch_rounding=uses_torch)
+    steps = replace(steps, pixel_rounding="pytorch" if uses_torch else "pillow")
     # PyTorch's nearest pixel is not always Pillow's.
     is_torch_nearest = uses_torch and steps.resample == _FILTERS["nearest"]
     if is_torch_nearest or family.startswith("rfdetr"):
@@ -230,9 +230,8 @@ def chosen_steps(context: Context, given: Preprocess) -> ImageInput:
     )
     if settings.get("letterbox"):
         stride = None if fixed else settings.get("stride")
-        steps = replace(
-            steps, fit="letterbox", antialias=False, fill=_LETTERBOX_GREY, stride=stride
-        )
+        steps = replace(steps, fit="letterbox", fill=_LETTERBOX_GREY, stride=stride)
+        steps = replace(steps, antialias=False, pixel_rounding="opencv")
     if takes_integers:
         return replace(
             steps, scale=1 if port.type == "uint8" else 257, mean=0, std=1, integers=True

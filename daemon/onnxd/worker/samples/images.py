@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -74,26 +75,34 @@ def pixel_difference(wanted: Array, got: Array, steps: ImageInput) -> str | None
     return None if error <= _MAX_PIXEL_ERROR else f"the pixels are off by {error:.3g} in 255"
 
 
-def _difference_from(processor: Any, steps: ImageInput) -> str | None:
-    """How the steps differ from the preprocessor, on a wide picture and a tall one."""
+def _pixels_of_both(processor: Any, steps: ImageInput) -> Iterator[tuple[Array, Array]]:
+    """The preprocessor's pixels and those of the steps, for a wide picture and a tall one."""
     for height, width in ((231, 407), (440, 253)):
         image = open_image(made_up_picture(height, width), "L" if steps.channels == 1 else "RGB")
-        wanted = processed(processor, image)["pixel_values"]
-        if difference := pixel_difference(wanted, prepare_image(image, steps).pixels, steps):
-            return difference
-    return None
+        yield processed(processor, image)["pixel_values"], prepare_image(image, steps).pixels
+
+
+def _with_closest_rounding(processor: Any, steps: ImageInput) -> ImageInput:
+    """No setting tells whether a preprocessor turns the pixels into floats before it resizes."""
+
+    def error(candidate: ImageInput) -> float:
+        return sum(pixel_error(*pair, candidate) for pair in _pixels_of_both(processor, candidate))
+
+    unrounded = replace(steps, pixel_rounding="none")
+    return unrounded if error(unrounded) < error(steps) / 2 else steps
 
 
 def repeated_steps(processor: Any, context: Context) -> ImageInput:
     """The steps that give this preprocessor's pixels. ValueError if there are none."""
     try:
         steps = processor_steps(processor, context)
-        difference = _difference_from(processor, steps)
+        differences = (pixel_difference(*pair, steps) for pair in _pixels_of_both(processor, steps))
+        difference = next(filter(None, differences), None)
     except Exception as error:  # Its settings or its results have another form than the usual.
         difference = brief(error, 100).removeprefix("ValueError: ")
     if difference:
         raise ValueError(f"onnxd cannot repeat what {type(processor).__name__} does: {difference}")
-    return steps
+    return _with_closest_rounding(processor, steps)
 
 
 def read_images(root: Path, files: list[Path], context: Context, given: Preprocess) -> Samples:

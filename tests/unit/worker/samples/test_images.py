@@ -93,6 +93,7 @@ def test_torchvisions_weights_are_known_by_their_digest_or_else_noted(tmp_path):
             {"size": {"max_height": 80, "max_width": 90}, "pad_size": {"height": 96, "width": 96}},
         ),
         ("RfDetr", {}),
+        ("DINOv3ViT", {}),
         ("PPLCNet", {}),
         (
             "DPT",
@@ -114,9 +115,7 @@ def test_the_pixels_are_the_preprocessors(name, settings):
     for shape in SHAPES:
         image = Image.fromarray(images.made_up_picture(*shape))
         wanted, got = images.processed(processor, image), prepare_image(image, steps)
-        # RF-DETR resizes floats, and does not round them.
-        limit = 0.3 if name == "RfDetr" else 1e-3
-        assert images.pixel_error(wanted["pixel_values"], got.pixels, steps) < limit
+        assert images.pixel_error(wanted["pixel_values"], got.pixels, steps) < 1e-3
         assert np.array_equal(wanted.get("pixel_mask", got.mask), got.mask)
 
 
@@ -124,7 +123,7 @@ def test_the_pixels_are_the_preprocessors(name, settings):
 def test_a_resize_rounds_as_pytorch_does(resample, name):
     rng = np.random.default_rng(resample)
     steps = chosen_steps(context(), Preprocess(resize=(8, 8)))
-    steps = replace(steps, resample=resample, pytorch_rounding=True)
+    steps = replace(steps, resample=resample, pixel_rounding="pytorch")
     for _ in range(40):
         *shape, height, width = np.geomspace(1, 400, 100).astype(int)[rng.integers(100, size=4)]
         pixels = rng.integers(0, 256, (*shape, rng.choice([1, 3])), np.uint8)
@@ -143,20 +142,28 @@ def test_a_preprocessor_that_does_more_is_refused():
         images.repeated_steps(transformers.PerceiverImageProcessor(), context())
 
 
-def test_a_letterbox_does_not_smooth_and_reads_arrays_as_bgr():
-    defaults, pixels = ultralytics_images("detect", 64, 64, 8), images.made_up_picture(120, 384)
+def test_a_letterbox_resizes_as_opencv_does_and_reads_arrays_as_bgr():
+    import cv2
+
+    defaults, rng = ultralytics_images("detect", 64, 64, 8), np.random.default_rng(0)
     steps = chosen_steps(context(defaults, 64, 64), Preprocess())
-    planes = torch.from_numpy(pixels).permute(2, 0, 1)[None].float()
-    shrunk = torch.nn.functional.interpolate(planes, (20, 64), mode="bilinear")
-    wanted = torch.nn.functional.pad(shrunk, (0, 0, 22, 22), value=114)[0].numpy()
-    for item in (Image.fromarray(pixels), pixels[..., ::-1]):
-        assert np.abs(prepare_image(item, steps).pixels * 255 - wanted).max() < 0.51
+    for shape in [*rng.integers(8, 300, (30, 2)), (128, 128), (120, 384)]:
+        pixels = rng.integers(0, 256, (*shape, 3), np.uint8)
+        height, width = (round(side * (64 / max(shape))) for side in shape)
+        top, left = (64 - height) // 2, (64 - width) // 2
+        wanted = np.full((64, 64, 3), 114)
+        wanted[top : top + height, left : left + width] = cv2.resize(pixels, (width, height))
+        for item in (Image.fromarray(pixels), pixels[..., ::-1]):
+            got = prepare_image(item, steps).pixels.transpose(1, 2, 0) * 255
+            assert np.abs(got - wanted).max() < 1e-3
     any_size = chosen_steps(context(defaults), Preprocess())
     assert prepare_image(pixels, any_size).pixels.shape == (3, 24, 64)
 
 
-def test_a_thin_image_is_cropped_without_being_enlarged_whole():
+@pytest.mark.parametrize("pixel_rounding", ["pillow", "pytorch"])
+def test_a_thin_image_is_cropped_without_being_enlarged_whole(pixel_rounding):
     steps = chosen_steps(context(), Preprocess(resize=(256,), crop=(224,)))
+    steps = replace(steps, pixel_rounding=pixel_rounding)
     ramp = np.linspace(0, 255, 1000).astype(np.uint8)[None]
     tracemalloc.start()
     pixels = prepare_image(ramp, steps).pixels

@@ -18,9 +18,9 @@ from onnxd.worker.samples.image_steps import timm_transform
 from onnxd.worker.tasks.segment import masks_by_label
 from onnxd.worker.values import Array, Values
 
-# Normalizing equal pixels in float32 gives an error far below this.
+# Resizing and normalizing in float32 gives an error below this, in levels from 0 to 255.
 _MAX_ERROR_OF_EQUAL_PIXELS = 1e-3
-# A preprocessor that resizes floats does not round its pixels, which may move a score this far.
+# The pixels of a very thin image are rounded differently, which may move a score this far.
 _ROUNDING_TOLERANCE = 0.02
 # For each task, transformers' pipeline and the heads that it takes.
 _PIPELINES = {
@@ -66,7 +66,7 @@ class Transforms(Library):
         if difference := images.pixel_difference(wanted["pixel_values"], pixels, self._steps):
             return difference
         error = images.pixel_error(wanted["pixel_values"], pixels, self._steps)
-        if self._steps.pytorch_rounding and error > _MAX_ERROR_OF_EQUAL_PIXELS:
+        if self._steps.pixel_rounding != "pillow" and error > _MAX_ERROR_OF_EQUAL_PIXELS:
             self.tolerance = _ROUNDING_TOLERANCE
         if has_masks and not np.array_equal(wanted["pixel_mask"], got["pixel_mask"]):
             return "pixel_mask differs"
