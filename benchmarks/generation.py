@@ -21,7 +21,7 @@ import transformers
 import onnxd
 from harness import PEERS, Site, fetch, peer_python, processor
 from onnxd.runtime import Version, decoding
-from onnxd.runtime.transcribe import read_audio
+from onnxd.runtime.audio import read_audio
 from onnxd.worker.tasks.generate import Steps
 
 PROMPT_TOKENS, ANSWER_TOKENS, ROUNDS = 128, 64, 9

@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 
 from .answer_text import clean_spaces
+from .audio import read_audio
 from .methods import TaskModel, only_output
 from .settings import CtcSettings
-from .sound import FRAME_SAMPLES, read_sound, with_sampling_rate
+from .sound import FRAME_SAMPLES, with_sampling_rate
 
 # A longer recording is heard in chunks, so that memory stays bounded.
 _MAX_UNCHUNKED_SECONDS = 60
@@ -46,7 +47,7 @@ class CtcTranscriber(TaskModel):
     def _transcript(self, recording: Any, chunk_seconds: float | None) -> str:
         assert self.settings.sound
         rate = self.settings.sound.sampling_rate
-        audio = read_sound(recording, rate)
+        audio = read_audio(recording, rate)
         if chunk_seconds is None and len(audio) > _MAX_UNCHUNKED_SECONDS * rate:
             chunk_seconds = _CHUNK_SECONDS
         if chunk_seconds is None:

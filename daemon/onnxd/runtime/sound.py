@@ -1,16 +1,15 @@
 """From recordings to the input of a classifier or of a CTC model."""
 
-import io
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
+from .audio import BYTES, read_audio
 from .batches import Batch
 from .mel import log_mel
 from .session import Model
 from .settings import SoundInput
-from .transcribe import read_audio
 
 # Attention over a whole recording takes memory in proportion to the square of its length.
 MAX_WHOLE_SECONDS = 120
@@ -20,7 +19,6 @@ _VARIANCE_FLOOR = 1e-7
 # Kaldi's filter bank: its sizes in samples, and its constants.
 FRAME_SAMPLES, _HOP_SAMPLES, _FFT_SAMPLES = 400, 160, 512
 _LOWEST_HERTZ, _PREEMPHASIS, _POVEY_EXPONENT = 20, 0.97, 0.85
-_BYTES = bytes | bytearray | memoryview
 
 
 def is_one_sound(items: Any) -> bool:
@@ -30,7 +28,7 @@ def is_one_sound(items: Any) -> bool:
         return len(shape) < 2 or (len(shape) == 2 and shape[1] <= _MAX_CHANNELS)
     if isinstance(items, list | tuple):
         return bool(items) and isinstance(items[0], float | int | np.number)
-    is_file = isinstance(items, str | _BYTES) or hasattr(items, "read")
+    is_file = isinstance(items, str | BYTES) or hasattr(items, "read")
     return is_file or isinstance(items, Mapping) or not isinstance(items, Iterable)
 
 
@@ -45,22 +43,6 @@ def with_sampling_rate(items: Any, sampling_rate: int | None) -> Any:
 
 def _with_rate(item: Any, sampling_rate: int) -> Any:
     return item if isinstance(item, Mapping) else {"array": item, "sampling_rate": sampling_rate}
-
-
-def read_sound(item: Any, rate: int) -> Any:
-    """One channel of floats at `rate`. A file has its own rate, and a dict may give an array's."""
-    given_rate = None
-    if isinstance(item, Mapping):
-        if "sampling_rate" not in item or not item.keys() & {"array", "raw"}:
-            raise ValueError('A dict of sound has the keys "array" and "sampling_rate".')
-        item, given_rate = item.get("array", item.get("raw")), item["sampling_rate"]
-    if isinstance(item, _BYTES):
-        item = io.BytesIO(item)
-    if hasattr(item, "read"):
-        import soundfile
-
-        item, given_rate = soundfile.read(item, dtype="float32")
-    return read_audio(item, rate, given_rate)
 
 
 def _filter_bank(audio: Any, window: Any, sound: SoundInput) -> Any:
@@ -122,6 +104,6 @@ def sound_batches(model: Model, items: Any) -> Iterator[Batch]:
     """One recording in each, since padding changes the answers of many such models."""
     sound = model.settings.sound
     for position, item in enumerate(items):
-        features, mask = prepare_sound(read_sound(item, sound.sampling_rate), sound)
+        features, mask = prepare_sound(read_audio(item, sound.sampling_rate), sound)
         arrays = {model.inputs[0]: features[None], "attention_mask": mask[None]}
         yield Batch([position], arrays, [None])

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import os
 import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -10,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from .answer_text import clean_spaces
+from .audio import read_audio
 from .beams import beam_search
 from .cache import encode_prompt, open_cache
 from .decoding import Decoder, new_tokens
@@ -22,24 +22,6 @@ from .timestamps import apply_timestamp_rules, finished_phrases
 # Among the tokens that a transcript starts from, the position of the language.
 LANGUAGE_POSITION = 1
 _TIMESTAMP = re.compile(r"<\|\d+\.\d+\|>")
-
-
-def read_audio(audio: Any, rate: int, given_rate: int | None = None) -> Any:
-    """One channel of floats at `rate`, from a file, or from an array at `given_rate`."""
-    if isinstance(audio, str | os.PathLike):
-        import soundfile
-
-        with open(audio, "rb") as file:  # noqa: PTH123
-            audio, given_rate = soundfile.read(file, dtype="float32")
-    audio = np.asarray(audio)
-    if audio.dtype.kind != "f" or audio.ndim not in (1, 2) or not np.isfinite(audio).all():
-        raise ValueError("Audio is a file's path, or an array of floats from -1 to 1.")
-    if audio.ndim == 2:  # The shorter axis is the channels.
-        audio = audio.mean(int(np.argmin(audio.shape))) if audio.size else audio.ravel()
-    size = round(len(audio) * rate / (given_rate or rate))
-    if size not in (0, len(audio)):
-        audio = np.fft.irfft(np.fft.rfft(audio)[: size // 2 + 1], size) * (size / len(audio))
-    return audio[:size].astype(np.float32)
 
 
 def decode_window(

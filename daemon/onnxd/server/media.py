@@ -55,12 +55,3 @@ def check_sounds(files: Sequence[bytes], limits: Serve) -> None:
             ) from None
         seconds += max(sound.duration, sound.frames * sound.channels / _SAMPLES_PER_SECOND)
         require_within(limits.sound_seconds, "sound_seconds", seconds, "seconds of sound")
-
-
-def decode_sound(file: bytes) -> dict[str, Any]:
-    """In one channel, as a method would make it."""
-    try:
-        samples, rate = soundfile.read(io.BytesIO(file), dtype="float32", always_2d=True)
-    except soundfile.SoundFileError:
-        raise ValueError("A sound file is damaged.") from None
-    return {"array": samples.mean(1), "sampling_rate": rate}

@@ -64,8 +64,6 @@ def _call_method(served: Served, arguments: dict[str, Any], items: Any) -> Any:
     kind = served.serving["input"]
     if kind == "image":
         items = [io.BytesIO(file) for file in items]
-    elif kind == "sound":
-        items = map(media.decode_sound, items)  # One at a time, since decoded sound is large.
     elif kind == "rows" and "table" not in served.serving:
         items = tensors.feeds(served.manifest.inputs, items)
     return getattr(served.model, served.serving["method"])(items, **arguments)

@@ -2,7 +2,7 @@
 
 import asyncio
 import functools
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 from fastapi import APIRouter, Form, Request, Response, UploadFile
 from fastapi.responses import PlainTextResponse
@@ -28,11 +28,6 @@ class TranscriptionRequest(Parameters):
     stream: bool = False
 
 
-def _by_whisper(transcribe: Any, file: bytes, **arguments: Any) -> str:
-    sound = media.decode_sound(file)
-    return str(transcribe(sound["array"], sampling_rate=sound["sampling_rate"], **arguments))
-
-
 @router.post("/v1/audio/transcriptions")
 async def create_transcription(
     body: Annotated[TranscriptionRequest, Form(media_type="multipart/form-data")], request: Request
@@ -44,14 +39,12 @@ async def create_transcription(
     if served.serving["input"] == "audio":
         served.require_stoppable(transcribe)
         arguments = {"language": body.language or None, "before_token": exchange.token_watcher()}
-        text = await served.generate(functools.partial(_by_whisper, transcribe, file, **arguments))
+        text = await served.generate(functools.partial(transcribe, file, **arguments))
     elif body.language:
         message = f"{served.name} cannot be told a language."
         raise RequestError(400, message, "language", "unsupported_parameter")
     else:
-        (text,) = await served.answer(
-            "transcribe", lambda files: transcribe(map(media.decode_sound, files)), [file]
-        )
+        (text,) = await served.answer("transcribe", transcribe, [file])
     if body.stream:
         delta = event({"type": "transcript.text.delta", "delta": text})
         done = event({"type": "transcript.text.done", "text": text})

@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 
 from onnxd.messages import StageError
+from onnxd.runtime.audio import read_audio
 from onnxd.runtime.settings import AudioInput, SoundInput
-from onnxd.runtime.sound import prepare_sound, read_sound
+from onnxd.runtime.sound import prepare_sound
 from onnxd.worker.errors import brief, explained
 from onnxd.worker.samples.batches import Samples
 from onnxd.worker.samples.context import ASSETS, Context, file_name, has_tokenizer, model_config
@@ -83,7 +84,7 @@ def read_file(path: Path, rate: int) -> Array:
     problem = f"{file_name(path)} cannot be read as sound"
     hint = "Save it again as WAV or FLAC, or remove it."
     with explained("samples", problem, hint, reads_samples=True):
-        return np.asarray(read_sound(path, rate)[: MAX_SAMPLE_SECONDS * rate])
+        return np.asarray(read_audio(path, rate)[: MAX_SAMPLE_SECONDS * rate])
 
 
 def read_sounds(root: Path, files: list[Path], context: Context) -> Samples:

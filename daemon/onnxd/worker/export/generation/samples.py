@@ -12,9 +12,10 @@ import onnx
 
 from onnxd.catalog.tasks import TASKS
 from onnxd.messages import SNAPSHOT, Bundle, Gate, Port, Preprocess, StageError
+from onnxd.runtime.audio import read_audio
 from onnxd.runtime.cache import encode_prompt
 from onnxd.runtime.mel import log_mel
-from onnxd.runtime.transcribe import decode_window, read_audio
+from onnxd.runtime.transcribe import decode_window
 from onnxd.worker.errors import explained
 from onnxd.worker.samples import readers, split, tables
 from onnxd.worker.samples.batches import Samples

@@ -13,9 +13,10 @@ import soundfile
 import torch
 
 from onnxd.messages import WORK
+from onnxd.runtime.audio import STEREO_FILE_GAIN, read_audio
 from onnxd.runtime.mel import log_mel
 from onnxd.runtime.rules import with_arguments
-from onnxd.runtime.transcribe import LANGUAGE_POSITION, decode_recording, read_audio, with_language
+from onnxd.runtime.transcribe import LANGUAGE_POSITION, decode_recording, with_language
 from onnxd.worker.export.generation.library import (
     Library,
     RefusedError,
@@ -81,7 +82,8 @@ class SpeechComparison:
         yield _Recording("a rising tone", tone)
         channels = np.stack([tone, noise], 1) / 100
         soundfile.write(scratch / "stereo.wav", channels, self._rate, "FLOAT")
-        yield _Recording("a quiet stereo file", channels.mean(1), scratch / "stereo.wav")
+        mixed = channels.mean(1) * STEREO_FILE_GAIN
+        yield _Recording("a quiet stereo file", mixed, scratch / "stereo.wav")
         generation = self._library.model.generation_config
         language = None
         if getattr(generation, "is_multilingual", True) and hasattr(generation, "lang_to_id"):
@@ -90,14 +92,14 @@ class SpeechComparison:
         yield _Recording(description, (3 * noise).clip(-1, 1), language=language)
 
     def _samples(self, files: Sequence[Path]) -> Iterator[_Recording]:
-        """Their first window and a half. Only a whole file at the model's rate is given as such."""
+        """Their first window and a half. A file is given as such only if it needs no conversion."""
         for file in files[:_COMPARED_SAMPLES]:
             try:
                 channels, rate = soundfile.read(file, dtype="float32", always_2d=True)
             except soundfile.SoundFileError:  # Reading the samples for the gate reports it.
                 continue
             samples, longest = channels.mean(1), self._window * 3 // 2
-            is_as_dropped = rate == self._rate and len(samples) <= longest
+            is_as_dropped = (rate, channels.shape[1]) == (self._rate, 1) and len(samples) <= longest
             if len(samples) and rate != self._rate:  # transformers needs torchaudio for this.
                 length = min(len(samples) * self._rate // rate, longest)
                 positions = np.arange(length) * rate / self._rate
