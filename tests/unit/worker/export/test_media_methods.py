@@ -246,6 +246,20 @@ def test_a_sabotaged_method_is_withheld(exported, name, sabotage, words):
     assert method is None and "Its run.py has no" in notes and words in notes, notes
 
 
+def test_other_rounding_excuses_only_the_image_that_has_it(exported):
+    export, resize = exported("detector"), images.resized_part
+
+    def rounding_one_photo_otherwise(image, *arguments):
+        pixels = np.array(resize(image, *arguments))
+        pixels[0, 0] += sorted(image.size) == [251, 333]
+        return pixels
+
+    _, larger_boxes, _ = SABOTAGE["boxes that are 1% too large"]
+    with mock.patch.object(images, "resized_part", rounding_one_photo_otherwise), larger_boxes:
+        method, notes = export.serve_again()
+    assert method is None and "boxes differ" in notes, notes
+
+
 def test_an_imagenet_model_names_its_classes_for_any_form_of_image(exported, tmp_path):
     model, pixels = exported("timm").load(), made_up_picture(40, 50)
     Image.fromarray(pixels).save(path := tmp_path / "photo.png")

@@ -53,8 +53,6 @@ class Library(ABC):
 
     # The library's version and call, for `ChosenTask.compared_with`.
     name: str
-    # The error that is allowed even with an exact graph, once its inputs were rounded otherwise.
-    tolerance = 0.0
 
     @abstractmethod
     def answer(self, item: Any, **options: Any) -> Any:
@@ -66,6 +64,10 @@ class Library(ABC):
         A model may hardly react to a wrong input on one item, and react strongly on the next.
         """
         return None
+
+    def tolerance(self, item: Any) -> float:
+        """The error allowed even with an exact graph, if the item's inputs differ by rounding."""
+        return 0
 
 
 class ItemKind(ABC):

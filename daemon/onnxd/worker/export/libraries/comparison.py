@@ -83,8 +83,8 @@ class Comparison:
     def _check_answers(self, model: Any, answered: list[tuple[Item, Any]], where: str) -> None:
         items = [item for item, _ in answered]
         answers = self._ask(model, items, "a list" if where else items[0].about)
-        tolerance = max(self._tolerance, self._library.tolerance)
         for (item, wanted), got in zip(answered, answers, strict=True):
+            tolerance = max(self._tolerance, self._library.tolerance(item.value))
             self._refuse(item.about + where, self._task.difference(wanted, got, tolerance))
 
     def _ask(self, model: Any, items: list[Item], about: str) -> list[Any]:

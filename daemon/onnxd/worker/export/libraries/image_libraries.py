@@ -50,6 +50,7 @@ class Transforms(Library):
         assert settings.image
         self.name, self._subject, self._settings = name, subject, settings
         self._steps, self._transform = settings.image, transform
+        self._rounded_otherwise: set[bytes | Path] = set()
 
     def _load(self, item: bytes | Path) -> Any:
         """As transformers' pipelines load an image. timm and torchvision leave that to the user."""
@@ -67,10 +68,13 @@ class Transforms(Library):
             return difference
         error = images.pixel_error(wanted["pixel_values"], pixels, self._steps)
         if self._steps.pixel_rounding != "pillow" and error > _MAX_ERROR_OF_EQUAL_PIXELS:
-            self.tolerance = _ROUNDING_TOLERANCE
+            self._rounded_otherwise.add(item)
         if has_masks and not np.array_equal(wanted["pixel_mask"], got["pixel_mask"]):
             return "pixel_mask differs"
         return None
+
+    def tolerance(self, item: Any) -> float:
+        return _ROUNDING_TOLERANCE if item in self._rounded_otherwise else 0
 
     def _run(self, arrays: Values) -> Values:
         pixels = arrays["pixel_values"]
