@@ -1,5 +1,6 @@
 """The phases of a job that each run on one machine: its export, and its work on one provider."""
 
+import shutil
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -104,6 +105,8 @@ def optimize(
         last_winner = Plan.from_record(assignment.last_winner)
     plans.explore(search, last_winner)
     winner = Finals(search, artifacts).add_winner()
+    if winner:  # Each loser is a copy of the weights, and the next provider needs the room.
+        shutil.rmtree(stages.folder / search.candidates.folder)
 
     change = None
     if winner and assignment.previous:

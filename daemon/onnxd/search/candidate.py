@@ -86,7 +86,7 @@ class Candidates:
     """One provider's candidates, in the order in which they were tried."""
 
     def __init__(self, provider: str) -> None:
-        self._folder = f"{m.WORK}/candidates/{provider}"
+        self.folder = f"{m.WORK}/candidates/{provider}"
         self._by_name: dict[str, Candidate] = {}
 
     def __iter__(self) -> Iterator[Candidate]:
@@ -95,7 +95,7 @@ class Candidates:
     def add(self, plan: Plan) -> Candidate:
         """The new candidate replaces any earlier one of the same name."""
         self._by_name.pop(plan.name, None)
-        candidate = self._by_name[plan.name] = Candidate(plan, f"{self._folder}/{plan.name}")
+        candidate = self._by_name[plan.name] = Candidate(plan, f"{self.folder}/{plan.name}")
         return candidate
 
     def find(self, plan: Plan) -> Candidate | None:

@@ -45,6 +45,13 @@ def test_the_fastest_candidate_wins_and_each_other_says_why(tmp_path):
     assert list(job.optimized.artifacts) == ["cpu"]
 
 
+def test_the_losers_leave_the_disk_once_there_is_a_winner(tmp_path):
+    job = Job(tmp_path, FIRST_ROW, speeds={"sliced": 2})
+    assert job.optimize()["level-basic"].status == "passed"
+    assert not list(job.folder.glob("work/**/level-*"))
+    assert (job.folder / m.VERSION / "cpu/model.onnx").exists()
+
+
 @pytest.mark.parametrize("speed", [0.5, 1, 1.04])
 def test_a_gain_within_the_noise_leaves_the_baseline(tmp_path, speed):
     job = Job(tmp_path, FIRST_ROW, speeds={"sliced": speed})
@@ -113,7 +120,8 @@ def assert_only_timed(job, results, speeds):
     assert [results[name].speedup for name in LEVELS] == speeds
     for name in LEVELS:
         assert results[name].status == "skipped" and "timed only" in results[name].reason
-    assert not list(job.folder.glob("work/**/level-*"))
+    saved = [request.folder for request in job.requests if isinstance(request, m.Trial)]
+    assert saved and not any("level-" in folder for folder in saved)
 
 
 def test_levels_are_timed_although_the_time_is_spent(tmp_path, monkeypatch):
