@@ -21,6 +21,8 @@ class Metric:
     bound: float | Bound | None = None
     # The distance from its best value grows with this power of the outputs' error.
     power: float = 1
+    # That distance also grows with this power of the number of samples.
+    crowding: float = 0
     # A function that estimates it from all the answers' margins, more steadily than a count does.
     forecast: str = ""
     # Whether its samples' values are added up as they come, so that the summary gets their total.
@@ -162,6 +164,8 @@ _ROWS = (
         "embeddings",
         "shared_neighbours",
         bound=_at_least(_following(0.1, "cosine", 0.005, 0.5)),
+        # Among more samples, neighbours lie closer. It is 0.18 for MiniLM, and 0.28 for RoBERTa.
+        crowding=0.2,
     ),
     _share(
         "top_agreement",

@@ -167,10 +167,11 @@ class Score:
         return False
 
     def _allowed_loss(self, series: _Series, limit: float) -> float:
-        """The true loss at which a candidate has an even chance to pass."""
+        """The true loss on these samples at which a candidate has an even chance to pass."""
         metric = series.metric
         if not metric.counts_decisions or not self._judging:
-            return max(metric.loss(limit), 1e-4**metric.power)
+            crowding: float = max(self._judging / self.samples, 1) ** metric.crowding
+            return max(metric.loss(limit) / crowding, 1e-4**metric.power)
         answers = sum(count for _, count in series.values) / self.samples * self._judging
         return bounds.provable_share(metric.loss(limit), max(answers, 1))
 

@@ -123,3 +123,16 @@ def test_an_error_just_past_its_limit_is_not_printed_as_that_limit():
 def test_samples_picked_for_a_rare_answer_count_only_for_its_recall(lost, passes):
     found = gated(900, 0, rare=[([2] * 30, [0] * lost + [2] * (30 - lost))])
     assert (found.passed, found.samples, found.metrics[0].value) == (passes, 900, 1)
+
+
+def test_few_samples_foretell_the_neighbours_that_more_will_lose():
+    source = normal(720, 6)  # Real embeddings also vary in only a few directions.
+    candidate = source + normal(720, 6, seed=1) / 20
+    rules = Rules("embed", kinds={"y": ("embeddings",)}, channels={"y": 6})
+
+    def budget_used(rows):
+        batch = Batch({}, None, len(rows)), {"y": source[rows]}, {"y": candidate[rows]}
+        return Score(rules, {"neighbour_recall": 0.9}, judging=720).over([batch]).budget_used
+
+    foretold = np.mean([budget_used(rows) for rows in np.split(np.arange(720), 6)])
+    assert foretold / budget_used(np.arange(720)) == pytest.approx(1, rel=0.15)
