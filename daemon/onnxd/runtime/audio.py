@@ -6,6 +6,7 @@ They give a file to FFmpeg and an array to torchaudio. Another filter would chan
 import io
 import math
 import os
+import re
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -13,8 +14,16 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 BYTES = bytes | bytearray | memoryview
-# FFmpeg keeps the power of a stereo pair, so its mix is this much louder than their mean.
-STEREO_FILE_GAIN = math.sqrt(2)
+# FFmpeg's gain for each kind of speaker: front, centre, surround and low frequencies.
+_SPEAKER_GAINS = {"F": math.sqrt(0.5), "C": 1, "S": 0.5, "L": 0}
+# The speakers that the bits of a WAV file's channel mask stand for, lowest bit first.
+_MASK_SPEAKERS = "FFCLSSFFSSS"
+# Without a mask, the format and the number of channels say which speakers they are.
+_USUAL_LAYOUTS = "FFL FFCS FFCSS FFCLSS FFCLSSS FFCLSSSS"
+_LAYOUTS = {
+    "FLAC": "FFC FFSS FFCSS FFCLSS FFCLSSS FFCLSSSS",
+    "OGG": "FCF FFSS FCFSS FCFSSL FCFSSSL FCFSSSSL",
+}
 # Each filter's cutoff as a share of the lower Nyquist frequency, and its zero crossings on a side.
 _FFMPEG_CUTOFF, _FFMPEG_CROSSINGS, _FFMPEG_KAISER_BETA = 0.97, 16, 9
 _TORCHAUDIO_CUTOFF, _TORCHAUDIO_CROSSINGS = 0.99, 6
@@ -51,11 +60,25 @@ def _read_file(file: Any, rate: int) -> Any:
     import soundfile
 
     try:
-        channels, file_rate = soundfile.read(file, dtype="float32", always_2d=True)
+        with soundfile.SoundFile(file) as sound:
+            channels = _checked(sound.read(sound.frames, "float32", always_2d=True))
+            gains = _channel_gains(sound)
     except soundfile.LibsndfileError as error:
         raise ValueError(f"The sound file cannot be read: {error.error_string}") from None
-    gain = STEREO_FILE_GAIN if channels.shape[1] == 2 else 1
-    return _resampled(_checked(channels).mean(1) * gain, file_rate, rate, _ffmpeg_filter)
+    mixed = np.einsum("tc,c->t", channels, np.array(gains, np.float32))
+    return _resampled(mixed, sound.samplerate, rate, _ffmpeg_filter)
+
+
+def _channel_gains(sound: Any) -> list[float]:
+    """As FFmpeg mixes the channels into one. Those of an unknown layout are averaged."""
+    layouts = ["C", "FF"]
+    if found := re.search(r"Channel Mask *: 0x(\w+)", sound.extra_info):
+        mask = int(found[1], 16)
+        layouts.append("".join(kind for bit, kind in enumerate(_MASK_SPEAKERS) if mask >> bit & 1))
+    for layout in layouts + _LAYOUTS.get(sound.format, _USUAL_LAYOUTS).split():
+        if len(layout) == sound.channels:
+            return [_SPEAKER_GAINS[kind] for kind in layout]
+    return [1 / sound.channels for _ in range(sound.channels)]
 
 
 class _Filter(NamedTuple):

@@ -27,6 +27,26 @@ def test_a_file_is_read_as_ffmpeg_reads_it(rate, channels):
     assert np.abs(got[: len(wanted)] - wanted).max() < 1e-5
 
 
+@pytest.mark.parametrize("channels", range(3, 9))
+@pytest.mark.parametrize("format", ["WAV", "WAVEX", "FLAC", "OGG", "AIFF"])
+def test_many_channels_are_mixed_as_ffmpeg_mixes_them(format, channels):
+    from transformers.pipelines.audio_utils import ffmpeg_read
+
+    soundfile.write(file := io.BytesIO(), noise(4000, channels), 16_000, format=format)
+    wanted, got = ffmpeg_read(file.getvalue(), 16_000), read_audio(file.getvalue(), 16_000)
+    assert np.abs(got[:3000] - wanted[:3000]).max() < 1e-5
+
+
+def test_a_telephone_codec_that_cannot_seek_is_read():
+    soundfile.write(file := io.BytesIO(), noise(3200), 8000, "GSM610", format="WAV")
+    assert len(read_audio(file.getvalue(), 8000)) == 3200
+
+
+def test_more_channels_than_any_layout_has_are_averaged():
+    soundfile.write(file := io.BytesIO(), channels := noise(100, 12), 16_000, "FLOAT", format="WAV")
+    assert np.abs(read_audio(file.getvalue(), 16_000) - channels.mean(1)).max() < 1e-6
+
+
 @pytest.mark.parametrize("length", [1, 5, 7001])
 @pytest.mark.parametrize("rate", RATES)
 def test_an_array_is_resampled_as_torchaudio_resamples_it(rate, length):

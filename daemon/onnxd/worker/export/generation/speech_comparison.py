@@ -13,7 +13,7 @@ import soundfile
 import torch
 
 from onnxd.messages import WORK
-from onnxd.runtime.audio import STEREO_FILE_GAIN, read_audio
+from onnxd.runtime.audio import read_audio
 from onnxd.runtime.mel import log_mel
 from onnxd.runtime.rules import with_arguments
 from onnxd.runtime.transcribe import LANGUAGE_POSITION, decode_recording, with_language
@@ -82,7 +82,7 @@ class SpeechComparison:
         yield _Recording("a rising tone", tone)
         channels = np.stack([tone, noise], 1) / 100
         soundfile.write(scratch / "stereo.wav", channels, self._rate, "FLOAT")
-        mixed = channels.mean(1) * STEREO_FILE_GAIN
+        mixed = channels.sum(1) * 0.5**0.5  # FFmpeg keeps the power of the pair.
         yield _Recording("a quiet stereo file", mixed, scratch / "stereo.wav")
         generation = self._library.model.generation_config
         language = None
