@@ -8,6 +8,7 @@ from onnxd.messages import Build
 from onnxd.worker.graph.editing import Builder, integers
 from onnxd.worker.graph.protos import MAX_SINGLE_FILE_BYTES
 from onnxd.worker.recipes import NothingToDoError, Rewritten, modernize
+from onnxd.worker.recipes.score_biases import sum_biases
 
 _FUSED_SUFFIXES = ("Attention", "Normalization", "Gelu", "Embedding")
 
@@ -45,6 +46,7 @@ def fuse(model: ir.Model, _: Build) -> Rewritten:
     from onnxd.worker.graph.epsilons import keeping_epsilons
 
     model = modernize(model)
+    sum_biases(model.graph)
     counts_before = _operator_counts(model)
     with keeping_epsilons():
         model, _counts = optimize_for_ort(model, clear_metadata=True)

@@ -11,6 +11,7 @@ from onnxd.messages import Build
 from onnxd.worker.graph import editing
 from onnxd.worker.graph.editing import Builder
 from onnxd.worker.recipes import NothingToDoError, Rewritten
+from onnxd.worker.recipes.score_biases import sum_biases
 
 
 def _uses_minus_infinity(graph: ir.Graph) -> bool:
@@ -80,6 +81,7 @@ def _simplify_scores(product: ir.Node) -> bool:
 def join_attention(model: ir.Model, _: Build) -> Rewritten:
     products = [node for node in model.graph if node.op_type == "MatMul"]
     count = sum(map(_simplify_scores, products)) + _remove_is_nan(model.graph)
+    count += sum_biases(model.graph)
     if not count:
         raise NothingToDoError("its attention already has that form")
     return model, {"joined": count}

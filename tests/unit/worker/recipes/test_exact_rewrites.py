@@ -170,3 +170,27 @@ def test_a_softmax_keeps_its_answers_without_is_nan(masked):
     assert "IsNaN" not in {node.op_type for node in joined.graph.node}
     inputs = {"x": normal(3, 4), "keep": np.tri(3, 4, -1, bool)}
     assert_close(run(joined, **inputs)[0], run(model, **inputs)[0])
+
+
+@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize("recipe", ["fused", "joined"])
+def test_attention_with_a_position_bias_and_a_mask_gets_one_bias(recipe, seed):
+    model = parse(
+        """(float[b, s, 8] x, float[1, 2, s, s] positions, float[b, 1, 1, s] mask)
+        => (float[b, s, 8] y)
+        <int64[4] heads = {0, 0, 2, 4}, int64[3] merged = {0, 0, 8}, float root = {2},
+        float[b, s, 2, 4] parts, float[b, 2, s, 4] q, float[b, 2, 4, s] k> {
+        projected = MatMul(x, w)  parts = Reshape(projected, heads)
+        q = Transpose<perm = [0, 2, 1, 3]>(parts)  k = Transpose<perm = [0, 2, 3, 1]>(parts)
+        scores = MatMul(q, k)  scaled = Div(scores, root)
+        placed = Add(scaled, positions)  masked = Add(placed, mask)
+        shares = Softmax<axis = -1>(masked)  mixed = MatMul(shares, q)
+        rows = Transpose<perm = [0, 2, 1, 3]>(mixed)  y = Reshape(rows, merged) }""",
+        w=normal(8, 8, seed=seed),
+    )
+    changed, facts = rewritten(model, recipe)
+    assert facts[recipe] in (1, {"MultiHeadAttention": 1})
+    assert ["positions", "mask"] in [node.input for node in changed.graph.node]
+    mask = np.where(np.tri(3, 5, 2), 0, np.finfo("f").min).astype("f")[:, None, None]
+    feeds = {"x": normal(3, 5, 8), "positions": normal(1, 2, 5, 5, seed=seed), "mask": mask}
+    assert_close(run(changed, **feeds)[0], run(model, **feeds)[0])
