@@ -72,7 +72,7 @@ def _read_file(file: Any, rate: int) -> Any:
 def _channel_gains(sound: Any) -> list[float]:
     """As FFmpeg mixes the channels into one. Those of an unknown layout are averaged."""
     layouts = ["C", "FF"]
-    if found := re.search(r"Channel Mask *: 0x(\w+)", sound.extra_info):
+    if found := re.search(r"Channel Mask *: 0x([0-9A-F]+)", sound.extra_info):
         mask = int(found[1], 16)
         layouts.append("".join(kind for bit, kind in enumerate(_MASK_SPEAKERS) if mask >> bit & 1))
     for layout in layouts + _LAYOUTS.get(sound.format, _USUAL_LAYOUTS).split():
