@@ -120,6 +120,8 @@ def assert_only_timed(job, results, speeds):
     assert [results[name].speedup for name in LEVELS] == speeds
     for name in LEVELS:
         assert results[name].status == "skipped" and "timed only" in results[name].reason
+    assert not list(job.folder.glob("work/**/level-*"))
+    # Losers are deleted, so the disk alone cannot show that no level was saved.
     saved = [request.folder for request in job.requests if isinstance(request, m.Trial)]
     assert saved and not any("level-" in folder for folder in saved)
 
