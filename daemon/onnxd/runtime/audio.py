@@ -14,6 +14,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 BYTES = bytes | bytearray | memoryview
+_FORMATS = "WAV, FLAC, Ogg, Opus, AIFF or MP3"
 # FFmpeg's gain for each kind of speaker: front, centre, surround and low frequencies.
 _SPEAKER_GAINS = {"F": math.sqrt(0.5), "C": 1, "S": 0.5, "L": 0}
 # The speakers that the bits of a WAV file's channel mask stand for, lowest bit first.
@@ -64,7 +65,8 @@ def _read_file(file: Any, rate: int) -> Any:
             channels = _checked(sound.read(sound.frames, "float32", always_2d=True))
             gains = _channel_gains(sound)
     except soundfile.LibsndfileError as error:
-        raise ValueError(f"The sound file cannot be read: {error.error_string}") from None
+        message = f"The sound file cannot be read: {error.error_string} It must be {_FORMATS}."
+        raise ValueError(message) from None
     mixed = np.einsum("tc,c->t", channels, np.array(gains, np.float32))
     return _resampled(mixed, sound.samplerate, rate, _ffmpeg_filter)
 

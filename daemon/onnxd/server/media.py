@@ -50,8 +50,7 @@ def check_sounds(files: Sequence[bytes], limits: Serve) -> None:
         try:
             sound = soundfile.info(io.BytesIO(file))
         except soundfile.SoundFileError:
-            raise RequestError(
-                400, "A file is no sound in WAV, FLAC, Ogg or MP3.", "file"
-            ) from None
+            message = "A file is no sound in WAV, FLAC, Ogg, Opus, AIFF or MP3."
+            raise RequestError(400, message, "file") from None
         seconds += max(sound.duration, sound.frames * sound.channels / _SAMPLES_PER_SECOND)
         require_within(limits.sound_seconds, "sound_seconds", seconds, "seconds of sound")

@@ -62,5 +62,5 @@ def test_a_damaged_file_and_an_absurd_rate_are_refused():
     soundfile.write(file := io.BytesIO(), noise(100), 2_000_000_000, format="WAV")
     with pytest.raises(ValueError, match="must be from 1 to 384,000"):
         read_audio(file.getvalue(), 16_000)
-    with pytest.raises(ValueError, match="cannot be read"):
+    with pytest.raises(ValueError, match=r"cannot be read.* must be WAV, FLAC"):
         read_audio(file.getvalue()[:20], 16_000)

@@ -20,7 +20,8 @@ from onnxd.worker.samples.image_steps import chosen_steps, processor_steps
 from onnxd.worker.samples.labels import read_labels
 from onnxd.worker.values import Array, Values
 
-SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff", ".gif", ".ppm")
+_JPEG, _TIFF = (".jpg", ".jpeg", ".jfif"), (".tif", ".tiff")
+SUFFIXES = (*_JPEG, *_TIFF, ".png", ".bmp", ".webp", ".avif", ".gif", ".pgm", ".ppm")
 # Two libraries round the same filter differently, which gives up to 0.55. Another filter, or a
 # shift of one pixel, gives several levels.
 _MAX_PIXEL_ERROR = 0.7

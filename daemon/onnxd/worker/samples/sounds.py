@@ -17,9 +17,9 @@ from onnxd.worker.samples.context import ASSETS, Context, file_name, has_tokeniz
 from onnxd.worker.samples.labels import read_labels
 from onnxd.worker.values import Array, Values
 
-SUFFIXES = (".wav", ".flac", ".ogg", ".mp3")
+SUFFIXES = (".wav", ".flac", ".ogg", ".oga", ".opus", ".aif", ".aiff", ".mp3")
 # Only the start of a longer sample is used, since every candidate runs on it.
-MAX_SAMPLE_SECONDS = 30
+_MAX_SAMPLE_SECONDS = 30
 
 
 def has_extractor() -> bool:
@@ -82,9 +82,8 @@ def extracted(extractor: Any, audio: Array) -> Values:
 
 def read_file(path: Path, rate: int) -> Array:
     problem = f"{file_name(path)} cannot be read as sound"
-    hint = "Save it again as WAV or FLAC, or remove it."
-    with explained("samples", problem, hint, reads_samples=True):
-        return np.asarray(read_audio(path, rate)[: MAX_SAMPLE_SECONDS * rate])
+    with explained("samples", problem, "Save it again, or remove it.", reads_samples=True):
+        return np.asarray(read_audio(path, rate))
 
 
 def read_sounds(root: Path, files: list[Path], context: Context) -> Samples:
@@ -93,10 +92,10 @@ def read_sounds(root: Path, files: list[Path], context: Context) -> Samples:
         hint = f"Add its preprocessor_config.json. Or: {context.npz_hint()}"
         raise StageError("samples", message, hint)
     extractor, main_input = feature_extractor(), context.inputs[0].name
-    steps = extractor_steps(extractor)
+    steps, rate = extractor_steps(extractor), extractor.sampling_rate
 
     def prepare(path: Path) -> Values:
-        audio = read_file(path, extractor.sampling_rate)
+        audio = read_file(path, rate)[: _MAX_SAMPLE_SECONDS * rate]
         problem = f"{file_name(path)} does not suit the model"
         with explained("samples", problem, "Remove it.", reads_samples=True):
             if not steps:  # There will be no method, so users will call the extractor too.

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import soundfile
 from PIL import Image
 
 from onnxd.messages import SNAPSHOT, Port, Preprocess, StageError
@@ -181,6 +182,36 @@ def test_a_querys_passages_stay_together_in_small_batches_and_in_wide_ones():
     tune, judge, wide = written(samples, split.Batching(largest=64, wide=True))
     assert {len({row // 5 for row in batch}) for batch in tune + judge} == {1}
     assert sorted(np.concatenate(wide)) == sorted(np.concatenate(judge)) and len(wide) == 4
+
+
+@pytest.mark.parametrize("suffix", [".JPG", ".jfif", ".webp", ".avif", ".tif", ".pgm"])
+def test_a_photo_is_a_sample_in_each_usual_format(suffix):
+    (folder := Path(SNAPSHOT, "samples")).mkdir()
+    Image.new("L", (8, 8), 51).save(folder / f"a{suffix}")
+    context = Context("samples", [Port("x", "float32", ("n", 3, 8, 8))], None)
+    samples = read_samples(context, Preprocess(resize=(8, 8)))
+    assert np.allclose(samples.feeds([0])["x"], 0.2, atol=0.01)
+
+
+@pytest.mark.parametrize(
+    ("suffix", "format", "codec"),
+    [
+        ("opus", "OGG", "OPUS"),
+        ("oga", "OGG", "VORBIS"),
+        ("aif", "AIFF", None),
+        ("mp3", "MP3", None),
+    ],
+)
+def test_a_recording_is_a_sample_in_each_usual_format(suffix, format, codec):
+    import transformers
+
+    transformers.Wav2Vec2FeatureExtractor(do_normalize=False).save_pretrained(ASSETS)
+    (folder := Path(SNAPSHOT, "samples")).mkdir()
+    tone = np.sin(np.arange(8000) / 9) / 4
+    soundfile.write(folder / f"a.{suffix}", tone, 16_000, codec, format=format)
+    context = Context("samples", [Port("input_values", "float32", ("n", "time"))], None)
+    (heard,) = read_samples(context, Preprocess()).feeds([0])["input_values"]
+    assert np.abs(heard - tone).mean() < 0.02
 
 
 def test_an_image_of_16_bits_runs_from_0_to_1_and_keeps_its_depth():

@@ -12,18 +12,16 @@ import onnx
 
 from onnxd.catalog.tasks import TASKS
 from onnxd.messages import SNAPSHOT, Bundle, Gate, Port, Preprocess, StageError
-from onnxd.runtime.audio import read_audio
 from onnxd.runtime.cache import encode_prompt
 from onnxd.runtime.mel import log_mel
 from onnxd.runtime.transcribe import decode_window
 from onnxd.worker.errors import explained
-from onnxd.worker.samples import readers, split, tables
+from onnxd.worker.samples import readers, sounds, split, tables
 from onnxd.worker.samples.batches import Samples
-from onnxd.worker.samples.context import Context, file_name
+from onnxd.worker.samples.context import Context
 from onnxd.worker.samples.text_files import Row, read_rows
 from onnxd.worker.values import Array, Values
 
-_SOUNDS = (".wav", ".flac", ".ogg", ".mp3")
 _MAX_PROMPT_TOKENS = 512
 _MIN_ANSWER_TOKENS, _MAX_ANSWER_TOKENS = 8, 64
 # The prompt is the unit of the gate's confidence bound, so many short answers beat a few long ones.
@@ -127,15 +125,13 @@ class SampleReader:
         return split.write_splits(samples, context, split.Batching(), needed)
 
     def _sounds(self) -> Iterator[Array]:
-        files = _files(self._context, _SOUNDS, "sound")
+        files = _files(self._context, sounds.SUFFIXES, "sound")
         if not files:
             for features in _npz_rows(self._context):
                 yield features.astype(np.float32)[None]
-        sound, hint = self._model.settings.audio, "Save it again as WAV or FLAC, or remove it."
+        sound = self._model.settings.audio
         for file in _shuffled(files):
-            problem = f"{file_name(file)} cannot be read as sound"
-            with explained("samples", problem, hint, reads_samples=True):
-                audio = read_audio(file, sound.sampling_rate)
+            audio = sounds.read_file(file, sound.sampling_rate)
             for first in range(0, len(audio), sound.n_samples):
                 yield np.asarray(log_mel(audio[first : first + sound.n_samples], sound), np.float32)
 
@@ -170,7 +166,7 @@ def as_dropped(path: str, is_speech: bool) -> list[Any]:
     """The sound files, or the texts and chats, with nothing prepared. An .npz gives none."""
     context = _context(path, is_speech, notes=[])
     if is_speech:
-        return _shuffled(_files(context, _SOUNDS, "sound"))
+        return _shuffled(_files(context, sounds.SUFFIXES, "sound"))
     rows = _text_rows(_files(context, readers.TEXT, "prompts"))
     return [list(row.chat) or _text(row) for row in rows]
 
