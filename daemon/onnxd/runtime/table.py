@@ -19,6 +19,8 @@ class Column(Record):
     takes_gaps: bool = True
     # If the model refuses any other value: those that it takes.
     categories: tuple[Any, ...] | None = field(default=None, metadata=OPTIONAL)
+    # Its categories that a file could otherwise mean as a gap, such as "NA" for North America.
+    like_gaps: tuple[str, ...] | None = field(default=None, metadata=OPTIONAL)
 
 
 @dataclass(frozen=True, kw_only=True)

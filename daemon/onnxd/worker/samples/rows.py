@@ -102,7 +102,7 @@ class _Reader:
                 raise tables.refuse(path, line, problem, "Complete that row, or remove it.")
             row += [""] * (len(header) - len(row))
             numbers = _numbers(path, line, header, row, number_places, mark)
-            texts = tuple(self._text(row[place]) for place in text_places)
+            texts = tuple(map(self._text, self.text_columns, (row[place] for place in text_places)))
             if self._strict and self._is_refused([*numbers.tolist(), *texts]):
                 self.refused += 1
                 continue
@@ -112,9 +112,9 @@ class _Reader:
                 numbers, texts, label, None if places.group is None else str(row[places.group])
             )
 
-    def _text(self, cell: Any) -> str:
-        known = (column.categories or () for column in self._strict.values())
-        if cells.is_gap(cell) and not any(cell in categories for categories in known):
+    def _text(self, index: int, cell: Any) -> str:
+        column = self.table.columns[index]
+        if cells.is_gap(cell) and cell not in (column.like_gaps or column.categories or ()):
             return self.table.gap_text
         return str(cell)
 

@@ -26,6 +26,7 @@ from onnxd.worker import sessions
 from onnxd.worker.export.libraries import rows
 from onnxd.worker.export.portable import export
 from onnxd.worker.export.tables import forest
+from onnxd.worker.samples.batches import read_batches
 from tables import NUMBERS, TEXTS, customers, prepared, with_categories
 
 pytestmark = [pytest.mark.usefixtures("job_folder"), pytest.mark.filterwarnings("ignore")]
@@ -45,6 +46,13 @@ FORMS = {
     "frame": lambda frame: frame,
     "categories": with_categories,
     "ascii": lambda frame: with_categories(frame.replace({"Köln": "Bonn", "東京": "Tokyo"})),
+    "coded": lambda frame: pd.DataFrame(
+        {"calls": frame.calls.clip(0, 3) + 1000, "is_pro": frame.plan == "pro"}, dtype="category"
+    ),
+    "one code": lambda frame: FORMS["coded"](frame)[["calls"]],
+    "flags with gaps": lambda frame: pd.DataFrame(
+        {"is_pro": (frame.plan == "pro").astype(object).where(frame.age.notna())}
+    ),
     "numbers": lambda frame: frame[NUMBERS],
     "array": lambda frame: frame[NUMBERS].to_numpy(),
     "full": lambda frame: frame[NUMBERS].fillna(40),
@@ -56,7 +64,7 @@ def short_timings(monkeypatch):
     monkeypatch.setattr(rows, "_SECONDS_FOR_EACH_TIMING", 0)
 
 
-def converted(model, name="model.joblib"):
+def converted(model, name="model.joblib", samples=None):
     path = Path(m.SNAPSHOT, name)
     if isinstance(model, bytes):
         path.write_bytes(model)
@@ -66,7 +74,7 @@ def converted(model, name="model.joblib"):
         getattr(model, "booster_", model).save_model(path)
     unset = dict.fromkeys(["trained", "architecture", "weights", "opset", "custom_ops"])
     request = m.Export(
-        m.Drop("model", name, "file"),
+        m.Drop("model", name, "file", samples=samples),
         "trust",
         **unset,
         shapes={},
@@ -115,6 +123,7 @@ rare = preprocessing.OneHotEncoder(
 )
 logarithm = preprocessing.FunctionTransformer(np.log1p)
 filled = SimpleImputer(add_indicator=True)
+voters = [("a", linear_model.LogisticRegression()), ("b", ensemble.RandomForestClassifier(5))]
 MODELS = {
     "forest": (prepared(ensemble.RandomForestClassifier(15)), "frame", "binary"),
     "forest of odd classes": (prepared(ensemble.ExtraTreesClassifier(5)), "frame", "odd classes"),
@@ -141,10 +150,22 @@ MODELS = {
         "full",
         "binary",
     ),
+    "polynomial": (
+        make_pipeline(preprocessing.PolynomialFeatures(3), DecisionTreeClassifier(max_depth=6)),
+        "full",
+        "classes",
+    ),
+    "encoded flags": (
+        make_pipeline(preprocessing.OneHotEncoder(), linear_model.Ridge()),
+        "flags with gaps",
+        "score",
+    ),
+    "soft vote": (ensemble.VotingClassifier(voters, voting="soft"), "full", "binary"),
     "search": (GridSearchCV(linear_model.Ridge(), {"alpha": [1, 9]}), "full", "score"),
     "lightgbm": (light(), "categories", "binary"),
     "lightgbm of classes": (light(), "categories", "odd classes"),
     "lightgbm of prices": (light(lightgbm.LGBMRegressor), "categories", "price"),
+    "lightgbm of codes": (light(), "coded", "binary"),
     "lightgbm with zeros": (light(zero_as_missing=True), "array", "bool"),
     "lightgbm in a pipeline": (
         prepared(light(), preprocessing.MinMaxScaler(clip=True)),
@@ -152,6 +173,7 @@ MODELS = {
         "binary",
     ),
     "xgboost": (boosted(), "ascii", "classes"),
+    "xgboost of codes": (boosted(), "one code", "bool"),
     "xgboost with a marker": (boosted(xgboost.XGBRegressor, missing=2), "numbers", "score"),
     "xgboost with dropout": (boosted(booster="dart", rate_drop=0.2), "array", "bool"),
     "xgboost on sparse rows": (prepared(boosted(), sparse_threshold=1), "frame", "bool"),
@@ -182,6 +204,15 @@ def test_xgboosts_estimator_stops_at_its_best_round_and_its_bare_booster_does_no
     assert_same(converted(model, "model.json"), model, held_out)
     booster = model.get_booster()
     assert_same(converted(booster, "model.json"), booster, held_out, xgboost.DMatrix(held_out))
+
+
+def test_in_samples_a_known_category_is_no_gap_and_the_same_text_elsewhere_is_one():
+    frame = FRAME.replace({"plan": {"pro": "NA"}})
+    frame.to_csv(Path(m.SNAPSHOT, "model.csv"), index=False, na_rep="NA")
+    converted(prepared(linear_model.Ridge()).fit(frame, SCORE), samples="model.csv")
+    plans, cities = np.concatenate([batch.feeds["strings"] for batch in read_batches("judge")]).T
+    assert {*plans} == {"basic", "plus", "NA"}
+    assert "<NA>" in cities and "NA" not in cities
 
 
 def test_rows_come_in_any_form_and_order():
@@ -250,7 +281,11 @@ def test_what_cannot_be_converted_is_named(monkeypatch):
     rows = FORMS["full"](FRAME)
     spline = make_pipeline(preprocessing.SplineTransformer(), linear_model.Ridge())
     sine = make_pipeline(preprocessing.FunctionTransformer(np.sin), linear_model.Ridge())
+    with_none = FRAME.astype({"city": object})
+    with_none.loc[FRAME.city.isna(), "city"] = None
+    constant = make_pipeline(SimpleImputer(strategy="constant"), preprocessing.OneHotEncoder())
     for model, words in (
+        (by_kind(filled, constant, linear_model.Ridge()).fit(with_none, SCORE), "'city' held None"),
         (spline.fit(rows, SCORE), "no converter for the step SplineTransformer"),
         (sine.fit(rows, SCORE), "FunctionTransformer with the function sin"),
         (light(linear_tree=True).fit(rows, TARGETS["bool"]), "linear_tree"),

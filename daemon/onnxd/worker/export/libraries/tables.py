@@ -84,7 +84,7 @@ class TableLibrary(Library):
             values = np.asarray(cells.get(key, np.full(count, column.filler)))
             if column.is_pandas_category:
                 series[key] = _as_category(values, column.categories)
-            elif values.dtype.kind == "O":
+            elif values.dtype.kind == "O" or column.holds_objects:
                 series[key] = pd.Series(np.where(pd.isna(values), column.gap, values), dtype=object)
             else:
                 series[key] = pd.Series(values)

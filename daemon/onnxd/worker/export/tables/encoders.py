@@ -11,6 +11,7 @@ import scipy.sparse
 from onnx import numpy_helper
 from sklearn.preprocessing import OneHotEncoder
 
+from onnxd.messages import StageError
 from onnxd.worker.export.tables.graph import (
     GAP_TEXT,
     ML,
@@ -87,8 +88,12 @@ def convert_encoder(graph: Graph, encoder: Any, features: Features) -> Features:
                 feature.origin.column.filler = every[0]
             continue
         gap = None if None in every and len(every) == len(categories) + 1 else np.nan
-        if gap is None and feature.origin:
-            feature.origin.column.gap = None
+        if feature.origin:
+            column = feature.origin.column
+            if None in every and GAP_TEXT in feature.replaced:
+                raise _none_was_not_imputed(column.name)
+            column.gap = None if gap is None else column.gap
+            column.holds_objects = encoder.categories_[index].dtype.kind == "O"
         outputs = slice(starts[index], starts[index + 1])
         table = list(_encode(encoder, index, categories, outputs))
         rows: dict[str, int | None] = {}
@@ -104,6 +109,15 @@ def convert_encoder(graph: Graph, encoder: Any, features: Features) -> Features:
             matrix = graph.to_double(graph.add("Equal", matrix, np.arange(widths[index])))
         encoded += graph.features_of(matrix, [None] * widths[index])
     return Features(encoded, is_one_hot and encoder.sparse_output)
+
+
+def _none_was_not_imputed(name: str) -> StageError:
+    return StageError(
+        "no-converter",
+        f"The column {name!r} held None, which its SimpleImputer did not take for a gap. So the "
+        "model answers None otherwise than NaN, and a version has only one kind of gap.",
+        "Fit it again with NaN for the gaps, or with SimpleImputer(missing_values=None).",
+    )
 
 
 def _encode(encoder: Any, index: int, cells: list[Any], outputs: slice) -> Iterator[Any]:
@@ -139,4 +153,6 @@ def as_codes(graph: Graph, feature: Feature, categories: list[Any], is_closed: b
     column.is_pandas_category, column.is_closed = True, is_closed
     codes = np.r_[np.arange(len(categories)), np.nan][:, None]
     rows = dict[str, int | None](gap=len(categories), unseen=None if is_closed else len(categories))
-    return graph.features_of(look_up(graph, feature, categories, codes, rows), [None])[0]
+    matrix = look_up(graph, feature, categories, codes, rows)
+    column.categories = categories  # In their own type, by which the library matches them.
+    return graph.features_of(matrix, [None])[0]

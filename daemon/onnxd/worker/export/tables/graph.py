@@ -38,8 +38,9 @@ class RawColumn:
     categories: list[Any] = field(default_factory=list)
     # Whether an unseen category is refused, whatever the library answers to one.
     is_closed: bool = False
-    # How the library wants it: as a pandas category, and with None or NaN for a gap.
+    # How the library wants it: as a pandas category or as objects, and with None or NaN for a gap.
     is_pandas_category: bool = False
+    holds_objects: bool = False
     gap: Any = np.nan
     # What the library is given while no step reads the column. It may still check the cell.
     filler: Any = 0.0

@@ -11,6 +11,7 @@ from onnx import TensorProto, helper
 from skl2onnx.common.data_types import DoubleTensorType, FloatTensorType
 from skl2onnx.common.exceptions import MissingConverter, MissingShapeCalculator
 from sklearn.base import is_classifier
+from sklearn.ensemble import VotingClassifier
 
 from onnxd.messages import StageError
 from onnxd.runtime import CPU
@@ -79,6 +80,9 @@ def convert_estimator(
     """Its values or probabilities, or else a one for the class that it picks; and its splits."""
     if is_classifier(estimator) and estimator.classes_.dtype.kind != "i":
         estimator = _with_numbered_classes(estimator)
+    if isinstance(estimator, VotingClassifier):
+        # skl2onnx refuses the default, which changes only transform().
+        estimator = copy.copy(estimator).set_params(flatten_transform=False)
     try:
         model, width = _convert(estimator, len(features.items), in_doubles)
     except StageError:  # Many converters have no form in doubles.

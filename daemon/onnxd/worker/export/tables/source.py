@@ -21,6 +21,7 @@ from onnxd.worker.export.tables.graph import GAP_TEXT, Features, Graph, RawColum
 from onnxd.worker.export.tables.made_up import RowMaker
 from onnxd.worker.export.tables.trees import read_trees
 from onnxd.worker.graph.facts import CLASSES, TABLE
+from onnxd.worker.samples.cells import is_gap
 from onnxd.worker.values import Values, by_column
 
 LARGE_BATCH_ROWS = 1000
@@ -104,6 +105,7 @@ class TableSource(Source):
                 entry,
                 takes_gaps=column in self._gaps,
                 categories=tuple(column.categories) if column in closed else None,
+                like_gaps=tuple(filter(is_gap, column.categories)) or None,
             )
             for entry, column in zip(plain, columns, strict=True)
         )

@@ -1,6 +1,7 @@
 """The steps before an estimator. Each repeats scikit-learn's arithmetic in the same order."""
 
 import functools
+import itertools
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -118,6 +119,17 @@ def _max_abs_scaler(graph: Graph, step: Any, features: Features) -> Features:
     return _clipped(graph, scaled, -1, 1) if getattr(step, "clip", False) else scaled
 
 
+def _polynomial_features(graph: Graph, step: Any, features: Features) -> Features:
+    """Each output is a product of features. Ones fill up those of a lower degree."""
+    width = len(features.items)
+    with_ones = graph.add("Pad", graph.matrix(features.items), [0, 0, 0, 1], 1.0)
+    factors = (np.repeat(range(width), powers)[::-1] for powers in step.powers_)
+    columns = itertools.zip_longest(*factors, fillvalue=width)
+    matrices = (graph.add("Gather", with_ones, indices, axis=1) for indices in columns)
+    products = functools.reduce(functools.partial(graph.add, "Mul"), matrices)
+    return replace(features, items=graph.features_of(products, [None] * len(step.powers_)))
+
+
 def _is_missing(graph: Graph, matrix: str, missing: Any) -> str:
     if pd.isna(missing):
         return graph.add("IsNaN", matrix)
@@ -177,6 +189,7 @@ _CONVERTERS: dict[type, Callable[[Graph, Any, Features], Features]] = {
     preprocessing.RobustScaler: _robust_scaler,
     preprocessing.MinMaxScaler: _min_max_scaler,
     preprocessing.MaxAbsScaler: _max_abs_scaler,
+    preprocessing.PolynomialFeatures: _polynomial_features,
     preprocessing.OneHotEncoder: convert_encoder,
     preprocessing.OrdinalEncoder: convert_encoder,
     preprocessing.TargetEncoder: convert_encoder,
