@@ -26,6 +26,7 @@ FLOAT_DISTRIBUTIONS = (
 )
 _WORDS = ("the", "Monday", "good", "film", "bad", "river", "42", "not very", "cat", "Dog")
 _SEQUENCE_LENGTH = 3
+_LENGTHS = re.compile(r"(?i)len(s|gths?)?$")
 
 
 @dataclass(frozen=True)
@@ -88,6 +89,14 @@ class Filler:
             ):
                 changed[name] = array // 2
         return changed
+
+    def with_spare_padding(self, feeds: Values) -> Values:
+        """The feeds that are lengths, halved, so that no row fills the batch's width."""
+        return {
+            name: (array + 1) // 2
+            for name, array in feeds.items()
+            if _LENGTHS.search(name) and array.dtype.kind == "i" and array.ndim == 1
+        }
 
     def with_ties(self, feeds: Values) -> Values:
         """The float feeds, rounded so coarsely that they hold zeros and equal values."""
@@ -186,7 +195,7 @@ class Filler:
         if "position" in name.lower() and shape:
             positions = np.arange(shape[-1]) % (table_rows or shape[-1])
             proposals.append(np.broadcast_to(positions, shape))
-        if re.search(r"(?i)len(s|gths?)?$", name) and len(shape) == 1 and not table_rows:
+        if _LENGTHS.search(name) and len(shape) == 1 and not table_rows:
             longest = max(draw.sizes.values(), default=1)
             proposals.append(np.maximum(longest - np.arange(shape[0]), 1))
         if table_rows:

@@ -197,6 +197,7 @@ class InputSearch:
         yield base
         changes = {
             "with repeated indices": self.filler.with_repeats(base.feeds),
+            "with padding past the longest row": self.filler.with_spare_padding(base.feeds),
             TIES: self.filler.with_ties(base.feeds),
         }
         for about, changed_feeds in changes.items():

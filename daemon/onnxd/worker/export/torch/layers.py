@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 from collections.abc import Iterator
 from typing import Any
 from unittest import mock
@@ -59,6 +60,23 @@ def _make_state_depend_on_steps(_layer: Any, _args: Any, result: Any) -> Any:
     return steps, state + zero
 
 
+def _pad_packed(
+    original: Any,
+    sequence: rnn.PackedSequence,
+    batch_first: bool = False,
+    padding_value: float = 0.0,
+    total_length: Any = None,
+) -> tuple[Tensor, Tensor]:
+    """The tracer's own pads with zeros, and to the width that the batch had before packing."""
+    padded, lengths = original(sequence)
+    lengths = lengths.long()
+    steps = torch.arange(lengths.max() if total_length is None else total_length)
+    padded = padded.index_select(0, steps.minimum(lengths.max() - 1))
+    is_step = (steps[:, None] < lengths)[(..., *[None] * (padded.ndim - 2))]
+    padded = padded.masked_fill(~is_step, padding_value)
+    return padded.transpose(0, 1) if batch_first else padded, lengths
+
+
 def _resize(layer: Any, image: Tensor, target: None = None) -> tuple[Tensor, None]:
     """A detector's resize. When traced, torchvision's uses float32, and may be a pixel short."""
     sides = torch._shape_as_tensor(image)[-2:].double()
@@ -82,6 +100,18 @@ def stop_observers(module: torch.nn.Module) -> bool:
 
 
 @contextlib.contextmanager
+def _replaced_everywhere(function: Any, wrapper: Any) -> Iterator[None]:
+    """Also where a module has imported it by name. `wrapper` gets the function first."""
+    namespaces = [holder for holder in gc.get_referrers(function) if isinstance(holder, dict)]
+    with contextlib.ExitStack() as stack:
+        for namespace in namespaces:
+            for name in [name for name, value in namespace.items() if value is function]:
+                namespace[name] = functools.partial(wrapper, function)
+                stack.callback(namespace.update, {name: function})
+        yield
+
+
+@contextlib.contextmanager
 def exportable(module: torch.nn.Module) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
 
@@ -97,7 +127,9 @@ def exportable(module: torch.nn.Module) -> Iterator[None]:
             lambda mask, is_causal=None, size=None: is_causal is True,
         )
         # The layers of a TorchScript module are compiled, and cannot be patched.
-        layers = [] if isinstance(module, torch.jit.ScriptModule) else module.modules()
+        layers = [] if isinstance(module, torch.jit.ScriptModule) else list(module.modules())
+        if any(isinstance(layer, torch.nn.RNNBase) for layer in layers):
+            stack.enter_context(_replaced_everywhere(rnn.pad_packed_sequence, _pad_packed))
         for layer in layers:
             if isinstance(layer, torch.ao.quantization.FakeQuantize):
                 is_enabled = bool(layer.fake_quant_enabled)

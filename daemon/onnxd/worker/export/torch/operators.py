@@ -17,6 +17,9 @@ from torch.overrides import TorchFunctionMode
 
 # Elimination is unrolled, so the graph grows with the matrix.
 _MAX_MATRIX_ROWS = 16
+# So is a scan. Each pass doubles its reach, and these cover 16 million steps.
+_SCAN_PASSES = 24
+_LN2 = math.log(2)
 
 
 def operator_name(function: Any) -> str:
@@ -39,6 +42,51 @@ def _angle(input: Tensor) -> Tensor:
         return (input < 0).to(input.dtype) * math.pi
     parts = torch.view_as_real(input)
     return _atan2(parts[..., 1], parts[..., 0])
+
+
+def _logaddexp(input: Tensor, other: Tensor) -> Tensor:
+    """The exporter takes the exponentials as they are, and they overflow from 89 on."""
+    larger = torch.maximum(input, other)
+    return torch.where(larger.isinf(), larger, larger + functional.softplus(-(input - other).abs()))
+
+
+def _logcumsumexp(input: Tensor, dim: int) -> Tensor:
+    """The exporter shifts a whole row by its maximum, and so loses all that is far below it."""
+    rows = input.transpose(dim, 0)
+    length = rows.shape[0]
+    positions = torch.arange(length)
+    for power in range(length.bit_length() if type(length) is int else _SCAN_PASSES):
+        earlier = positions - 2**power
+        has_earlier = (earlier >= 0).reshape(-1, *[1] * (rows.ndim - 1))
+        sums = _logaddexp(rows, rows.index_select(0, earlier.clamp(min=0)))
+        rows = torch.where(has_earlier, sums, rows)
+    return rows.transpose(dim, 0)
+
+
+def _remainder(input: Any, other: Any) -> Any:
+    """The exporter's floats go through a rounded quotient: 50 % 0.1 is 0, and in PyTorch 0.1."""
+    if not isinstance(input, Tensor) or not input.is_floating_point():
+        return NotImplemented
+    rest = torch.fmod(input, other)
+    return torch.where((rest != 0) & ((rest < 0) != (other < 0)), rest + other, rest)
+
+
+def _divide(input: Any, other: Any, rounding_mode: str | None = None) -> Any:
+    """The exporter divides in float32, whose quotient may be rounded up to the next integer."""
+    if not isinstance(input, Tensor) or rounding_mode is None:
+        return NotImplemented
+    if not torch.result_type(input, other).is_floating_point:
+        rest = torch.fmod(input, other) if rounding_mode == "trunc" else input % other
+        return (input - rest) // other
+    if rounding_mode == "trunc" or not input.is_floating_point():
+        return NotImplemented
+    quotient = ((input - _remainder(input, other)) / other).round()
+    return torch.where(quotient.isfinite(), quotient, (input / other).floor())
+
+
+def _floor_divide(input: Any, other: Any) -> Any:
+    is_float = isinstance(input, Tensor) and input.is_floating_point()
+    return _divide(input, other, "floor") if is_float else NotImplemented
 
 
 def _scatter_reduce(
@@ -268,6 +316,9 @@ def _in_place(translation: Callable[..., Any]) -> Callable[..., Any]:
 TRANSLATIONS: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(("atan2", "arctan2"), _atan2),
     **dict.fromkeys(("inverse", "linalg_inv"), _inverse),
+    **dict.fromkeys(("div", "divide"), _divide),
+    **dict.fromkeys(("floor_divide", "__floordiv__"), _floor_divide),
+    **dict.fromkeys(("remainder", "__mod__"), _remainder),
     "angle": _angle,
     "bucketize": lambda input, boundaries, **options: _searchsorted(boundaries, input, **options),
     "embedding_bag": _embedding_bag,
@@ -276,6 +327,9 @@ TRANSLATIONS: dict[str, Callable[..., Any]] = {
     "index_reduce": _index_reduce,
     "istft": _istft,
     "linalg_solve": _solve,
+    "logaddexp": _logaddexp,
+    "logaddexp2": lambda input, other: _logaddexp(input * _LN2, other * _LN2) / _LN2,
+    "logcumsumexp": _logcumsumexp,
     "scatter_reduce": _scatter_reduce,
     "searchsorted": _searchsorted,
     "stft": _stft,
@@ -286,6 +340,11 @@ TRANSLATIONS: dict[str, Callable[..., Any]] = {
     },
 }
 TRANSLATIONS |= {f"{name}_": _in_place(function) for name, function in TRANSLATIONS.items()}
+
+
+def may_need_translation(name: str, keywords: dict[str, Any]) -> bool:
+    """A strict capture fails under `Translating`, so a plain division must not turn that on."""
+    return name in TRANSLATIONS and (not name.startswith("div") or "rounding_mode" in keywords)
 
 
 class Translating(TorchFunctionMode):

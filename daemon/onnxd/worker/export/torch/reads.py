@@ -11,7 +11,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from onnxd.worker.export.torch.flat import Flat, flatten
-from onnxd.worker.export.torch.operators import operator_name
+from onnxd.worker.export.torch.operators import may_need_translation, operator_name
 
 _READS = {
     *("__bool__", "__int__", "__float__", "__index__", "__array__", "__contains__", "__len__"),
@@ -60,6 +60,7 @@ class Watch(TorchFunctionMode):
     def __init__(self, inputs: Iterable[torch.Tensor] = (), negated: Line | None = None) -> None:
         super().__init__()
         self.operators: set[str] = set()
+        self.needs_translation = False
         # Under the tracer, sizes are tensors too, and so are among the reads and comparisons.
         self.reads: set[Line] = set()
         self.input_reads: set[Line] = set()
@@ -71,6 +72,7 @@ class Watch(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = operator_name(func)
         self.operators.add(name)
+        self.needs_translation |= may_need_translation(name, kwargs or {})
         result = func(*args, **(kwargs or {}))
         depends_on_inputs = self._depends_on_inputs([args, kwargs])
         if depends_on_inputs:

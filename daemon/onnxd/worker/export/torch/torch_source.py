@@ -17,7 +17,7 @@ from onnxd.messages import Export, StageError
 from onnxd.runtime.session import DEFAULTS
 from onnxd.worker.errors import explained, listed
 from onnxd.worker.export.source import Source, Strategy
-from onnxd.worker.export.torch import branches, capture, departures
+from onnxd.worker.export.torch import branches, capture, corrections, departures
 from onnxd.worker.export.torch.axes import (
     Axes,
     find_axes,
@@ -29,7 +29,7 @@ from onnxd.worker.export.torch.axes import (
 from onnxd.worker.export.torch.example import Example
 from onnxd.worker.export.torch.flat import Flat
 from onnxd.worker.export.torch.layers import exportable
-from onnxd.worker.export.torch.operators import TRANSLATIONS, Translating
+from onnxd.worker.export.torch.operators import Translating
 from onnxd.worker.export.torch.reads import Watch, frozen_reads
 from onnxd.worker.graph import editing
 from onnxd.worker.graph.epsilons import keeping_epsilons
@@ -84,7 +84,7 @@ class TorchSource(Source):
         self._partly_fixed: ir.Model | None = None
         # Sizes far from the example's, at which to verify a trace.
         self._far_sizes: list[dict[str, int]] = []
-        self._operators = self._run_example()
+        self._needs_translation = self._run_example()
         self.axes = example.axes or find_axes(flat, request.shapes, bool(request.drop.samples))
         for input_name, symbols in self.axes.items():
             for axis, symbol in symbols.items():
@@ -96,8 +96,8 @@ class TorchSource(Source):
             self.hints.task = "detect"
             self.hints.image_defaults = {"resize": ()}
 
-    def _run_example(self) -> set[str]:
-        """Run the example, and return the operators that the model called."""
+    def _run_example(self) -> bool:
+        """Run the example, and return whether it called an operator that has a translation."""
         flat, watch = self.flat, Watch()
         hint = "Check that the example inputs or samples have the shapes and types that it takes."
         shapes = ", ".join(f"{name} {list(tensor.shape)}" for name, tensor in flat.inputs.items())
@@ -121,7 +121,7 @@ class TorchSource(Source):
         ]
         if quantized_layers:
             self._known_cause = departures.quantized_error(self.name, quantized_layers)
-        return watch.operators
+        return watch.needs_translation
 
     def run(self, feeds: Values) -> Values:
         return self.flat.run(feeds)
@@ -165,7 +165,7 @@ class TorchSource(Source):
         return tuple(resized(self.flat.inputs, axes, self._example_sizes()))
 
     def _write(self, exporter: _Exporter, axes: Axes, target: Path) -> None:
-        self.flat.modes = [Translating()] if self._operators & TRANSLATIONS.keys() else []
+        self.flat.modes = [Translating()] if self._needs_translation else []
         try:
             with exportable(self.flat.model):
                 model = exporter(axes, target)
@@ -181,6 +181,7 @@ class TorchSource(Source):
         self.finish(model, axes, target)
 
     def finish(self, model: ir.Model, axes: Axes, target: Path) -> None:
+        corrections.correct(model)
         name_dimensions(model, axes)
         self.export_notes = narrow_doubles(model)
         dynamic = symbols_of(axes) - fixed_sizes(model, axes).keys()

@@ -1,0 +1,113 @@
+"""Replace what an exporter wrote where it differs from PyTorch on inputs that probes seldom have.
+
+These work on the ONNX graph, so they serve both exporters, and TorchScript too.
+"""
+
+from collections.abc import Callable
+
+import numpy as np
+import onnx_ir as ir
+from onnx_ir.passes import common as passes
+
+from onnxd.worker.export.torch import resizes
+from onnxd.worker.graph import editing
+from onnxd.worker.graph.editing import Builder, integers
+
+# Returns what should replace the node's output, or None.
+_Correction = Callable[[ir.Node], ir.Value | None]
+
+
+def _log_sigmoid(node: ir.Node) -> ir.Value | None:
+    """The runtime's sigmoid is 0 from -18 down, and its logarithm is then infinite."""
+    if not (sigmoid := editing.producer(node.inputs[0], "Sigmoid")):
+        return None
+    add = Builder(node)
+    return add("Neg", add("Softplus", add("Neg", sigmoid.inputs[0])))
+
+
+def _extreme(add: Builder, comparison: str, first: ir.Value, *others: ir.Value | None) -> ir.Value:
+    for other in filter(None, others):
+        first = add("Where", add(comparison, other, first), other, first)
+    return first
+
+
+def _max_or_min(node: ir.Node) -> ir.Value:
+    first, *others = node.inputs
+    assert first
+    return _extreme(Builder(node), "Greater" if node.op_type == "Max" else "Less", first, *others)
+
+
+def _clip(node: ir.Node) -> ir.Value:
+    add, (value, low, high) = Builder(node), (editing.optional_input(node, n) for n in range(3))
+    assert value
+    return add("Identity", _extreme(add, "Less", _extreme(add, "Greater", value, low), high))
+
+
+def _sign(node: ir.Node) -> ir.Value:
+    add = Builder(node)
+    sign = add("Sign", add("Cast", node.inputs[0], to=ir.DataType.FLOAT))
+    return add("Cast", sign, to=ir.DataType.INT64)
+
+
+def _reduce(node: ir.Node) -> ir.Value | None:
+    add, value = Builder(node), node.inputs[0]
+    given = editing.optional_input(node, 1)
+    axes = editing.constant(given) if given else node.attributes.get_ints("axes", ())
+    keeps_axes = node.attributes.get_int("keepdims", 1)
+    if axes is None or (keeps_axes and not len(axes)):
+        return None
+    if not len(axes):
+        value, axes = add("Reshape", value, integers([-1])), [0]
+    for axis in map(int, axes):
+        index = add(node.op_type.replace("Reduce", "Arg"), value, axis=axis)
+        value = add("GatherElements", value, index, axis=axis)
+    return value if keeps_axes else add("Squeeze", value, np.array(axes, np.int64))
+
+
+_OF_ANY_TYPE: dict[str, _Correction] = {
+    "Cast": resizes.scaled_size,
+    "Log": _log_sigmoid,
+    "Resize": resizes.resize,
+}
+# ONNX Runtime's kernels for these misorder two int64 values that differ first in bit 31, such as
+# 0 and 3,000,000,000. Its comparisons and its ArgMax are right.
+_OF_INT64: dict[str, _Correction] = {
+    **dict.fromkeys(("Max", "Min"), _max_or_min),
+    **dict.fromkeys(("ReduceMax", "ReduceMin"), _reduce),
+    "Clip": _clip,
+    "Sign": _sign,
+}
+
+
+def _from_int64_inputs(graph: ir.Graph) -> set[ir.Node]:
+    """The nodes that such an input's values reach. Sizes are never large enough to matter."""
+    values = [value for value in graph.inputs if value.dtype == ir.DataType.INT64]
+    nodes: set[ir.Node] = set()
+    while values:
+        for node in values.pop().consumers():
+            if node not in nodes and node.op_type not in ("Shape", "Size"):
+                nodes.add(node)
+                values += node.outputs
+    return nodes
+
+
+def correct(model: ir.Model) -> None:
+    """Edit the model in place."""
+    from_inputs = _from_int64_inputs(model.graph)
+    suspects = [
+        node
+        for node in model.graph.all_nodes()
+        if node.op_type in _OF_ANY_TYPE or (node.op_type in _OF_INT64 and node in from_inputs)
+    ]
+    values = (value for node in suspects for value in (node.inputs[0], *node.outputs))
+    if any(value and value.type is None for value in values):  # The tracer records no types.
+        passes.ShapeInferencePass(strict_mode=False, check_type=False)(model)
+    for node in suspects:
+        (output,) = node.outputs
+        correction = _OF_ANY_TYPE.get(node.op_type)
+        if output.dtype == ir.DataType.INT64:
+            correction = _OF_INT64.get(node.op_type, correction)
+        if correction and (replacement := correction(node)):
+            editing.substitute(output, replacement)
+    if suspects:
+        editing.tidy(model)

@@ -1,0 +1,140 @@
+"""Exported graphs against PyTorch, on values and sizes at which the exporters' own graphs err."""
+
+import types
+from pathlib import Path
+
+import numpy as np
+import onnxruntime
+import pytest
+
+from onnxd.messages import TEMPLATE, Drop
+from torch_models import build, definition, torch
+
+pytestmark = pytest.mark.usefixtures("job_folder")
+BOTH_EXPORTERS = pytest.mark.parametrize("strategy", ["torch.export", "tracing"])
+
+
+def assert_exports_alike(model, strategy, example, inputs, axes=None):
+    from onnxd.worker.export.torch.example import Example
+    from onnxd.worker.export.torch.torch_source import TorchSource
+
+    Path(TEMPLATE).parent.mkdir()
+    request = types.SimpleNamespace(drop=Drop("net", "net.pt", "file"), opset=None, shapes={})
+    names = ["x", "y"][: len(example)]
+    dynamic = dict.fromkeys(names, axes) if axes else None
+    arguments = Example(dict(zip(names, example, strict=True)), len(names), dynamic)
+    source = TorchSource("state dict", "net.pt", request, model, arguments)
+    dict(source.strategies())[strategy](path := Path("a/b/model.onnx"))
+    session = onnxruntime.InferenceSession(path)
+    for tensors in inputs:
+        answers = session.run(None, {n: t.numpy() for n, t in zip(names, tensors, strict=True)})
+        with torch.no_grad():
+            expected = model(*tensors)
+        for index, (answer, wanted) in enumerate(zip(answers, expected, strict=True)):
+            where = f"output {index} at {list(tensors[0].shape)}"
+            if wanted.is_floating_point():
+                np.testing.assert_allclose(answer, wanted, 1e-4, 1e-4, err_msg=where, strict=True)
+            else:
+                np.testing.assert_array_equal(answer, wanted, where, strict=True)
+
+
+def returning(*results, arguments="x, y"):
+    forward = f"F = nn.functional\nreturn {', '.join(results)},"
+    return build("import math\n" + definition("pass", forward, arguments=arguments))
+
+
+def every_pair(*magnitudes):
+    values = torch.tensor([sign * magnitude for sign in (1, -1) for magnitude in magnitudes])
+    return [grid.contiguous() for grid in torch.meshgrid(values, values, indexing="ij")]
+
+
+@BOTH_EXPORTERS
+def test_large_floats(strategy):
+    model = returning(
+        "F.logsigmoid(x)",
+        "torch.logaddexp(x, y)",
+        "torch.logaddexp2(x, y)",
+        "x % y",
+        "x // y",
+        "torch.div(x, y, rounding_mode='floor')",
+    )
+    x, y = every_pair(0.1, 0.3, 1, 16, 18, 50, 100, 1000)
+    assert_exports_alike(model, strategy, torch.randn(2, *x.shape), [(x, y)])
+
+
+def test_a_log_likelihood_of_large_logits():
+    model = returning("torch.distributions.Bernoulli(logits=x).log_prob((y > 0).float())")
+    x, y = every_pair(0.5, 16, 18, 1000)
+    assert_exports_alike(model, "torch.export", torch.randn(2, *x.shape), [(x, y)])
+
+
+@BOTH_EXPORTERS
+def test_a_running_sum_in_log_space(strategy):
+    model = returning("x.logcumsumexp(1)", "x.logcumsumexp(-1)", arguments="x")
+    inputs = [(torch.randn(2, length, 3).cumsum(1) * 99,) for length in (1, 2, 33, 600)]
+    inputs[2][0][:, :2] = -torch.inf
+    example, axes = [torch.randn(2, 6, 3)], {0: "batch", 1: "length"}
+    assert_exports_alike(model, strategy, example, inputs, axes)
+
+
+@BOTH_EXPORTERS
+def test_large_integers(strategy):
+    model = returning(
+        *("x.clamp(min=0)", "x.clamp(-5, 999)", "x.maximum(y)", "x.minimum(y)", "x.sign()"),
+        *("y.tril().amax(1)", "y.tril().min(1, True).values", "y[:, :4].max()"),
+        *(f"torch.div(x, y, rounding_mode='{mode}')" for mode in ("trunc", "floor")),
+    )
+    x, y = every_pair(1, 7, 10**9 + 7, 3 * 10**9, 2**31, 2**32 + 5, 2**53 + 1)
+    assert_exports_alike(model, strategy, torch.randint(1, 9, (2, *x.shape)), [(x, y)])
+
+
+@BOTH_EXPORTERS
+def test_resizing_at_every_size(strategy):
+    model = returning(
+        "F.interpolate(x, size=(5, 100))",
+        "F.interpolate(F.max_pool2d(x, (1, 8)), size=x.shape[2:])",
+        "F.interpolate(x, scale_factor=(2, 0.7))",
+        *(f"F.interpolate(x, scale_factor=(2, {s}), mode='bilinear')" for s in (0.7, 1.3, 1 / 3)),
+        "F.interpolate(x, scale_factor=(2, 0.7), mode='bilinear', align_corners=True)",
+        arguments="x",
+    )
+    inputs = [(torch.rand(1, 2, 3, width),) for width in range(8, 200)]
+    example, axes = [torch.randn(2, 2, 3, 37)], {0: "batch", 3: "width"}
+    assert_exports_alike(model, strategy, example, inputs, axes)
+
+
+def test_a_share_of_a_size_is_rounded_as_in_python():
+    model = returning(
+        "F.interpolate(x, scale_factor=0.7, mode='linear')",
+        "x[..., : math.ceil(x.shape[2] / 1.4)]",
+        arguments="x",
+    )
+    inputs = [(torch.rand(1, 2, length),) for length in range(8, 200)]
+    example, axes = [torch.randn(2, 2, 37)], {0: "batch", 2: "length"}
+    assert_exports_alike(model, "torch.export", example, inputs, axes)
+
+
+@BOTH_EXPORTERS
+def test_resizing_at_a_fixed_size(strategy):
+    model = returning("F.interpolate(x, size=100)", "F.interpolate(x, size=90)", arguments="x")
+    x = torch.randn(2, 2, 45)
+    assert_exports_alike(model, strategy, [x], [(x,)], {0: "batch"})
+
+
+def test_a_packed_batch_is_padded_as_pytorch_pads_it():
+    forward = """
+        packed = nn.utils.rnn.pack_padded_sequence(x, y, True, enforce_sorted=False)
+        steps = self.rnn(packed)[0]
+        return (
+            unpack(steps, True)[0],
+            unpack(steps, padding_value=-9.0)[0],
+            nn.utils.rnn.pad_packed_sequence(steps, True, total_length=x.size(1))[0],
+            unpack(steps, total_length=20)[0],
+        )"""
+    layers = "self.rnn = nn.GRU(8, 4, batch_first=True, bidirectional=True)"
+    imports = "from torch.nn.utils.rnn import pad_packed_sequence as unpack\n"
+    model = build(imports + definition(layers, forward, arguments="x, y"))
+    inputs = [
+        (torch.randn(3, 9, 8), torch.tensor(rows)) for rows in ([2, 9, 5], [2, 3, 5], [1] * 3)
+    ]
+    assert_exports_alike(model, "tracing", [torch.randn(2, 6, 8), torch.tensor([6, 4])], inputs)
