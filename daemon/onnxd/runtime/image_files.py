@@ -45,12 +45,24 @@ def open_image(item: Any, mode: str, bgr_arrays: bool = False) -> Any:
     if item.getexif().get(_EXIF_ORIENTATION, 1) != 1:
         item = ImageOps.exif_transpose(item)
     if item.mode.startswith(("I", "F")):
-        # Floats run from 0 to 1, and integers from 0 to 65,535.
-        factor = 255 if item.mode == "F" else 1 / 257
-        return Image.fromarray(np.asarray(item, np.float32) * factor)
+        return Image.fromarray(_deep_pixels(item))
     if item.mode in ("1", "LA"):
         return item.convert("L")
     return item if item.mode in (mode, "L") else item.convert(mode)
+
+
+def _deep_pixels(image: Any) -> Any:
+    """From 0 to 255. Floats run from 0 to 1, and integers from 0 to 65,535."""
+    pixels, white = np.asarray(image, np.float32), 1 if image.mode == "F" else 65_535
+    low, high = pixels.min(), pixels.max()
+    # Pillow has the mode "I" for some files of 16 bits, but also for any array of int32.
+    may_have_8_bits = image.mode == "I" and 0 < high <= 255
+    if not 0 <= low <= high <= white or may_have_8_bits:
+        raise ValueError(
+            f'The image has the mode "{image.mode}" and pixels from {low:g} to {high:g}, so it is '
+            "not clear which value is white. Give it as uint8, as uint16, or as floats from 0 to 1."
+        )
+    return pixels * (255 / white)
 
 
 def _open_file(item: Any) -> Any:

@@ -185,6 +185,8 @@ def huge_png():
     [
         (huge_png, "too large"),
         (lambda: np.full((9, 9, 3), 200.0), "floats from 0 to 1"),
+        (lambda: Image.new("F", (9, 9), 200), "which value is white"),
+        (lambda: Image.new("I", (9, 9), 200), "which value is white"),
         (lambda: np.zeros((0, 9, 3), np.uint8), "empty"),
         (lambda: io.StringIO("photo"), "rb"),
     ],
