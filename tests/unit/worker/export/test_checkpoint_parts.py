@@ -1,12 +1,16 @@
 """Sharded checkpoints, and the notes on weights that a checkpoint holds and a version does not."""
 
+import argparse
 import dataclasses
 import os
 import pickle
+import types
+from pathlib import Path
 
 import pytest
 
-from onnxd.messages import StageError
+from onnxd.messages import SNAPSHOT, Drop, Preprocess, StageError
+from sites import assert_close
 from torch_models import torch
 
 
@@ -69,3 +73,35 @@ def test_every_other_set_of_weights_is_named():
     assert '"ema.shadow_params" were not used' in notes(ema={"shadow_params": [*state.values()]})
     assert '"callbacks.EMACallback" were not used' in notes(callbacks={"EMACallback": state})
     assert "left out: mean, head" in notes(head=state, mean=torch.ones(3))
+
+
+def test_an_averaged_model_alone_gets_no_note_on_unused_weights():
+    from onnxd.worker.export.sources.weights import load_strictly
+
+    state = torch.optim.swa_utils.AveragedModel(torch.nn.Linear(2, 2)).state_dict()
+    assert load_strictly(torch.nn.Linear(2, 2), {"": state}, "swa.pt") == ("", [])
+
+
+def test_a_checkpoint_of_timms_trainer_keeps_its_pooling_and_images(job_folder):
+    import timm
+
+    from onnxd.worker.export.sources.checkpoint import open_checkpoint
+
+    model = timm.create_model("test_resnet", global_pool="max", act_layer="gelu").eval()
+    run = argparse.Namespace(gp="max", img_size=96, mean=[0.25] * 3, std=None, interpolation="")
+    run.model_kwargs = {"act_layer": "gelu"}
+    checkpoint = {"arch": "test_resnet", "args": run, "state_dict": model.state_dict()}
+    torch.save(checkpoint, path := Path(SNAPSHOT, "net.pth"))
+    request = types.SimpleNamespace(
+        **dict.fromkeys(["weights", "opset"]),
+        drop=Drop("net", "net.pth", "file"),
+        architecture="timm:test_resnet",
+        code="refuse",
+        shapes={},
+        preprocess=Preprocess(),
+    )
+    source = open_checkpoint(request, path)
+    (images,) = source.flat.inputs.values()
+    assert images.shape[1:] == (3, 96, 96)
+    assert list(source.hints.image_defaults["mean"]) == [0.25] * 3
+    assert_close(source.run(source.hints.examples)["output"], model(images).detach())

@@ -5,6 +5,8 @@ import shutil
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from onnxd.messages import ADAPTER_CONFIG, SNAPSHOT, WORK, Export, StageError
 from onnxd.worker.errors import brief, explained, listed, require_trust
 from onnxd.worker.export.sources import shown
@@ -88,6 +90,15 @@ class Adapter:
     def has_weight(self, key: str) -> bool:
         return _KEY_PREFIX + key in self.weights
 
+    def _fit_vocabulary(self, model: Any) -> None:
+        """An adapter that was trained with added tokens holds the whole table of embeddings."""
+        for name, layer in list(model.named_modules()):
+            keys = (f"{_KEY_PREFIX}{name}.{weight}" for weight in ("weight", "base_layer.weight"))
+            if isinstance(layer, torch.nn.Embedding):
+                for key in self.weights.keys() & keys:
+                    if (rows := len(self.weights[key])) != layer.num_embeddings:
+                        model.resize_token_embeddings(rows, mean_resizing=False)
+
     def merge(self, model: Any, example: Example, notes: list[str]) -> Any:
         """Merge the adapter into the base's weights, and check that no answer changes."""
         with explained("adapter", f"The adapter in {self.name} does not load", "Check its base."):
@@ -96,6 +107,7 @@ class Adapter:
             config = peft.PeftConfig.from_pretrained(str(self.folder))
             if config.is_prompt_learning:
                 raise self.refusal("it adds tokens, and changes no weights")
+            self._fit_vocabulary(model)
             tuned = peft.get_peft_model(model, config).eval()
             expected = peft.get_peft_model_state_dict(tuned, save_embedding_layers=False)
             report = peft.set_peft_model_state_dict(tuned, dict(self.weights))

@@ -83,6 +83,8 @@ def from_weights(
         script = Script(request.drop.definition, request.code)
     if architecture:
         file = Path(SNAPSHOT, name)
+        if architecture.startswith("timm:"):
+            arguments = presets.timm_training_arguments(checkpoint) | arguments
         built = architectures.build_architecture(
             architecture, state, request.code, file, **arguments
         )

@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ from onnxd.worker.export.source import Hints
 from onnxd.worker.samples.image_steps import timm_data_config, timm_defaults, timm_transform
 
 _USUAL_SIDE = 224
+_TIMM_IMAGE_ARGUMENTS = ("input_size", "mean", "std", "crop_pct", "interpolation")
 
 
 @dataclass
@@ -45,6 +47,21 @@ def _imagenet_names(module: Any) -> list[str]:
 
     subset = infer_imagenet_subset({"num_classes": module.num_classes})
     return list(ImageNetInfo(subset).label_descriptions()) if subset else []
+
+
+def timm_training_arguments(checkpoint: Any) -> dict[str, Any]:
+    """For timm's builder: what a checkpoint of timm's train.py says of its model and images."""
+    run = (
+        checkpoint.get("args") if isinstance(checkpoint, Mapping) and "arch" in checkpoint else None
+    )
+    if not isinstance(run, Mapping):
+        return {}
+    images = {key: run[key] for key in _TIMM_IMAGE_ARGUMENTS if run.get(key)}
+    if side := run.get("img_size"):
+        images.setdefault("input_size", (3, side, side))
+    arguments = {"global_pool": run.get("gp"), "pretrained_cfg_overlay": images}
+    given = {key: value for key, value in arguments.items() if value}
+    return given | dict(run.get("model_kwargs") or {})
 
 
 def describe_timm(module: Any) -> Architecture:

@@ -244,6 +244,6 @@ def _averaged_prefix_note(state: State, place: str, expected: State) -> Iterator
     """For averaged weights that lie among the plain ones, under a prefix such as "ema."."""
     if AVERAGED.search(place):
         return
-    prefixes = [key.split(".")[0] for key in state if key not in expected]
+    prefixes = [key.split(".")[0] for key in state if key not in expected and "." in key]
     if prefix := next(filter(AVERAGED.search, prefixes), None):
         yield f'The averaged weights were not used; weights = "{prefix}" chooses them.'
