@@ -57,6 +57,22 @@ REFUSED = {
 LONG = definition(
     HEAD, "return self.head(x) * (2 if x.shape[1] > 700 else 1)", "(torch.randn(2, 9, 4),)"
 )
+# As BART's classifier does, it demands as many end tokens in every row.
+ENDED = definition(
+    "self.table = nn.Embedding(9, 4)",
+    """
+    counts = (x == 2).sum(1)
+    torch._check(((counts == counts[0]) & (counts > 0)).all().item())
+    return self.table(x).cumsum(1)[x == 2].view(x.shape[0], -1, 4)[:, -1]""",
+    "(torch.tensor([[5, 2, 2, 7, 4, 6, 8, 2], [6, 7, 3, 2, 2, 5, 4, 2]]).repeat(1, 9),)",
+)
+POOLED_STEPS = definition(
+    "self.gru = nn.GRU(4, 3, batch_first=True)",
+    """
+    steps, _ = self.gru(nn.utils.rnn.pack_padded_sequence(x, lengths, True, False))
+    return nn.utils.rnn.pad_packed_sequence(steps, True)[0].mean(1)""",
+    arguments="x, lengths",
+)
 DETECTOR = """
 import torch
 from torchvision.models import detection
@@ -99,13 +115,21 @@ def done(shared_site):
         for name, (parts, _) in (PUBLISHED | REFUSED).items()
     }
     models["long"] = drop(inbox / "long.pt", LONG)
+    drop(inbox / "ranged.pt", LONG.replace("700", "12"))
+    (inbox / "ranged.toml").write_text("[shapes]\nx = {min=[1,2,4], opt=[1,9,4], max=[2,20,4]}")
+    models["ended"] = drop(inbox / "ended.pt", ENDED)
+    example = torch.randn(2, 6, 4), torch.tensor([6, 4])
+    torch.jit.trace(build(POOLED_STEPS), example).save(inbox / "steps.pt")
+    np.savez(inbox / "steps.npz", x=normal(9, 6, 4), lengths=np.full(9, 6))
     models["detector"] = drop(inbox / "detector.pt", DETECTOR)
     models["trained"] = drop(inbox / "trained.pt", definition(), trained)
     drop(inbox / "extra.pt", definition(), lambda state: state | {"gate.weight": torch.ones(4)})
 
     lora = peft.LoraConfig(task_type="SEQ_CLS", target_modules=["value"], init_lora_weights=False)
-    models["tuned"] = peft.get_peft_model(bert(inbox / "tuned/plain"), lora).eval()
-    models["tuned"].save_pretrained(inbox / "tuned")
+    base = bert(inbox / "tuned/plain")
+    base.resize_token_embeddings(base.config.vocab_size + 2)  # As for added tokens.
+    models["tuned"] = peft.get_peft_model(base, lora).eval()
+    models["tuned"].save_pretrained(inbox / "tuned", save_embedding_layers=True)
     (inbox / "tuned/onnxd.toml").write_text('base = "plain"')
     shutil.copytree(inbox / "tuned", inbox / "alone", ignore=lambda *_: ["plain", "onnxd.toml"])
     site.run_once()
@@ -143,6 +167,20 @@ def test_the_far_side_of_a_branch_on_a_size_is_never_answered_wrongly(done):
         done.answer("long", x=normal(1, 701, 4))
 
 
+def test_a_size_that_must_be_fixed_is_not_blamed_on_the_shapes_that_vary_it(done):
+    assert "is off by" in done.failure("ranged")
+    assert "which [shapes] varies" in done.failure("ranged")
+
+
+def test_a_model_that_demands_an_end_token_is_verified_in_batches(done):
+    assert_answers(done, "ended", x=np.array([[5, 6, 2], [7, 2, 1]]))
+    assert "Only batch 1" not in done.notes("ended")
+
+
+def test_torchscript_that_pools_a_packed_batch_is_refused(done):
+    assert "with padding past the longest row" in done.failure("steps")
+
+
 def test_what_training_leaves_is_applied_or_noted_and_the_rest_refused(done):
     assert_answers(done, "trained", x=normal(3, 16))
     assert all(name in done.notes("trained") for name in ("masks", "criterion.weight", "total_ops"))
@@ -150,7 +188,7 @@ def test_what_training_leaves_is_applied_or_noted_and_the_rest_refused(done):
 
 
 def test_an_adapter_is_merged_into_its_base(done):
-    ids = np.array([[2, 5, 7, 9, 3]])
+    ids = np.array([[2, 5, 7, 9, 12, 3]])
     expected = done.models["tuned"](torch.from_numpy(ids)).logits.detach()
     found = done.answer("tuned", input_ids=ids, attention_mask=0 * ids + 1, token_type_ids=0 * ids)
     assert_close(found["logits"], expected)

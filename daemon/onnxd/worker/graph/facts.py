@@ -86,6 +86,11 @@ class GraphFacts:
             name: tuple(tensor.dims) for name, tensor in protos.all_tensors(graph)
         }
         self.shapes |= self.weights
+        self.integers: dict[str, int] = {
+            name: onnx.numpy_helper.to_array(tensor).item()
+            for name, tensor in protos.all_tensors(graph)
+            if tensor.data_type == tensor.INT64 and not tensor.dims and not tensor.external_data
+        }
 
     def uses(self, name: str) -> Iterator[Use]:
         """Every use of this value or of a rearranged copy of it, nearest first."""

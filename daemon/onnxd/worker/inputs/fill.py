@@ -188,6 +188,18 @@ class Filler:
             varied = np.full(shape, (draw.attempt >> bit) % 2 == 0)
         return [varied, np.ones(shape), np.zeros(shape)]
 
+    def _end_token(self, name: str) -> int | None:
+        """An id that the graph looks for, and that every row of the example has.
+
+        A model may demand that each text ends in exactly one.
+        """
+        example = self.examples.get(name)
+        if example is None or example.ndim != 2:
+            return None
+        searches = (use for use in self.facts.uses(name) if use.node.op_type == "Equal")
+        ids = (self.facts.integers.get(use.node.input[1 - use.index]) for use in searches)
+        return next((token for token in ids if (example == token).any(1).all()), None)
+
     def _integers(self, name: str, dtype: np.dtype[Any], draw: _Draw) -> list[Any]:
         shape, rng, example = draw.shapes[name], draw.rng, self.examples.get(name)
         proposals: list[Any] = []
@@ -199,14 +211,15 @@ class Filler:
             longest = max(draw.sizes.values(), default=1)
             proposals.append(np.maximum(longest - np.arange(shape[0]), 1))
         if table_rows:
-            proposals.append(rng.integers(0, table_rows, shape))
+            ids = rng.integers(0, table_rows, shape)
+            if (end_id := self._end_token(name)) is not None:
+                ended = np.where(ids == end_id, (end_id + 1) % table_rows, ids)
+                ended[:, -1:] = end_id
+                proposals.append(ended)
+            proposals.append(ids)
         if example is not None and example.size:
             proposals.append(rng.integers(example.min(), example.max(), shape, endpoint=True))
             proposals.append(np.resize(example, shape))
-            if example.ndim == len(shape) == 2 and min(shape[1], example.shape[1] - 1) > 0:
-                # A model may demand that each text ends in one end token, as its example does.
-                proposals.append(rng.choice(example[:, :-1].ravel(), shape))
-                proposals[-1][:, -1] = example[0, -1]
         if re.fullmatch(r"(?i)sr|sampl\w+_rate", name):
             proposals.append(np.full(shape, 16000))
         if dtype == np.uint8 and len(shape) >= 3:  # An image.

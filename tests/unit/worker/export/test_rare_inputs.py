@@ -11,6 +11,7 @@ from onnxd.messages import TEMPLATE, Drop
 from torch_models import build, definition, torch
 
 pytestmark = pytest.mark.usefixtures("job_folder")
+GRAPH = Path("work/version/model.onnx")
 BOTH_EXPORTERS = pytest.mark.parametrize("strategy", ["torch.export", "tracing"])
 
 
@@ -24,8 +25,8 @@ def assert_exports_alike(model, strategy, example, inputs, axes=None):
     dynamic = dict.fromkeys(names, axes) if axes else None
     arguments = Example(dict(zip(names, example, strict=True)), len(names), dynamic)
     source = TorchSource("state dict", "net.pt", request, model, arguments)
-    dict(source.strategies())[strategy](path := Path("a/b/model.onnx"))
-    session = onnxruntime.InferenceSession(path)
+    dict(source.strategies())[strategy](GRAPH)
+    session = onnxruntime.InferenceSession(GRAPH)
     for tensors in inputs:
         answers = session.run(None, {n: t.numpy() for n, t in zip(names, tensors, strict=True)})
         with torch.no_grad():
@@ -138,3 +139,16 @@ def test_a_packed_batch_is_padded_as_pytorch_pads_it():
         (torch.randn(3, 9, 8), torch.tensor(rows)) for rows in ([2, 9, 5], [2, 3, 5], [1] * 3)
     ]
     assert_exports_alike(model, "tracing", [torch.randn(2, 6, 8), torch.tensor([6, 4])], inputs)
+
+
+def test_each_row_reads_its_own_last_end_token():
+    forward = "return self.table(x).cumsum(1)[x == 2].view(x.shape[0], -1, 4)[:, -1],"
+    model = build(definition("self.table = nn.Embedding(9, 4)", forward))
+    pairs = torch.tensor([[5, 2, 2, 7, 2], [2, 2, 6, 2, 1]])
+    assert_exports_alike(model, "torch.export", [pairs], [(pairs,)], {0: "batch", 1: "length"})
+    session = onnxruntime.InferenceSession(GRAPH)
+    mixed = torch.tensor([[5, 6, 2, 1, 1], [5, 2, 2, 7, 2]])
+    alone = torch.cat([model(row[None])[0] for row in mixed]).detach()
+    np.testing.assert_allclose(session.run(None, {"x": mixed.numpy()})[0], alone, 1e-5)
+    with pytest.raises(Exception, match="index"):
+        session.run(None, {"x": np.array([[5, 6, 7]])})

@@ -146,6 +146,16 @@ def find_axes(flat: Flat, ranges: Mapping[str, ShapeRange], has_samples: bool) -
     return axes
 
 
+def varied_symbols(flat: Flat, axes: Axes, ranges: Mapping[str, ShapeRange]) -> set[str]:
+    """Those for which `[shapes]` asks for another size than the example's."""
+    return {
+        symbol
+        for name, symbols in axes.items()
+        for axis, symbol in symbols.items()
+        if _requested_sizes(ranges.get(name), axis, flat.inputs[name].shape[axis])
+    }
+
+
 def fixed_sizes(model: ir.Model, axes: Axes) -> dict[str, int]:
     """The symbols that should be dynamic, but that the exporter fixed, with their sizes."""
     fixed = {}

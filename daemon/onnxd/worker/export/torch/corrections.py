@@ -25,6 +25,30 @@ def _log_sigmoid(node: ir.Node) -> ir.Value | None:
     return add("Neg", add("Softplus", add("Neg", sigmoid.inputs[0])))
 
 
+def _last_marked_token(node: ir.Node) -> ir.Value | None:
+    """`states[is_end].view(batch, -1, width)[:, -1]`, as in BART's and T5's classifiers.
+
+    Their check that all rows have as many end tokens is not exported, and without it a row could
+    get another row's answer. So each row's own last one is taken.
+    """
+    view = editing.producer(node.inputs[0], "Reshape")
+    selection = view and editing.producer(view.inputs[0], "GatherND")
+    places = selection and editing.producer(selection.inputs[1], "Transpose")
+    search = places and editing.producer(places.inputs[0], "NonZero")
+    if not (view and selection and search) or node.attributes.get_int("axis") != 1:
+        return None
+    states, is_end, index = selection.inputs[0], search.inputs[0], editing.constant(node.inputs[1])
+    ranks = [editing.rank(value) for value in (states, is_end, view.outputs[0])]
+    if ranks != [3, 2, 3] or index is None or index.tolist() != -1:
+        return None
+    add = Builder(node)
+    marks = add("Cast", is_end, to=ir.DataType.INT32)
+    last = add("ArgMax", marks, axis=1, select_last_index=1)
+    # A row without one is an error in the library, so its index is put out of range.
+    last = add("Where", add("GatherElements", is_end, last, axis=1), last, integers([1 << 30]))
+    return add("GatherND", states, last, batch_dims=1)
+
+
 def _extreme(add: Builder, comparison: str, first: ir.Value, *others: ir.Value | None) -> ir.Value:
     for other in filter(None, others):
         first = add("Where", add(comparison, other, first), other, first)
@@ -66,6 +90,7 @@ def _reduce(node: ir.Node) -> ir.Value | None:
 
 _OF_ANY_TYPE: dict[str, _Correction] = {
     "Cast": resizes.scaled_size,
+    "Gather": _last_marked_token,
     "Log": _log_sigmoid,
     "Resize": resizes.resize,
 }

@@ -25,6 +25,7 @@ from onnxd.worker.export.torch.axes import (
     name_dimensions,
     resized,
     symbols_of,
+    varied_symbols,
 )
 from onnxd.worker.export.torch.example import Example
 from onnxd.worker.export.torch.flat import Flat
@@ -186,6 +187,8 @@ class TorchSource(Source):
         self.export_notes = narrow_doubles(model)
         dynamic = symbols_of(axes) - fixed_sizes(model, axes).keys()
         if lost := symbols_of(self.axes) - dynamic:
+            if needed := lost & varied_symbols(self.flat, self.axes, self.request.shapes):
+                raise ValueError(f"it fixed {listed(sorted(needed))}, which [shapes] varies")
             self.export_notes.append(
                 f"The source takes any {listed(sorted(lost))}, and the graph only the example's."
             )
