@@ -16,6 +16,7 @@ CONVOLUTION = parse(
     k2=normal(16, 32, 3, 3) / 17,
 )
 DOUBLES = parse("(double[n, 4] x) => (double[n, 4] y) { y = Mul(x, x) }")
+HASHED = parse("(int64[n, 4] ids) => (int64[n, 4] y) { y = Mod(ids, buckets) }", buckets=1000)
 SCALER = parse("""(float[n, 2] x) => (float[n, 2] y) {
     y = ai.onnx.ml.Binarizer<threshold = 0.5>(x) }""")
 
@@ -31,7 +32,7 @@ def done(shared_site):
         '[triton]\nrepository = "triton"\nprovider = "openvino"'
     )
     models = {"conv": CONVOLUTION, "net": perceptron(), "doubles": DOUBLES, "scaler": SCALER}
-    for name, model in models.items():
+    for name, model in (models | {"hashed": HASHED}).items():
         onnx.save(model, site.inbox / f"{name}.onnx")
     np.savez(site.inbox / "conv.npz", x=normal(130, 16, 12, 12))
     (site.inbox / "conv.toml").write_text('effort = "standard"\nproviders = ["openvino"]')
@@ -95,7 +96,11 @@ def test_its_int8_is_judged_and_it_has_no_levels(done):
 
 @pytest.mark.parametrize(
     ("model", "reason"),
-    [("doubles", "has the type float64"), ("scaler", "lacks the operators ai.onnx.ml.Binarizer")],
+    [
+        ("doubles", "has the type float64"),
+        ("hashed", "divides or reduces an integer input"),
+        ("scaler", "lacks the operators ai.onnx.ml.Binarizer"),
+    ],
 )
 def test_a_model_that_it_cannot_run_is_skipped(done, model, reason):
     (row,) = done.rows(f"SELECT * FROM results WHERE model = '{model}' AND provider = 'openvino'")

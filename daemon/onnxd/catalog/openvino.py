@@ -45,7 +45,7 @@ def obstacle(model: Exported) -> str:
         return "the model is already quantized, and OpenVINO would round it differently"
     if model.random_outputs or model.evidence == "none":
         return "its outputs could not prove that another runtime computes it correctly"
-    return ""
+    return model.openvino_fault
 
 
 def max_lossy_gain(model: Exported, cpu_features: Collection[str]) -> float:

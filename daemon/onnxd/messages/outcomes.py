@@ -97,6 +97,8 @@ class Exported(ExportFacts):
     sample_size: float = 0
     # By input, the outputs whose row is NaN whenever that input's row holds one.
     nan_reaches: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    # Why OpenVINO could answer wrongly on inputs that the probes lack. Empty if it could not.
+    openvino_fault: str = ""
     # Whether its config.json describes the model, so that Hugging Face's tools could load it.
     has_model_config: bool = False
     # To publish in place of the drop's config.json, which for an adapter is the base's.

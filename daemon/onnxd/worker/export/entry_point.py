@@ -21,6 +21,7 @@ class GraphSummary:
     ir_version: int = 0
     operators: Counter[str] = field(default_factory=Counter)
     attention_blocks: int = 0
+    openvino_fault: str = ""
 
 
 class EntryPoint(ABC):

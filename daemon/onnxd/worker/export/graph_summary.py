@@ -8,6 +8,7 @@ import onnx
 
 from onnxd.worker.errors import brief
 from onnxd.worker.export.entry_point import GraphSummary
+from onnxd.worker.export.openvino_faults import openvino_fault
 from onnxd.worker.graph import protos
 from onnxd.worker.graph.facts import GraphFacts
 
@@ -20,7 +21,8 @@ _QUANTIZED_OPERATORS = (
 def summarize(model: onnx.ModelProto, facts: GraphFacts) -> GraphSummary:
     operators = Counter(node.op_type for node in protos.all_nodes(model.graph))
     opset = protos.default_opset(model)
-    return GraphSummary(opset, model.ir_version, operators, _attention_blocks(facts))
+    blocks = _attention_blocks(facts)
+    return GraphSummary(opset, model.ir_version, operators, blocks, openvino_fault(facts))
 
 
 def checker_verdict(path: Path) -> str:

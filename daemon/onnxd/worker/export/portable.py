@@ -76,6 +76,7 @@ def _describe(source: Source, verified: list[Verified], forward: ForwardPass) ->
         ir_version=max(summary.ir_version for summary in summaries),
         operators=dict(summaries[0].operators),
         attention_blocks=summaries[0].attention_blocks,
+        openvino_fault=summaries[0].openvino_fault,
         checker=forward.checker,
         precision=forward.precision,
         inputs=tuple(forward.facts.inputs),

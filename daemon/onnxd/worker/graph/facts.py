@@ -92,6 +92,12 @@ class GraphFacts:
             if tensor.data_type == tensor.INT64 and not tensor.dims and not tensor.external_data
         }
 
+    @property
+    def has_packed_rnn(self) -> bool:
+        """Whether an RNN has its fifth input, which holds each row's length."""
+        nodes = self.producers.values()
+        return any(n.op_type in ("LSTM", "GRU", "RNN") and any(n.input[4:5]) for n in nodes)
+
     def uses(self, name: str) -> Iterator[Use]:
         """Every use of this value or of a rearranged copy of it, nearest first."""
         pending, visited = [name], {name}

@@ -1,0 +1,70 @@
+"""Find what OpenVINO 2026.5 computes wrongly, but only on inputs that the probes may lack."""
+
+from collections.abc import Iterable, Iterator
+
+from onnx import NodeProto, TensorProto
+
+from onnxd.worker.graph import protos
+from onnxd.worker.graph.facts import GraphFacts
+
+# Operators whose result is of the size and type of their first input, or of any of their inputs.
+_CARRIES_FIRST = {
+    *("Identity", "Reshape", "Squeeze", "Unsqueeze", "Flatten", "Transpose", "Expand", "Tile"),
+    *("Slice", "Split", "Gather", "GatherElements", "GatherND", "Pad", "CumSum", "Abs", "Neg"),
+}
+_CARRIES_ANY = {
+    *("Add", "Sub", "Mul", "Max", "Min", "Clip", "Where", "Concat"),
+    *("BitwiseAnd", "BitwiseOr", "BitwiseXor"),
+}
+_INTEGERS_AS_FLOATS = {"Div", "Mod", "Pow", "ReduceMax", "ReduceMin", "ReduceSum"}
+_WIDE_INTEGERS = (TensorProto.INT32, TensorProto.INT64)
+
+
+def _casts_to(node: NodeProto, *types: int) -> bool:
+    return node.op_type == "Cast" and protos.attribute(node, "to", 0) in types
+
+
+def _readers(facts: GraphFacts, values: Iterable[str], *types: int) -> Iterator[NodeProto]:
+    """The nodes that read these values, or what is made of them while it stays of `types`."""
+    pending = list(values)
+    seen = set(pending)
+    while pending:
+        for use in facts.consumers[pending.pop()]:
+            node = use.node
+            yield node
+            is_first = use.index == 0 and node.op_type in _CARRIES_FIRST
+            if is_first or node.op_type in _CARRIES_ANY or _casts_to(node, *types):
+                pending += {*node.output} - seen
+                seen.update(node.output)
+
+
+def _divides_integer_inputs(facts: GraphFacts) -> bool:
+    """A mask's sums are too small to lose a digit."""
+    wide = (port.name for port in facts.inputs if port.type in ("int32", "int64"))
+    readers = _readers(facts, (name for name in wide if "mask" not in name), *_WIDE_INTEGERS)
+    return any(node.op_type in _INTEGERS_AS_FLOATS for node in readers)
+
+
+def _rounds_inexact_number(facts: GraphFacts) -> bool:
+    """It multiplies by a reciprocal in place of dividing, and computes float64 as float32."""
+    inexact = (
+        name
+        for name, node in facts.producers.items()
+        if (node.op_type == "Div" and node.input[1] not in facts.weights)
+        or _casts_to(node, TensorProto.DOUBLE)
+    )
+    return any(
+        node.op_type in ("Floor", "Ceil") or _casts_to(node, *_WIDE_INTEGERS)
+        for node in _readers(facts, inexact, TensorProto.FLOAT, TensorProto.DOUBLE)
+    )
+
+
+def openvino_fault(facts: GraphFacts) -> str:
+    """Why OpenVINO must not run this graph, or ""."""
+    if facts.has_packed_rnn:
+        return "OpenVINO may ignore the lengths of a packed RNN's rows"
+    if _divides_integer_inputs(facts):
+        return "the model divides or reduces an integer input, which OpenVINO rounds to 7 digits"
+    if _rounds_inexact_number(facts):
+        return "the model rounds a ratio to an integer, where OpenVINO may be off by one"
+    return ""
