@@ -1,7 +1,7 @@
 """Fill inputs of given shapes with values. Each input has a list of proposals, likeliest first."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -26,7 +26,6 @@ FLOAT_DISTRIBUTIONS = (
 )
 _WORDS = ("the", "Monday", "good", "film", "bad", "river", "42", "not very", "cat", "Dog")
 _SEQUENCE_LENGTH = 3
-_LENGTHS = re.compile(r"(?i)len(s|gths?)?$")
 
 
 @dataclass(frozen=True)
@@ -91,12 +90,15 @@ class Filler:
         return changed
 
     def with_spare_padding(self, feeds: Values) -> Values:
-        """The feeds that are lengths, halved, so that no row fills the batch's width."""
-        return {
-            name: (array + 1) // 2
-            for name, array in feeds.items()
-            if _LENGTHS.search(name) and array.dtype.kind == "i" and array.ndim == 1
-        }
+        """The feeds that give a packed RNN its lengths, changed so that no row fills the batch."""
+        changed = {}
+        for name, array in feeds.items() if self.facts.has_packed_rnn else ():
+            if array.dtype.kind == "i" and array.ndim == 1:
+                changed[name] = (array + 1) // 2
+            elif array.dtype.kind == "i" and array.ndim == 2:  # Token ids, or a mask.
+                is_kept = np.arange(array.shape[1]) <= array.shape[1] // 2
+                changed[name] = np.where(is_kept, array, next(self._sought_ids(name), 0))
+        return changed
 
     def with_ties(self, feeds: Values) -> Values:
         """The float feeds, rounded so coarsely that they hold zeros and equal values."""
@@ -196,9 +198,16 @@ class Filler:
         example = self.examples.get(name)
         if example is None or example.ndim != 2:
             return None
-        searches = (use for use in self.facts.uses(name) if use.node.op_type == "Equal")
-        ids = (self.facts.integers.get(use.node.input[1 - use.index]) for use in searches)
+        ids = self._sought_ids(name)
         return next((token for token in ids if (example == token).any(1).all()), None)
+
+    def _sought_ids(self, name: str) -> Iterator[int]:
+        """Those that the graph compares this input with, such as the id of padding."""
+        for use in self.facts.uses(name):
+            if use.node.op_type == "Equal":
+                token = self.facts.integers.get(use.node.input[1 - use.index])
+                if token is not None:
+                    yield token
 
     def _integers(self, name: str, dtype: np.dtype[Any], draw: _Draw) -> list[Any]:
         shape, rng, example = draw.shapes[name], draw.rng, self.examples.get(name)
@@ -207,7 +216,7 @@ class Filler:
         if "position" in name.lower() and shape:
             positions = np.arange(shape[-1]) % (table_rows or shape[-1])
             proposals.append(np.broadcast_to(positions, shape))
-        if _LENGTHS.search(name) and len(shape) == 1 and not table_rows:
+        if re.search(r"(?i)len(s|gths?)?$", name) and len(shape) == 1 and not table_rows:
             longest = max(draw.sizes.values(), default=1)
             proposals.append(np.maximum(longest - np.arange(shape[0]), 1))
         if table_rows:

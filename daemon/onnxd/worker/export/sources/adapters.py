@@ -24,6 +24,7 @@ _HEAD_BY_TASK_TYPE = {
 }
 _KEY_PREFIX = "base_model.model."
 _HEAD_LAYERS = ("classifier.out_proj", "classifier", "score")
+_EMBEDDING_WEIGHTS = ("weight", "base_layer.weight", "token_adapter.base_layer.weight")
 _MAX_MERGE_ERROR = 1e-4
 
 
@@ -93,7 +94,7 @@ class Adapter:
     def _fit_vocabulary(self, model: Any) -> None:
         """An adapter that was trained with added tokens holds the whole table of embeddings."""
         for name, layer in list(model.named_modules()):
-            keys = (f"{_KEY_PREFIX}{name}.{weight}" for weight in ("weight", "base_layer.weight"))
+            keys = (f"{_KEY_PREFIX}{name}.{weight}" for weight in _EMBEDDING_WEIGHTS)
             if isinstance(layer, torch.nn.Embedding):
                 for key in self.weights.keys() & keys:
                     if (rows := len(self.weights[key])) != layer.num_embeddings:

@@ -83,9 +83,10 @@ class _Program(TorchSource):
     program: torch.export.ExportedProgram
 
     def strategies(self) -> Iterator[Strategy]:
-        yield "the captured program", self._convert
-        # A second capture applies our translations of the operators that the exporter lacks.
-        yield "torch.export", functools.partial(self._write, self._captured, self.axes)
+        as_captured = "the captured program", self._convert
+        # Only a second capture applies our translations of the operators that the exporter lacks.
+        again = "torch.export", functools.partial(self._write, self._captured, self.axes)
+        yield from (again, as_captured) if self._needs_translation else (as_captured, again)
 
     @keeping_epsilons()
     def _convert(self, target: Path) -> None:
