@@ -2,15 +2,19 @@
 
 from collections import Counter
 
+import numpy as np
 import onnx_ir as ir
 
 from onnxd.messages import Build
-from onnxd.worker.graph.editing import Builder, integers
+from onnxd.worker.graph.editing import MICROSOFT, Builder, integers, optional_input, substitute
+from onnxd.worker.graph.masks import may_hold_minus_infinity
 from onnxd.worker.graph.protos import MAX_SINGLE_FILE_BYTES
 from onnxd.worker.recipes import NothingToDoError, Rewritten, modernize
 from onnxd.worker.recipes.score_biases import sum_biases
 
 _FUSED_SUFFIXES = ("Attention", "Normalization", "Gelu", "Embedding")
+# The input of either fused operator that is added to the scores.
+_ATTENTION_BIAS = 5
 
 
 def _operator_counts(model: ir.Model) -> Counter[str]:
@@ -39,6 +43,20 @@ def _restore_flattening(attention: ir.Node) -> None:
         reader.replace_input_with(index, flat)
 
 
+def _zero_masked_rows(attention: ir.Node) -> None:
+    """PyTorch gives zeros for a row that may attend to nothing, and the fused kernel gives NaN."""
+    if not may_hold_minus_infinity(optional_input(attention, _ATTENTION_BIAS)):
+        return
+    result = attention.outputs[0]
+    guard = ir.node("Where", [None, None, None])
+    attention.append(guard)
+    substitute(result, guard.outputs[0])
+    add, dtype = Builder(guard), result.dtype or ir.DataType.FLOAT
+    operands = add("IsNaN", result), add.weight(np.zeros((), dtype.numpy())), result
+    for index, operand in enumerate(operands):
+        guard.replace_input_with(index, operand)
+
+
 def fuse(model: ir.Model, _: Build) -> Rewritten:
     """Apply onnxscript's fusions, which match the graphs of PyTorch's default exporter."""
     from onnxscript.rewriter.ort_fusions import optimize_for_ort
@@ -53,6 +71,8 @@ def fuse(model: ir.Model, _: Build) -> Rewritten:
     for node in list(model.graph):
         if node.op_type == "MultiHeadAttention":
             _restore_flattening(node)
+        if node.op_type in ("MultiHeadAttention", "Attention") and node.domain == MICROSOFT:
+            _zero_masked_rows(node)
     return model, _fusion_facts(counts_before, model)
 
 

@@ -10,17 +10,9 @@ import onnx_ir as ir
 from onnxd.messages import Build
 from onnxd.worker.graph import editing
 from onnxd.worker.graph.editing import Builder
+from onnxd.worker.graph.masks import may_hold_minus_infinity
 from onnxd.worker.recipes import NothingToDoError, Rewritten
 from onnxd.worker.recipes.score_biases import sum_biases
-
-
-def _uses_minus_infinity(graph: ir.Graph) -> bool:
-    """Whether a small constant holds minus infinity, as the fill value of a mask may."""
-    for node in graph:
-        for constant in map(editing.constant, node.inputs):
-            if constant is not None and constant.size < 8 and np.any(constant == -np.inf):
-                return True
-    return False
 
 
 def _softmax_guard(is_nan: ir.Node) -> ir.Node | None:
@@ -32,13 +24,11 @@ def _softmax_guard(is_nan: ir.Node) -> ir.Node | None:
 
 
 def _remove_is_nan(graph: ir.Graph) -> int:
-    # A softmax gives NaN only for a row that is entirely minus infinity.
-    needs_guards = _uses_minus_infinity(graph)
     is_nan_nodes = [node for node in graph if node.op_type == "IsNaN"]
     for node in is_nan_nodes:
         checked, guard = node.inputs[0], _softmax_guard(node)
         assert checked is not None
-        if guard and not needs_guards:
+        if guard and not may_hold_minus_infinity(checked):
             editing.substitute(guard.outputs[0], checked)
         else:
             add = Builder(node)

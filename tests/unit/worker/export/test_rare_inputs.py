@@ -4,10 +4,14 @@ import types
 from pathlib import Path
 
 import numpy as np
+import onnx
 import onnxruntime
 import pytest
 
-from onnxd.messages import TEMPLATE, Drop
+from models import run
+from onnxd.messages import SNAPSHOT, TEMPLATE, Drop
+from rewrites import rewritten
+from sites import assert_close
 from torch_models import build, definition, torch
 
 pytestmark = pytest.mark.usefixtures("job_folder")
@@ -152,3 +156,34 @@ def test_each_row_reads_its_own_last_end_token():
     np.testing.assert_allclose(session.run(None, {"x": mixed.numpy()})[0], alone, 1e-5)
     with pytest.raises(Exception, match="index"):
         session.run(None, {"x": np.array([[5, 6, 7]])})
+
+
+@pytest.mark.parametrize("recipe", ["fused", "joined"])
+def test_a_row_that_may_attend_to_nothing_gives_zeros(recipe):
+    forward = """
+        heads = [layer(x).unflatten(2, (2, 8)).transpose(1, 2) for layer in self.layers]
+        mixed = nn.functional.scaled_dot_product_attention(*heads, y[:, None] + y[:, None].mT)
+        return mixed.transpose(1, 2).flatten(2) + x,"""
+    layers = "self.layers = nn.ModuleList(nn.Linear(16, 16) for _ in range(3))"
+    model = build(definition(layers, forward, arguments="x, y"))
+    x, y = torch.randn(2, 5, 16), torch.zeros(2, 5, 1)
+    padded = y.index_fill(1, torch.tensor([0, 1]), -torch.inf)
+    assert_exports_alike(model, "torch.export", [x, y], [(x, padded)], {0: "batch", 1: "length"})
+    graph, facts = rewritten(onnx.load(GRAPH), recipe)
+    assert recipe == "joined" or "Attention" in str(facts)
+    assert_close(run(graph, x=x.numpy(), y=padded.numpy())[0], model(x, padded)[0].detach())
+
+
+def test_a_captured_program_divides_large_integers_exactly():
+    from onnxd.worker.export.sources.programs import open_program
+
+    model = returning("torch.div(x, 3600, rounding_mode='floor')", arguments="x")
+    program = torch.export.export(model, (torch.tensor([5, 9000]),))
+    torch.export.save(program, path := Path(SNAPSHOT, "net.pt2"))
+    Path(TEMPLATE).parent.mkdir()
+    drop = Drop("net", "net.pt2", "file")
+    request = types.SimpleNamespace(drop=drop, code="trust", opset=None, shapes={})
+    _, write = next(open_program(request, path).strategies())
+    write(GRAPH)
+    seconds = np.array([1_700_002_799, 1_700_002_800])
+    assert run(onnx.load(GRAPH), x=seconds)[0].tolist() == (seconds // 3600).tolist()

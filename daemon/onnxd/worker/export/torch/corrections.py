@@ -12,6 +12,7 @@ from onnx_ir.passes import common as passes
 from onnxd.worker.export.torch import resizes
 from onnxd.worker.graph import editing
 from onnxd.worker.graph.editing import Builder, integers
+from onnxd.worker.graph.masks import may_hold_minus_infinity
 
 # Returns what should replace the node's output, or None.
 _Correction = Callable[[ir.Node], ir.Value | None]
@@ -23,6 +24,24 @@ def _log_sigmoid(node: ir.Node) -> ir.Value | None:
         return None
     add = Builder(node)
     return add("Neg", add("Softplus", add("Neg", sigmoid.inputs[0])))
+
+
+def _attention_on_masked_rows(node: ir.Node) -> ir.Value | None:
+    """PyTorch's attention gives zeros for a row that is all -inf, as under left padding.
+
+    The exporter guards against NaN only where the mask is boolean.
+    """
+    softmax = editing.producer(node.inputs[0], "Softmax")
+    masked = softmax and editing.producer(softmax.inputs[0], "Add")
+    if not masked or not (node.outputs[0].name or "").startswith("scaled_dot_product_attention"):
+        return None
+    if not may_hold_minus_infinity(masked.inputs[1]):
+        return None
+    add, weights = Builder(node), node.inputs[0]
+    assert weights and weights.dtype
+    guarded = add("Where", add("IsNaN", weights), np.zeros((), weights.dtype.numpy()), weights)
+    guarded.type, guarded.shape = weights.type, weights.shape
+    return add("MatMul", guarded, node.inputs[1])
 
 
 def _last_marked_token(node: ir.Node) -> ir.Value | None:
@@ -92,6 +111,7 @@ _OF_ANY_TYPE: dict[str, _Correction] = {
     "Cast": resizes.scaled_size,
     "Gather": _last_marked_token,
     "Log": _log_sigmoid,
+    "MatMul": _attention_on_masked_rows,
     "Resize": resizes.resize,
 }
 # ONNX Runtime's kernels for these misorder two int64 values that differ first in bit 31, such as
