@@ -94,6 +94,18 @@ def test_large_integers(strategy):
 
 
 @BOTH_EXPORTERS
+def test_dividing_by_a_number_or_a_size(strategy):
+    divisions = [
+        f"torch.div({tensor}, {divisor}, rounding_mode='floor')"
+        for tensor in ("x", "x.long()")
+        for divisor in ("-3", "x.shape[1]")
+    ]
+    model = returning(*divisions, "x % 1.5", "x % x.shape[1]", arguments="x")
+    inputs = [(torch.randn(3, length) * 50,) for length in (4, 9)]
+    assert_exports_alike(model, strategy, [torch.randn(2, 6)], inputs, {0: "batch", 1: "length"})
+
+
+@BOTH_EXPORTERS
 def test_resizing_at_every_size(strategy):
     model = returning(
         "F.interpolate(x, size=(5, 100))",

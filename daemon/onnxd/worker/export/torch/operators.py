@@ -63,12 +63,15 @@ def _logcumsumexp(input: Tensor, dim: int) -> Tensor:
     return rows.transpose(dim, 0)
 
 
+def _floored_rest(input: Tensor, other: Any) -> Tensor:
+    rest = torch.fmod(input, other)
+    return torch.where(rest.sign() * other < 0, rest + other, rest)
+
+
 def _remainder(input: Any, other: Any) -> Any:
     """The exporter's floats go through a rounded quotient: 50 % 0.1 is 0, and in PyTorch 0.1."""
-    if not isinstance(input, Tensor) or not input.is_floating_point():
-        return NotImplemented
-    rest = torch.fmod(input, other)
-    return torch.where((rest != 0) & ((rest < 0) != (other < 0)), rest + other, rest)
+    is_float = isinstance(input, Tensor) and input.is_floating_point()
+    return _floored_rest(input, other) if is_float else NotImplemented
 
 
 def _divide(input: Any, other: Any, rounding_mode: str | None = None) -> Any:
@@ -76,11 +79,11 @@ def _divide(input: Any, other: Any, rounding_mode: str | None = None) -> Any:
     if not isinstance(input, Tensor) or rounding_mode is None:
         return NotImplemented
     if not torch.result_type(input, other).is_floating_point:
-        rest = torch.fmod(input, other) if rounding_mode == "trunc" else input % other
+        rest = torch.fmod(input, other) if rounding_mode == "trunc" else _floored_rest(input, other)
         return (input - rest) // other
     if rounding_mode == "trunc" or not input.is_floating_point():
         return NotImplemented
-    quotient = ((input - _remainder(input, other)) / other).round()
+    quotient = ((input - _floored_rest(input, other)) / other).round()
     return torch.where(quotient.isfinite(), quotient, (input / other).floor())
 
 
