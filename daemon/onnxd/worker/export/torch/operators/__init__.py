@@ -1,0 +1,53 @@
+"""Operators that the exporters lack or get wrong, written with those that they get right.
+
+The translations apply only while a module is exported. Its reference answers come from PyTorch's
+operators. Each translation has the parameter names of its operator, and returns NotImplemented to
+leave a call to that operator.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from onnxd.worker.export.torch.operators import arithmetic, fourier, grouping, linear_systems
+
+
+def operator_name(function: Any) -> str:
+    """One name for an operator's function, its method, and its overload in a captured program."""
+    return str(getattr(function, "__name__", "")).partition(".")[0]
+
+
+def _in_place(translation: Callable[..., Any]) -> Callable[..., Any]:
+    def write(input: Tensor, *arguments: Any, **keywords: Any) -> Any:
+        result = translation(input, *arguments, **keywords)
+        return result if result is NotImplemented else input.copy_(result)
+
+    return write
+
+
+TRANSLATIONS = (
+    arithmetic.TRANSLATIONS
+    | fourier.TRANSLATIONS
+    | grouping.TRANSLATIONS
+    | linear_systems.TRANSLATIONS
+)
+TRANSLATIONS |= {f"{name}_": _in_place(function) for name, function in TRANSLATIONS.items()}
+
+
+def may_need_translation(name: str, keywords: dict[str, Any]) -> bool:
+    """A strict capture fails under `Translating`, so a plain division must not turn that on."""
+    return name in TRANSLATIONS and (not name.startswith("div") or "rounding_mode" in keywords)
+
+
+class Translating(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = operator_name(func), kwargs or {}
+        translation = TRANSLATIONS.get(name)
+        # In a captured program, these two take other arguments than the functions of their names.
+        if isinstance(func, torch._ops.OpOverload) and name in ("stft", "embedding_bag"):
+            translation = None
+        result = translation(*args, **kwargs) if translation else NotImplemented
+        return func(*args, **kwargs) if result is NotImplemented else result
