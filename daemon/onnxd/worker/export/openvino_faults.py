@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from onnx import NodeProto, TensorProto
 
 from onnxd.worker.graph import protos
-from onnxd.worker.graph.facts import GraphFacts
+from onnxd.worker.graph.facts import GraphFacts, Use
 
 # Operators whose result is of the size and type of their first input, or of any of their inputs.
 _CARRIES_FIRST = {
@@ -26,16 +26,12 @@ def _casts_to(node: NodeProto, *types: int) -> bool:
 
 def _readers(facts: GraphFacts, values: Iterable[str], *types: int) -> Iterator[NodeProto]:
     """The nodes that read these values, or what is made of them while it stays of `types`."""
-    pending = list(values)
-    seen = set(pending)
-    while pending:
-        for use in facts.consumers[pending.pop()]:
-            node = use.node
-            yield node
-            is_first = use.index == 0 and node.op_type in _CARRIES_FIRST
-            if is_first or node.op_type in _CARRIES_ANY or _casts_to(node, *types):
-                pending += {*node.output} - seen
-                seen.update(node.output)
+
+    def carries(use: Use) -> bool:
+        is_first = use.index == 0 and use.node.op_type in _CARRIES_FIRST
+        return is_first or use.node.op_type in _CARRIES_ANY or _casts_to(use.node, *types)
+
+    return (use.node for use in facts.follow(values, carries))
 
 
 def _divides_integer_inputs(facts: GraphFacts) -> bool:

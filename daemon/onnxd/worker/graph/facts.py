@@ -1,8 +1,9 @@
 """Follow an input through the graph to the operators that give it a meaning."""
 
 import json
+import math
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -32,6 +33,11 @@ class Use:
 
     node: NodeProto
     index: int
+
+
+def _passes_on(use: Use) -> bool:
+    operator = use.node.op_type
+    return (operator in _PASSES_FIRST_INPUT and use.index == 0) or operator in _PASSES_ANY_INPUT
 
 
 def _is_padding_mask(port: Port) -> bool:
@@ -100,14 +106,18 @@ class GraphFacts:
 
     def uses(self, name: str) -> Iterator[Use]:
         """Every use of this value or of a rearranged copy of it, nearest first."""
-        pending, visited = [name], {name}
-        while pending and len(visited) < _MAX_VALUES_TO_FOLLOW:
+        return self.follow([name], _passes_on, _MAX_VALUES_TO_FOLLOW)
+
+    def follow(
+        self, names: Iterable[str], goes_on: Callable[[Use], bool], max_values: float = math.inf
+    ) -> Iterator[Use]:
+        """The uses of these values, and of the results of each use that `goes_on`."""
+        pending = list(names)
+        visited = set(pending)
+        while pending and len(visited) < max_values:
             for use in self.consumers[pending.pop(0)]:
                 yield use
-                operator = use.node.op_type
-                if (
-                    operator in _PASSES_FIRST_INPUT and use.index == 0
-                ) or operator in _PASSES_ANY_INPUT:
+                if goes_on(use):
                     unvisited = [output for output in use.node.output if output not in visited]
                     visited.update(unvisited)
                     pending += unvisited

@@ -91,8 +91,10 @@ class Filler:
 
     def with_spare_padding(self, feeds: Values) -> Values:
         """The feeds that give a packed RNN its lengths, changed so that no row fills the batch."""
+        if not self.facts.has_packed_rnn:
+            return {}
         changed = {}
-        for name, array in feeds.items() if self.facts.has_packed_rnn else ():
+        for name, array in feeds.items():
             if array.dtype.kind == "i" and array.ndim == 1:
                 changed[name] = (array + 1) // 2
             elif array.dtype.kind == "i" and array.ndim == 2:  # Token ids, or a mask.

@@ -92,7 +92,8 @@ def convert_encoder(graph: Graph, encoder: Any, features: Features) -> Features:
             column = feature.origin.column
             if None in every and GAP_TEXT in feature.replaced:
                 raise _none_was_not_imputed(column.name)
-            column.gap = None if gap is None else column.gap
+            if gap is None:
+                column.gap = None
             column.holds_objects = encoder.categories_[index].dtype.kind == "O"
         outputs = slice(starts[index], starts[index + 1])
         table = list(_encode(encoder, index, categories, outputs))

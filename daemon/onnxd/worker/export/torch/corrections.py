@@ -1,6 +1,7 @@
 """Replace what an exporter wrote where it differs from PyTorch on inputs that probes seldom have.
 
-These work on the ONNX graph, so they serve both exporters, and TorchScript too.
+These work on the ONNX graph, so most serve both exporters, and TorchScript too. Those for masked
+rows and for scaled sizes know their nodes by the names that torch.export gives them.
 """
 
 from collections.abc import Callable
