@@ -126,10 +126,12 @@ def done(shared_site):
     drop(inbox / "extra.pt", definition(), lambda state: state | {"gate.weight": torch.ones(4)})
 
     lora = peft.LoraConfig(task_type="SEQ_CLS", target_modules=["value"], init_lora_weights=False)
-    base = bert(inbox / "tuned/plain")
+    models["tuned"] = peft.get_peft_model(bert(inbox / "tuned/plain"), lora).eval()
+    models["tuned"].save_pretrained(inbox / "tuned")
+    base = bert(inbox / "grown/base")
     base.resize_token_embeddings(base.config.vocab_size + 2)  # As for added tokens.
-    models["tuned"] = peft.get_peft_model(base, lora).eval()
-    models["tuned"].save_pretrained(inbox / "tuned", save_embedding_layers=True)
+    models["grown"] = peft.get_peft_model(base, lora).eval()
+    models["grown"].save_pretrained(inbox / "grown", save_embedding_layers=True)
     (inbox / "tuned/onnxd.toml").write_text('base = "plain"')
     shutil.copytree(inbox / "tuned", inbox / "alone", ignore=lambda *_: ["plain", "onnxd.toml"])
     site.run_once()
@@ -188,11 +190,18 @@ def test_what_training_leaves_is_applied_or_noted_and_the_rest_refused(done):
 
 
 def test_an_adapter_is_merged_into_its_base(done):
-    ids = np.array([[2, 5, 7, 9, 12, 3]])
+    ids = np.array([[2, 5, 7, 9, 3]])
     expected = done.models["tuned"](torch.from_numpy(ids)).logits.detach()
     found = done.answer("tuned", input_ids=ids, attention_mask=0 * ids + 1, token_type_ids=0 * ids)
     assert_close(found["logits"], expected)
     assert 'base = "NAME"' in done.failure("alone")
+
+
+def test_an_adapter_brings_its_added_tokens(done):
+    ids = np.array([[2, 5, 12, 9, 3]])
+    expected = done.models["grown"](torch.from_numpy(ids)).logits.detach()
+    found = done.answer("grown", input_ids=ids, attention_mask=0 * ids + 1, token_type_ids=0 * ids)
+    assert_close(found["logits"], expected)
 
 
 def test_a_detector_takes_any_image_size(done):
