@@ -105,6 +105,36 @@ def test_dividing_by_a_number_or_a_size(strategy):
     assert_exports_alike(model, strategy, [torch.randn(2, 6)], inputs, {0: "batch", 1: "length"})
 
 
+@pytest.mark.filterwarnings("ignore:.*deprecated:FutureWarning")
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int64, torch.int32])
+def test_signs_and_zeros_in_a_trace_or_in_torchscript(compiled, dtype):
+    results = ["x // y", "x // -3", "x // 1.5", "x % y", "x % -3", "x[:, 1::3].any(1)", "x.all(1)"]
+    x, y = every_pair(1, 3, 7, 50)
+    if dtype.is_floating_point:
+        results += ["torch.atan2(x.round(), (y / 3).round())"]
+        x, y = every_pair(0.1, 0.5, 7, 50)
+    # Each row of y sums to zero.
+    model = returning(*results, "y.any(1)")
+    example = list(torch.randint(1, 9, (2, 2, *x.shape[1:])).to(dtype))
+    model = torch.jit.trace(model, example) if compiled else model
+    assert_exports_alike(model, "tracing", example, [(x.to(dtype), y.to(dtype))], {0: "batch"})
+
+
+def test_a_window_as_long_as_the_input():
+    model = returning(
+        "F.max_pool1d(x, x.size(2))",
+        "F.avg_pool1d(x, kernel_size=x.shape[-1], stride=1)",
+        "F.max_pool2d(x[..., None], (x.size(2), 1))",
+        "F.avg_pool2d(x[:, None], x.size()[1:])",
+        "F.max_pool1d(x, 3, 1, 1)",
+        arguments="x",
+    )
+    inputs = [(torch.randn(3, 4, length),) for length in (1, 3, 50)]
+    example, axes = [torch.randn(2, 4, 9)], {0: "batch", 2: "length"}
+    assert_exports_alike(model, "torch.export", example, inputs, axes)
+
+
 @BOTH_EXPORTERS
 def test_resizing_at_every_size(strategy):
     model = returning(

@@ -72,7 +72,7 @@ class Watch(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = operator_name(func)
         self.operators.add(name)
-        self.needs_translation |= may_need_translation(name, kwargs or {})
+        self.needs_translation |= may_need_translation(name, args, kwargs or {})
         result = func(*args, **(kwargs or {}))
         depends_on_inputs = self._depends_on_inputs([args, kwargs])
         if depends_on_inputs:

@@ -17,7 +17,7 @@ from onnxd.messages import Export, StageError
 from onnxd.runtime.session import DEFAULTS
 from onnxd.worker.errors import explained, listed
 from onnxd.worker.export.source import Source, Strategy
-from onnxd.worker.export.torch import branches, capture, corrections, departures
+from onnxd.worker.export.torch import branches, capture, corrections, departures, symbolics
 from onnxd.worker.export.torch.axes import (
     Axes,
     find_axes,
@@ -250,6 +250,7 @@ class TorchSource(Source):
         scratch = target.parent.parent.with_name("traced") / "model.onnx"
         scratch.parent.mkdir(exist_ok=True)
         flat.modes.append(watch)
+        symbolics.register()
         try:
             with warnings.catch_warnings(action="ignore"):
                 module: Any = flat

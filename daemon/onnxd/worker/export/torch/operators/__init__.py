@@ -12,7 +12,13 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from onnxd.worker.export.torch.operators import arithmetic, fourier, grouping, linear_systems
+from onnxd.worker.export.torch.operators import (
+    arithmetic,
+    fourier,
+    grouping,
+    linear_systems,
+    pooling,
+)
 
 
 def operator_name(function: Any) -> str:
@@ -33,13 +39,17 @@ TRANSLATIONS = (
     | fourier.TRANSLATIONS
     | grouping.TRANSLATIONS
     | linear_systems.TRANSLATIONS
+    | pooling.TRANSLATIONS
 )
 TRANSLATIONS |= {f"{name}_": _in_place(function) for name, function in TRANSLATIONS.items()}
+# Which calls of a common operator may need its translation. Each takes the call's arguments.
+_CONDITIONS = arithmetic.CONDITIONS | pooling.CONDITIONS
 
 
-def may_need_translation(name: str, keywords: dict[str, Any]) -> bool:
-    """A strict capture fails under `Translating`, so a plain division must not turn that on."""
-    return name in TRANSLATIONS and (not name.startswith("div") or "rounding_mode" in keywords)
+def may_need_translation(name: str, arguments: Any, keywords: dict[str, Any]) -> bool:
+    """A strict capture fails under `Translating`, so an ordinary call must not turn that on."""
+    condition = _CONDITIONS.get(name.removesuffix("_"))
+    return name in TRANSLATIONS and bool(not condition or condition(*arguments, **keywords))
 
 
 class Translating(TorchFunctionMode):

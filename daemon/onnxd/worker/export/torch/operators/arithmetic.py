@@ -106,3 +106,6 @@ TRANSLATIONS: dict[str, Callable[..., Any]] = {
     "logcumsumexp": _logcumsumexp,
     "searchsorted": _searchsorted,
 }
+CONDITIONS: dict[str, Callable[..., object]] = dict.fromkeys(
+    ("div", "divide"), lambda *_, **options: "rounding_mode" in options
+)

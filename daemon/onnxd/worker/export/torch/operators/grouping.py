@@ -1,6 +1,5 @@
-"""Reductions over groups of elements: by index, by bag, or by bin."""
+"""Reductions over groups of elements: by index, or by bag."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -74,42 +73,9 @@ def _embedding_bag(
     return result[: -2 if include_last_offset else -1]
 
 
-def _adaptive_pool(
-    rank: int, is_max: bool, input: Tensor, output_size: Any, return_indices: bool = False
-) -> Any:
-    """Pool the last `rank` axes, one after another."""
-    bin_counts = (
-        list(output_size) if isinstance(output_size, tuple | list) else [output_size] * rank
-    )
-    pairs = list(zip(input.shape[-rank:], bin_counts, strict=True))
-    is_global = all(isinstance(bins, int) and bins == 1 for bins in bin_counts)
-    divides = all(type(size) is type(bins) is int and size % bins == 0 for size, bins in pairs)
-    if return_indices or divides or (is_global and not is_max):
-        return NotImplemented
-    for axis, (size, bins) in enumerate(pairs, -rank):
-        if bins is None:
-            continue
-        edges = torch.arange(bins)[:, None] * size
-        starts, ends = edges // bins, (edges + size + bins - 1) // bins
-        if is_max:
-            # The indices in each bin. A narrow bin repeats its last index, so that all are as long.
-            indices = torch.minimum(starts + torch.arange(size // bins + 2), ends - 1)
-            input = input.movedim(axis, -1)[..., indices].amax(-1).movedim(-1, axis)
-        else:
-            is_in_bin = (torch.arange(size) >= starts) & (torch.arange(size) < ends)
-            weights = is_in_bin.to(input.dtype) / (ends - starts).to(input.dtype)
-            input = (input.movedim(axis, -1) @ weights.t()).movedim(-1, axis)
-    return input
-
-
 TRANSLATIONS: dict[str, Callable[..., Any]] = {
     "embedding_bag": _embedding_bag,
     "index_add": _index_add,
     "index_reduce": _index_reduce,
     "scatter_reduce": _scatter_reduce,
-    **{
-        f"adaptive_{kind}_pool{rank}d": functools.partial(_adaptive_pool, rank, kind == "max")
-        for kind in ("avg", "max")
-        for rank in (1, 2, 3)
-    },
 }

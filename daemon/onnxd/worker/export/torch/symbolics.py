@@ -1,0 +1,72 @@
+"""ONNX for the operators that the tracing exporter gets wrong.
+
+TorchScript is compiled, so the translations in `operators` never see its calls. These do.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from onnx import TensorProto
+from torch.onnx._internal.torchscript_exporter import symbolic_helper, symbolic_opset9, utils
+
+_Symbolic = Callable[..., Any]
+_FIRST_OPSET = 11  # The first that has Round.
+
+
+def _number(g: Any, number: float) -> Any:
+    return g.op("Constant", value_t=torch.tensor(number))
+
+
+def _floored_rest(g: Any, dividend: Any, divisor: Any) -> Any:
+    if not (symbolic_helper._is_fp(dividend) or symbolic_helper._is_fp(divisor)):
+        return g.op("Mod", dividend, divisor, fmod_i=0)
+    rest = g.op("Mod", dividend, divisor, fmod_i=1)
+    opposed = g.op("Less", g.op("Mul", g.op("Sign", rest), divisor), _number(g, 0))
+    return g.op("Where", opposed, g.op("Add", rest, divisor), rest)
+
+
+def _floor_divide(g: Any, dividend: Any, divisor: Any) -> Any:
+    """The exporter rounds toward zero. That is right for a size, and keeps shapes easy to infer."""
+    is_float = symbolic_helper._is_fp(dividend) or symbolic_helper._is_fp(divisor)
+    if not is_float and symbolic_helper._get_tensor_rank(dividend) == 0:
+        return symbolic_opset9.floor_divide(g, dividend, divisor)
+    quotient = g.op("Div", g.op("Sub", dividend, _floored_rest(g, dividend, divisor)), divisor)
+    return g.op("Round", quotient) if is_float else quotient
+
+
+def _atan2(g: Any, y: Any, x: Any) -> Any:
+    """The exporter gives -pi on the negative axis, and NaN at the origin."""
+    zero = _number(g, 0)
+
+    def is_negative(value: Any) -> Any:
+        """The reciprocal shows the sign of a zero."""
+        return g.op("Or", g.op("Less", value, zero), g.op("Less", g.op("Reciprocal", value), zero))
+
+    angle = g.op("Atan", g.op("Where", g.op("Equal", y, zero), y, g.op("Div", y, x)))
+    turn = g.op("Where", is_negative(y), _number(g, -math.pi), _number(g, math.pi))
+    return g.op("Where", is_negative(x), g.op("Add", angle, turn), angle)
+
+
+def _on_truth_values(symbolic: _Symbolic) -> _Symbolic:
+    """The exporter's `any` sums its numbers as integers, so 0.5 is false, and so are 1 and -1."""
+
+    def write(g: Any, values: Any, *arguments: Any) -> Any:
+        return symbolic(g, g.op("Cast", values, to_i=TensorProto.BOOL), *arguments)
+
+    return write
+
+
+_SYMBOLICS: dict[str, _Symbolic] = {
+    "all": _on_truth_values(symbolic_opset9._all),
+    "any": _on_truth_values(symbolic_opset9._any),
+    "atan2": _atan2,
+    "floor_divide": _floor_divide,
+    "remainder": _floored_rest,
+}
+
+
+def register() -> None:
+    for name, symbolic in _SYMBOLICS.items():
+        utils.register_custom_op_symbolic(f"aten::{name}", symbolic, _FIRST_OPSET)
