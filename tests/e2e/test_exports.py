@@ -33,6 +33,10 @@ PUBLISHED = {
         (HEAD, "return self.head(nn.AdaptiveAvgPool1d(4)(x))", "(torch.randn(2, 3, 12),)"),
         {"x": normal(5, 3, 17)},
     ),
+    "peaks": (
+        (HEAD, "return self.head(x.amax(1))", "(torch.randn(2, 9, 4),)"),
+        {"x": normal(5, 17, 4)},
+    ),
     "number": (
         (HEAD, "return self.head(x) / heat", "(torch.randn(2, 4), 0.5)", "x, heat=0.5"),
         {"x": normal(3, 4)},
@@ -156,6 +160,16 @@ def test_what_cannot_be_exported_fails_with_its_cause(done, name):
 
 def test_the_batch_is_the_axis_of_independent_rows(done):
     assert done.manifest("time-first")["inputs"][0]["shape"][:2] == ["sequence", "batch"]
+
+
+@pytest.mark.parametrize("artifact", ["cpu", "portable"])
+def test_a_maximum_does_not_hide_a_gap(done, artifact):
+    x = normal(12, 6, 4)
+    x[range(0, 12, 2), range(6), 1] = np.nan
+    (answer,) = done.load("peaks", artifact).run({"x": x}).values()
+    expected = done.models["peaks"](torch.from_numpy(x)).detach()
+    assert expected[::2].isnan().all()
+    np.testing.assert_allclose(answer, expected, atol=1e-5)
 
 
 def test_a_frozen_number_is_noted(done):

@@ -1,5 +1,6 @@
 """Execution providers: their settings, their probe and their recipes."""
 
+import json
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Literal
@@ -11,7 +12,19 @@ from onnxd.messages import CPU, OPENVINO, Exported, Session, SessionChanges
 
 # For models that arrive quantized. Without VNNI, signed weights saturate on some inputs, which the
 # probes may not include.
-UNSIGNED_WEIGHTS = {"session.x64quantprecision": "1"}
+_UNSIGNED_WEIGHTS = {"session.x64quantprecision": "1"}
+# On the CPU provider, these pass over a NaN that PyTorch would return.
+_SKIPS_NAN = {"MaxPool", "GlobalMaxPool", "ReduceMax", "ReduceMin"}
+
+
+def required_config(provider: str, model: Exported) -> dict[str, str]:
+    """The entries of a session's config without which this model could answer wrongly."""
+    config = dict(_UNSIGNED_WEIGHTS) if model.precision == "quantized" else {}
+    # A second input could be a mask, under which NaN is harmless padding.
+    skips_nan = len(model.inputs) == 1 and not _SKIPS_NAN.isdisjoint(model.operators)
+    if model.nan_reaches and (provider == OPENVINO or (provider == CPU and skips_nan)):
+        config["onnxd.nan_reaches"] = json.dumps(model.nan_reaches)
+    return config
 
 
 def _recipes(*names: str) -> tuple[Recipe, ...]:

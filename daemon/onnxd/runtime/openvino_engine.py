@@ -24,8 +24,6 @@ _CPU_PROPERTIES = {
     # By default every process pins its threads to the same first cores.
     "ENABLE_CPU_PINNING": "NO",
 }
-# In a session's config: by input, the outputs whose row is NaN whenever that input's row holds one.
-_NAN_REACHES = "onnxd.nan_reaches"
 _INT32_BOUND = 1 << 31
 
 
@@ -120,7 +118,6 @@ class OpenVinoEngine(Engine):
         # A compiled model's threads are lost in a fork, so a forked process compiles its own.
         self._compiled: PerProcess[_CompiledGraph] = PerProcess()
         self._node_runs: list[NodeRun] = []
-        self._nan_reaches = json.loads(settings["config"].get(_NAN_REACHES, "{}"))
 
     @classmethod
     def hardware_name(cls, settings: SessionSettings) -> str:
@@ -207,14 +204,7 @@ class OpenVinoEngine(Engine):
 
     def run(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
         arrays = self._compiled.get(self._compile).run(inputs)
-        outputs = dict(zip(self._output_names, arrays, strict=True))
-        # OpenVINO's ReLU turns NaN into 0, so a row with a gap would get an ordinary answer.
-        for name, reached in self._nan_reaches.items():
-            if (is_nan := np.isnan(inputs[name])).any():
-                rows = is_nan.reshape(len(is_nan), -1).any(1)
-                for output in reached:
-                    outputs[output][rows] = np.nan
-        return outputs
+        return dict(zip(self._output_names, arrays, strict=True))
 
     def bare_call(self) -> Callable[[Mapping[str, Any]], Any]:
         return self._compiled.get(self._compile).run

@@ -14,6 +14,8 @@ from .files import GraphFile
 
 # The key of the ONNX metadata that names the optional inputs, each with the number that fills it.
 DEFAULTS = "onnxd.defaults"
+# In a session's config: by input, the outputs whose row is NaN whenever that input's row holds one.
+_NAN_REACHES = "onnxd.nan_reaches"
 
 
 def optional_inputs(metadata: Mapping[str, str]) -> dict[str, int]:
@@ -55,6 +57,7 @@ class Model:
         self.provider, self.root, self.settings = provider, root or path.parent.parent, settings
         graph = GraphFile(path, self.root, has_cache=bool(session["cache_option"]))
         self.engine = create_engine(graph, session, options)
+        self._nan_reaches = json.loads(session["config"].get(_NAN_REACHES, "{}"))
         self._other_graphs: dict[str, Model] = {}
         self._start()
 
@@ -99,7 +102,14 @@ class Model:
                 inputs = {**inputs, name: inputs[name].astype(np.float64)}
         if device_outputs:
             return self.engine.run_on_device(inputs)
-        return self.engine.run(inputs)
+        outputs = self.engine.run(inputs)
+        # Some kernels drop NaN, so a row with a gap would get an ordinary answer.
+        for name, reached in self._nan_reaches.items():
+            if (is_nan := np.isnan(inputs[name])).any():
+                rows = is_nan.reshape(len(is_nan), -1).any(1)
+                for output in reached:
+                    outputs[output][rows] = np.nan
+        return outputs
 
     def graph(self, role: str) -> "Model":
         """A graph of the same artifact, such as "encoder"."""

@@ -4,7 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from onnxd import messages as m
-from onnxd.catalog.providers import UNSIGNED_WEIGHTS
+from onnxd.catalog.providers import required_config
 from onnxd.executors.stages import Stages
 from onnxd.messages import VERSION, StageError
 from onnxd.outbox import manifest
@@ -63,7 +63,7 @@ class Artifacts:
 
     def _prove_portable(self, level: m.Level, tolerance: m.Tolerance) -> m.Session:
         bundle, plan = self._exported.bundle, Plan().then_label("plain")
-        config = UNSIGNED_WEIGHTS if self._exported.precision == "quantized" else {}
+        config = required_config(m.CPU, self._exported)
         session = m.Session(config=config, optimization=level, libraries=bundle.libraries)
         request = m.Prove("portable", session, tolerance, tolerance, entry=bundle.entry)
         self.prove(Place("verify", "portable", plan.name), plan, bundle, request)

@@ -1,14 +1,13 @@
 """What one search works on: a model on a provider, with a time budget."""
 
 import contextlib
-import json
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from onnxd import messages as m
-from onnxd.catalog.providers import UNSIGNED_WEIGHTS, provider_of
+from onnxd.catalog.providers import provider_of, required_config
 from onnxd.catalog.tasks import TASKS
 from onnxd.config import Options
 from onnxd.config.effort import EFFORTS
@@ -71,14 +70,13 @@ class Target:
         # The settings with which the portable model gives its true answers.
         self.reference_session = reference
         # The baseline's settings, from which every candidate starts.
+        session = stages.config.session(name)
         self.session = replace(
-            stages.config.session(name), threads=options.threads or 0, libraries=exported.libraries
+            session,
+            config=required_config(session.provider, exported) | session.config,
+            threads=options.threads or 0,
+            libraries=exported.libraries,
         )
-        if exported.precision == "quantized":
-            self.session = replace(self.session, config=UNSIGNED_WEIGHTS | self.session.config)
-        if self.session.provider == m.OPENVINO and exported.nan_reaches:
-            kept = {"onnxd.nan_reaches": json.dumps(exported.nan_reaches)}
-            self.session = replace(self.session, config=kept | self.session.config)
         self.provider = provider_of(self.session)
         wants_all = options.keep != "winner" or options.effort == "thorough"
         # The search ends early if it cannot catch up with this other provider's winner.
