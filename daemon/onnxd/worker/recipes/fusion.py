@@ -6,7 +6,14 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxd.messages import Build
-from onnxd.worker.graph.editing import MICROSOFT, Builder, integers, optional_input, substitute
+from onnxd.worker.graph.editing import (
+    MICROSOFT,
+    Builder,
+    integers,
+    optional_input,
+    producer,
+    substitute,
+)
 from onnxd.worker.graph.masks import may_hold_minus_infinity
 from onnxd.worker.graph.protos import MAX_SINGLE_FILE_BYTES
 from onnxd.worker.recipes import NothingToDoError, Rewritten, modernize
@@ -57,6 +64,31 @@ def _zero_masked_rows(attention: ir.Node) -> None:
         guard.replace_input_with(index, operand)
 
 
+def _rotate_by_any_position(graph: ir.Graph) -> None:
+    """Give each token its own row in the tables of a fused rotary embedding.
+
+    Fusion makes a row for each position from 0 to the largest. The kernel then refuses a negative
+    position, and a table with fewer rows than the sequence has tokens, as under padding.
+    """
+    tables: dict[tuple[ir.Value | None, ...], tuple[ir.Value, ...]] = {}
+    for node in list(graph):
+        if (node.domain, node.op_type) != (MICROSOFT, "RotaryEmbedding"):
+            continue
+        cosine = producer(node.inputs[2], "Cos")
+        if not (product := cosine and producer(cosine.inputs[0], "MatMul")):
+            continue
+        positions, frequencies = key = node.inputs[1], product.inputs[1]
+        if key not in tables:
+            add = Builder(node)
+            column = add("Reshape", positions, integers([-1, 1]))
+            angles = add("MatMul", add("Cast", column, to=ir.DataType.FLOAT), frequencies)
+            rows = add("Range", np.int64(0), add("Size", positions), np.int64(1))
+            rows = add("Reshape", rows, add("Shape", positions))
+            tables[key] = rows, add("Cos", angles), add("Sin", angles)
+        for index, operand in enumerate(tables[key], 1):
+            node.replace_input_with(index, operand)
+
+
 def fuse(model: ir.Model, _: Build) -> Rewritten:
     """Apply onnxscript's fusions, which match the graphs of PyTorch's default exporter."""
     from onnxscript.rewriter.ort_fusions import optimize_for_ort
@@ -68,6 +100,7 @@ def fuse(model: ir.Model, _: Build) -> Rewritten:
     counts_before = _operator_counts(model)
     with keeping_epsilons():
         model, _counts = optimize_for_ort(model, clear_metadata=True)
+    _rotate_by_any_position(model.graph)
     for node in list(model.graph):
         if node.op_type == "MultiHeadAttention":
             _restore_flattening(node)

@@ -216,6 +216,28 @@ def test_a_row_that_may_attend_to_nothing_gives_zeros(recipe):
     assert_close(run(graph, x=x.numpy(), y=padded.numpy())[0], model(x, padded)[0].detach())
 
 
+def test_a_fused_rotary_embedding_takes_any_positions():
+    forward = """
+        q, k, v = (layer(x).unflatten(2, (2, 8)).transpose(1, 2) for layer in self.layers)
+        angles = (self.rates[None, :, None].expand(x.shape[0], -1, 1) @ y[:, None].float()).mT
+        angles = torch.cat([angles, angles], -1)
+        cos, sin = angles.cos()[:, None], angles.sin()[:, None]
+        q, k = (t * cos + torch.cat([-t[..., 4:], t[..., :4]], -1) * sin for t in (q, k))
+        return nn.functional.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2),"""
+    layers = (
+        "self.layers = nn.ModuleList(nn.Linear(16, 16) for _ in range(3)); "
+        "self.register_buffer('rates', 0.3 ** torch.arange(4))"
+    )
+    model = build(definition(layers, forward, arguments="x, y"))
+    x, y = torch.randn(2, 5, 16), torch.arange(5).repeat(2, 1)
+    assert_exports_alike(model, "torch.export", [x, y], [], {0: "batch", 1: "length"})
+    graph, facts = rewritten(onnx.load(GRAPH), "fused")
+    assert "RotaryEmbedding" in facts["fused"]
+    for positions in (y, y % 2, y - 1, y + torch.tensor([[0], [700]])):
+        answer = run(graph, x=x.numpy(), y=positions.numpy())[0]
+        assert_close(answer, model(x, positions)[0].detach())
+
+
 def test_a_captured_program_divides_large_integers_exactly():
     from onnxd.worker.export.sources.programs import open_program
 
