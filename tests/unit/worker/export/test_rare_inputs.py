@@ -150,6 +150,21 @@ def test_resizing_at_every_size(strategy):
     assert_exports_alike(model, strategy, example, inputs, axes)
 
 
+@pytest.mark.filterwarnings("ignore:.*deprecated:FutureWarning")
+def test_a_scripted_resize_to_the_inputs_size():
+    from torch.nn.functional import interpolate
+
+    class Segmenter(torch.nn.Module):
+        def forward(self, x):
+            small = x.cpu()[..., ::3, ::2]
+            smooth = interpolate(small, size=x.shape[-2:], mode="bilinear")
+            return smooth, interpolate(small, size=[x.size(2), x.size(3)])
+
+    inputs = [(torch.rand(1, 2, 7, width),) for width in range(3, 60)]
+    example, axes = [torch.randn(2, 2, 7, 12)], {0: "batch", 3: "width"}
+    assert_exports_alike(torch.jit.script(Segmenter()), "tracing", example, inputs, axes)
+
+
 def test_a_share_of_a_size_is_rounded_as_in_python():
     model = returning(
         "F.interpolate(x, scale_factor=0.7, mode='linear')",

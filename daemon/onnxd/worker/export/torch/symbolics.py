@@ -9,7 +9,12 @@ from typing import Any
 
 import torch
 from onnx import TensorProto
-from torch.onnx._internal.torchscript_exporter import symbolic_helper, symbolic_opset9, utils
+from torch.onnx._internal.torchscript_exporter import (
+    symbolic_helper,
+    symbolic_opset9,
+    symbolic_opset11,
+    utils,
+)
 
 _Symbolic = Callable[..., Any]
 _FIRST_OPSET = 11  # The first that has Round.
@@ -58,10 +63,27 @@ def _on_truth_values(symbolic: _Symbolic) -> _Symbolic:
     return write
 
 
+def _interpolate(g: Any, images: Any, size: Any, *arguments: Any) -> Any:
+    """The exporter takes a computed list of sizes, such as `x.shape[-2:]`, for a single one."""
+    resized = symbolic_opset11.__interpolate(g, images, size, *arguments)
+    if symbolic_helper._get_tensor_rank(size) != 1 or symbolic_helper._is_constant(size):
+        return resized
+    resize = resized.node()
+    *operands, sizes = resize.inputs()
+    sizes = g.op("Concat", sizes.node().inputsAt(0), size, axis_i=0)
+    attributes = {
+        f"{name}_{resize.kindOf(name)}": symbolic_helper._node_get(resize, name)
+        for name in resize.attributeNames()
+    }
+    return g.op("Resize", *operands, sizes, **attributes)
+
+
 _SYMBOLICS: dict[str, _Symbolic] = {
+    "__interpolate": _interpolate,
     "all": _on_truth_values(symbolic_opset9._all),
     "any": _on_truth_values(symbolic_opset9._any),
     "atan2": _atan2,
+    "cpu": lambda _, tensor: tensor,
     "floor_divide": _floor_divide,
     "remainder": _floored_rest,
 }
