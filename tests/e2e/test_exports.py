@@ -1,5 +1,6 @@
 """Modules that exporters get wrong or refuse. Each is compared with PyTorch on unseen inputs."""
 
+import dataclasses
 import itertools
 import shutil
 
@@ -132,10 +133,12 @@ def done(shared_site):
     lora = peft.LoraConfig(task_type="SEQ_CLS", target_modules=["value"], init_lora_weights=False)
     models["tuned"] = peft.get_peft_model(bert(inbox / "tuned/plain"), lora).eval()
     models["tuned"].save_pretrained(inbox / "tuned")
-    base = bert(inbox / "grown/base")
-    base.resize_token_embeddings(base.config.vocab_size + 2)  # As for added tokens.
-    models["grown"] = peft.get_peft_model(base, lora).eval()
-    models["grown"].save_pretrained(inbox / "grown", save_embedding_layers=True)
+    with_table = dataclasses.replace(lora, modules_to_save=["word_embeddings"])
+    for name, config in {"grown": lora, "grown-and-saved": with_table}.items():
+        base = bert(inbox / name / "base")
+        base.resize_token_embeddings(base.config.vocab_size + 2)  # As for added tokens.
+        models[name] = peft.get_peft_model(base, config).eval()
+        models[name].save_pretrained(inbox / name, save_embedding_layers=True)
     (inbox / "tuned/onnxd.toml").write_text('base = "plain"')
     shutil.copytree(inbox / "tuned", inbox / "alone", ignore=lambda *_: ["plain", "onnxd.toml"])
     site.run_once()
@@ -211,10 +214,11 @@ def test_an_adapter_is_merged_into_its_base(done):
     assert 'base = "NAME"' in done.failure("alone")
 
 
-def test_an_adapter_brings_its_added_tokens(done):
+@pytest.mark.parametrize("name", ["grown", "grown-and-saved"])
+def test_an_adapter_brings_its_added_tokens(done, name):
     ids = np.array([[2, 5, 12, 9, 3]])
-    expected = done.models["grown"](torch.from_numpy(ids)).logits.detach()
-    found = done.answer("grown", input_ids=ids, attention_mask=0 * ids + 1, token_type_ids=0 * ids)
+    expected = done.models[name](torch.from_numpy(ids)).logits.detach()
+    found = done.answer(name, input_ids=ids, attention_mask=0 * ids + 1, token_type_ids=0 * ids)
     assert_close(found["logits"], expected)
 
 

@@ -111,8 +111,10 @@ class Adapter:
             self._fit_vocabulary(model)
             tuned = peft.get_peft_model(model, config).eval()
             expected = peft.get_peft_model_state_dict(tuned, save_embedding_layers=False)
-            report = peft.set_peft_model_state_dict(tuned, dict(self.weights))
-        missing = sorted(expected.keys() - self.weights.keys())
+            # PEFT saves an embedding of `modules_to_save` twice, and reads only the plain key.
+            weights = {k: w for k, w in self.weights.items() if ".modules_to_save." not in k}
+            report = peft.set_peft_model_state_dict(tuned, weights)
+        missing = sorted(expected.keys() - weights.keys())
         wrong_keys = {"missing": missing, "unexpected": report.unexpected_keys}
         if problems := [f"{kind}: {listed(keys, 3)}" for kind, keys in wrong_keys.items() if keys]:
             message = f"The adapter in {self.name} does not fit its base: {'; '.join(problems)}."
