@@ -22,11 +22,18 @@ class PerProcess(Generic[Value]):
 
     def get(self, create: Callable[[], Value]) -> Value:
         pid = os.getpid()
-        if pid not in self._values:
+        if (value := self._values.get(pid)) is None:
             with self._locks.setdefault(pid, threading.Lock()):
-                if pid not in self._values:
-                    self._values[pid] = create()
-        return self._values[pid]
+                if (value := self._values.get(pid)) is None:
+                    value = self._values[pid] = create()
+        return value
+
+    def discard(self, value: Value) -> None:
+        """Have the next `get` create another, unless another thread has seen to that."""
+        pid = os.getpid()
+        with self._locks[pid]:
+            if self._values.get(pid) is value:
+                del self._values[pid]
 
     def is_inherited(self) -> bool:
         """Whether only an ancestor of this process has created the value."""

@@ -1,7 +1,9 @@
 """The engine on OpenVINO's own runtime."""
 
+import contextlib
 import functools
 import json
+import threading
 from collections.abc import Callable, Mapping
 from datetime import timedelta
 from typing import Any
@@ -72,6 +74,13 @@ class _CompiledGraph:
             index, dtype = index_of[port.name], np.dtype(port.dtype)
             self._inputs.append((port.name, index, dtype, _bound(graph.input(index), dtype)))
         self._input_names = {port.name for port in signature.inputs}
+        # On one thread, `infer` swallows an error and returns the outputs of the call before.
+        on_cpu = "CPU" in model.get_property("EXECUTION_DEVICES")
+        self._hides_errors = on_cpu and model.get_property("INFERENCE_NUM_THREADS") == 1
+        # One stream takes its calls in turn anyway. Queued here, they learn of a failure in time.
+        has_one_stream = on_cpu and int(model.get_property("NUM_STREAMS")) == 1
+        self._queue = threading.Lock() if has_one_stream else contextlib.nullcontext()
+        self._has_failed = False
         # Called with the request after each run.
         self.observer: Callable[[Any], None] | None = None
 
@@ -94,15 +103,29 @@ class _CompiledGraph:
             tensors[index] = self._tensor_class(array, array.size > 0)
         return tensors
 
-    def run(self, inputs: Mapping[str, Any]) -> list[Any]:
+    def _infer(self, request: Any, tensors: dict[int, Any]) -> list[Any]:
+        if self._hides_errors:
+            request.start_async(tensors, None)
+            request.wait()
+            return list(request.results.values())
+        # The flags ask for copies of the outputs, and no decoding of strings.
+        return list(request.infer(tensors, False, False).values())
+
+    def run(self, inputs: Mapping[str, Any]) -> list[Any] | None:
+        """None once a run has failed, since later ones may then raise its error again."""
         tensors = self._tensors(inputs)
         try:
             request = self._idle_requests.pop()
         except IndexError:
             request = self._create_request()
-        with self._turns:
-            # The flags ask for copies of the outputs, and no decoding of strings.
-            outputs = list(request.infer(tensors, False, False).values())
+        with self._queue, self._turns:
+            if self._has_failed:
+                return None
+            try:
+                outputs = self._infer(request, tensors)
+            except Exception:
+                self._has_failed = True
+                raise
         if self.observer:
             self.observer(request)
         self._idle_requests.append(request)
@@ -202,12 +225,19 @@ class OpenVinoEngine(Engine):
     def metadata(self) -> dict[str, str]:
         return self._signature.metadata
 
+    def _run(self, inputs: Mapping[str, Any]) -> list[Any]:
+        while True:
+            compiled = self._compiled.get(self._compile)
+            if (outputs := compiled.run(inputs)) is not None:
+                return outputs
+            self._compiled.discard(compiled)
+
     def run(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
-        arrays = self._compiled.get(self._compile).run(inputs)
-        return dict(zip(self._output_names, arrays, strict=True))
+        return dict(zip(self._output_names, self._run(inputs), strict=True))
 
     def bare_call(self) -> Callable[[Mapping[str, Any]], Any]:
-        return self._compiled.get(self._compile).run
+        self.start()
+        return self._run
 
     def placement(self) -> dict[str, int]:
         return {self.settings["provider"]: len(self.compiled_model.get_runtime_model().get_ops())}

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from .engine import Cache, Engine, NodeRun, Port, SessionSettings
+from .engine import Cache, Engine, NodeRun, Port, SessionSettings, UnavailableError
 from .forking import PerProcess
 from .hardware import thread_limit
 
@@ -61,7 +61,12 @@ class Streams(Engine):
         parts = {name: np.array_split(array, count) for name, array in inputs.items()}
         pieces = [{name: parts[name][index] for name in parts} for index in range(count)]
         pool = self._pool.get(lambda: ThreadPoolExecutor(self._cores, "onnxd-stream"))
-        answers = list(pool.map(self._single_threaded.run, pieces))
+        try:
+            answers = list(pool.map(self._single_threaded.run, pieces))
+        except UnavailableError:
+            raise
+        except RuntimeError:  # On OpenVINO, the error may be that of another caller's piece.
+            return self.whole.run(inputs)
         return {name: np.concatenate([answer[name] for answer in answers]) for name in answers[0]}
 
     def start(self) -> None:

@@ -72,6 +72,30 @@ def test_bad_inputs_are_refused_after_a_good_run(tmp_path, changes, message):
         model.run(feeds)
 
 
+@pytest.mark.parametrize("callers", [1, 4])
+@pytest.mark.parametrize("threads", [1, 2])
+def test_a_run_that_fails_raises_and_spoils_no_other(tmp_path, threads, callers):
+    graph = parse(
+        """(float[n, 3, h, w] x) => (float[] y) {
+        a = AveragePool<kernel_shape = [2, 2], strides = [2, 2]>(x)  b = Conv(a, kernel)
+        c = GlobalAveragePool(b)  d = Flatten(c)  y = MatMul(d, head) }""",
+        kernel=normal(32, 3, 3, 3),
+        head=normal(32, 4),
+    )
+    model = opened(tmp_path, graph, replace(OPENVINO, threads=threads))
+
+    def call(seed):
+        if seed % 3 == 1:
+            with pytest.raises(RuntimeError):
+                model.run({"x": normal(1, 3, 1, 1)})
+        else:
+            x = normal(1, 3, 8, 8, seed=seed)
+            assert_close(model.run({"x": x})["y"], run(graph, x=x)[0])
+
+    with ThreadPoolExecutor(callers) as pool:
+        list(pool.map(call, range(12)))
+
+
 def test_an_index_outside_its_table_is_an_error_as_on_onnx_runtime(tmp_path):
     lookup = parse(
         """(int64[n, 1] ids) => (float[n, 4] y) <int64[1] last = {1}> {
