@@ -17,6 +17,7 @@ _CARRIES_ANY = {
     *("BitwiseAnd", "BitwiseOr", "BitwiseXor"),
 }
 _INTEGERS_AS_FLOATS = {"Div", "Mod", "Pow", "ReduceMax", "ReduceMin", "ReduceSum"}
+_MAY_OVERFLOW = {"Mul", "CumSum"}
 _WIDE_INTEGERS = (TensorProto.INT32, TensorProto.INT64)
 
 
@@ -34,11 +35,11 @@ def _readers(facts: GraphFacts, values: Iterable[str], *types: int) -> Iterator[
     return (use.node for use in facts.follow(values, carries))
 
 
-def _divides_integer_inputs(facts: GraphFacts) -> bool:
+def _operators_on_integer_inputs(facts: GraphFacts) -> set[str]:
     """A mask's sums are too small to lose a digit."""
     wide = (port.name for port in facts.inputs if port.type in ("int32", "int64"))
     readers = _readers(facts, (name for name in wide if "mask" not in name), *_WIDE_INTEGERS)
-    return any(node.op_type in _INTEGERS_AS_FLOATS for node in readers)
+    return {node.op_type for node in readers}
 
 
 def _rounds_inexact_number(facts: GraphFacts) -> bool:
@@ -59,8 +60,11 @@ def openvino_fault(facts: GraphFacts) -> str:
     """Why OpenVINO must not run this graph, or ""."""
     if facts.has_packed_rnn:
         return "OpenVINO may ignore the lengths of a packed RNN's rows"
-    if _divides_integer_inputs(facts):
+    on_integers = _operators_on_integer_inputs(facts)
+    if on_integers & _INTEGERS_AS_FLOATS:
         return "the model divides or reduces an integer input, which OpenVINO rounds to 7 digits"
+    if on_integers & _MAY_OVERFLOW:
+        return "the model multiplies or adds up an integer input, which OpenVINO holds in 32 bits"
     if _rounds_inexact_number(facts):
         return "the model rounds a ratio to an integer, where OpenVINO may be off by one"
     return ""
