@@ -24,6 +24,7 @@ from onnxd.worker.recipes import (
 from onnxd.worker.recipes import int8_static_attention as attention
 from onnxd.worker.recipes.calibration import ChannelStats, calibrate
 from onnxd.worker.recipes.int8_matmul import Products
+from onnxd.worker.recipes.preprocessing import prepared
 from onnxd.worker.recipes.quantizer import Layer, Quantizer
 from onnxd.worker.recipes.range_guard import first_convolution_result, static_activations
 from onnxd.worker.reference.probes import load_rules
@@ -176,14 +177,15 @@ def _calibrated_layers(
 
 
 def _propagate_nan(graph: ir.Graph, nan_reaches: dict[str, list[str]], shares_scales: bool) -> None:
-    """Keep an output's row NaN when its input row holds a NaN or an infinity, which int8 lacks.
+    """Keep an output's row NaN when its prepared input holds NaN or an infinity, which int8 lacks.
 
     The sum of `0 * input` over a row is NaN in that case and zero otherwise. That sum bypasses the
     quantized layers, and is added to the outputs that `nan_reaches` lists for the input.
     """
-    for value in graph.inputs:
-        if value.name not in nan_reaches:
+    for given in graph.inputs:
+        if given.name not in nan_reaches:
             continue
+        value = prepared(given)
         add, readers = Builder(graph[0]), value.uses()
         zero = np.zeros((), (value.dtype or ir.DataType.FLOAT).numpy())
         zero_or_nan = add("Mul", value, zero)
@@ -194,7 +196,7 @@ def _propagate_nan(graph: ir.Graph, nan_reaches: dict[str, list[str]], shares_sc
         row_sums = reduce(add, "ReduceSum", add("Flatten", zero_or_nan), [1], keepdims=1)
         for index, output in enumerate(graph.outputs):
             name = output.name
-            if name in nan_reaches[value.name]:
+            if name in nan_reaches[given.name]:
                 # These nodes are out of order for now: the graph is sorted before it is saved.
                 flat = add("Add", add("Flatten", output), add("Cast", row_sums, to=output.dtype))
                 guarded = add("Reshape", flat, add("Shape", output))

@@ -51,9 +51,12 @@ def _fuse(attention: ir.Node) -> None:
         bias = bias + added
     activation, _, scale, _, zero_point = products[0].inputs[:5]
     weight, weight_scales = _packed(products, _WEIGHT), _packed(products, _WEIGHT_SCALES)
+    add = Builder(attention)
+    # An empty batch would kill the process in the kernel. This raises on it, and copies nothing.
+    activation = add("Reshape", activation, editing.integers([0, 0, -1]))
     inputs = activation, weight, bias, scale, weight_scales, mask, zero_point
     attributes = {name: attribute.value for name, attribute in attention.attributes.items()}
-    fused = Builder(attention)(f"{MICROSOFT}.QAttention", *inputs, **attributes)
+    fused = add(f"{MICROSOFT}.QAttention", *inputs, **attributes)
     editing.substitute(attention.outputs[0], fused)
 
 

@@ -14,6 +14,7 @@ import onnx_ir as ir
 from onnxd.worker.evaluate.guard import CLIPPED, EXTREMES, FAINTNESS, SATURATION
 from onnxd.worker.graph import editing
 from onnxd.worker.graph.editing import Builder, integers, reduce
+from onnxd.worker.recipes.preprocessing import prepared
 from onnxd.worker.values import Array
 
 # Watching a tensor costs a pass over it. A row that clips does so in many layers, so a few will do.
@@ -116,14 +117,14 @@ class Readings:
         return self._add("Flatten", value, axis=1 if self._by_row else 0)
 
     def _input_extremes(self, graph: ir.Graph) -> Iterator[ir.Value]:
-        """Yield the maximum and the negated minimum of each float or 8- or 16-bit input."""
+        """The maximum and the negated minimum of each float or 8- or 16-bit input, prepared."""
         add = self._add
         for value in graph.inputs:
             is_measured = value.dtype and (
                 value.dtype.is_floating_point() or value.dtype.itemsize < 4
             )
             if is_measured and self._shape(value):
-                rows = self._rows(add("Cast", value, to=ir.DataType.FLOAT))
+                rows = self._rows(add("Cast", prepared(value), to=ir.DataType.FLOAT))
                 yield reduce(add, "ReduceMax", rows, [1], keepdims=1)
                 yield add("Neg", reduce(add, "ReduceMin", rows, [1], keepdims=1))
 

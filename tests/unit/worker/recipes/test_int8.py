@@ -49,6 +49,9 @@ def test_attention_with_a_mask_is_fused_with_its_int8_projections(seed):
     int8, facts = rewritten(rewritten(model, "unpacked")[0], "int8", **INT8_SETTINGS, sharing=3)
     assert "QAttention" in {node.op_type for node in int8.graph.node} and facts["shared_scales"]
     assert_close(run(int8, **feeds)[0], run(model, **feeds)[0], 0.03)
+    for empty in (np.s_[:0], np.s_[:, :0]):  # The kernel would kill the process.
+        with pytest.raises(Exception, match="Reshape"):
+            run(int8, **{name: array[empty] for name, array in feeds.items()})
 
 
 def test_smoothing_helps_with_an_outlier_channel():
@@ -97,6 +100,20 @@ def test_int8_answers_nan_in_just_the_rows_that_hold_one(seed):
     (y,) = run(int8, x=x)
     assert holed.any() and np.array_equal(np.isnan(y).reshape(32, -1).any(1), holed)
     assert_close(y[~holed], run(model, x=x)[0][~holed], 0.05)
+
+
+def test_int8_answers_nan_where_the_models_own_preparation_makes_one():
+    model = parse(
+        """(float[n, 64] x) => (float[n, 32] y) <float cap = {100}> {
+        a = Clip(x, , cap)  b = Log(a)  y = MatMul(b, w) }""",
+        w=normal(64, 32),
+    )
+    tune_on(x := np.exp(normal(32, 64)), nan_reaches={"x": ["y"]})
+    int8, _ = rewritten(model, "int8", **INT8_SETTINGS)
+    x[:3, 5] = -1, np.nan, np.inf
+    (y,) = run(int8, x=x)
+    assert np.isnan(y[:2]).all()
+    assert_close(y[2:], run(model, x=x)[0][2:], 0.05)
 
 
 @pytest.mark.parametrize("seed", range(4))

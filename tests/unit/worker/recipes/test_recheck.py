@@ -143,6 +143,24 @@ def test_a_row_that_clips_inside_the_graph_gets_the_float_answer(by_row):
     np.testing.assert_allclose(actual, [(rounded if by_row else expected)[0], expected[1]], 1e-4)
 
 
+def test_a_spike_in_a_channel_of_small_units_gets_the_float_answer():
+    units = np.array([[100], [5], [1], [0.05]], np.float32)
+    model = parse(
+        """(float[n, 4, 256] x) => (float[] y) {
+        z = Div(x, units)  a = Conv(z, first)  r = Relu(a)  y = Conv(r, second) }""",
+        units=units,
+        first=normal(32, 4, 5),
+        second=normal(8, 32, 1, seed=1),
+    )
+    tune_on(normal(64, 4, 256) * units)
+    graphs = model, *build_graphs(model, True, static=True)[:2]
+    x = normal(2, 4, 256, seed=3).clip(-3, 3) * units
+    x[1, 3, 100] = 50
+    expected, rounded, actual = (run(graph, x=x)[0] for graph in graphs)
+    assert np.abs(rounded[1] - expected[1]).max() > 100
+    np.testing.assert_allclose(actual, [rounded[0], expected[1]], 1e-3, 1e-2)
+
+
 def test_the_margin_widens_for_rows_that_near_a_limit():
     """The rehearsal must count the very rows that the graph runs again."""
     model = parse(
