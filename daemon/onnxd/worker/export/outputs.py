@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 
 import numpy as np
+from onnx import NodeProto
 
 from onnxd.messages import Port, SampleHints
 from onnxd.runtime.settings import DetectSettings, SegmentSettings
@@ -126,7 +127,9 @@ def separable_row_size(facts: GraphFacts, probes: list[Probe], rules: Rules, run
     if not axes or rules.batch_axes != axes or rules.unbatched or rules.random or rules.rows:
         return 0
     first, values = facts.inputs[0].name, [*probes[0].feeds.values(), *probes[0].expected.values()]
-    if not all(isinstance(value, np.ndarray) for value in values) or _sized_by_values(facts):
+    if not all(isinstance(value, np.ndarray) for value in values):
+        return 0
+    if _sized_by_values(facts) or _reduces_over_rows(facts):
         return 0
     feeds = next((probe.feeds for probe in probes if len(probe.feeds[first]) > 2), None)
     if not feeds or not rows_are_independent(run, feeds, axes):
@@ -137,6 +140,24 @@ def separable_row_size(facts: GraphFacts, probes: list[Probe], rules: Rules, run
 def _sized_by_values(facts: GraphFacts) -> bool:
     kinds = {"NonZero", "Compress", "Unique", "NonMaxSuppression", "Loop", "If"}
     return any(node.op_type in kinds for node in facts.producers.values())
+
+
+def _reduces_first_axis(facts: GraphFacts, node: NodeProto) -> bool:
+    if node.op_type in ("ArgMax", "ArgMin"):
+        return protos.attribute(node, "axis", 0) == 0
+    if not node.op_type.startswith("Reduce"):
+        return False
+    if any(node.input[1:]):  # Computed axes are left to the test on probes.
+        return 0 in np.ravel(facts.integers.get(node.input[1], ()))
+    axes = next((entry.ints for entry in node.attribute if entry.name == "axes"), ())
+    return not axes or 0 in axes
+
+
+def _reduces_over_rows(facts: GraphFacts) -> bool:
+    """As `mask.sum(1).max()` does. A few rows that are alike need not show its effect."""
+    inputs = (port.name for port in facts.inputs)
+    uses = facts.follow(inputs, lambda use: use.node.op_type not in ("Shape", "Size"))
+    return any(_reduces_first_axis(facts, use.node) for use in uses)
 
 
 def sample_context(name: str, clues: Clues, hints: SampleHints) -> Context:

@@ -25,6 +25,7 @@ _PASSES_FIRST_INPUT = {
 # These pass on the numbers in any of their inputs, at most with an offset.
 _PASSES_ANY_INPUT = {"Concat", "Add", "Where"}
 _MAX_VALUES_TO_FOLLOW = 200
+_MAX_AXES = 8
 
 
 @dataclass(frozen=True)
@@ -92,10 +93,13 @@ class GraphFacts:
             name: tuple(tensor.dims) for name, tensor in protos.all_tensors(graph)
         }
         self.shapes |= self.weights
-        self.integers: dict[str, int] = {
-            name: onnx.numpy_helper.to_array(tensor).item()
+        # The constants that are an integer or a short list of them, such as axes.
+        self.integers: dict[str, Any] = {
+            name: onnx.numpy_helper.to_array(tensor).tolist()
             for name, tensor in protos.all_tensors(graph)
-            if tensor.data_type == tensor.INT64 and not tensor.dims and not tensor.external_data
+            if tensor.data_type == tensor.INT64
+            and math.prod(tensor.dims) <= _MAX_AXES
+            and not tensor.external_data
         }
 
     @property

@@ -208,7 +208,7 @@ class Filler:
         for use in self.facts.uses(name):
             if use.node.op_type == "Equal":
                 token = self.facts.integers.get(use.node.input[1 - use.index])
-                if token is not None:
+                if isinstance(token, int):
                     yield token
 
     def _integers(self, name: str, dtype: np.dtype[Any], draw: _Draw) -> list[Any]:
