@@ -74,6 +74,20 @@ MODELS = {
         a=normal(64, 64),
         b=normal(64, 64, seed=1),
     ),
+    # Attention always sees the first token, whatever the mask says.
+    "own-mask": parse(
+        """(float[b, s, 32] x, int64[b, s] attention_mask) => (float[b, s, 32] y)
+        <float[b, 1, s, s] bias, int64 zero = {0}, int64 one = {1}, float shown = {0},
+         float fill = {-1e9}, int64[2] middle = {1, 2}, int64[1] last = {-1}> {
+        shape = Shape(x)  s = Gather(shape, one)  keys = Range(zero, s, one)
+        is_first = Equal(keys, zero)  is_token = Cast<to = 9>(attention_mask)
+        seen = Or(is_token, is_first)  wide = Unsqueeze(seen, middle)
+        queries = Unsqueeze(keys, last)  always = GreaterOrEqual(queries, zero)
+        both = And(wide, always)  bias = Where(both, shown, fill)
+        y = com.microsoft.Attention<num_heads = 4>(x, packed, biases, "", "", bias) }""",
+        packed=normal(32, 96) / 8,
+        biases=normal(96),
+    ),
     "zipmap": zipmap(),
     "sampling": parse(
         """(float[n, 8] x) => (float[n, 8] mean, float[n, 8] sample) {
@@ -126,7 +140,8 @@ def done(shared_site):
     site, inbox = shared_site, shared_site.inbox
     for name, model in MODELS.items():
         onnx.save(model, inbox / f"{name}.onnx")
-    (inbox / "all-random.toml").write_text('effort = "standard"')
+    for name in ("all-random", "own-mask"):
+        (inbox / f"{name}.toml").write_text('effort = "standard"')
     np.savez(inbox / "branches.npz", x=normal(130, 64), flag=np.array(True))
     onnx.save(MODELS["secret"], inbox / "secret-given.onnx")
     np.savez(inbox / "secret-given.npz", code=np.array([987654]))
@@ -182,6 +197,11 @@ def test_converted_and_external_models_stand_alone(done, name):
     for provider in ("cpu", "portable"):
         answer = done.load(name, provider).run({"features": normal(3, 32)})["logits"]
         assert_close(answer, run(perceptron(), features=normal(3, 32))[0])
+
+
+def test_a_mask_that_the_model_changes_is_not_taken_for_plain_padding(done):
+    reason = done.results("own-mask")["unpacked"]["reason"]
+    assert "with padding on the left" in reason
 
 
 def test_conversions_are_said(done):

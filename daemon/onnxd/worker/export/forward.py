@@ -1,5 +1,6 @@
 """The forward pass, which every source has. It becomes model.onnx."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -22,6 +23,7 @@ from onnxd.worker.export.serving import serve
 from onnxd.worker.graph.facts import GraphFacts
 from onnxd.worker.inputs.search import TIES
 from onnxd.worker.reference.probes import Probe, Reference, Run
+from onnxd.worker.reference.tolerance import MismatchError
 from onnxd.worker.samples.batches import read_batch
 from onnxd.worker.samples.split import REAL_PROBES, SMALL_BATCH
 
@@ -106,8 +108,21 @@ class ForwardPass(EntryPoint):
         real = sorted((probe for probe in probes if probe.real), key=lambda probe: probe.shape)
         usual = real[-1] if real else probes[0]
         reference.missing, rules.nan_reaches = probe_missing(usual, self._probing.run)
+        self._add_mask_probe(reference, run)
         for name in rules.random:
             self.notes.append(f'Output "{name}" is random, so its values were not compared.')
+
+    def _add_mask_probe(self, reference: Reference, run: Run) -> None:
+        """Recipes take a mask for plain padding, which right padding alone cannot disprove.
+
+        The export is excused, since a row that then attends to nothing has no one right answer.
+        """
+        path, libraries = self.bundle.main, self.source.hints.libraries
+        for probe in self._probing.padded_elsewhere():
+            outputs.add_scores(path, self.facts, [probe], reference.rules, libraries)
+            with contextlib.suppress(MismatchError):
+                reference.check(probe, run, self.tolerance)
+                reference.probes.append(probe)
 
     def serve(self, reference: Reference) -> dict[str, Any]:
         probing, name = self._probing, self.task.name

@@ -118,6 +118,21 @@ class Probing:
         if not _has_nan(expected := self.run(feeds)):
             yield Probe(feeds, expected, about="on its example")
 
+    def padded_elsewhere(self) -> Iterator[Probe]:
+        """A probe whose mask pads on the left and has a hole, if the source takes one."""
+        names = self.facts.mask_inputs()
+        padded = (p.feeds for p in self._made_up if not all(p.feeds[n].all() for n in names))
+        if not (feeds := next(padded, None)):
+            return
+        feeds = feeds | {name: feeds[name][:, ::-1].copy() for name in names}
+        for name in names:
+            feeds[name][:, -2:-1] = 0
+        try:
+            expected = self.run(feeds, made_up=True)
+        except Exception:
+            return
+        yield Probe(feeds, expected, about="with padding on the left and within")
+
     def real_probe(self, feeds: Values) -> Probe:
         name = sample_name(self.request.drop.samples or "")
         problem = f"The model does not run on {name} at shape {shape_label(feeds)}"
