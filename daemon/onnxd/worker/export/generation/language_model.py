@@ -21,14 +21,18 @@ class LanguageModel:
         self.model, self.task = model, task
         self.config, self.generation = model.config.get_text_config(), model.generation_config
         self.has_encoder = bool(getattr(model.config, "is_encoder_decoder", False))
+        self._lengthen_for_yarn()
         self.context: int | None = (
             getattr(self.config, "max_target_positions", None)
             or getattr(self.config, "max_position_embeddings", None)
+            or getattr(self.config, "max_seq_len", None)
             or None
         )
         limits = [length for length in self.turning_points if length > _MAX_VERIFIED_TOKENS]
         if self.rope_switch and self.config.model_type not in _REFILLING_MODELS:
             limits.append(self.rope_switch)
+        if self.context and self._rope_settings()[0].get("rope_type") == "dynamic":
+            limits.append(self.context)  # Past it, each new token changes the frequencies.
         # Whether the context ends sooner than the source's, because no more can be verified.
         self.is_shortened = bool(limits)
         self.context = min(limits, default=self.context)
@@ -37,6 +41,14 @@ class LanguageModel:
         """A model has one set of them, or a set for each type of layer."""
         rope = getattr(self.config, "rope_parameters", None) or {}
         return [rope, *(value for value in rope.values() if isinstance(value, dict))]
+
+    def _lengthen_for_yarn(self) -> None:
+        """Users turn YaRN on by its factor, and leave max_position_embeddings as it was."""
+        for rope in self._rope_settings():
+            if rope.get("rope_type") == "yarn" and rope.get("factor"):
+                scaled = int(rope["factor"] * rope.get("original_max_position_embeddings", 0))
+                longest = max(self.config.max_position_embeddings, scaled)
+                self.config.max_position_embeddings = longest
 
     def _within_context(self, lengths: list[Any]) -> list[int]:
         context = self.context or 2**31

@@ -25,11 +25,12 @@ _ENCODER_STATES = "encoder_hidden_states"
 def build(source: LanguageModel, is_plain: bool) -> dict[str, ir.Model]:
     """With `is_plain`, mobius fuses no attention."""
     package = _package(source, is_plain)
+    for model in package.values():
+        for name, weight in model.graph.initializers.items():
+            if weight.const_value is None:
+                raise ValueError(f"mobius builds it with a weight that the source lacks, {name}")
     models = {DECODER: package["decoder" if source.has_encoder else "model"]}
     decoder = models[DECODER].graph
-    for name, weight in decoder.initializers.items():
-        if weight.const_value is None:
-            raise ValueError(f"mobius builds it with a weight that the source lacks, {name}")
     decoder.inputs[0].name = "input_ids"
     _remove_unneeded_ports(decoder)
     # mobius rounds what multiplies each token's embedding, as in Gemma.
