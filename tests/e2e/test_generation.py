@@ -113,6 +113,7 @@ def test_sampling_is_seeded_and_follows_the_sources_probabilities(done):
     first, again, other = (model.generate([4, 5], 20, temperature=1, seed=n) for n in (1, 1, 2))
     assert first == again != other
     assert model.generate([4, 5], 20, temperature=1, top_p=1e-6) == model.generate([4, 5], 20)
+    assert model.generate([4, 5], 20, temperature=1, top_p=0) == model.generate([4, 5], 20)
     chances = (done.models["llama"](torch.tensor([[4, 5]])).logits[0, -1] / 0.2).softmax(0)
     drawn = [model.generate([4, 5], 1, temperature=0.2, seed=n)[0] for n in range(600)]
     assert abs(drawn.count(chances.argmax()) / 600 - chances.max()) < 0.06

@@ -122,8 +122,8 @@ class Generator(Decoder):
         token ids in `stop`. An argument that is None has its value in generation_config.json.
         `before_token` is called before each token is picked, and may raise to end the work.
         """
-        if temperature < 0 or not 0 < top_p <= 1:
-            raise ValueError("temperature may not be negative, and top_p is in (0, 1].")
+        if temperature < 0 or not 0 <= top_p <= 1:
+            raise ValueError("temperature may not be negative, and top_p is from 0 to 1.")
         if temperature and num_beams not in (None, 1):
             raise ValueError("Beam search does not sample. Give a temperature or num_beams.")
         stop_strings, stop_ids = _split_stops(stop)
@@ -169,12 +169,16 @@ class Generator(Decoder):
         start = list(self.settings.start) or prompt
         count = self._tokens_that_fit(len(prompt), len(start), _wanted_tokens(rules, len(start)))
         constraints = Constraints(rules, start, count, prompt if self.settings.start else None)
-        stops = list(rules.stop_strings or ())
+        # Each has the first token that it reads. The model's own may begin in the prompt.
+        stops = [(stop, 0) for stop in rules.stop_strings or ()]
         if (rules.num_beams or 1) > 1:  # A beam that has stopped must not be scored any further.
-            stops += stop_strings
+            stops += [(stop, len(start)) for stop in stop_strings]
         if not stops:
             return constraints
-        check = functools.partial(completes_stop, self._tokenizer, stops)
+
+        def check(tokens: list[int]) -> bool:
+            return any(completes_stop(self._tokenizer, [stop], tokens[i:]) for stop, i in stops)
+
         return dataclasses.replace(constraints, completes_stop=check)
 
     def _answer_tokens(self, constraints: Constraints, pick: Any) -> Iterator[int]:

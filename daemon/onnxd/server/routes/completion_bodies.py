@@ -30,7 +30,7 @@ class GenerationRequest(Parameters):
     model: str
     max_tokens: NonNegativeInt | None = None
     temperature: float = Field(0, ge=0, le=2)
-    top_p: float = Field(1, gt=0, le=1)
+    top_p: float = Field(1, ge=0, le=1)
     seed: int | None = None
     stop: Stop | Annotated[Items[Stop], Field(max_length=_MAX_STOPS)] | None = None
     n: int = Field(1, ge=1, le=128)

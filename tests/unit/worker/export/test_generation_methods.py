@@ -174,6 +174,14 @@ def test_the_models_stop_strings_end_the_answer_as_in_transformers(llama):
     assert llama.model.generate("the cat", 30) == llama.tokenizer.decode(ids) != whole
 
 
+@pytest.mark.parametrize("width", [1, 2])
+def test_a_callers_stop_never_begins_in_the_prompt(llama, width):
+    llama.serve()
+    whole = llama.model.generate("the cat", 8, num_beams=width)
+    stop = f"the cat{whole[:2]}"
+    assert llama.model.generate("the cat", 8, num_beams=width, stop=stop) == whole
+
+
 @pytest.mark.parametrize("setting", [{"guidance_scale": 2.0}, {"token_healing": True}])
 def test_a_setting_that_is_not_followed_costs_the_method(llama, setting):
     assert f"no generate(): it cannot follow {next(iter(setting))}" in llama.serve(**setting)
@@ -245,6 +253,15 @@ def test_an_answer_crosses_the_length_at_which_attention_changes(
     for ids in ([9, 8, 7, 6, 5] * 6, [4, 5, 6] * 3, list(range(5, 38))):
         lengths = {"max_new_tokens": 30, "min_new_tokens": 30}
         assert exported.model.generate(ids, **lengths) == exported.library_ids(ids, **lengths)
+
+
+def test_yarn_lengthens_the_context_by_its_factor(job_folder):
+    rope = ROPE | {"rope_type": "yarn", "factor": 4.0}
+    settings = SMALL_LLAMA[1] | {"rope_parameters": rope, "max_position_embeddings": 32}
+    exported = Exported(Path.cwd(), ("Qwen2ForCausalLM", settings))
+    assert exported.serve() == "" and exported.model.settings.context == 128
+    ids, lengths = list(range(5, 95)), {"max_new_tokens": 30, "min_new_tokens": 30}
+    assert exported.model.generate(ids, **lengths) == exported.library_ids(ids, **lengths)
 
 
 @pytest.mark.parametrize(
