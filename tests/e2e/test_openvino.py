@@ -17,6 +17,11 @@ CONVOLUTION = parse(
 )
 DOUBLES = parse("(double[n, 4] x) => (double[n, 4] y) { y = Mul(x, x) }")
 HASHED = parse("(int64[n, 4] ids) => (int64[n, 4] y) { y = Mod(ids, buckets) }", buckets=1000)
+PICKS = parse(
+    """(float[n, 64] x) => (float[n, 5, 8] y) <int64[1] k = {5}> {
+    top, places = TopK(x, k)  y = Gather(table, places) }""",
+    table=normal(64, 8),
+)
 SCALER = parse("""(float[n, 2] x) => (float[n, 2] y) {
     y = ai.onnx.ml.Binarizer<threshold = 0.5>(x) }""")
 
@@ -32,7 +37,7 @@ def done(shared_site):
         '[triton]\nrepository = "triton"\nprovider = "openvino"'
     )
     models = {"conv": CONVOLUTION, "net": perceptron(), "doubles": DOUBLES, "scaler": SCALER}
-    for name, model in (models | {"hashed": HASHED}).items():
+    for name, model in (models | {"hashed": HASHED, "picks": PICKS}).items():
         onnx.save(model, site.inbox / f"{name}.onnx")
     np.savez(site.inbox / "conv.npz", x=normal(130, 16, 12, 12))
     (site.inbox / "conv.toml").write_text('effort = "standard"\nproviders = ["openvino"]')
@@ -106,6 +111,13 @@ def test_a_model_that_it_cannot_run_is_skipped(done, model, reason):
     (row,) = done.rows(f"SELECT * FROM results WHERE model = '{model}' AND provider = 'openvino'")
     assert row["status"] == "skipped" and reason in row["reason"], row["reason"]
     assert done.manifest(model)["preference"] == ["cpu", "portable"]
+
+
+def test_no_artifact_breaks_ties_in_another_way_than_the_source(done):
+    counts = np.random.default_rng(0).poisson(1, (9, 64)).astype(np.float32)
+    for artifact in done.manifest("picks")["preference"]:
+        found = done.load("picks", artifact).run({"x": counts})["y"]
+        np.testing.assert_array_equal(found, run(PICKS, x=counts)[0])
 
 
 def test_a_table_that_does_not_work_says_why(done):

@@ -108,17 +108,14 @@ class ForwardPass(EntryPoint):
         real = sorted((probe for probe in probes if probe.real), key=lambda probe: probe.shape)
         usual = real[-1] if real else probes[0]
         reference.missing, rules.nan_reaches = probe_missing(usual, self._probing.run)
-        self._add_mask_probe(reference, run)
+        self._add_probes_for_candidates(reference, run)
         for name in rules.random:
             self.notes.append(f'Output "{name}" is random, so its values were not compared.')
 
-    def _add_mask_probe(self, reference: Reference, run: Run) -> None:
-        """Recipes take a mask for plain padding, which right padding alone cannot disprove.
-
-        The export is excused, since a row that then attends to nothing has no one right answer.
-        """
+    def _add_probes_for_candidates(self, reference: Reference, run: Run) -> None:
+        """Those that the export passes. A tie, or a row that sees nothing, has no one answer."""
         path, libraries = self.bundle.main, self.source.hints.libraries
-        for probe in self._probing.padded_elsewhere():
+        for probe in self._probing.for_candidates():
             outputs.add_scores(path, self.facts, [probe], reference.rules, libraries)
             with contextlib.suppress(MismatchError):
                 reference.check(probe, run, self.tolerance)

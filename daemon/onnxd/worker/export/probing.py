@@ -17,7 +17,7 @@ from onnxd.worker.export.source import Source
 from onnxd.worker.graph.facts import GraphFacts
 from onnxd.worker.inputs.dimensions import Dimensions
 from onnxd.worker.inputs.fill import Filler
-from onnxd.worker.inputs.search import InputSearch, feed_shapes
+from onnxd.worker.inputs.search import TIES, InputSearch, feed_shapes
 from onnxd.worker.reference.probes import Probe
 from onnxd.worker.samples import readers, split
 from onnxd.worker.samples.batches import Batch, Samples, read_batches, write_batch
@@ -118,20 +118,26 @@ class Probing:
         if not _has_nan(expected := self.run(feeds)):
             yield Probe(feeds, expected, about="on its example")
 
-    def padded_elsewhere(self) -> Iterator[Probe]:
-        """A probe whose mask pads on the left and has a hole, if the source takes one."""
-        names = self.facts.mask_inputs()
-        padded = (p.feeds for p in self._made_up if not all(p.feeds[n].all() for n in names))
-        if not (feeds := next(padded, None)):
-            return
-        feeds = feeds | {name: feeds[name][:, ::-1].copy() for name in names}
-        for name in names:
-            feeds[name][:, -2:-1] = 0
-        try:
-            expected = self.run(feeds, made_up=True)
-        except Exception:
-            return
-        yield Probe(feeds, expected, about="with padding on the left and within")
+    def _changes_for_candidates(self) -> Iterator[tuple[str, Values]]:
+        made_up, masks = [probe.feeds for probe in self._made_up], self.facts.mask_inputs()
+        # Recipes take a mask for plain padding, which right padding alone cannot disprove.
+        if feeds := next((f for f in made_up if not all(f[name].all() for name in masks)), None):
+            flipped = {name: feeds[name][:, ::-1].copy() for name in masks}
+            for mask in flipped.values():
+                mask[:, -2:-1] = 0
+            yield "with padding on the left and within", feeds | flipped
+        # Engines break ties differently, and the picks may go on into other outputs.
+        if made_up and any(node.op_type == "TopK" for node in self.facts.producers.values()):
+            yield TIES, made_up[0] | Filler(self.facts, {}).with_ties(made_up[0])
+
+    def for_candidates(self) -> Iterator[Probe]:
+        """More probes, on which a recipe or another engine may depart from the export."""
+        for about, feeds in self._changes_for_candidates():
+            try:
+                expected = self.run(feeds, made_up=True)
+            except Exception:  # The source refuses such an input.
+                continue
+            yield Probe(feeds, expected, about=about)
 
     def real_probe(self, feeds: Values) -> Probe:
         name = sample_name(self.request.drop.samples or "")

@@ -106,7 +106,7 @@ class Filler:
         """The float feeds, rounded so coarsely that they hold zeros and equal values."""
         changed = {}
         for name, array in feeds.items():
-            if array.dtype.kind != "f" or array.size <= 1:
+            if not isinstance(array, np.ndarray) or array.dtype.kind != "f" or array.size <= 1:
                 continue
             deviation = array.std()
             if 0 < deviation < 1e30:
