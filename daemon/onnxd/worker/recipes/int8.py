@@ -24,7 +24,7 @@ from onnxd.worker.recipes import (
 from onnxd.worker.recipes import int8_static_attention as attention
 from onnxd.worker.recipes.calibration import ChannelStats, calibrate
 from onnxd.worker.recipes.int8_matmul import Products
-from onnxd.worker.recipes.preprocessing import prepared
+from onnxd.worker.recipes.preprocessing import layer_input
 from onnxd.worker.recipes.quantizer import Layer, Quantizer
 from onnxd.worker.recipes.range_guard import first_convolution_result, static_activations
 from onnxd.worker.reference.probes import load_rules
@@ -176,18 +176,19 @@ def _calibrated_layers(
     return layers
 
 
-def _propagate_nan(graph: ir.Graph, nan_reaches: dict[str, list[str]], shares_scales: bool) -> None:
-    """Keep an output's row NaN when its prepared input holds NaN or an infinity, which int8 lacks.
+def _propagate_nan(graph: ir.Graph, watched: dict[ir.Value, ir.Value], shares_scales: bool) -> None:
+    """Keep an output's row NaN when its input row holds a NaN or an infinity, which int8 lacks.
 
     The sum of `0 * input` over a row is NaN in that case and zero otherwise. That sum bypasses the
     quantized layers, and is added to the outputs that `nan_reaches` lists for the input.
+    `watched` has for each input the value in which to look.
     """
-    for given in graph.inputs:
+    nan_reaches = load_rules().nan_reaches
+    for given, value in watched.items():
         if given.name not in nan_reaches:
             continue
-        value = prepared(given)
         add, readers = Builder(graph[0]), value.uses()
-        zero = np.zeros((), (value.dtype or ir.DataType.FLOAT).numpy())
+        zero = np.zeros((), (given.dtype or ir.DataType.FLOAT).numpy())
         zero_or_nan = add("Mul", value, zero)
         if shares_scales:  # One NaN in a shared scale would spoil every row of the batch.
             finite = add("Where", add("IsNaN", zero_or_nan), zero, value)
@@ -216,10 +217,11 @@ def quantize(model: ir.Model, request: Build) -> Rewritten:
     if not chosen:
         raise NothingToDoError("no layer is left to quantize")
     graph_layers.equalize()
+    layer_inputs = {value: layer_input(value) for value in model.graph.inputs}
     graph_layers.quantize(chosen)
     int8_attention.fuse_projections(model.graph)
     shared_scales = sum(node.op_type == "DynamicQuantizeLinear" for node in model.graph)
-    _propagate_nan(model.graph, load_rules().nan_reaches, shared_scales > 0)
+    _propagate_nan(model.graph, layer_inputs, shared_scales > 0)
     int8_work = sum(layers[index].work for index in chosen)
     static_scales = len(static_activations(model.graph))
     facts = {

@@ -1,4 +1,4 @@
-"""Find where a graph's own preparation of an input ends, such as `log(x)` or `(x - mean) / std`.
+"""Follow an input through the graph's own preparation of it, such as `(x - mean) / std`.
 
 int8 rounds the prepared values, so they show a spike or a NaN that the input itself hides.
 """
@@ -7,6 +7,7 @@ import onnx_ir as ir
 
 from onnxd.worker.graph import editing
 
+_LAYERS = {"Conv", "ConvTranspose", "MatMul", "Gemm"}
 # With constants for their other operands, these keep each row to itself, and keep a NaN.
 _ELEMENTWISE = {
     *("Add", "Sub", "Mul", "Div", "Pow", "Abs", "Neg", "Log", "Exp", "Sqrt", "Reciprocal"),
@@ -14,22 +15,33 @@ _ELEMENTWISE = {
 }
 
 
-def _keeps_rows(node: ir.Node, value: ir.Value, rank: int) -> bool:
-    if node.op_type == "Cast":
-        return node.attributes.get_int("to") == ir.DataType.FLOAT
-    if node.op_type == "Transpose":
-        return list(node.attributes.get_ints("perm", ()))[:1] == [0]
+def before_layers(graph_input: ir.Value) -> set[ir.Value]:
+    """The values that are made from the input's own, without a layer between."""
+    found, pending = {graph_input}, [graph_input]
+    while pending:
+        for node in pending.pop().consumers():
+            if node.op_type not in _LAYERS and node.op_type != "Shape":
+                pending += {*node.outputs} - found
+                found.update(node.outputs)
+    return found
+
+
+def _is_elementwise(node: ir.Node, value: ir.Value, rank: int) -> bool:
     others = [editing.constant(other) for other in node.inputs if other and other is not value]
     return node.op_type in _ELEMENTWISE and all(c is not None and c.ndim <= rank for c in others)
 
 
-def prepared(graph_input: ir.Value) -> ir.Value:
-    """The last value that alone carries the input on. It has the input's rows, and a type."""
+def layer_input(graph_input: ir.Value) -> ir.Value:
+    """What the first layers read, if elementwise steps alone make it; or else the input itself.
+
+    A value part of the way will not do, since a later step may clamp its infinities.
+    """
     value, rank = graph_input, editing.rank(graph_input) or 0
-    while (node := editing.sole_reader(value)) and _keeps_rows(node, value, rank):
-        result = node.outputs[0]
-        if result.is_graph_output() or node.graph is not graph_input.graph:
-            break
-        result.dtype = ir.DataType.FLOAT if node.op_type == "Cast" else value.dtype  # type: ignore[assignment]
-        value = result
-    return value
+    while (node := editing.sole_reader(value)) and _is_elementwise(node, value, rank):
+        value = node.outputs[0]
+    readers = {reader.op_type for reader in value.consumers()}
+    return (
+        value
+        if readers and readers <= _LAYERS and value.graph is graph_input.graph
+        else graph_input
+    )

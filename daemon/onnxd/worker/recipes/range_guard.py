@@ -14,7 +14,7 @@ import onnx_ir as ir
 from onnxd.worker.evaluate.guard import CLIPPED, EXTREMES, FAINTNESS, SATURATION
 from onnxd.worker.graph import editing
 from onnxd.worker.graph.editing import Builder, integers, reduce
-from onnxd.worker.recipes.preprocessing import prepared
+from onnxd.worker.recipes.preprocessing import before_layers
 from onnxd.worker.values import Array
 
 # Watching a tensor costs a pass over it. A row that clips does so in many layers, so a few will do.
@@ -62,14 +62,24 @@ def _feeds_product(activation: ir.Value) -> bool:
     return any(reader.op_type in ("MatMul", "Gemm") for reader in activation.consumers())
 
 
+def _quantizer(activation: ir.Value) -> ir.Node:
+    (quantize,) = activation.producer().predecessors()  # type: ignore[union-attr]
+    return quantize
+
+
+def _unrounded(activation: ir.Value) -> ir.Value:
+    source = _quantizer(activation).inputs[0]
+    assert source
+    return source
+
+
 def _is_watchable(activation: ir.Value) -> bool:
     """False for a graph input, and for attention's queries and keys, which alone are signed.
 
     An input's own extremes say more, and pixels often reach the ends of their scale. Queries and
     keys have more headroom than the activation that they are computed from.
     """
-    (quantize,) = (node for node in activation.producer().predecessors())  # type: ignore[union-attr]
-    source, _, zero_point = quantize.inputs
+    source, _, zero_point = _quantizer(activation).inputs
     assert source and zero_point
     return zero_point.dtype == ir.DataType.UINT8 and not source.is_graph_input()
 
@@ -85,7 +95,7 @@ class Readings:
         """The readings that the graph has, by name."""
         readings = {}
         static = static_activations(self._add.graph)
-        if static and (extremes := list(self._input_extremes(self._add.graph))):
+        if static and (extremes := list(self._input_extremes(static))):
             readings[EXTREMES] = self._add("Concat", *extremes, axis=1)
         if watched := list(self._watched(static)):
             readings |= self._activation_readings(watched)
@@ -116,17 +126,25 @@ class Readings:
     def _rows(self, value: ir.Value) -> ir.Value:
         return self._add("Flatten", value, axis=1 if self._by_row else 0)
 
-    def _input_extremes(self, graph: ir.Graph) -> Iterator[ir.Value]:
-        """The maximum and the negated minimum of each float or 8- or 16-bit input, prepared."""
+    def _inputs_and_prepared(self, static: list[ir.Value]) -> Iterator[ir.Value]:
+        """Each float or 8- or 16-bit input, and the form in which it is first rounded."""
+        for value in self._add.graph.inputs:
+            dtype, shape = value.dtype, self._shape(value)
+            if not (dtype and shape and (dtype.is_floating_point() or dtype.itemsize < 4)):
+                continue
+            yield value
+            prepared = before_layers(value)
+            first = next((activation for activation in static if activation in prepared), None)
+            if first and self._shape(first)[0] == shape[0]:
+                yield _unrounded(first)
+
+    def _input_extremes(self, static: list[ir.Value]) -> Iterator[ir.Value]:
+        """Yield the maximum and the negated minimum of each of those."""
         add = self._add
-        for value in graph.inputs:
-            is_measured = value.dtype and (
-                value.dtype.is_floating_point() or value.dtype.itemsize < 4
-            )
-            if is_measured and self._shape(value):
-                rows = self._rows(add("Cast", prepared(value), to=ir.DataType.FLOAT))
-                yield reduce(add, "ReduceMax", rows, [1], keepdims=1)
-                yield add("Neg", reduce(add, "ReduceMin", rows, [1], keepdims=1))
+        for value in dict.fromkeys(self._inputs_and_prepared(static)):
+            rows = self._rows(add("Cast", value, to=ir.DataType.FLOAT))
+            yield reduce(add, "ReduceMax", rows, [1], keepdims=1)
+            yield add("Neg", reduce(add, "ReduceMin", rows, [1], keepdims=1))
 
     def _unrounded_faintness(self, result: ir.Value) -> dict[str, ir.Value]:
         """The negated mean span of a convolution's channels, such as those of patches."""

@@ -116,6 +116,17 @@ def test_int8_answers_nan_where_the_models_own_preparation_makes_one():
     assert_close(y[2:], run(model, x=x)[0][2:], 0.05)
 
 
+def test_int8_answers_where_the_model_clamps_an_infinity_of_its_own():
+    model = parse(
+        "(float[n, 64] x) => (float[n, 32] y) { a = Log(x)  b = Tanh(a)  y = MatMul(b, w) }",
+        w=normal(64, 32),
+    )
+    tune_on(x := np.exp(normal(32, 64)), nan_reaches={"x": ["y"]})
+    int8, _ = rewritten(model, "int8", **INT8_SETTINGS)
+    x[:, 5] = 0
+    assert_close(run(int8, x=x)[0], run(model, x=x)[0], 0.05)
+
+
 @pytest.mark.parametrize("seed", range(4))
 def test_gptq_errs_less_and_cannot_saturate(seed):
     x = normal(500, 8, seed=seed) @ normal(8, 80, seed=seed + 1) + normal(500, 80, seed=9) / 5

@@ -143,11 +143,15 @@ def test_a_row_that_clips_inside_the_graph_gets_the_float_answer(by_row):
     np.testing.assert_allclose(actual, [(rounded if by_row else expected)[0], expected[1]], 1e-4)
 
 
-def test_a_spike_in_a_channel_of_small_units_gets_the_float_answer():
+@pytest.mark.parametrize(
+    "before",
+    ["c = Identity(x)", "m = ReduceMean(x, last)  c = Sub(x, m)", "c = Concat<axis = 2>(x, x)"],
+)
+def test_a_spike_in_a_channel_of_small_units_gets_the_float_answer(before):
     units = np.array([[100], [5], [1], [0.05]], np.float32)
     model = parse(
-        """(float[n, 4, 256] x) => (float[] y) {
-        z = Div(x, units)  a = Conv(z, first)  r = Relu(a)  y = Conv(r, second) }""",
+        f"""(float[n, 4, 256] x) => (float[] y) <int64[1] last = {{-1}}> {{ {before}
+        z = Div(c, units)  a = Conv(z, first)  r = Relu(a)  y = Conv(r, second) }}""",
         units=units,
         first=normal(32, 4, 5),
         second=normal(8, 32, 1, seed=1),
