@@ -22,6 +22,13 @@ PICKS = parse(
     top, places = TopK(x, k)  y = Gather(table, places) }""",
     table=normal(64, 8),
 )
+IMPUTER = parse(
+    """(float[n, 40] x) => (float[n, 4] y) <float zero = {0}> {
+    gaps = IsNaN(x)  fills = And(gaps, optional)
+    full = Where(fills, zero, x)  y = MatMul(full, w) }""",
+    optional=np.arange(40) == 7,
+    w=normal(40, 4),
+)
 SCALER = parse("""(float[n, 2] x) => (float[n, 2] y) {
     y = ai.onnx.ml.Binarizer<threshold = 0.5>(x) }""")
 
@@ -37,7 +44,7 @@ def done(shared_site):
         '[triton]\nrepository = "triton"\nprovider = "openvino"'
     )
     models = {"conv": CONVOLUTION, "net": perceptron(), "doubles": DOUBLES, "scaler": SCALER}
-    for name, model in (models | {"hashed": HASHED, "picks": PICKS}).items():
+    for name, model in (models | {"hashed": HASHED, "picks": PICKS, "imputer": IMPUTER}).items():
         onnx.save(model, site.inbox / f"{name}.onnx")
     np.savez(site.inbox / "conv.npz", x=normal(130, 16, 12, 12))
     (site.inbox / "conv.toml").write_text('effort = "standard"\nproviders = ["openvino"]')
@@ -62,6 +69,12 @@ def test_a_row_with_a_gap_gets_nan_as_from_the_source(done, name, shape):
     x[1].flat[5] = np.nan
     (y,) = model.run({model.inputs[0]: x}).values()
     assert np.isnan(y).reshape(3, -1).any(1).tolist() == [False, True, False]
+
+
+def test_a_gap_that_the_model_fills_gets_its_answer(done):
+    x = normal(3, 40)
+    x[1, 7] = np.nan
+    assert_close(done.load("imputer", "openvino").run({"x": x})["y"], run(IMPUTER, x=x)[0])
 
 
 def test_the_version_names_the_package(done):

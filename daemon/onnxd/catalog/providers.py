@@ -17,12 +17,16 @@ _UNSIGNED_WEIGHTS = {"session.x64quantprecision": "1"}
 _SKIPS_NAN = {"MaxPool", "GlobalMaxPool", "ReduceMax", "ReduceMin"}
 
 
+def _pools_away_nan(model: Exported) -> bool:
+    """Not with a second input, which could mask a NaN; or a map, most of which would be valid."""
+    gives_vectors = all(len(port.shape or ()) <= 2 for port in model.outputs)
+    return len(model.inputs) == 1 and gives_vectors and not _SKIPS_NAN.isdisjoint(model.operators)
+
+
 def required_config(provider: str, model: Exported) -> dict[str, str]:
     """The entries of a session's config without which this model could answer wrongly."""
     config = dict(_UNSIGNED_WEIGHTS) if model.precision == "quantized" else {}
-    # A second input could be a mask, under which NaN is harmless padding.
-    skips_nan = len(model.inputs) == 1 and not _SKIPS_NAN.isdisjoint(model.operators)
-    if model.nan_reaches and (provider == OPENVINO or (provider == CPU and skips_nan)):
+    if model.nan_reaches and (provider == OPENVINO or (provider == CPU and _pools_away_nan(model))):
         config["onnxd.nan_reaches"] = json.dumps(model.nan_reaches)
     return config
 

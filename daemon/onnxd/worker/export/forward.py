@@ -19,6 +19,7 @@ from onnxd.worker.export.libraries.base import Subject
 from onnxd.worker.export.libraries.rows import library_speeds
 from onnxd.worker.export.missing import probe_missing
 from onnxd.worker.export.probing import Probing
+from onnxd.worker.export.separable import separable_row_size
 from onnxd.worker.export.serving import serve
 from onnxd.worker.graph.facts import GraphFacts
 from onnxd.worker.inputs.search import TIES
@@ -104,10 +105,10 @@ class ForwardPass(EntryPoint):
 
     def study(self, reference: Reference, run: Run) -> None:
         probes, rules = reference.probes, reference.rules
-        self.row_size = outputs.separable_row_size(self.facts, probes, rules, run)
+        self.row_size = separable_row_size(self.facts, probes, rules, run)
         real = sorted((probe for probe in probes if probe.real), key=lambda probe: probe.shape)
         usual = real[-1] if real else probes[0]
-        reference.missing, rules.nan_reaches = probe_missing(usual, self._probing.run)
+        reference.missing, rules.nan_reaches = probe_missing(self.facts, usual, self._probing.run)
         self._add_probes_for_candidates(reference, run)
         for name in rules.random:
             self.notes.append(f'Output "{name}" is random, so its values were not compared.')

@@ -2,10 +2,12 @@
 
 import numpy as np
 
+from onnxd.worker.graph.facts import GraphFacts
 from onnxd.worker.reference.probes import Probe, Run
 from onnxd.worker.values import Array, Values, nan_rows
 
 _TRIALS_PER_INPUT = 3
+_ENDS_OF_PREPARATION = {"Conv", "MatMul", "Gemm", "Softmax", "Shape"}
 
 
 def _float_names(arrays: Values, rows: int) -> list[str]:
@@ -25,7 +27,15 @@ def _with_nan(feeds: Values, name: str, rows: Array, rng: np.random.Generator) -
     return feeds | {name: flat.reshape(feeds[name].shape)}
 
 
-def probe_missing(probe: Probe, run: Run) -> tuple[list[Probe], dict[str, list[str]]]:
+def _fills_gaps(facts: GraphFacts, name: str) -> bool:
+    """It may do so in only a few columns, which a few trials would miss."""
+    uses = facts.follow([name], lambda use: use.node.op_type not in _ENDS_OF_PREPARATION)
+    return any(use.node.op_type == "IsNaN" for use in uses)
+
+
+def probe_missing(
+    facts: GraphFacts, probe: Probe, run: Run
+) -> tuple[list[Probe], dict[str, list[str]]]:
     """Probes with NaN in every other row; and by input, the outputs that its NaN always reaches."""
     rng, probes, reaches = np.random.default_rng(0), [], {}
     rows = next((len(array) for array in probe.feeds.values() if getattr(array, "ndim", 0)), 0)
@@ -49,7 +59,7 @@ def probe_missing(probe: Probe, run: Run) -> tuple[list[Probe], dict[str, list[s
             for output in trials[0].expected
             if all(trial.expected[output][has_nan].all() for trial in trials)
         ]
-        if reached:
+        if reached and not _fills_gaps(facts, name):
             reaches[name] = reached
         probes += [trial for trial in trials if any(map(np.any, trial.expected.values()))]
     return probes, reaches

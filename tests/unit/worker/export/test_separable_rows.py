@@ -3,7 +3,7 @@
 import pytest
 
 from models import parse, run
-from onnxd.worker.export.outputs import separable_row_size
+from onnxd.worker.export.separable import separable_row_size
 from onnxd.worker.graph.facts import GraphFacts
 from onnxd.worker.reference.probes import Probe
 from onnxd.worker.reference.tolerance import Rules
@@ -17,6 +17,7 @@ from sites import normal
         (18, "peak = ReduceMax(x, both)", False),
         (13, "peak = ReduceMax<axes = [0]>(x)", False),
         (13, "a = ArgMax(x)  peak = Cast<to = 1>(a)", False),
+        (13, "a = Transpose(x)  b = ReduceMax<axes = [-1]>(a)  peak = Transpose(b)", False),
         (18, "peak = ReduceMax(x, last)", True),
         (13, "peak = ReduceMax<axes = [1]>(x)", True),
         (13, "s = Shape(x)  a = ReduceMax(s)  peak = Cast<to = 1>(a)", True),
