@@ -23,12 +23,16 @@ _PRECISION_NAMES = {"fp32": "f32", "accuracy": "f32", "fp16": "f16"}
 _GAINS_WITH_AMX, _GAINS_WITH_DOT_PRODUCTS, _GAINS_WITHOUT = (10, 10), (3.5, 4.2), (1.1, 2.3)
 # On texts of up to this many tokens, much of its time goes to each new length, and int8 gains less.
 _SHORT_TEXT_TOKENS, _GAINS_ON_SHORT_TEXTS = 48, (1.6, 4.2)
+_OFFSETS_NEED_FLOAT32 = "the model centres its input, and an offset would cost bfloat16 its digits"
 
 BFLOAT16 = Recipe(
     "bf16",
     session=SessionChanges({PRECISION: "bf16"}, requires={"cpu_features": {"avx512_bf16": True}}),
     loss="half",
-    applies=RECIPES["bf16"].applies,
+    applies=lambda model, applied: (
+        RECIPES["bf16"].applies(model, applied) and not model.centres_an_input
+    ),
+    otherwise=lambda model: _OFFSETS_NEED_FLOAT32 if model.centres_an_input else "",
     needs_samples=True,
 )
 

@@ -99,6 +99,8 @@ class Exported(ExportFacts):
     nan_reaches: dict[str, tuple[str, ...]] = field(default_factory=dict)
     # Why OpenVINO could answer wrongly on inputs that the probes lack. Empty if it could not.
     openvino_fault: str = ""
+    # Whether it subtracts an input's own mean or neighbours from it, and so takes any offset.
+    centres_an_input: bool = False
     # Whether its config.json describes the model, so that Hugging Face's tools could load it.
     has_model_config: bool = False
     # To publish in place of the drop's config.json, which for an adapter is the base's.

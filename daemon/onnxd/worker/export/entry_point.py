@@ -22,6 +22,7 @@ class GraphSummary:
     operators: Counter[str] = field(default_factory=Counter)
     attention_blocks: int = 0
     openvino_fault: str = ""
+    centres_an_input: bool = False
 
 
 class EntryPoint(ABC):

@@ -8,7 +8,7 @@ import onnx
 
 from onnxd.worker.errors import brief
 from onnxd.worker.export.entry_point import GraphSummary
-from onnxd.worker.export.openvino_faults import openvino_fault
+from onnxd.worker.export.openvino_faults import centres_an_input, openvino_fault
 from onnxd.worker.graph import protos
 from onnxd.worker.graph.facts import GraphFacts
 
@@ -22,7 +22,8 @@ def summarize(model: onnx.ModelProto, facts: GraphFacts) -> GraphSummary:
     operators = Counter(node.op_type for node in protos.all_nodes(model.graph))
     opset = protos.default_opset(model)
     blocks = _attention_blocks(facts)
-    return GraphSummary(opset, model.ir_version, operators, blocks, openvino_fault(facts))
+    fault, centres = openvino_fault(facts), centres_an_input(facts)
+    return GraphSummary(opset, model.ir_version, operators, blocks, fault, centres)
 
 
 def checker_verdict(path: Path) -> str:

@@ -7,7 +7,6 @@ from onnxd.worker.reference.probes import Probe, Run
 from onnxd.worker.values import Array, Values, nan_rows
 
 _TRIALS_PER_INPUT = 3
-_ENDS_OF_PREPARATION = {"Conv", "MatMul", "Gemm", "Softmax", "Shape"}
 
 
 def _float_names(arrays: Values, rows: int) -> list[str]:
@@ -29,8 +28,7 @@ def _with_nan(feeds: Values, name: str, rows: Array, rng: np.random.Generator) -
 
 def _fills_gaps(facts: GraphFacts, name: str) -> bool:
     """It may do so in only a few columns, which a few trials would miss."""
-    uses = facts.follow([name], lambda use: use.node.op_type not in _ENDS_OF_PREPARATION)
-    return any(use.node.op_type == "IsNaN" for use in uses)
+    return any(use.node.op_type == "IsNaN" for use in facts.uses_before_layers(name))
 
 
 def probe_missing(

@@ -17,6 +17,7 @@ _CARRIES_ANY = {
     *("BitwiseAnd", "BitwiseOr", "BitwiseXor"),
 }
 _INTEGERS_AS_FLOATS = {"Div", "Mod", "Pow", "ReduceMax", "ReduceMin", "ReduceSum"}
+_CENTRING_NORMS = {"InstanceNormalization", "GroupNormalization", "LayerNormalization"}
 _MAY_OVERFLOW = {"Mul", "CumSum"}
 _WIDE_INTEGERS = (TensorProto.INT32, TensorProto.INT64)
 
@@ -54,6 +55,17 @@ def _rounds_inexact_number(facts: GraphFacts) -> bool:
         node.op_type in ("Floor", "Ceil") or _casts_to(node, *_WIDE_INTEGERS)
         for node in _readers(facts, inexact, TensorProto.FLOAT, TensorProto.DOUBLE)
     )
+
+
+def centres_an_input(facts: GraphFacts) -> bool:
+    """Such a model takes any offset. Its bfloat16 would round the input first, to two digits."""
+    for port in facts.inputs:
+        uses = facts.uses_before_layers(port.name) if port.type.startswith("float") else []
+        made = {use.node.input[use.index] for use in uses}
+        for node in (use.node for use in uses):
+            if node.op_type in _CENTRING_NORMS or (node.op_type == "Sub" and made >= {*node.input}):
+                return True
+    return False
 
 
 def openvino_fault(facts: GraphFacts) -> str:

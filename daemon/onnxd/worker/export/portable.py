@@ -77,6 +77,7 @@ def _describe(source: Source, verified: list[Verified], forward: ForwardPass) ->
         operators=dict(summaries[0].operators),
         attention_blocks=summaries[0].attention_blocks,
         openvino_fault=summaries[0].openvino_fault,
+        centres_an_input=summaries[0].centres_an_input,
         checker=forward.checker,
         precision=forward.precision,
         inputs=tuple(forward.facts.inputs),

@@ -26,6 +26,7 @@ _PASSES_FIRST_INPUT = {
 _PASSES_ANY_INPUT = {"Concat", "Add", "Where"}
 _MAX_VALUES_TO_FOLLOW = 200
 _MAX_AXES = 8
+_ENDS_OF_PREPARATION = {"Conv", "ConvTranspose", "MatMul", "Gemm", "Softmax", "Shape"}
 
 
 @dataclass(frozen=True)
@@ -125,6 +126,10 @@ class GraphFacts:
                     unvisited = [output for output in use.node.output if output not in visited]
                     visited.update(unvisited)
                     pending += unvisited
+
+    def uses_before_layers(self, name: str) -> list[Use]:
+        """Those in the model's own preparation of this input."""
+        return list(self.follow([name], lambda use: use.node.op_type not in _ENDS_OF_PREPARATION))
 
     def shape(self, name: str, sizes: Mapping[str, int]) -> list[int] | None:
         """The value's shape with `sizes` for its named dimensions, or None if any is unknown."""

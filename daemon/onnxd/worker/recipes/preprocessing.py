@@ -40,8 +40,5 @@ def layer_input(graph_input: ir.Value) -> ir.Value:
     while (node := editing.sole_reader(value)) and _is_elementwise(node, value, rank):
         value = node.outputs[0]
     readers = {reader.op_type for reader in value.consumers()}
-    return (
-        value
-        if readers and readers <= _LAYERS and value.graph is graph_input.graph
-        else graph_input
-    )
+    is_read_by_layers = readers and readers <= _LAYERS and value.graph is graph_input.graph
+    return value if is_read_by_layers else graph_input

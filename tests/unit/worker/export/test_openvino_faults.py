@@ -3,7 +3,7 @@
 import pytest
 
 from models import parse
-from onnxd.worker.export.openvino_faults import openvino_fault
+from onnxd.worker.export.openvino_faults import centres_an_input, openvino_fault
 from onnxd.worker.graph.facts import GraphFacts
 
 SIZES = "shape = Shape(x)  sizes = Cast<to = 1>(shape)"
@@ -34,3 +34,18 @@ def test_a_fault_is_found_only_where_the_values_can_meet_it(nodes, words):
     model = parse(f"({inputs}) => (float y) {{ {nodes} }}", w=1.5, k=7)
     fault = openvino_fault(GraphFacts(model))
     assert words in fault and bool(fault) == bool(words)
+
+
+@pytest.mark.parametrize(
+    ("nodes", "is_centred"),
+    [
+        ("m = ReduceMean(x)  y = Sub(x, m)", True),
+        ("a = Transpose(x)  y = InstanceNormalization(a, w, w)", True),
+        ("y = Sub(x, w)", False),
+        ("a = MatMul(x, w)  y = Sub(a, x)", False),
+        ("a = Conv(x, w)  y = LayerNormalization(a, w)", False),
+    ],
+)
+def test_a_model_that_takes_any_offset_is_found(nodes, is_centred):
+    model = parse(f"(float[n, s, 2] x) => (float y) {{ {nodes} }}", w=1.5)
+    assert centres_an_input(GraphFacts(model)) == is_centred
