@@ -25,7 +25,7 @@ PICKS = parse(
 IMPUTER = parse(
     """(float[n, 40] x) => (float[n, 4] y) <float zero = {0}> {
     gaps = IsNaN(x)  fills = And(gaps, optional)
-    full = Where(fills, zero, x)  y = MatMul(full, w) }""",
+    full = Where(fills, zero, x)  z = MatMul(full, w)  y = Relu(z) }""",
     optional=np.arange(40) == 7,
     w=normal(40, 4),
 )
@@ -71,10 +71,13 @@ def test_a_row_with_a_gap_gets_nan_as_from_the_source(done, name, shape):
     assert np.isnan(y).reshape(3, -1).any(1).tolist() == [False, True, False]
 
 
-def test_a_gap_that_the_model_fills_gets_its_answer(done):
+def test_a_gap_gets_an_answer_just_where_the_model_fills_it(done):
     x = normal(3, 40)
-    x[1, 7] = np.nan
-    assert_close(done.load("imputer", "openvino").run({"x": x})["y"], run(IMPUTER, x=x)[0])
+    x[1, 7] = x[2, 8] = np.nan
+    for artifact in done.manifest("imputer")["preference"]:
+        found = done.load("imputer", artifact).run({"x": x})["y"]
+        assert_close(found[:2], run(IMPUTER, x=x)[0][:2])
+        assert np.isnan(found[2]).all()
 
 
 def test_the_version_names_the_package(done):
@@ -117,6 +120,7 @@ def test_its_int8_is_judged_and_it_has_no_levels(done):
     [
         ("doubles", "has the type float64"),
         ("hashed", "divides or reduces an integer input"),
+        ("imputer", "fills only some gaps"),
         ("scaler", "lacks the operators ai.onnx.ml.Binarizer"),
     ],
 )

@@ -17,7 +17,8 @@ from onnxd.worker.export import graph_summary, outputs
 from onnxd.worker.export.entry_point import Attempt, EntryPoint
 from onnxd.worker.export.libraries.base import Subject
 from onnxd.worker.export.libraries.rows import library_speeds
-from onnxd.worker.export.missing import probe_missing
+from onnxd.worker.export.missing import fills_gaps, probe_missing
+from onnxd.worker.export.openvino_faults import UNFILLED_GAPS
 from onnxd.worker.export.probing import Probing
 from onnxd.worker.export.separable import separable_row_size
 from onnxd.worker.export.serving import serve
@@ -109,6 +110,8 @@ class ForwardPass(EntryPoint):
         real = sorted((probe for probe in probes if probe.real), key=lambda probe: probe.shape)
         usual = real[-1] if real else probes[0]
         reference.missing, rules.nan_reaches = probe_missing(self.facts, usual, self._probing.run)
+        if reference.missing and any(fills_gaps(self.facts, p.name) for p in self.facts.inputs):
+            self.summary = replace(self.summary, openvino_fault=UNFILLED_GAPS)
         self._add_probes_for_candidates(reference, run)
         for name in rules.random:
             self.notes.append(f'Output "{name}" is random, so its values were not compared.')

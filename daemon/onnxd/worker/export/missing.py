@@ -26,7 +26,7 @@ def _with_nan(feeds: Values, name: str, rows: Array, rng: np.random.Generator) -
     return feeds | {name: flat.reshape(feeds[name].shape)}
 
 
-def _fills_gaps(facts: GraphFacts, name: str) -> bool:
+def fills_gaps(facts: GraphFacts, name: str) -> bool:
     """It may do so in only a few columns, which a few trials would miss."""
     return any(use.node.op_type == "IsNaN" for use in facts.uses_before_layers(name))
 
@@ -57,7 +57,7 @@ def probe_missing(
             for output in trials[0].expected
             if all(trial.expected[output][has_nan].all() for trial in trials)
         ]
-        if reached and not _fills_gaps(facts, name):
+        if reached and not fills_gaps(facts, name):
             reaches[name] = reached
         probes += [trial for trial in trials if any(map(np.any, trial.expected.values()))]
     return probes, reaches

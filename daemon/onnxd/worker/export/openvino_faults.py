@@ -20,6 +20,8 @@ _INTEGERS_AS_FLOATS = {"Div", "Mod", "Pow", "ReduceMax", "ReduceMin", "ReduceSum
 _CENTRING_NORMS = {"InstanceNormalization", "GroupNormalization", "LayerNormalization"}
 _MAY_OVERFLOW = {"Mul", "CumSum"}
 _WIDE_INTEGERS = (TensorProto.INT32, TensorProto.INT64)
+# run.py cannot tell which rows must answer NaN. This one is found by running the source.
+UNFILLED_GAPS = "the model fills only some gaps, and OpenVINO may lose the NaN of the others"
 
 
 def _casts_to(node: NodeProto, *types: int) -> bool:
