@@ -81,8 +81,11 @@ class ForwardPass(EntryPoint):
         return self.source.harmless_variant()
 
     def awkward_probes(self, reference: Reference) -> Iterator[Probe]:
+        return self._with_scores(self._probing.awkward(), reference)
+
+    def _with_scores(self, probes: Iterator[Probe], reference: Reference) -> Iterator[Probe]:
         path, libraries = self.bundle.main, self.source.hints.libraries
-        for probe in self._probing.awkward():
+        for probe in probes:
             outputs.add_scores(path, self.facts, [probe], reference.rules, libraries)
             yield probe
 
@@ -118,9 +121,7 @@ class ForwardPass(EntryPoint):
 
     def _add_probes_for_candidates(self, reference: Reference, run: Run) -> None:
         """Those that the export passes. A tie, or a row that sees nothing, has no one answer."""
-        path, libraries = self.bundle.main, self.source.hints.libraries
-        for probe in self._probing.for_candidates():
-            outputs.add_scores(path, self.facts, [probe], reference.rules, libraries)
+        for probe in self._with_scores(self._probing.for_candidates(), reference):
             with contextlib.suppress(MismatchError):
                 reference.check(probe, run, self.tolerance)
                 reference.probes.append(probe)

@@ -26,7 +26,8 @@ _PASSES_FIRST_INPUT = {
 _PASSES_ANY_INPUT = {"Concat", "Add", "Where"}
 _MAX_VALUES_TO_FOLLOW = 200
 _MAX_AXES = 8
-_ENDS_OF_PREPARATION = {"Conv", "ConvTranspose", "MatMul", "Gemm", "Softmax", "Shape"}
+LAYERS = {"Conv", "ConvTranspose", "MatMul", "Gemm"}
+_ENDS_OF_PREPARATION = {*LAYERS, "Softmax", "Shape"}
 
 
 @dataclass(frozen=True)

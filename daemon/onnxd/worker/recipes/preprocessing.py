@@ -6,8 +6,8 @@ int8 rounds the prepared values, so they show a spike or a NaN that the input it
 import onnx_ir as ir
 
 from onnxd.worker.graph import editing
+from onnxd.worker.graph.facts import LAYERS
 
-_LAYERS = {"Conv", "ConvTranspose", "MatMul", "Gemm"}
 # With constants for their other operands, these keep each row to itself, and keep a NaN.
 _ELEMENTWISE = {
     *("Add", "Sub", "Mul", "Div", "Pow", "Abs", "Neg", "Log", "Exp", "Sqrt", "Reciprocal"),
@@ -20,7 +20,7 @@ def before_layers(graph_input: ir.Value) -> set[ir.Value]:
     found, pending = {graph_input}, [graph_input]
     while pending:
         for node in pending.pop().consumers():
-            if node.op_type not in _LAYERS and node.op_type != "Shape":
+            if node.op_type not in LAYERS and node.op_type != "Shape":
                 pending += {*node.outputs} - found
                 found.update(node.outputs)
     return found
@@ -40,5 +40,5 @@ def layer_input(graph_input: ir.Value) -> ir.Value:
     while (node := editing.sole_reader(value)) and _is_elementwise(node, value, rank):
         value = node.outputs[0]
     readers = {reader.op_type for reader in value.consumers()}
-    is_read_by_layers = readers and readers <= _LAYERS and value.graph is graph_input.graph
+    is_read_by_layers = readers and readers <= LAYERS and value.graph is graph_input.graph
     return value if is_read_by_layers else graph_input

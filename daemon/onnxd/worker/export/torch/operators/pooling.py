@@ -9,13 +9,16 @@ from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 
+def _for_each_axis(setting: Any, rank: int) -> list[Any]:
+    settings = list(setting) if isinstance(setting, tuple | list) else [setting]
+    return settings * rank if len(settings) == 1 else settings
+
+
 def _adaptive_pool(
     rank: int, is_max: bool, input: Tensor, output_size: Any, return_indices: bool = False
 ) -> Any:
     """Pool the last `rank` axes, one after another."""
-    bin_counts = (
-        list(output_size) if isinstance(output_size, tuple | list) else [output_size] * rank
-    )
+    bin_counts = _for_each_axis(output_size, rank)
     pairs = list(zip(input.shape[-rank:], bin_counts, strict=True))
     is_global = all(isinstance(bins, int) and bins == 1 for bins in bin_counts)
     divides = all(type(size) is type(bins) is int and size % bins == 0 for size, bins in pairs)
@@ -35,11 +38,6 @@ def _adaptive_pool(
             weights = is_in_bin.to(input.dtype) / (ends - starts).to(input.dtype)
             input = (input.movedim(axis, -1) @ weights.t()).movedim(-1, axis)
     return input
-
-
-def _for_each_axis(setting: Any, rank: int) -> list[Any]:
-    settings = list(setting) if isinstance(setting, tuple | list) else [setting]
-    return settings * rank if len(settings) == 1 else settings
 
 
 def _spanned_axes(
