@@ -83,6 +83,53 @@ def test_a_running_sum_in_log_space(strategy):
 
 
 @BOTH_EXPORTERS
+def test_the_logarithm_of_a_guarded_probability(strategy):
+    guarded = ["x.sigmoid() + 1e-9", "1 - x.sigmoid() + 1e-9", "x.sigmoid().clamp(min=1e-12)"]
+    model = returning(*(f"({p}).log()" for p in guarded), "x.sigmoid()", arguments="x")
+    x = torch.tensor([[-200.0, -25, -19, -17, -14, -3, 0, 3, 30]])
+    assert_exports_alike(model, strategy, [torch.randn(2, 9)], [(x,)], {0: "batch"})
+
+
+@BOTH_EXPORTERS
+def test_the_tails_of_a_normal_distribution(strategy):
+    model = returning("torch.special.log_ndtr(x)", "torch.special.erfcx(x).log()", arguments="x")
+    x = torch.linspace(-9, 40, 990).reshape(-1, 9)
+    assert_exports_alike(model, strategy, [torch.randn(2, 9)], [(x,), (-x[:20],)], {0: "batch"})
+
+
+@BOTH_EXPORTERS
+def test_running_products_extremes_and_medians(strategy):
+    model = returning(
+        *("x.sigmoid().cumprod(1)", "(x > -2).cumprod(-1)", "*x.round().cummax(1)", "*x.cummin(2)"),
+        *("*x.median(1)", "*x.median(-1, keepdim=True)", "x.median()", "*x.kthvalue(2, 2)"),
+        arguments="x",
+    )
+    inputs = [(torch.randn(3, length, 4),) for length in (1, 2, 33, 600, 5)]
+    inputs[-1][0][0, 2, 1] = torch.nan
+    example, axes = [torch.randn(2, 6, 4)], {0: "batch", 1: "length"}
+    assert_exports_alike(model, strategy, example, inputs, axes)
+
+
+@BOTH_EXPORTERS
+def test_signs_gaps_and_members(strategy):
+    model = returning(
+        *("x.copysign(y)", "x.copysign(-1)", "x.fmax(y)", "x.fmin(y)"),
+        *("torch.isin(x, y[0, :2])", "torch.isin(x.round(), torch.tensor([0, 3]), invert=True)"),
+    )
+    x, y = every_pair(0, 0.4, 3)
+    x[0] = y[1, 1] = y[0, 4] = torch.nan
+    assert_exports_alike(model, strategy, torch.randn(2, *x.shape), [(x, y)])
+
+
+@BOTH_EXPORTERS
+@pytest.mark.parametrize("points", [5, 40])
+def test_distances_to_a_codebook(strategy, points):
+    distances = [f"torch.cdist(x, y[0], p={p})" for p in (1, 2, 3, "math.inf")]
+    inputs = [(torch.randn(rows, 3, 8), torch.randn(rows, points, 8)) for rows in (2, 1, 30)]
+    assert_exports_alike(returning(*distances), strategy, inputs[0], inputs, {0: "batch"})
+
+
+@BOTH_EXPORTERS
 def test_large_integers(strategy):
     model = returning(
         *("x.clamp(min=0)", "x.clamp(-5, 999)", "x.maximum(y)", "x.minimum(y)", "x.sign()"),
@@ -215,17 +262,21 @@ def test_each_row_reads_its_own_last_end_token():
         session.run(None, {"x": np.array([[5, 6, 7]])})
 
 
-@pytest.mark.parametrize("recipe", ["fused", "joined"])
-def test_a_row_that_may_attend_to_nothing_gives_zeros(recipe):
+@pytest.mark.parametrize(
+    ("strategy", "recipe"),
+    [("torch.export", "fused"), ("torch.export", "joined"), ("tracing", "joined")],
+)
+def test_a_row_that_may_attend_to_nothing_gives_zeros(strategy, recipe):
     forward = """
         heads = [layer(x).unflatten(2, (2, 8)).transpose(1, 2) for layer in self.layers]
-        mixed = nn.functional.scaled_dot_product_attention(*heads, y[:, None] + y[:, None].mT)
+        mask = y[:, None] + y[:, None].transpose(2, 3)
+        mixed = nn.functional.scaled_dot_product_attention(*heads, mask)
         return mixed.transpose(1, 2).flatten(2) + x,"""
     layers = "self.layers = nn.ModuleList(nn.Linear(16, 16) for _ in range(3))"
     model = build(definition(layers, forward, arguments="x, y"))
     x, y = torch.randn(2, 5, 16), torch.zeros(2, 5, 1)
     padded = y.index_fill(1, torch.tensor([0, 1]), -torch.inf)
-    assert_exports_alike(model, "torch.export", [x, y], [(x, padded)], {0: "batch", 1: "length"})
+    assert_exports_alike(model, strategy, [x, y], [(x, padded)], {0: "batch", 1: "length"})
     graph, facts = rewritten(onnx.load(GRAPH), recipe)
     assert recipe == "joined" or "Attention" in str(facts)
     assert_close(run(graph, x=x.numpy(), y=padded.numpy())[0], model(x, padded)[0].detach())

@@ -17,6 +17,8 @@ from onnxd.worker.graph.masks import may_hold_minus_infinity
 
 # Returns what should replace the node's output, or None.
 _Correction = Callable[[ir.Node], ir.Value | None]
+# What models put between a probability and its logarithm.
+_OFFSETS = {"Add", "Sub", "Clip", "Max", "Min"}
 
 
 def _log_sigmoid(node: ir.Node) -> ir.Value | None:
@@ -25,6 +27,25 @@ def _log_sigmoid(node: ir.Node) -> ir.Value | None:
         return None
     add = Builder(node)
     return add("Neg", add("Softplus", add("Neg", sigmoid.inputs[0])))
+
+
+def _reaches_log(value: ir.Value) -> bool:
+    return any(
+        node.op_type == "Log" or (node.op_type in _OFFSETS and _reaches_log(node.outputs[0]))
+        for node in value.consumers()
+        if sum(bool(v) and editing.constant(v) is None for v in node.inputs) == 1
+    )
+
+
+def _sigmoid_under_log(node: ir.Node) -> ir.Value | None:
+    """The runtime's sigmoid is off by 1e-7, which `log(p + 1e-8)` turns into whole units."""
+    (output,) = node.outputs
+    is_direct = all(reader.op_type == "Log" for reader in output.consumers())
+    if is_direct or not (output.dtype and _reaches_log(output)):
+        return None
+    add = Builder(node)
+    odds = add("Exp", add("Neg", node.inputs[0]))
+    return add("Reciprocal", add("Add", odds, np.ones((), output.dtype.numpy())))
 
 
 def _attention_on_masked_rows(node: ir.Node) -> ir.Value | None:
@@ -114,6 +135,7 @@ _OF_ANY_TYPE: dict[str, _Correction] = {
     "Log": _log_sigmoid,
     "MatMul": _attention_on_masked_rows,
     "Resize": resizes.resize,
+    "Sigmoid": _sigmoid_under_log,
 }
 # ONNX Runtime's kernels for these misorder two int64 values that differ first in bit 31, such as
 # 0 and 3,000,000,000. Its comparisons and its ArgMax are right.

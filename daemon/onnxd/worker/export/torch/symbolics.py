@@ -13,6 +13,7 @@ from torch.onnx._internal.torchscript_exporter import (
     symbolic_helper,
     symbolic_opset9,
     symbolic_opset11,
+    symbolic_opset14,
     utils,
 )
 
@@ -78,6 +79,15 @@ def _interpolate(g: Any, images: Any, size: Any, *arguments: Any) -> Any:
     return g.op("Resize", *operands, sizes, **attributes)
 
 
+def _attention(g: Any, query: Any, key: Any, value: Any, mask: Any, *arguments: Any) -> Any:
+    """PyTorch gives zeros for a row that is all -inf. The exporter does so for a boolean mask."""
+    mixed = symbolic_opset14.scaled_dot_product_attention(g, query, key, value, mask, *arguments)
+    if symbolic_helper._is_none(mask) or not symbolic_helper._is_fp(mask):
+        return mixed
+    weights, values = mixed.node().inputs()
+    return g.op("MatMul", g.op("Where", g.op("IsNaN", weights), _number(g, 0), weights), values)
+
+
 _SYMBOLICS: dict[str, _Symbolic] = {
     "__interpolate": _interpolate,
     "all": _on_truth_values(symbolic_opset9._all),
@@ -86,9 +96,11 @@ _SYMBOLICS: dict[str, _Symbolic] = {
     "cpu": lambda _, tensor: tensor,
     "floor_divide": _floor_divide,
     "remainder": _floored_rest,
+    "scaled_dot_product_attention": _attention,
 }
 
 
-def register() -> None:
+def register(opset: int) -> None:
+    """The exporter takes the newest symbolic that the opset allows, so these must be as new."""
     for name, symbolic in _SYMBOLICS.items():
-        utils.register_custom_op_symbolic(f"aten::{name}", symbolic, _FIRST_OPSET)
+        utils.register_custom_op_symbolic(f"aten::{name}", symbolic, max(opset, _FIRST_OPSET))

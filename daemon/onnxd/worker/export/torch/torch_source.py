@@ -250,7 +250,7 @@ class TorchSource(Source):
         scratch = target.parent.parent.with_name("traced") / "model.onnx"
         scratch.parent.mkdir(exist_ok=True)
         flat.modes.append(watch)
-        symbolics.register()
+        symbolics.register(self.opset)
         try:
             with warnings.catch_warnings(action="ignore"):
                 module: Any = flat

@@ -17,7 +17,9 @@ from onnxd.worker.export.torch.operators import (
     fourier,
     grouping,
     linear_systems,
+    order,
     pooling,
+    scans,
 )
 
 
@@ -39,7 +41,9 @@ TRANSLATIONS = (
     | fourier.TRANSLATIONS
     | grouping.TRANSLATIONS
     | linear_systems.TRANSLATIONS
+    | order.TRANSLATIONS
     | pooling.TRANSLATIONS
+    | scans.TRANSLATIONS
 )
 TRANSLATIONS |= {f"{name}_": _in_place(function) for name, function in TRANSLATIONS.items()}
 # Which calls of a common operator may need its translation. Each takes the call's arguments.

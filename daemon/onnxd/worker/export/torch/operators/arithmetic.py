@@ -1,4 +1,4 @@
-"""Angles, sums in log space, divisions that round, and bins."""
+"""Angles, distances, sums and tails in log space, and divisions that round."""
 
 import math
 from collections.abc import Callable
@@ -8,19 +8,25 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-# A scan is unrolled. Each pass doubles its reach, and these cover 16 million steps.
-_SCAN_PASSES = 24
+# From 2 on, so many terms of erfcx's continued fraction reach float32's precision.
+_FRACTION_TERMS = 16
 _LN2 = math.log(2)
 
 
+def _is_negative(input: Tensor) -> Tensor:
+    """The reciprocal shows the sign of a zero."""
+    return (input < 0) | (1 / input < 0)
+
+
+def _copysign(input: Tensor, other: Any) -> Tensor:
+    size = input.abs() * 1.0  # Integers become floats.
+    return torch.where(_is_negative(torch.as_tensor(other)), -size, size)
+
+
 def _atan2(input: Tensor, other: Tensor) -> Tensor:
-    y, x = input * 1.0, other * 1.0  # Integers become floats.
-    # The reciprocal shows the sign of a zero, which decides between adding and subtracting pi.
-    is_left = (x < 0) | (1 / x < 0)
-    is_below = (y < 0) | (1 / y < 0)
+    y, x = input * 1.0, other * 1.0
     slope = torch.where(y == 0, y, y / x)
-    sign = 1 - 2 * is_below.to(y.dtype)
-    return slope.atan() + is_left.to(y.dtype) * sign * math.pi
+    return slope.atan() + _copysign(_is_negative(x).to(y.dtype) * math.pi, y)
 
 
 def _angle(input: Tensor) -> Tensor:
@@ -30,23 +36,44 @@ def _angle(input: Tensor) -> Tensor:
     return _atan2(parts[..., 1], parts[..., 0])
 
 
-def _logaddexp(input: Tensor, other: Tensor) -> Tensor:
+def logaddexp(input: Tensor, other: Tensor) -> Tensor:
     """The exporter takes the exponentials as they are, and they overflow from 89 on."""
     larger = torch.maximum(input, other)
     return torch.where(larger.isinf(), larger, larger + functional.softplus(-(input - other).abs()))
 
 
-def _logcumsumexp(input: Tensor, dim: int) -> Tensor:
-    """The exporter shifts a whole row by its maximum, and so loses all that is far below it."""
-    rows = input.transpose(dim, 0)
-    length = rows.shape[0]
-    positions = torch.arange(length)
-    for power in range(length.bit_length() if type(length) is int else _SCAN_PASSES):
-        earlier = positions - 2**power
-        has_earlier = (earlier >= 0).reshape(-1, *[1] * (rows.ndim - 1))
-        sums = _logaddexp(rows, rows.index_select(0, earlier.clamp(min=0)))
-        rows = torch.where(has_earlier, sums, rows)
-    return rows.transpose(dim, 0)
+def _erfcx(input: Tensor) -> Tensor:
+    """The exporter's `1 - erf` loses all its digits from 4 on. A continued fraction keeps them."""
+    far = input.clamp(min=2)
+    denominator = far
+    for term in range(_FRACTION_TERMS, 0, -1):
+        denominator = far + term / 2 / denominator
+    near = input.square().exp() * (1 - input.erf())
+    return torch.where(input > 2, 1 / (denominator * math.sqrt(math.pi)), near)
+
+
+def _log_ndtr(input: Tensor) -> Tensor:
+    scaled = input / math.sqrt(2)
+    log_tail = (_erfcx(scaled.abs()) / 2).log() - scaled.square()
+    return torch.where(input < 0, log_tail, torch.log1p(-log_tail.exp()))
+
+
+def _cdist(x1: Tensor, x2: Tensor, p: float = 2, compute_mode: Any = None) -> Tensor:
+    """PyTorch takes Euclidean distances from a product, if a side has over 25 points."""
+    counts = x1.shape[-2], x2.shape[-2]
+    has_many = any(not isinstance(count, torch.SymInt) and count > 25 for count in counts)
+    if p == 2 and has_many and compute_mode not in (2, "donot_use_mm_for_euclid_dist"):
+        squares = x1.square().sum(-1)[..., None] + x2.square().sum(-1)[..., None, :]
+        return (squares - 2 * x1 @ x2.transpose(-1, -2)).clamp(min=0).sqrt()
+    distances: Tensor = torch.linalg.vector_norm(x1[..., None, :] - x2[..., None, :, :], p, -1)
+    return distances
+
+
+def _ignoring_nan(extreme: Callable[[Tensor, Tensor], Tensor]) -> Callable[..., Tensor]:
+    def translation(input: Tensor, other: Tensor) -> Tensor:
+        return extreme(input.where(input == input, other), other.where(other == other, input))
+
+    return translation
 
 
 def _floored_rest(input: Tensor, other: Any) -> Tensor:
@@ -78,33 +105,21 @@ def _floor_divide(input: Any, other: Any) -> Any:
     return _divide(input, other, "floor") if is_float else NotImplemented
 
 
-def _searchsorted(
-    sorted_sequence: Tensor,
-    input: Tensor,
-    out_int32: bool = False,
-    right: bool = False,
-    side: str | None = None,
-    sorter: Tensor | None = None,
-) -> Any:
-    if sorter is not None or not isinstance(input, Tensor):
-        return NotImplemented
-    edges = sorted_sequence[..., None, :] if sorted_sequence.ndim > 1 else sorted_sequence
-    below = edges <= input[..., None] if right or side == "right" else edges < input[..., None]
-    return below.sum(-1).to(torch.int32 if out_int32 else torch.int64)
-
-
 TRANSLATIONS: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(("atan2", "arctan2"), _atan2),
     **dict.fromkeys(("div", "divide"), _divide),
     **dict.fromkeys(("floor_divide", "__floordiv__"), _floor_divide),
     **dict.fromkeys(("remainder", "__mod__"), _remainder),
     "angle": _angle,
-    "bucketize": lambda input, boundaries, **options: _searchsorted(boundaries, input, **options),
+    "cdist": _cdist,
+    "copysign": _copysign,
+    "fmax": _ignoring_nan(torch.maximum),
+    "fmin": _ignoring_nan(torch.minimum),
     "hypot": lambda input, other: (input.square() + other.square()).sqrt(),
-    "logaddexp": _logaddexp,
-    "logaddexp2": lambda input, other: _logaddexp(input * _LN2, other * _LN2) / _LN2,
-    "logcumsumexp": _logcumsumexp,
-    "searchsorted": _searchsorted,
+    "logaddexp": logaddexp,
+    "logaddexp2": lambda input, other: logaddexp(input * _LN2, other * _LN2) / _LN2,
+    "special_erfcx": _erfcx,
+    "special_log_ndtr": _log_ndtr,
 }
 CONDITIONS: dict[str, Callable[..., object]] = dict.fromkeys(
     ("div", "divide"), lambda *_, **options: "rounding_mode" in options
