@@ -46,11 +46,16 @@ def _operators_on_integer_inputs(facts: GraphFacts) -> set[str]:
 
 
 def _rounds_inexact_number(facts: GraphFacts) -> bool:
-    """It multiplies by a reciprocal in place of dividing, and computes float64 as float32."""
+    """It multiplies by a reciprocal in place of dividing, and computes float64 as float32.
+
+    With a constant divisor, that shows only on an input's own values, which may lie on a grid.
+    """
+    uses = (use for port in facts.inputs for use in facts.uses_before_layers(port.name))
+    prepared = {name for use in uses for name in use.node.output}
     inexact = (
         name
         for name, node in facts.producers.items()
-        if (node.op_type == "Div" and node.input[1] not in facts.weights)
+        if (node.op_type == "Div" and (node.input[1] not in facts.weights or name in prepared))
         or _casts_to(node, TensorProto.DOUBLE)
     )
     return any(

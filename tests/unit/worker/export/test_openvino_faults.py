@@ -26,6 +26,8 @@ SIZES = "shape = Shape(x)  sizes = Cast<to = 1>(shape)"
         ("a = Shape(ids)  b = Div(a, k)  y = Cast<to = 7>(b)", ""),
         (f"{SIZES}  a = Div(w, sizes)  b = Mul(w, a)  y = Cast<to = 7>(b)", "off by one"),
         (f"{SIZES}  a = Cast<to = 11>(sizes)  b = Mul(a, a)  y = Floor(b)", "off by one"),
+        ("a = Sub(x, w)  b = Div(a, w)  y = Floor(b)", "off by one"),
+        ("a = MatMul(x, w)  b = Div(a, w)  y = Floor(b)", ""),
         (f"{SIZES}  a = Div(x, sizes)  y = MatMul(a, w)", ""),
     ],
 )
