@@ -94,3 +94,19 @@ def test_a_language_model_ranks_as_a_cross_encoder_does(job_folder):
     feeds = library.tokenizer(pairs, padding=True, padding_side="right", return_tensors="np")
     wanted = [library.predict(pair, activation_fn=torch.nn.Identity()) for pair in pairs]
     assert_close(opened("rank").run(feeds)["logits"][:, 0], wanted)
+
+
+def test_each_part_gets_its_own_attention_back():
+    import transformers
+
+    from onnxd.worker.export.torch.attention import attending_with
+
+    backbone = transformers.ResNetConfig(hidden_sizes=[8], depths=[1], out_indices=[1])
+    config = transformers.DetrConfig(
+        backbone_config=backbone, d_model=16, encoder_layers=1, decoder_layers=1
+    )
+    model = transformers.DetrModel(config)
+    with attending_with(model, "eager"):
+        assert model.config._attn_implementation == "eager"
+    assert model.config._attn_implementation == "sdpa"
+    assert model.config.backbone_config._attn_implementation == "eager"

@@ -5,11 +5,17 @@ from collections.abc import Iterator
 from typing import Any
 
 
+def _implementations(config: Any) -> dict[str, str]:
+    """By sub-config. A lone name would spread to all of them, and a backbone may refuse it."""
+    configs = {"": config} | {key: getattr(config, key, None) for key in config.sub_configs}
+    return {key: part._attn_implementation for key, part in configs.items() if part is not None}
+
+
 @contextlib.contextmanager
 def attending_with(model: Any, name: str) -> Iterator[None]:
     """Each part gets its own function back, since an encoder's may differ from its decoder's."""
     parts = [part for part in model.modules() if hasattr(part, "set_attn_implementation")]
-    implementations = [part.config._attn_implementation for part in parts]
+    implementations = [_implementations(part.config) for part in parts]
     try:
         for part in parts:
             part.set_attn_implementation(name)
