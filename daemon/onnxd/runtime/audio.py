@@ -15,6 +15,13 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 BYTES = bytes | bytearray | memoryview
 _FORMATS = "WAV, FLAC, Ogg, Opus, AIFF or MP3"
+# libsndfile reads only as much as the header states or suggests. This is more MP3 after that part.
+_MORE_MP3 = re.compile(rb"(TAG.{125})?(ID3|\xff[\xe0-\xff]).{2000}", re.DOTALL)
+_UNKNOWN_FRAMES = 2**63 - 1
+_WRONG_LENGTH = (
+    "The sound file's header does not give its whole length, as in a file that was piped, joined "
+    "or left unfinished. Rewrite it first, such as with `ffmpeg -i FILE out.wav`."
+)
 # FFmpeg's gain for each kind of speaker: front, centre, surround and low frequencies.
 _SPEAKER_GAINS = {"F": math.sqrt(0.5), "C": 1, "S": 0.5, "L": 0}
 # The speakers that the bits of a WAV file's channel mask stand for, lowest bit first.
@@ -57,13 +64,22 @@ def _checked(audio: Any) -> Any:
     return audio
 
 
+def _read_whole(sound: Any, file: Any) -> Any:
+    if sound.frames == _UNKNOWN_FRAMES:
+        raise ValueError(_WRONG_LENGTH)
+    channels = sound.read(sound.frames, "float32", always_2d=True)
+    unread = file.read(4096)
+    if _MORE_MP3.match(unread) if sound.format == "MP3" else unread and not sound.frames:
+        raise ValueError(_WRONG_LENGTH)
+    return _checked(channels)
+
+
 def _read_file(file: Any, rate: int) -> Any:
     import soundfile
 
     try:
         with soundfile.SoundFile(file) as sound:
-            channels = _checked(sound.read(sound.frames, "float32", always_2d=True))
-            gains = _channel_gains(sound)
+            channels, gains = _read_whole(sound, file), _channel_gains(sound)
     except soundfile.LibsndfileError as error:
         message = f"The sound file cannot be read: {error.error_string} It must be {_FORMATS}."
         raise ValueError(message) from None

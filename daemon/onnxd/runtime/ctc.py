@@ -4,8 +4,6 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import numpy as np
-
 from .answer_text import clean_spaces
 from .audio import read_audio
 from .methods import TaskModel, only_output
@@ -38,7 +36,7 @@ class CtcTranscriber(TaskModel):
         unless `chunk_seconds` gives another length.
         """
         # As for Whisper, an array with two rows is in stereo.
-        is_stereo = isinstance(audio, np.ndarray) and audio.ndim == 2 and len(audio) <= 2
+        is_stereo = getattr(audio, "ndim", 0) == 2 and len(audio) <= 2
         recordings = with_sampling_rate(audio.T if is_stereo else audio, sampling_rate)
         if self._is_single_item(recordings):
             return self._transcript(recordings, chunk_seconds)

@@ -1,6 +1,8 @@
 """Recordings are read as transformers' pipelines read them."""
 
 import io
+import re
+import subprocess
 
 import numpy as np
 import pytest
@@ -40,6 +42,45 @@ def test_many_channels_are_mixed_as_ffmpeg_mixes_them(format, channels):
 def test_a_telephone_codec_that_cannot_seek_is_read():
     soundfile.write(file := io.BytesIO(), noise(3200), 8000, "GSM610", format="WAV")
     assert len(read_audio(file.getvalue(), 8000)) == 3200
+
+
+def encoded(*options):
+    """Quiet sound after loud, as FFmpeg writes it to a pipe, where it cannot finish a header."""
+    soundfile.write(
+        file := io.BytesIO(),
+        np.r_[noise(8000), noise(64_000) / 999],
+        16_000,
+        "PCM_16",
+        format="WAV",
+    )
+    command = ["ffmpeg", "-v", "error", "-i", "-", *options, "-"]
+    return subprocess.run(command, input=file.getvalue(), capture_output=True, check=True).stdout
+
+
+def written(format):
+    soundfile.write(file := io.BytesIO(), noise(32_000), 16_000, format=format)
+    return file.getvalue()
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: encoded("-q:a", "4", "-f", "mp3"),
+        lambda: encoded("-f", "flac"),
+        lambda: written("MP3") * 2,
+        lambda: (written("MP3") + b"TAG".ljust(128)) * 2,
+        lambda: re.sub(b"data....", b"data" + bytes(4), written("WAV"), count=1, flags=re.DOTALL),
+    ],
+)
+def test_a_file_that_would_be_read_only_in_part_is_refused(make):
+    with pytest.raises(ValueError, match="does not give its whole length"):
+        read_audio(make(), 16_000)
+
+
+def test_a_piped_or_tagged_file_is_read_where_it_can_be_read_whole():
+    for file in (encoded("-f", "wav"), encoded("-b:a", "32k", "-f", "mp3"), encoded("-f", "opus")):
+        assert 72_000 <= len(read_audio(file, 16_000)) < 75_000
+    assert len(read_audio(written("MP3") + b"APETAGEX" + bytes(9000), 16_000)) == 32_000
 
 
 def test_more_channels_than_any_layout_has_are_averaged():

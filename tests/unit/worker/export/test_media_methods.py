@@ -279,6 +279,7 @@ def test_transcribe_takes_files_rates_and_stereo(exported):
     assert len(wanted) > 10
     assert model.transcribe([file.getvalue(), np.zeros(0, "f")]) == [wanted, ""]
     assert model.transcribe(np.stack([audio, audio])) == wanted
+    assert model.transcribe(torch.from_numpy(np.stack([audio, audio]))) == wanted
     doubled = np.fft.irfft(np.fft.rfft(audio), 2 * len(audio)) * 2
     assert model.transcribe(doubled, sampling_rate=2 * RATE) == wanted != model.transcribe(doubled)
 
