@@ -113,7 +113,7 @@ class TextReader:
         steps, every_text = self._steps, [as_texts(item) for item in items]
         if self._model.settings.method == "predict":  # The pipeline ignores an empty second text.
             every_text = [texts if texts[-1] else texts[:1] for texts in every_text]
-        tokenizer = self._tokenizer(side="left" if steps.truncates_left else "right")
+        tokenizer = self._tokenizer(steps.length, side="left" if steps.truncates_left else "right")
         for positions in _longest_first_in_parts(every_text):
             part = [with_prompt(steps, every_text[position], prompt) for position in positions]
             if not (keeps_offsets and steps.truncates_left):
@@ -124,13 +124,17 @@ class TextReader:
             )
             yield from self._padded_batches(dict(zip(positions, encodings, strict=True)))
 
-    def windows(self, question: str, context: str, stride: int) -> Iterator[Batch]:
+    def windows(self, question: str, context: str, length: int, stride: int) -> Iterator[Batch]:
         """The question with each part of the context. The parts overlap by `stride` tokens."""
-        first = self._tokenizer(stride=stride).encode(question, context)
+        uncut = self._tokenizer(None)
+        is_long = len(uncut.encode(question, "")) >= length - stride
+        if is_long and len(uncut.encode(question, context)) > length:
+            raise ValueError(f"The question leaves too few of {length} tokens for the context.")
+        first = self._tokenizer(length, stride).encode(question, context)
         return self._padded_batches(dict(enumerate([first, *first.overflowing])))
 
-    def _tokenizer(self, stride: int = 0, side: str = "right") -> Any:
-        tokenizer = self._file.get(self._steps.length, stride, side)
+    def _tokenizer(self, length: int | None, stride: int = 0, side: str = "right") -> Any:
+        tokenizer = self._file.get(length, stride, side)
         # tokenizer.json does not store this setting.
         if tokenizer.encode_special_tokens != self._steps.splits_special_tokens:
             tokenizer.encode_special_tokens = self._steps.splits_special_tokens

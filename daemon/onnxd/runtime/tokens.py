@@ -12,8 +12,9 @@ from .settings import ScoreSettings
 from .text import as_texts
 
 MAX_ANSWER_TOKENS = 30
-# By how much the windows of a long context overlap.
-_MAX_STRIDE_TOKENS = 128
+# A long context is read in windows that overlap. Models are trained on windows of this length,
+# and miss answers that lie further on.
+MAX_WINDOW_TOKENS, _MAX_STRIDE_TOKENS = 384, 128
 # The sequence id of a pair's second text.
 _CONTEXT = 1
 # As the names of their characters start. These scripts put no spaces between words.
@@ -31,7 +32,7 @@ _UNSPACED_SCRIPTS = (
 
 
 def window_stride(length: int) -> int:
-    return min(_MAX_STRIDE_TOKENS, length // 4)
+    return min(_MAX_STRIDE_TOKENS, length // 3)
 
 
 def entities(tags: Sequence[str]) -> Iterator[tuple[str, int, int]]:
@@ -67,12 +68,25 @@ def whole_words(text: str, start: int, end: int) -> tuple[int, int]:
     return start, end
 
 
-def best_span(starts: Any, ends: Any) -> tuple[float, int, int]:
-    """From a passage's logits, the likeliest answer: its probability, first and last token."""
+def best_span(starts: Any, ends: Any) -> tuple[int, int]:
+    """From a passage's logits, the first and last token of the likeliest answer."""
     probabilities = np.outer(softmax(starts), softmax(ends))
     probabilities = np.tril(np.triu(probabilities), MAX_ANSWER_TOKENS - 1)
     first, last = np.unravel_index(probabilities.argmax(), probabilities.shape)
-    return float(probabilities[first, last]), int(first), int(last)
+    return int(first), int(last)
+
+
+def _no_answer_token(encoding: Any) -> list[int]:
+    """The place of [CLS], if there is one. A model points at it when the context has no answer."""
+    ends = (0, len(encoding) - 1)
+    return [token for token in ends if encoding.sequence_ids[token] is None][:1]
+
+
+def _tokens_of(encoding: Any, sequence: int) -> tuple[list[int], list[tuple[int, int]]]:
+    """The places and the offsets of one text's tokens. Special tokens belong to no text."""
+    tokens = [token for token, member in enumerate(encoding.sequence_ids) if member == sequence]
+    offsets = encoding.offsets
+    return tokens, [offsets[token] for token in tokens]
 
 
 def _span(text: str, label: str, score: float, start: int, end: int) -> dict[str, Any]:
@@ -93,7 +107,8 @@ class SpanFinder(LabelledModel):
         """
         if self.settings.input != "text":
             raise UnavailableError("This version has only run(). Its manifest's notes say why.")
-        if isinstance(items, str | Mapping):
+        is_pair = isinstance(items, tuple) and all(isinstance(item, str) for item in items)
+        if isinstance(items, str | Mapping) or (self._answers_questions and is_pair):
             return self.predict([items])[0]
         if self._answers_questions:
             return [self._answer_question(item) for item in items]
@@ -110,22 +125,16 @@ class SpanFinder(LabelledModel):
         """Such a model has logits for a span's start, and logits for its end."""
         return len(self.settings.outputs) == 2
 
-    def _sequence_logits(
-        self, logits: Any, encoding: Any, sequence: int
-    ) -> tuple[Any, list[tuple[int, int]]]:
-        """The logits and the offsets of one text's tokens. Special tokens belong to no text."""
+    def _unpadded(self, logits: Any, encoding: Any) -> Any:
         assert self.settings.text
-        tokens = np.flatnonzero([member == sequence for member in encoding.sequence_ids])
-        padding = len(logits) - len(encoding) if self.settings.text.pads_left else 0
-        offsets = encoding.offsets
-        return logits[padding + tokens], [offsets[token] for token in tokens]
+        return logits[len(logits) - len(encoding) :] if self.settings.text.pads_left else logits
 
     def _entities(
         self, outputs: dict[str, Any], encoding: Any
     ) -> list[tuple[str, float, int, int]]:
         """The label, score, start and end of each."""
-        logits, offsets = self._sequence_logits(only_output(outputs), encoding, 0)
-        probabilities = softmax(logits)
+        tokens, offsets = _tokens_of(encoding, 0)
+        probabilities = softmax(self._unpadded(only_output(outputs), encoding)[tokens])
         tags = [self.label(index) for index in probabilities.argmax(-1)]
         found = []
         for label, first, after in entities(tags):
@@ -141,21 +150,22 @@ class SpanFinder(LabelledModel):
         question, context = pair
 
         def decode(outputs: dict[str, Any], window: Any) -> tuple[float, dict[str, Any]] | None:
-            (starts, offsets), (ends, _) = (
-                self._sequence_logits(logits, window, _CONTEXT) for logits in outputs.values()
-            )
-            if not offsets:
+            tokens, offsets = _tokens_of(window, _CONTEXT)
+            if not tokens:
                 return None
-            probability, first, last = best_span(starts, ends)
+            choices = tokens + _no_answer_token(window)
+            starts, ends = (self._unpadded(logits, window)[choices] for logits in outputs.values())
+            first, last = best_span(starts[: len(tokens)], ends[: len(tokens)])
+            probability = softmax(starts)[first] * softmax(ends)[last]
             start, end = whole_words(context, offsets[first][0], offsets[last][1])
             return starts[first] + ends[last], _span(context, "answer", probability, start, end)
 
-        stride = window_stride(self.settings.text.length)
-        windows = self._text_reader().windows(question, context, stride)
+        length = min(self.settings.text.length, MAX_WINDOW_TOKENS)
+        windows = self._text_reader().windows(question, context, length, window_stride(length))
         candidates = [answer for answer in self._run_batches(windows, decode) if answer]
         if not candidates:
             return []
-        # Windows compete by their logits, since each window's probabilities sum to one.
+        # Windows compete by their logits, since one without the answer may be sure of its guess.
         _, best = max(candidates, key=lambda candidate: candidate[0])
         return [best]
 

@@ -77,7 +77,7 @@ def _spans(logits: list[Array], labels: Sequence[str]) -> set[Any]:
     if not len(logits[0]):
         return set()
     if len(logits) == len(_ENDS):
-        return {best_span(*logits)[1:]}
+        return {best_span(*logits)}
     has_names = any(not label.startswith("LABEL_") for label in labels)
 
     def tag(index: int) -> str:

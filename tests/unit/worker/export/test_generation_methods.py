@@ -255,6 +255,12 @@ def test_an_answer_crosses_the_length_at_which_attention_changes(
         assert exported.model.generate(ids, **lengths) == exported.library_ids(ids, **lengths)
 
 
+def test_mpt_ends_where_its_position_bias_does(job_folder):
+    settings = {"d_model": 32, "n_heads": 2, "n_layers": 1, "max_seq_len": 96}
+    exported = Exported(Path.cwd(), ("MptForCausalLM", settings))
+    assert exported.serve() == "" and exported.model.settings.context == 96
+
+
 def test_yarn_lengthens_the_context_by_its_factor(job_folder):
     rope = ROPE | {"rope_type": "yarn", "factor": 4.0}
     settings = SMALL_LLAMA[1] | {"rope_parameters": rope, "max_position_embeddings": 32}

@@ -73,6 +73,21 @@ def tagger(folder):
     return graph("tags")
 
 
+def question_answerer(folder):
+    """It points at "plot" within its first 384 tokens, and a little less surely at [CLS]."""
+    save_tokenizer(folder, model_max_length=512)
+    config = {"model_type": "bert", "architectures": ["BertForQuestionAnswering"]}
+    write_json(folder / "config.json", config)
+    return parse(
+        """(int64[n, s] input_ids, int64[n, s] attention_mask)
+        => (float[n, s] start_logits, float[n, s] end_logits) <int64 one = {1}, int64 far = {384}> {
+        places = CumSum(attention_mask, one)  is_near = LessOrEqual(places, far)
+        near = Cast<to = 1>(is_near)  scores = Gather(table, input_ids)
+        start_logits = Mul(scores, near)  end_logits = Identity(start_logits) }""",
+        table=np.array([{"plot": 20, "[CLS]": 10}.get(word, 0) for word in WORDS], "f"),
+    )
+
+
 def sentence_model(folder, model_type, last_modules, **tokenizer):
     from sentence_transformers.sentence_transformer.modules import Pooling
 
@@ -138,6 +153,7 @@ class Exported:
     [
         (classifier, "text-classification"),
         (tagger, "token-classification"),
+        (question_answerer, "question answering"),
         (embedder, "SentenceTransformer.encode"),
         (chat_embedder, "SentenceTransformer.encode"),
         (reranker, "CrossEncoder.predict"),
@@ -292,3 +308,13 @@ def test_a_colbert_gets_no_pooled_vector(tmp_path):
 )
 def test_an_answer_is_widened_only_where_spaces_part_words(context, span, answer):
     assert context[slice(*tokens.whole_words(context, *span))] == answer
+
+
+def test_a_question_is_answered_from_windows_of_the_trained_length(tmp_path):
+    model = Exported(tmp_path, question_answerer).method()
+    (found,) = model.predict(("good", "bad " * 450 + "plot film"))
+    assert (found["text"], found["start"]) == ("plot", 1800) and found["score"] > 0.99
+    ((guess,),) = model.predict([("good", "very bad film")])
+    assert guess["score"] < 1e-6
+    with pytest.raises(ValueError, match="question leaves too few"):
+        model.predict([("good " * 300, "bad " * 300)])

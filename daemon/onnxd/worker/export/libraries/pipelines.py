@@ -9,7 +9,7 @@ import torch
 import transformers
 
 from onnxd.runtime.settings import ItemSettings, RankSettings, ScoreSettings
-from onnxd.runtime.tokens import MAX_ANSWER_TOKENS, whole_words, window_stride
+from onnxd.runtime.tokens import MAX_ANSWER_TOKENS, MAX_WINDOW_TOKENS, whole_words, window_stride
 from onnxd.worker.export.libraries.base import Library, Subject
 from onnxd.worker.export.libraries.text_library import (
     SourceNetwork,
@@ -138,7 +138,7 @@ class _QuestionAnswerer(_WithModel):
 
     def _windows(self, item: Any) -> Any:
         self.tokenizer.truncation_side = "right"  # Every part of the context is read anyway.
-        length = min(self.tokenizer.model_max_length, self._length)
+        length = min(self.tokenizer.model_max_length, self._length, MAX_WINDOW_TOKENS)
         return self.tokenizer(
             [item[0]],
             [item[1]],
@@ -154,7 +154,8 @@ class _QuestionAnswerer(_WithModel):
         for index, offsets in enumerate(windows["offset_mapping"]):
             context, starts, ends = self._context_logits(windows, index)
             for first in range(len(context)):
-                last = first + int(ends[first : first + MAX_ANSWER_TOKENS].argmax())
+                after = min(first + MAX_ANSWER_TOKENS, len(context))
+                last = first + int(ends[first:after].argmax())
                 logit = float(starts[first] + ends[last])
                 if logit <= best_logit:
                     continue
@@ -167,13 +168,16 @@ class _QuestionAnswerer(_WithModel):
         return best
 
     def _context_logits(self, windows: Any, index: int) -> tuple[list[int], Any, Any]:
-        """The places of the context's tokens in one window, and their start and end logits."""
+        """The places of a window's context, and the start and end logits of those and of [CLS]."""
         names = [name for name in self.tokenizer.model_input_names if name in windows]
         with torch.no_grad():
             outputs = self.model(**{name: torch.tensor([windows[name][index]]) for name in names})
         sequences = windows.sequence_ids(index)
         context = [token for token, sequence in enumerate(sequences) if sequence == 1]
-        starts, ends = (outputs[name][0, context].double() for name in self.output_names)
+        no_answer = [token for token in (0, -1) if sequences[token] is None][:1]
+        starts, ends = (
+            outputs[name][0, [*context, *no_answer]].double() for name in self.output_names
+        )
         return context, starts, ends
 
 
