@@ -85,8 +85,13 @@ def run(node: Node, address: tuple[str, int], ready: Callable[[], None]) -> None
 async def _serve(node: Node, address: tuple[str, int], ready: Callable[[], None]) -> None:
     serving = asyncio.current_task()
     assert serving
+
+    def stop() -> None:
+        if not serving.cancelling():  # A second signal would cancel the leaving itself.
+            serving.cancel()
+
     for number in (signal.SIGTERM, signal.SIGINT):
-        asyncio.get_running_loop().add_signal_handler(number, serving.cancel)
+        asyncio.get_running_loop().add_signal_handler(number, stop)
     logged_cause = None
     ready()
     with contextlib.suppress(asyncio.CancelledError):
