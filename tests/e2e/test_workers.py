@@ -117,6 +117,15 @@ def test_cancel_ends_a_running_or_queued_job_and_retry_brings_it_back(site):
     assert site.version("net") and refused.returncode == 1 and "succeeded" in refused.stderr
 
 
+def test_retry_finds_a_runs_failed_job_behind_a_newer_one(site):
+    (site.inbox / "run").mkdir()
+    (site.inbox / "run/epoch-1.onnx").write_text("no model")
+    onnx.save(perceptron(), site.inbox / "run/epoch-2.onnx")
+    site.run_once()
+    assert "Job 1 is queued again" in site.command("retry", "run").stdout
+    assert "Job 1 is cancelled" in site.command("cancel", "run").stdout
+
+
 def test_a_required_provider_fails_the_job_until_it_is_retried_without(site):
     site.configure(more="[providers.cpu]\n[providers.cuda]\nrequired = true\ndevice_id = 99")
     onnx.save(perceptron(), site.inbox / "net.onnx")

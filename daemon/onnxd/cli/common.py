@@ -109,13 +109,15 @@ def writing(settings: Config, create: bool = False) -> Iterator[Queue]:
         database.close(engine, settings.paths.state)
 
 
-def find_job(settings: Config, name: str, by_number: bool = True) -> dict[str, Any]:
+def find_job(
+    settings: Config, name: str, by_number: bool = True, states: tuple[str, ...] = ()
+) -> dict[str, Any]:
     import difflib
 
     from onnxd.store import reading, reports
 
     with closing(reading.open_for_reading(settings.paths.state)) as db:
-        if job := reports.find_job(db, name, by_number):
+        if job := reports.find_job(db, name, by_number, states):
             return job
         nearest = difflib.get_close_matches(name, reports.models(db), n=1)
     hint = f'Did you mean "{nearest[0]}"?' if nearest else "`onnxd status` lists them."

@@ -39,7 +39,7 @@ def retry(
             _rebuild_stale(settings, model)
             return
         with writing(settings) as queue:
-            job_id = find_job(settings, name)["id"]
+            job_id = find_job(settings, name, states=("failed", "cancelled"))["id"]
             queue.retry(job_id)
         say(f"Job {job_id} is queued again.")
         mention_absent_daemon(settings)
@@ -81,6 +81,6 @@ def _rebuild_stale(settings: Config, model: str | None) -> None:
 def cancel(name: Annotated[str, JOB_NAME], config: ConfigFile = None) -> None:
     """End a queued or running job. Nothing of it is published."""
     with configured(config) as settings, writing(settings) as queue:
-        job_id = find_job(settings, name)["id"]
+        job_id = find_job(settings, name, states=("queued", "running"))["id"]
         queue.cancel(job_id)
     say(f"Job {job_id} is cancelled.")

@@ -115,8 +115,13 @@ def is_busy(db: Connection, model: str) -> bool:
     return db.execute(busy, [model]).fetchone() is not None
 
 
-def find_job(db: Connection, name: str, by_number: bool = True) -> Row | None:
-    """The job with this number, else that of MODEL/VERSION, else a model's or file's newest."""
+def find_job(
+    db: Connection, name: str, by_number: bool = True, states: tuple[str, ...] = ()
+) -> Row | None:
+    """The job with this number, else that of MODEL/VERSION, else a model's or file's newest.
+
+    Of those, one in any of the `states` comes first.
+    """
     model, _, version = name.rpartition("/")
     published = "SELECT * FROM jobs WHERE model = :model AND version = :version"
     if matches := rows(db, published, model=model, version=version):
@@ -126,7 +131,8 @@ def find_job(db: Connection, name: str, by_number: bool = True) -> Row | None:
     jobs = rows(db, "SELECT * FROM jobs WHERE id = :id", id=number) or rows(
         db,
         """SELECT * FROM jobs WHERE model IN (:NFC, :NFD) OR source IN (:NFC, :NFD)
-           ORDER BY id DESC LIMIT 1""",
+           ORDER BY instr(:states, state) > 0 DESC, id DESC LIMIT 1""",
+        states=" ".join(states),
         **forms,
     )
     return jobs[0] if jobs else None
