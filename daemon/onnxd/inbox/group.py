@@ -31,6 +31,11 @@ _NUMBERED = re.compile(r"(?i)(epoch|step|checkpoint|ckpt|iter)[-_=]?\d+")
 _GENERIC = re.compile(
     r"(?i)|(best.)?(model|checkpoint|ckpt|weight|output)s?(\.\w+)?|lightning_logs|version_\d+"
 )
+# Folders with these words hold stages or forms of one model.
+_NO_ROLE = re.compile(
+    r"(?i)best|last|latest|final|prev(ious)?|old|backup|onnx|exported|.|(epoch|step|iter|version"
+    r"|run|model|checkpoint|ckpt|weight|output|export)s?"
+)
 _LOGS = re.compile(
     r"(?i)\.(log|out|csv|jsonl|txt)$|tfevents|(^|/)(runs|logs|wandb|checkpoint-\d+)/"
 )
@@ -95,6 +100,12 @@ def _order(listing: Listing, group: Group) -> tuple[object, ...]:
 
 def _beside(path: str, name: str) -> str:
     return posixpath.normpath(posixpath.join(posixpath.dirname(path), name))
+
+
+def _role(path: str) -> str:
+    """The words by which "m/encoder/model.onnx" is told from the folder's other models."""
+    words = re.findall(r"[^\W\d_]+", " ".join(path.split("/")[1:-1]))
+    return " ".join(word for word in words if not _NO_ROLE.fullmatch(word))
 
 
 def _models(listing: Listing, paths: Iterable[str]) -> dict[str, set[str]]:
@@ -246,7 +257,9 @@ class _Folder:
         ]
         groups = [self._pretrained(folder) for folder in pretrained]
         models = _models(self.listing, rest)
-        groups += [self._file(path, models[path]) for path in models if is_surely_model(path)]
+        sure = [path for path in models if is_surely_model(path)]
+        roles = {_role(path) for path in sure if source_stem(path) == "model"} - {""}
+        groups += [self._file(path, models[path], has_roles=len(roles) > 1) for path in sure]
         if not groups and self.name in folders:
             return [self._pretrained(self.name)]
         return groups or [self._file(path, parts) for path, parts in models.items()]
@@ -285,14 +298,16 @@ class _Folder:
                 return folder
         return None
 
-    def _file(self, path: str, parts: set[str]) -> Group:
+    def _file(self, path: str, parts: set[str], has_roles: bool = False) -> Group:
         drop, stem = self._drop(path, "file"), source_stem(path)
         shared = drop.definition == f"{self.name}/model.py" or (
             not path.lower().endswith(".onnx")
             and "architecture" in references.options(self.listing, self.whole.options or "")
         )
         numbered = _NUMBERED.search(path.removeprefix(self.name))
-        if shared or (stem == "model" and not numbered):
+        if has_roles and stem == "model" and _role(path) and not shared:
+            model = self._version_of(posixpath.dirname(path))
+        elif shared or (stem == "model" and not numbered):
             model = self.name
         elif numbered:
             model = self._version_of(f"{posixpath.dirname(path)}/{stem}")

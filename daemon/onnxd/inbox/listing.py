@@ -20,6 +20,11 @@ _MAX_TRANSFERS = 1000
 _PARTIAL = re.compile(r".*\.(part|partial|tmp|crdownload|download|incomplete|filepart|aria2)$")
 _RSYNC = re.compile(r"\..+\.[A-Za-z0-9]{6}$")
 
+# People's names for files hold these, as those of macOS's screenshots do.
+_SPACES_AND_JOINERS = re.compile("[\u00a0\u2000-\u200a\u200c\u200d\u202f\u3000]")
+_IN_SAMPLES = re.compile(r"(?i)(^|[/.])samples/")
+_ALWAYS_IGNORED = re.compile(r"(?s)\..*|.*~|__pycache__")
+
 
 class Stamp(NamedTuple):
     inode: int
@@ -108,7 +113,7 @@ def list_inbox(
 ) -> Listing:
     """`enters` picks the folders to list, among those that lie right in `root`."""
     listing, counts = Listing(root, link_targets), Counter[str]()
-    ignored = re.compile("|".join(map(fnmatch.translate, [".*", "*~", "__pycache__", *ignore])))
+    ignored = [re.compile(fnmatch.translate(pattern)) for pattern in ignore]
     folders = [("", frozenset[int]())]
     while folders:
         prefix, parents = folders.pop()
@@ -140,15 +145,24 @@ def list_inbox(
     return listing
 
 
+def _is_ignored(path: str, name: str, patterns: list[re.Pattern[str]]) -> bool:
+    """Among samples, a pattern must match the whole path. "old_english_sheepdog" is a class."""
+    forms = [path] if _IN_SAMPLES.search(path) else [name, path]
+    is_unwanted = any(pattern.match(form) for pattern in patterns for form in forms)
+    return is_unwanted or bool(_ALWAYS_IGNORED.fullmatch(name))
+
+
 def _add(
-    listing: Listing, path: str, entry: os.DirEntry[str], ignored: re.Pattern[str]
+    listing: Listing, path: str, entry: os.DirEntry[str], ignored: list[re.Pattern[str]]
 ) -> int | None:
     """List a file. For a folder that is to be entered, return its inode."""
     partial = _PARTIAL.match(entry.name) or _RSYNC.match(entry.name)
     is_index = entry.name == DISTRIBUTED_INDEX and not entry.is_dir()  # Hidden, but a model's part.
-    if not partial and not is_index and (ignored.match(entry.name) or ignored.match(path)):
+    if not partial and not is_index and _is_ignored(path, entry.name, ignored):
         return None
-    if not entry.name.isprintable():  # Also true of bytes that are not UTF-8.
+    if not _SPACES_AND_JOINERS.sub(
+        "", entry.name
+    ).isprintable():  # Nor are bytes that are not UTF-8.
         listing.unreadable.append(ascii(path))
         return None
     try:

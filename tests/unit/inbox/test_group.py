@@ -47,6 +47,14 @@ INDEX = (
                 "m/encoder_epoch5.onnx": ("m-encoder", 1),
             },
         ),
+        (
+            "m/encoder/model.onnx m/decoder/model.onnx",
+            {"m/decoder/model.onnx": ("m-decoder", 1), "m/encoder/model.onnx": ("m-encoder", 1)},
+        ),
+        (
+            "m/best/model.onnx m/exp1/model.onnx m/exp2/model.onnx",
+            {f"m/{folder}/model.onnx": ("m", 1) for folder in ("exp1", "exp2", "best")},
+        ),
         ("m/train.py m/data/rows.csv m/start.pt", {"m/train.py": ("m", 3)}),
         (
             "m/a.onnx m/a.samples/1.txt m/b.onnx m/b.npz m/model.py",
