@@ -53,6 +53,7 @@ class _Daemon:
         signal.signal(signal.SIGIO, signal.SIG_IGN)  # See inbox.settle.has_writer.
         disk.make_folders(config.paths)
         self.queue = Queue(database.open_for_writing(config.paths.state))
+        self.queue.follow_outbox(config.paths.outbox)
         self.failed = 0
         self.paused: str | None = None
         self.reloaded: Config | None = None

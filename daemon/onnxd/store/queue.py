@@ -297,6 +297,15 @@ class Queue:
                 db.execute(later.values(regression=revision.regression, held=revision.held))
             latest.advance(db, done.drop.model, done.id, point)
 
+    def follow_outbox(self, outbox: Path) -> None:
+        """Correct the paths of the versions that have moved here with their outbox."""
+        elsewhere = select(job.c.id, job.c.model, job.c.version).where(
+            ~job.c.path.startswith(f"{outbox}/", autoescape=True)
+        )
+        for row in self._rows(elsewhere):
+            if (folder := outbox / row.model / str(row.version)).is_dir():
+                self._update(row.id, path=str(folder))
+
     def unannounced(self) -> list[int]:
         """The ended jobs not yet announced to the index, Triton and the hook, oldest first."""
         query = select(job.c.id).where(job.c.is_news == 1).order_by(job.c.finished_at)
