@@ -15,7 +15,7 @@ import pytest
 
 from models import perceptron
 from onnxd.store.disk import RESERVE_BYTES
-from sites import normal, wait_for
+from sites import Site, normal, wait_for
 
 
 def paused(site):
@@ -141,6 +141,24 @@ def test_consume_removes_only_what_is_published_and_kept(site):
         "good.onnx",
         "good.npz",
     }
+
+
+def test_a_consumed_checkpoint_stays_ahead_of_an_earlier_one_that_arrives_late(site):
+    site.configure(inbox="consume = true")
+    for seed, epoch in enumerate((10, 2)):
+        (site.inbox / "run").mkdir(exist_ok=True)
+        onnx.save(perceptron(seed=seed), site.inbox / f"run/epoch-{epoch}.onnx")
+        site.run_once()
+    assert site.jobs() == [("run", "succeeded")] * 2 and site.manifest("run")["version"] == 1
+
+
+def test_versions_follow_a_site_that_is_moved(site, tmp_path_factory):
+    onnx.save(perceptron(), site.inbox / "net.onnx")
+    site.run_once()
+    moved = Site(tmp_path_factory.mktemp("moved"))
+    shutil.copytree(site.root, moved.root, symlinks=True, dirs_exist_ok=True)
+    moved.run_once()
+    assert moved.rows("SELECT path FROM jobs")[0]["path"] == str(moved.outbox / "net/1")
 
 
 def test_a_drop_that_changes_or_goes_in_mid_job_is_finished_from_its_snapshot(site):

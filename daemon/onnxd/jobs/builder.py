@@ -37,7 +37,9 @@ class VersionBuilder:
         self._outbox = ModelFolder(stages.config.paths.outbox, stages.job.drop.model)
         self._skipped: dict[str, m.Failure] = {}
         self._done: dict[str, Optimized] = {}
-        self._rivals = history.rivals(queue.engine, stages.job.drop.model, stages.job.id)
+        self._rivals = history.rivals(
+            queue.engine, stages.job.drop.model, stages.job.id, self._outbox.versions()
+        )
         previous = self._rivals.previous
         self._previous = self._outbox.manifest(previous.number) if previous else None
 

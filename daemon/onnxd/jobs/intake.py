@@ -126,11 +126,15 @@ class Intake:
         source = group.drop.source
         digest = None if refusal else listing_digest(files)
         written = order.written(listing, source, group.files)
-        place = functools.partial(positions.place, source, files, written, self._listing.holds)
+        place = functools.partial(positions.place, source, files, written, self._is_there)
         job = self.queue.offer(group.drop, stamp, digest, files, keep, refusal, place, written)
         if refusal:
             self.lifecycle.ended.set()
         return job
+
+    def _is_there(self, source: str) -> bool:
+        """A checkpoint that onnxd itself has removed is no sign of a new run."""
+        return self.config.inbox.consume or self._listing.holds(source)
 
     def _record_lost(self, listing: Listing, changed: list[Group]) -> None:
         """Record a failure for each checkpoint that was deleted before it could be copied."""

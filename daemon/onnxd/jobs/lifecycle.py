@@ -153,7 +153,7 @@ class Lifecycle:
     def _record(self, job: Job, folder: Path) -> None:
         outbox, manifest, engine = self._outbox(job), read_manifest(folder), self.queue.engine
         scores = history.scores_of(engine, job.id)
-        rivals = history.rivals(engine, job.drop.model, job.id)
+        rivals = history.rivals(engine, job.drop.model, job.id, outbox.versions())
         revisions = list(promotion.revisions(manifest, scores, rivals, outbox))
         published = replace(_published(folder, manifest), revisions=revisions)
         outbox.failure_note(job.id).unlink(missing_ok=True)

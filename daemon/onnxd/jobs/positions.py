@@ -1,18 +1,9 @@
 """Where a drop belongs among its model's versions. docs/versions.md states these rules."""
 
-import re
 from collections.abc import Callable, Mapping, Sequence
 
 from onnxd.inbox.order import progress
-from onnxd.store.positions import Earlier, last
-
-_NOT_WEIGHTS = re.compile(
-    r"(?i)\.(py|toml|jsonl?|ya?ml|txt|[ct]sv|np[yz]|jinja|model|so)$|(^|[/.])samples[/.]"
-)
-
-
-def _weight_digests(files: Mapping[str, str]) -> list[str]:
-    return sorted(digest for name, digest in files.items() if not _NOT_WEIGHTS.search(name))
+from onnxd.store.positions import Earlier, last, weight_digests
 
 
 def place(
@@ -31,14 +22,16 @@ def place(
         return last(earlier)
     same_name = [job for job in earlier if job.source == source]
     overwritten = max(same_name, key=lambda job: job.id, default=None)
-    if weights := _weight_digests(files):
+    if weights := weight_digests(files):
         comparable = [job for job in earlier if job.source != source]
         if overwritten:
             comparable.insert(0, overwritten)
         for job in comparable:
-            if _weight_digests(job.files) == weights:
+            if weight_digests(job.files) == weights:
                 return job.position, True
-    return _position_in_run(source, written, is_there, earlier, overwritten is not None), False
+    # Over a checkpoint that failed, this is a repair and no sign of a new run.
+    is_overwritten = overwritten is not None and overwritten.state != "failed"
+    return _position_in_run(source, written, is_there, earlier, is_overwritten), False
 
 
 def _position_in_run(

@@ -1,12 +1,13 @@
 """A model's versions in training order, for comparing a new version with them."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
-from sqlalchemy import Engine, select, tuple_
+from sqlalchemy import Engine, select
 
 from onnxd.messages import LabelScores, wire
 from onnxd.store.latest import IS_FIT
+from onnxd.store.positions import weight_digests
 from onnxd.store.tables import CHOSEN, PASSED_OVER, job, latest
 
 _MAX_VERSIONS = 1000
@@ -16,9 +17,9 @@ _MAX_VERSIONS = 1000
 class Version:
     job_id: int
     number: int
-    # By provider. There are none without labels.
+    # By provider. Without labels, they are those of another build of its weights, if any has some.
     scores: Mapping[str, LabelScores]
-    is_pruned: bool = False
+    has_labels: bool = True
     is_held: bool = False
     # A rollback has put `latest` on it.
     is_chosen: bool = False
@@ -37,50 +38,61 @@ class Rivals:
     earlier: list[Version]
     later: list[Version]
     previous: Version | None
+    # The other versions with the job's weights, held or not, oldest first.
+    same_weights: list[Version]
 
 
 def decode_scores(stored: Mapping[str, object] | None) -> dict[str, LabelScores]:
     return {name: wire.decode(LabelScores, scores) for name, scores in (stored or {}).items()}
 
 
-def rivals(engine: Engine, model: str, job_id: int) -> Rivals:
-    names = ("id", "version", "position", "scores", "path", "review", "held", "regression")
-    query = select(*(job.c[name] for name in names)).where(
+def rivals(engine: Engine, model: str, job_id: int, in_outbox: Collection[int]) -> Rivals:
+    names = ("id", "version", "position", "scores", "files", "review", "held", "regression")
+    query = select(*(job.c[name] for name in names), IS_FIT.label("is_fit")).where(
         job.c.model == model,
         job.c.version.is_not(None),
         job.c.review.is_not(PASSED_OVER),
         job.c.id != job_id,
     )
     with engine.begin() as db:
-        place = db.scalar(select(job.c.position).where(job.c.id == job_id)), job_id
+        own = db.execute(select(job.c.position, job.c.files).where(job.c.id == job_id)).one()
         latest_id = db.scalar(select(latest.c.job_id).where(latest.c.model == model))
         newest_first = query.order_by(job.c.position.desc(), job.c.id.desc())
-        is_later = tuple_(job.c.position, job.c.id) > place
-        rows = db.execute(newest_first.where(IS_FIT | is_later).limit(_MAX_VERSIONS)).all()
+        rows = db.execute(newest_first.limit(_MAX_VERSIONS)).all()[::-1]
 
-    earlier: list[Version] = []
-    later: list[Version] = []
-    for row in reversed(rows):
-        version = Version(
+    weights, own_weights = (
+        {row.id: weight_digests(row.files) for row in rows},
+        weight_digests(own.files),
+    )
+    scores = {weights[row.id]: row.scores for row in rows if row.scores and weights[row.id]}
+    versions = [
+        Version(
             row.id,
             row.version,
-            decode_scores(row.scores),
-            is_pruned=row.path is None,
+            decode_scores(row.scores or scores.get(weights[row.id])),
+            has_labels=bool(row.scores),
             is_held=bool(row.held),
             is_chosen=row.review == CHOSEN,
             regression=row.regression,
         )
-        if (row.position, row.id) < place:
+        for row in rows
+    ]
+    earlier: list[Version] = []
+    later: list[Version] = []
+    for row, version in zip(rows, versions, strict=True):
+        if (row.position, row.id) < (own.position, job_id):
             if version.is_chosen:
                 earlier.clear()
-            earlier.append(version)
+            if row.is_fit:
+                earlier.append(version)
         elif version.is_chosen:
             break
         else:
             later.append(version)
-    kept = [version for version in earlier if not version.is_pruned]
+    kept = [version for version in earlier if version.number in in_outbox]
     served = [version for version in kept if version.job_id == latest_id]
-    return Rivals(earlier, later, (served or kept)[-1] if kept else None)
+    same = [version for version in versions if weights[version.job_id] == own_weights != ()]
+    return Rivals(earlier, later, (served or kept)[-1] if kept else None, same)
 
 
 def scores_of(engine: Engine, job_id: int) -> dict[str, LabelScores]:

@@ -1,6 +1,7 @@
 """A job's position among those of its model, which `latest` follows."""
 
-from collections.abc import Callable, Sequence
+import re
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields
 
 from sqlalchemy import Connection, select, update
@@ -8,6 +9,15 @@ from sqlalchemy import Connection, select, update
 from onnxd.store.tables import job
 
 _MAX_EARLIER_JOBS = 1000
+_NOT_WEIGHTS = re.compile(
+    r"(?i)\.(py|toml|jsonl?|ya?ml|txt|[ct]sv|xlsx|parquet|np[yz]|jinja|model|so)$"
+    r"|(^|[/.])samples[/.]"
+)
+
+
+def weight_digests(files: Mapping[str, str]) -> tuple[str, ...]:
+    """What stays the same when a checkpoint is built again with other samples or options."""
+    return tuple(sorted(digest for name, digest in files.items() if not _NOT_WEIGHTS.search(name)))
 
 
 @dataclass(frozen=True)
@@ -19,6 +29,7 @@ class Earlier:
     source: str
     files: dict[str, str]
     written: int | None
+    state: str
 
 
 # Takes a model's jobs, highest position first. Returns the new job's position, and whether an

@@ -39,8 +39,12 @@ def weigh(
         if provider not in changes or not changes[provider].is_less_accurate
     }
     losses += _accuracy_losses(unflagged, rivals.earlier)
+    if not scores:
+        losses += _known_losses(manifest, rivals.same_weights)
     for loss in losses:
-        version = previous.version if previous else rivals.earlier[-1].number
+        version = (
+            previous.version if previous else (rivals.earlier or rivals.same_weights)[-1].number
+        )
         change = changes.get(loss.provider, Change(loss.provider, version, loss.text))
         changes[loss.provider] = replace(
             change,
@@ -52,6 +56,27 @@ def weigh(
     return replace(manifest, changes=tuple(changes.values()), held=_is_held(manifest, harms))
 
 
+def _known_losses(manifest: Manifest, same_weights: Sequence[Version]) -> Iterator[_Loss]:
+    """Taking the labels away does not clear weights that the labels have held."""
+    for version in [version for version in same_weights if version.has_labels][-1:]:
+        if version.is_held and not version.is_chosen:
+            text = f"its weights are those of version {version.number}, which is held"
+            yield _Loss(manifest.preference[0], text, harms_quality=True, is_less_accurate=True)
+
+
+def _described(losses: Sequence[_Loss]) -> str | None:
+    return "; ".join(f"{loss.provider}: {loss.text}" for loss in losses) or None
+
+
+def _builds_without_labels(scores: Scores, rivals: Rivals) -> Iterator[Revision]:
+    """Labels that prove these weights less accurate also hold their earlier builds."""
+    others = [version for version in rivals.earlier if version not in rivals.same_weights]
+    if losses := list(_accuracy_losses(scores, others)):
+        for version in rivals.same_weights:
+            if not version.has_labels:
+                yield Revision(version.job_id, _described(losses), held=True)
+
+
 def revisions(
     manifest: Manifest, scores: Scores, rivals: Rivals, outbox: ModelFolder
 ) -> Iterator[Revision]:
@@ -61,6 +86,7 @@ def revisions(
     that version is then released.
     """
     if manifest.held:
+        yield from _builds_without_labels(scores, rivals)
         return
     fit = [*rivals.earlier, Version(manifest.job.id, manifest.version, scores)]
     last_fit, has_revised = manifest, False
@@ -77,8 +103,7 @@ def revisions(
         losses += _measured_losses(later, version.scores, fit[-1].scores)
         is_held = _is_held(later, [loss.harms_quality for loss in losses])
         if is_held != version.is_held or is_newly_flagged:
-            text = "; ".join(f"{loss.provider}: {loss.text}" for loss in losses)
-            yield Revision(version.job_id, text or None, is_held)
+            yield Revision(version.job_id, _described(losses), is_held)
             has_revised = True
         if not is_held:
             fit.append(version)

@@ -76,6 +76,15 @@ def test_a_run_that_starts_again_takes_over(tmp_path):
     assert run.finish_all() == "epoch-0.pt"
 
 
+def test_a_repaired_checkpoint_keeps_its_place(tmp_path):
+    run = Run(tmp_path)
+    run.save("epoch-1.pt", "truncated")
+    run.queue.fail(run.queue.claim().id, Place("x"), Failure("k", "m", "h"), None)
+    run.save("epoch-2.pt")
+    run.save("epoch-1.pt")
+    assert run.finish_all() == "epoch-2.pt"
+
+
 def test_the_same_weights_keep_their_position(tmp_path):
     run = Run(tmp_path)
     for name in ("epoch-1.pt", "epoch-2.pt"):
@@ -87,7 +96,9 @@ def test_the_same_weights_keep_their_position(tmp_path):
     assert run.finish_all() == "last.pt"
 
 
-@pytest.mark.parametrize("name", ["epoch-1.csv", "epoch-1.JSONL", "Samples/a.png", "Onnxd.TOML"])
+@pytest.mark.parametrize(
+    "name", ["epoch-1.csv", "epoch-1.xlsx", "epoch-1.JSONL", "Samples/a.png", "Onnxd.TOML"]
+)
 def test_samples_or_options_for_an_old_checkpoint_do_not_make_it_the_last(tmp_path, name):
     run = Run(tmp_path)
     for checkpoint in ("epoch-1.pt", "epoch-2.pt"):

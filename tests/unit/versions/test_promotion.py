@@ -2,6 +2,7 @@
 
 import functools
 import random
+import shutil
 import tarfile
 from dataclasses import dataclass, replace
 
@@ -30,7 +31,8 @@ class Checkpoint:
     right: int
     is_collapsed: bool = False
     has_method: bool = True
-    samples: str = "the run's"
+    # None if there are no labels.
+    samples: str | None = "the run's"
 
     @property
     def scores(self):
@@ -44,18 +46,25 @@ class Run:
         self.queue, self.outbox = Queue(open_for_writing(root)), ModelFolder(root, "run")
         self.lifecycle = Lifecycle(config, self.queue, None, int)
         self.template = replace(template, options={"on_regression": policy})
-        # Epochs, like the numbers of their jobs, count from 1.
-        self.checkpoints, self.epochs = dict(enumerate(checkpoints, 1)), {}
-        for epoch in self.checkpoints:
-            source = f"run/epoch-{epoch}.pt"
-            place = functools.partial(positions.place, source, {}, epoch, bool)
-            self.queue.offer(m.Drop("run", source, "file"), "", source, {}, bool, None, place)
+        # By the job's number. Epochs count from 1, as the first jobs do.
+        self.checkpoints, self.epochs, self.jobs = {}, {}, {}
+        self.drop(checkpoints)
+
+    def drop(self, checkpoints):
+        """Queue each epoch's weights, perhaps once more."""
+        for epoch, checkpoint in enumerate(checkpoints, 1):
+            source, number = f"run/epoch-{epoch}.pt", len(self.checkpoints) + 1
+            drop, files = m.Drop("run", source, "file"), {source: source}
+            place = functools.partial(positions.place, source, files, epoch, bool)
+            self.queue.offer(drop, "", str(number), files, bool, None, place)
+            self.checkpoints[number], self.jobs[epoch] = checkpoint, number
 
     def build(self, *epochs):
         """Return the epoch that is `latest` afterwards."""
         for epoch in epochs:
-            job, checkpoint = self.queue.claim(only=[epoch]), self.checkpoints[epoch]
-            rivals = history.rivals(self.queue.engine, "run", job.id)
+            job = self.queue.claim(only=[self.jobs[epoch]])
+            checkpoint = self.checkpoints[job.id]
+            rivals = history.rivals(self.queue.engine, "run", job.id, self.outbox.versions())
             previous = self.outbox.manifest(rivals.previous.number) if rivals.previous else None
             serving = {"method": "predict", "input": "rows"} if checkpoint.has_method else {}
             manifest = replace(
@@ -66,7 +75,8 @@ class Run:
                 evidence="none" if checkpoint.is_collapsed else "real",
                 changes=(self._compared(checkpoint, previous.version),) if previous else (),
             )
-            self.queue.record_scores(job.id, scores := {"cpu": checkpoint.scores})
+            scores = {"cpu": checkpoint.scores} if checkpoint.samples else {}
+            self.queue.record_scores(job.id, scores)
             (folder := self.outbox.path / str(manifest.version)).mkdir(parents=True)
             write_manifest(folder, promotion.weigh(manifest, scores, rivals, previous))
             self.epochs[manifest.version] = epoch
@@ -75,7 +85,8 @@ class Run:
 
     def _compared(self, checkpoint, version):
         """What running the two side by side would find."""
-        if is_less_accurate(checkpoint.scores, self.checkpoints[self.epochs[version]].scores):
+        previous = self.checkpoints[self.epochs[version]]
+        if checkpoint.samples and is_less_accurate(checkpoint.scores, previous.scores):
             return m.Change("cpu", version, "", "less accurate", is_less_accurate=1)
         return m.Change("cpu", version, "")
 
@@ -155,3 +166,36 @@ def test_an_earlier_checkpoint_does_not_undo_a_rollback(new_run):
     run = new_run([Checkpoint(right) for right in (70, 80, 90)])
     assert run.build(2, 3) == 3 and run.roll_back() == 2
     assert run.build(1) == 2
+
+
+@pytest.mark.parametrize("order", [(1, 2), (2, 1)])
+def test_a_verdict_follows_the_weights_as_labels_come_and_go(new_run, order):
+    unlabelled = [Checkpoint(90, samples=None), Checkpoint(40, samples=None)]
+    run = new_run(unlabelled)
+    assert run.build(*order) == 2
+    run.drop([Checkpoint(90), Checkpoint(40)])
+    assert run.build(*order) == 1
+    run.drop(unlabelled)
+    assert run.build(*order) == 1
+
+
+def test_other_labels_judge_held_weights_anew(new_run):
+    run = new_run([Checkpoint(90), Checkpoint(40)])
+    assert run.build(1, 2) == 1
+    run.drop([Checkpoint(90, samples="corrected"), Checkpoint(95, samples="corrected")])
+    assert run.build(2, 1) == 2
+
+
+def test_a_rollback_outlasts_a_rebuild(new_run):
+    run = new_run(checkpoints := [Checkpoint(90)] * 2)
+    assert run.build(1, 2) == 2 and run.roll_back() == 1
+    run.drop([*checkpoints, Checkpoint(90)])
+    assert run.build(2, 1) == 1 and run.build(3) == 3
+
+
+def test_a_version_that_was_deleted_by_hand_is_not_the_previous_one(new_run):
+    run = new_run([Checkpoint(90), Checkpoint(91), Checkpoint(10, samples="others")])
+    run.build(1, 2)
+    shutil.rmtree(run.outbox.path / "2")
+    run.build(3)
+    assert run.outbox.manifest(3).held
