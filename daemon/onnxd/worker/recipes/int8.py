@@ -24,7 +24,7 @@ from onnxd.worker.recipes import (
 from onnxd.worker.recipes import int8_static_attention as attention
 from onnxd.worker.recipes.calibration import ChannelStats, calibrate
 from onnxd.worker.recipes.int8_matmul import Products
-from onnxd.worker.recipes.preprocessing import layer_input
+from onnxd.worker.recipes.preprocessing import layer_input, unmixed_values
 from onnxd.worker.recipes.quantizer import Layer, Quantizer
 from onnxd.worker.recipes.range_guard import first_convolution_result, static_activations
 from onnxd.worker.reference.probes import load_rules
@@ -35,6 +35,9 @@ _MIN_WORK_SHARE = 0.002
 # Nor do convolutions that have less than this share between them, as a vision transformer's patches
 # do. They would bring static scales, and most of the error on a dark or blurred photo.
 _MIN_CONVOLUTIONS_SHARE = 0.02
+# One wild feature, such as -999 for a gap, would set its row's scale and round the others away.
+# So a product of an input's own features stays in float32, unless it has this share of the work.
+_MIN_FIRST_PRODUCT_SHARE = 0.15
 # Quantizing an embedding table saves only space. Mixed precision values that saving as this share
 # of the products' multiplications.
 _TABLE_WORK_SHARE = 0.1
@@ -91,11 +94,18 @@ class GraphLayers:
         min_share = min(_MIN_WORK_SHARE, 0.1 / len(work))
         convolutions_share = sum(work[self.first_convolution :]) / total_work
         end = len(work) if convolutions_share >= _MIN_CONVOLUTIONS_SHARE else self.first_convolution
+        unmixed = unmixed_values(self.graph)
+        min_shares = {
+            index: _MIN_FIRST_PRODUCT_SHARE
+            for index, layer in enumerate(self.products)
+            if layer.activation in unmixed
+        }
         return [
             Layer(
                 work=layer_work,
                 kind=index,
-                worth_quantizing=index < end and layer_work / total_work >= min_share,
+                worth_quantizing=index < end
+                and layer_work / total_work >= min_shares.get(index, min_share),
                 is_convolution=index >= self.first_convolution,
             )
             for index, layer_work in enumerate(work)

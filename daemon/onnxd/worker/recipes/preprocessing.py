@@ -13,6 +13,43 @@ _ELEMENTWISE = {
     *("Add", "Sub", "Mul", "Div", "Pow", "Abs", "Neg", "Log", "Exp", "Sqrt", "Reciprocal"),
     *("Clip", "BatchNormalization"),
 }
+_KEEPS_QUANTITIES = {
+    *("Cast", "Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Slice"),
+    *("Add", "Sub"),
+}
+
+
+def holds_quantities(graph_input: ir.Value) -> bool:
+    """False for ids and masks. Counts in wide integers are told by their cast to floats."""
+    dtype = graph_input.dtype
+    if not dtype or dtype.is_floating_point() or dtype.itemsize < 4:
+        return bool(dtype)
+    return "mask" not in (graph_input.name or "").lower() and _is_cast_to_floats(graph_input)
+
+
+def _is_cast_to_floats(value: ir.Value) -> bool:
+    return any(
+        (
+            node.op_type == "Cast"
+            and ir.DataType(node.attributes.get_int("to", 0)).is_floating_point()
+        )
+        or (
+            node.op_type in _KEEPS_QUANTITIES and index == 0 and _is_cast_to_floats(node.outputs[0])
+        )
+        for node, index in value.uses()
+    )
+
+
+def unmixed_values(graph: ir.Graph) -> set[ir.Value]:
+    """The values that hold a float input's own features, and nothing that a layer has computed."""
+    unmixed = {value for value in graph.inputs if value.dtype and value.dtype.is_floating_point()}
+    mixed: set[ir.Value | None] = set()
+    for node in graph:
+        if node.op_type in LAYERS or not mixed.isdisjoint(node.inputs):
+            mixed.update(node.outputs)
+        elif node.op_type != "Shape" and not unmixed.isdisjoint(node.inputs):
+            unmixed.update(node.outputs)
+    return unmixed
 
 
 def before_layers(graph_input: ir.Value) -> set[ir.Value]:

@@ -14,7 +14,7 @@ import onnx_ir as ir
 from onnxd.worker.evaluate.guard import CLIPPED, EXTREMES, FAINTNESS, SATURATION
 from onnxd.worker.graph import editing
 from onnxd.worker.graph.editing import Builder, integers, reduce
-from onnxd.worker.recipes.preprocessing import before_layers
+from onnxd.worker.recipes.preprocessing import before_layers, holds_quantities
 from onnxd.worker.values import Array
 
 # Watching a tensor costs a pass over it. A row that clips does so in many layers, so a few will do.
@@ -127,10 +127,9 @@ class Readings:
         return self._add("Flatten", value, axis=1 if self._by_row else 0)
 
     def _inputs_and_prepared(self, static: list[ir.Value]) -> Iterator[ir.Value]:
-        """Each float or 8- or 16-bit input, and the form in which it is first rounded."""
+        """Each input of quantities, and the form in which it is first rounded."""
         for value in self._add.graph.inputs:
-            dtype, shape = value.dtype, self._shape(value)
-            if not (dtype and shape and (dtype.is_floating_point() or dtype.itemsize < 4)):
+            if not ((shape := self._shape(value)) and holds_quantities(value)):
                 continue
             yield value
             prepared = before_layers(value)

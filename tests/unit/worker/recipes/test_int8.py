@@ -54,6 +54,23 @@ def test_attention_with_a_mask_is_fused_with_its_int8_projections(seed):
             run(int8, **{name: array[empty] for name, array in feeds.items()})
 
 
+def test_a_wild_feature_does_not_round_the_others_away():
+    first = normal(32, 256)
+    first[0] = 0
+    model = parse(
+        """(float[n, 32] x) => (float[] y) {
+        a = MatMul(x, first)  r = Relu(a)  y = MatMul(r, second) }""",
+        first=first,
+        second=normal(256, 256, seed=1),
+    )
+    tune_on(normal(64, 32))
+    quantized, facts = rewritten(model, "int8", **INT8_SETTINGS)
+    x = normal(4, 32, seed=3)
+    x[:, 0] = -1e6
+    assert facts["int8_layers"] == 1
+    assert_close(run(quantized, x=x)[0], run(model, x=x)[0], 0.04)
+
+
 def test_smoothing_helps_with_an_outlier_channel():
     sizes = np.r_[200, np.ones(63)].astype("f")
     model = parse(

@@ -165,6 +165,22 @@ def test_a_spike_in_a_channel_of_small_units_gets_the_float_answer(before):
     np.testing.assert_allclose(actual, [rounded[0], expected[1]], 1e-3, 1e-2)
 
 
+def test_a_spike_in_integer_counts_gets_the_float_answer():
+    model = parse(
+        """(int32[n, 256] x) => (float[] y) <int64[1] one = {1}> { u = Unsqueeze(x, one)
+        c = Cast<to = 1>(u)  a = Conv(c, first)  r = Relu(a)  y = Conv(r, second) }""",
+        first=normal(32, 1, 5),
+        second=normal(8, 32, 1, seed=1),
+    )
+    tune_on((normal(64, 256) * 300).astype(np.int32))
+    graphs = model, *build_graphs(model, True, static=True)[:2]
+    x = (normal(2, 256, seed=3).clip(-3, 3) * 300).astype(np.int32)
+    x[1, 100] = 30_000
+    expected, rounded, actual = (run(graph, x=x)[0] for graph in graphs)
+    assert np.abs(rounded[1] - expected[1]).max() > 1000
+    np.testing.assert_allclose(actual, [rounded[0], expected[1]], 1e-3, 1)
+
+
 def test_the_margin_widens_for_rows_that_near_a_limit():
     """The rehearsal must count the very rows that the graph runs again."""
     model = parse(
