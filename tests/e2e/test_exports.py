@@ -196,6 +196,12 @@ def test_a_model_that_demands_an_end_token_is_verified_in_batches(done):
     assert "Only batch 1" not in done.notes("ended")
 
 
+def test_a_negative_id_is_refused_as_in_pytorch(done):
+    for artifact in ("cpu", "portable"):
+        with pytest.raises(ValueError, match="negative id"):
+            done.load("ended", artifact).run({"x": np.array([[5, -1, 2]])})
+
+
 def test_torchscript_that_pools_a_packed_batch_is_refused(done):
     assert "with padding past the longest row" in done.failure("steps")
 

@@ -28,6 +28,8 @@ def required_config(provider: str, model: Exported) -> dict[str, str]:
     config = dict(_UNSIGNED_WEIGHTS) if model.precision == "quantized" else {}
     if model.nan_reaches and (provider == OPENVINO or (provider == CPU and _pools_away_nan(model))):
         config["onnxd.nan_reaches"] = json.dumps(model.nan_reaches)
+    if model.non_negative:
+        config["onnxd.non_negative"] = json.dumps(model.non_negative)
     return config
 
 

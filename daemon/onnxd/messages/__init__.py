@@ -14,4 +14,4 @@ from onnxd.messages.requests import *
 from onnxd.messages.results import *
 
 # It goes up when a message changes. Fleet workers and interrupted jobs must have the same.
-PROTOCOL = 10
+PROTOCOL = 11

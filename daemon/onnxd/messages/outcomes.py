@@ -97,6 +97,8 @@ class Exported(ExportFacts):
     sample_size: float = 0
     # By input, the outputs whose row is NaN whenever that input's row holds one.
     nan_reaches: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    # The inputs of ids in which the source refuses a negative one.
+    non_negative: tuple[str, ...] = ()
     # Why OpenVINO could answer wrongly on inputs that the probes lack. Empty if it could not.
     openvino_fault: str = ""
     # Whether it subtracts an input's own mean or neighbours from it, and so takes any offset.

@@ -25,6 +25,9 @@ def batch_size(settings: ItemSettings, preferred: int) -> int:
 def row_batches(arrays: Mapping[str, Any], settings: ItemSettings) -> Iterator[Batch]:
     """`arrays` hold all the rows, by input name."""
     count = len(next(iter(arrays.values()), ()))
+    if settings.whole and count:
+        yield Batch(range(count), dict(arrays), [None] * count)
+        return
     size = batch_size(
         settings, settings.table.rows_per_batch if settings.table else _ROWS_PER_BATCH
     )

@@ -117,7 +117,7 @@ class TaskModel(Model):
 
     def _feeds(self, batch: Batch) -> dict[str, Any]:
         """The arrays that the graph takes, in its types and at its batch size."""
-        rows: Any = slice(None)
+        rows: Any = ...
         if self.settings.image and self.settings.image.lone:
             rows = 0
         elif self.settings.batch:  # A batch of fixed size is filled up with its last row.

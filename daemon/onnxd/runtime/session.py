@@ -16,6 +16,8 @@ from .files import GraphFile
 DEFAULTS = "onnxd.defaults"
 # In a session's config: by input, the outputs whose row is NaN whenever that input's row holds one.
 _NAN_REACHES = "onnxd.nan_reaches"
+# There too: the inputs in which the source refuses a negative id. ONNX counts one from the end.
+_NON_NEGATIVE = "onnxd.non_negative"
 
 
 def optional_inputs(metadata: Mapping[str, str]) -> dict[str, int]:
@@ -40,6 +42,13 @@ def with_defaults(
     return filled
 
 
+def _holds_negative(ids: Any) -> bool:
+    """False for an array on a device. `argmin` starts several times as fast as `min`."""
+    if isinstance(ids, list):
+        ids = np.asarray(ids)
+    return isinstance(ids, np.ndarray) and ids.size > 0 and ids.item(ids.argmin()) < 0
+
+
 class Model:
     """`provider` is the artifact's name, `root` the version's folder, and `settings` the record
     of what the task's method needs. Subclasses add that method."""
@@ -58,6 +67,7 @@ class Model:
         graph = GraphFile(path, self.root, has_cache=bool(session["cache_option"]))
         self.engine = create_engine(graph, session, options)
         self._nan_reaches = json.loads(session["config"].get(_NAN_REACHES, "{}"))
+        self._non_negative = json.loads(session["config"].get(_NON_NEGATIVE, "[]"))
         self._other_graphs: dict[str, Model] = {}
         self._start()
 
@@ -97,9 +107,16 @@ class Model:
         """Outputs by name. On a GPU, inputs may be device arrays, and on request outputs are."""
         if self._defaults and not self._defaults.keys() <= inputs.keys():
             inputs = with_defaults(inputs, self.input_ports, self._defaults)
-        for name in self._float64_inputs:
-            if getattr(inputs.get(name), "dtype", None) == np.float32:
-                inputs = {**inputs, name: inputs[name].astype(np.float64)}
+        for name, array in inputs.items():
+            if not isinstance(array, np.ndarray):
+                continue
+            if not array.dtype.isnative:  # ONNX Runtime would read its bytes in the wrong order.
+                inputs = {**inputs, name: (array := array.astype(array.dtype.newbyteorder()))}
+            if name in self._float64_inputs and array.dtype == np.float32:
+                inputs = {**inputs, name: array.astype(np.float64)}
+        for name in self._non_negative:
+            if _holds_negative(inputs.get(name)):
+                raise ValueError(f'The input "{name}" holds a negative id, which its table lacks.')
         if device_outputs:
             return self.engine.run_on_device(inputs)
         outputs = self.engine.run(inputs)

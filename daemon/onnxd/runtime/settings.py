@@ -151,6 +151,8 @@ class ItemSettings(TaskSettings):
     # The rows that the graph fixes, or else the most that it takes.
     batch: int | None = None
     max_batch: int | None = None
+    # A call's rows run together, since a row's answer may depend on the others.
+    whole: bool = False
     # The outputs have no batch axis.
     unbatched: bool = False
     # Its keys are stored among the task's own.

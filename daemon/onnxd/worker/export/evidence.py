@@ -57,7 +57,7 @@ def _is_constant(probes: list[Probe], names: list[str], rules: Rules) -> bool:
 
 def _decision_kind(rules: Rules) -> str | None:
     """The kind of answer that a user takes from the model, if that is a choice."""
-    readings = next(iter(rules.kinds.values()), [])
+    readings = rules.kinds.get(next(iter(rules.decisive or rules.kinds), ""), [])
     if "ordered" in readings:  # Whoever has one score may set its threshold anywhere.
         return None
     if rules.task == UNKNOWN.name:

@@ -17,7 +17,7 @@ from onnxd.worker.export import graph_summary, outputs
 from onnxd.worker.export.entry_point import Attempt, EntryPoint
 from onnxd.worker.export.libraries.base import Subject
 from onnxd.worker.export.libraries.rows import library_speeds
-from onnxd.worker.export.missing import fills_gaps, probe_missing
+from onnxd.worker.export.missing import fills_gaps, probe_missing, refusing_negative_ids
 from onnxd.worker.export.openvino_faults import UNFILLED_GAPS
 from onnxd.worker.export.probing import Probing
 from onnxd.worker.export.separable import separable_row_size
@@ -35,6 +35,7 @@ _TIE_BREAKERS = {"TopK", "ArgMax", "ArgMin", "NonMaxSuppression", "MaxUnpool"}
 class ForwardPass(EntryPoint):
     bundle = Bundle(PORTABLE)
     library_speeds: tuple[LibrarySpeed, ...] = ()
+    non_negative: tuple[str, ...] = ()
 
     def attempts(self) -> Iterator[Attempt]:
         for name, write in self.source.strategies():
@@ -115,6 +116,7 @@ class ForwardPass(EntryPoint):
         reference.missing, rules.nan_reaches = probe_missing(self.facts, usual, self._probing.run)
         if reference.missing and any(fills_gaps(self.facts, p.name) for p in self.facts.inputs):
             self.summary = replace(self.summary, openvino_fault=UNFILLED_GAPS)
+        self.non_negative = refusing_negative_ids(self.facts, usual, self._probing.run)
         self._add_probes_for_candidates(reference, run)
         for name in rules.random:
             self.notes.append(f'Output "{name}" is random, so its values were not compared.')
@@ -138,7 +140,16 @@ class ForwardPass(EntryPoint):
             max_batch=probing.max_batch(),
         )
         example, samples = reference.probes[0].feeds, probing.sample_items
-        subject = Subject(self.request, self.source, name, context, probing.run, example, samples)
+        subject = Subject(
+            self.request,
+            self.source,
+            name,
+            context,
+            probing.run,
+            example,
+            samples,
+            self.row_size > 0,
+        )
         obstacle = self.source.hints.obstacle or task.obstacle(probing.clues)
         method = serve(subject, settings, obstacle, reference, self.tolerance)
         self.notes += context.notes

@@ -1,4 +1,4 @@
-"""Learn what the source answers when an input holds NaN, so that int8 can be held to the same."""
+"""Learn what the source does with a gap, such as NaN or the id -1, so that artifacts follow it."""
 
 import numpy as np
 
@@ -7,6 +7,8 @@ from onnxd.worker.reference.probes import Probe, Run
 from onnxd.worker.values import Array, Values, nan_rows
 
 _TRIALS_PER_INPUT = 3
+# The usual marks for a missing id, and how many of an input's columns they are tried in.
+_MISSING_IDS, _MAX_COLUMNS = (-1, -100), 64
 
 
 def _float_names(arrays: Values, rows: int) -> list[str]:
@@ -61,3 +63,25 @@ def probe_missing(
             reaches[name] = reached
         probes += [trial for trial in trials if any(map(np.any, trial.expected.values()))]
     return probes, reaches
+
+
+def refusing_negative_ids(facts: GraphFacts, probe: Probe, run: Run) -> tuple[str, ...]:
+    """The inputs in which the source refuses such an id in every column, as an Embedding does."""
+
+    def refuses(name: str, column: int, missing_id: int) -> bool:
+        ids = probe.feeds[name].copy()
+        ids.flat[column] = missing_id
+        try:
+            run(probe.feeds | {name: ids})
+        except Exception:
+            return True
+        return False
+
+    def is_refusing(name: str) -> bool:
+        columns = range(min(probe.feeds[name].size, _MAX_COLUMNS))
+        is_id = any((use.node.op_type, use.index) == ("Gather", 1) for use in facts.uses(name))
+        refusals = (refuses(name, column, mark) for column in columns for mark in _MISSING_IDS)
+        return is_id and bool(columns) and all(refusals)
+
+    signed = (port.name for port in facts.inputs if port.type in ("int32", "int64"))
+    return tuple(filter(is_refusing, signed))

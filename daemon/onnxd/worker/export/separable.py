@@ -24,11 +24,28 @@ def separable_row_size(facts: GraphFacts, probes: list[Probe], rules: Rules, run
     if _sized_by_values(facts) or _reduces_over_rows(facts):
         return 0
     feeds = next((probe.feeds for probe in probes if len(probe.feeds[first]) > 2), None)
-    if not feeds or not rows_are_independent(run, feeds, axes):
+    if not feeds or not rows_are_independent(run, feeds, axes) or _scores_pairs(run, feeds):
         return 0
     if (loud := _with_a_loud_row(feeds)) and rows_are_independent(run, feeds | loud, axes) is False:
         return 0
     return math.prod(probes[0].feeds[first].shape[1:])
+
+
+def has_own_rows(probes: list[Probe], run: Run) -> bool:
+    """Whether each input has its rows along its first axis, and they are not seen to interact."""
+    for probe in probes:
+        if len(counts := {np.shape(array)[:1] for array in probe.feeds.values()}) > 1:
+            return False
+        if counts.pop() > (2,):
+            axes = dict.fromkeys(probe.feeds, 0)
+            return rows_are_independent(run, probe.feeds, axes) is not False
+    return True
+
+
+def _scores_pairs(run: Run, feeds: Values) -> bool:
+    """Whether a row of an output grows with the batch, as CLIP's scores of texts by images do."""
+    whole, part = run(feeds), run({name: array[[0, -1]] for name, array in feeds.items()})
+    return any(np.shape(whole[name])[1:] != np.shape(part[name])[1:] for name in whole)
 
 
 def _with_a_loud_row(feeds: Values) -> Values:

@@ -17,6 +17,7 @@ from onnxd.worker.export.libraries.images import Images
 from onnxd.worker.export.libraries.rows import Rows
 from onnxd.worker.export.libraries.sounds import Sounds
 from onnxd.worker.export.libraries.texts import Texts
+from onnxd.worker.export.separable import has_own_rows
 from onnxd.worker.reference.probes import Probe, Reference
 from onnxd.worker.values import Values
 
@@ -69,6 +70,8 @@ def _set_up(
     settings = kind.add_preparation(settings)
     if settings.unbatched or set(rules.unbatched) & set(settings.outputs):
         settings = replace(settings, batch=1, unbatched=True)
+    if settings.input == "rows" and not subject.source.hints.table_library:
+        settings = _with_rows_kept_together(subject, settings, reference)
     session = sessions.plain_session(subject.source.hints.libraries)
     graph = Path(PORTABLE, TASKS[subject.task].graphs[0])
     model = sessions.open_method(subject.task, graph, session, settings)
@@ -78,6 +81,17 @@ def _set_up(
         print(f"Compared with {compared_with} in {time.monotonic() - start:.1f} s")
     _record_call(kind, model, reference)
     return Method(model.settings, compared_with)
+
+
+def _with_rows_kept_together(
+    subject: Subject, settings: ItemSettings, reference: Reference
+) -> ItemSettings:
+    """No library would show it if cutting a call into batches changed the answers."""
+    if not settings.batch:
+        return replace(settings, whole=not subject.is_separable)
+    if not has_own_rows(reference.probes, subject.run):
+        raise DifferenceError("it does not give one answer for each row of its inputs' first axis")
+    return settings
 
 
 def _compare(kind: ItemKind, model: Any, tolerance: float) -> str | None:

@@ -100,17 +100,19 @@ def from_arrays(arrays: Values, context: Context, labels: Any, groups: Any) -> S
         for name, port in ports.items()
         if port.shape is not None and arrays[name].ndim == len(port.shape) + 1
     ]
+    batched = [name for name, port in ports.items() if _has_named_batch(port)] or ports
     if stacked:
         count = len(arrays[stacked[0]])
     else:
-        count = max((len(arrays[name]) for name in ports if arrays[name].ndim), default=1)
+        count = max((len(arrays[name]) for name in batched if arrays[name].ndim), default=1)
     with_rows = []
     for name, port in ports.items():
         array = arrays[name]
         _check_row_shape(array, port, name in stacked, context)
         if array.ndim and len(array) == count:
             with_rows.append(name)
-        elif array.ndim and array.shape != port.shape:  # Else it is one value for all rows.
+        # Any other array is one value for all rows.
+        elif name in batched and array.ndim and array.shape != port.shape:
             message = f'"{name}" in {context.name} has {len(array)} rows, and another has {count}.'
             raise StageError("samples", message, context.npz_hint())
 
@@ -136,6 +138,10 @@ def from_arrays(arrays: Values, context: Context, labels: Any, groups: Any) -> S
         groups=None if groups is None else list(map(str, groups)),
         with_nan=with_nan,
     )
+
+
+def _has_named_batch(port: Port) -> bool:
+    return "batch" in str((port.shape or ())[:1]).lower()
 
 
 def _check_row_shape(array: Array, port: Port, is_stacked: bool, context: Context) -> None:

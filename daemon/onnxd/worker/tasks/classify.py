@@ -35,7 +35,7 @@ class Task(BaseTask):
     needs = "a first output with a score for each class"
 
     def outputs(self, clues: Clues) -> list[Port]:
-        return [port] if (port := clues.first(1, 2) or _scores_after_label(clues)) else []
+        return [port] if (port := clues.answer(1, 2) or _scores_after_label(clues)) else []
 
     def recognize(self, clues: Clues) -> str | None:
         if clues.classes:
@@ -82,6 +82,8 @@ class Task(BaseTask):
             readings.append("ordered")
         if clues.last_operator(port) == "Sigmoid":  # Sigmoids may each be read alone.
             readings.append("tags")
+        if clues.gives_shares(port):
+            readings.append("numbers")
         return readings
 
     def ask(self, model: Any, items: list[Any], **options: Any) -> list[Any]:

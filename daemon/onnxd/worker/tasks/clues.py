@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+
 from onnxd.messages import Port
 from onnxd.worker.graph.facts import GraphFacts
 from onnxd.worker.samples.batches import Samples
@@ -14,9 +16,16 @@ from onnxd.worker.values import Array, Values, leaves
 
 VECTORS = re.compile(r"(?i)embed|hidden|pool")
 _CHANCES = re.compile(r"(?i)logit|prob|class|pred_?label|softmax")
+_FEATURES = re.compile(rf"{VECTORS.pattern}|feat|latent")
+# A regressor of shares has outputs that sum to 1 within this, which logits never keep to.
+_SHARES_TOLERANCE = 0.25
 # Nobody pools these by their last token.
 _TWO_WAY_ENCODERS = re.compile("bert|mpnet|electra|vit|dino")
 _PICKS_TOKENS = re.compile(r"LMHead|CausalLM|MaskedLM|ConditionalGeneration|CTC|MultipleChoice")
+
+
+def holds_features(port: Port) -> bool:
+    return bool(_FEATURES.search(port.name)) and not _CHANCES.search(port.name)
 
 
 @dataclass
@@ -67,7 +76,20 @@ class Clues:
 
     def first(self, *ranks: int) -> Port | None:
         """The first output, if it holds floats along that many axes."""
-        port = next(iter(self.outputs), None)
+        return self._if_floats(next(iter(self.outputs), None), ranks)
+
+    def answer(self, *ranks: int) -> Port | None:
+        """As `first`, but a model may give its features before the output that labels are for."""
+        ports = sorted(self.outputs, key=holds_features)
+        if self.labels is not None and self.label_kind == "i" and self.labels.size:
+            width = (int(self.labels.max()) + 1,)
+            is_named = ports and _CHANCES.search(ports[0].name)
+            fitting = [port for port in ports if self.shape(port)[1:] == width]
+            if fitting and not is_named and self.shape(ports[0])[1:] > width:
+                ports = fitting
+        return self._if_floats(next(iter(ports), None), ranks) or self.first(*ranks)
+
+    def _if_floats(self, port: Port | None, ranks: tuple[int, ...]) -> Port | None:
         fits = port and port.type.startswith("float") and len(self.shape(port)) in ranks
         return port if fits else None
 
@@ -87,7 +109,21 @@ class Clues:
             array.dtype.kind == "f" and (abs(array - 0.5) < 0.50001).all() for array in arrays
         )
         is_logits = "logit" in port.name.lower()
-        return self.last_operator(port) in ("Softmax", "Sigmoid") or bool(within and not is_logits)
+        is_last = self.last_operator(port) in ("Softmax", "Sigmoid")
+        return is_last or bool(within and not is_logits) or self.gives_shares(port)
+
+    def gives_shares(self, port: Port) -> bool:
+        """Whether a plain head has learnt scores that sum to about 1, as from squared errors."""
+        if self.head or self.classes or _CHANCES.search(port.name) or not self.has_samples:
+            return False
+        if (
+            "Softmax" in self.last_operator(port)
+            or len(self.shape(port)) != 2
+            or self.is_lone(port)
+        ):
+            return False
+        sums = [np.sum(example[port.name], -1) for example in self.examples]
+        return bool(sums) and all((abs(row - 1) < _SHARES_TOLERANCE).all() for row in sums)
 
     def names(self) -> list[Any]:
         return self.classes or class_names(self.label_names)

@@ -11,7 +11,7 @@ class Task(BaseTask):
     needs, reads = "a first output of floats", ("numbers",)
 
     def outputs(self, clues: Clues) -> list[Port]:
-        return [port] if (port := clues.first(1, 2, 3, 4, 5)) else []
+        return [port] if (port := clues.answer(1, 2, 3, 4, 5)) else []
 
     def recognize(self, clues: Clues) -> str | None:
         if clues.classes:

@@ -11,12 +11,17 @@ class Task(BaseTask):
     needs, reads = "a first output with a score for each tag", ("tags",)
 
     def outputs(self, clues: Clues) -> list[Port]:
-        return [port] if (port := clues.first(2)) else []
+        return [port] if (port := clues.answer(2)) else []
 
     def recognize(self, clues: Clues) -> str | None:
         if clues.config.get("problem_type") == "multi_label_classification":
             return "its configuration says multi_label_classification"
         return "its samples have several labels each" if clues.label_kind == "b" else None
+
+    def obstacle(self, clues: Clues) -> str | None:
+        # An exported logsigmoid ends in a negation.
+        is_logarithm = clues.last_operator(self.outputs(clues)[0]) in ("Log", "Neg", "LogSoftmax")
+        return "its scores are neither logits nor probabilities" if is_logarithm else None
 
     def ask(self, model: Any, items: list[Any], **options: Any) -> list[Any]:
         answers = model.predict(items, threshold=-1)

@@ -37,3 +37,17 @@ def test_a_floor_below_a_peak_that_the_probes_never_reach(opset, peak, is_separa
     probe = Probe(feeds := {"x": normal(3, 8)}, answer(feeds))
     size = separable_row_size(GraphFacts(graph), [probe], Rules(batch_axes={"x": 0}), answer)
     assert size == (8 if is_separable else 0)
+
+
+def test_scores_of_every_pair_of_rows_cannot_be_cut():
+    graph = parse(
+        """(float[n, 8] x, float[m, 8] z) => (float[n, m] y) {
+        columns = Transpose(z)  y = MatMul(x, columns) }"""
+    )
+
+    def answer(feeds):
+        return {"y": run(graph, **feeds)[0]}
+
+    probe = Probe(feeds := {"x": normal(3, 8), "z": normal(3, 8, seed=1)}, answer(feeds))
+    rules = Rules(batch_axes={"x": 0, "z": 0})
+    assert not separable_row_size(GraphFacts(graph), [probe], rules, answer)

@@ -61,3 +61,20 @@ def test_the_task_follows_from_the_clues(outputs, known, task):
 def test_a_task_that_the_outputs_cannot_have_is_refused():
     with pytest.raises(StageError, match=r'task = "segment" needs .* logits \[.n., 3\]'):
         tasks.recognize(clues(LOGITS, wanted="segment"))
+
+
+@pytest.mark.parametrize(
+    ("outputs", "labels", "answer"),
+    [
+        ("float[n, 9] features, float[n, 3] out", [0, 1], "out"),
+        ("float[n, 9] embedding, float[n, 1] out", [[0.5]], "out"),
+        ("float[n, 9] output_0, float[n, 3] output_1", [0, 2], "output_1"),
+        ("float[n, 9] logits, float[n, 3] aux", [0, 2], "logits"),
+        ("float[n, 3] output_0, float[n, 3] output_1", [0, 2], "output_0"),
+        ("float[n, 3] features, int64[n] count", [0, 2], "features"),
+    ],
+)
+def test_labels_are_not_for_features_that_come_first(outputs, labels, answer):
+    known = clues(outputs, labels=np.array(labels))
+    (port,) = tasks.load(tasks.recognize(known).name).outputs(known)
+    assert port.name == answer

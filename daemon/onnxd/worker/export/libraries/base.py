@@ -28,6 +28,8 @@ class Subject:
     example: Values
     # The drop's samples as raw items.
     samples: Sequence[Any] = ()
+    # Whether a batch may be cut along its first axis, and keep its answers.
+    is_separable: bool = False
 
     @property
     def folder(self) -> Path | None:

@@ -1,0 +1,96 @@
+"""Methods on rows of numbers, against ONNX Runtime on the dropped graph."""
+
+import numpy as np
+import pytest
+
+from jobs import Job
+from models import parse, run
+from onnxd.messages import VERSION
+from onnxd.runtime.loading import task_classes
+from onnxd.worker import sessions
+from sites import assert_close, normal
+
+
+def exported(root, model, samples=None, **options):
+    """The model with its method, or None; and the export's notes."""
+    job = Job(root, model, samples, effort="quick", **options)
+    task, notes = job.prepared.exported.task, " ".join(job.prepared.exported.notes)
+    if not task.serving:
+        return None, notes
+    model_class, settings_class = task_classes(task.name)
+    path, settings = (
+        job.folder / VERSION / "portable/model.onnx",
+        settings_class.from_dict(task.serving),
+    )
+    return model_class(path, vars(sessions.plain_session()), settings=settings), notes
+
+
+def test_rows_that_depend_on_each_other_run_together(tmp_path):
+    graph = parse(
+        """(float[batch, 8] x) => (float[batch, 2] y) <int64[1] rows = {0}> {
+        mean = ReduceMean(x, rows)  centred = Sub(x, mean)  y = MatMul(centred, w) }""",
+        w=normal(8, 2),
+    )
+    model, _ = exported(tmp_path, graph, task="regress")
+    x = normal(65, 8)
+    assert_close(np.array(model.predict(x)), run(graph, x=x)[0])
+    assert model.predict(x[:0]) == []
+
+
+def test_every_query_sees_the_whole_catalogue(tmp_path):
+    graph = parse(
+        """(float[batch, 8] query, float[count, 8] items) => (float[batch, count] y) {
+        columns = Transpose(items)  y = MatMul(query, columns) }"""
+    )
+    feeds = {"query": normal(70, 8), "items": normal(100, 8, seed=1)}
+    model, _ = exported(tmp_path, graph, feeds, task="classify")
+    labels = [int(answer[0]["label"]) for answer in model.predict(feeds)]
+    assert labels == run(graph, **feeds)[0].argmax(1).tolist()
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        """(float[time, batch, 8] x) => (float[batch, 3] y) <int64[1] steps = {0}> {
+        mean = ReduceMean<keepdims = 0>(x, steps)  y = MatMul(mean, w) }""",
+        """(float[1, 3] x, float[count, 8] items) => (float[1, count] y) {
+        vectors = MatMul(items, w)  columns = Transpose(vectors)  y = MatMul(x, columns) }""",
+    ],
+)
+def test_a_first_axis_that_holds_no_items_costs_the_method(tmp_path, text):
+    model, notes = exported(tmp_path, parse(text, w=normal(8, 3)), task="classify")
+    assert model is None and "one answer for each row" in notes
+
+
+def test_a_squeezed_output_keeps_the_method(tmp_path):
+    graph = parse(
+        "(float[batch, 8] x) => (float[] y) { z = MatMul(x, w)  y = Squeeze(z) }", w=normal(8, 3)
+    )
+    model, notes = exported(tmp_path, graph, task="regress")
+    assert model, notes
+    assert_close(np.array(model.predict(x := normal(5, 8))), x @ normal(8, 3))
+
+
+def test_shares_get_no_softmax(tmp_path):
+    graph = parse(
+        "(float[batch, 3] x) => (float[batch, 3] y) { a = Mul(x, gain)  y = Sub(a, shift) }",
+        gain=np.float32(1.3),
+        shift=np.float32(0.11),
+    )
+    shares = np.random.default_rng(0).dirichlet([0.2] * 3, 40).astype("f")
+    model, _ = exported(tmp_path, graph, {"x": shares, "labels": shares})
+    scores = [answer["score"] for answer in model.predict([[0.5, 0.3, 0.2]])[0]]
+    assert scores == pytest.approx([0.54, 0.28, 0.15])
+
+
+def test_tags_as_logarithms_cost_the_method(tmp_path):
+    graph = parse("(float[batch, 3] x) => (float[batch, 3] y) { p = Sigmoid(x)  y = Log(p) }")
+    model, notes = exported(tmp_path, graph, task="tag")
+    assert model is None and "neither logits nor probabilities" in notes
+
+
+def test_an_array_in_the_other_byte_order_gets_its_own_answer(tmp_path):
+    graph = parse("(float[batch, 8] x) => (float[batch, 2] y) { y = MatMul(x, w) }", w=normal(8, 2))
+    model, _ = exported(tmp_path, graph, task="regress")
+    x = normal(2, 8)
+    assert_close(model.run({"x": x.astype(x.dtype.newbyteorder())})["y"], x @ normal(8, 2))
