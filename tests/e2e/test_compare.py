@@ -72,6 +72,17 @@ def test_fixed_batches_and_a_short_last_one_give_the_true_figures(done):
     assert int(rows[0]["size_bytes"]) == sum(path.stat().st_size for path in parts)
 
 
+def test_a_logit_and_a_probability_each_keep_their_threshold(done):
+    (folder := done.root / "lone").mkdir()
+    for operator in ("Identity", "Sigmoid"):
+        text = f"(float[n, 4] x) => (float[n, 1] y) {{ z = MatMul(x, w)  y = {operator}(z) }}"
+        onnx.save(parse(text, w=normal(4, 1)), folder / f"{operator}.onnx")
+    x = normal(80, 4, seed=1)
+    np.savez(done.root / "lone.npz", x=x, labels=(x @ normal(4, 1) > 0).ravel().astype(int))
+    _, rows = compare(done, "lone", "--data", "lone.npz")
+    assert [float(row["accuracy"]) for row in rows] == [1, 1]
+
+
 def test_the_whole_outbox_on_its_own_samples_with_an_estimate(done):
     outcome, rows = compare(done, "--limit", "10", "--use-cpu", "--latency-multiplier", "1e6")
     assert [(row["model"], row["variant"]) for row in rows] == [

@@ -12,6 +12,9 @@ from onnxd.worker.graph.facts import read_table
 from onnxd.worker.reference.probes import Reference
 from onnxd.worker.values import Values, by_column
 
+# Fewer logits may all lie between 0 and 1 by chance.
+_MIN_SCORES_FOR_RANGE = 16
+
 
 class Rebatched:
     """A model that takes any number of rows, although its graph may fix them."""
@@ -66,6 +69,12 @@ def _match_names(names: list[str], fed: list[str]) -> dict[str, str]:
     return {name: name for name in names if name in fed}
 
 
+def _differ_in_range(first: Any, second: Any) -> bool:
+    """Whether one holds probabilities and the other logits, which have another threshold."""
+    within = [((scores >= 0) & (scores <= 1)).all() for scores in (first, second)]
+    return bool(first.size >= _MIN_SCORES_FOR_RANGE and within[0] != within[1])
+
+
 class Adapter:
     """Runs a model with the input and output names, and the input types, of another's probe."""
 
@@ -81,6 +90,12 @@ class Adapter:
                 self._columns = fed_table, RowReader(table, model.input_ports)
                 self._inputs = {}
         self._outputs = _match_names(model.outputs, list(fed.expected))
+        rules = reference.rules
+        self._thresholded = [
+            name
+            for name in rules.decisive
+            if rules.task == "tag" or (rules.task == "classify" and rules.channels.get(name) == 1)
+        ]
         self._types = {port.name: port.dtype for port in self.model.ports}
 
     def fits(self) -> bool:
@@ -96,7 +111,9 @@ class Adapter:
         except Exception:
             return False
         return all(
-            np.shape(value) == np.shape(fed.expected[name]) for name, value in outputs.items()
+            np.shape(value) == np.shape(fed.expected[name])
+            and not (name in self._thresholded and _differ_in_range(value, fed.expected[name]))
+            for name, value in outputs.items()
         )
 
     def run(self, feeds: Values) -> Values:

@@ -13,6 +13,7 @@ import numpy as np
 from onnxd.messages import PORTABLE, Bundle, Export, SampleHints, StageError, sample_name
 from onnxd.worker.errors import explained
 from onnxd.worker.export import outputs
+from onnxd.worker.export.labelled import score_labelled_rows
 from onnxd.worker.export.source import Source
 from onnxd.worker.graph.facts import GraphFacts
 from onnxd.worker.inputs.dimensions import Dimensions
@@ -82,10 +83,19 @@ class Probing:
         if self.request.drop.samples and self.facts.inputs:
             self._samples = readers.read_samples(self._context, self.request.preprocess)
             clues.learn_from(self._samples)
+            clues.label_names = self._context.label_names
         self._made_up = self._make_up(next(self._example_batches(), {}))
         real = [self.real_probe(feeds) for feeds in self._example_batches()]
         clues.examples = [probe.expected for probe in real or self._made_up[:1]]
+        if self._samples:
+            run_rows = functools.partial(self._run_rows, self._samples)
+            score_labelled_rows(clues, self._samples, run_rows, self._example_size())
         return clues
+
+    def _example_size(self) -> int:
+        if self._samples and self._samples.one_at_a_time:
+            return 1
+        return self.fixed_batch() or min(_EXAMPLE_ROWS, self.max_batch() or _EXAMPLE_ROWS)
 
     def add_outputs(self, facts: GraphFacts, derive: Derive) -> None:
         self.facts = self.clues.graph = facts
@@ -170,10 +180,7 @@ class Probing:
             return
         every = range(len(samples.identities))
         rows = np.random.default_rng(0).permutation(sorted({*every} - {*samples.with_nan}) or every)
-        size = 1
-        if not samples.one_at_a_time:
-            size = self.fixed_batch() or min(_EXAMPLE_ROWS, self.max_batch() or _EXAMPLE_ROWS)
-        for batch in np.resize(rows, (split.REAL_PROBES, size)).tolist():
+        for batch in np.resize(rows, (split.REAL_PROBES, self._example_size())).tolist():
             yield split.fit(samples.feeds(batch), self._context)
 
     def _make_up(self, sample: Values) -> list[Probe]:

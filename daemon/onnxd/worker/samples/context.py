@@ -45,6 +45,12 @@ def model_config(name: str = "config.json") -> dict[str, Any]:
     return config if isinstance(config, dict) else {}
 
 
+def lone_tokenizer_setting(name: str) -> dict[str, Any]:
+    """The "truncation" or "padding" of a tokenizer.json that came with no configuration."""
+    is_lone = not any(ASSETS.glob("*config.json"))
+    return (is_lone and model_config("tokenizer.json").get(name)) or {}
+
+
 def npz_hint(inputs: Sequence[Port]) -> str:
     def shape(port: Port) -> str:
         dims = ["rows", *map(str, port.shape[1:])] if port.shape else []

@@ -196,8 +196,9 @@ def chosen_steps(context: Context, given: Preprocess) -> ImageInput:
     settings = context.image_defaults | chosen
     if "resize" in chosen:
         settings |= {"crop": given.crop, "fit": "stretch"}
-    resize = tuple(settings.get("resize") or fixed or ())
-    takes_any_size = context.image_defaults.get("resize") in ((), [])
+    only_crops = "crop" in chosen and not settings.get("resize")
+    resize = () if only_crops else tuple(settings.get("resize") or fixed or ())
+    takes_any_size = only_crops or context.image_defaults.get("resize") in ((), [])
     takes_integers = port.type in ("uint8", "uint16")
     if not (resize or takes_any_size) or not (settings or takes_integers):
         raise _unprepared_error(context, fixed)
@@ -213,6 +214,9 @@ def chosen_steps(context: Context, given: Preprocess) -> ImageInput:
             f"[preprocess] mean and std need one number, or one for each of {channels} channels."
         )
         raise StageError("options", message, "Correct the options file.")
+    if np.max(chosen.get("mean", 0)) > 1 and not takes_integers:
+        message = "[preprocess] has a mean above 1, but pixels run from 0 to 1 when it applies."
+        raise StageError("options", message, "Divide `mean` and `std` by 255.")
     steps = ImageInput(
         resize=resize,
         fit=settings.get("fit", "stretch"),

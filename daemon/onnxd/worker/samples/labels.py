@@ -1,7 +1,7 @@
 """Labels as the model could use them: classes as integers, tags as booleans, targets as floats."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,7 @@ from onnxd.worker.samples.context import Context, model_config
 from onnxd.worker.values import Array
 
 COLUMNS = ("label", "labels", "class", "target", "targets", "y", "sentiment", "category", "tags")
+_MAX_CLASSES = 10**6
 _PROBLEMS = {"regression": "regress", "multi_label_classification": "tag"}
 
 
@@ -20,20 +21,27 @@ def plain(label: object) -> str:
     return str(int(text.removesuffix(".0"))) if re.fullmatch(r"-?\d+(\.0)?", text) else text
 
 
-def class_names(known: Sequence[str] = ()) -> list[str]:
-    """The class names in config.json, else the `known` ones."""
+def names_by_index(numbered: Mapping[Any, Any]) -> list[str]:
+    """An index without a name, such as the background's, is named by its number."""
+    names = {int(key): str(name) for key, name in numbered.items() if str(key).isdecimal()}
+    count = min(max(names, default=-1) + 1, _MAX_CLASSES)
+    return [names.get(index, str(index)) for index in range(count)]
+
+
+def class_names(known: Sequence[str] = (), count: object = None) -> list[str]:
+    """The class names in config.json, else the `known` ones. The model has `count` classes."""
     config = model_config()
     given = config.get("id2label") or config.get("label_names") or known
-    if isinstance(given, dict):
-        return [str(given.get(str(index), index)) for index in range(len(given))]
-    return list(map(str, given))
+    names = names_by_index(given) if isinstance(given, dict) else list(map(str, given))
+    is_counted_from_one = names[:1] == ["0"] and len(names) - 1 == count
+    return names[1:] if is_counted_from_one else names
 
 
 def _indices(context: Context, classes: int) -> dict[str, int]:
     indices = {str(index): index for index in range(classes)}
     if classes == 2:
         indices |= {"false": 0, "true": 1}
-    names = dict(enumerate(class_names(context.label_names)))
+    names = dict(enumerate(class_names(context.label_names, classes)))
     for index, name in names.items():  # ImageNet's names are lists, such as "tench, Tinca tinca".
         indices.setdefault(plain(name.split(",")[0]), index)
     return indices | {plain(name): index for index, name in names.items()}
@@ -60,6 +68,12 @@ def _as_outputs(given: Any, width: int | None, task: str) -> Array | None:
     return np.asarray(chosen if width > 1 or task == "tag" else chosen[:, 0].astype(np.int64))
 
 
+def _names_of_two(given: Any) -> list[str]:
+    """For a lone score whose classes are labelled -1 and 1, or 1 and 2."""
+    names = [plain(kind) for kind in np.unique(np.asarray(given, float))]
+    return names if len(names) == 2 and names != ["0", "1"] else []
+
+
 def read_labels(given: Sequence[Any] | Array, context: Context) -> Array | None:
     """Return None, perhaps with a note, if the labels are of no use."""
     task = _PROBLEMS.get(model_config().get("problem_type") or "", "auto")
@@ -68,6 +82,8 @@ def read_labels(given: Sequence[Any] | Array, context: Context) -> Array | None:
     if absent == len(given):
         return None
     if not absent and (found := _as_outputs(given, context.width, task)) is not None:
+        if found.ndim == 1 and context.width == 1 and not context.label_names:
+            context.label_names = _names_of_two(given)
         return found
     if isinstance(given, np.ndarray):
         given = given.reshape(len(given)).tolist() if given.size == len(given) else []

@@ -13,13 +13,36 @@ from onnxd.runtime.text import ids_input, padded
 from onnxd.worker.errors import explained
 from onnxd.worker.samples import labels, tables
 from onnxd.worker.samples.batches import Samples
-from onnxd.worker.samples.context import ASSETS, Context, has_tokenizer, model_config
+from onnxd.worker.samples.context import (
+    ASSETS,
+    Context,
+    has_tokenizer,
+    lone_tokenizer_setting,
+    model_config,
+)
 from onnxd.worker.samples.text_files import Row, read_rows
 from onnxd.worker.samples.tokenization import tokenization
 from onnxd.worker.values import Values
 
 # Longer samples are cut here, since every candidate runs on them all.
 _MAX_SAMPLE_TOKENS = 512
+_PAD_TOKENS = ("[PAD]", "<pad>", "<PAD>")
+
+
+def open_tokenizer() -> Any:
+    """As transformers loads it. A lone tokenizer.json keeps its own limit, as in tokenizers."""
+    import transformers
+
+    if any(ASSETS.glob("*config.json")):
+        return transformers.AutoTokenizer.from_pretrained(ASSETS, trust_remote_code=False)
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_file=str(ASSETS / "tokenizer.json"))
+    if truncation := lone_tokenizer_setting("truncation"):
+        tokenizer.model_max_length = truncation["max_length"]
+    if tokenizer.pad_token is None:
+        tokenizer.pad_token = next(
+            (token for token in _PAD_TOKENS if token in tokenizer.vocab), None
+        )
+    return tokenizer
 
 
 def load_tokenizer(name: str) -> Any:
@@ -27,13 +50,7 @@ def load_tokenizer(name: str) -> Any:
     if not has_tokenizer():
         raise StageError("samples", f"{name} holds text, but there is no tokenizer.", hint)
     with explained("samples", "The tokenizer does not load", hint):
-        import transformers
-
-        if any(ASSETS.glob("*config.json")):
-            tokenizer = transformers.AutoTokenizer.from_pretrained(ASSETS, trust_remote_code=False)
-        else:
-            file = str(ASSETS / "tokenizer.json")
-            tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_file=file)
+        tokenizer = open_tokenizer()
     if tokenizer.pad_token is None:
         tokenizer.pad_token = tokenizer.eos_token or tokenizer.convert_ids_to_tokens(0)
     tokenizer.padding_side = "right"

@@ -8,7 +8,7 @@ from onnxd.runtime.settings import TextInput
 from onnxd.runtime.text import Texts, with_prompt
 from onnxd.worker.errors import brief
 from onnxd.worker.samples import sentence_models
-from onnxd.worker.samples.context import model_config
+from onnxd.worker.samples.context import lone_tokenizer_setting, model_config
 
 # A tokenizer with no limit has a `model_max_length` far above this.
 _MAX_STATED_TOKENS = 10**8
@@ -73,6 +73,7 @@ def tokenization(tokenizer: Any, task: str, first_input: Port) -> Tokenization:
     library_limit = int(stated_limit) if 0 < stated_limit < _MAX_STATED_TOKENS else None
     sequence_dim = (first_input.shape or ("?",))[-1]
     saved_side = model_config("tokenizer_config.json").get("padding_side")
+    saved_side = saved_side or lone_tokenizer_setting("padding").get("direction", "").lower()
     steps = TextInput(
         length=sequence_dim if isinstance(sequence_dim, int) else _length(library_limit, config),
         truncates_left=tokenizer.truncation_side == "left",

@@ -72,7 +72,7 @@ class Task(BaseTask):
     def obstacle(self, clues: Clues) -> str | None:
         if clues.has_other_labels:
             return "the label that the model gives is not always the one with its highest score"
-        return None
+        return clues.misreading(self.outputs(clues)[0])
 
     def readings(self, clues: Clues, port: Port) -> list[str]:
         if port not in self.outputs(clues):
@@ -82,7 +82,7 @@ class Task(BaseTask):
             readings.append("ordered")
         if clues.last_operator(port) == "Sigmoid":  # Sigmoids may each be read alone.
             readings.append("tags")
-        if clues.gives_shares(port):
+        if clues.gives_shares(port) and not clues.is_lone(port):
             readings.append("numbers")
         return readings
 

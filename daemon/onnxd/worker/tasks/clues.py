@@ -15,10 +15,16 @@ from onnxd.worker.samples.labels import class_names
 from onnxd.worker.values import Array, Values, leaves
 
 VECTORS = re.compile(r"(?i)embed|hidden|pool")
+REVERSED = "by the labels, its lowest score is the best, as a distance is"
+NO_LOGITS = "its scores are neither logits nor probabilities"
 _CHANCES = re.compile(r"(?i)logit|prob|class|pred_?label|softmax")
 _FEATURES = re.compile(rf"{VECTORS.pattern}|feat|latent")
 # A regressor of shares has outputs that sum to 1 within this, which logits never keep to.
 _SHARES_TOLERANCE = 0.25
+# Another way to read the outputs counts if it is right on this much more of the labelled samples.
+_CLEAR_LEAD = 0.25
+_LINEAR = ("Gemm", "MatMul", "Add", "Conv")
+_KEEP_VALUES = ("Identity", "Cast", "Squeeze", "Resize")
 # Nobody pools these by their last token.
 _TWO_WAY_ENCODERS = re.compile("bert|mpnet|electra|vit|dino")
 _PICKS_TOKENS = re.compile(r"LMHead|CausalLM|MaskedLM|ConditionalGeneration|CTC|MultipleChoice")
@@ -26,6 +32,11 @@ _PICKS_TOKENS = re.compile(r"LMHead|CausalLM|MaskedLM|ConditionalGeneration|CTC|
 
 def holds_features(port: Port) -> bool:
     return bool(_FEATURES.search(port.name)) and not _CHANCES.search(port.name)
+
+
+def is_no_answer(port: Port) -> bool:
+    """It holds features, or the scores of an auxiliary head, which only training needs."""
+    return holds_features(port) or bool(re.search(r"(?i)(?<![a-z])aux", port.name))
 
 
 @dataclass
@@ -44,6 +55,9 @@ class Clues:
     has_samples: bool = False
     # The source's outputs on a few inputs.
     examples: list[Values] = field(default_factory=list)
+    # If it has no library: its outputs on samples of each class, and those samples' labels.
+    scored: Values = field(default_factory=dict)
+    scored_labels: Array = field(default_factory=lambda: np.empty(0))
     # Whether its output of labels has named another class than the one with the highest score.
     has_other_labels: bool = False
 
@@ -80,14 +94,41 @@ class Clues:
 
     def answer(self, *ranks: int) -> Port | None:
         """As `first`, but a model may give its features before the output that labels are for."""
-        ports = sorted(self.outputs, key=holds_features)
-        if self.labels is not None and self.label_kind == "i" and self.labels.size:
-            width = (int(self.labels.max()) + 1,)
-            is_named = ports and _CHANCES.search(ports[0].name)
-            fitting = [port for port in ports if self.shape(port)[1:] == width]
-            if fitting and not is_named and self.shape(ports[0])[1:] > width:
-                ports = fitting
-        return self._if_floats(next(iter(ports), None), ranks) or self.first(*ranks)
+        if not (port := min(self.outputs, key=is_no_answer, default=None)):
+            return None
+        best = max(self.outputs, key=self.accuracy)
+        if self.accuracy(best) > self.accuracy(port) + _CLEAR_LEAD:
+            port = best
+        return self._if_floats(port, ranks) or self.first(*ranks)
+
+    def accuracy(self, port: Port, sign: int = 1, threshold: float | None = None) -> float:
+        """The mean recall of the classes, or 0 without such labels. A `sign` of -1 reverses it."""
+        scores, labels = self.scored.get(port.name), self.scored_labels
+        if scores is None:
+            return 0
+        if scores.shape[1] == 1:
+            cut = np.median(scores) if threshold is None else threshold
+            scores = np.c_[np.full_like(scores, cut), scores]
+        is_right = (sign * scores).argmax(1) == labels
+        return float(np.mean([is_right[labels == label].mean() for label in np.unique(labels)]))
+
+    def is_reversed(self, port: Port) -> bool:
+        return self.accuracy(port, sign=-1) > self.accuracy(port) + 2 * _CLEAR_LEAD
+
+    def misreading(self, port: Port) -> str | None:
+        """Why the output cannot be read as logits or as probabilities, if it cannot."""
+        if self.is_reversed(port):
+            return REVERSED
+        if not self.is_lone(port) or self.gives_chances(port):
+            return None
+        scores = self.scored.get(port.name)
+        is_positive = scores is not None and scores.min() >= 0 and scores.max() > 1
+        return NO_LOGITS if is_positive or self.gives_logarithms(port) else None
+
+    def gives_logarithms(self, port: Port) -> bool:
+        """An exported logsigmoid ends in a negation."""
+        is_negative = all((example[port.name] <= 0).all() for example in self.examples)
+        return is_negative and self.last_operator(port) in ("Log", "Neg", "LogSoftmax")
 
     def _if_floats(self, port: Port | None, ranks: tuple[int, ...]) -> Port | None:
         fits = port and port.type.startswith("float") and len(self.shape(port)) in ranks
@@ -98,7 +139,7 @@ class Clues:
 
     def last_operator(self, port: Port) -> str:
         producers, name = self.graph.producers if self.graph else {}, port.name
-        while (node := producers.get(name)) and node.op_type in ("Identity", "Cast", "Squeeze"):
+        while (node := producers.get(name)) and node.op_type in _KEEP_VALUES:
             name = node.input[0]
         return node.op_type if node else ""
 
@@ -108,25 +149,28 @@ class Clues:
         within = arrays and all(
             array.dtype.kind == "f" and (abs(array - 0.5) < 0.50001).all() for array in arrays
         )
-        is_logits = "logit" in port.name.lower()
+        # A linear head's answer to a made-up input may lie in that range by chance.
+        is_untried = not self.has_samples and self.last_operator(port) in _LINEAR
+        is_logits = "logit" in port.name.lower() or is_untried
         is_last = self.last_operator(port) in ("Softmax", "Sigmoid")
         return is_last or bool(within and not is_logits) or self.gives_shares(port)
 
     def gives_shares(self, port: Port) -> bool:
-        """Whether a plain head has learnt scores that sum to about 1, as from squared errors."""
+        """Whether a plain head has learnt its labels' zeros and ones, as from squared errors."""
         if self.head or self.classes or _CHANCES.search(port.name) or not self.has_samples:
             return False
-        if (
-            "Softmax" in self.last_operator(port)
-            or len(self.shape(port)) != 2
-            or self.is_lone(port)
-        ):
+        if self.is_lone(port):
+            lead = self.accuracy(port, threshold=0.5) - self.accuracy(port, threshold=0)
+            return lead > _CLEAR_LEAD / 2 and bool(abs(self.scored[port.name] - 0.5).max() < 2)
+        if "Softmax" in self.last_operator(port) or len(self.shape(port)) != 2:
             return False
         sums = [np.sum(example[port.name], -1) for example in self.examples]
         return bool(sums) and all((abs(row - 1) < _SHARES_TOLERANCE).all() for row in sums)
 
     def names(self) -> list[Any]:
-        return self.classes or class_names(self.label_names)
+        shape = self.shape(self.outputs[0]) if self.outputs else ()
+        count = shape[1] if len(shape) == 2 and not self.is_lone(self.outputs[0]) else None
+        return self.classes or class_names(self.label_names, count)
 
     def readings(self, port: Port) -> list[str]:
         """Every way in which a user might read an output that no task explains."""

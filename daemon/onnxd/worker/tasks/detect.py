@@ -29,16 +29,27 @@ _SCORE, _CLASS = 4, 5
 
 
 def _named(clues: Clues, *patterns: str) -> list[Port]:
-    """For each pattern that an output's name matches, the first such output."""
-    ports = []
+    """For each pattern that another output's name matches, the first such output."""
+    ports: list[Port] = []
     for pattern in patterns:
-        ports += [port for port in clues.outputs if re.search(pattern, port.name)][:1]
+        ports += [p for p in clues.outputs if re.search(pattern, p.name) and p not in ports][:1]
     return ports
+
+
+def _class_column(clues: Clues, read: list[Port]) -> list[Port]:
+    """The other output with a number for each box, if it is named as classes or holds integers."""
+    shape = clues.shape(read[0])[:-1]
+    columns = [port for port in clues.outputs if port not in read and clues.shape(port) == shape]
+    named = [port for port in columns if re.search("(?i)label|class|cls|categ", port.name)]
+    whole = [port for port in columns if port.type.startswith("int")]
+    return (
+        named or [port for port in whole if not re.search("(?i)ind|idx|keep|batch", port.name)]
+    )[:1]
 
 
 def _are_boxes_and_columns(clues: Clues, ports: list[Port]) -> bool:
     """Whether the first output has four numbers for each number of the others."""
-    if len(ports) < 2 or not all(port.type.startswith(("float", "int")) for port in ports):
+    if not all(port.type.startswith(("float", "int")) for port in ports):
         return False
     boxes, *columns = (clues.shape(port) for port in ports)
     return all(shape and boxes == (*shape, 4) for shape in columns)
@@ -50,16 +61,16 @@ def _layout(clues: Clues) -> tuple[Any, list[Port]]:
     if [len(clues.shape(port)) for port in ports] == [3, 3]:
         # With no class for "nothing", each class has a sigmoid of its own.
         return "detr-sigmoid" if clues.shape(ports[0])[-1] == classes else "detr", ports
-    ports = _named(clues, "(?i)box", "(?i)score|conf", "(?i)label|class")
-    if _are_boxes_and_columns(clues, ports):
-        return "rows", ports
+    ports = _named(clues, "(?i)box", "(?i)score|conf")
+    if len(ports) == 2 and _are_boxes_and_columns(clues, ports):
+        return "rows", ports + _class_column(clues, ports)
     if not (port := clues.first(2, 3)):
         return "", []
     shape, is_detector = clues.shape(port), "detect" in (clues.stated, clues.wanted)
     if is_detector and len(shape) == 3 and _is_yolov5(clues, port):
         return "yolov5", [port]
     if shape[-1] in (5, 6):
-        return "rows", [port]
+        return "rows", [port, *(_class_column(clues, [port]) if shape[-1] == 5 else ())]
     # A column for each box: its middle, its size, and a score for each class.
     is_short = isinstance(shape[1], int) and (isinstance(shape[-1], str) or shape[1] < shape[-1])
     is_yolo = len(shape) == 3 and (shape[1] == 4 + classes if classes else is_short)
@@ -76,7 +87,8 @@ def _is_yolov5(clues: Clues, port: Port) -> bool:
         return False
     rows = np.concatenate([example[port.name].reshape(-1, width) for example in clues.examples])
     scores = rows[:, _SCORE:]
-    if not ((scores >= 0) & (scores <= 1)).all():
+    # Whole numbers in the fifth column are classes, before their scores.
+    if not ((scores >= 0) & (scores <= 1)).all() or not (rows[:, _SCORE] % 1).any():
         return False
     is_saturated = (rows[:, _CLASS] == 1).all() and not _holds_corners(rows)
     return bool(width > 6 or (rows[:, _CLASS] % 1).any() or is_saturated)
@@ -111,6 +123,19 @@ def _seen(clues: Clues, settings: DetectSettings, threshold: float) -> Iterator[
             yield detections(outputs, settings, threshold)
 
 
+def _detr_obstacle(clues: Clues, settings: DetectSettings) -> str | None:
+    """For a graph that has only the names of DETR's outputs."""
+    logits, boxes = (
+        np.concatenate([example[name] for example in clues.examples]) for name in settings.outputs
+    )
+    if boxes.max() > 2:
+        return "its boxes do not run from 0 to 1, as a DETR's do"
+    mostly_nothing = (logits.argmax(-1) == logits.shape[-1] - 1).mean() > 0.5
+    if settings.layout == "detr" and not clues.names() and not mostly_nothing:
+        return "it has no class names to say whether its last class means no object"
+    return None
+
+
 class Task(BaseTask):
     needs = "boxes and scores as DETR, torchvision or YOLO gives them, or rows of 5 or 6"
 
@@ -140,15 +165,16 @@ class Task(BaseTask):
     def obstacle(self, clues: Clues) -> str | None:
         settings = self.settings(clues)
         if "detr" in settings.layout:
-            return None
+            return None if clues.head else _detr_obstacle(clues, settings)
         # Boxes from 0 to 1 may have either axis first, so nothing places them in an image.
         largest = max(
             (rows[:, :4].max(initial=0) for rows in _seen(clues, settings, -np.inf)), default=0
         )
         if 0 < largest < 2:
             return "its boxes are not in pixels"
-        is_guess = settings.layout == "rows" and clues.stated != "detect"
-        if is_guess and not all(map(_holds_corners, _seen(clues, settings, 0))):
+        # A known detector's weakest boxes may be inside out.
+        min_score = settings.threshold if clues.stated == "detect" else 0
+        if not all(map(_holds_corners, _seen(clues, settings, min_score))):
             return "its rows are not two corners, a score from 0 to 1 and a class"
         return None
 

@@ -9,7 +9,7 @@ from onnxd.runtime.settings import ItemSettings
 from onnxd.worker.samples.context import has_tokenizer
 from onnxd.worker.tasks import differences, modules, pooling
 from onnxd.worker.tasks.base import BaseTask, Clues, Derive
-from onnxd.worker.tasks.clues import VECTORS
+from onnxd.worker.tasks.clues import VECTORS, holds_features
 
 
 def _has_modules() -> bool:
@@ -21,6 +21,7 @@ class Task(BaseTask):
 
     def outputs(self, clues: Clues) -> list[Port]:
         floats = [port for port in clues.outputs if port.type.startswith("float")]
+        floats.sort(key=lambda port: not holds_features(port))
         for_rows = [port for port in floats if len(clues.shape(port)) == 2]
         for_tokens = [port for port in floats if len(clues.shape(port)) == 3]
         named = [port for port in for_rows if port.name == pooling.EMBEDDING]

@@ -17,6 +17,7 @@ from onnxd.worker.samples.context import model_config
 from onnxd.worker.tasks import differences, modules, pooling
 from onnxd.worker.tasks.answers import Answer, margins
 from onnxd.worker.tasks.base import BaseTask, Clues, Derive
+from onnxd.worker.tasks.clues import REVERSED
 from onnxd.worker.values import Values
 
 _MADE_UP_GROUP = 5
@@ -56,7 +57,9 @@ class Task(BaseTask):
         shape = clues.shape(self.outputs(clues)[0])
         if len(shape) == 3:
             return pooling.unsupported() or "its graph does not pool"
-        return None if shape[1:] in ((), (1,), (2,)) else "its cross-encoder gives several scores"
+        if shape[1:] not in ((), (1,), (2,)):
+            return "its cross-encoder gives several scores"
+        return REVERSED if clues.is_reversed(self.outputs(clues)[0]) else None
 
     def recognize(self, clues: Clues) -> str | None:
         if _scores_with_modules():

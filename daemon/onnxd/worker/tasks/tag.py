@@ -5,6 +5,7 @@ from typing import Any
 from onnxd.messages import Port
 from onnxd.worker.tasks import differences
 from onnxd.worker.tasks.base import BaseTask, Clues
+from onnxd.worker.tasks.clues import NO_LOGITS
 
 
 class Task(BaseTask):
@@ -19,9 +20,7 @@ class Task(BaseTask):
         return "its samples have several labels each" if clues.label_kind == "b" else None
 
     def obstacle(self, clues: Clues) -> str | None:
-        # An exported logsigmoid ends in a negation.
-        is_logarithm = clues.last_operator(self.outputs(clues)[0]) in ("Log", "Neg", "LogSoftmax")
-        return "its scores are neither logits nor probabilities" if is_logarithm else None
+        return NO_LOGITS if clues.gives_logarithms(self.outputs(clues)[0]) else None
 
     def ask(self, model: Any, items: list[Any], **options: Any) -> list[Any]:
         answers = model.predict(items, threshold=-1)

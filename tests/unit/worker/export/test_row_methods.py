@@ -94,3 +94,76 @@ def test_an_array_in_the_other_byte_order_gets_its_own_answer(tmp_path):
     model, _ = exported(tmp_path, graph, task="regress")
     x = normal(2, 8)
     assert_close(model.run({"x": x.astype(x.dtype.newbyteorder())})["y"], x @ normal(8, 2))
+
+
+X = normal(200, 3, seed=4)
+IS_POSITIVE = (X[:, 0] > 0).astype(int)
+
+
+def scoring(nodes, outputs="float[batch, 1] y", **weights):
+    """`first` is the first feature, which decides the label."""
+    text = f"(float[batch, 3] x) => ({outputs}) {{ first = MatMul(x, pick)  {nodes} }}"
+    return parse(text, pick=np.eye(3, 1, dtype="f"), **weights)
+
+
+def labels_of(model):
+    return [answer[0]["label"] for answer in model.predict(X)]
+
+
+@pytest.mark.parametrize(
+    ("nodes", "labels"),
+    [
+        ("y = Identity(first)", IS_POSITIVE),
+        ("a = Mul(first, slope)  y = Add(a, half)", IS_POSITIVE),
+        ("y = Sigmoid(first)", IS_POSITIVE + 1),
+        ("y = Identity(first)", 2 * IS_POSITIVE - 1),
+    ],
+)
+def test_a_lone_score_is_read_as_its_labels_show(tmp_path, nodes, labels):
+    graph = scoring(nodes, slope=np.float32(0.4), half=np.float32(0.5))
+    model, _ = exported(tmp_path, graph, {"x": X, "labels": labels})
+    assert labels_of(model) == [*map(str, labels)]
+
+
+def test_a_logit_is_no_probability_because_one_input_gives_a_small_one(tmp_path):
+    graph = scoring(
+        "a = Mul(first, slope)  y = Add(a, half)", slope=np.float32(0.01), half=np.float32(0.5)
+    )
+    model, _ = exported(tmp_path, graph, task="classify")
+    assert model.predict([[-10, 0, 0]])[0][0] == {
+        "label": "1",
+        "score": pytest.approx(0.5987, 1e-3),
+    }
+
+
+@pytest.mark.parametrize(
+    ("nodes", "words"),
+    [
+        ("y = Neg(first)", "as a distance is"),
+        ("p = Sigmoid(first)  y = Mul(p, hundred)", "neither logits"),
+        ("p = Sigmoid(first)  y = Log(p)", "neither logits"),
+    ],
+)
+def test_a_lone_score_that_cannot_be_read_costs_the_method(tmp_path, nodes, words):
+    graph = scoring(nodes, hundred=np.float32(100))
+    model, notes = exported(tmp_path, graph, {"x": X, "labels": IS_POSITIVE})
+    assert model is None and words in notes
+
+
+def test_the_labels_tell_which_unnamed_output_has_the_classes(tmp_path):
+    graph = scoring(
+        "a = MatMul(x, w)  b = Identity(x)", "float[batch, 9] a, float[batch, 3] b", w=normal(3, 9)
+    )
+    model, _ = exported(tmp_path, graph, {"x": X, "labels": X.argmax(1)})
+    assert labels_of(model) == [*map(str, X.argmax(1))]
+
+
+@pytest.mark.parametrize(
+    ("names", "expected"),
+    [("{1: 'cat', 2: 'dog'}", ["0", "cat", "dog"]), ("{1: 'a', 2: 'b', 3: 'c'}", ["a", "b", "c"])],
+)
+def test_names_that_count_from_one(tmp_path, names, expected):
+    graph = scoring("y = Softmax(x)", "float[batch, 3] y")
+    graph.metadata_props.add(key="names", value=names)
+    model, _ = exported(tmp_path, graph)
+    assert [answer[0]["label"] for answer in model.predict(np.eye(3))] == expected

@@ -318,3 +318,47 @@ def test_a_question_is_answered_from_windows_of_the_trained_length(tmp_path):
     assert guess["score"] < 1e-6
     with pytest.raises(ValueError, match="question leaves too few"):
         model.predict([("good " * 300, "bad " * 300)])
+
+
+def lone_tokenizer(**padding):
+    from tokenizers import Tokenizer, models, pre_tokenizers
+
+    words = ["[UNK]", "[PAD]", *WORDS[2:]]
+    tokenizer = Tokenizer(models.WordLevel({w: i for i, w in enumerate(words)}, "[UNK]"))
+    tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
+    tokenizer.enable_truncation(6)
+    if padding:
+        tokenizer.enable_padding(pad_id=1, pad_token="[PAD]", length=6, **padding)
+    return tokenizer
+
+
+def summing(tokenizer, length):
+    """A classifier that sees each token's place, and any padding."""
+
+    def write(folder):
+        tokenizer.save(str(folder / "tokenizer.json"))
+        return parse(
+            f"""(int64[n, {length}] ids) => (float[n, 3] y)
+            <int64 one = {{1}}, int64[1] steps = {{1}}> {{
+            rows = Gather(table, ids)  sums = CumSum(rows, one)
+            z = ReduceMean<keepdims = 0>(sums, steps)  y = Softmax(z) }}""",
+            table=normal(len(WORDS), 3),
+        )
+
+    return write
+
+
+@pytest.mark.parametrize(("length", "padding"), [("s", {}), (6, {}), (6, {"direction": "left"})])
+def test_a_lone_tokenizer_file_is_followed_as_tokenizers_follows_it(tmp_path, length, padding):
+    tokenizer = lone_tokenizer(**padding)
+    model = Exported(tmp_path, summing(tokenizer, length)).method()
+    for sentence in ("good film", "very bad plot " * 5):
+        ids = tokenizer.encode(sentence).ids
+        ids += [1] * (6 - len(ids)) if length == 6 else []
+        best = model.run({"ids": np.array([ids])})["y"].max()
+        assert model.predict(sentence)[0]["score"] == pytest.approx(best, 1e-5)
+
+
+def test_fixed_padding_that_the_graph_does_not_fix_costs_the_method(tmp_path):
+    exported = Exported(tmp_path, summing(lone_tokenizer(direction="right"), "s"))
+    assert not exported.task.serving and "pads to a fixed length" in exported.notes

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from onnxd.messages import Port, Preprocess
+from onnxd.messages import Port, Preprocess, StageError
 from onnxd.runtime.images import prepare_image
 from onnxd.runtime.resampling import resized_part
 from onnxd.runtime.settings import ImageInput
@@ -66,6 +66,20 @@ def test_the_pixels_are_the_librarys(spec, settings):
     for shape in SHAPES:
         image = Image.fromarray(images.made_up_picture(*shape))
         assert_close(prepare_image(image, steps).pixels, theirs(image))
+
+
+def test_a_crop_alone_resizes_nothing():
+    from torchvision import transforms
+
+    image = Image.fromarray(np.random.default_rng(0).integers(0, 256, (90, 51, 3), np.uint8))
+    steps = chosen_steps(context(height=64, width=64), Preprocess(crop=(64,)))
+    wanted = transforms.ToTensor()(transforms.CenterCrop(64)(image))
+    assert_close(prepare_image(image, steps)[0], wanted.numpy())
+
+
+def test_a_mean_on_the_scale_of_255_is_refused():
+    with pytest.raises(StageError, match="mean above 1"):
+        chosen_steps(context(height=64, width=64), Preprocess(mean=(123.7, 116.3, 103.5)))
 
 
 def test_torchvisions_weights_are_known_by_their_digest_or_else_noted(tmp_path):

@@ -1,8 +1,11 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
 from models import parse
 from onnxd.messages import StageError
+from onnxd.runtime.detect import detections
 from onnxd.worker import tasks
 from onnxd.worker.graph.facts import GraphFacts
 from onnxd.worker.tasks.base import Clues
@@ -68,7 +71,8 @@ def test_a_task_that_the_outputs_cannot_have_is_refused():
     [
         ("float[n, 9] features, float[n, 3] out", [0, 1], "out"),
         ("float[n, 9] embedding, float[n, 1] out", [[0.5]], "out"),
-        ("float[n, 9] output_0, float[n, 3] output_1", [0, 2], "output_1"),
+        ("float[n, 3] aux_logits, float[n, 3] logits", [0, 2], "logits"),
+        ("float[n, 5] output, float[n, 4] bbox", [0, 3], "output"),
         ("float[n, 9] logits, float[n, 3] aux", [0, 2], "logits"),
         ("float[n, 3] output_0, float[n, 3] output_1", [0, 2], "output_0"),
         ("float[n, 3] features, int64[n] count", [0, 2], "features"),
@@ -78,3 +82,63 @@ def test_labels_are_not_for_features_that_come_first(outputs, labels, answer):
     known = clues(outputs, labels=np.array(labels))
     (port,) = tasks.load(tasks.recognize(known).name).outputs(known)
     assert port.name == answer
+
+
+def seen(**outputs):
+    """The clues of a graph that has given these outputs."""
+    ports = ", ".join(
+        f"{'int64' if array.dtype.kind == 'i' else 'float'}{list(array.shape)} {name}"
+        for name, array in outputs.items()
+    )
+    return clues(ports, examples=[outputs])
+
+
+@pytest.mark.parametrize(
+    ("outputs", "classes"),
+    [
+        ({"dets": BOXES, "labels": np.array([[2]])}, [2]),
+        ({"boxes": BOXES[..., :4], "scores": BOXES[..., 4], "cls": np.array([[2.0]])}, [2]),
+        ({"boxes": BOXES[..., :4], "class_scores": BOXES[..., 4], "out": np.array([[2]])}, [2]),
+        ({"boxes": BOXES[..., :4], "scores": BOXES[..., 4], "indices": np.array([[2]])}, [0]),
+    ],
+)
+def test_a_detectors_classes_are_found_under_any_name(outputs, classes):
+    known, image = seen(**outputs), {name: array[0] for name, array in outputs.items()}
+    assert tasks.recognize(known).name == "detect"
+    assert detections(image, tasks.load("detect").settings(known), 0.5)[:, 5].tolist() == classes
+
+
+MIDDLES = np.array([[[48, 40, 24, 20, 0.9, 0.1]] * 9])
+DETR_SCORES = np.array([[[3.0, 0, 0]]])
+
+
+@pytest.mark.parametrize(
+    ("task", "outputs", "known", "words"),
+    [
+        ("detect", {"out": MIDDLES}, {"stated": "detect", "label_names": "ab"}, "not two corners"),
+        (
+            "detect",
+            {"out": MIDDLES * [0, 0, 1, 1, 0, 1] + [0, 0, 0, 0, 1, 0]},
+            {},
+            "not two corners",
+        ),
+        ("detect", {"logits": DETR_SCORES, "pred_boxes": BOXES[..., :4]}, {}, "from 0 to 1"),
+        ("detect", {"logits": DETR_SCORES, "pred_boxes": BOXES[..., :4] / 9}, {}, "no class names"),
+        ("segment", {"mask": np.arange(16.0).reshape(1, 1, 4, 4)}, {}, "neither logits"),
+    ],
+)
+def test_outputs_that_may_be_misread_cost_the_method(task, outputs, known, words):
+    assert words in tasks.load(task).obstacle(replace(seen(**outputs), wanted=task, **known))
+
+
+def test_a_mask_has_the_proportions_of_its_image():
+    graph = parse(
+        "(float[n, 3, 384, 512] x) => (float[n, 8, 96, 128] feat, float[n, 150, 96, 128] seg) {}"
+    )
+    settings = tasks.load("segment").settings(Clues(graph=GraphFacts(graph), config={}))
+    assert (settings.outputs, settings.class_axis) == (("seg",), 0)
+
+
+def test_embed_reads_the_embedding_wherever_it_comes():
+    (port,) = tasks.load("embed").outputs(clues(f"{LOGITS}, float[n, 8] embedding"))
+    assert port.name == "embedding"

@@ -17,16 +17,11 @@ from onnxd.worker.export.libraries.text_library import (
     runs_dropped_code,
     weights_folder,
 )
-from onnxd.worker.samples.context import ASSETS, model_config
+from onnxd.worker.samples.context import model_config
+from onnxd.worker.samples.text import open_tokenizer
 from onnxd.worker.tasks.differences import scores_by_label
 
 _LIBRARY = f"transformers {transformers.__version__}"
-
-
-def _load_tokenizer() -> Any:
-    if any(ASSETS.glob("*config.json")):
-        return transformers.AutoTokenizer.from_pretrained(ASSETS, trust_remote_code=False)
-    return transformers.PreTrainedTokenizerFast(tokenizer_file=str(ASSETS / "tokenizer.json"))
 
 
 class _WithModel(TextLibrary):
@@ -36,7 +31,7 @@ class _WithModel(TextLibrary):
     output_names: tuple[str, ...] = ("logits",)
 
     def __init__(self, subject: Subject, settings: ItemSettings) -> None:
-        super().__init__(_load_tokenizer(), subject, settings)
+        super().__init__(open_tokenizer(), subject, settings)
         self.name, self.task = f"{_LIBRARY}, {self.call}", subject.task
         folder = weights_folder(subject)
         classes = model_config().get("architectures") or [""]

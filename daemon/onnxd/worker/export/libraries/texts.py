@@ -10,7 +10,7 @@ from onnxd.messages import TOKENIZER, VERSION
 from onnxd.runtime.settings import ItemSettings
 from onnxd.worker import tasks
 from onnxd.worker.export.libraries.base import Item, ItemKind, Library
-from onnxd.worker.samples.context import has_tokenizer, model_config
+from onnxd.worker.samples.context import has_tokenizer, lone_tokenizer_setting, model_config
 from onnxd.worker.samples.text import load_tokenizer
 from onnxd.worker.samples.tokenization import Tokenization, tokenization
 
@@ -42,6 +42,10 @@ class Texts(ItemKind):
             )
         if not steps.pools_prompt and steps.prompts.get(steps.default_prompt or ""):
             raise ValueError("its pooling leaves out its prompt (include_prompt); its graph cannot")
+        first, *others = self.subject.context.inputs
+        sees_padding = not others and not isinstance((first.shape or ("?",))[-1], int)
+        if sees_padding and "Fixed" in lone_tokenizer_setting("padding").get("strategy", ""):
+            raise ValueError("its tokenizer pads to a fixed length, and its graph does not fix it")
         tokenizer.backend_tokenizer.save(f"{VERSION}/{TOKENIZER}")
         notes, library_limit = self.subject.context.notes, self._how.library_limit
         if library_limit != steps.length:

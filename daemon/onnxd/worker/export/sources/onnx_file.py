@@ -23,6 +23,7 @@ from onnxd.worker.export.sources import shown
 from onnxd.worker.graph import editing, protos
 from onnxd.worker.graph.narrow import narrow_doubles
 from onnxd.worker.reference.probes import Run
+from onnxd.worker.samples.labels import names_by_index
 from onnxd.worker.sessions import runtime_limits
 from onnxd.worker.values import Values
 
@@ -80,7 +81,7 @@ class OnnxFile(Source):
         with contextlib.suppress(KeyError, TypeError, ValueError, SyntaxError):
             names = ast.literal_eval(metadata["names"])
             numbered = names if isinstance(names, dict) else dict(enumerate(names))
-            hints.label_names = [str(numbered[key]) for key in sorted(numbered, key=int)]
+            hints.label_names = names_by_index(numbered)
         with contextlib.suppress(KeyError, TypeError, ValueError, SyntaxError):
             height, width = map(int, ast.literal_eval(metadata["imgsz"]))
             hints.task, hints.sizes = metadata["task"], {"height": height, "width": width}
