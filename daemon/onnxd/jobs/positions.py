@@ -22,12 +22,12 @@ def place(
         return last(earlier)
     same_name = [job for job in earlier if job.source == source]
     overwritten = max(same_name, key=lambda job: job.id, default=None)
-    if weights := weight_digests(files):
+    if weights := weight_digests(source, files):
         comparable = [job for job in earlier if job.source != source]
         if overwritten:
             comparable.insert(0, overwritten)
         for job in comparable:
-            if weight_digests(job.files) == weights:
+            if weight_digests(job.source, job.files) == weights:
                 return job.position, True
     # Over a checkpoint that failed, this is a repair and no sign of a new run.
     is_overwritten = overwritten is not None and overwritten.state != "failed"

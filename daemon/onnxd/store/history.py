@@ -11,6 +11,17 @@ from onnxd.store.positions import weight_digests
 from onnxd.store.tables import CHOSEN, PASSED_OVER, job, latest
 
 _MAX_VERSIONS = 1000
+_COLUMNS = [
+    "id",
+    "version",
+    "position",
+    "source",
+    "files",
+    "scores",
+    "review",
+    "held",
+    "regression",
+]
 
 
 @dataclass(frozen=True)
@@ -47,23 +58,22 @@ def decode_scores(stored: Mapping[str, object] | None) -> dict[str, LabelScores]
 
 
 def rivals(engine: Engine, model: str, job_id: int, in_outbox: Collection[int]) -> Rivals:
-    names = ("id", "version", "position", "scores", "files", "review", "held", "regression")
-    query = select(*(job.c[name] for name in names), IS_FIT.label("is_fit")).where(
+    query = select(*(job.c[name] for name in _COLUMNS), IS_FIT.label("is_fit")).where(
         job.c.model == model,
         job.c.version.is_not(None),
         job.c.review.is_not(PASSED_OVER),
         job.c.id != job_id,
     )
     with engine.begin() as db:
-        own = db.execute(select(job.c.position, job.c.files).where(job.c.id == job_id)).one()
+        own = db.execute(
+            select(job.c.position, job.c.source, job.c.files).where(job.c.id == job_id)
+        ).one()
         latest_id = db.scalar(select(latest.c.job_id).where(latest.c.model == model))
         newest_first = query.order_by(job.c.position.desc(), job.c.id.desc())
         rows = db.execute(newest_first.limit(_MAX_VERSIONS)).all()[::-1]
 
-    weights, own_weights = (
-        {row.id: weight_digests(row.files) for row in rows},
-        weight_digests(own.files),
-    )
+    weights = {row.id: weight_digests(row.source, row.files) for row in rows}
+    own_weights = weight_digests(own.source, own.files)
     scores = {weights[row.id]: row.scores for row in rows if row.scores and weights[row.id]}
     versions = [
         Version(
@@ -91,7 +101,9 @@ def rivals(engine: Engine, model: str, job_id: int, in_outbox: Collection[int]) 
             later.append(version)
     kept = [version for version in earlier if version.number in in_outbox]
     served = [version for version in kept if version.job_id == latest_id]
-    same = [version for version in versions if weights[version.job_id] == own_weights != ()]
+    same = [
+        version for version in versions if own_weights and weights[version.job_id] == own_weights
+    ]
     return Rivals(earlier, later, (served or kept)[-1] if kept else None, same)
 
 

@@ -16,17 +16,18 @@ _PLACE = tuple_(job.c.position, job.c.id)
 IS_FIT = job.c.review.is_(CHOSEN) | (job.c.held.is_not(1) & job.c.review.is_not(PASSED_OVER))
 
 
-def _inherit_rollback(db: Connection, model: str, job_id: int) -> None:
+def inherit_rollback(db: Connection, model: str, job_id: int) -> bool:
     """Pass over a new version if a rollback has passed over every other build of its checkpoint."""
     position = select(job.c.position).where(job.c.id == job_id).scalar_subquery()
     builds = job.c.model == model, job.c.position == position, job.c.version.is_not(None)
-    if set(db.scalars(select(job.c.review).where(*builds, job.c.id != job_id))) == {PASSED_OVER}:
-        db.execute(update(job).where(job.c.id == job_id).values(review=PASSED_OVER))
+    if set(db.scalars(select(job.c.review).where(*builds, job.c.id != job_id))) != {PASSED_OVER}:
+        return False
+    db.execute(update(job).where(job.c.id == job_id).values(review=PASSED_OVER))
+    return True
 
 
 def advance(db: Connection, model: str, job_id: int, point: Callable[[int], object]) -> None:
     """After a publication, move `latest` to the last version in training that is fit to serve."""
-    _inherit_rollback(db, model, job_id)
     kept = select(job.c.id, job.c.version).where(job.c.model == model, job.c.path.is_not(None))
     last_fit = kept.where(IS_FIT).order_by(job.c.position.desc(), job.c.id.desc()).limit(1)
     target = db.execute(last_fit).first()

@@ -15,9 +15,12 @@ _NOT_WEIGHTS = re.compile(
 )
 
 
-def weight_digests(files: Mapping[str, str]) -> tuple[str, ...]:
+def weight_digests(source: str, files: Mapping[str, str]) -> tuple[str, ...]:
     """What stays the same when a checkpoint is built again with other samples or options."""
-    return tuple(sorted(digest for name, digest in files.items() if not _NOT_WEIGHTS.search(name)))
+    if source.endswith(".py"):  # A training script makes new weights each time.
+        return ()
+    names = (name for name in files if name == source or not _NOT_WEIGHTS.search(name))
+    return tuple(sorted(files[name] for name in names))
 
 
 @dataclass(frozen=True)

@@ -290,7 +290,8 @@ class Queue:
             _insert_results(db, done.id, published.results)
             _insert(db, tables.change, done.id, changes)
             _insert(db, tables.file, done.id, published.files)
-            for revision in published.revisions:
+            is_passed_over = latest.inherit_rollback(db, done.drop.model, done.id)
+            for revision in () if is_passed_over else published.revisions:
                 # Leave the version as it is if a rollback has chosen it or passed over it
                 # meanwhile.
                 later = update(job).where(job.c.id == revision.job_id, job.c.review.is_(None))

@@ -76,6 +76,20 @@ def test_a_run_that_starts_again_takes_over(tmp_path):
     assert run.finish_all() == "epoch-0.pt"
 
 
+@pytest.mark.parametrize(
+    ("name", "latest"), [("epoch-2.json", "epoch-1.pt"), ("train.py", "train.py")]
+)
+def test_a_rollback_follows_a_boosters_file_and_not_a_scripts_data(tmp_path, name, latest):
+    run = Run(tmp_path)
+    run.save("epoch-1.pt")
+    data = {"run/data.bin": "rows"} if name == "train.py" else {}
+    run.save(name, **data)
+    run.finish_all()
+    run.queue.latest.roll_back("run", None, run.point)
+    run.save(name, **data, **{"run/onnxd.toml": "edited"})
+    assert run.finish_all() == latest
+
+
 def test_a_repaired_checkpoint_keeps_its_place(tmp_path):
     run = Run(tmp_path)
     run.save("epoch-1.pt", "truncated")

@@ -193,6 +193,14 @@ def test_a_rollback_outlasts_a_rebuild(new_run):
     assert run.build(2, 1) == 1 and run.build(3) == 3
 
 
+def test_a_rebuild_that_is_passed_over_holds_nothing(new_run):
+    checkpoints = [Checkpoint(70), Checkpoint(95), Checkpoint(75)]
+    run = new_run(checkpoints)
+    assert run.build(1, 2) == 2 and run.roll_back() == 1 and run.build(3) == 3
+    run.drop(checkpoints)
+    assert run.build(3, 2, 1) == 3
+
+
 def test_a_version_that_was_deleted_by_hand_is_not_the_previous_one(new_run):
     run = new_run([Checkpoint(90), Checkpoint(91), Checkpoint(10, samples="others")])
     run.build(1, 2)
