@@ -31,10 +31,10 @@ _NUMBERED = re.compile(r"(?i)(epoch|step|checkpoint|ckpt|iter)[-_=]?\d+")
 _GENERIC = re.compile(
     r"(?i)|(best.)?(model|checkpoint|ckpt|weight|output)s?(\.\w+)?|lightning_logs|version_\d+"
 )
-# Folders with these words hold stages or forms of one model.
-_NO_ROLE = re.compile(
-    r"(?i)best|last|latest|final|prev(ious)?|old|backup|onnx|exported|.|(epoch|step|iter|version"
-    r"|run|model|checkpoint|ckpt|weight|output|export)s?"
+# A subfolder that is named by words holds a model of its own, unless one names a stage or a form.
+_WORDS = re.compile(r"[^\W\d]+(-[^\W\d]+)*")
+_STAGE = re.compile(
+    r"(?i)(?<![a-z])(best|last|latest|final|prev(ious)?|old|backup|onnx|export(ed)?|runs?)(?![a-z])"
 )
 _LOGS = re.compile(
     r"(?i)\.(log|out|csv|jsonl|txt)$|tfevents|(^|/)(runs|logs|wandb|checkpoint-\d+)/"
@@ -103,9 +103,10 @@ def _beside(path: str, name: str) -> str:
 
 
 def _role(path: str) -> str:
-    """The words by which "m/encoder/model.onnx" is told from the folder's other models."""
-    words = re.findall(r"[^\W\d_]+", " ".join(path.split("/")[1:-1]))
-    return " ".join(word for word in words if not _NO_ROLE.fullmatch(word))
+    """The "encoder" of "m/encoder/model.onnx" or "m/encoder/2/model.onnx", and else ""."""
+    folder = "".join(path.split("/")[1:-1][:1])
+    is_role = _WORDS.fullmatch(folder) and not (_GENERIC.fullmatch(folder) or _STAGE.search(folder))
+    return folder if is_role and source_stem(path) == "model" else ""
 
 
 def _models(listing: Listing, paths: Iterable[str]) -> dict[str, set[str]]:
@@ -258,7 +259,7 @@ class _Folder:
         groups = [self._pretrained(folder) for folder in pretrained]
         models = _models(self.listing, rest)
         sure = [path for path in models if is_surely_model(path)]
-        roles = {_role(path) for path in sure if source_stem(path) == "model"} - {""}
+        roles = {_role(path) for path in sure} - {""}
         groups += [self._file(path, models[path], has_roles=len(roles) > 1) for path in sure]
         if not groups and self.name in folders:
             return [self._pretrained(self.name)]
@@ -305,8 +306,8 @@ class _Folder:
             and "architecture" in references.options(self.listing, self.whole.options or "")
         )
         numbered = _NUMBERED.search(path.removeprefix(self.name))
-        if has_roles and stem == "model" and _role(path) and not shared:
-            model = self._version_of(posixpath.dirname(path))
+        if has_roles and _role(path) and not shared:
+            model = f"{self.name}-{_role(path)}"
         elif shared or (stem == "model" and not numbered):
             model = self.name
         elif numbered:

@@ -160,9 +160,8 @@ def _add(
     is_index = entry.name == DISTRIBUTED_INDEX and not entry.is_dir()  # Hidden, but a model's part.
     if not partial and not is_index and _is_ignored(path, entry.name, ignored):
         return None
-    if not _SPACES_AND_JOINERS.sub(
-        "", entry.name
-    ).isprintable():  # Nor are bytes that are not UTF-8.
+    # Bytes that are not UTF-8 are not printable either.
+    if not _SPACES_AND_JOINERS.sub("", entry.name).isprintable():
         listing.unreadable.append(ascii(path))
         return None
     try:

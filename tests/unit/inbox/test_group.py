@@ -55,6 +55,14 @@ INDEX = (
             "m/best/model.onnx m/exp1/model.onnx m/exp2/model.onnx",
             {f"m/{folder}/model.onnx": ("m", 1) for folder in ("exp1", "exp2", "best")},
         ),
+        (
+            "m/enc/1/model.onnx m/enc/2/model.onnx m/dec/1/model.onnx",
+            {f"m/{path}/model.onnx": (f"m-{path[:3]}", 1) for path in ("dec/1", "enc/1", "enc/2")},
+        ),
+        (
+            "m/a1bc/model.onnx m/d2ef/model.onnx m/best_loss/model.onnx m/small/model.onnx",
+            {f"m/{path}/model.onnx": ("m", 1) for path in ("a1bc", "d2ef", "best_loss", "small")},
+        ),
         ("m/train.py m/data/rows.csv m/start.pt", {"m/train.py": ("m", 3)}),
         (
             "m/a.onnx m/a.samples/1.txt m/b.onnx m/b.npz m/model.py",
