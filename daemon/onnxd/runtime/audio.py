@@ -16,7 +16,8 @@ from numpy.lib.stride_tricks import sliding_window_view
 BYTES = bytes | bytearray | memoryview
 _FORMATS = "WAV, FLAC, Ogg, Opus, AIFF or MP3"
 # libsndfile reads only as much as the header states or suggests. This is more MP3 after that part.
-_MORE_MP3 = re.compile(rb"(TAG.{125})?(ID3|\xff[\xe0-\xff]).{2000}", re.DOTALL)
+# An ID3 tag with the flag 0x10 ends a file, and any other starts one.
+_MORE_MP3 = re.compile(rb"(TAG.{125})?(ID3..[^\x10]|\xff[\xe0-\xff]).{2000}", re.DOTALL)
 _UNKNOWN_FRAMES = 2**63 - 1
 _WRONG_LENGTH = (
     "The sound file's header does not give its whole length, as in a file that was piped, joined "

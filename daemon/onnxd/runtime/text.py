@@ -127,7 +127,8 @@ class TextReader:
     def windows(self, question: str, context: str, length: int, stride: int) -> Iterator[Batch]:
         """The question with each part of the context. The parts overlap by `stride` tokens."""
         uncut = self._tokenizer(None)
-        is_long = len(uncut.encode(question, "")) >= length - stride
+        # Each window must move on by a fair part of its length.
+        is_long = len(uncut.encode(question, "")) >= length - stride - length // 8
         if is_long and len(uncut.encode(question, context)) > length:
             raise ValueError(f"The question leaves too few of {length} tokens for the context.")
         first = self._tokenizer(length, stride).encode(question, context)

@@ -8,7 +8,7 @@ from onnxd.worker.values import Array, Values, nan_rows
 
 _TRIALS_PER_INPUT = 3
 # The usual marks for a missing id, and how many of an input's columns they are tried in.
-_MISSING_IDS, _MAX_COLUMNS = (-1, -100), 64
+_MISSING_IDS, _COLUMNS_AT_EACH_END = (-1, -100), 32
 
 
 def _float_names(arrays: Values, rows: int) -> list[str]:
@@ -78,10 +78,14 @@ def refusing_negative_ids(facts: GraphFacts, probe: Probe, run: Run) -> tuple[st
         return False
 
     def is_refusing(name: str) -> bool:
-        columns = range(min(probe.feeds[name].size, _MAX_COLUMNS))
-        is_id = any((use.node.op_type, use.index) == ("Gather", 1) for use in facts.uses(name))
+        readers = {(use.node.op_type, use.index) for use in facts.uses(name)}
+        # With a choice, the model may spare the places that another input masks.
+        if ("Gather", 1) not in readers or any(operator == "Where" for operator, _ in readers):
+            return False
+        row = range(np.atleast_1d(probe.feeds[name]).shape[-1] if probe.feeds[name].size else 0)
+        columns = {*row[:_COLUMNS_AT_EACH_END], *row[-_COLUMNS_AT_EACH_END:]}
         refusals = (refuses(name, column, mark) for column in columns for mark in _MISSING_IDS)
-        return is_id and bool(columns) and all(refusals)
+        return bool(columns) and all(refusals)
 
     signed = (port.name for port in facts.inputs if port.type in ("int32", "int64"))
     return tuple(filter(is_refusing, signed))

@@ -18,7 +18,9 @@ VECTORS = re.compile(r"(?i)embed|hidden|pool")
 REVERSED = "by the labels, its lowest score is the best, as a distance is"
 NO_LOGITS = "its scores are neither logits nor probabilities"
 _CHANCES = re.compile(r"(?i)logit|prob|class|pred_?label|softmax")
-_FEATURES = re.compile(rf"{VECTORS.pattern}|feat|latent")
+_FEATURES = re.compile(
+    r"(?i)(embed(ding)?|hidden|pool(ed|er)|feat(ure)?|latent)s?(_(output|state|vector|map)s?)?_?\d*$"
+)
 # A regressor of shares has outputs that sum to 1 within this, which logits never keep to.
 _SHARES_TOLERANCE = 0.25
 # Another way to read the outputs counts if it is right on this much more of the labelled samples.
@@ -31,7 +33,7 @@ _PICKS_TOKENS = re.compile(r"LMHead|CausalLM|MaskedLM|ConditionalGeneration|CTC|
 
 
 def holds_features(port: Port) -> bool:
-    return bool(_FEATURES.search(port.name)) and not _CHANCES.search(port.name)
+    return bool(_FEATURES.search(port.name))
 
 
 def is_no_answer(port: Port) -> bool:

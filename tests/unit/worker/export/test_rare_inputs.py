@@ -102,6 +102,7 @@ def test_running_products_extremes_and_medians(strategy):
     model = returning(
         *("x.sigmoid().cumprod(1)", "(x > -2).cumprod(-1)", "*x.round().cummax(1)", "*x.cummin(2)"),
         *("*x.median(1)", "*x.median(-1, keepdim=True)", "x.median()", "*x.kthvalue(2, 2)"),
+        *("torch.cumprod(x.sigmoid(), axis=0)", "x.median(axis=1, keepdims=True)[0]"),
         arguments="x",
     )
     inputs = [(torch.randn(3, length, 4),) for length in (1, 2, 33, 600, 5)]
@@ -127,6 +128,12 @@ def test_distances_to_a_codebook(strategy, points):
     distances = [f"torch.cdist(x, y[0], p={p})" for p in (1, 2, 3, "math.inf")]
     inputs = [(torch.randn(rows, 3, 8), torch.randn(rows, points, 8)) for rows in (2, 1, 30)]
     assert_exports_alike(returning(*distances), strategy, inputs[0], inputs, {0: "batch"})
+
+
+def test_distances_by_a_product_need_no_translation():
+    model = returning("torch.cdist(x, y[0])", "x + x.numpy().ndim")
+    inputs = [(torch.randn(rows, 8), torch.randn(rows, 40, 8)) for rows in (2, 1, 30)]
+    assert_exports_alike(model, "torch.export", inputs[0], inputs, {0: "batch"})
 
 
 @BOTH_EXPORTERS

@@ -71,6 +71,7 @@ def test_a_task_that_the_outputs_cannot_have_is_refused():
     [
         ("float[n, 9] features, float[n, 3] out", [0, 1], "out"),
         ("float[n, 9] embedding, float[n, 1] out", [[0.5]], "out"),
+        ("float[n, 1] pool_price, float[n, 1] sigma", [[0.5]], "pool_price"),
         ("float[n, 3] aux_logits, float[n, 3] logits", [0, 2], "logits"),
         ("float[n, 5] output, float[n, 4] bbox", [0, 3], "output"),
         ("float[n, 9] logits, float[n, 3] aux", [0, 2], "logits"),

@@ -5,6 +5,7 @@ operators. Each translation has the parameter names of its operator, and returns
 leave a call to that operator.
 """
 
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -48,12 +49,23 @@ TRANSLATIONS = (
 TRANSLATIONS |= {f"{name}_": _in_place(function) for name, function in TRANSLATIONS.items()}
 # Which calls of a common operator may need its translation. Each takes the call's arguments.
 _CONDITIONS = arithmetic.CONDITIONS | pooling.CONDITIONS
+_NUMPY_KEYWORDS = {"axis": "dim", "keepdims": "keepdim"}
 
 
 def may_need_translation(name: str, arguments: Any, keywords: dict[str, Any]) -> bool:
     """A strict capture fails under `Translating`, so an ordinary call must not turn that on."""
     condition = _CONDITIONS.get(name.removesuffix("_"))
     return name in TRANSLATIONS and bool(not condition or condition(*arguments, **keywords))
+
+
+def _translated(translation: Callable[..., Any], arguments: Any, keywords: dict[str, Any]) -> Any:
+    """A call in a form that the translation lacks, as with `out=`, is left to the operator."""
+    keywords = {_NUMPY_KEYWORDS.get(name, name): value for name, value in keywords.items()}
+    try:
+        inspect.signature(translation).bind(*arguments, **keywords)
+    except TypeError:
+        return NotImplemented
+    return translation(*arguments, **keywords)
 
 
 class Translating(TorchFunctionMode):
@@ -63,5 +75,5 @@ class Translating(TorchFunctionMode):
         # In a captured program, these two take other arguments than the functions of their names.
         if isinstance(func, torch._ops.OpOverload) and name in ("stft", "embedding_bag"):
             translation = None
-        result = translation(*args, **kwargs) if translation else NotImplemented
+        result = _translated(translation, args, kwargs) if translation else NotImplemented
         return func(*args, **kwargs) if result is NotImplemented else result

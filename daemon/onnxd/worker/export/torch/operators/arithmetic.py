@@ -58,15 +58,18 @@ def _log_ndtr(input: Tensor) -> Tensor:
     return torch.where(input < 0, log_tail, torch.log1p(-log_tail.exp()))
 
 
-def _cdist(x1: Tensor, x2: Tensor, p: float = 2, compute_mode: Any = None) -> Tensor:
+def _is_by_differences(x1: Tensor, x2: Tensor, p: float = 2, compute_mode: Any = None) -> bool:
     """PyTorch takes Euclidean distances from a product, if a side has over 25 points."""
     counts = x1.shape[-2], x2.shape[-2]
     has_many = any(not isinstance(count, torch.SymInt) and count > 25 for count in counts)
-    if p == 2 and has_many and compute_mode not in (2, "donot_use_mm_for_euclid_dist"):
-        squares = x1.square().sum(-1)[..., None] + x2.square().sum(-1)[..., None, :]
-        return (squares - 2 * x1 @ x2.transpose(-1, -2)).clamp(min=0).sqrt()
-    distances: Tensor = torch.linalg.vector_norm(x1[..., None, :] - x2[..., None, :, :], p, -1)
-    return distances
+    return p != 2 or not has_many or compute_mode in (2, "donot_use_mm_for_euclid_dist")
+
+
+def _cdist(x1: Tensor, x2: Tensor, p: float = 2, compute_mode: Any = None) -> Any:
+    if _is_by_differences(x1, x2, p, compute_mode):
+        return torch.linalg.vector_norm(x1[..., None, :] - x2[..., None, :, :], p, -1)
+    squares = x1.square().sum(-1)[..., None] + x2.square().sum(-1)[..., None, :]
+    return (squares - 2 * x1 @ x2.transpose(-1, -2)).clamp(min=0).sqrt()
 
 
 def _ignoring_nan(extreme: Callable[[Tensor, Tensor], Tensor]) -> Callable[..., Tensor]:
@@ -121,6 +124,7 @@ TRANSLATIONS: dict[str, Callable[..., Any]] = {
     "special_erfcx": _erfcx,
     "special_log_ndtr": _log_ndtr,
 }
-CONDITIONS: dict[str, Callable[..., object]] = dict.fromkeys(
-    ("div", "divide"), lambda *_, **options: "rounding_mode" in options
-)
+CONDITIONS: dict[str, Callable[..., object]] = {
+    **dict.fromkeys(("div", "divide"), lambda *_, **options: "rounding_mode" in options),
+    "cdist": _is_by_differences,
+}

@@ -32,7 +32,7 @@ def _median(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Any
 def _isin(
     elements: Any, test_elements: Any, assume_unique: bool = False, invert: bool = False
 ) -> Tensor:
-    members = torch.as_tensor(test_elements).flatten()
+    members = test_elements.flatten() if isinstance(test_elements, Tensor) else test_elements
     is_member = (torch.as_tensor(elements)[..., None] == members).any(-1)
     return ~is_member if invert else is_member
 
