@@ -74,13 +74,17 @@ def test_fixed_batches_and_a_short_last_one_give_the_true_figures(done):
 
 def test_a_logit_and_a_probability_each_keep_their_threshold(done):
     (folder := done.root / "lone").mkdir()
-    for operator in ("Identity", "Sigmoid"):
-        text = f"(float[n, 4] x) => (float[n, 1] y) {{ z = MatMul(x, w)  y = {operator}(z) }}"
-        onnx.save(parse(text, w=normal(4, 1)), folder / f"{operator}.onnx")
+    heads = {"logit": "Identity(z)", "probability": "Sigmoid(z)", "shifted": "Add(small, half)"}
+    weights = {"w": normal(4, 1), "slope": np.float32(0.4), "half": np.float32(0.5)}
+    for name, head in heads.items():
+        nodes = f"z = MatMul(x, w)  small = Mul(z, slope)  y = {head}"
+        graph = parse(f"(float[n, 4] x) => (float[n, 1] y) {{ {nodes} }}", **weights)
+        onnx.save(graph, (done.root if name == "shifted" else folder) / f"{name}.onnx")
     x = normal(80, 4, seed=1)
     np.savez(done.root / "lone.npz", x=x, labels=(x @ normal(4, 1) > 0).ravel().astype(int))
     _, rows = compare(done, "lone", "--data", "lone.npz")
-    assert [float(row["accuracy"]) for row in rows] == [1, 1]
+    rows += compare(done, "./shifted.onnx", "--data", "lone.npz")[1]
+    assert [float(row["accuracy"]) for row in rows] == [1, 1, 1]
 
 
 def test_the_whole_outbox_on_its_own_samples_with_an_estimate(done):

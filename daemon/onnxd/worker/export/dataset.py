@@ -1,5 +1,6 @@
 """The inputs of `compare`: a data set in batches, in the form that one model takes."""
 
+import functools
 import pkgutil
 from dataclasses import replace
 
@@ -52,6 +53,7 @@ def _prepare_batches(request: PrepareDataset) -> Dataset:
             context.max_rows = split.max_rows(request.gate.min_samples)
         samples = readers.read_samples(context, request.preprocess)
         clues.learn_from(samples)
+        clues.learn_from_answers(samples, functools.partial(_run_rows, run, samples, context), 1)
         task = tasks.load(tasks.recognize(clues).name)
         samples = task.arrange(samples) if request.judged_rows else replace(samples, groups=None)
         timed, notes = _write_samples(request, samples, context), context.notes
@@ -72,6 +74,10 @@ def _prepare_batches(request: PrepareDataset) -> Dataset:
         probes = [Probe(timed, run(timed))]
     Reference(probes, outputs.learn_rules(tasks.recognize(clues).name, clues, probes, run)).save()
     return Dataset(tuple(notes), is_made_up)
+
+
+def _run_rows(run: Run, samples: Samples, context: Context, rows: list[int]) -> Values:
+    return run(split.fit(samples.feeds(rows), context))
 
 
 def _with_any_batch(ports: list[Port]) -> list[Port]:

@@ -13,7 +13,6 @@ import numpy as np
 from onnxd.messages import PORTABLE, Bundle, Export, SampleHints, StageError, sample_name
 from onnxd.worker.errors import explained
 from onnxd.worker.export import outputs
-from onnxd.worker.export.labelled import score_labelled_rows
 from onnxd.worker.export.source import Source
 from onnxd.worker.graph.facts import GraphFacts
 from onnxd.worker.inputs.dimensions import Dimensions
@@ -89,7 +88,7 @@ class Probing:
         clues.examples = [probe.expected for probe in real or self._made_up[:1]]
         if self._samples:
             run_rows = functools.partial(self._run_rows, self._samples)
-            score_labelled_rows(clues, self._samples, run_rows, self._example_size())
+            clues.learn_from_answers(self._samples, run_rows, self._example_size())
         return clues
 
     def _example_size(self) -> int:

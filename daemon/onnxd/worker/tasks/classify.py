@@ -8,6 +8,7 @@ import onnx
 from onnxd.messages import Port
 from onnxd.worker.tasks import differences
 from onnxd.worker.tasks.base import BaseTask, Clues, Derive
+from onnxd.worker.tasks.clues import NO_LOGITS, REVERSED
 from onnxd.worker.values import Values
 
 # The output that a graph gains if it gives its scores only as maps.
@@ -72,7 +73,13 @@ class Task(BaseTask):
     def obstacle(self, clues: Clues) -> str | None:
         if clues.has_other_labels:
             return "the label that the model gives is not always the one with its highest score"
-        return clues.misreading(self.outputs(clues)[0])
+        (port,) = self.outputs(clues)
+        if clues.scored.is_reversed(port.name):
+            return REVERSED
+        if not clues.is_lone(port) or clues.gives_chances(port):
+            return None
+        has_one_sign = clues.scored.is_never_negative(port.name) or clues.gives_logarithms(port)
+        return NO_LOGITS if has_one_sign else None
 
     def readings(self, clues: Clues, port: Port) -> list[str]:
         if port not in self.outputs(clues):

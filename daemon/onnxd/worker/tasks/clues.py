@@ -12,6 +12,7 @@ from onnxd.worker.graph.facts import GraphFacts
 from onnxd.worker.samples.batches import Samples
 from onnxd.worker.samples.context import model_config
 from onnxd.worker.samples.labels import class_names
+from onnxd.worker.tasks.scored import RunRows, Scored, score
 from onnxd.worker.values import Array, Values, leaves
 
 VECTORS = re.compile(r"(?i)embed|hidden|pool")
@@ -23,8 +24,6 @@ _FEATURES = re.compile(
 )
 # A regressor of shares has outputs that sum to 1 within this, which logits never keep to.
 _SHARES_TOLERANCE = 0.25
-# Another way to read the outputs counts if it is right on this much more of the labelled samples.
-_CLEAR_LEAD = 0.25
 _LINEAR = ("Gemm", "MatMul", "Add", "Conv")
 _KEEP_VALUES = ("Identity", "Cast", "Squeeze", "Resize")
 # Nobody pools these by their last token.
@@ -57,14 +56,17 @@ class Clues:
     has_samples: bool = False
     # The source's outputs on a few inputs.
     examples: list[Values] = field(default_factory=list)
-    # If it has no library: its outputs on samples of each class, and those samples' labels.
-    scored: Values = field(default_factory=dict)
-    scored_labels: Array = field(default_factory=lambda: np.empty(0))
+    scored: Scored = field(default_factory=Scored)
     # Whether its output of labels has named another class than the one with the highest score.
     has_other_labels: bool = False
 
     def learn_from(self, samples: Samples) -> None:
         self.labels, self.grouped, self.has_samples = samples.labels, samples.is_grouped, True
+
+    def learn_from_answers(self, samples: Samples, run_rows: RunRows, batch_size: int) -> None:
+        has_library = self.head or self.classifier or self.classes
+        if self.labels is not None and self.label_kind == "i" and not has_library:
+            self.scored = score(samples, self.labels, run_rows, batch_size)
 
     @property
     def outputs(self) -> list[Port]:
@@ -96,41 +98,11 @@ class Clues:
 
     def answer(self, *ranks: int) -> Port | None:
         """As `first`, but a model may give its features before the output that labels are for."""
-        if not (port := min(self.outputs, key=is_no_answer, default=None)):
+        if not (usual := min(self.outputs, key=is_no_answer, default=None)):
             return None
-        best = max(self.outputs, key=self.accuracy)
-        if self.accuracy(best) > self.accuracy(port) + _CLEAR_LEAD:
-            port = best
+        name = self.scored.fitting_output(usual.name)
+        port = next(port for port in self.outputs if port.name == name)
         return self._if_floats(port, ranks) or self.first(*ranks)
-
-    def accuracy(self, port: Port, sign: int = 1, threshold: float | None = None) -> float:
-        """The mean recall of the classes, or 0 without such labels. A `sign` of -1 reverses it."""
-        scores, labels = self.scored.get(port.name), self.scored_labels
-        if scores is None:
-            return 0
-        if scores.shape[1] == 1:
-            cut = np.median(scores) if threshold is None else threshold
-            scores = np.c_[np.full_like(scores, cut), scores]
-        is_right = (sign * scores).argmax(1) == labels
-        return float(np.mean([is_right[labels == label].mean() for label in np.unique(labels)]))
-
-    def is_reversed(self, port: Port) -> bool:
-        return self.accuracy(port, sign=-1) > self.accuracy(port) + 2 * _CLEAR_LEAD
-
-    def misreading(self, port: Port) -> str | None:
-        """Why the output cannot be read as logits or as probabilities, if it cannot."""
-        if self.is_reversed(port):
-            return REVERSED
-        if not self.is_lone(port) or self.gives_chances(port):
-            return None
-        scores = self.scored.get(port.name)
-        is_positive = scores is not None and scores.min() >= 0 and scores.max() > 1
-        return NO_LOGITS if is_positive or self.gives_logarithms(port) else None
-
-    def gives_logarithms(self, port: Port) -> bool:
-        """An exported logsigmoid ends in a negation."""
-        is_negative = all((example[port.name] <= 0).all() for example in self.examples)
-        return is_negative and self.last_operator(port) in ("Log", "Neg", "LogSoftmax")
 
     def _if_floats(self, port: Port | None, ranks: tuple[int, ...]) -> Port | None:
         fits = port and port.type.startswith("float") and len(self.shape(port)) in ranks
@@ -148,6 +120,7 @@ class Clues:
     def gives_chances(self, port: Port) -> bool:
         """Whether the output is past its softmax or sigmoid."""
         arrays = [array for example in self.examples for array in leaves(example[port.name])]
+        arrays += leaves(self.scored.scores.get(port.name, []))
         within = arrays and all(
             array.dtype.kind == "f" and (abs(array - 0.5) < 0.50001).all() for array in arrays
         )
@@ -162,12 +135,16 @@ class Clues:
         if self.head or self.classes or _CHANCES.search(port.name) or not self.has_samples:
             return False
         if self.is_lone(port):
-            lead = self.accuracy(port, threshold=0.5) - self.accuracy(port, threshold=0)
-            return lead > _CLEAR_LEAD / 2 and bool(abs(self.scored[port.name] - 0.5).max() < 2)
+            return self.scored.is_cut_at_half(port.name)
         if "Softmax" in self.last_operator(port) or len(self.shape(port)) != 2:
             return False
         sums = [np.sum(example[port.name], -1) for example in self.examples]
         return bool(sums) and all((abs(row - 1) < _SHARES_TOLERANCE).all() for row in sums)
+
+    def gives_logarithms(self, port: Port) -> bool:
+        """An exported logsigmoid ends in a negation."""
+        is_negative = all((example[port.name] <= 0).all() for example in self.examples)
+        return is_negative and self.last_operator(port) in ("Log", "Neg", "LogSoftmax")
 
     def names(self) -> list[Any]:
         shape = self.shape(self.outputs[0]) if self.outputs else ()

@@ -59,7 +59,7 @@ class Task(BaseTask):
             return pooling.unsupported() or "its graph does not pool"
         if shape[1:] not in ((), (1,), (2,)):
             return "its cross-encoder gives several scores"
-        return REVERSED if clues.is_reversed(self.outputs(clues)[0]) else None
+        return REVERSED if clues.scored.is_reversed(self.outputs(clues)[0].name) else None
 
     def recognize(self, clues: Clues) -> str | None:
         if _scores_with_modules():
