@@ -36,23 +36,21 @@ def _named(clues: Clues, *patterns: str) -> list[Port]:
     return ports
 
 
-def _class_column(clues: Clues, read: list[Port]) -> list[Port]:
-    """The other output with a number for each box, if it is named as classes or holds integers."""
-    shape = clues.shape(read[0])[:-1]
-    columns = [port for port in clues.outputs if port not in read and clues.shape(port) == shape]
-    named = [port for port in columns if re.search("(?i)label|class|cls|categ", port.name)]
-    whole = [port for port in columns if port.type.startswith("int")]
-    return (
-        named or [port for port in whole if not re.search("(?i)ind|idx|keep|batch", port.name)]
-    )[:1]
+def _class_output(clues: Clues, read: list[Port]) -> list[Port]:
+    """The other output that is named as classes, or else that has an integer for each box."""
+    others, shape = [port for port in clues.outputs if port not in read], clues.shape(read[0])[:-1]
+    named = [port for port in others if re.search("(?i)label|class|cls|categ", port.name)]
+    whole = [port for port in others if port.type.startswith("int") and clues.shape(port) == shape]
+    unnamed = [port for port in whole if not re.search("(?i)ind|idx|keep|batch", port.name)]
+    return (named or unnamed)[:1]
 
 
-def _are_boxes_and_columns(clues: Clues, ports: list[Port]) -> bool:
-    """Whether the first output has four numbers for each number of the others."""
+def _are_boxes_and_columns(clues: Clues, ports: list[Port], width: int = 4) -> bool:
+    """Whether the first output has `width` numbers for each number of the others."""
     if not all(port.type.startswith(("float", "int")) for port in ports):
         return False
     boxes, *columns = (clues.shape(port) for port in ports)
-    return all(shape and boxes == (*shape, 4) for shape in columns)
+    return all(shape and boxes == (*shape, width) for shape in columns)
 
 
 def _layout(clues: Clues) -> tuple[Any, list[Port]]:
@@ -62,15 +60,20 @@ def _layout(clues: Clues) -> tuple[Any, list[Port]]:
         # With no class for "nothing", each class has a sigmoid of its own.
         return "detr-sigmoid" if clues.shape(ports[0])[-1] == classes else "detr", ports
     ports = _named(clues, "(?i)box", "(?i)score|conf")
-    if len(ports) == 2 and _are_boxes_and_columns(clues, ports):
-        return "rows", ports + _class_column(clues, ports)
+    if len(ports) == 2:
+        ports += _class_output(clues, ports)
+        if _are_boxes_and_columns(clues, ports):
+            return "rows", ports
     if not (port := clues.first(2, 3)):
         return "", []
     shape, is_detector = clues.shape(port), "detect" in (clues.stated, clues.wanted)
     if is_detector and len(shape) == 3 and _is_yolov5(clues, port):
         return "yolov5", [port]
-    if shape[-1] in (5, 6):
-        return "rows", [port, *(_class_column(clues, [port]) if shape[-1] == 5 else ())]
+    if shape[-1] == 6:
+        return "rows", [port]
+    if shape[-1] == 5:
+        ports = [port, *_class_output(clues, [port])]
+        return ("rows", ports) if _are_boxes_and_columns(clues, ports, width=5) else ("", [])
     # A column for each box: its middle, its size, and a score for each class.
     is_short = isinstance(shape[1], int) and (isinstance(shape[-1], str) or shape[1] < shape[-1])
     is_yolo = len(shape) == 3 and (shape[1] == 4 + classes if classes else is_short)

@@ -109,6 +109,14 @@ def test_a_detectors_classes_are_found_under_any_name(outputs, classes):
     assert detections(image, tasks.load("detect").settings(known), 0.5)[:, 5].tolist() == classes
 
 
+@pytest.mark.parametrize("labels", ["string[1, 1] labels", "float[1, 1, 3] labels"])
+@pytest.mark.parametrize(
+    "boxes", ["float[1, 1, 5] dets", "float[1, 1, 4] boxes, float[1, 1] scores"]
+)
+def test_classes_that_are_no_column_of_numbers_are_not_left_out(boxes, labels):
+    assert not tasks.load("detect").outputs(clues(f"{boxes}, {labels}"))
+
+
 MIDDLES = np.array([[[48, 40, 24, 20, 0.9, 0.1]] * 9])
 DETR_SCORES = np.array([[[3.0, 0, 0]]])
 
