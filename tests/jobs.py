@@ -55,7 +55,7 @@ class Job:
             texts = "samples.txt" if "samples.txt" in files else None
             drop = replace(drop, assets=tuple(sorted(files - {texts})), samples=texts)
         queue.submit(drop, "net.onnx", "digest", {}, id)
-        self.stages = Stages(queue.claim(), config, queue, int).through(self)
+        self.stages = Stages(queue.claim(), config, queue.progress, int).through(self)
         self.stages.cache.begin(None)
         self.folder = self.stages.folder
         self.prepared = phases.prepare(self.stages, self.options)

@@ -18,7 +18,8 @@ from onnxd.executors.stage_cache import StageCache
 from onnxd.messages import Compile, Failure, Outcome, Request, StageError, Train
 from onnxd.outbox import phrases
 from onnxd.store import disk
-from onnxd.store.queue import Job, Place
+from onnxd.store.progress import Place
+from onnxd.store.queue import Job
 
 log = structlog.get_logger()
 
@@ -31,7 +32,7 @@ class CancelledError(Exception):
 
 
 class Recorder(Protocol):
-    """The queue, or on a fleet's worker a stand-in that forwards to the daemon's queue."""
+    """The store's `Progress`, or on a fleet's worker a stand-in that forwards to the daemon's."""
 
     def enter(
         self, job_id: int, place: Place, progress: str = "", waiting: bool = False
@@ -48,9 +49,9 @@ class Recorder(Protocol):
 
 class Stages:
     def __init__(
-        self, job: Job, config: Config, queue: Recorder, heartbeat: Callable[[], None]
+        self, job: Job, config: Config, progress: Recorder, heartbeat: Callable[[], None]
     ) -> None:
-        self.job, self.config, self.queue, self.heartbeat = job, config, queue, heartbeat
+        self.job, self.config, self.progress, self.heartbeat = job, config, progress, heartbeat
         self.folder = config.paths.job(job.id)
         self.cache = StageCache(self.folder)
         self._numbers = itertools.count(len(list(self.folder.glob("logs/*.log"))) + 1)
@@ -68,7 +69,7 @@ class Stages:
     def enter(self, place: Place) -> None:
         self.place, self.log = place, None
         self.heartbeat()
-        if not self.queue.enter(self.job.id, place):
+        if not self.progress.enter(self.job.id, place):
             raise CancelledError
         structlog.contextvars.unbind_contextvars("provider", "variant")
         fields = {name: value for name, value in asdict(place).items() if value}
@@ -84,7 +85,7 @@ class Stages:
         self.enter(place)
         if files is not None and (earlier := self.cache.recall(request, request.outcome, files)):
             log.info("resumed")
-            self.queue.record_stage(self.job.id, place, 0, "resumed")
+            self.progress.record_stage(self.job.id, place, 0, "resumed")
             return earlier
         began, summary = time.monotonic(), "failed"
         try:
@@ -100,7 +101,7 @@ class Stages:
                 result = self._execute(request)
             summary = _summary(result)
         finally:
-            self.queue.record_stage(self.job.id, place, time.monotonic() - began, summary)
+            self.progress.record_stage(self.job.id, place, time.monotonic() - began, summary)
         if files is not None:
             self.cache.remember(request, result, files)
         return result
@@ -118,7 +119,7 @@ class Stages:
         def waiting(more_seconds: float) -> None:
             so_far = self.waited - waited_earlier
             if so_far <= _ANNOUNCE_WAIT_AFTER_SECONDS < so_far + more_seconds:
-                self.queue.enter(self.job.id, self.place, "(waiting for the machine)", True)
+                self.progress.enter(self.job.id, self.place, "(waiting for the machine)", True)
             self.waited += more_seconds
             tick("")
 
@@ -139,12 +140,12 @@ class Stages:
                 return
             checked_at = now
             disk.require_room(self.config.paths.state)
-            if not self.queue.is_in(self.job.id, "running"):
+            if not self.progress.is_in(self.job.id, "running"):
                 raise CancelledError
             if shows_progress and now - shown_at > _PROGRESS_SECONDS:
                 shown_at = now
                 log.info("working", seconds=round(now - began), output=line)
-                self.queue.enter(self.job.id, self.place, f"({now - began:.0f} s: {line[-60:]})")
+                self.progress.enter(self.job.id, self.place, f"({now - began:.0f} s: {line[-60:]})")
 
         return tick
 
@@ -157,7 +158,7 @@ class Stages:
 
     def record_failure(self, error: StageError) -> Failure:
         """Record that the last request failed, where that does not end the job."""
-        self.queue.record_failure(self.job.id, self.place, error.failure, self.log)
+        self.progress.record_failure(self.job.id, self.place, error.failure, self.log)
         return error.failure
 
 

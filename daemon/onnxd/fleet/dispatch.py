@@ -22,7 +22,7 @@ from onnxd.jobs import phases
 from onnxd.jobs.builder import VersionBuilder
 from onnxd.jobs.lifecycle import StoppedError
 from onnxd.messages import SNAPSHOT, VERSION, WORK, Failure, StageError
-from onnxd.store.queue import Place
+from onnxd.store.progress import Place
 
 log = structlog.get_logger()
 
@@ -103,7 +103,7 @@ class _Job:
             }
             try:
                 while pending:
-                    if not stages.queue.is_in(stages.job.id, "running"):
+                    if not stages.progress.is_in(stages.job.id, "running"):
                         raise CancelledError
                     for done in wait(pending, 1, FIRST_COMPLETED).done:
                         name, outcome = pending.pop(done), done.result()
@@ -130,7 +130,7 @@ class _Job:
         return Order(job, options, config.security.code, provider, provider_options, assignment)
 
     def _show_waiting(self, name: str | None, why: str) -> None:
-        self._stages.queue.enter(self._stages.job.id, Place("waiting", name), f"({why})", True)
+        self._stages.progress.enter(self._stages.job.id, Place("waiting", name), f"({why})", True)
 
     def _run_provider(self, name: str) -> phases.Optimized | _Skipped:
         # A worker that fails quickly is always the idle one, which Dask would pick again.

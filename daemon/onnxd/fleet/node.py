@@ -22,7 +22,7 @@ from onnxd.fleet.protocol import EXPORTED, Ended, Entered, Event, Failed, Order,
 from onnxd.jobs import phases
 from onnxd.messages import SNAPSHOT, VERSION, WORK, Failure, Outcome, Request, StageError, wire
 from onnxd.store import disk
-from onnxd.store.queue import Place
+from onnxd.store.progress import Place
 
 log = structlog.get_logger()
 
@@ -70,7 +70,7 @@ def _failed(place: Place, failure: Failure, log: Path | None) -> Failed:
 
 
 class _EventQueue:
-    """Stands in for the daemon's job queue, and buffers events until the daemon polls for them."""
+    """Stands in for the daemon's `Progress`, and buffers events until the daemon polls for them."""
 
     def __init__(self, is_active: Callable[[], bool]) -> None:
         self._is_active = is_active

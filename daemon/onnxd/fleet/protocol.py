@@ -7,7 +7,8 @@ from onnxd import __version__, messages
 from onnxd.config import Config
 from onnxd.jobs.phases import EXPORT_FILES, Assignment, Optimized, Prepared
 from onnxd.messages import VERSION, WORK, CodePolicy, Failure
-from onnxd.store.queue import Job, Place
+from onnxd.store.progress import Place
+from onnxd.store.queue import Job
 
 # This includes onnxd's version, since a worker runs the search and verifies the run.py that the
 # daemon publishes.

@@ -13,7 +13,7 @@ from onnxd.fleet.link import Lease, LostError
 from onnxd.fleet.protocol import Blob, Ended, Entered, Event, Failed, Order, Timed
 from onnxd.messages import PREVIOUS, StageError, wire
 from onnxd.store import disk
-from onnxd.store.queue import Place
+from onnxd.store.progress import Place
 
 log = structlog.get_logger()
 
@@ -53,7 +53,7 @@ class RemoteCall:
 
     def _enter(self, place: Place, progress: str = "", waiting: bool = False) -> None:
         label = f"on {self._lease.name} {progress}".strip()
-        if not self._stages.queue.enter(self._stages.job.id, place, label, waiting):
+        if not self._stages.progress.enter(self._stages.job.id, place, label, waiting):
             raise CancelledError
 
     def _send(self, inputs: Files) -> None:
@@ -78,7 +78,7 @@ class RemoteCall:
             raise LostError(f"{damaged[0]} reached {self._lease.name} with another digest")
 
     def _follow(self) -> Ended:
-        queue, job_id = self._stages.queue, self._stages.job.id
+        progress, job_id = self._stages.progress, self._stages.job.id
         while True:
             events: list[Event] = [
                 wire.loads(text, *get_args(Event)) for text in self._lease.call("events")
@@ -88,9 +88,9 @@ class RemoteCall:
                     case Entered():
                         self._enter(item.place, item.progress, item.waiting)
                     case Timed():
-                        queue.record_stage(job_id, item.place, item.seconds, item.outcome)
+                        progress.record_stage(job_id, item.place, item.seconds, item.outcome)
                     case Failed():
-                        queue.record_failure(job_id, item.place, item.failure, self._log(item))
+                        progress.record_failure(job_id, item.place, item.failure, self._log(item))
                     case Ended():
                         return item
 

@@ -19,7 +19,8 @@ from onnxd.messages import PREVIOUS, SNAPSHOT, Result, StageError, wire
 from onnxd.outbox import redaction
 from onnxd.outbox.publish import ModelFolder
 from onnxd.store import history
-from onnxd.store.queue import Place, Queue, now
+from onnxd.store.progress import Place
+from onnxd.store.queue import Queue, now
 from onnxd.versions import promotion
 from onnxd.versions.regression import Previous
 
@@ -82,7 +83,7 @@ class VersionBuilder:
         exported = replace(exported, notes=(*exported.notes, *notes))
         self.prepared = replace(prepared, exported=exported)
         self._architecture = _architecture(exported, self.options)
-        self._queue.record_export(self.stages.job.id, exported, self._architecture)
+        self._queue.progress.record_export(self.stages.job.id, exported, self._architecture)
 
     def assignment(self, name: str) -> tuple[Assignment, dict[str, tuple[Path, str]]]:
         """A provider's work, and the path and digest of each previous file that it needs."""
@@ -101,7 +102,7 @@ class VersionBuilder:
             }
             artifact = m.Runnable(bundle.at(f"{PREVIOUS}/{name}"), session)
             previous = Previous(old.version, artifact, self._is_degraded(old, name))
-        recipe, environment = self._queue.last_winner(self._architecture, name)
+        recipe, environment = history.last_winner(self._queue.engine, self._architecture, name)
         return Assignment(name, self.prepared, recipe, environment, previous), files
 
     def _is_degraded(self, previous: m.Manifest, provider: str) -> bool:
@@ -141,9 +142,14 @@ class VersionBuilder:
             raise self._no_candidate(done[0])
         stages = self.stages
         stages.enter(Place("publish"))
-        last = max([self._queue.last_version(stages.job.drop.model), *self._outbox.versions()])
+        last = max(
+            [
+                history.last_version(self._queue.engine, stages.job.drop.model),
+                *self._outbox.versions(),
+            ]
+        )
         scores = {part.provider: part.label_scores for part in done if part.label_scores}
-        self._queue.record_scores(stages.job.id, scores)
+        self._queue.progress.record_scores(stages.job.id, scores)
         manifest = self._manifest(last + 1, done)
         manifest = promotion.weigh(manifest, scores, self._rivals, self._previous)
         folder = version_files.finalize(stages, self.prepared.exported, redaction.redact(manifest))

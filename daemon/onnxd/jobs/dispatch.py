@@ -10,7 +10,7 @@ from onnxd.executors.providers import Offered, Providers
 from onnxd.jobs import phases, standings
 from onnxd.jobs.builder import VersionBuilder
 from onnxd.messages import PREVIOUS, Failure, ProviderFacts
-from onnxd.store.queue import Place
+from onnxd.store.progress import Place
 
 
 class Dispatcher(Protocol):

@@ -20,7 +20,8 @@ from onnxd.jobs.lifecycle import Lifecycle
 from onnxd.messages import SNAPSHOT, Drop, Failure, StageError, private
 from onnxd.outbox.publish import ModelFolder
 from onnxd.store import disk
-from onnxd.store.queue import Job, Place
+from onnxd.store.progress import Place
+from onnxd.store.queue import Job
 
 log = structlog.get_logger()
 

@@ -20,7 +20,9 @@ from onnxd.messages import Failure, Manifest, Result, StageError, own_fault
 from onnxd.outbox.manifest import read_manifest
 from onnxd.outbox.publish import ModelFolder
 from onnxd.store import disk, history
-from onnxd.store.queue import Job, Place, Published, Queue, regression_among
+from onnxd.store.progress import Place
+from onnxd.store.queue import Job, Queue
+from onnxd.store.results import Published, regression_among
 from onnxd.store.tables import File
 from onnxd.versions import promotion
 
@@ -74,7 +76,11 @@ class Lifecycle:
     def claim(self, only: Collection[int], busy: Collection[str]) -> Job | None:
         for job_id, (folder, room, until) in list(self._out_of_room.items()):
             roomier = disk.free_bytes(folder) > room + disk.RESERVE_BYTES
-            if roomier or time.monotonic() > until or not self.queue.is_in(job_id, "queued"):
+            if (
+                roomier
+                or time.monotonic() > until
+                or not self.queue.progress.is_in(job_id, "queued")
+            ):
                 del self._out_of_room[job_id]
         return self.queue.claim(list(self._out_of_room), only, busy)
 
@@ -86,7 +92,7 @@ class Lifecycle:
 
     def run(self, job: Job) -> None:
         """Run the job to its end. A disk fault is raised, and leaves the job for `recover`."""
-        stages = Stages(job, self.config, self.queue, self.heartbeat)
+        stages = Stages(job, self.config, self.queue.progress, self.heartbeat)
         results: list[Result] = []
         structlog.contextvars.bind_contextvars(job=job.id, model=job.drop.model, stage="start")
         log.info("started", source=job.drop.source)
@@ -131,7 +137,7 @@ class Lifecycle:
     def _fail(
         self, job: Job, place: Place, failure: Failure, log_file: Path | None, results: list[Result]
     ) -> None:
-        if not self.queue.is_in(job.id, "running"):
+        if not self.queue.progress.is_in(job.id, "running"):
             return
         StageCache(self.config.paths.job(job.id)).forget(with_work=False)
         if failure.command:

@@ -13,7 +13,8 @@ from onnxd.messages import Failure
 from onnxd.outbox import hook, index, triton
 from onnxd.outbox.publish import ModelFolder
 from onnxd.store import overview, reading, reports
-from onnxd.store.queue import Place, Queue
+from onnxd.store.progress import Place
+from onnxd.store.queue import Queue
 from onnxd.versions import staleness
 
 log = structlog.get_logger()
@@ -40,7 +41,7 @@ class Notifications:
             log.error("not updated", job=job_id, stage=stage, cause=failure.message)
             self.problems = [*self.problems[-9:], failure]
             if job_id:
-                self._queue.record_failure(job_id, Place(stage), failure, None)
+                self._queue.progress.record_failure(job_id, Place(stage), failure, None)
 
     def catch_up(self) -> None:
         """Update the index and Triton, which may have missed changes while the daemon was away."""

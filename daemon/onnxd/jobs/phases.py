@@ -23,7 +23,7 @@ from onnxd.search.results import results
 from onnxd.search.search import Search
 from onnxd.search.target import Leader, Target
 from onnxd.search.winner import Finals
-from onnxd.store.queue import Place
+from onnxd.store.progress import Place
 from onnxd.versions import regression
 from onnxd.versions.regression import Previous
 

@@ -12,7 +12,7 @@ from onnxd.config.effort import EFFORTS
 from onnxd.executors.stages import Stages
 from onnxd.jobs.phases import Optimized
 from onnxd.search.target import Leader
-from onnxd.store.queue import Place
+from onnxd.store.progress import Place
 
 # Winners that are timed together are all in memory at once.
 _MAX_RACED_BYTES = 2e9

@@ -12,7 +12,7 @@ from onnxd.outbox.proven import digests_to_prove
 from onnxd.outbox.run_py import write_code
 from onnxd.search.plan import Plan
 from onnxd.store.disk import total_bytes
-from onnxd.store.queue import Place
+from onnxd.store.progress import Place
 
 
 class Artifacts:

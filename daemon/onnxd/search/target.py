@@ -13,7 +13,7 @@ from onnxd.config import Options
 from onnxd.config.effort import EFFORTS
 from onnxd.executors.stages import Stages
 from onnxd.search.plan import Plan
-from onnxd.store.queue import Place
+from onnxd.store.progress import Place
 
 # A provider that only challenges another's winner gets this share of the search's time.
 _CHALLENGER_TIME_SHARE = 0.6

@@ -21,7 +21,7 @@ from onnxd.service.pidfile import PidFile, only_daemon
 from onnxd.service.runners import make_runner
 from onnxd.service.scanner import Scanner
 from onnxd.service.systemd import Notifier, keep_capabilities_from_children
-from onnxd.store import database, disk
+from onnxd.store import database, disk, expiry
 from onnxd.store.queue import Queue
 
 log = structlog.get_logger()
@@ -53,7 +53,7 @@ class _Daemon:
         signal.signal(signal.SIGIO, signal.SIG_IGN)  # See inbox.settle.has_writer.
         disk.make_folders(config.paths)
         self.queue = Queue(database.open_for_writing(config.paths.state))
-        self.queue.follow_outbox(config.paths.outbox)
+        expiry.follow_outbox(self.queue.engine, config.paths.outbox)
         self.failed = 0
         self.paused: str | None = None
         self.reloaded: Config | None = None

@@ -1,7 +1,8 @@
-"""Which jobs' files have outlived the retention. Their rows stay."""
+"""Which jobs' files have outlived the retention, or have moved. Their rows stay."""
 
 import contextlib
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 from sqlalchemy import Engine, Select, func, select, update
@@ -48,6 +49,17 @@ def old_jobs(engine: Engine, count: int | None, before: str, model: str | None) 
 def forget_version(engine: Engine, job_id: int) -> None:
     with engine.begin() as db:
         db.execute(update(job).where(job.c.id == job_id).values(path=None))
+
+
+def follow_outbox(engine: Engine, outbox: Path) -> None:
+    """Correct the paths of the versions that have moved here with their outbox."""
+    elsewhere = select(job.c.id, job.c.model, job.c.version).where(
+        ~job.c.path.startswith(f"{outbox}/", autoescape=True)
+    )
+    with engine.begin() as db:
+        for row in db.execute(elsewhere).all():
+            if (folder := outbox / row.model / str(row.version)).is_dir():
+                db.execute(update(job).where(job.c.id == row.id).values(path=str(folder)))
 
 
 @contextlib.contextmanager

@@ -1,14 +1,15 @@
-"""A model's versions in training order, for comparing a new version with them."""
+"""What earlier jobs published, for a new version to follow and to be compared with."""
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
+from typing import Any
 
-from sqlalchemy import Engine, select
+from sqlalchemy import Engine, func, select
 
 from onnxd.messages import LabelScores, wire
 from onnxd.store.latest import IS_FIT
 from onnxd.store.positions import weight_digests
-from onnxd.store.tables import CHOSEN, PASSED_OVER, job, latest
+from onnxd.store.tables import CHOSEN, PASSED_OVER, job, latest, result
 
 _MAX_VERSIONS = 1000
 _COLUMNS = [
@@ -110,3 +111,17 @@ def rivals(engine: Engine, model: str, job_id: int, in_outbox: Collection[int]) 
 def scores_of(engine: Engine, job_id: int) -> dict[str, LabelScores]:
     with engine.begin() as db:
         return decode_scores(db.scalar(select(job.c.scores).where(job.c.id == job_id)))
+
+
+def last_version(engine: Engine, model: str) -> int:
+    with engine.begin() as db:
+        return db.scalar(select(func.max(job.c.version)).where(job.c.model == model)) or 0
+
+
+def last_winner(engine: Engine, architecture: str, provider: str) -> tuple[Any, Any]:
+    """The recipe that was last published for this architecture, and what it was built with."""
+    query = select(result.c.recipe, job.c.environment).join(job).order_by(job.c.id.desc())
+    won = (result.c.provider == provider, result.c.status == "published")
+    with engine.begin() as db:
+        row = db.execute(query.where(job.c.architecture == architecture, *won).limit(1)).first()
+    return (row.recipe, row.environment[provider]) if row else (None, None)

@@ -11,7 +11,7 @@ from onnxd.catalog.metrics import METRICS
 from onnxd.messages import Change, LabelScores, Manifest
 from onnxd.outbox.publish import ModelFolder
 from onnxd.store.history import Rivals, Version
-from onnxd.store.queue import Revision
+from onnxd.store.results import Revision
 from onnxd.versions.regression import MIN_SPEED_RATIO, accuracy_against, is_less_accurate
 
 Scores = Mapping[str, LabelScores]

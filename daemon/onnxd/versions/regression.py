@@ -8,7 +8,7 @@ from onnxd.config.effort import Effort
 from onnxd.executors.stages import Stages
 from onnxd.messages import Change, LabelScores
 from onnxd.outbox import phrases
-from onnxd.store.queue import Place
+from onnxd.store.progress import Place
 
 # How often two equally accurate versions may be taken for a loss.
 _FALSE_ALARM_RATE = 0.01

@@ -6,8 +6,11 @@ import pytest
 
 from onnxd.jobs import positions
 from onnxd.messages import Drop, Failure
+from onnxd.store import history
 from onnxd.store.database import open_for_writing
-from onnxd.store.queue import Place, Published, Queue
+from onnxd.store.progress import Place
+from onnxd.store.queue import Queue
+from onnxd.store.results import Published
 
 
 class Run:
@@ -27,7 +30,9 @@ class Run:
         self.latest = self.names[version]
 
     def finish(self, job):
-        self.names[version := self.queue.last_version("run") + 1] = job.drop.source[4:]
+        self.names[version := history.last_version(self.queue.engine, "run") + 1] = job.drop.source[
+            4:
+        ]
         self.queue.succeed(job, Published(Path(str(version))), self.point)
 
     def finish_all(self):

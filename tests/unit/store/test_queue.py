@@ -6,8 +6,11 @@ import pytest
 from sqlalchemy import text
 
 from onnxd.messages import Drop, Failure
+from onnxd.store import history
 from onnxd.store.database import open_for_writing
-from onnxd.store.queue import Place, Published, Queue
+from onnxd.store.progress import Place
+from onnxd.store.queue import Queue
+from onnxd.store.results import Published
 
 
 def offer(queue, name, digest):
@@ -49,7 +52,7 @@ def test_the_queue_follows_its_model_under_random_operations(tmp_path, seed):
                 states[job.id] = "running"
         elif jobs:
             job = jobs[rng.choice(list(jobs))]
-            version = Path(str(queue.last_version(job.drop.model) + 1))
+            version = Path(str(history.last_version(queue.engine, job.drop.model) + 1))
             before, after, call, arguments = {
                 "succeed": ("running", "succeeded", queue.succeed, (job, Published(version), int)),
                 "fail": (

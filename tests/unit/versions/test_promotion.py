@@ -76,7 +76,7 @@ class Run:
                 changes=(self._compared(checkpoint, previous.version),) if previous else (),
             )
             scores = {"cpu": checkpoint.scores} if checkpoint.samples else {}
-            self.queue.record_scores(job.id, scores)
+            self.queue.progress.record_scores(job.id, scores)
             (folder := self.outbox.path / str(manifest.version)).mkdir(parents=True)
             write_manifest(folder, promotion.weigh(manifest, scores, rivals, previous))
             self.epochs[manifest.version] = epoch
