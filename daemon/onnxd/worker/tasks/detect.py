@@ -26,6 +26,8 @@ _THRESHOLDS, _SCORE_SLACK = (0.25, 0.5, 0.75), 0.05
 _MAX_UNMATCHED_SHARE = 0.1
 # The columns of a detection that follow its four coordinates.
 _SCORE, _CLASS = 4, 5
+# Most of a YOLO's boxes are empty. YOLOv5 says so by its objectness, and still guesses their class.
+_MIN_GUESS = 0.01
 
 
 def _named(clues: Clues, *patterns: str) -> list[Port]:
@@ -77,7 +79,18 @@ def _layout(clues: Clues) -> tuple[Any, list[Port]]:
     # A column for each box: its middle, its size, and a score for each class.
     is_short = isinstance(shape[1], int) and (isinstance(shape[-1], str) or shape[1] < shape[-1])
     is_yolo = len(shape) == 3 and (shape[1] == 4 + classes if classes else is_short)
-    return ("yolo", [port]) if is_yolo and is_detector else ("", [])
+    if not (is_yolo and is_detector):
+        return "", []
+    if not classes and shape[1] > 5 and clues.examples:
+        rows = np.concatenate([np.hstack(example[port.name]).T for example in clues.examples])
+        if _usual_guess(rows) > max(_MIN_GUESS, 10 * np.median(rows[:, _SCORE])):
+            return "", []  # YOLOv5's rows, transposed.
+    return "yolo", [port]
+
+
+def _usual_guess(rows: Array) -> float:
+    """The best class's score in most boxes, if an objectness comes before the classes."""
+    return float(np.median(rows[:, _CLASS:].max(1)))
 
 
 def _is_yolov5(clues: Clues, port: Port) -> bool:
@@ -93,6 +106,8 @@ def _is_yolov5(clues: Clues, port: Port) -> bool:
     # Whole numbers in the fifth column are classes, before their scores.
     if not ((scores >= 0) & (scores <= 1)).all() or not (rows[:, _SCORE] % 1).any():
         return False
+    if not classes and _usual_guess(rows) < _MIN_GUESS and (rows[:, _CLASS] % 1).any():
+        return False  # YOLOv8's columns, transposed.
     is_saturated = (rows[:, _CLASS] == 1).all() and not _holds_corners(rows)
     return bool(width > 6 or (rows[:, _CLASS] % 1).any() or is_saturated)
 
@@ -173,6 +188,8 @@ class Task(BaseTask):
         largest = max(
             (rows[:, :4].max(initial=0) for rows in _seen(clues, settings, -np.inf)), default=0
         )
+        if not largest and clues.stated != "detect":
+            return "it found no box that would show how to read them; give samples with objects"
         if 0 < largest < 2:
             return "its boxes are not in pixels"
         # A known detector's weakest boxes may be inside out.

@@ -117,6 +117,25 @@ def test_classes_that_are_no_column_of_numbers_are_not_left_out(boxes, labels):
     assert not tasks.load("detect").outputs(clues(f"{boxes}, {labels}"))
 
 
+def yolo_rows(*usual_scores):
+    """Forty boxes, of which one holds an object."""
+    rows = np.tile([48.0, 40, 24, 20, *usual_scores], (1, 40, 1))
+    rows[0, 0, 4:6] = 0.9
+    return rows
+
+
+V5_ROWS, V8_ROWS = yolo_rows(1e-4, 0.3, 0.6), yolo_rows(1e-4, 2e-3, 1e-5)
+
+
+@pytest.mark.parametrize(
+    ("output", "layouts"),
+    [(V5_ROWS, ["yolov5"]), (V8_ROWS.mT, ["yolo"]), (V5_ROWS.mT, []), (V8_ROWS, [])],
+)
+def test_a_transposed_yolo_without_names_is_not_read_as_the_other_yolo(output, layouts):
+    known, task = replace(seen(out=output), wanted="detect"), tasks.load("detect")
+    assert [task.settings(known).layout for _ in task.outputs(known)] == layouts
+
+
 MIDDLES = np.array([[[48, 40, 24, 20, 0.9, 0.1]] * 9])
 DETR_SCORES = np.array([[[3.0, 0, 0]]])
 
@@ -133,6 +152,8 @@ DETR_SCORES = np.array([[[3.0, 0, 0]]])
         ),
         ("detect", {"logits": DETR_SCORES, "pred_boxes": BOXES[..., :4]}, {}, "from 0 to 1"),
         ("detect", {"logits": DETR_SCORES, "pred_boxes": BOXES[..., :4] / 9}, {}, "no class names"),
+        ("detect", {"boxes": np.zeros((0, 4)), "scores": np.zeros(0)}, {}, "found no box"),
+        ("detect", {"dets": np.zeros((1, 5, 6))}, {}, "found no box"),
         ("segment", {"mask": np.arange(16.0).reshape(1, 1, 4, 4)}, {}, "neither logits"),
     ],
 )
