@@ -17,7 +17,7 @@ from onnxd.worker.reference.tolerance import SENTINEL, Rules
 from onnxd.worker.samples.columns import table_of
 from onnxd.worker.samples.context import Context
 from onnxd.worker.tasks.answers import class_axis
-from onnxd.worker.tasks.clues import VECTORS, Clues, is_no_answer
+from onnxd.worker.tasks.clues import Clues
 from onnxd.worker.values import is_float, leaves, same
 
 _MAX_CHANNELS = 4096
@@ -120,11 +120,9 @@ def _runs_along(output: Port, mask: Port, probes: list[Probe]) -> bool:
 
 
 def sample_context(name: str, clues: Clues, hints: SampleHints) -> Context:
-    """The context for reading samples. Labels are for the first output with scores or values."""
+    """The context for reading samples."""
     assert clues.graph
-    floats = (port for port in clues.outputs if "float" in port.type and port.shape)
-    others = (port for port in floats if not VECTORS.search(port.name))
-    scores = min(others, key=is_no_answer, default=None)
+    scores = clues.labelled_output
     dims = (scores.shape or ())[1:] if scores else ("unknown",)
     sizes = [size for size in dims if isinstance(size, int)]
     width = math.prod(sizes) if len(sizes) == len(dims) else None

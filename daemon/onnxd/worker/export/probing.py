@@ -10,7 +10,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from onnxd.messages import PORTABLE, Bundle, Export, SampleHints, StageError, sample_name
+from onnxd.messages import PORTABLE, Bundle, Export, Port, SampleHints, StageError, sample_name
 from onnxd.worker.errors import explained
 from onnxd.worker.export import outputs
 from onnxd.worker.export.source import Source
@@ -278,7 +278,7 @@ class Probing:
         return split.Batching(self.fixed_batch(), largest, wide=has_norm and largest > 4)
 
     def _run_rows(self, samples: Samples, rows: list[int]) -> Values:
-        return self.source.run(split.fit(samples.feeds(rows), self._context))
+        return self.run(split.fit(samples.feeds(rows), self._context))
 
     def _unanswered(self, samples: Samples) -> set[int]:
         """The rows with a missing value, if the source answers those with NaN."""
@@ -299,12 +299,13 @@ class Probing:
         if labels is None or labels.dtype.kind not in "ib":
             # Only where some samples will be left out is it worth asking the source.
             is_worthwhile = self._context.classes and count > self._max_samples()
-            return self._predicted_classes(samples) if is_worthwhile else []
+            port = self.clues.labelled_output
+            return self._predicted_classes(samples, port) if port and is_worthwhile else []
         if labels.ndim > 1:  # Of several tags, the rarest counts.
             labels = np.where(labels, labels.sum(0), count).argmin(1)
         return list(labels.tolist())
 
-    def _predicted_classes(self, samples: Samples) -> list[Hashable]:
+    def _predicted_classes(self, samples: Samples, port: Port) -> list[Hashable]:
         """Of as many samples as time allows."""
         classes: list[Hashable] = []
         count, size = len(samples.identities), self.batching.fixed or self.batching.largest
@@ -312,8 +313,7 @@ class Probing:
         with contextlib.suppress(Exception):  # The probes will meet that error, and explain it.
             while len(classes) < count and time.monotonic() < end:
                 rows = np.minimum(np.arange(size) + len(classes), count - 1).tolist()
-                found = self._run_rows(samples, rows).values()
-                scores = next(output for output in found if is_float(output)).reshape(size, -1)
+                scores = self._run_rows(samples, rows)[port.name].reshape(size, -1)
                 if scores.shape[1] > 1:
                     classes += scores.argmax(1).tolist()
                 else:  # Its threshold is 0 if it is a logit, and 0.5 if it is a probability.

@@ -104,6 +104,13 @@ class Clues:
         port = next(port for port in self.outputs if port.name == name)
         return self._if_floats(port, ranks) or self.first(*ranks)
 
+    @property
+    def labelled_output(self) -> Port | None:
+        """The one that labels are read for, before the source has run."""
+        floats = (port for port in self.outputs if "float" in port.type and port.shape)
+        others = (port for port in floats if not VECTORS.search(port.name))
+        return min(others, key=is_no_answer, default=None)
+
     def _if_floats(self, port: Port | None, ranks: tuple[int, ...]) -> Port | None:
         fits = port and port.type.startswith("float") and len(self.shape(port)) in ranks
         return port if fits else None

@@ -1,5 +1,7 @@
 """Methods on rows of numbers, against ONNX Runtime on the dropped graph."""
 
+import contextlib
+
 import numpy as np
 import pytest
 
@@ -8,6 +10,7 @@ from models import parse, run
 from onnxd.messages import VERSION
 from onnxd.runtime.loading import task_classes
 from onnxd.worker import sessions
+from onnxd.worker.samples.batches import read_batches
 from sites import assert_close, normal
 
 
@@ -167,3 +170,18 @@ def test_names_that_count_from_one(tmp_path, names, expected):
     graph.metadata_props.add(key="names", value=names)
     model, _ = exported(tmp_path, graph)
     assert [answer[0]["label"] for answer in model.predict(np.eye(3))] == expected
+
+
+def test_rare_answers_are_found_in_the_scores_that_follow_the_features(tmp_path):
+    graph = parse(
+        """(float[batch, 2] x) => (float[batch, 2] features, float[batch, 2] logits) {
+        features = MatMul(x, zeros)  logits = Identity(x) }""",
+        zeros=np.zeros((2, 2), np.float32),
+    )
+    x = np.c_[np.arange(1, 4001), np.zeros(4000)].astype(np.float32)
+    x[::400] *= -1
+    with contextlib.chdir(Job(tmp_path, graph, {"x": x}, effort="quick").folder):
+        used = [
+            batch.feeds["x"] for name in ("tune", "judge", "rare") for batch in read_batches(name)
+        ]
+    assert (np.concatenate(used)[:, 0] < 0).sum() == 10
