@@ -103,7 +103,7 @@ def read_labels(given: Sequence[Any] | Array, context: Context) -> Array | None:
         names = private(listed([*map(repr, unknown)], 3))
         context.notes.append(
             f"The labels were ignored, as the model has no class {names}: "
-            f"use its label names, or indices below {context.classes}."
+            f"use indices below {context.classes}, or the names in `id2label` of its config.json."
         )
         return None
     if task == "tag" or max(map(len, rows)) > 1:
