@@ -59,7 +59,6 @@ def _rebuild_stale(settings: Config, model: str | None) -> None:
         )
         for stale_job in stale_jobs:
             label = f"{stale_job['model']}, version {stale_job['version']}"
-            # A rebuild queued behind a newer drop would take `latest` away from that drop.
             if reports.is_busy(db, stale_job["model"]):
                 say(f"{label}, is left, as that model has a job in the queue.")
                 continue

@@ -174,6 +174,9 @@ class Lifecycle:
         log.bind(**winners).info("published", job=job.id, stage="publish", path=str(folder))
         if loss := regression_among(published.changes):
             log.warning("regression", job=job.id, stage="publish", loss=loss, held=published.held)
+        if self.queue.latest.has_passed_over(job.id):
+            step = f"To serve it, run `onnxd rollback {job.drop.model} {folder.name}`."
+            log.warning("its weights were rolled back", job=job.id, stage="publish", next_step=step)
         for revision in revisions:
             revised = log.bind(job=revision.job_id, stage="publish")
             if revision.regression:

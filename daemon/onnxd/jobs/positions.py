@@ -18,11 +18,15 @@ def place(
     `earlier` holds the model's jobs, highest position first. `is_there` tells whether a source
     is still in the inbox.
     """
+    weights = weight_digests(source, files)
     if "/" not in source:  # Only checkpoints in a folder are ordered by name and age.
+        for job in earlier[:1]:
+            if weights and (job.source, weight_digests(source, job.files)) == (source, weights):
+                return job.position, True
         return last(earlier)
     same_name = [job for job in earlier if job.source == source]
     overwritten = max(same_name, key=lambda job: job.id, default=None)
-    if weights := weight_digests(source, files):
+    if weights:
         comparable = [job for job in earlier if job.source != source]
         if overwritten:
             comparable.insert(0, overwritten)

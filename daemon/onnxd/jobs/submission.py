@@ -1,15 +1,17 @@
 """Queue jobs that do not come through the inbox: a model from anywhere, and a stale one again."""
 
 import contextlib
+import functools
 import os
 import shutil
 import tempfile
 from collections.abc import Iterator
 from dataclasses import replace
+from datetime import datetime
 from pathlib import Path
 from typing import NamedTuple
 
-from onnxd.config import Config
+from onnxd.config import Config, ConfigError, load_options
 from onnxd.executors.machine_lock import between_timings
 from onnxd.files import listing_digest, sync_tree
 from onnxd.inbox import snapshot
@@ -17,7 +19,7 @@ from onnxd.inbox.group import Group
 from onnxd.inbox.listing import DropChangedError, Listing, list_inbox
 from onnxd.inbox.pool import FilePool
 from onnxd.messages import GIVEN_SAMPLES, SNAPSHOT, Drop, StageError
-from onnxd.store import disk
+from onnxd.store import disk, positions
 from onnxd.store.queue import Job, Queue
 
 
@@ -38,12 +40,18 @@ def _staged(config: Config) -> Iterator[Path]:
 
 
 def _queue(
-    config: Config, queue: Queue, drop: Drop, source: str, files: dict[str, str], staging: Path
+    config: Config,
+    queue: Queue,
+    drop: Drop,
+    source: str,
+    files: dict[str, str],
+    staging: Path,
+    place: positions.Placer = positions.last,
 ) -> Job:
     def keep(job: Job) -> None:
         disk.place_snapshot(staging, config.paths.job(job.id))
 
-    return queue.submit(drop, source, listing_digest(files), files, keep)
+    return queue.submit(drop, source, listing_digest(files), files, keep, place)
 
 
 def submit(
@@ -92,13 +100,29 @@ def _link_or_copy(source: str, target: str) -> None:
     shutil.copyfile(source, target)
 
 
+def _changed_base(config: Config, job: Job, kept: Path) -> Path | None:
+    """An adapter's base outside the inbox is no part of the snapshot."""
+    options = config.model
+    if name := job.drop.options:
+        with contextlib.suppress(ConfigError):  # The new job will explain that.
+            options = load_options(config, kept / name, name)
+    if job.drop.kind != "pretrained" or not (base := Path(options.base or "")).is_absolute():
+        return None
+    queued = datetime.fromisoformat(job.created_at).timestamp()
+    has_changed = any(file.stat().st_ctime > queued for file in base.glob("*") if file.is_file())
+    return base if has_changed else None
+
+
 def rebuild(config: Config, queue: Queue, job_id: int, source: str) -> Job:
     """A new job on a finished job's snapshot, or LookupError."""
     old, kept = queue.find(job_id), config.paths.job(job_id) / SNAPSHOT
     if not kept.is_dir():
         raise LookupError("its snapshot was pruned; drop it again")
+    if base := _changed_base(config, old, kept):
+        raise LookupError(f"its base, {base}, has changed since; submit the adapter again")
     disk.require_room(config.paths.state, disk.total_bytes(kept))
     with _staged(config) as staging:
         shutil.copytree(kept, staging, copy_function=_link_or_copy)
         sync_tree(staging)
-        return _queue(config, queue, old.drop, source, old.files, staging)
+        place = functools.partial(positions.beside, job_id)
+        return _queue(config, queue, old.drop, source, old.files, staging, place)

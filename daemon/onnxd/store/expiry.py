@@ -5,18 +5,23 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from sqlalchemy import Engine, Select, func, select, update
+from sqlalchemy import Engine, Select, case, func, select, update
 
-from onnxd.store.tables import job, latest
+from onnxd.store.tables import PASSED_OVER, job, latest
 
 _FINISHED = job.c.state.in_(["succeeded", "failed", "cancelled"])
+_IS_NOT_PASSED_OVER = job.c.review.is_not(PASSED_OVER)
 _LAST_FIRST = job.c.position.desc(), job.c.id.desc()
 
 
 def _ranked(model: str | None, *conditions: Any) -> Any:
-    """Rank 1 is a model's newest job. Failures rank apart, so that they crowd out no success."""
+    """Rank 1 is a model's newest job. Failures and rolled-back versions crowd out no others."""
     partition = job.c.model, job.c.state == "succeeded"
-    rank = func.row_number().over(partition_by=partition, order_by=_LAST_FIRST).label("rank")
+    among_all, among_standing = (
+        count.over(partition_by=partition, order_by=_LAST_FIRST)
+        for count in (func.count(), func.count().filter(_IS_NOT_PASSED_OVER))
+    )
+    rank = case((_IS_NOT_PASSED_OVER, among_standing), else_=among_all).label("rank")
     query = select(job.c.id, job.c.model, job.c.version, job.c.finished_at, rank).where(*conditions)
     return (query.where(job.c.model == model) if model else query).subquery()
 
@@ -34,7 +39,8 @@ def old_versions(engine: Engine, count: int | None, model: str | None) -> list[A
     query = select(ranked.c.id, ranked.c.model, ranked.c.version).where(ranked.c.rank > count)
     # The last version without a regression stays, so that a rollback has somewhere to go.
     sound = job.c.model == ranked.c.model, job.c.path.is_not(None), job.c.regression.is_(None)
-    last_sound = select(job.c.id).where(*sound).order_by(*_LAST_FIRST).limit(1).scalar_subquery()
+    standing = select(job.c.id).where(*sound, _IS_NOT_PASSED_OVER)
+    last_sound = standing.order_by(*_LAST_FIRST).limit(1).scalar_subquery()
     return _except_latest(engine, query.where(ranked.c.id.is_distinct_from(last_sound)), ranked)
 
 

@@ -50,7 +50,7 @@ class Rivals:
     earlier: list[Version]
     later: list[Version]
     previous: Version | None
-    # The other versions with the job's weights, held or not, oldest first.
+    # The other versions with the job's weights, whether fit or not, oldest first.
     same_weights: list[Version]
 
 
@@ -60,10 +60,7 @@ def decode_scores(stored: Mapping[str, object] | None) -> dict[str, LabelScores]
 
 def rivals(engine: Engine, model: str, job_id: int, in_outbox: Collection[int]) -> Rivals:
     query = select(*(job.c[name] for name in _COLUMNS), IS_FIT.label("is_fit")).where(
-        job.c.model == model,
-        job.c.version.is_not(None),
-        job.c.review.is_not(PASSED_OVER),
-        job.c.id != job_id,
+        job.c.model == model, job.c.version.is_not(None), job.c.id != job_id
     )
     with engine.begin() as db:
         own = db.execute(
@@ -91,6 +88,8 @@ def rivals(engine: Engine, model: str, job_id: int, in_outbox: Collection[int]) 
     earlier: list[Version] = []
     later: list[Version] = []
     for row, version in zip(rows, versions, strict=True):
+        if row.review == PASSED_OVER:
+            continue
         if (row.position, row.id) < (own.position, job_id):
             if version.is_chosen:
                 earlier.clear()

@@ -53,14 +53,18 @@ class Latest:
         with self._engine.begin() as db:
             return bool(db.scalar(select(latest.c.reviewed).where(latest.c.model == model)))
 
+    def has_passed_over(self, job_id: int) -> bool:
+        with self._engine.begin() as db:
+            return bool(db.scalar(select(job.c.review).where(job.c.id == job_id)) == PASSED_OVER)
+
     def roll_back(
         self, model: str, version: int | None, point: Callable[[int], object]
     ) -> tuple[int, int, int]:
-        """Point `latest` at `version`, or at the version before.
+        """Point `latest` at `version`, or at the version before that is fit to serve.
 
         Return the chosen version's job, and the numbers of the old and the new `latest`.
         """
-        kept = select(job.c.version, job.c.id, job.c.held, job.c.review).where(
+        kept = select(job.c.version, job.c.id, IS_FIT.label("is_fit")).where(
             job.c.model == model, job.c.path.is_not(None)
         )
         named = select(job.c.version).join(latest).where(latest.c.model == model)
@@ -70,10 +74,10 @@ class Latest:
             rows = db.execute(kept.order_by(job.c.position, job.c.id)).all()
             jobs = {row.version: row.id for row in rows}
             below = itertools.takewhile(lambda row: row.version != before, rows)
-            # Skip held versions, except those that an earlier rollback chose.
-            earlier = [row.version for row in below if not row.held or row.review == CHOSEN]
+            earlier = [row.version for row in below if row.is_fit]
             if version is None and not earlier:
-                raise LookupError(f'"{model}" has no version before {before}')
+                unfit = "" if rows[0].version == before else " that is neither held nor rolled back"
+                raise LookupError(f'"{model}" has no version before {before}{unfit}')
             after = earlier[-1] if version is None else version
             if after not in jobs:
                 newest = ", ".join(map(str, list(jobs)[-10:]))

@@ -45,6 +45,10 @@ def last(earlier: Sequence[Earlier]) -> tuple[int, bool]:
     return position, False
 
 
+def beside(job_id: int, earlier: Sequence[Earlier]) -> tuple[int, bool]:
+    return next(((job.position, True) for job in earlier if job.id == job_id), last(earlier))
+
+
 def reserve(db: Connection, model: str, place: Placer) -> int:
     """Return a new job's position. Unless it is shared, the jobs at or above it move up."""
     same_model = job.c.model == model

@@ -77,10 +77,11 @@ class Queue:
         digest: str,
         files: dict[str, str],
         keep: Callable[[Job], object],
+        place: positions.Placer = positions.last,
     ) -> Job:
         """Queue a drop that does not come through the inbox, even if it is nothing new."""
         with self.engine.begin() as db:
-            keep(submitted := self._add(db, drop, source, digest, files))
+            keep(submitted := self._add(db, drop, source, digest, files, place))
             return submitted
 
     def _add(
@@ -90,7 +91,7 @@ class Queue:
         source: str,
         digest: str | None,
         files: dict[str, str],
-        place: positions.Placer = positions.last,
+        place: positions.Placer,
         written: int | None = None,
     ) -> Job:
         statement = insert(job).values(

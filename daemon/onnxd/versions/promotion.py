@@ -39,8 +39,7 @@ def weigh(
         if provider not in changes or not changes[provider].is_less_accurate
     }
     losses += _accuracy_losses(unflagged, rivals.earlier)
-    if not scores:
-        losses += _known_losses(manifest, rivals.same_weights)
+    losses += _known_losses(manifest, scores, rivals.same_weights)
     for loss in losses:
         version = (
             previous.version if previous else (rivals.earlier or rivals.same_weights)[-1].number
@@ -56,9 +55,20 @@ def weigh(
     return replace(manifest, changes=tuple(changes.values()), held=_is_held(manifest, harms))
 
 
-def _known_losses(manifest: Manifest, same_weights: Sequence[Version]) -> Iterator[_Loss]:
-    """Taking the labels away does not clear weights that the labels have held."""
-    for version in [version for version in same_weights if version.has_labels][-1:]:
+def _count_labels(scores: Scores) -> int:
+    return max((len(of_provider.values) for of_provider in scores.values()), default=0)
+
+
+def _known_losses(
+    manifest: Manifest, scores: Scores, same_weights: Sequence[Version]
+) -> Iterator[_Loss]:
+    """Taking most of the labels away does not clear weights that the labels have held."""
+    better_judged = [
+        version
+        for version in same_weights
+        if version.has_labels and _count_labels(version.scores) > 2 * _count_labels(scores)
+    ]
+    for version in better_judged[-1:]:
         if version.is_held and not version.is_chosen:
             text = f"its weights are those of version {version.number}, which is held"
             yield _Loss(manifest.preference[0], text, harms_quality=True, is_less_accurate=True)

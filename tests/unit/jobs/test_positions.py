@@ -1,12 +1,14 @@
 import functools
 import random
+import time
 from pathlib import Path
 
 import pytest
 
-from onnxd.jobs import positions
-from onnxd.messages import Drop, Failure
-from onnxd.store import history
+from onnxd.config import Config
+from onnxd.jobs import positions, submission
+from onnxd.messages import SNAPSHOT, Drop, Failure
+from onnxd.store import expiry, history
 from onnxd.store.database import open_for_writing
 from onnxd.store.progress import Place
 from onnxd.store.queue import Queue
@@ -30,9 +32,8 @@ class Run:
         self.latest = self.names[version]
 
     def finish(self, job):
-        self.names[version := history.last_version(self.queue.engine, "run") + 1] = job.drop.source[
-            4:
-        ]
+        version = history.last_version(self.queue.engine, "run") + 1
+        self.names[version] = job.drop.source.removeprefix("run/")
         self.queue.succeed(job, Published(Path(str(version))), self.point)
 
     def finish_all(self):
@@ -65,9 +66,9 @@ def test_latest_and_rollback_follow_the_epochs_whatever_happens_first(tmp_path, 
             run.queue.retry(failed.pop())
         elif action == "back" and (earlier := [number for number in done if number < latest]):
             run.queue.latest.roll_back("run", None, run.point)
-            latest = max(earlier)
+            latest, done = max(earlier), earlier
         assert not latest or run.latest.endswith(f"={latest}.ckpt")
-    assert len(done) > 5
+    assert len(run.names) > 5
 
 
 def test_a_run_that_starts_again_takes_over(tmp_path):
@@ -93,6 +94,69 @@ def test_a_rollback_follows_a_boosters_file_and_not_a_scripts_data(tmp_path, nam
     run.queue.latest.roll_back("run", None, run.point)
     run.save(name, **data, **{"run/onnxd.toml": "edited"})
     assert run.finish_all() == latest
+
+
+@pytest.mark.parametrize(
+    ("source", "weights", "samples"),
+    [("net", "net/model.safetensors", "net/samples.txt"), ("net.onnx", "net.onnx", "net.npz")],
+)
+def test_a_rollback_outlasts_new_samples_for_a_loose_model(tmp_path, source, weights, samples):
+    run, served = Run(tmp_path), []
+
+    def build(files):
+        place = functools.partial(positions.place, source, files, 0, bool)
+        run.queue.offer(Drop("run", source, "file"), "", repr(files), files, bool, None, place)
+        version = history.last_version(run.queue.engine, "run") + 1
+        run.queue.succeed(run.queue.claim(), Published(Path(str(version))), served.append)
+
+    build({weights: "good"})
+    build({weights: "bad"})
+    run.queue.latest.roll_back("run", None, served.append)
+    build({weights: "bad", samples: "rows"})
+    build({weights: "good", samples: "rows"})
+    build({weights: "good", samples: "more rows"})
+    assert served == [1, 2, 1, 4, 5]
+
+
+def test_a_version_that_was_rolled_back_crowds_out_no_other(tmp_path):
+    run = Run(tmp_path)
+    for epoch in range(1, 6):
+        run.save(f"epoch-{epoch}.pt")
+        run.finish_all()
+        if epoch in (3, 4):
+            run.queue.latest.roll_back("run", None, run.point)
+    assert {row.version for row in expiry.old_versions(run.queue.engine, 2, "run")} == {1, 3}
+
+
+def with_snapshot(root, job, **options):
+    config = Config.model_validate({"paths": {"state": root}, "model": options})
+    (config.paths.job(job.id) / SNAPSHOT).mkdir(parents=True)
+    return config
+
+
+def test_a_stale_checkpoint_is_rebuilt_in_its_place(tmp_path):
+    run = Run(tmp_path)
+    first, second = run.save("epoch-1.pt"), run.save("epoch-2.pt")
+    run.finish(run.queue.claim(only=[first.id]))
+    run.queue.fail(run.queue.claim().id, Place("x"), Failure("k", "m", "h"), None)
+    submission.rebuild(with_snapshot(tmp_path, first), run.queue, first.id, first.drop.source)
+    assert run.finish_all() == "epoch-1.pt" and len(run.names) == 2
+    run.queue.retry(second.id)
+    assert run.finish_all() == "epoch-2.pt"
+
+
+def test_an_adapter_is_not_rebuilt_on_a_base_that_has_changed(tmp_path):
+    (base := tmp_path / "base").mkdir()
+    (weights := base / "model.safetensors").write_text("as it was tuned")
+    time.sleep(0.02)
+    queue = Run(tmp_path).queue
+    job = queue.submit(Drop("tuned", "tuned", "pretrained"), "tuned", "", {}, bool)
+    config = with_snapshot(tmp_path, job, base=str(base))
+    assert submission.rebuild(config, queue, job.id, "tuned").id == 2
+    time.sleep(0.02)
+    weights.write_text("trained further")
+    with pytest.raises(LookupError, match="has changed"):
+        submission.rebuild(config, queue, job.id, "tuned")
 
 
 def test_a_repaired_checkpoint_keeps_its_place(tmp_path):

@@ -33,10 +33,11 @@ class Checkpoint:
     has_method: bool = True
     # None if there are no labels.
     samples: str | None = "the run's"
+    count: int = SAMPLES
 
     @property
     def scores(self):
-        values = (1.0,) * self.right + (0.0,) * (SAMPLES - self.right)
+        values = (1.0,) * self.right + (0.0,) * (self.count - self.right)
         return m.LabelScores("accuracy", self.samples, values)
 
 
@@ -86,7 +87,8 @@ class Run:
     def _compared(self, checkpoint, version):
         """What running the two side by side would find."""
         previous = self.checkpoints[self.epochs[version]]
-        if checkpoint.samples and is_less_accurate(checkpoint.scores, previous.scores):
+        is_judged = checkpoint.samples and checkpoint.count == previous.count
+        if is_judged and is_less_accurate(checkpoint.scores, previous.scores):
             return m.Change("cpu", version, "", "less accurate", is_less_accurate=1)
         return m.Change("cpu", version, "")
 
@@ -184,6 +186,22 @@ def test_other_labels_judge_held_weights_anew(new_run):
     assert run.build(1, 2) == 1
     run.drop([Checkpoint(90, samples="corrected"), Checkpoint(95, samples="corrected")])
     assert run.build(2, 1) == 2
+
+
+def test_a_few_labels_do_not_release_held_weights(new_run):
+    run = new_run([Checkpoint(90), Checkpoint(40)])
+    assert run.build(1, 2) == 1
+    for _ in range(2):
+        run.drop([Checkpoint(right, samples="a few", count=10) for right in (9, 4)])
+        assert run.build(1, 2) == 1
+
+
+def test_a_rollback_does_not_erase_a_verdict(new_run):
+    run = new_run([Checkpoint(90), Checkpoint(40)])
+    assert run.build(1, 2) == 1 and run.roll_back(1) == 1
+    run.drop([Checkpoint(90, samples=None), Checkpoint(40, samples=None)])
+    run.build(2)
+    assert run.outbox.manifest(3).held
 
 
 def test_a_rollback_outlasts_a_rebuild(new_run):
