@@ -256,7 +256,12 @@ class _Folder:
             if not path.startswith(taken) and not is_training_state(path)
             if not MODULE_FOLDER.fullmatch(path.split("/")[-2])
         ]
-        groups = [self._pretrained(folder) for folder in pretrained]
+        options = references.options(self.listing, self.whole.options or "")
+        has_adapters = "base" in options or any(
+            path.endswith(ADAPTER_CONFIG) for path in self.paths
+        )
+        base = self._base(self.whole) if has_adapters else None
+        groups = [self._pretrained(folder) for folder in pretrained if folder != base]
         models = _models(self.listing, rest)
         sure = [path for path in models if is_surely_model(path)]
         roles = {_role(path) for path in sure} - {""}

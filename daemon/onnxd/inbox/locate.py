@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from onnxd.config import Config
+from onnxd.inbox import references
 from onnxd.inbox.group import Group, find_drops
 from onnxd.inbox.listing import Listing, list_inbox
 from onnxd.inbox.parts import PART_NAMES, is_samples_folder, model_stem, names_for
@@ -61,8 +62,12 @@ def find(config: Config, path: Path) -> _Found:
         if groups:
             return listing, groups
     listing, groups = _drops(config, path, path)
-    # External data may lie in a folder beside the file.
-    if lacking := {part.partition("/")[0] for group in groups for part in group.missing}:
+    # External data, or an adapter's base, may lie in a folder beside it.
+    lacking = {part.partition("/")[0] for group in groups for part in group.missing}
+    for group in groups:
+        if base := references.options(listing, group.drop.options or "").get("base"):
+            lacking.add(str(base).removeprefix("../").partition("/")[0])
+    if lacking:
         listing, groups = _drops(config, path, path, lacking)
     if not groups:
         hint = "Give an ONNX file, a checkpoint, a training script, or a folder that holds one."

@@ -110,7 +110,7 @@ class PartFinder:
         if folder:  # Assets beside the model win over those of the whole drop.
             beside = drop.source if drop.kind == "pretrained" else posixpath.dirname(drop.source)
             for place in (drop.base or folder, folder, beside):
-                assets |= self._assets(place, with_modules=place != drop.base)
+                assets |= self._assets(place)
         return replace(
             drop,
             definition=definition,
@@ -127,12 +127,12 @@ class PartFinder:
             found = [spellings[name] for name in map(str.casefold, names) if name in spellings]
         return posixpath.join(folder, found[0]) if found else None
 
-    def _find_assets(self, folder: str, with_modules: bool) -> dict[str, str]:
+    def _find_assets(self, folder: str) -> dict[str, str]:
         names = []
         for name, is_file in self._entries(folder).items():
             if is_file and name in ASSET_NAMES:
                 names.append(name)
-            elif with_modules and not is_file and MODULE_FOLDER.fullmatch(name):
+            elif not is_file and MODULE_FOLDER.fullmatch(name):
                 files = MODULE_FILES.intersection(self._entries(f"{folder}/{name}"))
                 names += [f"{name}/{file}" for file in files]
         return {name: f"{folder}/{name}" for name in names}

@@ -1,20 +1,31 @@
 """A PEFT adapter, merged into the model that it tunes."""
 
 import json
+import math
 import shutil
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from onnxd.messages import ADAPTER_CONFIG, SNAPSHOT, WORK, Export, StageError
+from onnxd.messages import (
+    ADAPTER_CONFIG,
+    MODEL_CONFIG,
+    MODULE_FILES,
+    MODULE_FOLDER,
+    SNAPSHOT,
+    WORK,
+    Export,
+    StageError,
+)
 from onnxd.worker.errors import brief, explained, listed, require_trust
 from onnxd.worker.export.sources import shown
 from onnxd.worker.export.sources.checkpoint import read_checkpoint
+from onnxd.worker.export.sources.heads import HAS_HEAD
 from onnxd.worker.export.torch.example import Example
 from onnxd.worker.export.torch.flat import Flat
 from onnxd.worker.reference.tolerance import relative_error
-from onnxd.worker.samples.context import ASSETS
+from onnxd.worker.samples.context import ASSETS, model_config
 
 _HEAD_BY_TASK_TYPE = {
     "SEQ_CLS": "SequenceClassification",
@@ -22,9 +33,20 @@ _HEAD_BY_TASK_TYPE = {
     "QUESTION_ANS": "QuestionAnswering",
     "CAUSAL_LM": "CausalLM",
 }
+_GENERATION_CONFIG = "generation_config.json"
 _KEY_PREFIX = "base_model.model."
-_HEAD_LAYERS = ("classifier.out_proj", "classifier", "score")
+_HEAD_LAYERS = ("classifier.out_proj", "classifier.1", "classifier", "score")
 _EMBEDDING_WEIGHTS = ("weight", "base_layer.weight", "token_adapter.base_layer.weight")
+_TASK_HEADS = {"classifier", "score", "qa_outputs"}
+# These settings say how the base's weights are stored, whatever the adapter was trained with.
+_DESCRIBE_WEIGHTS = {
+    "architectures",
+    "auto_map",
+    "dtype",
+    "torch_dtype",
+    "quantization_config",
+    "vocab_size",
+}
 _MAX_MERGE_ERROR = 1e-4
 
 
@@ -37,6 +59,7 @@ class Adapter:
         if not weights_file.exists() and weights_file.with_suffix(".bin").exists():
             weights_file = weights_file.with_suffix(".bin")
         self.weights = read_checkpoint(weights_file)
+        self._added_pad_id: int | None = None
 
     def refusal(self, reason: str) -> StageError:
         hint = "Drop the tuned model's whole state_dict(), with a model.py that builds it."
@@ -52,7 +75,9 @@ class Adapter:
             base_folder = Path(request.base)
         else:
             base_folder = self.folder
-        if not (base_folder / "config.json").exists():
+        files = [file for file in base_folder.glob("*") if not file.name.startswith("adapter_")]
+        has_weights = any(file.name.startswith(("model", "pytorch_model")) for file in files)
+        if not (base_folder / MODEL_CONFIG).exists() or not has_weights:
             wanted = request.base or self.config.get("base_model_name_or_path") or "its base"
             raise StageError(
                 "missing-part",
@@ -63,24 +88,50 @@ class Adapter:
         links = Path(WORK, "base")
         shutil.rmtree(links, ignore_errors=True)
         links.mkdir()
-        for file in base_folder.iterdir():
-            if file.name.startswith("adapter_"):
-                continue
+        for file in files:
             (links / file.name).symlink_to(file.absolute())
             if file.suffix in (".json", ".txt", ".model") and not (ASSETS / file.name).exists():
                 shutil.copyfile(file, ASSETS / file.name)
+            elif MODULE_FOLDER.fullmatch(file.name) and not (ASSETS / file.name).exists():
+                (ASSETS / file.name).mkdir()
+                for name in MODULE_FILES & {part.name for part in file.glob("*")}:
+                    shutil.copyfile(file / name, ASSETS / file.name / name)
         return links
+
+    def configure(self, links: Path, of_base: dict[str, Any]) -> dict[str, Any]:
+        """Prefer the drop's own settings to the base's: PEFT itself saves no labels."""
+        if (ASSETS / _GENERATION_CONFIG).exists():
+            (links / _GENERATION_CONFIG).unlink(missing_ok=True)
+            shutil.copyfile(ASSETS / _GENERATION_CONFIG, links / _GENERATION_CONFIG)
+        own = model_config()
+        if "model_type" not in own or own["model_type"] != of_base.get("model_type"):
+            return of_base
+        config = {key: value for key, value in own.items() if key not in _DESCRIBE_WEIGHTS}
+        config |= {key: value for key, value in of_base.items() if key in _DESCRIBE_WEIGHTS}
+        if (config.get("pad_token_id") or 0) >= config.get("vocab_size", math.inf):
+            self._added_pad_id = config.pop("pad_token_id")
+        (links / MODEL_CONFIG).unlink()
+        (links / MODEL_CONFIG).write_text(json.dumps(config))
+        return config
 
     def head(self, base_class: str) -> tuple[str, dict[str, Any]] | None:
         """The class to load the base as, and its arguments, if the adapter has another head."""
-        head = _HEAD_BY_TASK_TYPE.get(self.config.get("task_type") or "")
-        if not head:
-            return None
-        if num_labels := self._num_labels():
-            return f"AutoModelFor{head}", {"num_labels": num_labels}
-        if base_class.endswith((head, "LMHeadModel")):
-            return None
-        return f"AutoModelFor{head}", {}
+        import transformers
+
+        task_type, num_labels = self.config.get("task_type") or "", self._num_labels()
+        arguments = {"num_labels": num_labels} if num_labels else {}
+        if head := _HEAD_BY_TASK_TYPE.get(task_type):
+            is_the_same = not num_labels and base_class.endswith((head, "LMHeadModel"))
+            return None if is_the_same else (f"AutoModelFor{head}", arguments)
+        if task_type == "FEATURE_EXTRACTION" and HAS_HEAD.search(base_class):
+            body = getattr(getattr(transformers, base_class, None), "base_model_prefix", "")
+            has_kept_head = any(key.startswith(f"{_KEY_PREFIX}{body}.") for key in self.weights)
+            return None if has_kept_head else ("AutoModel", {})
+        # Without a task type, PEFT records the class that it was given.
+        tuned_class = (self.config.get("auto_mapping") or {}).get("base_model_class", "")
+        if hasattr(transformers, tuned_class) and (num_labels or tuned_class != base_class):
+            return tuned_class, arguments
+        return None
 
     def _num_labels(self) -> int | None:
         for layer in _HEAD_LAYERS:
@@ -91,7 +142,7 @@ class Adapter:
     def has_weight(self, key: str) -> bool:
         return _KEY_PREFIX + key in self.weights
 
-    def _fit_vocabulary(self, model: Any) -> None:
+    def fit_vocabulary(self, model: Any) -> None:
         """An adapter that was trained with added tokens holds the whole table of embeddings."""
         for name, layer in list(model.named_modules()):
             keys = (f"{_KEY_PREFIX}{name}.{weight}" for weight in _EMBEDDING_WEIGHTS)
@@ -99,6 +150,8 @@ class Adapter:
                 for key in self.weights.keys() & keys:
                     if (rows := len(self.weights[key])) != layer.num_embeddings:
                         model.resize_token_embeddings(rows, mean_resizing=False)
+        if self._added_pad_id:
+            model.config.pad_token_id = self._added_pad_id
 
     def merge(self, model: Any, example: Example, notes: list[str]) -> Any:
         """Merge the adapter into the base's weights, and check that no answer changes."""
@@ -108,13 +161,15 @@ class Adapter:
             config = peft.PeftConfig.from_pretrained(str(self.folder))
             if config.is_prompt_learning:
                 raise self.refusal("it adds tokens, and changes no weights")
-            self._fit_vocabulary(model)
+            # transformers' `add_adapter` saves no head, where PEFT would expect one for the task.
+            if not any(_TASK_HEADS.intersection(key.split(".")) for key in self.weights):
+                config.task_type = None
             tuned = peft.get_peft_model(model, config).eval()
             expected = peft.get_peft_model_state_dict(tuned, save_embedding_layers=False)
             # PEFT saves an embedding of `modules_to_save` twice, and reads only the plain key.
             weights = {k: w for k, w in self.weights.items() if ".modules_to_save." not in k}
             report = peft.set_peft_model_state_dict(tuned, weights)
-        missing = sorted(expected.keys() - weights.keys())
+        missing = sorted(expected.keys() - self.weights.keys())
         wrong_keys = {"missing": missing, "unexpected": report.unexpected_keys}
         if problems := [f"{kind}: {listed(keys, 3)}" for kind, keys in wrong_keys.items() if keys]:
             message = f"The adapter in {self.name} does not fit its base: {'; '.join(problems)}."
@@ -129,6 +184,6 @@ class Adapter:
         if change > _MAX_MERGE_ERROR:
             raise self.refusal(f"its answers then change by {change:.2g}")
         merged.config.architectures = [type(merged).__name__]
-        merged.config.to_json_file(ASSETS / "config.json")  # Task recognition reads this file.
+        merged.config.to_json_file(ASSETS / MODEL_CONFIG)  # Task recognition reads this file.
         notes.append(f"Its {config.peft_type.value} adapter was merged into the base's weights.")
         return merged

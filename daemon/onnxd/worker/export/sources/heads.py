@@ -14,7 +14,7 @@ from onnxd.worker.samples.text import load_tokenizer
 from onnxd.worker.tasks import modules
 
 _SETFIT_HEAD = "model_head.pkl"
-_HAS_HEAD = re.compile("For[A-Z]|LMHead")
+HAS_HEAD = re.compile("For[A-Z]|LMHead")
 
 
 def note_head_files(source: Source, folder: Path) -> None:
@@ -45,7 +45,7 @@ def encoder_class(class_name: str, config: dict[str, Any], request: Export) -> s
     has_encoder_class = config.get("model_type") in MODEL_FOR_TEXT_ENCODING_MAPPING_NAMES
     if config.get("is_encoder_decoder") and has_encoder_class and "Encoder" not in class_name:
         return "AutoModelForTextEncoding"
-    return "AutoModel" if _HAS_HEAD.search(class_name) else None
+    return "AutoModel" if HAS_HEAD.search(class_name) else None
 
 
 def scoring_tokens(class_name: str, request: Export) -> list[int] | None:

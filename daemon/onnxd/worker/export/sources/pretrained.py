@@ -59,6 +59,8 @@ def open_pretrained(request: Export, folder: Path) -> TorchSource:
     hint = "Save it as UTF-8 without a byte-order mark, which transformers refuses."
     with explained("corrupt", f"The config.json of {name} cannot be read", hint):
         config = json.loads((folder / "config.json").read_text(encoding="utf-8"))
+    if adapter:
+        config = adapter.configure(folder, config)
     weights = _find_weights(folder, name)
     if "pretrained_cfg" in config:
         if adapter:
@@ -68,6 +70,8 @@ def open_pretrained(request: Export, folder: Path) -> TorchSource:
         import transformers
 
         model = _load(transformers, request, name, folder, config, adapter, notes)
+        if adapter:
+            adapter.fit_vocabulary(model)
         inputs = Inputs(model)
         if adapter:
             model = adapter.merge(model, inputs.example, notes)
