@@ -99,6 +99,8 @@ class Exported(ExportFacts):
     nan_reaches: dict[str, tuple[str, ...]] = field(default_factory=dict)
     # The inputs of ids in which the source refuses a negative one.
     non_negative: tuple[str, ...] = ()
+    # An output that its user may pass back in at the next call. Empty if there is none.
+    state_output: str = ""
     # Why OpenVINO could answer wrongly on inputs that the probes lack. Empty if it could not.
     openvino_fault: str = ""
     # Whether it subtracts an input's own mean or neighbours from it, and so takes any offset.

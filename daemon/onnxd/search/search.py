@@ -47,6 +47,8 @@ class Search:
             reason = "int8 = false in the options"
         elif not recipe.applies(exported, plan.recipes):
             reason = recipe.otherwise(exported)
+        elif recipe.loss != "exact" and exported.state_output:
+            reason = f'"{exported.state_output}" may be fed back as state, where errors add up'
         elif is_quantized and (shortage := _sample_shortage(self.target)):
             reason = shortage
         elif recipe.needs_samples and _sample_shortage(self.target):
@@ -67,7 +69,8 @@ class Search:
     def max_lossy_gain(self) -> float:
         """The most speedup that the provider's lossy recipes could give this model."""
         target = self.target
-        if not target.provider.max_lossy_gain or _sample_shortage(target):
+        is_barred = target.exported.state_output or _sample_shortage(target)
+        if not target.provider.max_lossy_gain or is_barred:
             return 1
         return target.provider.max_lossy_gain(target.exported, target.cpu_features)
 

@@ -94,12 +94,13 @@ def worst_recall(tally: Tally) -> Estimate:
     lows, highs, rare_lows, reliable_shares = [], [], [], []
     for kept, missed in pairs:
         count = kept + missed
-        lows.append(bounds.of_share(kept, count)[0])
+        low = bounds.of_share(kept, count)[0]
         highs.append(bounds.of_share(kept, count, risk)[1])
         if is_rare_miss := missed and _MIN_ANSWERS_PER_RARE_CLASS <= count < commonest / _RARITY:
-            rare_lows.append(lows[-1])
+            rare_lows.append(low)
         if is_rare_miss or count >= _MIN_ANSWERS_PER_CLASS or highs[-1] < 0.95:
             reliable_shares.append(kept / count)
+            lows.append(low)
     high = min(highs, default=1)
     if len(classes) < 2 and high == 1:
         return Estimate(None)

@@ -22,6 +22,7 @@ from onnxd.worker.export.openvino_faults import UNFILLED_GAPS
 from onnxd.worker.export.probing import Probing
 from onnxd.worker.export.separable import separable_row_size
 from onnxd.worker.export.serving import serve
+from onnxd.worker.export.state import state_output
 from onnxd.worker.graph.facts import GraphFacts
 from onnxd.worker.inputs.search import TIES
 from onnxd.worker.reference.probes import Probe, Reference, Run
@@ -36,6 +37,7 @@ class ForwardPass(EntryPoint):
     bundle = Bundle(PORTABLE)
     library_speeds: tuple[LibrarySpeed, ...] = ()
     non_negative: tuple[str, ...] = ()
+    state_output = ""
 
     def attempts(self) -> Iterator[Attempt]:
         for name, write in self.source.strategies():
@@ -111,6 +113,7 @@ class ForwardPass(EntryPoint):
     def study(self, reference: Reference, run: Run) -> None:
         probes, rules = reference.probes, reference.rules
         self.row_size = separable_row_size(self.facts, probes, rules, run)
+        self.state_output = state_output(probes)
         real = sorted((probe for probe in probes if probe.real), key=lambda probe: probe.shape)
         usual = real[-1] if real else probes[0]
         reference.missing, rules.nan_reaches = probe_missing(self.facts, usual, self._probing.run)

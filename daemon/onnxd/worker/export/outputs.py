@@ -104,8 +104,14 @@ def _learn_axes(name: str, probes: list[Probe], rules: Rules) -> None:
     # Each number is a channel of its own, if every sample has the same few.
     if len(samples) == 1 and (size := math.prod(*samples)) <= _MAX_CHANNELS:
         rules.channels[name] = size
-    elif len(widths) == 1:
+        return
+    if len(widths) == 1:
         rules.channels[name] = min(widths)
+    if (rank := min(map(len, samples))) > 1:
+        # The shape alone cannot tell [channels, time] from [time, channels].
+        leading = set(range(max(rank - 2, 1))) - {class_axis(max(samples))}
+        fixed = (axis for axis in leading if len({shape[axis] for shape in samples}) == 1)
+        rules.channel_axes[name] = sorted(fixed)
 
 
 def _runs_along(output: Port, mask: Port, probes: list[Probe]) -> bool:

@@ -91,6 +91,7 @@ def _describe(source: Source, verified: list[Verified], forward: ForwardPass) ->
         sample_size=_mean_sample_size(),
         nan_reaches={name: tuple(reached) for name, reached in nan_reaches.items()},
         non_negative=forward.non_negative if lead.entry_point is forward else (),
+        state_output=forward.state_output if lead.entry_point is forward else "",
         wide_batch=lead.entry_point.wide_batch,
         tune_samples=splits.tune_samples,
         judge_samples=splits.judge_samples,

@@ -99,6 +99,14 @@ def _magnitudes(
         yield Answer(name, "embeddings", source, candidate)
     if "numbers" in kinds or "ordered" in kinds:
         yield from _by_channel(name, rules, wanted, got, label)
+    if "numbers" in kinds and mask is None and wanted.size:
+        for axis in rules.channel_axes.get(name, ()):
+            count, pair = (
+                wanted.shape[axis],
+                _without_sentinels(wanted, got, _MIN_SENTINEL_IN_NUMBERS),
+            )
+            columns = (np.moveaxis(values, axis, -1).reshape(-1, count) for values in pair)
+            yield Answer(f"{name}, {count} along axis {axis}", "numbers", *columns)
 
 
 def _by_channel(name: str, rules: Rules, wanted: Array, got: Array, label: Any) -> Iterator[Answer]:

@@ -42,6 +42,25 @@ def with_(array, place, value):
     return changed
 
 
+@pytest.mark.parametrize(
+    ("shape", "axis"), [((3, 2000), 0), ((2000, 3), 1), ((70, 8, 16), 0), ((4, 3, 20, 24), 1)]
+)
+def test_a_channel_with_a_large_offset_is_judged_by_itself_on_any_axis(shape, axis):
+    source = normal(8, *shape)
+    np.moveaxis(source, axis + 1, 0)[0] += 1000
+    rounded = np.where(source > 500, source.round(), source)
+    assert missed("regress", source, rounded) == {"spread_error"}
+    assert not missed("regress", source, source + normal(8, *shape, seed=1) / 100)
+
+
+def test_a_recalls_bound_is_not_that_of_a_class_too_small_to_count():
+    source = np.eye(3, dtype="f")[[0, 1] * 200 + [2]]
+    (recall,) = (
+        m for m in judged("classify", source, source).metrics if m.metric == "class_recall"
+    )
+    assert recall.value == 1 and recall.low > 0.95
+
+
 def rare_class():
     source = np.float32([[9, 8]] * 1985 + [[8, 9]] * 15)
     return source, with_(source, slice(1990, None), [9, 8]), "class_recall"
