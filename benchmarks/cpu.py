@@ -7,6 +7,7 @@ on held-out samples that no tool has seen.
 import argparse
 import tempfile
 from functools import partial
+from itertools import chain, product
 from pathlib import Path
 
 import numpy as np
@@ -63,6 +64,9 @@ def compare(site, case, arguments):
     samples = next(iter(timed.values()))
     calls = contenders(site, task, calibration, arguments.peers)
     plain, expected = baseline.engine.bare_call(), answers(task, baseline.run, samples)
+    # An engine prepares each new shape once, which a short timing would count as if it recurred.
+    for call, feeds in product([plain, *calls.values()], chain(*timed.values())):
+        call(feeds)
     # Total times are compared, so that the rows which onnxd runs twice count in full.
     timings = [
         timing.measure(plain, [*calls.values()], feeds, arguments.seconds, is_uneven=True)
