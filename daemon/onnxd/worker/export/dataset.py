@@ -53,8 +53,7 @@ def _prepare_batches(request: PrepareDataset) -> Dataset:
             context.max_rows = split.max_rows(request.gate.min_samples)
         samples = readers.read_samples(context, request.preprocess)
         clues.learn_from(samples)
-        run_rows = functools.partial(_run_rows, run, samples, context)
-        samples = clues.learn_from_answers(samples, run_rows, 1)
+        clues.learn_from_answers(samples, functools.partial(_run_rows, run, samples, context), 1)
         task = tasks.load(tasks.recognize(clues).name)
         samples = task.arrange(samples) if request.judged_rows else replace(samples, groups=None)
         timed, notes = _write_samples(request, samples, context), context.notes

@@ -88,7 +88,7 @@ class Probing:
         clues.examples = [probe.expected for probe in real or self._made_up[:1]]
         if self._samples:
             run_rows = functools.partial(self._run_rows, self._samples)
-            self._samples = clues.learn_from_answers(self._samples, run_rows, self._example_size())
+            clues.learn_from_answers(self._samples, run_rows, self._example_size())
         return clues
 
     def _example_size(self) -> int:

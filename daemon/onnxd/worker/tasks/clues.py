@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -63,17 +63,10 @@ class Clues:
     def learn_from(self, samples: Samples) -> None:
         self.labels, self.grouped, self.has_samples = samples.labels, samples.is_grouped, True
 
-    def learn_from_answers(self, samples: Samples, run_rows: RunRows, batch_size: int) -> Samples:
-        """Return the samples, with their labels as the model numbers them."""
-        has_library, has_names = self.head or self.classifier or self.classes, self.names()
-        if self.labels is None or self.label_kind != "i" or (has_library and has_names):
-            return samples
-        scored, port = score(samples, self.labels, run_rows, batch_size), self.labelled_output
-        if port and not has_names and (places := scored.text_order(port.name)) is not None:
-            self.labels, scored = places[self.labels], replace(scored, labels=places[scored.labels])
-        if not has_library:
-            self.scored = scored
-        return replace(samples, labels=self.labels)
+    def learn_from_answers(self, samples: Samples, run_rows: RunRows, batch_size: int) -> None:
+        has_library = self.head or self.classifier or self.classes
+        if self.labels is not None and self.label_kind == "i" and not has_library:
+            self.scored = score(samples, self.labels, run_rows, batch_size)
 
     @property
     def outputs(self) -> list[Port]:

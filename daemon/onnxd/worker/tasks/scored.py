@@ -3,7 +3,7 @@
 import contextlib
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -13,8 +13,8 @@ from onnxd.worker.values import Array, Values, is_float
 _MAX_ROWS = 60
 # With fewer beside the commonest class, a wrong reading could look right by chance.
 _MIN_ROWS_OF_OTHER_CLASSES = 10
-# By how much of the samples another reading must do better than the usual one.
-_LEAD_OF_OUTPUT, _LEAD_OF_ORDER, _LEAD_OF_REVERSAL, _LEAD_OF_THRESHOLD = 0.25, 0.25, 0.5, 0.125
+# By how much of the samples another output, the reverse order or another threshold must do better.
+_LEAD_OF_OUTPUT, _LEAD_OF_REVERSAL, _LEAD_OF_THRESHOLD = 0.25, 0.5, 0.125
 
 RunRows = Callable[[list[int]], Values]
 
@@ -40,15 +40,6 @@ class Scored:
         """The `usual` one, unless another fits the labels far better."""
         best = max(self.scores, key=self._accuracy, default=usual)
         return best if self._accuracy(best) > self._accuracy(usual) + _LEAD_OF_OUTPUT else usual
-
-    def text_order(self, name: str) -> Array | None:
-        """Each label's place, if the model has learnt them as `ImageFolder` sorts: 0, 1, 10, 2."""
-        if name not in self.scores or (count := self.scores[name].shape[1]) <= self.labels.max():
-            return None
-        places = np.arange(count).astype(str).argsort().argsort()
-        reordered = replace(self, labels=places[self.labels])
-        lead = reordered._accuracy(name) - self._accuracy(name)
-        return places if lead > _LEAD_OF_ORDER else None
 
     def is_reversed(self, name: str) -> bool:
         return self._accuracy(name, sign=-1) > self._accuracy(name) + _LEAD_OF_REVERSAL

@@ -185,14 +185,3 @@ def test_rare_answers_are_found_in_the_scores_that_follow_the_features(tmp_path)
             batch.feeds["x"] for name in ("tune", "judge", "rare") for batch in read_batches(name)
         ]
     assert (np.concatenate(used)[:, 0] < 0).sum() == 10
-
-
-@pytest.mark.parametrize("classes", [[*range(12)], sorted(range(12), key=str)])
-def test_numbered_classes_are_read_in_the_order_that_the_model_has_learnt(tmp_path, classes):
-    graph = parse("(float[batch, 12] x) => (float[batch, 12] y) { y = Softmax(x) }")
-    x = normal(300, 12)
-    samples = {"x": x, "labels": np.take(classes, x.argmax(1))}
-    with contextlib.chdir(Job(tmp_path, graph, samples, effort="quick").folder):
-        batches = list(read_batches("judge"))
-    assert batches
-    assert all((batch.labels == batch.feeds["x"].argmax(1)).all() for batch in batches)
