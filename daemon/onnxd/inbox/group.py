@@ -261,7 +261,9 @@ class _Folder:
             path.endswith(ADAPTER_CONFIG) for path in self.paths
         )
         base = self._base(self.whole) if has_adapters else None
-        groups = [self._pretrained(folder) for folder in pretrained if folder != base]
+        if base in pretrained and f"{base}/{ADAPTER_CONFIG}" not in self.listing.files:
+            pretrained.remove(base)
+        groups = [self._pretrained(folder) for folder in pretrained]
         models = _models(self.listing, rest)
         sure = [path for path in models if is_surely_model(path)]
         roles = {_role(path) for path in sure} - {""}

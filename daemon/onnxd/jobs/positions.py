@@ -1,8 +1,10 @@
 """Where a drop belongs among its model's versions. docs/versions.md states these rules."""
 
+import posixpath
 from collections.abc import Callable, Mapping, Sequence
 
 from onnxd.inbox.order import progress
+from onnxd.messages import ASSET_NAMES
 from onnxd.store.positions import Earlier, last, weight_digests
 
 
@@ -18,15 +20,13 @@ def place(
     `earlier` holds the model's jobs, highest position first. `is_there` tells whether a source
     is still in the inbox.
     """
-    weights = weight_digests(source, files)
-    if "/" not in source:  # Only checkpoints in a folder are ordered by name and age.
-        for job in earlier[:1]:
-            if weights and (job.source, weight_digests(source, job.files)) == (source, weights):
-                return job.position, True
-        return last(earlier)
     same_name = [job for job in earlier if job.source == source]
     overwritten = max(same_name, key=lambda job: job.id, default=None)
-    if weights:
+    if "/" not in source:  # Only checkpoints in a folder are ordered by name and age.
+        if overwritten and _is_same_model(source, files, overwritten.files):
+            return overwritten.position, True
+        return last(earlier)
+    if weights := weight_digests(source, files):
         comparable = [job for job in earlier if job.source != source]
         if overwritten:
             comparable.insert(0, overwritten)
@@ -36,6 +36,15 @@ def place(
     # Over a checkpoint that failed, this is a repair and no sign of a new run.
     is_overwritten = overwritten is not None and overwritten.state != "failed"
     return _position_in_run(source, written, is_there, earlier, is_overwritten), False
+
+
+def _is_same_model(source: str, new: Mapping[str, str], old: Mapping[str, str]) -> bool:
+    """Whether only its samples or options differ."""
+    changed = {name for name, _ in new.items() ^ old.items()}
+    if any(name.endswith(".py") or posixpath.basename(name) in ASSET_NAMES for name in changed):
+        return False
+    weights = weight_digests(source, new)
+    return bool(weights) and weights == weight_digests(source, old)
 
 
 def _position_in_run(

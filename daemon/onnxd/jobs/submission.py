@@ -18,7 +18,7 @@ from onnxd.inbox import snapshot
 from onnxd.inbox.group import Group
 from onnxd.inbox.listing import DropChangedError, Listing, list_inbox
 from onnxd.inbox.pool import FilePool
-from onnxd.messages import GIVEN_SAMPLES, SNAPSHOT, Drop, StageError
+from onnxd.messages import ADAPTER_CONFIG, GIVEN_SAMPLES, SNAPSHOT, Drop, StageError
 from onnxd.store import disk, positions
 from onnxd.store.queue import Job, Queue
 
@@ -106,7 +106,8 @@ def _changed_base(config: Config, job: Job, kept: Path) -> Path | None:
     if name := job.drop.options:
         with contextlib.suppress(ConfigError):  # The new job will explain that.
             options = load_options(config, kept / name, name)
-    if job.drop.kind != "pretrained" or not (base := Path(options.base or "")).is_absolute():
+    is_adapter = f"{job.drop.source}/{ADAPTER_CONFIG}" in job.files
+    if not is_adapter or not (base := Path(options.base or "")).is_absolute():
         return None
     queued = datetime.fromisoformat(job.created_at).timestamp()
     has_changed = any(file.stat().st_ctime > queued for file in base.glob("*") if file.is_file())

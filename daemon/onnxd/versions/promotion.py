@@ -17,6 +17,7 @@ from onnxd.versions.regression import MIN_SPEED_RATIO, accuracy_against, is_less
 Scores = Mapping[str, LabelScores]
 # Inputs that a method takes as they are, and that need nothing of the drop but its graph.
 _RAW_INPUTS = ("rows", "ids")
+_MIN_LABELS_TO_JUDGE_ANEW = 100
 
 
 @dataclass(frozen=True)
@@ -62,13 +63,15 @@ def _count_labels(scores: Scores) -> int:
 def _known_losses(
     manifest: Manifest, scores: Scores, same_weights: Sequence[Version]
 ) -> Iterator[_Loss]:
-    """Taking most of the labels away does not clear weights that the labels have held."""
-    better_judged = [
+    """Leaving few or no labels does not clear weights that more labels have held."""
+    if (count := _count_labels(scores)) >= _MIN_LABELS_TO_JUDGE_ANEW:
+        return
+    settled = [
         version
         for version in same_weights
-        if version.has_labels and _count_labels(version.scores) > 2 * _count_labels(scores)
+        if version.is_chosen or (version.has_labels and _count_labels(version.scores) > 2 * count)
     ]
-    for version in better_judged[-1:]:
+    for version in settled[-1:]:
         if version.is_held and not version.is_chosen:
             text = f"its weights are those of version {version.number}, which is held"
             yield _Loss(manifest.preference[0], text, harms_quality=True, is_less_accurate=True)

@@ -56,3 +56,10 @@ def test_the_base_of_a_run_of_adapters_is_no_version(tmp_path, base, options):
     (tmp_path / "run/onnxd.toml").write_text(options)
     _, (group,) = locate.find(Config(), tmp_path / "run")
     assert (group.drop.source, group.drop.base) == ("run/checkpoint-5", f"run/{base}")
+
+
+def test_an_adapter_in_its_bases_folder_is_built(tmp_path):
+    names = "adapter_config.json adapter_model.safetensors config.json model.safetensors"
+    write(tmp_path / "run/base", names)
+    _, (group,) = locate.find(Config(), tmp_path / "run")
+    assert group.drop.source == "run/base"

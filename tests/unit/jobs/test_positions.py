@@ -116,6 +116,12 @@ def test_a_rollback_outlasts_new_samples_for_a_loose_model(tmp_path, source, wei
     build({weights: "good", samples: "rows"})
     build({weights: "good", samples: "more rows"})
     assert served == [1, 2, 1, 4, 5]
+    fix = run.queue.submit(Drop("run", source, "file"), "/elsewhere", "", {weights: "fix"}, bool)
+    run.queue.succeed(run.queue.claim(only=[fix.id]), Published(Path("6")), served.append)
+    build({weights: "good", samples: "other rows"})
+    assert served[-1] == 6
+    build({weights: "good", samples: "other rows", "net/config.json": "mended"})
+    assert served[-1] == 8
 
 
 def test_a_version_that_was_rolled_back_crowds_out_no_other(tmp_path):
@@ -150,7 +156,8 @@ def test_an_adapter_is_not_rebuilt_on_a_base_that_has_changed(tmp_path):
     (weights := base / "model.safetensors").write_text("as it was tuned")
     time.sleep(0.02)
     queue = Run(tmp_path).queue
-    job = queue.submit(Drop("tuned", "tuned", "pretrained"), "tuned", "", {}, bool)
+    files = {"tuned/adapter_config.json": ""}
+    job = queue.submit(Drop("tuned", "tuned", "pretrained"), "tuned", "", files, bool)
     config = with_snapshot(tmp_path, job, base=str(base))
     assert submission.rebuild(config, queue, job.id, "tuned").id == 2
     time.sleep(0.02)

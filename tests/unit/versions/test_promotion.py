@@ -194,6 +194,17 @@ def test_a_few_labels_do_not_release_held_weights(new_run):
     for _ in range(2):
         run.drop([Checkpoint(right, samples="a few", count=10) for right in (9, 4)])
         assert run.build(1, 2) == 1
+    assert run.roll_back(6) == 2
+    run.drop([Checkpoint(right, samples="a few", count=10) for right in (9, 4)])
+    run.build(2)
+    assert run.outbox.latest() == 7
+
+
+def test_fewer_labels_judge_held_weights_anew_if_they_are_enough(new_run):
+    run = new_run([Checkpoint(390, count=400), Checkpoint(200, count=400)])
+    assert run.build(1, 2) == 1
+    run.drop([Checkpoint(right, samples="corrected") for right in (50, 100)])
+    assert run.build(2) == 2
 
 
 def test_a_rollback_does_not_erase_a_verdict(new_run):

@@ -110,10 +110,18 @@ class Probing:
             batches = [*itertools.islice(read_batches("judge"), split.REAL_PROBES)]
             if self.batching.timed_shape:
                 batches += itertools.islice(read_batches("timed"), 1)
-            probes += [self.real_probe(batch.feeds) for batch in batches]
+            probes += self._with_a_find([self.real_probe(batch.feeds) for batch in batches], task)
         # Time real data where it has the right shape: some models' work depends on their input.
         timed = next((p for p in probes if p.real and p.shape == probes[0].shape), probes[0])
         return [timed, *(probe for probe in probes if probe is not timed)]
+
+    def _with_a_find(self, probes: list[Probe], task: BaseTask) -> list[Probe]:
+        """A detector may find nothing in the first samples."""
+        end, batches = time.monotonic() + self.request.seconds, map(read_batches, ("judge", "tune"))
+        in_time = itertools.takewhile(lambda _: time.monotonic() < end, itertools.chain(*batches))
+        every = itertools.chain(probes, (self.real_probe(batch.feeds) for batch in in_time))
+        found = next((p for p in every if task.finds_something(self.clues, p.expected)), None)
+        return [*probes, found] if found and not any(found is p for p in probes) else probes
 
     def awkward(self) -> Iterator[Probe]:
         """More probes, for a graph that an exporter has made."""

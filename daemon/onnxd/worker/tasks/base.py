@@ -88,6 +88,10 @@ class BaseTask(ABC):
             probabilities=bool(self.needs) and clues.gives_chances(ports[0]),
         )
 
+    def finds_something(self, clues: Clues, outputs: Values) -> bool:
+        """False for outputs from which nothing can be learnt or verified."""
+        return True
+
     def obstacle(self, clues: Clues) -> str | None:
         """Why its method cannot be offered for this model, as the end of a sentence."""
         return None

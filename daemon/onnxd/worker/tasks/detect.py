@@ -180,6 +180,12 @@ class Task(BaseTask):
             return _with_post_processing(settings, clues.shape(ports[0])[1])
         return settings
 
+    def finds_something(self, clues: Clues, outputs: Values) -> bool:
+        settings = self.settings(clues)
+        if settings.layout != "rows":  # The others give every box, however weak.
+            return True
+        return bool(np.any(outputs[settings.outputs[0]]))
+
     def obstacle(self, clues: Clues) -> str | None:
         settings = self.settings(clues)
         if "detr" in settings.layout:

@@ -108,3 +108,9 @@ def test_it_generates_with_its_own_settings(job_folder):
     model.generation_config.repetition_penalty = 3.0
     model.generation_config.save_pretrained(FOLDER)
     assert opened().flat.model.generation_config.repetition_penalty == 3
+
+
+def test_a_partial_configuration_leaves_the_other_settings_to_the_base(job_folder):
+    model = tuned(loaded("BertForSequenceClassification"), task_type="SEQ_CLS")
+    (FOLDER / "config.json").write_text('{"model_type": "bert", "learning_rate": 0.1}')
+    assert_same_answers(model)

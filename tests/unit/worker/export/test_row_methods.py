@@ -185,3 +185,17 @@ def test_rare_answers_are_found_in_the_scores_that_follow_the_features(tmp_path)
             batch.feeds["x"] for name in ("tune", "judge", "rare") for batch in read_batches(name)
         ]
     assert (np.concatenate(used)[:, 0] < 0).sum() == 10
+
+
+def test_a_detector_is_read_from_the_few_samples_that_hold_an_object(tmp_path):
+    graph = parse(
+        """(float[1, 6] x) => (float[found, 6] boxes) <int64 score = {4}, float zero = {0}> {
+        scores = Gather<axis = 1>(x, score)  kept = Greater(scores, zero)
+        boxes = Compress<axis = 0>(x, kept) }"""
+    )
+    x = np.zeros((100, 6), np.float32)
+    x[:, 2:4] = np.arange(100)[:, None] + 10
+    x[37, 4] = 0.9
+    model, notes = exported(tmp_path, graph, {"x": x}, task="detect")
+    assert model, notes
+    assert model.predict(x[37:38]) == [[{"label": "0", "score": x[37, 4], "box": [0, 0, 47, 47]}]]

@@ -17,6 +17,7 @@ from onnxd.messages import (
     WORK,
     Export,
     StageError,
+    is_model_config,
 )
 from onnxd.worker.errors import brief, explained, listed, require_trust
 from onnxd.worker.export.sources import shown
@@ -40,6 +41,7 @@ _EMBEDDING_WEIGHTS = ("weight", "base_layer.weight", "token_adapter.base_layer.w
 _TASK_HEADS = {"classifier", "score", "qa_outputs"}
 # These settings say how the base's weights are stored, whatever the adapter was trained with.
 _DESCRIBE_WEIGHTS = {
+    "model_type",
     "architectures",
     "auto_map",
     "dtype",
@@ -47,6 +49,7 @@ _DESCRIBE_WEIGHTS = {
     "quantization_config",
     "vocab_size",
 }
+_DESCRIBE_LABELS = {"id2label", "label2id", "problem_type"}
 _MAX_MERGE_ERROR = 1e-4
 
 
@@ -104,10 +107,10 @@ class Adapter:
             (links / _GENERATION_CONFIG).unlink(missing_ok=True)
             shutil.copyfile(ASSETS / _GENERATION_CONFIG, links / _GENERATION_CONFIG)
         own = model_config()
-        if "model_type" not in own or own["model_type"] != of_base.get("model_type"):
-            return of_base
-        config = {key: value for key, value in own.items() if key not in _DESCRIBE_WEIGHTS}
-        config |= {key: value for key, value in of_base.items() if key in _DESCRIBE_WEIGHTS}
+        # The file of a whole run may be a trainer's, so only its labels count.
+        is_beside = (self.folder / MODEL_CONFIG).exists() and is_model_config(own)
+        keys = own.keys() - _DESCRIBE_WEIGHTS if is_beside else own.keys() & _DESCRIBE_LABELS
+        config = of_base | {key: own[key] for key in keys}
         if (config.get("pad_token_id") or 0) >= config.get("vocab_size", math.inf):
             self._added_pad_id = config.pop("pad_token_id")
         (links / MODEL_CONFIG).unlink()
@@ -123,7 +126,8 @@ class Adapter:
         if head := _HEAD_BY_TASK_TYPE.get(task_type):
             is_the_same = not num_labels and base_class.endswith((head, "LMHeadModel"))
             return None if is_the_same else (f"AutoModelFor{head}", arguments)
-        if task_type == "FEATURE_EXTRACTION" and HAS_HEAD.search(base_class):
+        has_head = HAS_HEAD.search(base_class) and not base_class.startswith("Auto")
+        if task_type == "FEATURE_EXTRACTION" and has_head:
             body = getattr(getattr(transformers, base_class, None), "base_model_prefix", "")
             has_kept_head = any(key.startswith(f"{_KEY_PREFIX}{body}.") for key in self.weights)
             return None if has_kept_head else ("AutoModel", {})
