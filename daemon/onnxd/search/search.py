@@ -48,7 +48,7 @@ class Search:
         elif not recipe.applies(exported, plan.recipes):
             reason = recipe.otherwise(exported)
         elif recipe.loss != "exact" and exported.state_output:
-            reason = f'"{exported.state_output}" may be fed back as state, where errors add up'
+            reason = f'"{exported.state_output}" may be fed back in, and errors would then add up'
         elif is_quantized and (shortage := _sample_shortage(self.target)):
             reason = shortage
         elif recipe.needs_samples and _sample_shortage(self.target):

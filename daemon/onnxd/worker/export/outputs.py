@@ -9,6 +9,7 @@ import numpy as np
 from onnxd.messages import Port, SampleHints
 from onnxd.runtime.settings import DetectSettings, SegmentSettings
 from onnxd.worker import tasks
+from onnxd.worker.export.state import copied_inputs
 from onnxd.worker.graph import protos
 from onnxd.worker.graph.facts import GraphFacts
 from onnxd.worker.graph.watch import open_watching
@@ -49,6 +50,7 @@ def learn_rules(task_name: str, clues: Clues, probes: list[Probe], run: Run) -> 
     rules.table = facts.table.to_dict() if facts.table else None
     rules.decisive = [port.name for port in task.outputs(clues)]
     rules.kinds = {port.name: task.readings(clues, port) for port in facts.outputs}
+    rules.copies = copied_inputs(probes)
     settings = task.settings(clues)
     rules.settings = settings.to_dict()
     masks = [port for port in facts.inputs if port.name in facts.mask_inputs()]

@@ -44,6 +44,8 @@ class Rules:
     channels: dict[str, int] = field(default_factory=dict)
     # Output to the further axes of a sample that may hold its channels.
     channel_axes: dict[str, list[int]] = field(default_factory=dict)
+    # Output to the input that it stays close to.
+    copies: dict[str, str] = field(default_factory=dict)
     # Input to the outputs whose row is NaN whenever that input's row holds one.
     nan_reaches: dict[str, list[str]] = field(default_factory=dict)
     # Outputs that have one row for each detected box.

@@ -85,6 +85,12 @@ def read_labels(given: Sequence[Any] | Array, context: Context) -> Array | None:
         if found.ndim == 1 and context.width == 1 and not context.label_names:
             context.label_names = _names_of_two(given)
         return found
+    if task == "regress":
+        if context.width:
+            context.notes.append(
+                f"The labels were ignored: a sample needs {context.width} numbers as its targets."
+            )
+        return None
     if isinstance(given, np.ndarray):
         given = given.reshape(len(given)).tolist() if given.size == len(given) else []
     if context.classes is None or not len(given):

@@ -49,6 +49,8 @@ def read_output(
         yield from [Answer(name, "classes", np.zeros(1), np.ones(1))] * batch.rows
         return
     require_finite(name, wanted, got)
+    if name in rules.copies and (given := batch.feeds[rules.copies[name]]).shape == wanted.shape:
+        yield from _changes(name, given, wanted, got, rules.mask(name, batch.feeds, wanted))
     labels = batch.labels
     if name in rules.unbatched or wanted.shape[:1] != (batch.rows,):
         wanted, got, labels = wanted[None], got[None], labels if batch.rows == 1 else None
@@ -61,6 +63,19 @@ def read_output(
         elif pair[0].size:
             yield from _magnitudes(name, rules, pair[0], pair[1], row_mask, label)
             yield from _decisions(name, rules, pair[0], pair[1], row_mask, label)
+
+
+def _changes(
+    name: str, given: Array, wanted: Array, got: Array, mask: Array | None
+) -> Iterator[Answer]:
+    """An autoencoder's anomaly score comes from these, which are tiny beside its output."""
+    is_known = np.isfinite(given) & np.isfinite(wanted)
+    if mask is not None:
+        is_known[~mask] = False
+    for known, before, *afters in zip(*np.atleast_1d(is_known, given, wanted, got), strict=True):
+        if known.any():
+            changes = (np.subtract(after, before, dtype=float)[known] for after in afters)
+            yield Answer(f"{name}, less its input", "numbers", *(c[:, None] for c in changes))
 
 
 def _exact_answer(name: str, wanted: Array, got: Array, mask: Array | None, label: Any) -> Answer:

@@ -19,6 +19,10 @@ X, OLD, NEW = (normal(2, 8, seed=seed) for seed in range(3))
         ({"a": X, "b": 0 * OLD}, {"c": X[:, :1], "d": NEW.clip(0)}, "d"),
         ({"x": X[:, :3], "hx": OLD}, {"y": NEW}, "y"),
         ({"rnn_state": OLD, "x": X[:, :3]}, {"next": NEW, "y": X[:, :2]}, "next"),
+        ({"hidden_in": OLD, "x": X[:, :3]}, {"y": X[:, :2], "hidden_out": NEW}, "hidden_out"),
+        ({"x": X}, {"next": X + NEW / 50}, "next"),
+        ({"x": X + np.arange(8) * 1000}, {"forecast": NEW + np.arange(8) * 1000}, ""),
+        ({"x": X}, {"denoised": X + NEW / 4}, ""),
         ({"noisy": X, "step": X[:, :1]}, {"clean": NEW, "score": NEW[:, :1]}, ""),
         ({"image": X, "mask": OLD}, {"filled": NEW, "edges": -NEW}, ""),
         ({"left": X, "right": OLD}, {"depth": NEW}, ""),
@@ -38,5 +42,5 @@ def test_a_model_with_state_stays_in_float32(tmp_path):
     )
     samples = {"x": normal(400, 256, seed=1), "old": normal(400, 256, seed=2)}
     job = Job(tmp_path, model, samples, speeds={"int8": 3}, task="regress")
-    assert "fed back as state" in job.optimize()["int8"].reason
+    assert "fed back in" in job.optimize()["int8"].reason
     assert "int8" not in job.winner.variant

@@ -16,13 +16,13 @@ from onnxd.worker.tasks.base import Clues
 from sites import normal
 
 
-def judged(task, source, candidate, labels=None, groups=None, **known):
+def judged(task, source, candidate, labels=None, groups=None, given=None, **known):
     source, candidate = (
         {"y": outputs} if hasattr(outputs, "shape") else outputs for outputs in (source, candidate)
     )
     ports = (f"float[{', '.join('?' * array.ndim)}] {name}" for name, array in source.items())
     first = next(iter(source.values()))
-    feeds = {"x": np.zeros(first.shape[:2])}
+    feeds = {"x": np.zeros(first.shape[:2]) if given is None else given}
     graph = GraphFacts(parse(f"(float[n] x) => ({', '.join(ports)}) {{}}"))
     clues = Clues(graph=graph, wanted=task, config={}, examples=[source], **known)
     rules = learn_rules(tasks.recognize(clues).name, clues, [Probe(feeds, source, real=True)], None)
@@ -51,6 +51,15 @@ def test_a_channel_with_a_large_offset_is_judged_by_itself_on_any_axis(shape, ax
     rounded = np.where(source > 500, source.round(), source)
     assert missed("regress", source, rounded) == {"spread_error"}
     assert not missed("regress", source, source + normal(8, *shape, seed=1) / 100)
+
+
+@pytest.mark.parametrize("shape", [(300,), (300, 32), (30, 3, 8, 8)])
+def test_an_autoencoder_is_judged_on_what_it_changes(shape):
+    x, error = normal(*shape), normal(*shape, seed=2)
+    source = x + normal(*shape, seed=1) / 8
+    assert missed("regress", source, source + error / 50, given=x) == {"spread_error"}
+    assert not missed("regress", source, source + error / 50)
+    assert not missed("regress", source, source + error / 500, given=x)
 
 
 def test_a_recalls_bound_is_not_that_of_a_class_too_small_to_count():
