@@ -250,3 +250,4 @@ class Prove(Request[outcomes.Proof]):
     benchmark: Benchmark | None = None
     # The artifact's entry graph.
     entry: str = MAIN
+    is_baseline: bool = False

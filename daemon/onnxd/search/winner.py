@@ -99,16 +99,13 @@ class Finals:
                 ranking.append(baseline)
         return None
 
-    def _seconds_to_time(self, candidate: Candidate) -> float:
-        """How long the final timing may take.
+    def _is_outrun(self, candidate: Candidate) -> bool:
+        """A baseline behind another provider's winner claims no speed, so it is timed briefly."""
+        return candidate.plan.is_baseline and bool(self._search.hopeless_lag(1))
 
-        It is short for a baseline that is behind another provider's winner, which claims no
-        speedup.
-        """
+    def _seconds_to_time(self, candidate: Candidate) -> float:
         effort = self._target.effort
-        if candidate.plan.is_baseline and self._search.hopeless_lag(1):
-            return effort.screen or effort.prove
-        return effort.prove
+        return effort.screen if effort.screen and self._is_outrun(candidate) else effort.prove
 
     def _add(self, candidate: Candidate, name: str, seconds: float) -> bool:
         """Make it the artifact `name`, and time it for `seconds`. Return whether it passed."""
@@ -118,7 +115,8 @@ class Finals:
                 self._trials.judge(candidate, lossy=False)
             if not candidate.passed:
                 return False
-            streams.drop_if_slower(target, candidate)
+            if not self._is_outrun(candidate):
+                streams.drop_if_slower(target, candidate)
             if not target.provider.compiles:
                 candidate.converted = self._convert(candidate)
             folder.parent.mkdir(parents=True, exist_ok=True)
@@ -147,7 +145,13 @@ class Finals:
             )
         exact = self._trials.tolerance(Plan(), self._target.session)
         request = m.Prove(
-            name, model.session, candidate.tolerance, exact, benchmark, model.bundle.entry
+            name,
+            model.session,
+            candidate.tolerance,
+            exact,
+            benchmark,
+            model.bundle.entry,
+            plan.is_baseline,
         )
         return self._artifacts.prove(self._target.place("prove", plan), plan, model.bundle, request)
 

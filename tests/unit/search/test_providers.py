@@ -147,6 +147,19 @@ def test_streams_are_used_only_where_they_are_no_slower(
     assert {trial.model.session.piece for trial in trials} == {32 if plain_gain == 1 else 0}
 
 
+@pytest.mark.parametrize(("leader_ms", "is_timed"), [(20, False), (100, True)])
+def test_a_baseline_far_behind_keeps_its_leaders_streams(
+    tmp_path, monkeypatch, leader_ms, is_timed
+):
+    monkeypatch.setattr("onnxd.search.streams._STREAMED_MODEL_BYTES", range(1 << 30))
+    job = Job(tmp_path, perceptron())
+    job.options = job.options.model_copy(update={"threads": 2})
+    job.optimize("openvino", leader=Leader("cpu", leader_ms, has_streams=True))
+    assert job.optimized.artifacts["openvino"].session.piece == 32
+    assert any(getattr(request, "rows_per_core", 0) for request in job.requests) == is_timed
+    assert job.winner.baseline_operators == job.winner.operators != []
+
+
 @pytest.mark.parametrize(("alone", "expected_ms"), [(1, 80), (0.5, 200)])
 def test_batches_decide_a_close_race(tmp_path, alone, expected_ms):
     job, winners = Job(tmp_path, perceptron(), SAMPLES, effort="quick"), []

@@ -148,6 +148,8 @@ def prove(request: Prove) -> Proof:
     baseline = request.benchmark.baseline
     if not baseline or timed.baseline_error:
         return proof
+    if request.is_baseline:
+        return replace(proof, baseline_operators=operators)
     baseline_operators = profile.by_operator(
         baseline.bundle.main, asdict(baseline.session), task, feeds, Path(WORK)
     )
