@@ -103,10 +103,18 @@ def _beside(path: str, name: str) -> str:
 
 
 def _role(path: str) -> str:
-    """The "encoder" of "m/encoder/model.onnx" or "m/encoder/2/model.onnx", and else ""."""
+    """The "encoder" of "m/encoder/best.onnx" or "m/encoder/2/model.onnx", and else ""."""
     folder = "".join(path.split("/")[1:-1][:1])
     is_role = _WORDS.fullmatch(folder) and not (_GENERIC.fullmatch(folder) or _STAGE.search(folder))
-    return folder if is_role and source_stem(path) == "model" else ""
+    return folder if is_role else ""
+
+
+def _telling_roles(paths: list[str]) -> dict[str, str]:
+    """The role of each file that shares its name with one in another role."""
+    by_stem: dict[str, set[str]] = defaultdict(set)
+    for path in filter(_role, paths):
+        by_stem[source_stem(path)].add(_role(path))
+    return {path: _role(path) for path in paths if len(by_stem[source_stem(path)]) > 1}
 
 
 def _models(listing: Listing, paths: Iterable[str]) -> dict[str, set[str]]:
@@ -266,8 +274,8 @@ class _Folder:
         groups = [self._pretrained(folder) for folder in pretrained]
         models = _models(self.listing, rest)
         sure = [path for path in models if is_surely_model(path)]
-        roles = {_role(path) for path in sure} - {""}
-        groups += [self._file(path, models[path], has_roles=len(roles) > 1) for path in sure]
+        roles = _telling_roles(sure)
+        groups += [self._file(path, models[path], roles.get(path, "")) for path in sure]
         if not groups and self.name in folders:
             return [self._pretrained(self.name)]
         return groups or [self._file(path, parts) for path, parts in models.items()]
@@ -306,21 +314,21 @@ class _Folder:
                 return folder
         return None
 
-    def _file(self, path: str, parts: set[str], has_roles: bool = False) -> Group:
+    def _file(self, path: str, parts: set[str], role: str = "") -> Group:
         drop, stem = self._drop(path, "file"), source_stem(path)
         shared = drop.definition == f"{self.name}/model.py" or (
             not path.lower().endswith(".onnx")
             and "architecture" in references.options(self.listing, self.whole.options or "")
         )
         numbered = _NUMBERED.search(path.removeprefix(self.name))
-        if has_roles and _role(path) and not shared:
-            model = f"{self.name}-{_role(path)}"
+        if role and stem == "model" and not shared:
+            model = f"{self.name}-{role}"
         elif shared or (stem == "model" and not numbered):
             model = self.name
         elif numbered:
             model = self._version_of(f"{posixpath.dirname(path)}/{stem}")
         else:
-            model = f"{self.name}-{stem}"
+            model = "-".join(filter(None, (self.name, role, stem)))
         if drop.definition:
             scripts = {drop.definition} | self._imported_by([drop.definition], self.scripts)
             quoted: set[str] = set()

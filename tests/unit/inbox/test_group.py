@@ -52,6 +52,15 @@ INDEX = (
             {"m/decoder/model.onnx": ("m-decoder", 1), "m/encoder/model.onnx": ("m-encoder", 1)},
         ),
         (
+            "m/cats/weights/best.onnx m/dogs/best.onnx m/dogs/last.onnx m/old/best.onnx",
+            {
+                "m/old/best.onnx": ("m-best", 1),
+                "m/cats/weights/best.onnx": ("m-cats-best", 1),
+                "m/dogs/best.onnx": ("m-dogs-best", 1),
+                "m/dogs/last.onnx": ("m-last", 1),
+            },
+        ),
+        (
             "m/best/model.onnx m/exp1/model.onnx m/exp2/model.onnx",
             {f"m/{folder}/model.onnx": ("m", 1) for folder in ("exp1", "exp2", "best")},
         ),
