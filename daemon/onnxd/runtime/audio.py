@@ -18,6 +18,8 @@ _FORMATS = "WAV, FLAC, Ogg, Opus, AIFF or MP3"
 # libsndfile reads only as much as the header states or suggests. This is more MP3 after that part.
 # An ID3 tag with the flag 0x10 ends a file, and any other starts one.
 _MORE_MP3 = re.compile(rb"(TAG.{125})?(ID3..[^\x10]|\xff[\xe0-\xff]).{2000}", re.DOTALL)
+# Of Ogg or FLAC files that were joined, it reads the first.
+_STREAM_START = re.compile(rb"OggS\x00\x02|fLaC[\x00\x80]\x00\x00\x22")
 _UNKNOWN_FRAMES = 2**63 - 1
 _WRONG_LENGTH = (
     "The sound file's header does not give its whole length, as in a file that was piped, joined "
@@ -66,7 +68,11 @@ def _checked(audio: Any) -> Any:
 
 
 def _read_whole(sound: Any, file: Any) -> Any:
-    if sound.frames == _UNKNOWN_FRAMES:
+    position = file.tell()
+    file.seek(0)
+    streams = len(_STREAM_START.findall(file.read()))
+    file.seek(position)
+    if sound.frames == _UNKNOWN_FRAMES or streams > 1:
         raise ValueError(_WRONG_LENGTH)
     channels = sound.read(sound.frames, "float32", always_2d=True)
     unread = file.read(4096)

@@ -68,6 +68,8 @@ def written(format):
         lambda: encoded("-q:a", "4", "-f", "mp3"),
         lambda: encoded("-f", "flac"),
         lambda: written("MP3") * 2,
+        lambda: written("OGG") + written("OGG"),
+        lambda: written("FLAC") * 2,
         lambda: (written("MP3") + b"TAG".ljust(128)) * 2,
         lambda: re.sub(b"data....", b"data" + bytes(4), written("WAV"), count=1, flags=re.DOTALL),
     ],
