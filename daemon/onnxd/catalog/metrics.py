@@ -43,6 +43,10 @@ class Metric:
         return f"min_{self.name}" if self.higher_is_better else f"max_{self.name}"
 
     @property
+    def kinds(self) -> list[str]:
+        return self.reads.split()
+
+    @property
     def words(self) -> str:
         return self.title or self.name.replace("_", " ")
 
@@ -104,7 +108,7 @@ def _timing(name: str, phrase: str, format: str, higher_is_better: bool = False)
 _ROWS = (
     _share(
         "agreement",
-        "classes",
+        "classes texts",
         "proportion",
         bound=0.99,
         forecast="expected_agreement",

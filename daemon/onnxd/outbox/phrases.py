@@ -141,9 +141,11 @@ def refusal(evaluation: Evaluation, where: str = "", on_bounds: bool = False) ->
     misses = _misses(evaluation, on_bounds)
     if not misses:
         return ""
-    metric, first_miss, bound, _ = misses[0]
+    metric, first_miss, bound, judged = misses[0]
     word = "needed" if metric.higher_is_better else "allowed"
-    measured = (with_certainty if on_bounds else measurement)(asdict(first_miss))
+    # A rare class is judged on its confidence bound even where other metrics are not.
+    shows_bound = on_bounds or metric.loss(judged) <= metric.loss(bound)
+    measured = (with_certainty if shows_bound else measurement)(asdict(first_miss))
     text = f"{measured}, {_limit(metric, bound)} {word}{where}"
     if not on_bounds or not all(miss.is_near for miss in misses):
         return text

@@ -111,7 +111,7 @@ class Score:
 
     def _add_answer(self, answer: Answer, is_rare: bool) -> None:
         reading = answer.output, answer.kind
-        readers = [metric for metric in self._series if answer.kind in metric.reads.split()]
+        readers = [metric for metric in self._series if answer.kind in metric.kinds]
         if not readers:
             raise MismatchError(f'output "{answer.output}" cannot be judged as {self._rules.task}')
         for metric in readers:
@@ -218,12 +218,12 @@ class Score:
         lead = next(iter(self._series))
         if lead not in found or found[lead].value is None:
             return f"the samples give its {lead.words} nothing to measure"
-        if lead.reads == "ranking" and found[lead].samples < _MIN_QUERIES:
+        if "ranking" in lead.kinds and found[lead].samples < _MIN_QUERIES:
             return f"{found[lead].samples} queries are too few; {_MIN_QUERIES} must be ranked"
         for series in self._series.get(METRICS["kl"], {}).values():
             if (tokens := sum(steps for _, steps in series.values)) < _MIN_TOKENS:
                 return f"the source's answers hold {tokens} tokens, and {_MIN_TOKENS} are needed"
-        if lead.reads == "classes":
+        if "classes" in lead.kinds:
             for series in self._series[METRICS["class_recall"]].values():
                 if len({name for name, _ in series.total()}) < 2:
                     return _ONE_CLASS

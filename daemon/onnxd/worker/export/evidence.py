@@ -62,7 +62,7 @@ def _decision_kind(rules: Rules) -> str | None:
         return None
     if rules.task == UNKNOWN.name:
         return "classes" if readings[:1] == ["classes"] else None
-    kind = METRICS[TASKS[rules.task].metrics[0]].reads
+    kind = METRICS[TASKS[rules.task].metrics[0]].kinds[0]
     return kind if kind in _DECISIONS else None
 
 

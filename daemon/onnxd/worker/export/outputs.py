@@ -23,6 +23,7 @@ from onnxd.worker.values import is_float, leaves, same
 
 _MAX_CHANNELS = 4096
 _MAX_VALUES_TO_MEASURE = 100_000
+_SOFTMAX_TOLERANCE = 0.01
 _RANDOM = re.compile(r"Random|Bernoulli|Multinomial|Dropout")
 
 
@@ -62,8 +63,10 @@ def learn_rules(task_name: str, clues: Clues, probes: list[Probe], run: Run) -> 
             if clues.gives_chances(port):
                 rules.probabilities.append(port.name)
         _learn_axes(port.name, probes, rules)
-    if isinstance(settings, SegmentSettings):
-        rules.class_axis = settings.class_axis
+        if isinstance(settings, SegmentSettings) and len(clues.shape(port)) == 4:
+            rules.class_axes[port.name] = settings.class_axis
+        elif "classes" in rules.kinds[port.name]:
+            _learn_softmax_axis(port.name, probes, rules)
     if isinstance(settings, DetectSettings):
         _learn_boxes(settings, probes, rules)
     return rules
@@ -102,6 +105,9 @@ def _learn_axes(name: str, probes: list[Probe], rules: Rules) -> None:
     if [shape[:1] for shape in known] != batches:
         rules.unbatched.append(name)
     samples = {shape if name in rules.unbatched else shape[1:] for shape in known}
+    if name in rules.unbatched and [shape[1:-1] for shape in known] == batches and all(batches):
+        rules.time_first.append(name)
+        samples = {(steps, width) for steps, _, width in known}
     widths = {shape[class_axis(shape)] if shape else 1 for shape in samples}
     # Each number is a channel of its own, if every sample has the same few.
     if len(samples) == 1 and (size := math.prod(*samples)) <= _MAX_CHANNELS:
@@ -114,6 +120,20 @@ def _learn_axes(name: str, probes: list[Probe], rules: Rules) -> None:
         leading = set(range(max(rank - 2, 1))) - {class_axis(max(samples))}
         fixed = (axis for axis in leading if len({shape[axis] for shape in samples}) == 1)
         rules.channel_axes[name] = sorted(fixed)
+
+
+def _learn_softmax_axis(name: str, probes: list[Probe], rules: Rules) -> None:
+    """The classes lie along the axis where the scores, or their exponentials, add up to 1."""
+    scores = max((probe.expected[name] for probe in probes), key=lambda v: getattr(v, "size", 0))
+    if not isinstance(scores, np.ndarray) or not is_float(scores) or not scores.size:
+        return
+    if name in rules.time_first:
+        scores = scores.swapaxes(0, 1)
+    chances = np.exp(scores) if scores.max() <= 0 else scores
+    for axis in range(-1, -scores.ndim, -1):
+        if np.allclose(chances.sum(axis, np.float64), 1, atol=_SOFTMAX_TOLERANCE):
+            rules.class_axes[name] = axis
+            return
 
 
 def _runs_along(output: Port, mask: Port, probes: list[Probe]) -> bool:

@@ -40,6 +40,8 @@ class Rules:
     probabilities: list[str] = field(default_factory=list)
     # Outputs whose first axis is not the batch.
     unbatched: list[str] = field(default_factory=list)
+    # Those of them that are sequences with the batch as their second axis.
+    time_first: list[str] = field(default_factory=list)
     # Output to its number of channels.
     channels: dict[str, int] = field(default_factory=dict)
     # Output to the further axes of a sample that may hold its channels.
@@ -62,8 +64,8 @@ class Rules:
     unordered: list[str] = field(default_factory=list)
     # Whether those outputs hold one image's boxes, without a batch axis.
     boxes_unbatched: bool = False
-    # The axis of the classes in one sample's map, if the task knows it.
-    class_axis: int | None = None
+    # Output to the axis of one sample's classes, where its task or its values show that.
+    class_axes: dict[str, int] = field(default_factory=dict)
     # Of a converted model of tables: its columns, in their stored form.
     table: dict[str, Any] | None = None
     # The task's record of settings in its stored form, for `read_settings`.

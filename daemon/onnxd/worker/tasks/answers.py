@@ -1,5 +1,6 @@
 """Read one output as its users would. docs/tasks.md lists the readings."""
 
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -12,6 +13,11 @@ from onnxd.worker.values import Array, is_float, leaves
 
 _MAX_MARGINS_PER_SAMPLE = 1024
 _MAX_ORDERED_CHANNELS = 64
+# A longer row of classes belongs to points or anchors, whose order spells nothing.
+_MAX_FRAMES_OF_TEXT = 1024
+_MIN_BLANK_SHARE = 1 / 3
+# Longer runs are segments, such as the stages of sleep, in which each frame is an answer.
+_MAX_FRAMES_PER_SYMBOL = 4
 # Numbers are set against their spread, so a large offset in them is not taken for a sentinel.
 _MIN_SENTINEL_IN_NUMBERS = 1e9
 
@@ -52,14 +58,18 @@ def read_output(
     if name in rules.copies and (given := batch.feeds[rules.copies[name]]).shape == wanted.shape:
         yield from _changes(name, given, wanted, got, rules.mask(name, batch.feeds, wanted))
     labels = batch.labels
-    if name in rules.unbatched or wanted.shape[:1] != (batch.rows,):
+    if name in rules.time_first and wanted.shape[1:2] == (batch.rows,):
+        wanted, got = wanted.swapaxes(0, 1), got.swapaxes(0, 1)
+    elif name in rules.unbatched or wanted.shape[:1] != (batch.rows,):
         wanted, got, labels = wanted[None], got[None], labels if batch.rows == 1 else None
     mask = rules.mask(name, batch.feeds, wanted)
     for row, pair in enumerate(zip(wanted, got, strict=True)):
         label = None if labels is None else labels[row]
         row_mask = None if mask is None else mask[row]
         if not is_float(wanted):  # A row of a vector of strings is a plain str.
-            yield _exact_answer(name, np.asarray(pair[0]), np.asarray(pair[1]), row_mask, label)
+            yield from _exact_answers(
+                name, np.asarray(pair[0]), np.asarray(pair[1]), row_mask, label
+            )
         elif pair[0].size:
             yield from _magnitudes(name, rules, pair[0], pair[1], row_mask, label)
             yield from _decisions(name, rules, pair[0], pair[1], row_mask, label)
@@ -78,11 +88,29 @@ def _changes(
             yield Answer(f"{name}, less its input", "numbers", *(c[:, None] for c in changes))
 
 
-def _exact_answer(name: str, wanted: Array, got: Array, mask: Array | None, label: Any) -> Answer:
+def _exact_answers(
+    name: str, wanted: Array, got: Array, mask: Array | None, label: Any
+) -> Iterator[Answer]:
     if mask is not None:
         wanted, got = wanted[mask], got[mask]
     is_text = wanted.dtype.kind in "OU"  # A label is an index, which says nothing of a text.
-    return Answer(name, "classes", wanted, got, None if is_text else _class_label(label, wanted))
+    yield Answer(name, "classes", wanted, got, None if is_text else _class_label(label, wanted))
+    yield from _as_text(name, wanted, got)
+
+
+def _as_text(name: str, wanted: Array, got: Array) -> Iterator[Answer]:
+    """What frames spell, as in CTC. One changed frame among many blanks changes the whole text."""
+    if wanted.ndim != 1 or not 1 < len(wanted) <= _MAX_FRAMES_OF_TEXT:
+        return
+    classes, counts = np.unique(wanted, return_counts=True)
+    blank, blanks = classes[counts.argmax()], counts.max()
+    source, candidate = (
+        [str(symbol) for symbol, _ in itertools.groupby(frames) if symbol != blank]
+        for frames in (wanted, got)
+    )
+    has_blank = blanks > max(_MIN_BLANK_SHARE * len(wanted), 1)
+    if has_blank and len(wanted) - blanks <= _MAX_FRAMES_PER_SYMBOL * len(source):
+        yield Answer(f"{name}, as text", "texts", " ".join(source), " ".join(candidate))
 
 
 def _class_label(label: Any, answer: Any) -> Any:
@@ -143,22 +171,19 @@ def _by_channel(name: str, rules: Rules, wanted: Array, got: Array, label: Any) 
         yield Answer(output, "ordered", source[0], candidate[0])
 
 
-def _classes_last(scores: Array, mask: Array | None, rules: Rules) -> Array:
+def _classes_last(scores: Array, mask: Array | None, axis: int | None) -> Array:
     """One sample's scores without padding, and with the classes on the last axis."""
     scores = np.atleast_1d(scores)
     if mask is not None:  # With one axis, these are scores of positions, as for a span.
         scores = scores[mask] if scores.ndim > 1 else np.where(mask, scores, -np.inf)
-    if scores.ndim <= 2:
-        return scores
-    axis = class_axis(scores.shape) if rules.class_axis is None else rules.class_axis
-    return np.moveaxis(scores, axis, -1)
+    return np.moveaxis(scores, class_axis(scores.shape) if axis is None else axis, -1)
 
 
 def _decisions(
     name: str, rules: Rules, wanted: Array, got: Array, mask: Array | None, label: Any
 ) -> Iterator[Answer]:
     kinds, threshold = rules.kinds.get(name, ()), 0.5 if name in rules.probabilities else 0.0
-    wanted, got = _classes_last(wanted, mask, rules), _classes_last(got, mask, rules)
+    wanted, got = (_classes_last(s, mask, rules.class_axes.get(name)) for s in (wanted, got))
     if "tags" in kinds:
         is_tags = np.asarray(label).dtype == bool and np.shape(label) == wanted.shape
         yield Answer(name, "tags", wanted > threshold, got > threshold, label if is_tags else None)
@@ -172,9 +197,9 @@ def _decisions(
     if "masks" in kinds:
         yield Answer(name, "masks", wanted.argmax(-1), got.argmax(-1))
     if "classes" in kinds and wanted.size:
-        top = wanted.argmax(-1)
-        label = _class_label(label, top)
-        yield Answer(name, "classes", top, got.argmax(-1), label, margins(wanted, got))
+        top, got_top = wanted.argmax(-1), got.argmax(-1)
+        yield Answer(name, "classes", top, got_top, _class_label(label, top), margins(wanted, got))
+        yield from _as_text(name, top, got_top)
 
 
 def class_axis(shape: tuple[int, ...]) -> int:

@@ -16,17 +16,17 @@ from onnxd.worker.tasks.base import Clues
 from sites import normal
 
 
-def judged(task, source, candidate, labels=None, groups=None, given=None, **known):
+def judged(task, source, candidate, labels=None, groups=None, given=None, nodes="", **known):
     source, candidate = (
         {"y": outputs} if hasattr(outputs, "shape") else outputs for outputs in (source, candidate)
     )
     ports = (f"float[{', '.join('?' * array.ndim)}] {name}" for name, array in source.items())
     first = next(iter(source.values()))
     feeds = {"x": np.zeros(first.shape[:2]) if given is None else given}
-    graph = GraphFacts(parse(f"(float[n] x) => ({', '.join(ports)}) {{}}"))
+    graph = GraphFacts(parse(f"(float[n] x) => ({', '.join(ports)}) {{{nodes}}}"))
     clues = Clues(graph=graph, wanted=task, config={}, examples=[source], **known)
     rules = learn_rules(tasks.recognize(clues).name, clues, [Probe(feeds, source, real=True)], None)
-    batch = Batch(feeds, labels, len(first), groups)
+    batch = Batch(feeds, labels, len(feeds["x"]), groups)
     return Score(rules, Accuracy().gate().bounds).over([(batch, source, candidate)])
 
 
@@ -218,3 +218,55 @@ def test_a_few_queries_prove_nothing():
         "too few"
         in judged("rank", normal(200, 1), normal(200, 1), None, np.arange(200) // 50).unproven
     )
+
+
+def log_softmax(scores):
+    return scores - np.log(np.exp(scores).sum(-1, keepdims=True))
+
+
+def frame_scores(frames):
+    return log_softmax(np.eye(37, dtype="f")[frames] * 9)
+
+
+@pytest.mark.parametrize(
+    ("output", "operator"),
+    [
+        pytest.param(frame_scores, "LogSoftmax", id="scores"),
+        pytest.param(lambda frames: frames, "ArgMax", id="indices"),
+        pytest.param(lambda f: frame_scores(f).swapaxes(0, 1), "LogSoftmax", id="time-first"),
+        pytest.param(
+            lambda f: np.exp(frame_scores(f)).swapaxes(1, 2), "Softmax", id="classes-first"
+        ),
+    ],
+)
+def test_frames_are_judged_by_the_text_that_they_spell(output, operator):
+    frames = np.zeros((400, 26), int)  # Each line spells five digits between blanks.
+    frames[:, 2::5] = np.random.default_rng(0).integers(1, 3, (400, 5))
+
+    def misses(candidate):
+        outputs, x = (output(frames), output(candidate)), np.zeros((400, 1))
+        return missed("tensors", *outputs, given=x, nodes=f"y = {operator}(x)")
+
+    misread = with_(frames, np.s_[:12, 22], 3 - frames[:12, 22])
+    assert misses(misread) == {"agreement"}
+    lingering = with_(frames, np.s_[:12, 23], frames[:12, 22])
+    assert not misses(lingering)
+
+
+def test_long_segments_are_judged_frame_by_frame():
+    frames = np.tile(np.repeat([0, 1, 0, 2], 50), (400, 1))
+    assert not missed("tensors", frames, with_(frames, np.s_[:40, 10], 1))
+
+
+def test_classes_lie_along_the_axis_of_the_softmax():
+    # Each class peaks clearly at one of the first frames, and the other frames are close calls.
+    scores = np.concatenate([np.tile(np.eye(4) * 9, (200, 1, 1)), normal(200, 50, 4) / 10], 1)
+    shaken = with_(scores, np.s_[:, 4:], scores[:, 4:] + normal(200, 50, 4, seed=1) / 50)
+    source, candidate = (log_softmax(s).swapaxes(1, 2) for s in (scores, shaken))
+    assert "agreement" in missed("tensors", source, candidate, nodes="y = LogSoftmax<axis=1>(x)")
+
+
+def test_a_rare_class_that_fails_on_its_bound_is_refused_in_those_words():
+    source = np.float32([[9, 8]] * 960 + [[8, 9]] * 40)
+    found = judged("classify", source, with_(source, -1, [9, 8]))
+    assert phrases.refusal(found).startswith("class recall 97.5% (at least 88.")
