@@ -188,7 +188,7 @@ def _decisions(
         is_tags = np.asarray(label).dtype == bool and np.shape(label) == wanted.shape
         yield Answer(name, "tags", wanted > threshold, got > threshold, label if is_tags else None)
     if "rows" in kinds and wanted.ndim == 2 and mask is None:
-        yield Answer(f"{name}, best rows", "classes", wanted.argmax(0), got.argmax(0))
+        yield from _exact_answers(f"{name}, best rows", wanted.argmax(0), got.argmax(0), None, None)
     if wanted.shape[-1] == 1:  # A lone score decides against its threshold.
         wanted, got = (
             np.concatenate([np.full_like(scores, threshold), scores], -1)

@@ -253,6 +253,15 @@ def test_frames_are_judged_by_the_text_that_they_spell(output, operator):
     assert not misses(lingering)
 
 
+def test_logits_may_spell_their_text_along_either_axis():
+    frames = np.tile([0, 1, 0, 2, 0, 1, 0, 0], (400, 3))
+    source, candidate = (
+        {"logits": np.eye(3, dtype="f")[symbols].swapaxes(1, 2) * 9}
+        for symbols in (frames, with_(frames, np.s_[:12, 21], 2))
+    )
+    assert missed("tensors", source, candidate) == {"agreement"}
+
+
 def test_long_segments_are_judged_frame_by_frame():
     frames = np.tile(np.repeat([0, 1, 0, 2], 50), (400, 1))
     assert not missed("tensors", frames, with_(frames, np.s_[:40, 10], 1))
