@@ -67,9 +67,8 @@ def read_output(
         label = None if labels is None else labels[row]
         row_mask = None if mask is None else mask[row]
         if not is_float(wanted):  # A row of a vector of strings is a plain str.
-            yield from _exact_answers(
-                name, np.asarray(pair[0]), np.asarray(pair[1]), row_mask, label
-            )
+            exact = _exact_answer(name, np.asarray(pair[0]), np.asarray(pair[1]), row_mask, label)
+            yield from _with_text(exact)
         elif pair[0].size:
             yield from _magnitudes(name, rules, pair[0], pair[1], row_mask, label)
             yield from _decisions(name, rules, pair[0], pair[1], row_mask, label)
@@ -88,29 +87,34 @@ def _changes(
             yield Answer(f"{name}, less its input", "numbers", *(c[:, None] for c in changes))
 
 
-def _exact_answers(
-    name: str, wanted: Array, got: Array, mask: Array | None, label: Any
-) -> Iterator[Answer]:
+def _exact_answer(name: str, wanted: Array, got: Array, mask: Array | None, label: Any) -> Answer:
     if mask is not None:
         wanted, got = wanted[mask], got[mask]
     is_text = wanted.dtype.kind in "OU"  # A label is an index, which says nothing of a text.
-    yield Answer(name, "classes", wanted, got, None if is_text else _class_label(label, wanted))
-    yield from _as_text(name, wanted, got)
+    return Answer(name, "classes", wanted, got, None if is_text else _class_label(label, wanted))
 
 
-def _as_text(name: str, wanted: Array, got: Array) -> Iterator[Answer]:
-    """What frames spell, as in CTC. One changed frame among many blanks changes the whole text."""
+def _with_text(frames: Answer) -> Iterator[Answer]:
+    """These classes, and any text that they spell between blanks, as in CTC.
+
+    One changed frame hardly counts among many blanks, yet it changes the whole text.
+    """
+    yield frames
+    wanted = frames.source
     if wanted.ndim != 1 or not 1 < len(wanted) <= _MAX_FRAMES_OF_TEXT:
         return
     classes, counts = np.unique(wanted, return_counts=True)
     blank, blanks = classes[counts.argmax()], counts.max()
-    source, candidate = (
-        [str(symbol) for symbol, _ in itertools.groupby(frames) if symbol != blank]
-        for frames in (wanted, got)
-    )
-    has_blank = blanks > max(_MIN_BLANK_SHARE * len(wanted), 1)
-    if has_blank and len(wanted) - blanks <= _MAX_FRAMES_PER_SYMBOL * len(source):
-        yield Answer(f"{name}, as text", "texts", " ".join(source), " ".join(candidate))
+    if blanks <= max(_MIN_BLANK_SHARE * len(wanted), 1):
+        return
+    symbols = _symbols(wanted, blank)
+    if len(wanted) - blanks <= _MAX_FRAMES_PER_SYMBOL * len(symbols):
+        source, candidate = " ".join(symbols), " ".join(_symbols(frames.candidate, blank))
+        yield Answer(f"{frames.output}, as text", "texts", source, candidate)
+
+
+def _symbols(frames: Array, blank: Any) -> list[str]:
+    return [str(symbol) for symbol, _ in itertools.groupby(frames) if symbol != blank]
 
 
 def _class_label(label: Any, answer: Any) -> Any:
@@ -188,7 +192,8 @@ def _decisions(
         is_tags = np.asarray(label).dtype == bool and np.shape(label) == wanted.shape
         yield Answer(name, "tags", wanted > threshold, got > threshold, label if is_tags else None)
     if "rows" in kinds and wanted.ndim == 2 and mask is None:
-        yield from _exact_answers(f"{name}, best rows", wanted.argmax(0), got.argmax(0), None, None)
+        rows = Answer(f"{name}, best rows", "classes", wanted.argmax(0), got.argmax(0))
+        yield from _with_text(rows)
     if wanted.shape[-1] == 1:  # A lone score decides against its threshold.
         wanted, got = (
             np.concatenate([np.full_like(scores, threshold), scores], -1)
@@ -197,9 +202,10 @@ def _decisions(
     if "masks" in kinds:
         yield Answer(name, "masks", wanted.argmax(-1), got.argmax(-1))
     if "classes" in kinds and wanted.size:
-        top, got_top = wanted.argmax(-1), got.argmax(-1)
-        yield Answer(name, "classes", top, got_top, _class_label(label, top), margins(wanted, got))
-        yield from _as_text(name, top, got_top)
+        top = wanted.argmax(-1)
+        label = _class_label(label, top)
+        classes = Answer(name, "classes", top, got.argmax(-1), label, margins(wanted, got))
+        yield from _with_text(classes)
 
 
 def class_axis(shape: tuple[int, ...]) -> int:
