@@ -108,7 +108,7 @@ def _timing(name: str, phrase: str, format: str, higher_is_better: bool = False)
 _ROWS = (
     _share(
         "agreement",
-        "classes texts",
+        "classes texts peaks",
         "proportion",
         bound=0.99,
         forecast="expected_agreement",

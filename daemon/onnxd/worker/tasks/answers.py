@@ -1,6 +1,5 @@
 """Read one output as its users would. docs/tasks.md lists the readings."""
 
-import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -9,15 +8,11 @@ import numpy as np
 
 from onnxd.worker.reference.tolerance import SENTINEL, MismatchError, Rules
 from onnxd.worker.samples.batches import Batch
+from onnxd.worker.tasks import patterns
 from onnxd.worker.values import Array, is_float, leaves
 
 _MAX_MARGINS_PER_SAMPLE = 1024
 _MAX_ORDERED_CHANNELS = 64
-# A longer row of classes belongs to points or anchors, whose order spells nothing.
-_MAX_FRAMES_OF_TEXT = 1024
-_MIN_BLANK_SHARE = 1 / 3
-# Longer runs are segments, such as the stages of sleep, in which each frame is an answer.
-_MAX_FRAMES_PER_SYMBOL = 4
 # Numbers are set against their spread, so a large offset in them is not taken for a sentinel.
 _MIN_SENTINEL_IN_NUMBERS = 1e9
 
@@ -95,26 +90,13 @@ def _exact_answer(name: str, wanted: Array, got: Array, mask: Array | None, labe
 
 
 def _with_text(frames: Answer) -> Iterator[Answer]:
-    """These classes, and any text that they spell between blanks, as in CTC.
+    """These classes, and any text that they spell.
 
-    One changed frame hardly counts among many blanks, yet it changes the whole text.
+    One changed frame hardly counts among many, yet it changes the whole text.
     """
     yield frames
-    wanted = frames.source
-    if wanted.ndim != 1 or not 1 < len(wanted) <= _MAX_FRAMES_OF_TEXT:
-        return
-    classes, counts = np.unique(wanted, return_counts=True)
-    blank, blanks = classes[counts.argmax()], counts.max()
-    if blanks <= max(_MIN_BLANK_SHARE * len(wanted), 1):
-        return
-    symbols = _symbols(wanted, blank)
-    if len(wanted) - blanks <= _MAX_FRAMES_PER_SYMBOL * len(symbols):
-        source, candidate = " ".join(symbols), " ".join(_symbols(frames.candidate, blank))
-        yield Answer(f"{frames.output}, as text", "texts", source, candidate)
-
-
-def _symbols(frames: Array, blank: Any) -> list[str]:
-    return [str(symbol) for symbol, _ in itertools.groupby(frames) if symbol != blank]
+    if texts := patterns.texts(frames.source, frames.candidate):
+        yield Answer(f"{frames.output}, as text", "texts", *texts)
 
 
 def _class_label(label: Any, answer: Any) -> Any:
@@ -194,6 +176,8 @@ def _decisions(
     if "rows" in kinds and wanted.ndim == 2 and mask is None:
         rows = Answer(f"{name}, best rows", "classes", wanted.argmax(0), got.argmax(0))
         yield from _with_text(rows)
+    if "peaks" in kinds and wanted.ndim > 1 and mask is None:
+        yield Answer(name, "peaks", *patterns.peaks(wanted, got, name in rules.probabilities))
     if wanted.shape[-1] == 1:  # A lone score decides against its threshold.
         wanted, got = (
             np.concatenate([np.full_like(scores, threshold), scores], -1)

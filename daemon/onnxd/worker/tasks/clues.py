@@ -161,7 +161,7 @@ class Clues:
     def readings(self, port: Port) -> list[str]:
         """Every way in which a user might read an output that no task explains."""
         if "Softmax" in self.last_operator(port):
-            return ["classes"]
+            return ["classes", "peaks"]
         if VECTORS.search(port.name):
             readings = ["vectors", "embeddings", "first"]
             if not _TWO_WAY_ENCODERS.search(str(self.config.get("model_type"))):
@@ -176,5 +176,5 @@ class Clues:
         if port is self.outputs[0] and picks_class:
             return ["classes", *thresholded]
         if _CHANCES.search(port.name):
-            return ["classes", "tags", "rows", *thresholded]
-        return ["numbers", "ordered", "classes", "tags", "rows", "vectors"]
+            return ["classes", "tags", "rows", "peaks", *thresholded]
+        return ["numbers", "ordered", "classes", "tags", "rows", "peaks", "vectors"]

@@ -27,5 +27,10 @@ class Task(BaseTask):
             return f"it ends in a {operator}"
         return None
 
+    def readings(self, clues: Clues, port: Port) -> list[str]:
+        readings = super().readings(clues, port)
+        may_be_heatmap = port in self.outputs(clues) and len(clues.shape(port)) >= 4
+        return [*readings, "peaks"] if may_be_heatmap else readings
+
     def difference(self, wanted: Any, got: Any, tolerance: float) -> str | None:
         return differences.in_numbers("the values", wanted, got, tolerance, scale=1)

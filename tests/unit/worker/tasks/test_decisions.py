@@ -279,3 +279,47 @@ def test_a_rare_class_that_fails_on_its_bound_is_refused_in_those_words():
     source = np.float32([[9, 8]] * 960 + [[8, 9]] * 40)
     found = judged("classify", source, with_(source, -1, [9, 8]))
     assert phrases.refusal(found).startswith("class recall 97.5% (at least 88.")
+
+
+def test_a_plate_without_blanks_is_judged_whole():
+    plates = np.argsort(normal(600, 37))[:, :8]
+    misread = with_(plates, np.s_[:12, 0], plates[:12, 1])
+    scores = frame_scores(plates), frame_scores(misread)
+    assert missed("tensors", *scores, nodes="y = LogSoftmax(x)") == {"agreement"}
+
+
+def bells(count, size, width=2):
+    """Rows with a peak halfway between two places, of which the first is a little higher."""
+    middles = np.random.default_rng(0).integers(8, size - 8, (count, 1)) + 0.499
+    return np.exp(-(((np.arange(size) - middles) / width) ** 2)).astype("f")
+
+
+def nudged(rows):
+    """The last axis of a few samples is moved by a hundredth of a step."""
+    return with_(rows, np.s_[:12], 0.99 * rows[:12] + 0.01 * np.roll(rows[:12], 1, -1))
+
+
+@pytest.mark.parametrize("task", ["tensors", "regress"])
+def test_a_heatmap_keeps_its_peak(task):
+    floors = normal(200, 1, 1, 1) / 10 + 1
+    maps = floors + bells(200, 32)[:, None, :, None] * bells(200, 24)[:, None, None]
+    assert missed(task, maps, nudged(maps)) == {"agreement"}
+    assert not missed(task, maps, maps * 1.0001)
+
+
+def test_a_softmax_over_frames_keeps_the_frame_at_which_a_class_peaks():
+    arrivals = 0.9 * bells(200, 300, width=8)
+    source, candidate = (np.stack([1 - rows, rows], 1) for rows in (arrivals, nudged(arrivals)))
+    assert missed("tensors", source, candidate, nodes="y = Softmax<axis=1>(x)") == {"agreement"}
+
+
+@pytest.mark.parametrize(
+    "maps",
+    [
+        pytest.param(normal(200, 1, 32, 32), id="noise"),
+        pytest.param(normal(200, 1, 1, 1) + np.linspace(0, 1, 1024).reshape(32, 32), id="depth"),
+        pytest.param(np.float32(bells(200, 1024, 30) > 0.5).reshape(200, 1, 32, 32), id="plateau"),
+    ],
+)
+def test_the_highest_value_of_another_map_may_move(maps):
+    assert not missed("regress", maps, maps + normal(*maps.shape, seed=1) * maps.std(0) / 50)
