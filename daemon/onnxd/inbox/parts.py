@@ -6,7 +6,14 @@ import re
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 
-from onnxd.messages import ASSET_NAMES, DISTRIBUTED_INDEX, MODULE_FILES, MODULE_FOLDER, Drop
+from onnxd.messages import (
+    ASSET_NAMES,
+    DISTRIBUTED_INDEX,
+    MODULE_FILES,
+    MODULE_FOLDER,
+    Drop,
+    hidden_by,
+)
 
 # The names of each part, best first. A star stands for the model file's name without its ending.
 # The names without a star serve all models in a folder.
@@ -110,7 +117,8 @@ class PartFinder:
         if folder:  # Assets beside the model win over those of the whole drop.
             beside = drop.source if drop.kind == "pretrained" else posixpath.dirname(drop.source)
             for place in (drop.base or folder, folder, beside):
-                assets |= self._assets(place)
+                nearer = self._assets(place)
+                assets = {name: assets[name] for name in assets.keys() - hidden_by(nearer)} | nearer
         return replace(
             drop,
             definition=definition,

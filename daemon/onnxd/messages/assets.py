@@ -1,6 +1,7 @@
 """The files beside a model that a loader reads, which are the only ones that a version copies."""
 
 import re
+from collections.abc import Collection
 from pathlib import Path
 
 ADAPTER_CONFIG = "adapter_config.json"
@@ -16,8 +17,7 @@ HEAD_FILE = re.compile(
 )
 
 _SETTINGS = """
-    config.json generation_config.json preprocessor_config.json processor_config.json
-    video_preprocessor_config.json chat_template.jinja chat_template.json
+    config.json generation_config.json video_preprocessor_config.json
     modules.json config_sentence_transformers.json sentence_bert_config.json
     sentence_roberta_config.json sentence_distilbert_config.json sentence_camembert_config.json
     sentence_albert_config.json sentence_xlm-roberta_config.json sentence_xlnet_config.json
@@ -28,9 +28,24 @@ _TOKENIZER_FILES = """
     tokenizer.model spiece.model sentencepiece.model sentencepiece.bpe.model spm.model
     spm_char.model source.spm target.spm target_vocab.json vocab-src.json vocab-tgt.json
     prophetnet.tokenizer word_pronunciation.json word_shape.json tekken.json tiktoken.model
-    qwen.tiktoken cl100k_base.tiktoken o200k_base.tiktoken
+    qwen.tiktoken cl100k_base.tiktoken o200k_base.tiktoken chat_template.jinja chat_template.json
 """
-ASSET_NAMES = frozenset([*_SETTINGS.split(), *_TOKENIZER_FILES.split()])
+_PROCESSOR_FILES = frozenset(["preprocessor_config.json", "processor_config.json"])
+ASSET_NAMES = frozenset([*_SETTINGS.split(), *_TOKENIZER_FILES.split(), *_PROCESSOR_FILES])
+VOCABULARY = re.compile(r"(tokenizer\.json|vocab\..*|.*\.(model|spm|tiktoken))$")
+
+
+def hidden_by(nearer: Collection[str]) -> set[str]:
+    """The assets of a base or an outer folder that must not be read beside these nearer ones.
+
+    Releases of transformers save one setting in different files, so a stray file can override it.
+    """
+    hidden = set(nearer)
+    if "tokenizer_config.json" in nearer and any(map(VOCABULARY.match, nearer)):
+        hidden.update(_TOKENIZER_FILES.split())
+    if hidden & _PROCESSOR_FILES:
+        hidden |= _PROCESSOR_FILES
+    return hidden
 
 
 def asset_name(path: str | Path) -> Path:

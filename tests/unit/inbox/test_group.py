@@ -103,6 +103,29 @@ def test_grouping(tmp_path, files, expected):
     assert [(g.drop.source, (g.drop.model, len(g.files))) for g in groups] == list(expected.items())
 
 
+@pytest.mark.parametrize(
+    ("own", "borrowed"),
+    [
+        ("tokenizer.json tokenizer_config.json", "processor_config.json"),
+        ("vocab.txt tokenizer_config.json preprocessor_config.json", ""),
+        (
+            "tokenizer.json chat_template.jinja",
+            "tokenizer_config.json special_tokens_map.json processor_config.json",
+        ),
+    ],
+)
+def test_a_tokenizer_or_preprocessor_is_not_mixed_with_an_outer_one(tmp_path, own, borrowed):
+    outer = "tokenizer.json tokenizer_config.json special_tokens_map.json chat_template.jinja"
+    (tmp_path / "m/onnx").mkdir(parents=True)
+    for name in [*outer.split(), "processor_config.json", "onnx/model.onnx"]:
+        (tmp_path / "m" / name).touch()
+    for name in own.split():
+        (tmp_path / "m/onnx" / name).touch()
+    (group,) = find_drops(list_inbox(tmp_path, (), (), 100))
+    expected = {f"m/onnx/{name}" for name in own.split()} | {f"m/{n}" for n in borrowed.split()}
+    assert set(group.drop.assets) == expected
+
+
 def test_a_file_that_another_refers_to_belongs_to_it(tmp_path):
     save_with_data(perceptron(), tmp_path / "net.onnx", "weights/tensors.bin")
     np.savez(tmp_path / "net.npz", features=normal(1, 32))

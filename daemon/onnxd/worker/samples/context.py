@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from onnxd.messages import SNAPSHOT, WORK, Port, asset_name, sample_name
+from onnxd.messages import SNAPSHOT, VOCABULARY, WORK, Port, asset_name, sample_name
 from onnxd.runtime.table import Table
 from onnxd.worker.errors import explained
 
@@ -29,8 +29,7 @@ def file_name(path: Path) -> str:
 
 
 def has_tokenizer() -> bool:
-    vocabularies = ("tokenizer.json", "vocab.*", "*.model", "*.spm", "*.tiktoken")
-    return any(any(ASSETS.glob(pattern)) for pattern in vocabularies)
+    return any(VOCABULARY.match(file.name) for file in ASSETS.glob("*"))
 
 
 def read_json(name: str) -> Any:

@@ -1,12 +1,13 @@
 """Adapters as PEFT and transformers save them, against the model that was trained."""
 
+import shutil
 import types
 from pathlib import Path
 
 import numpy as np
 import pytest
 
-from onnxd.messages import SNAPSHOT, Drop, StageError
+from onnxd.messages import ASSET_NAMES, SNAPSHOT, Drop, StageError
 from onnxd.worker.samples.context import gather_assets, model_config
 from sites import assert_close
 from torch_models import bert, torch
@@ -18,8 +19,9 @@ IDS = np.array([[2, 5, 7, 9, 3]])
 def opened(base="tuned/base"):
     from onnxd.worker.export.sources.pretrained import open_pretrained
 
-    gather_assets([f"tuned/{file.name}" for file in FOLDER.glob("*config.json")])
-    drop = Drop("tuned", "tuned", "pretrained", base=base)
+    assets = tuple(f"tuned/{file.name}" for file in FOLDER.iterdir() if file.name in ASSET_NAMES)
+    gather_assets(assets)
+    drop = Drop("tuned", "tuned", "pretrained", base=base, assets=assets)
     request = types.SimpleNamespace(
         drop=drop, task="auto", code="refuse", opset=None, shapes={}, base=None
     )
@@ -101,6 +103,7 @@ def test_its_own_configuration_may_pad_with_an_added_token(job_folder):
     model.config.save_pretrained(FOLDER)
     assert_same_answers(model)
     assert model_config()["pad_token_id"] == added
+    assert not opened().hints.obstacle
 
 
 def test_it_generates_with_its_own_settings(job_folder):
@@ -114,3 +117,53 @@ def test_a_partial_configuration_leaves_the_other_settings_to_the_base(job_folde
     model = tuned(loaded("BertForSequenceClassification"), task_type="SEQ_CLS")
     (FOLDER / "config.json").write_text('{"model_type": "bert", "learning_rate": 0.1}')
     assert_same_answers(model)
+
+
+def tokenizer_of_a_tuned_base():
+    import transformers
+
+    tuned(loaded("BertLMHeadModel", "AutoModelForCausalLM"), task_type="CAUSAL_LM")
+    (FOLDER / "base/special_tokens_map.json").write_text('{"eos_token": "[SEP]"}')
+    (FOLDER / "base/chat_template.jinja").write_text("of the base")
+    return transformers.AutoTokenizer.from_pretrained(FOLDER / "base")
+
+
+def tokenizer_for_generating():
+    from onnxd.worker.export.generation.library import Library
+
+    tokenizer = Library(opened().flat.model).load_tokenizer()
+    return tokenizer.eos_token, tokenizer.chat_template
+
+
+def test_it_takes_the_whole_tokenizer_of_its_base(job_folder):
+    tokenizer_of_a_tuned_base()
+    assert tokenizer_for_generating() == ("[SEP]", "of the base")
+
+
+def test_its_own_tokenizer_takes_nothing_from_that_of_its_base(job_folder):
+    tokenizer = tokenizer_of_a_tuned_base()
+    tokenizer.eos_token, tokenizer.chat_template = "[PAD]", "its own"
+    tokenizer.save_pretrained(FOLDER, save_jinja_files=False)
+    assert tokenizer_for_generating() == ("[PAD]", "its own")
+
+
+def test_added_tokens_need_their_tokenizer(job_folder):
+    import transformers
+
+    model = loaded("BertForSequenceClassification")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(FOLDER / "base")
+    tokenizer.add_tokens(["<url>", "<user>"])
+    model.resize_token_embeddings(len(tokenizer))
+    tuned(model, task_type="SEQ_CLS")
+    assert "Save the adapter's tokenizer" in opened().hints.obstacle
+    tokenizer.save_pretrained(FOLDER)
+    assert not opened().hints.obstacle
+
+
+def test_weights_beside_an_adapter_are_refused_if_it_is_merged_into_them(job_folder):
+    model = tuned(loaded("BertForSequenceClassification"), task_type="SEQ_CLS")
+    shutil.copytree(FOLDER / "base", FOLDER, dirs_exist_ok=True)
+    assert "LORA adapter was merged" in " ".join(opened(base=None).notes)
+    model.merge_and_unload().save_pretrained(FOLDER)
+    with pytest.raises(StageError, match="merged in already"):
+        opened(base=None)

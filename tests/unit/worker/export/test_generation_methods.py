@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import json
+import shutil
 import types
 from pathlib import Path
 
@@ -67,14 +68,17 @@ class Exported:
         from onnxd.worker.export.generation.method import open_method
         from onnxd.worker.reference.probes import Reference
         from onnxd.worker.reference.tolerance import Rules
+        from onnxd.worker.samples.context import ASSETS, gather_assets
 
         self.source.generation_config = copy.deepcopy(self._saved_settings)
         vars(self.source.generation_config).update(generation)
         task, notes = self.verified.task.name, []
         self.model = open_method(task, Path(WORK, "cached/decoder.onnx"), Session(threads=1))
         drop, reference = drop_of(Path("snapshot/net"), samples), Reference([], Rules(task))
+        shutil.rmtree(ASSETS)  # A test may have changed the drop's files.
+        gather_assets(drop.assets)
         language_model = LanguageModel(self.source, task)
-        self.compared_with = serving.serve(language_model, self.model, drop, reference, notes)
+        self.compared_with = serving.serve(language_model, self.model, drop, reference, notes, None)
         return " ".join(notes)
 
     def library_ids(self, ids, **arguments):

@@ -2,17 +2,16 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 
-from onnxd.messages import SNAPSHOT, private
+from onnxd.messages import private
 from onnxd.worker.errors import reason_to_withhold
 from onnxd.worker.export.generation.method import DifferenceError
+from onnxd.worker.samples.context import ASSETS, has_tokenizer
 
-_VOCABULARIES = ("tokenizer.json", "vocab.*", "*.model", "*.spm", "*.tiktoken")
 # One likeliest answer, found in the plain way. No other setting of the model is overridden.
 _PLAIN_DECODING = {
     "do_sample": False,
@@ -66,35 +65,26 @@ class TieBreaker:
 
 
 class Library:
-    """`model` is as transformers loaded it from the drop. `assets` are the drop's other files."""
+    """`model` is as transformers loaded it from the drop."""
 
-    def __init__(self, model: Any, assets: Sequence[str]) -> None:
+    def __init__(self, model: Any) -> None:
         self.model = model
         self.name = f"transformers {transformers.__version__}: {type(model).__name__}.generate"
-        # A trainer may keep the tokenizer above a checkpoint, and an adapter's is with its base.
-        dropped = {Path(SNAPSHOT, asset).parent for asset in assets}
-        self._folders = sorted(dropped, key=lambda folder: (-len(folder.parts), folder))
-        self._folders.append(Path(model.name_or_path))
-
-    def _folder_with(self, patterns: Sequence[str], part: str) -> Path:
-        for folder in self._folders:
-            if any(any(folder.glob(pattern)) for pattern in patterns):
-                return folder
-        raise ValueError(f"the drop has no {part}")
 
     def load_tokenizer(self) -> Any:
-        folder = self._folder_with(_VOCABULARIES, "tokenizer")
-        config = None if (folder / "config.json").exists() else self.model.config
+        if not has_tokenizer():
+            raise ValueError("the drop has no tokenizer")
         tokenizer = transformers.AutoTokenizer.from_pretrained(
-            folder, config=config, trust_remote_code=False
+            ASSETS, config=self.model.config, trust_remote_code=False
         )
         if not hasattr(tokenizer, "backend_tokenizer"):
             raise ValueError(f"its {type(tokenizer).__name__} cannot be saved as a tokenizer.json")
         return tokenizer
 
     def load_extractor(self) -> Any:
-        folder = self._folder_with(["*processor_config.json"], "preprocessor_config.json")
-        return transformers.AutoFeatureExtractor.from_pretrained(folder, trust_remote_code=False)
+        if not any(ASSETS.glob("*processor_config.json")):
+            raise ValueError("the drop has no preprocessor_config.json")
+        return transformers.AutoFeatureExtractor.from_pretrained(ASSETS, trust_remote_code=False)
 
     def generate(self, tie_breaker: TieBreaker, **arguments: Any) -> list[int]:
         processors = transformers.LogitsProcessorList([tie_breaker])

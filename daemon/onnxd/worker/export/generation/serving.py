@@ -14,7 +14,12 @@ from onnxd.worker.reference.probes import Reference
 
 
 def serve(
-    source: LanguageModel, model: Any, drop: Drop, reference: Reference, notes: list[str]
+    source: LanguageModel,
+    model: Any,
+    drop: Drop,
+    reference: Reference,
+    notes: list[str],
+    obstacle: str | None,
 ) -> str | None:
     """Configure the method of `model`, and return the library call that it was compared with.
 
@@ -24,8 +29,10 @@ def serve(
     is_speech = source.task == "transcribe"
     set_up: Any = speech_method.set_up if is_speech else text_method.set_up
     raw_samples = samples.as_dropped(drop.samples, is_speech) if drop.samples else []
-    library, method_notes, began = Library(source.model, drop.assets), list[str](), time.monotonic()
+    library, method_notes, began = Library(source.model), list[str](), time.monotonic()
     try:
+        if obstacle:
+            raise ValueError(obstacle)
         if unfollowed := unfollowed_settings(source.generation, is_speech):
             raise ValueError(f"it cannot follow {listed(unfollowed)} in generation_config.json")
         arguments = set_up(source, model, library, raw_samples, method_notes)

@@ -135,7 +135,9 @@ class Stepwise(EntryPoint):
     def sample_probes(self, reference: Reference) -> Iterator[Probe]:
         """A sample is a prompt with the method's answer to it, so the method is set up here."""
         request, model = self.request, self._opened
-        compared_with = serving.serve(self._model, model, request.drop, reference, self.notes)
+        compared_with = serving.serve(
+            self._model, model, request.drop, reference, self.notes, self.source.hints.obstacle
+        )
         self.task = replace(self.task, compared_with=compared_with)
         path = request.drop.samples
         if not path or not compared_with:

@@ -3,6 +3,7 @@
 import json
 import math
 import shutil
+import statistics
 from pathlib import Path
 from typing import Any
 
@@ -10,13 +11,16 @@ import torch
 
 from onnxd.messages import (
     ADAPTER_CONFIG,
+    ASSET_NAMES,
     MODEL_CONFIG,
     MODULE_FILES,
     MODULE_FOLDER,
     SNAPSHOT,
+    VOCABULARY,
     WORK,
     Export,
     StageError,
+    hidden_by,
     is_model_config,
 )
 from onnxd.worker.errors import brief, explained, listed, require_trust
@@ -51,6 +55,28 @@ _DESCRIBE_WEIGHTS = {
 }
 _DESCRIBE_LABELS = {"id2label", "label2id", "problem_type"}
 _MAX_MERGE_ERROR = 1e-4
+_MIN_STANDARD_ERRORS = 4
+
+
+@torch.no_grad()
+def _is_already_merged(tuned: Any) -> bool:
+    """Whether the weights clearly hold a LoRA's change once. Other weights hold it 0 times."""
+    changes = (
+        (layer.get_delta_weight(tuned.active_adapter), layer.weight)
+        for layer in tuned.modules()
+        if getattr(layer, "lora_A", None)
+    )
+    multiples = [
+        float((change * weight).sum() / change.square().sum())
+        for change, weight in changes
+        if change.shape == weight.shape and change.any()
+    ]
+    if len(multiples) < 2:
+        return False
+    # A small change is lost among the weights' own values, and its multiples then scatter.
+    low, middle, high = statistics.quantiles(multiples)
+    uncertainty = (high - low) / math.sqrt(len(multiples))
+    return abs(middle - 1) < 0.5 and middle > _MIN_STANDARD_ERRORS * uncertainty
 
 
 class Adapter:
@@ -63,6 +89,9 @@ class Adapter:
             weights_file = weights_file.with_suffix(".bin")
         self.weights = read_checkpoint(weights_file)
         self._added_pad_id: int | None = None
+        self._is_beside_base = self._has_own_tokenizer = False
+        # Why no method can be offered.
+        self.obstacle: str | None = None
 
     def refusal(self, reason: str) -> StageError:
         hint = "Drop the tuned model's whole state_dict(), with a model.py that builds it."
@@ -78,6 +107,11 @@ class Adapter:
             base_folder = Path(request.base)
         else:
             base_folder = self.folder
+        self._is_beside_base = base_folder == self.folder
+        self._has_own_tokenizer = any(
+            VOCABULARY.match(asset.name) and (self._is_beside_base or asset.parent != base_folder)
+            for asset in (Path(SNAPSHOT, asset) for asset in request.drop.assets)
+        )
         files = [file for file in base_folder.glob("*") if not file.name.startswith("adapter_")]
         has_weights = any(file.name.startswith(("model", "pytorch_model")) for file in files)
         if not (base_folder / MODEL_CONFIG).exists() or not has_weights:
@@ -91,9 +125,10 @@ class Adapter:
         links = Path(WORK, "base")
         shutil.rmtree(links, ignore_errors=True)
         links.mkdir()
+        borrowed = ASSET_NAMES - hidden_by([file.name for file in ASSETS.glob("*")])
         for file in files:
             (links / file.name).symlink_to(file.absolute())
-            if file.suffix in (".json", ".txt", ".model") and not (ASSETS / file.name).exists():
+            if file.name in borrowed:
                 shutil.copyfile(file, ASSETS / file.name)
             elif MODULE_FOLDER.fullmatch(file.name) and not (ASSETS / file.name).exists():
                 (ASSETS / file.name).mkdir()
@@ -153,9 +188,18 @@ class Adapter:
             if isinstance(layer, torch.nn.Embedding):
                 for key in self.weights.keys() & keys:
                     if (rows := len(self.weights[key])) != layer.num_embeddings:
+                        self._require_tokenizer(rows, layer.num_embeddings)
                         model.resize_token_embeddings(rows, mean_resizing=False)
         if self._added_pad_id:
             model.config.pad_token_id = self._added_pad_id
+
+    def _require_tokenizer(self, rows: int, rows_of_base: int) -> None:
+        adds_only_padding = rows - 1 == rows_of_base == self._added_pad_id
+        if not self._has_own_tokenizer and not adds_only_padding:
+            self.obstacle = (
+                f"its adapter was trained with {rows} tokens, and its base's tokenizer would not "
+                "know the added ones. Save the adapter's tokenizer beside it"
+            )
 
     def merge(self, model: Any, example: Example, notes: list[str]) -> Any:
         """Merge the adapter into the base's weights, and check that no answer changes."""
@@ -178,6 +222,12 @@ class Adapter:
         if problems := [f"{kind}: {listed(keys, 3)}" for kind, keys in wrong_keys.items() if keys]:
             message = f"The adapter in {self.name} does not fit its base: {'; '.join(problems)}."
             raise StageError("weights-mismatch", message, "Give the base that it was trained on.")
+        if self._is_beside_base and _is_already_merged(tuned):
+            raise StageError(
+                "adapter",
+                f"The weights in {self.name} seem to have its adapter merged in already.",
+                "Remove the adapter_* files. If the weights are its base, move them into base/.",
+            )
         before = Flat(tuned, example).run(example.arguments)
         try:
             merged = tuned.merge_and_unload(safe_merge=True)

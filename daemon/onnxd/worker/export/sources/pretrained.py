@@ -87,8 +87,9 @@ def open_pretrained(request: Export, folder: Path) -> TorchSource:
     source.hints.defaults = inputs.defaults
     source.hints.classifier = "Classification" in type(model).__name__
     source.hints.versions["transformers"] = transformers.__version__
-    if adapter:  # The drop has only the base's.
-        source.hints.model_config = model_config()
+    if adapter:
+        source.hints.model_config = model_config()  # The drop has only the base's.
+        source.hints.obstacle = source.hints.obstacle or adapter.obstacle
     generation.state_task(source, model)
     return source
 
