@@ -74,6 +74,21 @@ def test_a_log_likelihood_of_large_logits():
 
 
 @BOTH_EXPORTERS
+def test_a_loss_on_large_logits(strategy):
+    options = ["reduction='none'", "y.abs(), reduction='sum'", "pos_weight=y[0].abs()"]
+    losses = (f"F.binary_cross_entropy_with_logits(x, y.sin().abs(), {more})" for more in options)
+    x, y = every_pair(0, 0.5, 16, 18, 1000)
+    assert_exports_alike(returning(*losses), strategy, torch.randn(2, *x.shape), [(x, y)])
+
+
+@BOTH_EXPORTERS
+def test_a_roll_past_the_length(strategy):
+    model = returning("x.roll(7, 1)", "x.roll((-7, 1), (-2, 2))", arguments="x")
+    inputs = [(torch.randn(2, length, 3),) for length in (1, 3, 7, 20)]
+    assert_exports_alike(model, strategy, [torch.randn(2, 9, 3)], inputs, {0: "batch", 1: "length"})
+
+
+@BOTH_EXPORTERS
 def test_a_running_sum_in_log_space(strategy):
     model = returning("x.logcumsumexp(1)", "x.logcumsumexp(-1)", arguments="x")
     inputs = [(torch.randn(2, length, 3).cumsum(1) * 99,) for length in (1, 2, 33, 600)]

@@ -21,7 +21,7 @@ _Symbolic = Callable[..., Any]
 _FIRST_OPSET = 11  # The first that has Round.
 
 
-def _number(g: Any, number: float) -> Any:
+def _number(g: Any, number: float | list[int]) -> Any:
     return g.op("Constant", value_t=torch.tensor(number))
 
 
@@ -88,14 +88,43 @@ def _attention(g: Any, query: Any, key: Any, value: Any, mask: Any, *arguments: 
     return g.op("MatMul", g.op("Where", g.op("IsNaN", weights), _number(g, 0), weights), values)
 
 
+def _roll(g: Any, values: Any, shifts: Any, axes: Any) -> Any:
+    """The exporter does not wrap a shift that is longer than its axis."""
+    shifts, axes = (symbolic_helper._parse_arg(numbers, "is") for numbers in (shifts, axes))
+    for shift, axis in zip(shifts, axes, strict=True):
+        size = g.op("Gather", g.op("Shape", values), _number(g, [axis]))
+        cut = g.op("Mod", _number(g, [-shift]), size)
+        spans = (cut, size), (_number(g, [0]), cut)
+        parts = [g.op("Slice", values, *span, _number(g, [axis])) for span in spans]
+        values = g.op("Concat", *parts, axis_i=axis)
+    return values
+
+
+def _loss_on_logits(
+    g: Any, logits: Any, targets: Any, weight: Any, positive_weight: Any, reduction: Any
+) -> Any:
+    """The exporter takes the logarithm of 1 less a sigmoid, which is 0 from 17 up."""
+    if_true = g.op("Mul", targets, g.op("Softplus", g.op("Neg", logits)))
+    if_false = g.op("Mul", g.op("Sub", _number(g, 1), targets), g.op("Softplus", logits))
+    if not symbolic_helper._is_none(positive_weight):
+        if_true = g.op("Mul", if_true, positive_weight)
+    losses = g.op("Add", if_true, if_false)
+    if not symbolic_helper._is_none(weight):
+        losses = g.op("Mul", losses, weight)
+    reducer = (None, "ReduceMean", "ReduceSum")[symbolic_helper._parse_arg(reduction, "i")]
+    return g.op(reducer, losses, keepdims_i=0) if reducer else losses
+
+
 _SYMBOLICS: dict[str, _Symbolic] = {
     "__interpolate": _interpolate,
     "all": _on_truth_values(symbolic_opset9._all),
     "any": _on_truth_values(symbolic_opset9._any),
     "atan2": _atan2,
+    "binary_cross_entropy_with_logits": _loss_on_logits,
     "cpu": lambda _, tensor: tensor,
     "floor_divide": _floor_divide,
     "remainder": _floored_rest,
+    "roll": _roll,
     "scaled_dot_product_attention": _attention,
 }
 
