@@ -89,6 +89,16 @@ def test_a_roll_past_the_length(strategy):
 
 
 @BOTH_EXPORTERS
+def test_many_messages_to_few_nodes(strategy):
+    model = returning(
+        "x.new_zeros(3, 64).index_put((y,), x, accumulate=True)",
+        "x.new_ones(2, 3, 64).index_put((y % 2, y - 3), x, accumulate=True)",
+    )
+    inputs = [(torch.randn(n, 64).round(), torch.randint(3, (n,))) for n in (9, 1, 200_000)]
+    assert_exports_alike(model, strategy, inputs[0], inputs, {0: "batch"})
+
+
+@BOTH_EXPORTERS
 def test_a_running_sum_in_log_space(strategy):
     model = returning("x.logcumsumexp(1)", "x.logcumsumexp(-1)", arguments="x")
     inputs = [(torch.randn(2, length, 3).cumsum(1) * 99,) for length in (1, 2, 33, 600)]

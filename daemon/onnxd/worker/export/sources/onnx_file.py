@@ -6,6 +6,7 @@ import functools
 import re
 import shutil
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +21,7 @@ from onnxd.worker import sessions
 from onnxd.worker.errors import explained, listed, require_trust
 from onnxd.worker.export.source import Source, Strategy, ultralytics_images
 from onnxd.worker.export.sources import shown
-from onnxd.worker.graph import editing, protos
+from onnxd.worker.graph import editing, protos, scatters
 from onnxd.worker.graph.narrow import narrow_doubles
 from onnxd.worker.reference.probes import Run
 from onnxd.worker.samples.labels import names_by_index
@@ -45,6 +46,7 @@ class OnnxFile(Source):
                 if node.domain not in (*_KNOWN_DOMAINS, *local)
             }
         )
+        self._has_race = scatters.has_racing_scatter(model)
         self.external = self._external_files(model)
         if request.custom_ops and self._needs_library():
             self.hints.libraries = (self._load_library(request, request.custom_ops),)
@@ -162,6 +164,7 @@ class OnnxFile(Source):
         if not (notes := narrow_doubles(model)):
             raise ValueError("it has no such operator")
         editing.save(model, target)
+        notes += self._remove_race(target)
         self._written = sessions.open_plain(target, self.hints.libraries).run
         self._source = self._reference()
         self.export_notes = [*notes, "It was compared with the original on onnx.reference."]
@@ -183,10 +186,10 @@ class OnnxFile(Source):
                 editing.save(converted, target)
             else:
                 onnx.save(model, target)
+        self.export_notes = self._remove_race(target)
         written = sessions.open_plain(target, self.hints.libraries).run
-        self.export_notes = []
         try:
-            self._source = sessions.open_plain(self.path, self.hints.libraries).run
+            self._source = self._open_dropped(sessions.plain_session(self.hints.libraries))
         except Exception:
             self._source, self._written = self._reference(), written
             self.export_notes.append(
@@ -194,6 +197,20 @@ class OnnxFile(Source):
                 f"{self.ir_version}), so it was converted to opset {opset} and compared with the "
                 "original on onnx.reference."
             )
+
+    def _remove_race(self, target: Path) -> list[str]:
+        if not self._has_race:
+            return []
+        model = ir.external_data.load_to_model(ir.load(target, format="protobuf"))
+        editing.save(scatters.replace_racing_scatters(model), target)
+        return [
+            "Its ScatterND was rewritten, since the runtime's loses updates on several threads."
+        ]
+
+    def _open_dropped(self, session: Session) -> Run:
+        if self._has_race:
+            session = replace(session, threads=1)
+        return sessions.open_model(self.path, session).run
 
     def _reference(self) -> Run:
         evaluator = ReferenceEvaluator(onnx.load(self.path, format="protobuf"))
@@ -219,8 +236,8 @@ class OnnxFile(Source):
         if self._written or is_large:
             return None
         packed = Session(optimization="disabled", libraries=self.hints.libraries)
-        model = sessions.open_model(self.path, sessions.without_spinning(packed))
-        return "when the runtime prepacks its weights", model.run
+        run = self._open_dropped(sessions.without_spinning(packed))
+        return "when the runtime prepacks its weights", run
 
     def failure(self, errors: dict[str, str]) -> StageError:
         first, *_ = errors.values()

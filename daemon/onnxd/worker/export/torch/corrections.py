@@ -11,7 +11,7 @@ import onnx_ir as ir
 from onnx_ir.passes import common as passes
 
 from onnxd.worker.export.torch import resizes
-from onnxd.worker.graph import editing
+from onnxd.worker.graph import editing, scatters
 from onnxd.worker.graph.editing import Builder, integers
 from onnxd.worker.graph.masks import may_hold_minus_infinity
 
@@ -135,6 +135,7 @@ _OF_ANY_TYPE: dict[str, _Correction] = {
     "Log": _log_sigmoid,
     "MatMul": _attention_on_masked_rows,
     "Resize": resizes.resize,
+    "ScatterND": scatters.on_flat_values,
     "Sigmoid": _sigmoid_under_log,
 }
 # ONNX Runtime's kernels for these misorder two int64 values that differ first in bit 31, such as

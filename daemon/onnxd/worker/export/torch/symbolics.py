@@ -100,6 +100,16 @@ def _roll(g: Any, values: Any, shifts: Any, axes: Any) -> Any:
     return values
 
 
+def _index_put(g: Any, values: Any, indices: Any, updates: Any, accumulate: Any = False) -> Any:
+    """To accumulate, the exporter adds only one of the updates to each place."""
+    written = symbolic_opset11.index_put(g, values, indices, updates)
+    if not symbolic_helper._parse_arg(accumulate, "b"):
+        return written
+    if written.node().kind() != "onnx::ScatterND" or g.opset < 16:
+        raise ValueError("index_put can accumulate only by integer indices, from opset 16 up")
+    return g.op("ScatterND", *written.node().inputs(), reduction_s="add")
+
+
 def _loss_on_logits(
     g: Any, logits: Any, targets: Any, weight: Any, positive_weight: Any, reduction: Any
 ) -> Any:
@@ -123,6 +133,7 @@ _SYMBOLICS: dict[str, _Symbolic] = {
     "binary_cross_entropy_with_logits": _loss_on_logits,
     "cpu": lambda _, tensor: tensor,
     "floor_divide": _floor_divide,
+    "index_put": _index_put,
     "remainder": _floored_rest,
     "roll": _roll,
     "scaled_dot_product_attention": _attention,
