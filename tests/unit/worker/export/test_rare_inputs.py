@@ -98,6 +98,23 @@ def test_many_messages_to_few_nodes(strategy):
     assert_exports_alike(model, strategy, inputs[0], inputs, {0: "batch"})
 
 
+@pytest.mark.filterwarnings("ignore:.*deprecated:FutureWarning")
+def test_torchscript_adds_every_update_to_a_repeated_index():
+    model = returning(
+        "x.new_ones(3, 4).index_add(0, y, x)", "x.new_ones(4, 3).index_add(-1, y, x.t(), alpha=2)"
+    )
+    inputs = [(torch.randn(n, 4), torch.arange(n) % 3) for n in (2, 50)]
+    compiled = torch.jit.trace(model, inputs[0])
+    assert_exports_alike(compiled, "tracing", inputs[0], inputs, {0: "batch"})
+
+
+@BOTH_EXPORTERS
+def test_a_long_axis_of_time_does_not_drift(strategy):
+    model = returning("x + torch.arange(1, x.shape[1], 0.1)[: x.shape[1]]", arguments="x")
+    inputs = [(torch.zeros(2, length),) for length in (30, 160_000)]
+    assert_exports_alike(model, strategy, inputs[0], inputs, {0: "batch", 1: "length"})
+
+
 @BOTH_EXPORTERS
 def test_a_running_sum_in_log_space(strategy):
     model = returning("x.logcumsumexp(1)", "x.logcumsumexp(-1)", arguments="x")

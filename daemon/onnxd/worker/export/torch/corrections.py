@@ -90,6 +90,22 @@ def _last_marked_token(node: ir.Node) -> ir.Value | None:
     return add("GatherND", states, last, batch_dims=1)
 
 
+def _range_of_fractions(node: ir.Node) -> ir.Value | None:
+    """The runtimes add up the steps, so a long axis of time drifts. PyTorch multiplies."""
+    (start, _, step), dtype = node.inputs, node.outputs[0].dtype
+    known_step = editing.constant(step)
+    if (
+        not dtype
+        or not dtype.is_floating_point()
+        or (known_step is not None and known_step % 1 == 0)
+    ):
+        return None
+    add = Builder(node)
+    count = add("Size", add("Range", *node.inputs))
+    numbers = add("Cast", add("Range", np.int64(0), count, np.int64(1)), to=dtype)
+    return add("Add", start, add("Mul", numbers, step))
+
+
 def _extreme(add: Builder, comparison: str, first: ir.Value, *others: ir.Value | None) -> ir.Value:
     for other in filter(None, others):
         first = add("Where", add(comparison, other, first), other, first)
@@ -134,6 +150,7 @@ _OF_ANY_TYPE: dict[str, _Correction] = {
     "Gather": _last_marked_token,
     "Log": _log_sigmoid,
     "MatMul": _attention_on_masked_rows,
+    "Range": _range_of_fractions,
     "Resize": resizes.resize,
     "ScatterND": scatters.on_flat_values,
     "Sigmoid": _sigmoid_under_log,

@@ -110,6 +110,17 @@ def _index_put(g: Any, values: Any, indices: Any, updates: Any, accumulate: Any 
     return g.op("ScatterND", *written.node().inputs(), reduction_s="add")
 
 
+def _index_add(g: Any, values: Any, axis: Any, index: Any, updates: Any, alpha: Any) -> Any:
+    """As for `index_put`, the exporter keeps one update for a repeated index."""
+    if not (rank := symbolic_helper._get_tensor_rank(values)):
+        raise ValueError("index_add needs a tensor whose rank is known")
+    axis = symbolic_helper._parse_arg(axis, "i") % rank
+    column = g.op("Reshape", index, _number(g, [-1] + [1] * (rank - axis - 1)))
+    places = g.op("Expand", column, g.op("Shape", updates))
+    scaled = g.op("Mul", updates, alpha)
+    return g.op("ScatterElements", values, places, scaled, axis_i=axis, reduction_s="add")
+
+
 def _loss_on_logits(
     g: Any, logits: Any, targets: Any, weight: Any, positive_weight: Any, reduction: Any
 ) -> Any:
@@ -133,6 +144,7 @@ _SYMBOLICS: dict[str, _Symbolic] = {
     "binary_cross_entropy_with_logits": _loss_on_logits,
     "cpu": lambda _, tensor: tensor,
     "floor_divide": _floor_divide,
+    "index_add": _index_add,
     "index_put": _index_put,
     "remainder": _floored_rest,
     "roll": _roll,
