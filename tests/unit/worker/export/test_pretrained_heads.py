@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from onnxd.messages import SNAPSHOT, Drop, StageError
+from onnxd.messages import SNAPSHOT, Drop, Preprocess, StageError
 from onnxd.worker.samples.context import gather_assets
 from sites import assert_close
 from torch_models import WORDS, bert, torch
@@ -20,7 +20,15 @@ def opened(task="auto"):
 
     gather_assets([f"net/{file.name}" for file in FOLDER.glob("*.json")])
     drop = Drop("net", "net", "pretrained")
-    request = types.SimpleNamespace(drop=drop, task=task, code="refuse", opset=None, shapes={})
+    request = types.SimpleNamespace(
+        drop=drop,
+        task=task,
+        code="refuse",
+        opset=None,
+        shapes={},
+        weights=None,
+        preprocess=Preprocess(),
+    )
     return open_pretrained(request, FOLDER)
 
 
@@ -110,3 +118,17 @@ def test_each_part_gets_its_own_attention_back():
         assert model.config._attn_implementation == "eager"
     assert model.config._attn_implementation == "sdpa"
     assert model.config.backbone_config._attn_implementation == "eager"
+
+
+def test_a_timm_model_that_transformers_saved(job_folder):
+    import timm
+    import transformers
+
+    settings = timm.get_pretrained_cfg("test_resnet").to_dict()
+    config = transformers.TimmWrapperConfig(architecture="test_resnet", num_labels=3)
+    config.pretrained_cfg = settings
+    model = transformers.TimmWrapperForImageClassification(config).eval()
+    model.save_pretrained(FOLDER)
+    pixels = torch.randn(2, 3, 160, 160)
+    (found,) = opened().run({"x": pixels.numpy()}).values()
+    assert_close(found, model(pixels).logits.detach())

@@ -117,7 +117,9 @@ def _find_weights(folder: Path, name: str) -> Path:
 
 
 def _open_timm(request: Export, name: str, config: dict[str, Any], weights: Path) -> TorchSource:
-    arguments = config.get("model_args", {}) | {"pretrained_cfg_overlay": config["pretrained_cfg"]}
+    arguments = (config.get("model_args") or {}) | {
+        "pretrained_cfg_overlay": config["pretrained_cfg"]
+    }
     for key in ("num_classes", "global_pool"):
         if config.get(key) is not None:
             arguments[key] = config[key]
