@@ -16,6 +16,7 @@ _SUPPORT_FILES = [
     "*.spm",
     "*.tiktoken",
     "*.jinja",
+    "additional_chat_templates/*.jinja",
     "?_Dense/*.safetensors",
     "?_LayerNorm/*.safetensors",
     "model_head.pkl",

@@ -305,11 +305,12 @@ class _Folder:
     def _base(self, drop: Drop) -> str | None:
         """The folder of an adapter's base model.
 
-        The `base` option, by default "base", names it from the drop's folder or from the inbox.
+        The `base` option names it from the drop's folder or from the inbox. Without the option it
+        is the drop's own base/, since one in the inbox may be any model.
         """
-        named = references.options(self.listing, drop.options or "").get("base", "base")
-        for start in (f"{self.name}/", ""):
-            folder = posixpath.normpath(f"{start}{named}")
+        named = references.options(self.listing, drop.options or "").get("base")
+        paths = [f"{self.name}/{named}", str(named)] if named else [f"{self.name}/base"]
+        for folder in map(posixpath.normpath, paths):
             if f"{folder}/config.json" in self.listing.files:
                 return folder
         return None

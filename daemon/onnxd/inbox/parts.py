@@ -1,18 +1,19 @@
 """Which files go with a model: for the inbox, `submit` and `compare` alike."""
 
 import functools
+import itertools
 import posixpath
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 
 from onnxd.messages import (
-    ASSET_NAMES,
+    ADAPTER_CONFIG,
+    ASSET_FOLDER,
     DISTRIBUTED_INDEX,
-    MODULE_FILES,
-    MODULE_FOLDER,
     Drop,
     hidden_by,
+    is_asset,
 )
 
 # The names of each part, best first. A star stands for the model file's name without its ending.
@@ -114,11 +115,9 @@ class PartFinder:
         if drop.kind == "file" and not drop.source.lower().endswith(".onnx"):
             definition = drop.definition or self._find("definition", stem, folder)
         assets: dict[str, str] = {}
-        if folder:  # Assets beside the model win over those of the whole drop.
-            beside = drop.source if drop.kind == "pretrained" else posixpath.dirname(drop.source)
-            for place in (drop.base or folder, folder, beside):
-                nearer = self._assets(place)
-                assets = {name: assets[name] for name in assets.keys() - hidden_by(nearer)} | nearer
+        for place in self._places(drop, folder) if folder else ():
+            nearer = self._assets(place)
+            assets = {name: assets[name] for name in assets.keys() - hidden_by(nearer)} | nearer
         return replace(
             drop,
             definition=definition,
@@ -135,12 +134,23 @@ class PartFinder:
             found = [spellings[name] for name in map(str.casefold, names) if name in spellings]
         return posixpath.join(folder, found[0]) if found else None
 
+    def _places(self, drop: Drop, folder: str) -> Iterator[str]:
+        """The folders that may hold its assets. A later one is nearer to the model, and wins."""
+        beside = drop.source if drop.kind == "pretrained" else posixpath.dirname(drop.source)
+        steps = beside.removeprefix(folder).split("/")[1:]
+        if drop.base:
+            yield drop.base
+        for place in itertools.accumulate(steps, posixpath.join, initial=folder):
+            # Beside whole models, as in diffusers' layout, that folder may be another one's.
+            if "tokenizer" in self._entries(place) and ADAPTER_CONFIG in self._entries(beside):
+                yield f"{place}/tokenizer"
+            yield place
+
     def _find_assets(self, folder: str) -> dict[str, str]:
         names = []
         for name, is_file in self._entries(folder).items():
-            if is_file and name in ASSET_NAMES:
+            if is_file:
                 names.append(name)
-            elif not is_file and MODULE_FOLDER.fullmatch(name):
-                files = MODULE_FILES.intersection(self._entries(f"{folder}/{name}"))
-                names += [f"{name}/{file}" for file in files]
-        return {name: f"{folder}/{name}" for name in names}
+            elif ASSET_FOLDER.fullmatch(name):
+                names += [f"{name}/{file}" for file in self._entries(f"{folder}/{name}")]
+        return {name: f"{folder}/{name}" for name in filter(is_asset, names)}

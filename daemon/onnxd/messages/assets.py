@@ -11,6 +11,7 @@ DISTRIBUTED_INDEX = ".metadata"
 # The modules of sentence-transformers, and the files in each.
 MODULE_FOLDER = re.compile(r"\d+_(Pooling|Dense|Normalize|LayerNorm|Dropout|LogitScore)")
 MODULE_FILES = frozenset([MODEL_CONFIG, "model.safetensors"])
+ASSET_FOLDER = re.compile(f"{MODULE_FOLDER.pattern}|additional_chat_templates")
 # Weights of a further head beside a Hugging Face model, which the export names in its notes.
 HEAD_FILE = re.compile(
     r"(?i).*(head|linear|classifier|projection|dense)\w*\.(pkl|joblib|pt|pth|bin|safetensors)$"
@@ -29,10 +30,17 @@ _TOKENIZER_FILES = """
     spm_char.model source.spm target.spm target_vocab.json vocab-src.json vocab-tgt.json
     prophetnet.tokenizer word_pronunciation.json word_shape.json tekken.json tiktoken.model
     qwen.tiktoken cl100k_base.tiktoken o200k_base.tiktoken chat_template.jinja chat_template.json
+    additional_chat_templates/tool_use.jinja
 """
 _PROCESSOR_FILES = frozenset(["preprocessor_config.json", "processor_config.json"])
 ASSET_NAMES = frozenset([*_SETTINGS.split(), *_TOKENIZER_FILES.split(), *_PROCESSOR_FILES])
 VOCABULARY = re.compile(r"(tokenizer\.json|vocab\..*|.*\.(model|spm|tiktoken))$")
+
+
+def is_asset(name: str) -> bool:
+    """`name` is a path from the model's folder."""
+    folder, _, file = name.rpartition("/")
+    return name in ASSET_NAMES or bool(MODULE_FOLDER.fullmatch(folder) and file in MODULE_FILES)
 
 
 def hidden_by(nearer: Collection[str]) -> set[str]:
@@ -45,13 +53,15 @@ def hidden_by(nearer: Collection[str]) -> set[str]:
         hidden.update(_TOKENIZER_FILES.split())
     if hidden & _PROCESSOR_FILES:
         hidden |= _PROCESSOR_FILES
+    for folder in filter(MODULE_FOLDER.fullmatch, (name.partition("/")[0] for name in nearer)):
+        hidden.update(f"{folder}/{file}" for file in MODULE_FILES)
     return hidden
 
 
 def asset_name(path: str | Path) -> Path:
-    """An asset's path in a version. The modules of sentence-transformers keep their folders."""
+    """An asset's path in a version. Those in a subfolder keep it."""
     folder, name = Path(path).parent.name, Path(path).name
-    return Path(folder, name) if MODULE_FOLDER.fullmatch(folder) else Path(name)
+    return Path(folder, name) if ASSET_FOLDER.fullmatch(folder) else Path(name)
 
 
 def is_model_config(config: object) -> bool:

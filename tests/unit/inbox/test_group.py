@@ -126,6 +126,37 @@ def test_a_tokenizer_or_preprocessor_is_not_mixed_with_an_outer_one(tmp_path, ow
     assert set(group.drop.assets) == expected
 
 
+def only_drop_under(folder, inbox, names):
+    for name in names.split():
+        (inbox / name).parent.mkdir(parents=True, exist_ok=True)
+        (inbox / name).write_text("{}" if "Dense" in name else CONFIG)
+    drops = (group.drop for group in find_drops(list_inbox(inbox, (), (), 100)))
+    (drop,) = (drop for drop in drops if drop.source.startswith(folder))
+    return drop
+
+
+def test_an_adapter_takes_each_asset_from_the_nearest_folder(tmp_path):
+    weights = """m/base/model.safetensors m/lr1/checkpoint-9/adapter_config.json
+        m/lr1/checkpoint-9/adapter_model.safetensors"""
+    hidden = """m/base/config.json m/base/tokenizer.json m/base/2_Dense/config.json
+        m/base/2_Dense/model.safetensors m/preprocessor_config.json"""
+    taken = """m/base/generation_config.json m/tokenizer/tokenizer.json m/lr1/config.json
+        m/tokenizer/additional_chat_templates/tool_use.jinja m/lr1/preprocessor_config.json
+        m/lr1/checkpoint-9/2_Dense/config.json"""
+    drop = only_drop_under("m/lr1/checkpoint-9", tmp_path, f"{weights} {hidden} {taken}")
+    assert set(drop.assets) == set(taken.split())
+
+
+def test_a_whole_model_takes_no_tokenizer_from_a_folder_beside_it(tmp_path):
+    names = "m/encoder/config.json m/encoder/model.safetensors m/tokenizer/tokenizer.json"
+    assert only_drop_under("m", tmp_path, names).assets == ("m/encoder/config.json",)
+
+
+def test_a_model_named_base_is_no_adapters_base_by_default(tmp_path):
+    names = "base/config.json base/model.safetensors m/adapter_config.json m/adapter_model.bin"
+    assert only_drop_under("m", tmp_path, names).base is None
+
+
 def test_a_file_that_another_refers_to_belongs_to_it(tmp_path):
     save_with_data(perceptron(), tmp_path / "net.onnx", "weights/tensors.bin")
     np.savez(tmp_path / "net.npz", features=normal(1, 32))

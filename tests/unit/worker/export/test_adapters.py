@@ -1,5 +1,6 @@
 """Adapters as PEFT and transformers save them, against the model that was trained."""
 
+import json
 import shutil
 import types
 from pathlib import Path
@@ -16,7 +17,7 @@ FOLDER = Path(SNAPSHOT, "tuned")
 IDS = np.array([[2, 5, 7, 9, 3]])
 
 
-def opened(base="tuned/base"):
+def opened(base="tuned/base", folder=FOLDER):
     from onnxd.worker.export.sources.pretrained import open_pretrained
 
     assets = tuple(f"tuned/{file.name}" for file in FOLDER.iterdir() if file.name in ASSET_NAMES)
@@ -25,7 +26,7 @@ def opened(base="tuned/base"):
     request = types.SimpleNamespace(
         drop=drop, task="auto", code="refuse", opset=None, shapes={}, base=None
     )
-    return open_pretrained(request, FOLDER)
+    return open_pretrained(request, folder)
 
 
 def loaded(base_class, auto_class="AutoModelForSequenceClassification", **settings):
@@ -42,11 +43,11 @@ def lora(**settings):
     return peft.LoraConfig(target_modules=["value"], **settings)
 
 
-def trained_and_saved(model):
+def trained_and_saved(model, **save):
     with torch.no_grad():
         for weight in filter(lambda weight: weight.requires_grad, model.parameters()):
             weight += 0.1 * torch.randn_like(weight)
-    model.save_pretrained(FOLDER)
+    model.save_pretrained(FOLDER, **save)
     return model.eval()
 
 
@@ -167,3 +168,37 @@ def test_weights_beside_an_adapter_are_refused_if_it_is_merged_into_them(job_fol
     model.merge_and_unload().save_pretrained(FOLDER)
     with pytest.raises(StageError, match="merged in already"):
         opened(base=None)
+
+
+def test_it_takes_the_template_for_tools_from_its_base(job_folder):
+    tokenizer = tokenizer_of_a_tuned_base()
+    tokenizer.chat_template = templates = {"default": "for chats", "tool_use": "for tools"}
+    tokenizer.save_pretrained(FOLDER / "base")
+    assert tokenizer_for_generating()[1] == templates
+
+
+def test_a_saved_configuration_of_its_run_replaces_that_of_its_base(job_folder):
+    model = tuned(loaded("BertForSequenceClassification", hidden_act="relu"), task_type="SEQ_CLS")
+    model.config.save_pretrained(FOLDER)
+    model.save_pretrained(checkpoint := FOLDER / "checkpoint-9")
+    of_base = FOLDER / "base/config.json"
+    of_base.write_text(json.dumps(json.loads(of_base.read_text()) | {"older_spelling": 2}))
+    config = opened(folder=checkpoint).flat.model.config
+    assert config.hidden_act == "relu" and not hasattr(config, "older_spelling")
+
+
+def test_a_speech_model_brings_its_own_alphabet(job_folder):
+    import peft
+    import transformers
+
+    sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = transformers.Wav2Vec2Config(conv_dim=[8] * 7, intermediate_size=16, **sizes)
+    transformers.Wav2Vec2ForCTC(config).save_pretrained(FOLDER / "base")
+    model = transformers.Wav2Vec2ForCTC.from_pretrained(
+        FOLDER / "base", vocab_size=12, ignore_mismatched_sizes=True
+    )
+    settings = peft.LoraConfig(target_modules=["v_proj"], modules_to_save=["lm_head"])
+    model = trained_and_saved(peft.get_peft_model(model, settings), save_embedding_layers=False)
+    sound = torch.randn(1, 4000)
+    found = opened().run({"input_values": sound.numpy()})
+    assert_close(found["logits"], model(sound).logits.detach())

@@ -11,16 +11,14 @@ import torch
 
 from onnxd.messages import (
     ADAPTER_CONFIG,
-    ASSET_NAMES,
     MODEL_CONFIG,
-    MODULE_FILES,
-    MODULE_FOLDER,
     SNAPSHOT,
     VOCABULARY,
     WORK,
     Export,
     StageError,
     hidden_by,
+    is_asset,
     is_model_config,
 )
 from onnxd.worker.errors import brief, explained, listed, require_trust
@@ -56,6 +54,11 @@ _DESCRIBE_WEIGHTS = {
 _DESCRIBE_LABELS = {"id2label", "label2id", "problem_type"}
 _MAX_MERGE_ERROR = 1e-4
 _MIN_STANDARD_ERRORS = 4
+
+
+def _assets_in(folder: Path) -> set[str]:
+    files = (*folder.glob("*"), *folder.glob("*/*"))
+    return set(filter(is_asset, (str(file.relative_to(folder)) for file in files)))
 
 
 @torch.no_grad()
@@ -125,15 +128,11 @@ class Adapter:
         links = Path(WORK, "base")
         shutil.rmtree(links, ignore_errors=True)
         links.mkdir()
-        borrowed = ASSET_NAMES - hidden_by([file.name for file in ASSETS.glob("*")])
         for file in files:
             (links / file.name).symlink_to(file.absolute())
-            if file.name in borrowed:
-                shutil.copyfile(file, ASSETS / file.name)
-            elif MODULE_FOLDER.fullmatch(file.name) and not (ASSETS / file.name).exists():
-                (ASSETS / file.name).mkdir()
-                for name in MODULE_FILES & {part.name for part in file.glob("*")}:
-                    shutil.copyfile(file / name, ASSETS / file.name / name)
+        for name in _assets_in(base_folder) - hidden_by(_assets_in(ASSETS)):
+            (ASSETS / name).parent.mkdir(exist_ok=True)
+            shutil.copyfile(base_folder / name, ASSETS / name)
         return links
 
     def configure(self, links: Path, of_base: dict[str, Any]) -> dict[str, Any]:
@@ -142,9 +141,15 @@ class Adapter:
             (links / _GENERATION_CONFIG).unlink(missing_ok=True)
             shutil.copyfile(ASSETS / _GENERATION_CONFIG, links / _GENERATION_CONFIG)
         own = model_config()
-        # The file of a whole run may be a trainer's, so only its labels count.
         is_beside = (self.folder / MODEL_CONFIG).exists() and is_model_config(own)
-        keys = own.keys() - _DESCRIBE_WEIGHTS if is_beside else own.keys() & _DESCRIBE_LABELS
+        if "transformers_version" in own and own.get("model_type") == of_base.get("model_type"):
+            # It is complete, and the base's may spell one of its settings in an older way.
+            keys = own.keys() - _DESCRIBE_WEIGHTS
+            of_base = {key: of_base[key] for key in of_base.keys() & _DESCRIBE_WEIGHTS}
+        elif is_beside:
+            keys = own.keys() - _DESCRIBE_WEIGHTS
+        else:  # The file of a whole run may be a trainer's.
+            keys = own.keys() & _DESCRIBE_LABELS
         config = of_base | {key: own[key] for key in keys}
         if (config.get("pad_token_id") or 0) >= config.get("vocab_size", math.inf):
             self._added_pad_id = config.pop("pad_token_id")
@@ -158,6 +163,8 @@ class Adapter:
 
         task_type, num_labels = self.config.get("task_type") or "", self._num_labels()
         arguments = {"num_labels": num_labels} if num_labels else {}
+        if base_class.endswith("ForCTC") and self.has_weight("lm_head.weight"):
+            return base_class, {"vocab_size": len(self.weights[f"{_KEY_PREFIX}lm_head.weight"])}
         if head := _HEAD_BY_TASK_TYPE.get(task_type):
             is_the_same = not num_labels and base_class.endswith((head, "LMHeadModel"))
             return None if is_the_same else (f"AutoModelFor{head}", arguments)
