@@ -105,3 +105,14 @@ def test_a_checkpoint_of_timms_trainer_keeps_its_pooling_and_images(job_folder):
     assert images.shape[1:] == (3, 96, 96)
     assert list(source.hints.image_defaults["mean"]) == [0.25] * 3
     assert_close(source.run(source.hints.examples)["output"], model(images).detach())
+    request.architecture = "timm:test_vit"
+    with pytest.raises(StageError, match=r"trained as timm:test_resnet"):
+        open_checkpoint(request, path)
+
+
+def test_the_tag_that_timms_trainer_recorded_is_kept():
+    from onnxd.worker.export.sources.presets import timm_architecture
+
+    checkpoint = {"arch": "resnet50.tv_in1k", "args": {}}
+    assert timm_architecture("timm:resnet50", checkpoint, "") == "timm:resnet50.tv_in1k"
+    assert timm_architecture("timm:resnet50.a1_in1k", checkpoint, "") == "timm:resnet50.a1_in1k"

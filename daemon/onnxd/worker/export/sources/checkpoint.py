@@ -84,6 +84,7 @@ def from_weights(
     if architecture:
         file = Path(SNAPSHOT, name)
         if architecture.startswith("timm:"):
+            architecture = presets.timm_architecture(architecture, checkpoint, name)
             arguments = presets.timm_training_arguments(checkpoint) | arguments
         built = architectures.build_architecture(
             architecture, state, request.code, file, **arguments

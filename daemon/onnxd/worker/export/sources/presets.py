@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from onnxd.messages import StageError
-from onnxd.worker.errors import listed
+from onnxd.worker.errors import explained, listed
 from onnxd.worker.export.source import Hints
 from onnxd.worker.samples.image_steps import timm_data_config, timm_defaults, timm_transform
 
@@ -47,6 +47,22 @@ def _imagenet_names(module: Any) -> list[str]:
 
     subset = infer_imagenet_subset({"num_classes": module.num_classes})
     return list(ImageNetInfo(subset).label_descriptions()) if subset else []
+
+
+def timm_architecture(architecture: str, checkpoint: Any, name: str) -> str:
+    """The one that timm's train.py recorded, whose tag sets the preprocessing."""
+    recorded = checkpoint.get("arch") if isinstance(checkpoint, Mapping) else None
+    if not isinstance(recorded, str) or "args" not in checkpoint:
+        return architecture
+    with explained("architecture", "timm does not load", "Install timm."):
+        import timm
+    if not timm.is_model(recorded):  # It has been renamed since, or came from the hub.
+        return architecture
+    trained = f"timm:{recorded}"
+    if trained.partition(".")[0] != architecture.partition(".")[0]:
+        message = f"{name} was trained as {trained}, and the options say {architecture}."
+        raise StageError("weights-mismatch", message, f'Write architecture = "{trained}".')
+    return architecture if "." in architecture else trained
 
 
 def timm_training_arguments(checkpoint: Any) -> dict[str, Any]:
