@@ -1,5 +1,6 @@
 """Decide which files belong to which model. docs/drops.md states these rules for users."""
 
+import functools
 import posixpath
 import re
 from collections import defaultdict
@@ -7,9 +8,10 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from onnxd.inbox import order, references
+from onnxd.inbox import bases, nested, order, references
 from onnxd.inbox.listing import CLOSED_FOLDER, OUTSIDE_FOLDER, TOO_MANY, Listing
 from onnxd.inbox.parts import (
+    HUB_WEIGHTS,
     PartFinder,
     is_samples_folder,
     is_surely_model,
@@ -24,9 +26,6 @@ from onnxd.messages import ADAPTER_CONFIG, DISTRIBUTED_INDEX, HEAD_FILE, MODULE_
 # Each of a folder's models is matched against each of its files, at every scan.
 MAX_MODELS_BY_FILES = 10_000_000
 _SHARD = re.compile(r"(.+)-\d{5}-of-\d{5}\.(safetensors|bin)$")
-_WEIGHTS = re.compile(
-    r"(pytorch_|adapter_)?model(-\d{5}-of-\d{5})?(\.\w+)?\.(safetensors|bin)(\.index\.json)?$"
-)
 _NUMBERED = re.compile(r"(?i)(epoch|step|checkpoint|ckpt|iter)[-_=]?\d+")
 _GENERIC = re.compile(
     r"(?i)|(best.)?(model|checkpoint|ckpt|weight|output)s?(\.\w+)?|lightning_logs|version_\d+"
@@ -39,7 +38,9 @@ _STAGE = re.compile(
 _LOGS = re.compile(
     r"(?i)\.(log|out|csv|jsonl|txt)$|tfevents|(^|/)(runs|logs|wandb|checkpoint-\d+)/"
 )
-_SETTINGS = re.compile(r"(?i)(?!.*(log|metric|history|result)).*\.(json|ya?ml|txt|toml|npy)$")
+_SETTINGS = re.compile(
+    r"(?i)(?!.*((?<![a-z])logs?(?![a-z])|metric|history|result)).*\.(json|ya?ml|txt|toml|npy)$"
+)
 
 
 @dataclass(frozen=True)
@@ -64,7 +65,7 @@ def find_drops(listing: Listing) -> list[Group]:
     for path in listing.files:
         tops[path.partition("/")[0]].append(path)
     loose = [path for path in listing.files if "/" not in path]
-    finder = PartFinder(listing.entries)
+    finder = PartFinder(listing.entries, functools.partial(nested.is_part, listing))
     groups = list(_loose(listing, finder, loose, tops))
     claimed = {path for group in groups for path in group.files}
     for name, paths in tops.items():
@@ -248,13 +249,18 @@ class _Folder:
         if script and references.trains(self.listing, script):
             return [self._group(self._drop(script, "script"), self.paths, f"{self.name}/")]
         folders = self._described_folders()
-        if self.name in folders and self._inside(self.name, _WEIGHTS) and not self._has("model.py"):
+        if (
+            self.name in folders
+            and self._inside(self.name, HUB_WEIGHTS)
+            and not self._has("model.py")
+        ):
             return [self._pretrained(self.name)]
         # A subfolder without weights may be a checkpoint that is still being written.
         pretrained = [
             folder
             for folder in folders
-            if folder != self.name and (self._inside(folder, _WEIGHTS) or _NUMBERED.search(folder))
+            if folder != self.name
+            and (self._inside(folder, HUB_WEIGHTS) or _NUMBERED.search(folder))
             if not self._has("model.py")
         ]
         taken = tuple(f"{folder}/" for folder in pretrained)
@@ -268,9 +274,10 @@ class _Folder:
         has_adapters = "base" in options or any(
             path.endswith(ADAPTER_CONFIG) for path in self.paths
         )
-        base = self._base(self.whole) if has_adapters else None
-        if base in pretrained and f"{base}/{ADAPTER_CONFIG}" not in self.listing.files:
-            pretrained.remove(base)
+        if has_adapters:
+            drops = [self.whole, *(self._drop(folder, "pretrained") for folder in pretrained)]
+            mere_bases = bases.mere_bases(self.listing, drops)
+            pretrained = [folder for folder in pretrained if folder not in mere_bases]
         groups = [self._pretrained(folder) for folder in pretrained]
         models = _models(self.listing, rest)
         sure = [path for path in models if is_surely_model(path)]
@@ -281,7 +288,7 @@ class _Folder:
         return groups or [self._file(path, parts) for path, parts in models.items()]
 
     def _pretrained(self, folder: str) -> Group:
-        weights = _models(self.listing, self._inside(folder, _WEIGHTS))
+        weights = _models(self.listing, self._inside(folder, HUB_WEIGHTS))
         parts = {part for parts in weights.values() for part in parts}
         beside = [path for path in self.scripts if posixpath.dirname(path) == folder]
         parts |= self._imported_by(self._inside(folder, re.compile(r".*config\.json$")), beside)
@@ -294,30 +301,17 @@ class _Folder:
             parts.add(f"{folder}/{ADAPTER_CONFIG}")
         if f"{folder}/{ADAPTER_CONFIG}" in self.listing.files:
             parts.add(f"{folder}/{ADAPTER_CONFIG}")
-            if base := self._base(drop):
+            if base := bases.find(self.listing, drop):
                 drop = self._finder.complete(replace(drop, base=base), self.name)
-                names = filter(_WEIGHTS.match, self.listing.entries(base))
+                names = filter(HUB_WEIGHTS.match, self.listing.entries(base))
                 base_weights = _models(self.listing, (f"{base}/{name}" for name in names))
                 parts = parts.union(*base_weights.values())
                 parts.add(f"{base}/config.json")
         return self._group(drop, [*parts, *expected], f"{folder}/")
 
-    def _base(self, drop: Drop) -> str | None:
-        """The folder of an adapter's base model.
-
-        The `base` option names it from the drop's folder or from the inbox. Without the option it
-        is the drop's own base/, since one in the inbox may be any model.
-        """
-        named = references.options(self.listing, drop.options or "").get("base")
-        paths = [f"{self.name}/{named}", str(named)] if named else [f"{self.name}/base"]
-        for folder in map(posixpath.normpath, paths):
-            if f"{folder}/config.json" in self.listing.files:
-                return folder
-        return None
-
     def _file(self, path: str, parts: set[str], role: str = "") -> Group:
         drop, stem = self._drop(path, "file"), source_stem(path)
-        shared = drop.definition == f"{self.name}/model.py" or (
+        shared = nested.is_same(self.listing, drop.definition or "", f"{self.name}/model.py") or (
             not path.lower().endswith(".onnx")
             and "architecture" in references.options(self.listing, self.whole.options or "")
         )
@@ -335,8 +329,10 @@ class _Folder:
             quoted: set[str] = set()
             for script in scripts:
                 quoted |= references.quoted_names(self.listing, script)
-            settings = [file for file in self.paths if posixpath.basename(file) in quoted]
-            parts = parts | {*scripts, *filter(_SETTINGS.match, settings)}
+            home = posixpath.dirname(drop.definition)
+            mentioned = (file for file in self.paths if posixpath.basename(file) in quoted)
+            settings = (f for f in mentioned if _SETTINGS.match(posixpath.relpath(f, home)))
+            parts = parts | {*scripts, *settings}
         if drop.samples != self.whole.samples:
             parts = parts | {*self._under(drop.samples)}
         # A training run is never quiet, so its checkpoints do not wait for the whole folder.

@@ -1,10 +1,9 @@
 """Which files go with a model: for the inbox, `submit` and `compare` alike."""
 
 import functools
-import itertools
 import posixpath
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 
 from onnxd.messages import (
@@ -43,6 +42,9 @@ _POSSIBLE_MODEL = re.compile(
 _DATA_NAME = re.compile(
     r"(?i)data|sample|label|vocab|token|spiece|sentencepiece|spm|scaler|history|config|args"
     r"|result|metric|cache|^(train|test|val|valid)\."
+)
+HUB_WEIGHTS = re.compile(
+    r"(pytorch_|adapter_)?model(-\d{5}-of-\d{5})?(\.\w+)?\.(safetensors|bin)(\.index\.json)?$"
 )
 _PACKED_SAMPLES = re.compile(r"(?i)(.*[-_.])?samples\.(zip|tar|tar\.gz|tgz)")
 _TRAINING_STATE = re.compile(
@@ -97,9 +99,14 @@ def names_for(part: str, stem: str | None, in_folder: bool) -> list[str]:
 
 
 class PartFinder:
-    def __init__(self, entries: Callable[[str], Mapping[str, bool]]) -> None:
-        """`entries` gives the names in a folder, and whether each is a file."""
-        self._entries = entries
+    def __init__(
+        self, entries: Callable[[str], Mapping[str, bool]], is_part: Callable[[str], bool] = bool
+    ) -> None:
+        """`entries` gives the names in a folder, and whether each is a file.
+
+        `is_part` says whether a file in a subfolder is what its name suggests.
+        """
+        self._entries, self._is_part = entries, is_part
         # A folder may hold thousands of models, and is searched once for them all.
         self._by_lower_case = functools.cache(
             lambda folder: {name.casefold(): name for name in sorted(entries(folder))}
@@ -109,21 +116,22 @@ class PartFinder:
     def complete(self, drop: Drop, folder: str) -> Drop:
         """Add the parts in `folder` that the drop lacks. A loose file's folder is ""."""
         stem: str | None = drop.model
+        places = [folder]
         if folder:
             stem = source_stem(drop.source) if drop.kind == "file" else None
+            beside = drop.source if drop.kind == "pretrained" else posixpath.dirname(drop.source)
+            for step in beside.removeprefix(folder).split("/")[1:]:
+                places.append(f"{places[-1]}/{step}")
         definition = None
         if drop.kind == "file" and not drop.source.lower().endswith(".onnx"):
-            definition = drop.definition or self._find("definition", stem, folder)
-        assets: dict[str, str] = {}
-        for place in self._places(drop, folder) if folder else ():
-            nearer = self._assets(place)
-            assets = {name: assets[name] for name in assets.keys() - hidden_by(nearer)} | nearer
+            definition = drop.definition or self._find_nearest("definition", stem, places)
         return replace(
             drop,
             definition=definition,
-            options=drop.options or self._find("options", stem, folder),
+            options=drop.options or self._find_nearest("options", stem, places),
+            # In a run's own folder, samples/ is often what the model has generated.
             samples=drop.samples or self._find("samples", stem, folder),
-            assets=tuple(sorted(assets.values())),
+            assets=self._nearest_assets(drop, places) if folder else (),
         )
 
     def _find(self, part: str, stem: str | None, folder: str) -> str | None:
@@ -134,17 +142,33 @@ class PartFinder:
             found = [spellings[name] for name in map(str.casefold, names) if name in spellings]
         return posixpath.join(folder, found[0]) if found else None
 
-    def _places(self, drop: Drop, folder: str) -> Iterator[str]:
-        """The folders that may hold its assets. A later one is nearer to the model, and wins."""
-        beside = drop.source if drop.kind == "pretrained" else posixpath.dirname(drop.source)
-        steps = beside.removeprefix(folder).split("/")[1:]
-        if drop.base:
-            yield drop.base
-        for place in itertools.accumulate(steps, posixpath.join, initial=folder):
-            # Beside whole models, as in diffusers' layout, that folder may be another one's.
-            if "tokenizer" in self._entries(place) and ADAPTER_CONFIG in self._entries(beside):
-                yield f"{place}/tokenizer"
-            yield place
+    def _find_nearest(self, part: str, stem: str | None, places: list[str]) -> str | None:
+        top, *inner = places
+        paths = filter(None, (self._find(part, stem, place) for place in reversed(inner)))
+        return next(filter(self._is_part, paths), None) or self._find(part, stem, top)
+
+    def _nearest_assets(self, drop: Drop, places: list[str]) -> tuple[str, ...]:
+        # Beside other models, as in diffusers' layout, a tokenizer/ may be another one's.
+        owns_tokenizer = places[-1].endswith("/model") or ADAPTER_CONFIG in self._entries(
+            places[-1]
+        )
+        layers = [self._assets(drop.base)] if drop.base else []
+        for place in places:
+            if owns_tokenizer and "tokenizer" in self._entries(place):
+                layers.append(self._assets(f"{place}/tokenizer"))
+            own = self._assets(place)
+            if place in (places[0], places[-1]):
+                layers.append(own)
+            elif not self._holds_whole_model(place):
+                layers.append({name: path for name, path in own.items() if self._is_part(path)})
+        assets: dict[str, str] = {}
+        for nearer in layers:
+            assets = {name: assets[name] for name in assets.keys() - hidden_by(nearer)} | nearer
+        return tuple(sorted(assets.values()))
+
+    def _holds_whole_model(self, folder: str) -> bool:
+        names = filter(HUB_WEIGHTS.match, self._entries(folder))
+        return any(not name.startswith("adapter_") for name in names)
 
     def _find_assets(self, folder: str) -> dict[str, str]:
         names = []

@@ -1,6 +1,7 @@
 """Read from a dropped file what grouping needs to know, without loading any model library."""
 
 import functools
+import hashlib
 import json
 import re
 import tomllib
@@ -171,6 +172,27 @@ def quoted_names(file: _LimitedReader) -> frozenset[str]:
 @_once_per_change(False)
 def describes_model(file: _LimitedReader) -> bool:
     return is_model_config(_json_object(file))
+
+
+@_once_per_change(False)
+def names_labels(file: _LimitedReader) -> bool:
+    return not _json_object(file).keys().isdisjoint(("id2label", "label_names"))
+
+
+@_once_per_change("")
+def trained_on(file: _LimitedReader) -> str:
+    """The name or path of an adapter's base."""
+    return str(_json_object(file)["base_model_name_or_path"])
+
+
+@_once_per_change(frozenset[str]())
+def imported_packages(file: _LimitedReader) -> frozenset[str]:
+    return frozenset(re.findall(r"(?m)^[ \t]*(?:from|import) +(\w+)", _text(file, 200_000)))
+
+
+@_once_per_change(b"")
+def digest(file: _LimitedReader) -> bytes:
+    return hashlib.sha256(file.read(_MAX_TEXT_BYTES)).digest()
 
 
 @_once_per_change(dict[str, Any]())

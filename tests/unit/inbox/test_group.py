@@ -8,6 +8,7 @@ from onnxd.inbox.listing import list_inbox
 from sites import normal
 
 CONFIG = '{"model_type": "bert"}'
+DEFINITION = "def build_model(): ..."
 INDEX = (
     '{"weight_map": {"a": "model-00001-of-00002.safetensors", "b": '
     '"model-00002-of-00002.safetensors"}}'
@@ -126,12 +127,16 @@ def test_a_tokenizer_or_preprocessor_is_not_mixed_with_an_outer_one(tmp_path, ow
     assert set(group.drop.assets) == expected
 
 
-def only_drop_under(folder, inbox, names):
-    for name in names.split():
+def drops_of(inbox, texts):
+    for name, text in texts.items():
         (inbox / name).parent.mkdir(parents=True, exist_ok=True)
-        (inbox / name).write_text("{}" if "Dense" in name else CONFIG)
-    drops = (group.drop for group in find_drops(list_inbox(inbox, (), (), 100)))
-    (drop,) = (drop for drop in drops if drop.source.startswith(folder))
+        (inbox / name).write_text(text)
+    return {group.drop.source: group for group in find_drops(list_inbox(inbox, (), (), 100))}
+
+
+def only_drop_under(folder, inbox, names):
+    groups = drops_of(inbox, {name: "{}" if "Dense" in name else CONFIG for name in names.split()})
+    (drop,) = (group.drop for source, group in groups.items() if source.startswith(folder))
     return drop
 
 
@@ -147,14 +152,89 @@ def test_an_adapter_takes_each_asset_from_the_nearest_folder(tmp_path):
     assert set(drop.assets) == set(taken.split())
 
 
-def test_a_whole_model_takes_no_tokenizer_from_a_folder_beside_it(tmp_path):
-    names = "m/encoder/config.json m/encoder/model.safetensors m/tokenizer/tokenizer.json"
-    assert only_drop_under("m", tmp_path, names).assets == ("m/encoder/config.json",)
+@pytest.mark.parametrize(("folder", "is_taken"), [("encoder", False), ("model", True)])
+def test_a_folder_named_model_alone_takes_the_tokenizer_beside_it(tmp_path, folder, is_taken):
+    names = f"m/{folder}/config.json m/{folder}/model.safetensors m/tokenizer/tokenizer.json"
+    assert (
+        "m/tokenizer/tokenizer.json" in only_drop_under("m", tmp_path, names).assets
+    ) == is_taken
 
 
 def test_a_model_named_base_is_no_adapters_base_by_default(tmp_path):
     names = "base/config.json base/model.safetensors m/adapter_config.json m/adapter_model.bin"
     assert only_drop_under("m", tmp_path, names).base is None
+
+
+@pytest.mark.parametrize(
+    ("outer", "inner", "definition"),
+    [
+        (DEFINITION, "def build_model(): tanh", "m/r2/model.py"),
+        (DEFINITION, DEFINITION, "m/model.py"),
+        (DEFINITION, "class Net: ...", "m/model.py"),
+        ("from r2.model import build_model as inner", DEFINITION, "m/model.py"),
+    ],
+)
+def test_a_run_may_have_a_definition_of_its_own(tmp_path, outer, inner, definition):
+    texts = {"m/model.py": outer, "m/r2/model.py": inner, "m/r2/checkpoints/best.pt": ""}
+    (group,) = drops_of(tmp_path, texts).values()
+    assert group.drop.definition == definition
+    assert group.drop.model == ("m" if definition == "m/model.py" else "m-best")
+
+
+@pytest.mark.parametrize("changed", ["layers.py", "sizes.yaml"])
+def test_a_copy_of_the_definition_goes_with_the_files_beside_it(tmp_path, changed):
+    code = {"model.py": f"{DEFINITION} layers, 'sizes.yaml'", "layers.py": "1", "sizes.yaml": "1"}
+    texts = {f"{folder}/{name}": code[name] for folder in ("m", "m/r2") for name in code}
+    (group,) = drops_of(tmp_path, texts | {f"m/r2/{changed}": "2", "m/r2/best.pt": ""}).values()
+    assert (group.drop.model, group.drop.definition) == ("m", "m/r2/model.py")
+    assert f"m/r2/{changed}" in group.files
+
+
+def test_a_run_has_its_own_options_and_the_drops_samples(tmp_path):
+    names = "onnxd.toml samples.npz r1/a.onnx r2/onnxd.toml r2/samples/1.png r2/checkpoints/a.onnx"
+    groups = drops_of(tmp_path, {f"m/{name}": "" for name in names.split()}).values()
+    assert {group.drop.source: (group.drop.options, group.drop.samples) for group in groups} == {
+        "m/r1/a.onnx": ("m/onnxd.toml", "m/samples.npz"),
+        "m/r2/checkpoints/a.onnx": ("m/r2/onnxd.toml", "m/samples.npz"),
+    }
+
+
+def test_a_definition_keeps_its_settings_under_any_name_of_the_drop(tmp_path):
+    texts = dict.fromkeys(["best.pt", "dialog.yaml", "train_log.txt", "results/all.json"], "")
+    texts["model.py"] = "'dialog.yaml', 'train_log.txt', 'results/all.json'"
+    (group,) = drops_of(tmp_path, {f"results/{n}": text for n, text in texts.items()}).values()
+    assert group.files == {"results/best.pt", "results/model.py", "results/dialog.yaml"}
+
+
+def test_a_folder_above_lends_nothing_of_another_model_or_a_trainer(tmp_path):
+    student = {"m/a/b/config.json": CONFIG, "m/a/b/model.safetensors": ""}
+    teacher = {"m/a/config.json": CONFIG, "m/a/model.safetensors": "", "m/a/tokenizer.json": ""}
+    run = {"m/config.json": '{"id2label": {}}', "m/r/config.json": '{"lr": 1}', "m/r/1/a.onnx": ""}
+    groups = drops_of(tmp_path, student | teacher | run)
+    assert groups["m/a/b"].drop.assets == ("m/a/b/config.json",)
+    assert groups["m/r/1/a.onnx"].drop.assets == ("m/config.json",)
+
+
+@pytest.mark.parametrize(
+    ("trained_on", "options", "base"),
+    [
+        ("org/bert", "", "m/r2/base"),
+        ("/home/runs/m/stage1", "", "m/stage1"),
+        ("/home/runs/other/stage1", "", "m/r2/base"),
+        ("/home/runs/m/stage1", 'base = "../base"', "m/base"),
+    ],
+)
+def test_an_adapter_finds_the_base_that_it_was_trained_on(tmp_path, trained_on, options, base):
+    texts = {
+        "m/r2/onnxd.toml": options,
+        "m/r2/lora/adapter_config.json": f'{{"base_model_name_or_path": "{trained_on}"}}',
+        "m/r2/lora/adapter_model.safetensors": "",
+    }
+    for folder in ("m/base", "m/r2/base", "m/stage1"):
+        texts |= {f"{folder}/config.json": CONFIG, f"{folder}/model.safetensors": ""}
+    groups = drops_of(tmp_path, texts)
+    assert groups["m/r2/lora"].drop.base == base
+    assert "m/stage1" in groups and (base == "m/stage1" or base not in groups)
 
 
 def test_a_file_that_another_refers_to_belongs_to_it(tmp_path):

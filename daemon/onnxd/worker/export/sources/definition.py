@@ -29,7 +29,8 @@ class Script:
             shutil.rmtree(writable, ignore_errors=True)
             shutil.copytree(path.parent, writable, copy_function=os.symlink)
         # Last, so that a file called timm.py cannot stand in for the library.
-        sys.path.append(str(path.parent))
+        folders = Path(name).parents[:-1] or [Path()]  # Its own, and those above it in the drop.
+        sys.path += [str(Path(SNAPSHOT, folder).absolute()) for folder in folders]
         sys.dont_write_bytecode = True
         sys.argv = [str(path)]
         spec = importlib.util.spec_from_file_location("dropped", path)
