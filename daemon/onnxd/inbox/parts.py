@@ -106,12 +106,14 @@ class PartFinder:
 
         `is_part` says whether a file in a subfolder is what its name suggests.
         """
-        self._entries, self._is_part = entries, is_part
+        self._entries = entries
         # A folder may hold thousands of models, and is searched once for them all.
         self._by_lower_case = functools.cache(
             lambda folder: {name.casefold(): name for name in sorted(entries(folder))}
         )
         self._assets = functools.cache(self._find_assets)
+        self._holds_whole_model = functools.cache(self._find_whole_model)
+        self._is_part = functools.cache(is_part)
 
     def complete(self, drop: Drop, folder: str) -> Drop:
         """Add the parts in `folder` that the drop lacks. A loose file's folder is ""."""
@@ -148,16 +150,15 @@ class PartFinder:
         return next(filter(self._is_part, paths), None) or self._find(part, stem, top)
 
     def _nearest_assets(self, drop: Drop, places: list[str]) -> tuple[str, ...]:
+        top, beside = places[0], places[-1]
         # Beside other models, as in diffusers' layout, a tokenizer/ may be another one's.
-        owns_tokenizer = places[-1].endswith("/model") or ADAPTER_CONFIG in self._entries(
-            places[-1]
-        )
+        owns_tokenizer = beside.endswith("/model") or ADAPTER_CONFIG in self._entries(beside)
         layers = [self._assets(drop.base)] if drop.base else []
         for place in places:
             if owns_tokenizer and "tokenizer" in self._entries(place):
                 layers.append(self._assets(f"{place}/tokenizer"))
             own = self._assets(place)
-            if place in (places[0], places[-1]):
+            if place in (top, beside):
                 layers.append(own)
             elif not self._holds_whole_model(place):
                 layers.append({name: path for name, path in own.items() if self._is_part(path)})
@@ -166,7 +167,7 @@ class PartFinder:
             assets = {name: assets[name] for name in assets.keys() - hidden_by(nearer)} | nearer
         return tuple(sorted(assets.values()))
 
-    def _holds_whole_model(self, folder: str) -> bool:
+    def _find_whole_model(self, folder: str) -> bool:
         names = filter(HUB_WEIGHTS.match, self._entries(folder))
         return any(not name.startswith("adapter_") for name in names)
 

@@ -117,12 +117,9 @@ def test_grouping(tmp_path, files, expected):
 )
 def test_a_tokenizer_or_preprocessor_is_not_mixed_with_an_outer_one(tmp_path, own, borrowed):
     outer = "tokenizer.json tokenizer_config.json special_tokens_map.json chat_template.jinja"
-    (tmp_path / "m/onnx").mkdir(parents=True)
-    for name in [*outer.split(), "processor_config.json", "onnx/model.onnx"]:
-        (tmp_path / "m" / name).touch()
-    for name in own.split():
-        (tmp_path / "m/onnx" / name).touch()
-    (group,) = find_drops(list_inbox(tmp_path, (), (), 100))
+    inner = (f"onnx/{name}" for name in ["model.onnx", *own.split()])
+    names = [*outer.split(), "processor_config.json", *inner]
+    (group,) = drops_of(tmp_path, {f"m/{name}": "" for name in names}).values()
     expected = {f"m/onnx/{name}" for name in own.split()} | {f"m/{n}" for n in borrowed.split()}
     assert set(group.drop.assets) == expected
 

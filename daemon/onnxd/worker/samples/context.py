@@ -32,6 +32,10 @@ def has_tokenizer() -> bool:
     return any(VOCABULARY.match(file.name) for file in ASSETS.glob("*"))
 
 
+def has_processor() -> bool:
+    return any(ASSETS.glob("*processor_config.json"))
+
+
 def read_json(name: str) -> Any:
     """None if the drop has no such file."""
     with explained("corrupt", f"{name} is not valid JSON", "Correct it, or copy it again."):

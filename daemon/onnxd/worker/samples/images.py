@@ -15,7 +15,7 @@ from onnxd.runtime.images import prepare_image
 from onnxd.runtime.settings import ImageInput
 from onnxd.worker.errors import brief, explained
 from onnxd.worker.samples.batches import Samples
-from onnxd.worker.samples.context import ASSETS, Context, file_name
+from onnxd.worker.samples.context import ASSETS, Context, file_name, has_processor
 from onnxd.worker.samples.image_steps import chosen_steps, processor_steps
 from onnxd.worker.samples.labels import read_labels
 from onnxd.worker.values import Array, Values
@@ -44,7 +44,7 @@ def image_processor() -> Any:
 
 
 def uses_processor(given: Preprocess) -> bool:
-    return given == Preprocess() and any(ASSETS.glob("*processor_config.json"))
+    return given == Preprocess() and has_processor()
 
 
 def made_up_picture(height: int, width: int, channels: int = 3) -> Array:

@@ -10,7 +10,7 @@ import transformers
 from onnxd.messages import private
 from onnxd.worker.errors import reason_to_withhold
 from onnxd.worker.export.generation.method import DifferenceError
-from onnxd.worker.samples.context import ASSETS, has_tokenizer
+from onnxd.worker.samples.context import ASSETS, has_processor, has_tokenizer
 
 # One likeliest answer, found in the plain way. No other setting of the model is overridden.
 _PLAIN_DECODING = {
@@ -82,7 +82,7 @@ class Library:
         return tokenizer
 
     def load_extractor(self) -> Any:
-        if not any(ASSETS.glob("*processor_config.json")):
+        if not has_processor():
             raise ValueError("the drop has no preprocessor_config.json")
         return transformers.AutoFeatureExtractor.from_pretrained(ASSETS, trust_remote_code=False)
 

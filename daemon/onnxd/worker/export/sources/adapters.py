@@ -142,11 +142,11 @@ class Adapter:
             shutil.copyfile(ASSETS / _GENERATION_CONFIG, links / _GENERATION_CONFIG)
         own = model_config()
         is_beside = (self.folder / MODEL_CONFIG).exists() and is_model_config(own)
-        if "transformers_version" in own and own.get("model_type") == of_base.get("model_type"):
-            # It is complete, and the base's may spell one of its settings in an older way.
-            keys = own.keys() - _DESCRIBE_WEIGHTS
+        is_same_type = own.get("model_type") == of_base.get("model_type")
+        is_complete = is_same_type and "transformers_version" in own
+        if is_complete:  # The base's may spell one of its settings in an older way.
             of_base = {key: of_base[key] for key in of_base.keys() & _DESCRIBE_WEIGHTS}
-        elif is_beside:
+        if is_complete or is_beside:
             keys = own.keys() - _DESCRIBE_WEIGHTS
         else:  # The file of a whole run may be a trainer's.
             keys = own.keys() & _DESCRIBE_LABELS
@@ -195,12 +195,12 @@ class Adapter:
             if isinstance(layer, torch.nn.Embedding):
                 for key in self.weights.keys() & keys:
                     if (rows := len(self.weights[key])) != layer.num_embeddings:
-                        self._require_tokenizer(rows, layer.num_embeddings)
+                        self._check_tokenizer(rows, layer.num_embeddings)
                         model.resize_token_embeddings(rows, mean_resizing=False)
         if self._added_pad_id:
             model.config.pad_token_id = self._added_pad_id
 
-    def _require_tokenizer(self, rows: int, rows_of_base: int) -> None:
+    def _check_tokenizer(self, rows: int, rows_of_base: int) -> None:
         adds_only_padding = rows - 1 == rows_of_base == self._added_pad_id
         if not self._has_own_tokenizer and not adds_only_padding:
             self.obstacle = (

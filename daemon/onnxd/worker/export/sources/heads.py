@@ -9,7 +9,7 @@ import torch
 from onnxd.messages import HEAD_FILE, Export, StageError
 from onnxd.worker.errors import listed
 from onnxd.worker.export.source import Source
-from onnxd.worker.samples.context import ASSETS, has_tokenizer, model_config
+from onnxd.worker.samples.context import has_processor, has_tokenizer, model_config
 from onnxd.worker.samples.text import load_tokenizer
 from onnxd.worker.tasks import modules
 
@@ -38,7 +38,7 @@ def encoder_class(class_name: str, config: dict[str, Any], request: Export) -> s
     """
     from transformers.models.auto.modeling_auto import MODEL_FOR_TEXT_ENCODING_MAPPING_NAMES
 
-    takes_only_text = has_tokenizer() and not any(ASSETS.glob("*processor_config.json"))
+    takes_only_text = has_tokenizer() and not has_processor()
     is_pooled = modules.describes_pooling() and request.task in ("auto", "embed", "rank")
     if not is_pooled and not (request.task == "embed" and takes_only_text):
         return None

@@ -14,7 +14,7 @@ from onnxd.worker.export.torch.example import Example
 from onnxd.worker.export.torch.flat import Flat
 from onnxd.worker.inputs.dimensions import BATCH
 from onnxd.worker.samples import images
-from onnxd.worker.samples.context import ASSETS, has_tokenizer
+from onnxd.worker.samples.context import ASSETS, has_processor, has_tokenizer
 from onnxd.worker.samples.text import load_tokenizer
 from onnxd.worker.values import same
 
@@ -65,10 +65,8 @@ class Inputs:
             del self._axes[name][0]
 
     def _add_main_inputs(self, main: str, class_name: str) -> None:
-        has_processor = any(ASSETS.glob("*processor_config.json"))
-
         def takes(name: str) -> bool:
-            return name == main or (has_processor and name in self._parameters)
+            return name == main or (has_processor() and name in self._parameters)
 
         takes_text_and_images = {"input_ids", "pixel_values"} <= self._parameters.keys()
         is_multimodal = takes_text_and_images and hasattr(self._config, "vision_config")
@@ -76,11 +74,11 @@ class Inputs:
         if main == "input_ids" or is_multimodal:
             self._add_text(has_choices="MultipleChoice" in class_name)
         if is_multimodal:
-            self._add_images(has_processor, "image_batch")  # One image may meet many texts.
+            self._add_images("image_batch")  # One image may meet many texts.
         elif takes("pixel_values"):
-            self._add_images(has_processor, BATCH)
+            self._add_images(BATCH)
         elif audio_input:
-            self._add_audio(audio_input, has_processor)
+            self._add_audio(audio_input)
         elif main != "input_ids":
             message = f"onnxd has no example inputs for a model that takes {main}."
             hint = "Add a model.py with build_model() and example_inputs()."
@@ -127,9 +125,9 @@ class Inputs:
         self._add("bbox", boxes, *symbols, is_extra=True)
         self._add("global_attention_mask", (ids == ids[..., :1]).long(), *symbols, is_extra=True)
 
-    def _add_images(self, has_processor: bool, batch_symbol: str) -> None:
+    def _add_images(self, batch_symbol: str) -> None:
         earlier_inputs = set(self._axes)
-        if has_processor:
+        if has_processor():
             processor = images.image_processor()
             processor.apply_ocr = False
             is_grey = getattr(self._config, "num_channels", 3) == 1
@@ -152,9 +150,9 @@ class Inputs:
                 self._axes[name][0] = batch_symbol
                 self.sizes[batch_symbol] = 1
 
-    def _add_audio(self, name: str, has_processor: bool) -> None:
+    def _add_audio(self, name: str) -> None:
         config = self._config
-        if has_processor:
+        if has_processor():
             from transformers import AutoFeatureExtractor
 
             extractor = AutoFeatureExtractor.from_pretrained(ASSETS, trust_remote_code=False)
