@@ -1,10 +1,9 @@
 """Where a drop belongs among its model's versions. docs/versions.md states these rules."""
 
-import posixpath
 from collections.abc import Callable, Mapping, Sequence
 
 from onnxd.inbox.order import progress
-from onnxd.messages import ASSET_NAMES
+from onnxd.messages import asset_name, is_asset
 from onnxd.store.positions import Earlier, last, weight_digests
 
 
@@ -41,7 +40,7 @@ def place(
 def _is_same_model(source: str, new: Mapping[str, str], old: Mapping[str, str]) -> bool:
     """Whether only its samples or options differ."""
     changed = {name for name, _ in new.items() ^ old.items()}
-    if any(name.endswith(".py") or posixpath.basename(name) in ASSET_NAMES for name in changed):
+    if any(name.endswith(".py") or is_asset(str(asset_name(name))) for name in changed):
         return False
     weights = weight_digests(source, new)
     return bool(weights) and weights == weight_digests(source, old)

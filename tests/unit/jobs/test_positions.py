@@ -122,6 +122,10 @@ def test_a_rollback_outlasts_new_samples_for_a_loose_model(tmp_path, source, wei
     assert served[-1] == 6
     build({weights: "good", samples: "other rows", "net/config.json": "mended"})
     assert served[-1] == 8
+    run.queue.latest.roll_back("run", 1, served.append)
+    template = {"net/additional_chat_templates/tool_use.jinja": "mended"}
+    build({weights: "good", samples: "other rows", "net/config.json": "mended", **template})
+    assert served[-1] == 9
 
 
 def test_a_version_that_was_rolled_back_crowds_out_no_other(tmp_path):
