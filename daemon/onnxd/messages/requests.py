@@ -161,6 +161,8 @@ class Evaluate(Request[outcomes.Evaluation]):
     is_gate: bool = False
     # How many judging samples there are.
     judging: int = 0
+    # Whether the reference gives a row the same answer in any batch.
+    has_independent_rows: bool = False
 
 
 @dataclass(frozen=True)

@@ -104,7 +104,8 @@ class Trials:
         gate, judging = target.options.accuracy.gate(), target.exported.judge_samples
         # A whole batch is the worst case for shared scales, since all its rows share each one.
         candidate = without_streams(model) if split.endswith("wide") else model
-        return m.Evaluate(candidate, reference, gate, split, judging=judging, **how)
+        request = m.Evaluate(candidate, reference, gate, split, judging=judging, **how)
+        return replace(request, has_independent_rows=target.exported.row_size > 0)
 
     def _evaluate(self, plan: Plan, model: m.Runnable, split: m.Split, **how: Any) -> m.Evaluation:
         request = self._scoring_request(model, split, **how)

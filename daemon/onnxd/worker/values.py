@@ -68,6 +68,14 @@ def leaves(value: Any) -> list[Array]:
     return [] if value is None else [np.asarray(value)]
 
 
+def as_bytes(value: Any) -> bytes:
+    """The contents of its arrays, for a digest."""
+    return b"".join(
+        ascii(array.tolist()).encode() if array.dtype.kind in "OU" else array.tobytes()
+        for array in leaves(value)
+    )
+
+
 def _shape_text(value: Any) -> str:
     if not hasattr(value, "shape"):
         return "list"

@@ -5,20 +5,18 @@ import math
 import time
 from collections.abc import Iterator
 from dataclasses import replace
-from pathlib import Path
 
-from onnxd.files import digest
-from onnxd.messages import WORK, Evaluate, Evaluation, StageError
-from onnxd.worker import tasks, values
+from onnxd.messages import Evaluate, Evaluation, StageError
+from onnxd.worker import tasks
 from onnxd.worker.errors import explained
 from onnxd.worker.evaluate.loading import Loaded
+from onnxd.worker.evaluate.reference_outputs import ReferenceOutputs
 from onnxd.worker.evaluate.score import Score
 from onnxd.worker.graph.protos import size_with_data
 from onnxd.worker.reference.probes import load_rules
 from onnxd.worker.samples.batches import Batch, read_batches
 from onnxd.worker.values import Values
 
-_MAX_CACHED = 16 << 20
 _HINT = "Other models are not affected."
 
 
@@ -50,24 +48,21 @@ def load_candidate(request: Evaluate, task: str) -> Loaded:
 def paired_outputs(
     request: Evaluate, candidate: Loaded, task: str
 ) -> Iterator[tuple[Batch, Values, Values]]:
-    """Each batch, with the reference's outputs and the candidate's. The reference's are cached."""
-    reference, written = None, request.reference.bundle.main.stat().st_mtime_ns
-    key = digest([request.reference.bundle, written, request.split])[:16]
+    """Each batch, with the reference's outputs and the candidate's."""
+    reference, known = None, ReferenceOutputs(request)
     rare = read_batches("rare") if request.is_gate else ()
     for index, batch in enumerate(itertools.chain(read_batches(request.split), rare)):
         with explained("does-not-run", "It fails on the samples", _HINT, reads_samples=True):
-            expected = actual = candidate.run(batch.feeds)
-        if (cache := Path(WORK, "answers", f"{key}-{index}.npz")).exists():
-            expected = values.load(cache)
-        else:
+            actual = candidate.run(batch.feeds)
+        if (expected := known.find(index, batch)) is None:
+            expected = actual
             if request.reference != request.candidate:
                 with explained(
                     "incompatible", "the other model fails on the samples", "", reads_samples=True
                 ):
                     reference = reference or Loaded(request.reference, task)
                     expected = reference.run(tasks.load(task).at_once(batch.feeds))
-            if sum(leaf.nbytes for leaf in values.leaves(list(expected.values()))) < _MAX_CACHED:
-                values.save(cache, expected)
+            known.keep(index, expected)
         if not candidate.adapter and not expected.keys() <= actual.keys():
             raise StageError("incompatible", "its outputs have other names", "")
         yield batch, {name: expected[name] for name in expected if name in actual}, actual

@@ -18,7 +18,7 @@ from onnxd.worker.evaluate.summaries import Estimate
 from onnxd.worker.reference.tolerance import MismatchError, Rules
 from onnxd.worker.samples.batches import Batch
 from onnxd.worker.tasks.answers import Answer
-from onnxd.worker.values import Array, Values, leaves
+from onnxd.worker.values import Array, Values, as_bytes
 
 # An output, and the kind of answer that was read from it.
 _Reading = tuple[str, str]
@@ -102,7 +102,8 @@ class Score:
     def add(self, batch: Batch, source: Values, candidate: Values) -> None:
         if not batch.is_rare:
             self.samples += batch.rows
-            self._add_to_digest(batch)
+            if batch.labels is not None:
+                self._samples_digest.update(as_bytes([batch.labels, *batch.feeds.values()]))
         try:
             for answer in self._task.answers(self._rules, batch, source, candidate):
                 self._add_answer(answer, batch.is_rare)
@@ -122,15 +123,6 @@ class Score:
                 self._series[metric].setdefault(reading, _Series(metric)).add(value)
         if answer.margins is not None and not is_rare:
             self._margins[reading].append(answer.margins)
-
-    def _add_to_digest(self, batch: Batch) -> None:
-        if batch.labels is None:
-            return
-        for array in leaves([batch.labels, *batch.feeds.values()]):
-            is_text = array.dtype.kind in "OU"
-            self._samples_digest.update(
-                ascii(array.tolist()).encode() if is_text else array.tobytes()
-            )
 
     def _against_labels(self) -> _Series | None:
         """Of the first metric that reads labels. Each sample has two values there."""
