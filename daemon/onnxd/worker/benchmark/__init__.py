@@ -47,7 +47,7 @@ def benchmark(
     if not request.seconds:
         return Benchmarked((), startup, problem)
     enough = timing.is_decided if request.goal == "rough" else timing.is_precise
-    if final and request.is_uneven:
+    if final and samples:
         enough = timing.is_clear
     axes = reference.rules.batch_axes
     measure = functools.partial(

@@ -99,7 +99,7 @@ def is_decided(speedup: Interval) -> bool:
 
 
 def is_clear(speedup: Interval) -> bool:
-    """Enough for uneven calls, whose interval mostly tells how few of the samples are slow."""
+    """Enough on samples, where narrowing the interval of a clear gain takes many seconds."""
     return speedup[1] > _CLEAR_GAIN or is_precise(speedup)
 
 

@@ -1,13 +1,18 @@
 """The timing's statistics, on a clock that only the models move."""
 
+import contextlib
 import itertools
 import types
 
 import numpy as np
 import pytest
 
-from onnxd.messages import is_gain
+from jobs import Job
+from models import perceptron
+from onnxd.messages import Benchmark, Bundle, Runnable, Session, is_gain
+from onnxd.worker import benchmark
 from onnxd.worker.benchmark import timing
+from sites import normal
 
 FEEDS = {"x": np.zeros((4, 2))}
 
@@ -104,3 +109,18 @@ def test_a_clear_gain_of_an_uneven_model_ends_after_one_pass_over_the_samples(
 
     timing.measure(machine.model(10), [rechecking], samples, 12, timing.is_clear, is_uneven=True)
     assert len({*seen}) == 128 and (len(seen) < 2 * 128) == ends_early
+
+
+@pytest.mark.parametrize(("gain", "ends_early"), [(2.5, True), (1.3, False)])
+def test_a_proof_on_a_noisy_machine_ends_once_its_gain_is_clear(
+    monkeypatch, tmp_path, gain, ends_early
+):
+    job = Job(tmp_path, perceptron(), {"features": normal(200, 32)})
+    machine = Machine(monkeypatch, jitter=0.5)
+    baseline = types.SimpleNamespace(run=machine.model(10), first_run=lambda _: None)
+    monkeypatch.setattr(benchmark, "Loaded", lambda *_, **__: baseline)
+    request = Benchmark((), Runnable(Bundle("baseline"), Session()), 12, "final")
+    with contextlib.chdir(job.folder):
+        (found,) = benchmark.benchmark(request, [machine.model(10 / gain)]).timings
+    assert found.speedup_low < gain < found.speedup_high
+    assert (machine.now < 2) == ends_early
