@@ -49,10 +49,16 @@ def _imagenet_names(module: Any) -> list[str]:
     return list(ImageNetInfo(subset).label_descriptions()) if subset else []
 
 
+def _timm_run(checkpoint: Any) -> Mapping[str, Any]:
+    """The checkpoint if timm's train.py wrote it, and otherwise nothing."""
+    is_run = isinstance(checkpoint, Mapping) and checkpoint.keys() >= {"arch", "args"}
+    return checkpoint if is_run else {}
+
+
 def timm_architecture(architecture: str, checkpoint: Any, name: str) -> str:
     """The one that timm's train.py recorded, whose tag sets the preprocessing."""
-    recorded = checkpoint.get("arch") if isinstance(checkpoint, Mapping) else None
-    if not isinstance(recorded, str) or "args" not in checkpoint:
+    recorded = _timm_run(checkpoint).get("arch")
+    if not isinstance(recorded, str):
         return architecture
     with explained("architecture", "timm does not load", "Install timm."):
         import timm
@@ -67,9 +73,7 @@ def timm_architecture(architecture: str, checkpoint: Any, name: str) -> str:
 
 def timm_training_arguments(checkpoint: Any) -> dict[str, Any]:
     """For timm's builder: what a checkpoint of timm's train.py says of its model and images."""
-    run = (
-        checkpoint.get("args") if isinstance(checkpoint, Mapping) and "arch" in checkpoint else None
-    )
+    run = _timm_run(checkpoint).get("args")
     if not isinstance(run, Mapping):
         return {}
     images = {key: run[key] for key in _TIMM_IMAGE_ARGUMENTS if run.get(key)}
