@@ -103,6 +103,11 @@ def _beside(path: str, name: str) -> str:
     return posixpath.normpath(posixpath.join(posixpath.dirname(path), name))
 
 
+def _is_settings(path: str, weights: str) -> bool:
+    """Logs are none. The folders above the weights, such as lightning_logs/, do not tell."""
+    return bool(_SETTINGS.match(posixpath.relpath(path, posixpath.dirname(weights))))
+
+
 def _role(path: str) -> str:
     """The "encoder" of "m/encoder/best.onnx" or "m/encoder/2/model.onnx", and else ""."""
     folder = "".join(path.split("/")[1:-1][:1])
@@ -329,9 +334,8 @@ class _Folder:
             quoted: set[str] = set()
             for script in scripts:
                 quoted |= references.quoted_names(self.listing, script)
-            home = posixpath.dirname(drop.definition)
             mentioned = (file for file in self.paths if posixpath.basename(file) in quoted)
-            settings = (f for f in mentioned if _SETTINGS.match(posixpath.relpath(f, home)))
+            settings = (file for file in mentioned if _is_settings(file, path))
             parts = parts | {*scripts, *settings}
         if drop.samples != self.whole.samples:
             parts = parts | {*self._under(drop.samples)}

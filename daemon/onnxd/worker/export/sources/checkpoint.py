@@ -17,6 +17,7 @@ from onnxd.worker.export.sources import (
     distributed,
     leftovers,
     presets,
+    run_files,
     shown,
     sniff,
     unpickle,
@@ -77,6 +78,8 @@ def from_weights(
     state = next(iter(states.values()))
     if not request.drop.definition and not architecture:
         raise _no_definition_error(request, name, state)
+    if request.drop.definition and not architecture:
+        run_files.require_same_model(request, request.drop.definition, states)
     # Plain weights of a known architecture never need code, whatever script lies beside them.
     script = None
     if request.drop.definition and (not architecture or request.code == "trust"):

@@ -20,17 +20,23 @@ TEMPLATE = (
 
 
 class Script:
-    def __init__(self, name: str, policy: CodePolicy, writable: Path | None = None) -> None:
+    def __init__(
+        self,
+        name: str,
+        policy: CodePolicy,
+        writable: Path | None = None,
+        root: Path = Path(SNAPSHOT),
+    ) -> None:
         """It runs in its own folder, or in `writable`, which gets links to the files there."""
         require_trust(policy, name)
-        self.name, path = name, Path(SNAPSHOT, name).absolute()
+        self.name, path = name, (root / name).absolute()
         self.folder = writable or path.parent
         if writable:
             shutil.rmtree(writable, ignore_errors=True)
             shutil.copytree(path.parent, writable, copy_function=os.symlink)
         # Last, so that a file called timm.py cannot stand in for the library.
         folders = Path(name).parents[:-1] or [Path()]  # Its own, and those above it in the drop.
-        sys.path += [str(Path(SNAPSHOT, folder).absolute()) for folder in folders]
+        sys.path += [str((root / folder).absolute()) for folder in folders]
         sys.dont_write_bytecode = True
         sys.argv = [str(path)]
         spec = importlib.util.spec_from_file_location("dropped", path)
