@@ -35,6 +35,8 @@ class TextInput(Record):
     adds_special_tokens: bool = True
     # A special token's spelling inside a text is read as ordinary characters.
     splits_special_tokens: bool = False
+    # transformers' pipeline reads a pair whose second text is empty as one text.
+    ignores_empty_pair: bool = True
     # By name, the prompts that sentence-transformers puts before a text.
     prompts: Mapping[str, str] = field(default_factory=dict)
     default_prompt: str | None = None

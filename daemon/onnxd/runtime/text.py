@@ -111,7 +111,7 @@ class TextReader:
     ) -> Iterator[Batch]:
         """With `keeps_offsets`, the tokens' offsets count from the start of the whole text."""
         steps, every_text = self._steps, [as_texts(item) for item in items]
-        if self._model.settings.method == "predict":  # The pipeline ignores an empty second text.
+        if self._model.settings.method == "predict" and steps.ignores_empty_pair:
             every_text = [texts if texts[-1] else texts[:1] for texts in every_text]
         tokenizer = self._tokenizer(steps.length, side="left" if steps.truncates_left else "right")
         for positions in _longest_first_in_parts(every_text):

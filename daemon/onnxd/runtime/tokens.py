@@ -112,7 +112,10 @@ class SpanFinder(LabelledModel):
             return self.predict([items])[0]
         if self._answers_questions:
             return [self._answer_question(item) for item in items]
-        texts = [as_texts(item)[0] for item in items]
+        every_text = [as_texts(item) for item in items]
+        if any(len(texts) > 1 for texts in every_text):
+            raise ValueError("An item is one text, and not a pair or a list of words.")
+        texts = [text for (text,) in every_text]
         batches = self._text_reader().batches(texts, keeps_offsets=True)
         found = self._run_batches(batches, self._entities)
         return [

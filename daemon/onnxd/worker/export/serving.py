@@ -46,6 +46,8 @@ def serve(
 
     If it cannot be offered, a note in the subject's context says why.
     """
+    notes = subject.context.notes
+    earlier_notes = len(notes)
     if not obstacle:
         try:
             return _set_up(subject, settings, reference, tolerance)
@@ -55,7 +57,7 @@ def serve(
             if blames_disk(error):
                 raise
             obstacle = reason_to_withhold(error)
-    subject.context.notes.append(f"Its run.py has no {settings.method}(): {obstacle}.")
+    notes[earlier_notes:] = [f"Its run.py has no {settings.method}(): {obstacle}."]
     Path(VERSION, TOKENIZER).unlink(missing_ok=True)
     reference.served.clear()
     return None

@@ -13,7 +13,11 @@ from onnxd.worker.values import Array
 
 COLUMNS = ("label", "labels", "class", "target", "targets", "y", "sentiment", "category", "tags")
 _MAX_CLASSES = 10**6
-_PROBLEMS = {"regression": "regress", "multi_label_classification": "tag"}
+_PROBLEMS = {
+    "regression": "regress",
+    "multi_label_classification": "tag",
+    "single_label_classification": "classify",
+}
 
 
 def plain(label: object) -> str:
@@ -76,8 +80,21 @@ def _names_of_two(given: Any) -> list[str]:
 
 def read_labels(given: Sequence[Any] | Array, context: Context) -> Array | None:
     """Return None, perhaps with a note, if the labels are of no use."""
+    if context.task != "auto":
+        return _read_for(context.task, given, context)
     task = _PROBLEMS.get(model_config().get("problem_type") or "", "auto")
-    task = task if context.task == "auto" else context.task
+    labels = _read_for(task, given, context)
+    # Other labels would make it another task, whose scores are not the library's.
+    if task == "classify" and labels is not None and labels.dtype.kind != "i":
+        context.notes.append(
+            "The labels were ignored: its config.json says single_label_classification, and not "
+            "every sample has one class."
+        )
+        return None
+    return labels
+
+
+def _read_for(task: str, given: Sequence[Any] | Array, context: Context) -> Array | None:
     absent = sum(label is None for label in given)
     if absent == len(given):
         return None

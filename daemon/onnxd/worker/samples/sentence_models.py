@@ -105,6 +105,7 @@ def with_settings(steps: TextInput, model: Any) -> TextInput:
     """The steps, with the model's prompts, chat template and arguments for its tokenizer."""
     steps = replace(
         steps,
+        ignores_empty_pair=False,
         prompts=dict(model.prompts),
         default_prompt=model.default_prompt_name,
         pools_prompt=all(getattr(module, "include_prompt", True) for module in model),

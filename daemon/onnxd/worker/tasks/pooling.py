@@ -87,8 +87,10 @@ class _Nodes:
             weights = add("Mul", kept, add("CumSum", kept, np.int64(1)))
         if mode == "lasttoken":
             last = add("ReduceMax", weights, axes=[1])
-            weights = add("Cast", add("Equal", weights, last), to=onnx.TensorProto.FLOAT)
-        count = add("ReduceSum", weights, axes=[1], keepdims=0)
+            is_last = add("Cast", add("Equal", weights, last), to=onnx.TensorProto.FLOAT)
+            weights = add("Mul", kept, is_last)
+        # An empty text may have no token at all. Its vector is then zero.
+        count = add("Max", add("ReduceSum", weights, axes=[1], keepdims=0), _ONE)
         if mode == "mean_sqrt_len_tokens":
             count = add("Sqrt", count)
         total = add("ReduceSum", add("Mul", vectors, weights), axes=[1], keepdims=0)

@@ -132,3 +132,19 @@ def test_a_timm_model_that_transformers_saved(job_folder):
     pixels = torch.randn(2, 3, 160, 160)
     (found,) = opened().run({"x": pixels.numpy()}).values()
     assert_close(found, model(pixels).logits.detach())
+
+
+def test_block_sparse_attention_is_refused_until_it_is_made_full(job_folder):
+    import transformers
+
+    def save(attention):
+        config = transformers.BigBirdConfig(
+            vocab_size=len(WORDS), intermediate_size=16, attention_type=attention, **SMALL
+        )
+        transformers.BigBirdForSequenceClassification(config).save_pretrained(FOLDER)
+
+    save("block_sparse")
+    with pytest.raises(StageError, match="block-sparse attention"):
+        opened()
+    save("original_full")
+    assert opened().hints.classifier

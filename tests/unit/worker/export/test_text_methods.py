@@ -236,6 +236,67 @@ def test_padding_on_the_wrong_side_is_caught_and_then_avoided(tmp_path, monkeypa
     assert model.predict(TEXTS) == [model.predict(item) for item in TEXTS]
 
 
+def test_padding_is_avoided_for_a_model_whose_scores_hide_that_it_sees_it(tmp_path):
+    """It is sure of every text, except one that is mostly a word which no probe holds."""
+
+    def sees_padding(folder):
+        save_tokenizer(folder)
+        config = {"model_type": "bert", "architectures": ["BertForSequenceClassification"]}
+        write_json(folder / "config.json", config | {"id2label": {0: "fine", 1: "flag"}})
+        table = np.tile(np.float32([30, 0]), (len(WORDS), 1))
+        table[WORDS.index("[PAD]")], table[WORDS.index("plot")] = (60, 0), (-12, 0)
+        return parse(
+            """(int64[n, s] input_ids, int64[n, s] attention_mask) => (float[n, 2] logits)
+            <int64[1] one = {1}> {
+            rows = Gather(table, input_ids)  logits = ReduceMean<keepdims = 0>(rows, one) }""",
+            table=table,
+        )
+
+    exported = Exported(tmp_path, sees_padding)
+    assert "one item at a time" in exported.notes and "for a padded text" in exported.notes
+    answers = exported.method().predict(["plot " * 8, "good " * 20])
+    assert [answer[0]["label"] for answer in answers] == ["flag", "fine"]
+
+
+def test_a_withheld_method_leaves_no_note_on_how_it_reads(tmp_path, monkeypatch):
+    def unlimited(folder):
+        model = classifier(folder)
+        save_tokenizer(folder, model_max_length=int(1e30))
+        return model
+
+    (kept := tmp_path / "kept").mkdir()
+    assert "reads at most" in Exported(kept, unlimited).notes
+    monkeypatch.setattr(text, "with_prompt", lambda steps, texts, _: ("plot",))
+    notes = Exported(tmp_path, unlimited).notes
+    assert "no predict()" in notes and "reads at most" not in notes
+
+
+def test_entities_are_not_sought_in_only_the_first_of_two_words(tmp_path):
+    with pytest.raises(ValueError, match="one text"):
+        Exported(tmp_path, tagger).method().predict([["good", "film"]])
+
+
+def test_a_cross_encoder_that_classifies_keeps_an_empty_second_text(tmp_path):
+    import transformers
+    from sentence_transformers import CrossEncoder
+
+    source, pair = tmp_path / "source", ("good film", "")
+    sizes = {"hidden_size": WIDTH, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = transformers.BertConfig(vocab_size=len(WORDS), num_labels=3, **sizes)
+    transformers.BertForSequenceClassification(config).save_pretrained(source)
+    save_tokenizer(source)
+    library = CrossEncoder(str(source))
+
+    def saved(folder):
+        library.save(str(folder), create_model_card=False)
+        return graph("last")
+
+    exported = Exported(tmp_path, saved)
+    (batch,) = exported.method()._batches([pair])
+    assert exported.task.name == "classify"
+    assert batch.arrays["input_ids"].tolist() == library.preprocess([pair])["input_ids"].tolist()
+
+
 def test_a_difference_on_a_sample_alone_is_caught_and_the_sample_stays_private(
     tmp_path, monkeypatch
 ):

@@ -75,6 +75,9 @@ def test_labels_are_indices_or_names_and_useless_ones_are_ignored():
     context = Context("samples", [], classes=2)
     assert read_labels(["negative", "01", "1.0", "Tench"], context).tolist() == [0, 1, 1, 1]
     assert read_labels(["0", "2"], context) is None and "no class ⟦'2'⟧" in context.notes[0]
+    assert read_labels(["0", "0;1"], context).tolist() == [[True, False], [True, True]]
+    (ASSETS / "config.json").write_text('{"problem_type": "single_label_classification"}')
+    assert read_labels(["0", "0;1"], context) is None and "single_label" in context.notes[1]
     assert read_labels(["0"], Context("samples", [], classes=None)) is None
 
 

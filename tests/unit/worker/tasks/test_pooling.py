@@ -23,6 +23,10 @@ def test_the_nodes_pool_as_numpy_does(job_folder, opset):
     x, mask = normal(3, 5, 4), np.array([[1, 1, 1, 1, 1], [1, 1, 0, 0, 0], [0, 0, 1, 1, 1]])
     _, pooled = run(model, x=x, mask=mask)
     assert_close(pooled, Pooling()(x, mask))
+    # As in sentence-transformers, a text with no token gets zeros where tokens are weighted.
+    _, empty = run(model, x=x, mask=0 * mask)
+    by_mode = dict(zip(MODES, np.split(empty, len(MODES), 1), strict=True))
+    assert not any(by_mode[mode].any() for mode in {*MODES} - {"cls", "max"})
 
 
 @pytest.mark.parametrize(

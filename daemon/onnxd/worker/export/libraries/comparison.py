@@ -4,9 +4,12 @@ import copy
 import math
 from typing import Any
 
+import numpy as np
+
 from onnxd.messages import private
 from onnxd.worker.errors import brief
 from onnxd.worker.export.libraries.base import Item, Library
+from onnxd.worker.tasks import differences
 from onnxd.worker.tasks.base import BaseTask
 from onnxd.worker.values import Values
 
@@ -53,10 +56,37 @@ class Comparison:
 
     def check_list(self) -> None:
         """Compare the same items again, given to the method in one list."""
-        if plain := [(item, wanted) for item, wanted in self._answered if not item.options]:
-            padding_freely = copy.copy(self._model)  # As it does on a GPU.
-            padding_freely._max_cpu_padding = math.inf
-            self._check_answers(padding_freely, plain, " in a list")
+        plain = [(item, wanted) for item, wanted in self._answered if not item.options]
+        if not plain:
+            return
+        runs: list[tuple[Values, Values]] = []
+
+        def run(feeds: Values) -> Values:
+            runs.append((feeds, self._model.run(feeds)))
+            return runs[-1][1]
+
+        padding_freely = copy.copy(self._model)  # As it does on a GPU.
+        padding_freely._max_cpu_padding, padding_freely.run = math.inf, run
+        self._check_answers(padding_freely, plain, " in a list")
+        if self._model.settings.text:
+            for feeds, outputs in runs:
+                self._check_padding(feeds, outputs)
+
+    def _check_padding(self, feeds: Values, outputs: Values) -> None:
+        """A model may be so sure of these texts that its scores hide what padding does."""
+        model, mask = self._model, feeds.get("attention_mask")
+        if mask is None or isinstance(model.input_ports[0].shape[-1], int):
+            return
+        for row in np.flatnonzero(mask.any(1) & ~mask.all(1)):
+            rows, kept = [row] * (model.settings.batch or 1), mask[row] > 0
+            unpadded = model.run({name: array[rows][:, kept] for name, array in feeds.items()})
+            for name in model.settings.outputs:
+                wanted, got = unpadded[name][0], outputs[name][row]
+                if got.shape != wanted.shape:  # It has an entry for each token.
+                    got = got[kept]
+                noun = f'the values of "{name}" for a padded text'
+                if problem := differences.in_numbers(noun, wanted, got, self._tolerance, scale=1):
+                    raise DifferenceError(problem)
 
     def _could_check_inputs(self, item: Item) -> bool:
         try:

@@ -85,7 +85,9 @@ class Texts(ItemKind):
             items.append(Item((f" {_QUESTION}\n", plain), "a query with spaces at either end"))
         elif task in ("classify", "tag", "regress"):
             items.append(Item((plain, _SENTENCE), "a pair of texts"))
-            items.append(Item((plain, ""), "a pair with an empty second text", inputs_only=True))
+            if steps.ignores_empty_pair:
+                about = "a pair with an empty second text"
+                items.append(Item((plain, ""), about, inputs_only=True))
         if task == "rank":
             items.append(Item((long_items[-1].value, plain), "a long query", inputs_only=True))
             pair = self._text_of(steps.length * 2 // 3 + 1), long_items[-1].value
