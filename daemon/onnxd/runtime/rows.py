@@ -172,7 +172,9 @@ class RowReader:
 
     def _from_frame(self, frame: Any) -> list[Any]:
         header = tuple(np.asarray(frame.columns).tolist())
-        if not self._has_names or header == tuple(range(len(header))):
+        # pandas numbers the columns of an array. But numbers may also be the model's own names.
+        is_numbered = header == tuple(range(len(header)))
+        if not self._has_names or (is_numbered and not {*map(str, header)} >= {*self._names}):
             return self._from_array(frame.to_numpy())
         cells = frame.to_numpy()
         return [cells[:, positions] for positions in self._positions(header)]

@@ -14,10 +14,11 @@ from sklearn.compose import make_column_transformer
 from sklearn.decomposition import PCA
 from sklearn.feature_selection import SelectKBest
 from sklearn.impute import SimpleImputer
-from sklearn.model_selection import GridSearchCV
+from sklearn.model_selection import GridSearchCV, TunedThresholdClassifierCV
+from sklearn.neighbors import KNeighborsRegressor
 from sklearn.neural_network import MLPRegressor
 from sklearn.pipeline import make_pipeline
-from sklearn.svm import LinearSVC
+from sklearn.svm import SVC, LinearSVC
 from sklearn.tree import DecisionTreeClassifier
 
 from onnxd import messages as m
@@ -64,7 +65,7 @@ def short_timings(monkeypatch):
     monkeypatch.setattr(rows, "_SECONDS_FOR_EACH_TIMING", 0)
 
 
-def converted(model, name="model.joblib", samples=None):
+def exported(model, name="model.joblib", samples=None):
     path = Path(m.SNAPSHOT, name)
     if isinstance(model, bytes):
         path.write_bytes(model)
@@ -84,7 +85,11 @@ def converted(model, name="model.joblib", samples=None):
         half_tolerance=1e-2,
         seconds=0,
     )
-    task = export(request).task
+    return export(request)
+
+
+def converted(model, name="model.joblib", samples=None):
+    task = exported(model, name, samples).task
     assert task.compared_with
     settings = ScoreSettings.from_dict(task.serving)
     return sessions.open_method(task.name, Path(m.PORTABLE, m.MAIN), m.Session(), settings)
@@ -154,6 +159,11 @@ MODELS = {
         make_pipeline(preprocessing.PolynomialFeatures(3), DecisionTreeClassifier(max_depth=6)),
         "full",
         "classes",
+    ),
+    "binarizer": (
+        make_pipeline(preprocessing.Binarizer(threshold=2), linear_model.Ridge()),
+        "full",
+        "score",
     ),
     "encoded flags": (
         make_pipeline(preprocessing.OneHotEncoder(), linear_model.Ridge()),
@@ -283,9 +293,13 @@ def test_what_cannot_be_converted_is_named(monkeypatch):
     sine = make_pipeline(preprocessing.FunctionTransformer(np.sin), linear_model.Ridge())
     with_none = FRAME.astype({"city": object})
     with_none.loc[FRAME.city.isna(), "city"] = None
+    mixed_gaps = with_none[["city"]].copy()
+    mixed_gaps.loc[:9, "city"] = np.nan
+    two_gaps = make_pipeline(preprocessing.OneHotEncoder(), linear_model.Ridge())
     constant = make_pipeline(SimpleImputer(strategy="constant"), preprocessing.OneHotEncoder())
     for model, words in (
         (by_kind(filled, constant, linear_model.Ridge()).fit(with_none, SCORE), "'city' held None"),
+        (two_gaps.fit(mixed_gaps, SCORE), "takes None and NaN for two categories"),
         (spline.fit(rows, SCORE), "no converter for the step SplineTransformer"),
         (sine.fit(rows, SCORE), "FunctionTransformer with the function sin"),
         (light(linear_tree=True).fit(rows, TARGETS["bool"]), "linear_tree"),
@@ -304,3 +318,51 @@ def test_what_cannot_be_converted_is_named(monkeypatch):
         joblib.dump(linear_model.Ridge().fit(rows, SCORE), "old.joblib")
     with pytest.raises(m.StageError, match=r"saved by scikit-learn 1\.2\.2"):
         converted(Path("old.joblib").read_bytes())
+
+
+@pytest.mark.parametrize("stores", [3, 9])
+def test_lightgbms_categories_are_not_given_to_another_column(stores):
+    stars = pd.Categorical(FRAME.calls.clip(0, 4) + 1, ordered=True)
+    frame = pd.DataFrame({"stars": stars, "store": np.arange(len(FRAME)) % stores})
+    model = light().fit(frame, TARGETS["bool"], categorical_feature=["store"])
+    with pytest.raises(m.StageError, match="not the same columns"):
+        converted(model)
+
+
+@pytest.mark.parametrize(
+    ("estimator", "rule"),
+    [
+        (TunedThresholdClassifierCV(linear_model.LogisticRegression()), "a threshold of 0."),
+        (SVC(probability=True, class_weight="balanced", random_state=0), "its decision function"),
+    ],
+)
+def test_a_class_that_is_not_the_likeliest_costs_the_method(estimator, rule):
+    frame = FORMS["full"](FRAME)
+    model = make_pipeline(preprocessing.StandardScaler(), estimator).fit(frame, SCORE > 6.5)
+    assert (model.predict(frame) != model.predict_proba(frame).argmax(1)).any()
+    version = exported(model)
+    assert not version.task.serving and rule in " ".join(version.notes)
+
+
+def test_a_conversion_that_no_made_up_row_can_verify_needs_samples():
+    frame = FORMS["full"](FRAME) + 100
+    model = KNeighborsRegressor(1).fit(frame, SCORE)
+    with pytest.raises(m.StageError, match="one answer to every row"):
+        converted(model)
+    frame.to_csv(Path(m.SNAPSHOT, "model.csv"), index=False)
+    assert_same(converted(model, samples="model.csv"), model, frame)
+
+
+def test_a_split_that_only_tests_for_a_gap_does_not_hang_the_conversion():
+    frame = FRAME[["age"]]
+    trees = [("a", ensemble.RandomForestRegressor(2, max_depth=1))]
+    model = ensemble.VotingRegressor(trees).fit(frame, frame.age.isna() * 1.0 + 1)
+    assert np.isinf(model.estimators_[0].estimators_[0].tree_.threshold[0])
+    frame.to_csv(Path(m.SNAPSHOT, "model.csv"), index=False)
+    assert_same(converted(model, samples="model.csv"), model, frame)
+
+
+def test_columns_that_are_named_by_numbers_are_matched_by_name():
+    frame = FORMS["full"](FRAME).set_axis([2, 0, 1], axis=1)
+    model = boosted(xgboost.XGBRegressor).fit(frame, SCORE)
+    assert_same(converted(model), model, frame[[0, 1, 2]], frame)

@@ -14,11 +14,11 @@ _AGAIN = "Save or copy it again, and compare its size with the original's."
 _SAVE_MODEL = "Save the fitted estimator by itself, or a Pipeline that ends in it."
 
 
-def _as_source(format: str, path: Path, model: Any) -> Source:
+def _as_source(request: Export, format: str, path: Path, model: Any) -> Source:
     with explained("no-converter", f"{shown(path)} cannot be converted", _SAVE_MODEL):
         from onnxd.worker.export.tables.source import TableSource
 
-        return TableSource(format, shown(path), model)
+        return TableSource(format, shown(path), model, bool(request.drop.samples))
 
 
 def open_lightgbm(request: Export, path: Path) -> Source:
@@ -29,7 +29,7 @@ def open_lightgbm(request: Export, path: Path) -> Source:
         if "\nend of trees" not in text:  # LightGBM would crash.
             raise ValueError("its trees have no end")
         model = lightgbm.Booster(model_str=text)
-    return _as_source("lightgbm", path, model)
+    return _as_source(request, "lightgbm", path, model)
 
 
 def open_xgboost(request: Export, path: Path) -> Source:
@@ -44,7 +44,7 @@ def open_xgboost(request: Export, path: Path) -> Source:
             kinds = {"classifier": xgboost.XGBClassifier, "ranker": xgboost.XGBRanker}
             model = kinds.get(json.loads(saved_by).get("_estimator_type"), xgboost.XGBRegressor)()
             model.load_model(content)
-    return _as_source("xgboost", path, model)
+    return _as_source(request, "xgboost", path, model)
 
 
 def open_pickle(request: Export, path: Path) -> Source:
@@ -63,7 +63,7 @@ def open_pickle(request: Export, path: Path) -> Source:
                 others = [m for m in messages if isinstance(m, InconsistentVersionWarning)]
                 notes = [_other_version(name, warning) for warning in others[:1]]
     _require_predictor(name, model)
-    source = _as_source("pickle", path, model)
+    source = _as_source(request, "pickle", path, model)
     source.notes += notes
     return source
 

@@ -87,7 +87,9 @@ def convert_encoder(graph: Graph, encoder: Any, features: Features) -> Features:
             if feature.origin:
                 feature.origin.column.filler = every[0]
             continue
-        gap = None if None in every and len(every) == len(categories) + 1 else np.nan
+        if len(every) > len(categories) + 1:
+            raise no_converter(encoder, ", which takes None and NaN for two categories")
+        gap = None if None in every else np.nan
         if feature.origin:
             column = feature.origin.column
             if None in every and GAP_TEXT in feature.replaced:

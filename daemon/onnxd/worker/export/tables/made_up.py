@@ -112,7 +112,10 @@ class RowMaker:
 
     def zeros(self) -> dict[RawColumn, Any]:
         """A sparse matrix or an option may give zero a meaning of its own."""
-        return {origin.column: 0 for origin in self._origins.values() if origin.is_exact}
+        inexact = {origin.column for origin in self._origins.values() if not origin.is_exact}
+        return {
+            column: 0 for column in self.columns if not column.categories and column not in inexact
+        }
 
     def feeds(self, cells: dict[RawColumn, Array]) -> Values:
         return {

@@ -2,12 +2,14 @@
 
 import copy
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import onnx
 import onnxruntime as ort
 import skl2onnx
 from onnx import TensorProto, helper
+from skl2onnx.common import tree_ensemble
 from skl2onnx.common.data_types import DoubleTensorType, FloatTensorType
 from skl2onnx.common.exceptions import MissingConverter, MissingShapeCalculator
 from sklearn.base import is_classifier
@@ -20,6 +22,12 @@ from onnxd.worker.export.tables.forest import Splits
 from onnxd.worker.export.tables.graph import ML, OPSETS, Features, Graph, no_converter
 
 _INPUT = "X"
+_adjusted_threshold = tree_ensemble.sklearn_threshold
+
+
+def _threshold(value: float, *arguments: Any) -> Any:
+    """skl2onnx never finishes with an infinite one, as in a split that only tests for a gap."""
+    return _adjusted_threshold(value, *arguments) if np.isfinite(value) else value
 
 
 def _convert(step: Any, width: int, in_doubles: bool) -> tuple[onnx.ModelProto, int]:
@@ -28,9 +36,10 @@ def _convert(step: Any, width: int, in_doubles: bool) -> tuple[onnx.ModelProto, 
         raise no_converter(step, ", which reads free text or dicts")
     tensor_type = (DoubleTensorType if in_doubles else FloatTensorType)([None, width])
     try:
-        model = skl2onnx.convert_sklearn(
-            step, initial_types=[(_INPUT, tensor_type)], target_opset=OPSETS | {ML: 3}
-        )
+        with mock.patch.object(tree_ensemble, "sklearn_threshold", _threshold):
+            model = skl2onnx.convert_sklearn(
+                step, initial_types=[(_INPUT, tensor_type)], target_opset=OPSETS | {ML: 3}
+            )
         _remove_zip_map(model.graph)
         options = ort.SessionOptions()
         options.log_severity_level = 4

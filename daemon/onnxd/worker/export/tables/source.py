@@ -9,7 +9,9 @@ from typing import Any
 
 import numpy as np
 import onnx
+from sklearn.model_selection import TunedThresholdClassifierCV
 from sklearn.pipeline import Pipeline
+from sklearn.svm import SVC, NuSVC
 
 from onnxd.messages import StageError
 from onnxd.runtime.table import Column, Table
@@ -22,7 +24,7 @@ from onnxd.worker.export.tables.made_up import RowMaker
 from onnxd.worker.export.tables.trees import read_trees
 from onnxd.worker.graph.facts import CLASSES, TABLE
 from onnxd.worker.samples.cells import is_gap
-from onnxd.worker.values import Values, by_column
+from onnxd.worker.values import Values, by_column, same
 
 LARGE_BATCH_ROWS = 1000
 _ROWS_PER_BATCH = 1024
@@ -39,9 +41,21 @@ def _flattened(model: Any) -> list[Any]:
     return [model]
 
 
+def _decision_rule(estimator: Any) -> str | None:
+    """Why its `predict` may not give the class with the highest `predict_proba`, if so."""
+    if isinstance(estimator, TunedThresholdClassifierCV):
+        rule = f"a threshold of {estimator.best_threshold_:.6g}"
+    elif isinstance(estimator, SVC | NuSVC) and hasattr(estimator, "predict_proba"):
+        rule = "its decision function"
+    else:
+        return None
+    return f"its class is chosen by {rule}, and is not always the one with the highest probability"
+
+
 class TableSource(Source):
-    def __init__(self, format: str, name: str, model: Any) -> None:
+    def __init__(self, format: str, name: str, model: Any, has_samples: bool) -> None:
         super().__init__(format, name)
+        self._has_samples = has_samples
         *self._steps, self._estimator = _flattened(model)
         if hasattr(self._estimator, "classes_"):
             has_one_target = np.ndim(self._estimator.classes_[0]) == 0
@@ -52,13 +66,14 @@ class TableSource(Source):
         self._output = "probabilities" if self._library.classes else "values"
         self.hints.task = "classify" if self._library.classes else "regress"
         self.hints.versions, self.hints.table_library = self._library.versions, self._library
+        self.hints.obstacle = _decision_rule(self._estimator)
         # Whether skl2onnx has converted the estimator, which it may do in float32 as well.
         self._has_float32_form = False
 
     def strategies(self) -> Iterator[Strategy]:
-        yield "converted in float64", functools.partial(self._write, True)
+        yield "conversion in float64", functools.partial(self._write, True)
         if self._has_float32_form:
-            yield "with its estimator in float32", functools.partial(self._write, False)
+            yield "conversion with its estimator in float32", functools.partial(self._write, False)
 
     def _write(self, in_doubles: bool, target: Path) -> None:
         graph = Graph(self._names)
@@ -71,6 +86,8 @@ class TableSource(Source):
         self._library.columns = graph.columns
         self._describe(graph.columns)
         width = self.run(self._rows.feeds(self._rows.usual(1)))[self._output].shape[1]
+        if self._has_float32_form and not self._has_samples:
+            self._require_varied_answers()
         model = graph.finish(output, self._output, width)
         described = {TABLE: self._table.to_dict(), CLASSES: self._library.classes}
         onnx.helper.set_model_props(
@@ -92,6 +109,18 @@ class TableSource(Source):
         if len(self._library.classes) == 2 and has_one_score:  # That of the second class.
             output = graph.add("Concat", graph.add("Sub", 1.0, output), output, axis=1)
         return output, Features(trees.features), splits
+
+    def _require_varied_answers(self) -> None:
+        """skl2onnx converts some estimators wrongly, and one answer to all rows would hide that."""
+        usual = self._rows.feeds(self._rows.at_thresholds(LARGE_BATCH_ROWS))
+        first, *others = self.run(usual)[self._output]
+        if all(same(first, other) for other in others):
+            raise StageError(
+                "no-inputs",
+                f"{self.name} gives one answer to every row that onnxd can make up, so its "
+                "conversion cannot be verified.",
+                "Drop a table of real rows beside it, as its samples.",
+            )
 
     def _describe(self, columns: list[RawColumn]) -> None:
         """Ask the library in which columns it takes a gap, and a category that it has not seen."""

@@ -119,6 +119,15 @@ def _max_abs_scaler(graph: Graph, step: Any, features: Features) -> Features:
     return _clipped(graph, scaled, -1, 1) if getattr(step, "clip", False) else scaled
 
 
+def _binarizer(graph: Graph, step: Any, features: Features) -> Features:
+    """skl2onnx gives 1 for a value at the threshold, such as a count of 0."""
+    flags = graph.add("Greater", graph.matrix(features.items), float(step.threshold))
+    # A made-up flag of 0.5 leads back to the threshold, so that rows lie on both sides of it.
+    around_threshold = functools.partial(np.add, step.threshold - 0.5)
+    origins = [item.origin and item.origin.then(around_threshold) for item in features.items]
+    return replace(features, items=graph.features_of(graph.to_double(flags), origins))
+
+
 def _polynomial_features(graph: Graph, step: Any, features: Features) -> Features:
     """Each output is a product of features. Ones fill up those of a lower degree."""
     width = len(features.items)
@@ -189,6 +198,7 @@ _CONVERTERS: dict[type, Callable[[Graph, Any, Features], Features]] = {
     preprocessing.RobustScaler: _robust_scaler,
     preprocessing.MinMaxScaler: _min_max_scaler,
     preprocessing.MaxAbsScaler: _max_abs_scaler,
+    preprocessing.Binarizer: _binarizer,
     preprocessing.PolynomialFeatures: _polynomial_features,
     preprocessing.OneHotEncoder: convert_encoder,
     preprocessing.OrdinalEncoder: convert_encoder,

@@ -17,6 +17,7 @@ from onnxd.worker.export.tables import steps
 from onnxd.worker.export.tables.encoders import as_codes
 from onnxd.worker.export.tables.forest import LIGHTGBM_ZERO
 from onnxd.worker.export.tables.graph import Feature, Features, Graph, no_converter
+from onnxd.worker.export.tables.lightgbm_categories import categorical_features, pandas_categories
 
 _FORESTS = (
     *(ensemble.RandomForestClassifier, ensemble.RandomForestRegressor),
@@ -125,19 +126,10 @@ def _lightgbm(graph: Graph, estimator: Any, features: Features) -> Trees:
     text = booster.model_to_string()
     if "\nis_linear=1" in text:
         raise no_converter(estimator, " with linear_tree=True")
-    listed = re.search(r"\[categorical_feature: ([\d,]*)\]", text)
-    categorical = sorted(map(int, re.findall(r"\d+", listed[1] if listed else "")))
-    if lists := booster.pandas_categorical:
-        if len(lists) != len(categorical):
-            raise StageError(
-                "no-converter",
-                f"The model was fitted on {len(lists)} pandas categories, but has "
-                f"{len(categorical)} categorical features. LightGBM does not record their places.",
-                "Fit it with every categorical feature as an unordered pandas category.",
-            )
-        for index, known in zip(categorical, lists, strict=True):
-            items[index] = as_codes(graph, items[index], list(known), is_closed=False)
+    for index, known in pandas_categories(text, booster.pandas_categorical).items():
+        items[index] = as_codes(graph, items[index], known, is_closed=False)
     if "[zero_as_missing: 1]" in text:
+        categorical = categorical_features(text)
         zeros = [np.nan if index in categorical else 0 for index in range(len(items))]
         items = _with_gaps_for(graph, items, zeros, LIGHTGBM_ZERO)
         booster = type(booster)(model_str=_with_nan_as_gap(text))
