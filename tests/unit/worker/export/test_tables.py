@@ -15,10 +15,10 @@ from sklearn.decomposition import PCA
 from sklearn.feature_selection import SelectKBest
 from sklearn.impute import SimpleImputer
 from sklearn.model_selection import GridSearchCV, TunedThresholdClassifierCV
-from sklearn.neighbors import KNeighborsRegressor
+from sklearn.naive_bayes import GaussianNB
 from sklearn.neural_network import MLPRegressor
 from sklearn.pipeline import make_pipeline
-from sklearn.svm import SVC, LinearSVC
+from sklearn.svm import SVC, SVR, LinearSVC
 from sklearn.tree import DecisionTreeClassifier
 
 from onnxd import messages as m
@@ -346,11 +346,21 @@ def test_a_class_that_is_not_the_likeliest_costs_the_method(estimator, rule):
 
 def test_a_conversion_that_no_made_up_row_can_verify_needs_samples():
     frame = FORMS["full"](FRAME) + 100
-    model = KNeighborsRegressor(1).fit(frame, SCORE)
+    model = linear_model.RidgeClassifier().fit(frame, TARGETS["bool"])
     with pytest.raises(m.StageError, match="one answer to every row"):
         converted(model)
     frame.to_csv(Path(m.SNAPSHOT, "model.csv"), index=False)
     assert_same(converted(model, samples="model.csv"), model, frame)
+
+
+def test_rows_that_an_estimator_has_kept_verify_it_in_place_of_samples():
+    frame = FORMS["full"](FRAME) + 100
+    model = GaussianNB().fit(frame, TARGETS["bool"])
+    assert_same(converted(model), model, FORMS["full"](HELD_OUT) + 100)
+    # float32 cannot tell such times apart, and small made-up values would not show that.
+    times = pd.DataFrame({"time": 1.7e9 + np.random.default_rng(0).uniform(0, 999, len(SCORE))})
+    with pytest.raises(m.StageError, match="is off by"):
+        converted(SVR().fit(times, SCORE))
 
 
 def test_a_split_that_only_tests_for_a_gap_does_not_hang_the_conversion():

@@ -44,6 +44,8 @@ class RawColumn:
     gap: Any = np.nan
     # What the library is given while no step reads the column. It may still check the cell.
     filler: Any = 0.0
+    # Values like those that it was fitted on, where a step has kept some.
+    fitted_cells: Array | None = None
 
     def read_as(self, input_name: str) -> None:
         if self.input not in ("", input_name):

@@ -55,9 +55,11 @@ class RowMaker:
         self._usual = {column: self._usual_cells(column) for column in self.columns}
 
     def _usual_cells(self, column: RawColumn) -> Array:
-        """Its categories, or values around its thresholds, or else small values after scaling."""
+        """Its categories, fitted values, values around its thresholds, or small scaled values."""
         if column.categories:
             return np.array(column.categories, object if column.input == STRINGS else float)
+        if column.fitted_cells is not None:
+            return column.fitted_cells
         small = self._rng.uniform(0.05, 1, 256)
         for index, origin in self._origins.items():
             if origin.column is column:

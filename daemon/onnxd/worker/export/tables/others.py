@@ -22,6 +22,8 @@ from onnxd.worker.export.tables.forest import Splits
 from onnxd.worker.export.tables.graph import ML, OPSETS, Features, Graph, no_converter
 
 _INPUT = "X"
+# The attributes in which SVMs, neighbours, GaussianNB and QuantileTransformer keep typical rows.
+_FITTED_ROWS = {"support_vectors_", "_fit_X", "theta_", "quantiles_"}
 _adjusted_threshold = tree_ensemble.sklearn_threshold
 
 
@@ -74,8 +76,19 @@ def _splice(graph: Graph, model: onnx.ModelProto, matrix: str) -> list[str]:
     return [output.name for output in inner.output]
 
 
+def _note_fitted_cells(step: Any, features: Features) -> None:
+    """Far from these, such a step gives one answer to everything, which verifies nothing."""
+    for name in vars(step).keys() & _FITTED_ROWS:
+        rows = getattr(step, name)
+        if isinstance(rows, np.ndarray):
+            for feature, cells in zip(features.items, rows.T, strict=False):
+                if feature.origin and np.isfinite(cells).all():
+                    feature.origin.column.fitted_cells = feature.origin.to_raw(cells.astype(float))
+
+
 def convert_step(graph: Graph, step: Any, features: Features) -> Features:
     """Only in doubles, since a tree or a bin after it would magnify float32's rounding."""
+    _note_fitted_cells(step, features)
     model, width = _convert(step, len(features.items), in_doubles=True)
     output = _splice(graph, model, graph.matrix(features.items))[-1]
     matrix = graph.add("Reshape", graph.to_double(output), [-1, width])
@@ -87,6 +100,7 @@ def convert_estimator(
     graph: Graph, estimator: Any, features: Features, in_doubles: bool
 ) -> tuple[str, Splits]:
     """Its values or probabilities, or else a one for the class that it picks; and its splits."""
+    _note_fitted_cells(estimator, features)
     if is_classifier(estimator) and estimator.classes_.dtype.kind != "i":
         estimator = _with_numbered_classes(estimator)
     if isinstance(estimator, VotingClassifier):
