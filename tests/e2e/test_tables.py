@@ -49,8 +49,17 @@ def models(shared_site):
     inputs = [(name, kind([None, 1])) for name, kind in zip(columns, kinds, strict=True)]
     shared_site.put("linear.onnx", skl2onnx.convert_sklearn(linear, initial_types=inputs))
     FRAME.assign(label=STAYS).to_csv(inbox / "linear.csv")
+
+    scaled = prepared(xgboost.XGBRegressor(n_estimators=9)).fit(FRAME, SCORE)
+    joblib.dump(scaled, inbox / "scaled.joblib")
     shared_site.run_once()
-    return {"forest": forest, "light": light, "boosted": boosted, "linear": linear}
+    return {
+        "forest": forest,
+        "light": light,
+        "boosted": boosted,
+        "linear": linear,
+        "scaled": scaled,
+    }
 
 
 def second_class(answers, label):
@@ -106,6 +115,14 @@ def test_skl2onnxs_label_and_maps_stay_in_run_and_feed_predict(models, shared_si
     )
     with pytest.raises(ValueError, match="'calls' has a gap"):
         model.predict([{"plan": "pro", "monthly spend": 1, "calls": None}])
+
+
+def test_the_winner_scales_float32_columns_as_the_library_does(models, shared_site):
+    frame = FRAME.astype(dict.fromkeys(NUMBERS, "float32"))
+    expected = models["scaled"].predict(frame)
+    assert np.abs(expected - models["scaled"].predict(FRAME)).max() > 1e-3
+    np.testing.assert_allclose(shared_site.load("scaled").predict(frame), expected, 0, 1e-4)
+    assert shared_site.load("scaled").inputs == ["numbers", "strings"]
 
 
 def test_a_worse_model_with_its_columns_in_another_order_is_held(models, shared_site, tmp_path):

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from .batches import Batch, row_batches
+from .dtypes import DTYPES
 from .files import TokenizerFile
 from .image_files import is_one_image
 from .images import image_batches
@@ -113,7 +114,10 @@ class TaskModel(Model):
 
     @functools.cached_property
     def _input_types(self) -> dict[str, Any]:
-        return {port.name: np.dtype(port.dtype) for port in self.input_ports}
+        types = {port.name: np.dtype(port.dtype) for port in self.input_ports}
+        if self.settings.table and self.settings.table.reads_dtypes:
+            types[DTYPES] = np.dtype(np.int32)
+        return types
 
     def _feeds(self, batch: Batch) -> dict[str, Any]:
         """The arrays that the graph takes, in its types and at its batch size."""

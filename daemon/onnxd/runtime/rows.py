@@ -1,5 +1,6 @@
 """A caller's rows as a graph's inputs: a DataFrame, dicts, columns or an array."""
 
+import functools
 import math
 from collections.abc import Mapping, Sequence
 from operator import itemgetter
@@ -7,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from .dtypes import DTYPES, Dtype, dtypes_of
 from .engine import Port
 from .table import Column, Table, find_names
 
@@ -120,6 +122,8 @@ class RowReader:
             for port in ports
         ]
         self._positions_by_header: dict[tuple[Any, ...], list[list[int]]] = {}
+        self._minds_dtypes = table.reads_dtypes or any(c.needs_float64 for c in table.columns)
+        self._dtype_row = functools.lru_cache(_MAX_REMEMBERED_HEADERS)(self._in_own_order)
 
     def read(self, rows: Any) -> dict[str, Any]:
         """Arrays by input name. There are none if there is no row."""
@@ -138,7 +142,41 @@ class RowReader:
         if not len(parts[0]):
             return {}
         pairs = zip(self._inputs, parts, strict=True)
-        return {model_input.name: model_input.read(cells) for model_input, cells in pairs}
+        arrays = {model_input.name: model_input.read(cells) for model_input, cells in pairs}
+        if self._minds_dtypes and {*(dtypes := dtypes_of(rows))} != {Dtype.FLOAT64}:
+            row = self._dtype_row(self._header(rows), tuple(dtypes))
+            if self._table.reads_dtypes:
+                arrays[DTYPES] = row.repeat(len(parts[0]), 0)
+        return arrays
+
+    def _header(self, rows: Any) -> tuple[Any, ...]:
+        """The names of the rows' columns. Empty if they are in the model's own order."""
+        if isinstance(rows, Mapping):
+            return tuple(rows)
+        if not hasattr(rows, "columns"):
+            return (rows.dtype.names or ()) if isinstance(rows, np.ndarray) else ()
+        header = tuple(np.asarray(rows.columns).tolist())
+        # pandas numbers the columns of an array. But numbers may also be the model's own names.
+        is_numbered = header == tuple(range(len(header)))
+        if not self._has_names or (is_numbered and not {*map(str, header)} >= {*self._names}):
+            return ()
+        return header
+
+    def _in_own_order(self, header: tuple[Any, ...], dtypes: tuple[Dtype, ...]) -> Any:
+        """A row of the input `dtypes`. It refuses those whose answers the graph cannot give."""
+        columns = self._table.columns
+        if header:
+            found = find_names([column.name for column in columns], header)
+            by_name = {name: dtypes[position] for name, position in found.items()}
+            dtypes = tuple(by_name.get(column.name, Dtype.FLOAT64) for column in columns)
+        row = np.broadcast_to(np.array(dtypes, np.int32), (1, len(columns)))
+        for column, dtype in zip(columns, row[0], strict=True):
+            if dtype == Dtype.FLOAT16 or (column.needs_float64 and dtype != Dtype.FLOAT64):
+                raise ValueError(
+                    f"{_title(column, self._table)} has a narrow dtype, in which scikit-learn "
+                    "rounds otherwise than this version can. Give that column as float64."
+                )
+        return row
 
     def _positions(self, header: tuple[Any, ...]) -> list[list[int]]:
         """For each input, where its columns are in the header."""
@@ -171,12 +209,9 @@ class RowReader:
         return [rows[:, positions] for positions in self._own_positions]
 
     def _from_frame(self, frame: Any) -> list[Any]:
-        header = tuple(np.asarray(frame.columns).tolist())
-        # pandas numbers the columns of an array. But numbers may also be the model's own names.
-        is_numbered = header == tuple(range(len(header)))
-        if not self._has_names or (is_numbered and not {*map(str, header)} >= {*self._names}):
-            return self._from_array(frame.to_numpy())
         cells = frame.to_numpy()
+        if not (header := self._header(frame)):
+            return self._from_array(cells)
         return [cells[:, positions] for positions in self._positions(header)]
 
     def _from_dicts(self, rows: list[Mapping[Any, Any]]) -> list[Any]:

@@ -21,6 +21,8 @@ class Column(Record):
     categories: tuple[Any, ...] | None = field(default=None, metadata=OPTIONAL)
     # Its categories that a file could otherwise mean as a gap, such as "NA" for North America.
     like_gaps: tuple[str, ...] | None = field(default=None, metadata=OPTIONAL)
+    # Whether the library's answers to a narrower dtype are ones that the graph cannot give.
+    needs_float64: bool | None = field(default=None, metadata=OPTIONAL)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,6 +32,8 @@ class Table(Record):
     # What stands for a gap in an input of strings. In an input of floats, NaN does.
     gap_text: str = ""
     rows_per_batch: int = 64
+    # Whether the graph has the optional input `dtypes`.
+    reads_dtypes: bool | None = field(default=None, metadata=OPTIONAL)
 
     @property
     def has_names(self) -> bool:

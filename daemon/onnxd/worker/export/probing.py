@@ -136,6 +136,7 @@ class Probing:
             yield Probe(feeds, expected, about="on its example")
 
     def _changes_for_candidates(self) -> Iterator[tuple[str, Values]]:
+        yield from self.source.feeds_for_candidates()
         made_up, masks = [probe.feeds for probe in self._made_up], self.facts.mask_inputs()
         # Recipes take a mask for plain padding, which right padding alone cannot disprove.
         if feeds := next((f for f in made_up if not all(f[name].all() for name in masks)), None):

@@ -86,6 +86,10 @@ class Source(ABC):
         """Further inputs that its conversion may get wrong, each with what is special about it."""
         return iter(())
 
+    def feeds_for_candidates(self) -> Iterator[tuple[str, Values]]:
+        """Awkward inputs on which an optimized graph may also go wrong."""
+        return iter(())
+
     def harmless_variant(self) -> tuple[str, Run] | None:
         """A run that differs from `run` only in its rounding, and when that happens, in words."""
         return None

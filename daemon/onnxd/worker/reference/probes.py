@@ -79,7 +79,7 @@ class Reference:
         """One probe for each shape that is reported, `opt` first."""
         chosen: dict[str, Probe] = {}
         for probe in self.probes:
-            if not (probe.real and chosen):
+            if not (chosen and (probe.real or probe.about)):
                 chosen.setdefault(probe.shape, probe)
         return list(chosen.values())
 

@@ -372,6 +372,68 @@ def test_a_split_that_only_tests_for_a_gap_does_not_hang_the_conversion():
     assert_same(converted(model, samples="model.csv"), model, frame)
 
 
+FLOAT32 = dict.fromkeys(NUMBERS, "float32")
+# The library's dtype is that of the widest column in each step, and is float64 for whole numbers.
+DTYPES = [FLOAT32, FLOAT32 | {"calls": "int8"}, {"age": "float32", "calls": "int16"}, {}]
+SCALED = {
+    "standard": [preprocessing.StandardScaler()],
+    "clipped": [SimpleImputer(), preprocessing.MinMaxScaler((-0.3, 0.7), clip=True)],
+    "robust": [filled, preprocessing.RobustScaler()],
+    "polynomial": [filled, preprocessing.PolynomialFeatures(3), preprocessing.StandardScaler()],
+    "selected": [filled, SelectKBest(k=2), preprocessing.StandardScaler()],
+    "in branches": [
+        make_column_transformer(
+            (preprocessing.StandardScaler(), ["age", "calls"]),
+            (preprocessing.MinMaxScaler(), ["monthly spend"]),
+        )
+    ],
+    "after branches": [
+        make_column_transformer(
+            (SimpleImputer(), ["age"]), (SimpleImputer(strategy="most_frequent"), ["calls"])
+        ),
+        preprocessing.StandardScaler(),
+    ],
+}
+
+
+@pytest.mark.parametrize("name", SCALED)
+def test_steps_before_trees_round_as_the_callers_dtypes_make_the_library_round(name):
+    model = sklearn.clone(make_pipeline(*SCALED[name], boosted(xgboost.XGBRegressor)))
+    served = converted(model.fit(FRAME[NUMBERS].astype(FLOAT32), SCORE))
+    for dtypes in DTYPES:
+        frame = FRAME[NUMBERS].astype(dtypes)
+        assert_same(served, model, frame[NUMBERS[::-1]].assign(id=1.0), frame)
+
+
+def test_float32_is_followed_in_each_form_of_rows():
+    frame = FRAME[NUMBERS].astype(FLOAT32)
+    model = make_pipeline(preprocessing.StandardScaler(), ensemble.RandomForestRegressor(9))
+    served, frame = converted(model.fit(frame, SCORE)), HELD_OUT[NUMBERS].astype(FLOAT32)
+    assert np.abs(model.predict(frame) - model.predict(frame.astype(float))).max() > 1e-3
+    for given in (frame.to_numpy(), [*frame.to_numpy()], frame.to_records(), dict(frame.items())):
+        assert_same(served, model, given, frame)
+    assert_same(served, model, frame.to_dict("records"), frame.astype(float))
+
+
+def test_a_dtype_that_the_graph_cannot_follow_is_refused(monkeypatch):
+    frame = FORMS["full"](FRAME)
+    columns = make_column_transformer((logarithm, ["calls"]), (SCALED["standard"][0], ["age"]))
+    model = make_pipeline(columns, boosted(xgboost.XGBRegressor)).fit(frame, SCORE)
+    served = converted(model)
+    assert_same(served, model, frame.astype({"age": "float32"}))
+    for name, dtype in (("calls", "int16"), ("calls", "float32"), ("age", "float16")):
+        with pytest.raises(ValueError, match=f"'{name}' has a narrow dtype"):
+            served.predict(frame.astype({name: dtype}))
+
+    # As if another release of scikit-learn rounded otherwise.
+    monkeypatch.setattr("onnxd.worker.export.tables.dtypes._rounded", lambda graph, value: value)
+    model = make_pipeline(preprocessing.StandardScaler(), boosted(xgboost.XGBRegressor))
+    served = converted(model.fit(frame, SCORE))
+    assert_same(served, model, frame)
+    with pytest.raises(ValueError, match="'age' has a narrow dtype"):
+        served.predict(frame.astype(FLOAT32))
+
+
 def test_columns_that_are_named_by_numbers_are_matched_by_name():
     frame = FORMS["full"](FRAME).set_axis([2, 0, 1], axis=1)
     model = boosted(xgboost.XGBRegressor).fit(frame, SCORE)

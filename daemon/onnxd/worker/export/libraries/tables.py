@@ -9,10 +9,12 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from onnxd.runtime.dtypes import Dtype
 from onnxd.worker.export.libraries.base import Library
 from onnxd.worker.values import Array
 
 _TITLES = {"sklearn": "scikit-learn", "lightgbm": "LightGBM", "xgboost": "XGBoost"}
+_NARROW_DTYPES = {Dtype.SMALL_INTEGER: np.int16, Dtype.FLOAT32: np.float32}
 
 
 def library_of(model: Any) -> str:
@@ -76,7 +78,7 @@ class TableLibrary(Library):
         )
         self.name = f"{titles}, {type(model).__name__}.{self._method}"
 
-    def rows(self, cells: Mapping[Any, Array]) -> Any:
+    def rows(self, cells: Mapping[Any, Array], dtypes: Sequence[Dtype] = ()) -> Any:
         """A DataFrame or an array, from the cells of each column by name or position."""
         count, series = len(next(iter(cells.values()))), {}
         for position, column in enumerate(self.columns):
@@ -88,6 +90,8 @@ class TableLibrary(Library):
                 series[key] = pd.Series(np.where(pd.isna(values), column.gap, values), dtype=object)
             else:
                 series[key] = pd.Series(values)
+            if dtypes and dtypes[position] in _NARROW_DTYPES:
+                series[key] = series[key].astype(_NARROW_DTYPES[dtypes[position]])
         frame = pd.DataFrame(series)
         needs_frame = any(column.name or column.is_pandas_category for column in self.columns)
         return frame if needs_frame else frame.to_numpy()
@@ -97,10 +101,10 @@ class TableLibrary(Library):
             return self._model.inplace_predict(rows)
         return getattr(self._model, self._method)(rows)
 
-    def answers(self, cells: Mapping[Any, Array]) -> Array:
+    def answers(self, cells: Mapping[Any, Array], dtypes: Sequence[Dtype] = ()) -> Array:
         """A row of probabilities or values for each row. A lone class has a probability of one."""
         with warnings.catch_warnings(action="ignore"):
-            answers = np.asarray(self.call(self.rows(cells)))
+            answers = np.asarray(self.call(self.rows(cells, dtypes)))
         answers = answers.reshape(len(answers), -1)
         if self.classes and answers.shape[1] == 1:
             if _is_bare_booster(self._model) and len(self.classes) == 2:

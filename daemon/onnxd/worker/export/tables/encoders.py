@@ -15,6 +15,7 @@ from onnxd.messages import StageError
 from onnxd.worker.export.tables.graph import (
     GAP_TEXT,
     ML,
+    NEVER_WIDER,
     NUMBERS,
     STRINGS,
     Feature,
@@ -77,6 +78,8 @@ def convert_encoder(graph: Graph, encoder: Any, features: Features) -> Features:
     widths = [output_count // len(features.items)] * len(features.items)
     if is_one_hot:
         widths = encoder._n_features_outs
+    is_narrow = np.can_cast(getattr(encoder, "dtype", np.float64), np.float32)
+    dtype = NEVER_WIDER if is_narrow else None
     starts = np.cumsum([0, *widths])
     for index, feature in enumerate(features.items):
         every = encoder.categories_[index].tolist()
@@ -110,7 +113,7 @@ def convert_encoder(graph: Graph, encoder: Any, features: Features) -> Features:
         matrix = look_up(graph, feature, categories, np.array(table), rows)
         if is_one_hot:
             matrix = graph.to_double(graph.add("Equal", matrix, np.arange(widths[index])))
-        encoded += graph.features_of(matrix, [None] * widths[index])
+        encoded += graph.features_of(matrix, [None] * widths[index], dtype)
     return Features(encoded, is_one_hot and encoder.sparse_output)
 
 

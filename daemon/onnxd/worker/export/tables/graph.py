@@ -10,6 +10,7 @@ import onnx
 from onnx import TensorProto, helper, numpy_helper
 
 from onnxd.messages import StageError
+from onnxd.runtime.dtypes import DTYPES, Dtype
 from onnxd.worker.values import Array
 
 NUMBERS, STRINGS = "numbers", "strings"
@@ -17,6 +18,11 @@ GAP_TEXT = "<NA>"
 ML = "ai.onnx.ml"
 OPSETS = {"": 20, ML: 4}
 _IR_VERSION = 9
+# A feature's dtype is the highest of these: those of the caller's columns at these positions, and
+# those in the graph's values of these names. None if it is always float64.
+DtypeSources = frozenset[int | str] | None
+# Of flags and small codes, which leave an array of float32 as it is.
+NEVER_WIDER: DtypeSources = frozenset()
 
 
 def no_converter(step: Any, detail: str = "") -> StageError:
@@ -46,6 +52,7 @@ class RawColumn:
     filler: Any = 0.0
     # Values like those that it was fitted on, where a step has kept some.
     fitted_cells: Array | None = None
+    needs_float64: bool = False
 
     def read_as(self, input_name: str) -> None:
         if self.input not in ("", input_name):
@@ -76,6 +83,7 @@ class Feature:
     index: int = 0
     # Texts that an imputer has replaced. The encoder that reads the column applies these.
     replaced: dict[str, str] = field(default_factory=dict)
+    dtype_sources: DtypeSources = None
 
     @property
     def raw_column(self) -> RawColumn | None:
@@ -92,7 +100,11 @@ class Features:
 
 
 class Graph:
-    def __init__(self, names: Sequence[str]) -> None:
+    def __init__(self, names: Sequence[str], follows_dtypes: bool) -> None:
+        self._follows, self.reads_dtypes = follows_dtypes, False
+        # Whether every step gives the library's numbers to the last bit.
+        self.is_exact = True
+        self.has_binarizer = False
         self.columns = [RawColumn(name) for name in names]
         self.nodes: list[onnx.NodeProto] = []
         self.weights: list[TensorProto] = []
@@ -102,7 +114,12 @@ class Graph:
         self._counter = itertools.count()
 
     def raw_features(self) -> Features:
-        return Features([Feature(Origin(column)) for column in self.columns])
+        return Features(
+            [
+                Feature(Origin(column), dtype_sources=frozenset([place]) if self._follows else None)
+                for place, column in enumerate(self.columns)
+            ]
+        )
 
     def new_name(self, stem: str) -> str:
         return f"{stem.lower()}_{next(self._counter)}"
@@ -121,9 +138,14 @@ class Graph:
     def to_double(self, value: str) -> str:
         return self.add("Cast", value, to=TensorProto.DOUBLE)
 
-    def features_of(self, matrix: str, origins: Sequence[Origin | None]) -> list[Feature]:
+    def features_of(
+        self, matrix: str, origins: Sequence[Origin | None], dtype: DtypeSources = None
+    ) -> list[Feature]:
         self._widths[matrix] = len(origins)
-        return [Feature(origin, matrix, index) for index, origin in enumerate(origins)]
+        return [
+            Feature(origin, matrix, index, dtype_sources=dtype)
+            for index, origin in enumerate(origins)
+        ]
 
     def vector(self, feature: Feature, input_name: str) -> str:
         """One feature, with one axis."""
@@ -167,6 +189,12 @@ class Graph:
                     helper.make_tensor_value_info(input_name, kind, ["batch", len(columns)])
                 )
                 places |= {column: place for place, column in enumerate(columns)}
+        if self.reads_dtypes:
+            # An input that has an initializer is optional.
+            default = np.full((1, len(self.columns)), Dtype.FLOAT64, np.int32)
+            self.weights.append(numpy_helper.from_array(default, DTYPES))
+            shape = [None, len(self.columns)]
+            inputs.append(helper.make_tensor_value_info(DTYPES, TensorProto.INT32, shape))
         gathers, renamed = [], {output: name}
         for value, read in self._raw_reads.items():
             if read == self.columns_of(NUMBERS):

@@ -1,10 +1,12 @@
 """Rows on which a conversion is likeliest to be wrong: at thresholds, with gaps, and unseen."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
+from onnxd.runtime.dtypes import DTYPES, Dtype
+from onnxd.worker.export.tables.encoders import is_textual
 from onnxd.worker.export.tables.forest import Splits
 from onnxd.worker.export.tables.graph import (
     GAP_TEXT,
@@ -20,6 +22,7 @@ from onnxd.worker.values import Array, Values
 # A walk down a tree ends at each node with this chance, so that the upper splits are tried too.
 _CHANCE_TO_STOP = 0.1
 _ODD_CELL_SHARE = 0.2
+_DTYPE_MIXES = 4
 # Where a step is not exact to the last bit, a row keeps this far from a threshold.
 _INEXACT_DISTANCE = 1e-5
 # Trees that only test for a gap have thresholds beyond this, and the libraries refuse such values.
@@ -37,6 +40,13 @@ def _beside(thresholds: Array, origin: Origin, rng: np.random.Generator) -> Arra
         np.nextafter(base, base.dtype.type(end)) for base in choices for end in (-np.inf, np.inf)
     ]
     return np.choose(rng.integers(len(choices), size=len(thresholds)), choices)
+
+
+def _fits_float32(column: RawColumn) -> bool:
+    if column.is_pandas_category or column.holds_objects or column.input == STRINGS:
+        return False
+    cells = [column.filler, *column.categories]
+    return not is_textual(cells) and np.array_equal(np.array(cells, np.float32), cells)
 
 
 class RowMaker:
@@ -118,6 +128,31 @@ class RowMaker:
         return {
             column: 0 for column in self.columns if not column.categories and column not in inexact
         }
+
+    def dtype_mixes(self) -> Iterator[Array]:
+        """A Dtype for each column: float32 wherever it can be, and then some others among them."""
+        columns = self._graph.columns
+        widest = np.array([Dtype.FLOAT32 if _fits_float32(c) else Dtype.FLOAT64 for c in columns])
+        is_frame = any(column.name for column in columns)
+        if is_frame or (widest == Dtype.FLOAT32).all():
+            yield widest
+        is_free = (widest == Dtype.FLOAT32) & [not column.categories for column in columns]
+        for _ in range(_DTYPE_MIXES if is_frame else 0):
+            is_small = is_free & (self._rng.random(len(columns)) < 0.5)
+            mix = np.where(is_small, Dtype.SMALL_INTEGER, widest)
+            mix[self._rng.integers(len(columns))] = Dtype.FLOAT64
+            yield mix
+
+    def narrow_feeds(self, cells: dict[RawColumn, Array], dtypes: Array) -> Values:
+        """The cells as those dtypes hold them. A gap is lost in a column of whole numbers."""
+        held = dict(cells)
+        for column, dtype in zip(self._graph.columns, dtypes, strict=True):
+            if column.input and dtype == Dtype.FLOAT32:
+                held[column] = cells[column].astype(np.float32).astype(float)
+            elif column.input and dtype == Dtype.SMALL_INTEGER:
+                held[column] = np.nan_to_num(cells[column]).round().clip(-(2**15), 2**15 - 1)
+        count = len(next(iter(cells.values())))
+        return self.feeds(held) | {DTYPES: np.tile(dtypes.astype(np.int32), (count, 1))}
 
     def feeds(self, cells: dict[RawColumn, Array]) -> Values:
         return {

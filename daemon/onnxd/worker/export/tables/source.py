@@ -1,6 +1,7 @@
 """A fitted model of tables as a `Source`. Its library gives every answer that is compared."""
 
 import functools
+import itertools
 import json
 from collections.abc import Iterator
 from dataclasses import replace
@@ -14,12 +15,20 @@ from sklearn.pipeline import Pipeline
 from sklearn.svm import SVC, NuSVC
 
 from onnxd.messages import StageError
+from onnxd.runtime.dtypes import DTYPES
 from onnxd.runtime.table import Column, Table
 from onnxd.worker.export.libraries.tables import TableLibrary, feature_names
 from onnxd.worker.export.source import Source, Strategy
 from onnxd.worker.export.tables import others, steps
 from onnxd.worker.export.tables.forest import Splits, write_forest
-from onnxd.worker.export.tables.graph import GAP_TEXT, Features, Graph, RawColumn, no_converter
+from onnxd.worker.export.tables.graph import (
+    GAP_TEXT,
+    NUMBERS,
+    Features,
+    Graph,
+    RawColumn,
+    no_converter,
+)
 from onnxd.worker.export.tables.made_up import RowMaker
 from onnxd.worker.export.tables.trees import read_trees
 from onnxd.worker.graph.facts import CLASSES, TABLE
@@ -69,22 +78,43 @@ class TableSource(Source):
         self.hints.obstacle = _decision_rule(self._estimator)
         # Whether skl2onnx has converted the estimator, which it may do in float32 as well.
         self._has_float32_form = False
+        # Whether the last graph must also give the library's answers to narrow dtypes.
+        self._is_held_to_dtypes = False
 
     def strategies(self) -> Iterator[Strategy]:
-        yield "conversion in float64", functools.partial(self._write, True)
-        if self._has_float32_form:
-            yield "conversion with its estimator in float32", functools.partial(self._write, False)
+        yield from self._forms("conversion", follows_dtypes=True)
+        if self._is_held_to_dtypes:
+            yield from self._forms("conversion for float64 columns", follows_dtypes=False)
 
-    def _write(self, in_doubles: bool, target: Path) -> None:
-        graph = Graph(self._names)
+    def _forms(self, name: str, follows_dtypes: bool) -> Iterator[Strategy]:
+        write = functools.partial(self._write, follows_dtypes)
+        yield f"{name} in float64", functools.partial(write, True)
+        if self._has_float32_form:
+            yield f"{name} with its estimator in float32", functools.partial(write, False)
+
+    def _convert(
+        self, follows_dtypes: bool, in_doubles: bool
+    ) -> tuple[Graph, str, Features, Splits]:
+        graph = Graph(self._names, follows_dtypes)
         features = graph.raw_features()
         for step in self._steps:
             features = steps.transform(graph, step, features)
         output, features, splits = self._write_estimator(graph, features, in_doubles)
+        # Without a threshold, nothing magnifies float32's rounding.
+        if graph.reads_dtypes and not (len(splits.features) or graph.has_binarizer):
+            return self._convert(False, in_doubles)
+        return graph, output, features, splits
+
+    def _write(self, follows_dtypes: bool, in_doubles: bool, target: Path) -> None:
+        graph, output, features, splits = self._convert(follows_dtypes, in_doubles)
+        self._is_held_to_dtypes = graph.reads_dtypes and graph.is_exact
+        if not follows_dtypes:
+            for column in graph.columns_of(NUMBERS):
+                column.needs_float64 = True
         self._rows = RowMaker(graph, features.items, splits)
         self._node_count = len(splits.features)
         self._library.columns = graph.columns
-        self._describe(graph.columns)
+        self._describe(graph)
         width = self.run(self._rows.feeds(self._rows.usual(1)))[self._output].shape[1]
         if self._has_float32_form and not self._has_samples:
             self._require_varied_answers()
@@ -122,8 +152,9 @@ class TableSource(Source):
                 "Drop a table of real rows beside it, as its samples.",
             )
 
-    def _describe(self, columns: list[RawColumn]) -> None:
+    def _describe(self, graph: Graph) -> None:
         """Ask the library in which columns it takes a gap, and a category that it has not seen."""
+        columns = graph.columns
         plain = [Column(name=column.name, input=column.input) for column in columns]
         self._table = Table(columns=tuple(plain), gap_text=GAP_TEXT, rows_per_batch=_ROWS_PER_BATCH)
         self._gaps, unseen = self._accepted(self._rows.gaps()), self._rows.unseen()
@@ -135,10 +166,12 @@ class TableSource(Source):
                 takes_gaps=column in self._gaps,
                 categories=tuple(column.categories) if column in closed else None,
                 like_gaps=tuple(filter(is_gap, column.categories)) or None,
+                needs_float64=column.needs_float64 or None,
             )
             for entry, column in zip(plain, columns, strict=True)
         )
-        self._table = replace(self._table, columns=tuple(described))
+        reads_dtypes = graph.reads_dtypes or None
+        self._table = replace(self._table, columns=tuple(described), reads_dtypes=reads_dtypes)
 
     def _accepted(self, odd: dict[RawColumn, Any]) -> dict[RawColumn, Any]:
         """Those of the columns' odd cells that the library answers."""
@@ -155,7 +188,8 @@ class TableSource(Source):
         return {column: cell for column, cell in odd.items() if answers({column: cell})}
 
     def run(self, feeds: Values) -> Values:
-        return {self._output: self._library.answers(by_column(self._table, feeds))}
+        dtypes = feeds[DTYPES][0].tolist() if DTYPES in feeds else ()
+        return {self._output: self._library.answers(by_column(self._table, feeds), dtypes)}
 
     def made_up_feeds(self) -> list[Values]:
         rows = self._rows
@@ -176,6 +210,18 @@ class TableSource(Source):
         affordable = min(_MAX_THRESHOLD_BATCHES, _MAX_THRESHOLD_CELLS // (count * len(self._names)))
         for _ in range(min(-(-4 * self._node_count // count), affordable)):
             yield "at its trees' thresholds", rows.feeds(rows.at_thresholds(count))
+        yield from self._narrow_feeds()
+
+    def feeds_for_candidates(self) -> Iterator[tuple[str, Values]]:
+        return itertools.islice(self._narrow_feeds(), 1)
+
+    def _narrow_feeds(self) -> Iterator[tuple[str, Values]]:
+        if not self._is_held_to_dtypes:
+            return
+        rows, count = self._rows, LARGE_BATCH_ROWS
+        for dtypes in rows.dtype_mixes():
+            for cells in (rows.at_thresholds(count), rows.with_cells(count, self._gaps)):
+                yield "in narrow dtypes", rows.narrow_feeds(cells, dtypes)
 
     def failure(self, errors: dict[str, str]) -> StageError:
         parts = ", ".join(type(step).__name__ for step in [*self._steps, self._estimator])

@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -12,9 +12,17 @@ from sklearn import compose, impute, pipeline, preprocessing
 from sklearn.feature_selection import SelectorMixin
 from sklearn.utils import check_array
 
-from onnxd.worker.export.tables import others
+from onnxd.worker.export.tables import dtypes, others
 from onnxd.worker.export.tables.encoders import convert_encoder
-from onnxd.worker.export.tables.graph import GAP_TEXT, Feature, Features, Graph, no_converter
+from onnxd.worker.export.tables.graph import (
+    GAP_TEXT,
+    NEVER_WIDER,
+    Feature,
+    Features,
+    Graph,
+    Origin,
+    no_converter,
+)
 
 _INVERSES = {"Add": np.subtract, "Sub": np.add, "Mul": np.divide, "Div": np.multiply}
 # Of a FunctionTransformer: the operator, what is added before it, and the function's inverse.
@@ -37,7 +45,8 @@ def transform(graph: Graph, step: Any, features: Features) -> Features:
             features = transform(graph, part, features)
         return features
     if isinstance(step, SelectorMixin):
-        return replace(features, items=[features.items[index] for index in step.get_support(True)])
+        items = dtypes.in_one_array(step, features.items)
+        return replace(features, items=[items[index] for index in step.get_support(True)])
     # By the exact class, since a subclass may compute something else.
     return _CONVERTERS.get(type(step), others.convert_step)(graph, step, features)
 
@@ -46,9 +55,9 @@ def _side_by_side(graph: Graph, step: Any, parts: dict[str, Features]) -> list[F
     joined = []
     for name, part in parts.items():
         if (weight := (step.transformer_weights or {}).get(name)) is not None:
-            part = _arithmetic(graph, part, ("Mul", weight))
+            part = _arithmetic(graph, part, ("Mul", weight), rounds_operands=True)
         joined += part.items
-    return joined
+    return dtypes.in_one_array(step, joined)
 
 
 def _column_transformer(graph: Graph, step: Any, features: Features) -> Features:
@@ -67,19 +76,41 @@ def _feature_union(graph: Graph, step: Any, features: Features) -> Features:
     return Features(_side_by_side(graph, step, parts), is_sparse)
 
 
-def _arithmetic(graph: Graph, features: Features, *operations: tuple[str, Any]) -> Features:
+def _computed(
+    graph: Graph,
+    features: Features,
+    origins: Sequence[Origin | None],
+    write: Callable[[str, dtypes.Round], Any],
+) -> Features:
+    """What `write` makes of the features' matrix, in the dtype that the library would use."""
+    matrix, dtype = graph.matrix(features.items), dtypes.of_result(graph, features.items)
+    result = dtypes.compute(graph, dtype, functools.partial(write, matrix))
+    return replace(features, items=graph.features_of(result, origins, dtype))
+
+
+def _arithmetic(
+    graph: Graph, features: Features, *operations: tuple[str, Any], rounds_operands: bool = False
+) -> Features:
     """Each operation has a number for each feature. One whose numbers are None is left out."""
-    matrix, origins = graph.matrix(features.items), [feature.origin for feature in features.items]
-    for operator, operands in operations:
-        if operands is None:
-            continue
-        operands = np.broadcast_to(np.float64(operands), len(origins))
-        matrix, inverse = graph.add(operator, matrix, operands), _INVERSES[operator]
+    origins = [feature.origin for feature in features.items]
+    applied = [
+        (operator, np.broadcast_to(np.float64(operands), len(origins)))
+        for operator, operands in operations
+        if operands is not None
+    ]
+    for operator, operands in applied:
         origins = [
-            origin and origin.then(functools.partial(_with_operand, inverse, operand))
+            origin and origin.then(functools.partial(_with_operand, _INVERSES[operator], operand))
             for origin, operand in zip(origins, operands, strict=True)
         ]
-    return replace(features, items=graph.features_of(matrix, origins))
+
+    def write(matrix: str, rounded: dtypes.Round) -> str:
+        for operator, operands in applied:
+            result = graph.add(operator, matrix, rounded(operands) if rounds_operands else operands)
+            matrix = rounded(result)
+        return matrix
+
+    return _computed(graph, features, origins, write)
 
 
 def _with_operand(function: Any, operand: float, values: Any) -> Any:
@@ -87,19 +118,20 @@ def _with_operand(function: Any, operand: float, values: Any) -> Any:
 
 
 def _clipped(graph: Graph, features: Features, low: float, high: float) -> Features:
-    matrix = graph.matrix(features.items)
-    # Comparisons keep NaN, as numpy's clip does.
-    for operator, bound in (("Less", float(low)), ("Greater", float(high))):
-        matrix = graph.add("Where", graph.add(operator, matrix, bound), bound, matrix)
-    origins = [feature.origin for feature in features.items]
-    return replace(features, items=graph.features_of(matrix, origins))
+    def write(matrix: str, rounded: dtypes.Round) -> str:
+        # Comparisons keep NaN, as numpy's clip does.
+        for operator, bound in (("Less", rounded(float(low))), ("Greater", rounded(float(high)))):
+            matrix = graph.add("Where", graph.add(operator, matrix, bound), bound, matrix)
+        return matrix
+
+    return _computed(graph, features, [feature.origin for feature in features.items], write)
 
 
 def _standard_scaler(graph: Graph, step: Any, features: Features) -> Features:
     if features.is_sparse and step.with_std:
         return _arithmetic(graph, features, ("Mul", 1 / step.scale_))
     mean = step.mean_ if step.with_mean else None
-    return _arithmetic(graph, features, ("Sub", mean), ("Div", step.scale_))
+    return _arithmetic(graph, features, ("Sub", mean), ("Div", step.scale_), rounds_operands=True)
 
 
 def _robust_scaler(graph: Graph, step: Any, features: Features) -> Features:
@@ -121,22 +153,31 @@ def _max_abs_scaler(graph: Graph, step: Any, features: Features) -> Features:
 
 def _binarizer(graph: Graph, step: Any, features: Features) -> Features:
     """skl2onnx gives 1 for a value at the threshold, such as a count of 0."""
-    flags = graph.add("Greater", graph.matrix(features.items), float(step.threshold))
+    graph.has_binarizer = True
+
+    def write(matrix: str, rounded: dtypes.Round) -> str:
+        return graph.to_double(graph.add("Greater", matrix, rounded(float(step.threshold))))
+
     # A made-up flag of 0.5 leads back to the threshold, so that rows lie on both sides of it.
     around_threshold = functools.partial(np.add, step.threshold - 0.5)
     origins = [item.origin and item.origin.then(around_threshold) for item in features.items]
-    return replace(features, items=graph.features_of(graph.to_double(flags), origins))
+    return _computed(graph, features, origins, write)
 
 
 def _polynomial_features(graph: Graph, step: Any, features: Features) -> Features:
     """Each output is a product of features. Ones fill up those of a lower degree."""
     width = len(features.items)
-    with_ones = graph.add("Pad", graph.matrix(features.items), [0, 0, 0, 1], 1.0)
     factors = (np.repeat(range(width), powers)[::-1] for powers in step.powers_)
-    columns = itertools.zip_longest(*factors, fillvalue=width)
-    matrices = (graph.add("Gather", with_ones, indices, axis=1) for indices in columns)
-    products = functools.reduce(functools.partial(graph.add, "Mul"), matrices)
-    return replace(features, items=graph.features_of(products, [None] * len(step.powers_)))
+    columns = [*itertools.zip_longest(*factors, fillvalue=width)]
+
+    def write(matrix: str, rounded: dtypes.Round) -> str:
+        with_ones = graph.add("Pad", matrix, [0, 0, 0, 1], 1.0)
+        products, *rest = (graph.add("Gather", with_ones, indices, axis=1) for indices in columns)
+        for factor in rest:
+            products = rounded(graph.add("Mul", products, factor))
+        return products
+
+    return _computed(graph, features, [None] * len(step.powers_), write)
 
 
 def _is_missing(graph: Graph, matrix: str, missing: Any) -> str:
@@ -152,11 +193,16 @@ def _simple_imputer(graph: Graph, step: Any, features: Features) -> Features:
     numeric = [index for index in kept if not isinstance(fills[index], str)]
     filled = {}
     if numeric:
+        # It keeps its fills in float64, and rounds them to the dtype that it was fitted on.
+        fitted_dtype = getattr(step, "_fill_dtype", float)
+        fill_row = step.statistics_[numeric].astype(fitted_dtype).astype(np.float64)
         matrix = graph.matrix([features.items[index] for index in numeric])
-        fill_row = np.array([fills[index] for index in numeric], np.float64)
-        matrix = graph.add("Where", _is_missing(graph, matrix, missing), fill_row, matrix)
+        keeps_integers = step.strategy in ("most_frequent", "constant")
+        dtype = dtypes.of_result(graph, features.items, keeps_integers)
+        fill = dtypes.compute(graph, dtype, lambda rounded: rounded(fill_row))
+        matrix = graph.add("Where", _is_missing(graph, matrix, missing), fill, matrix)
         origins = [features.items[index].origin for index in numeric]
-        filled = dict(zip(numeric, graph.features_of(matrix, origins), strict=True))
+        filled = dict(zip(numeric, graph.features_of(matrix, origins, dtype), strict=True))
     for index in sorted({*kept} - {*numeric}):
         feature = features.items[index]
         replaced = {GAP_TEXT if pd.isna(missing) else str(missing): fills[index]}
@@ -173,7 +219,7 @@ def _missing_indicator(graph: Graph, step: Any, features: Features) -> Features:
     if not (chosen := [features.items[index] for index in step.features_]):
         return Features([])
     flags = graph.to_double(_is_missing(graph, graph.matrix(chosen), step.missing_values))
-    return Features(graph.features_of(flags, [None] * len(chosen)))
+    return Features(graph.features_of(flags, [None] * len(chosen), NEVER_WIDER))
 
 
 def _function_transformer(graph: Graph, step: Any, features: Features) -> Features:
@@ -182,10 +228,14 @@ def _function_transformer(graph: Graph, step: Any, features: Features) -> Featur
     if step.func not in _FUNCTIONS or step.kw_args:
         raise no_converter(step, f" with the function {getattr(step.func, '__name__', '')}")
     operator, shift, inverse = _FUNCTIONS[step.func]
-    matrix = graph.matrix(features.items)
-    matrix = graph.add(operator, graph.add("Add", matrix, float(shift)) if shift else matrix)
+    graph.is_exact = False
+
+    def write(matrix: str, rounded: dtypes.Round) -> Any:
+        shifted = graph.add("Add", matrix, float(shift)) if shift else matrix
+        return rounded(graph.add(operator, shifted))
+
     origins = [item.origin and item.origin.then(inverse, is_exact=False) for item in features.items]
-    return replace(features, items=graph.features_of(matrix, origins))
+    return _computed(graph, features, origins, write)
 
 
 _CONVERTERS: dict[type, Callable[[Graph, Any, Features], Features]] = {
