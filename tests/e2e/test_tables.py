@@ -12,6 +12,7 @@ from skl2onnx.common.data_types import FloatTensorType, Int64TensorType, StringT
 from sklearn.compose import make_column_transformer
 from sklearn.ensemble import RandomForestClassifier
 from sklearn.linear_model import LogisticRegression
+from sklearn.model_selection import FixedThresholdClassifier
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder
 
@@ -123,6 +124,15 @@ def test_the_winner_scales_float32_columns_as_the_library_does(models, shared_si
     assert np.abs(expected - models["scaled"].predict(FRAME)).max() > 1e-3
     np.testing.assert_allclose(shared_site.load("scaled").predict(frame), expected, 0, 1e-4)
     assert shared_site.load("scaled").inputs == ["numbers", "strings"]
+
+
+def test_a_threshold_decides_the_accuracy_by_which_a_version_is_held(models, shared_site, tmp_path):
+    site = shared_site.copy(tmp_path / "copy")
+    model = FixedThresholdClassifier(models["forest"], threshold=0).fit(FRAME, STAYS)
+    joblib.dump(model, site.inbox / "forest.joblib")
+    site.run_once()
+    (*_, last) = site.rows("SELECT * FROM jobs WHERE model = 'forest' ORDER BY id")
+    assert (last["version"], last["is_latest"]) == (2, 0) and "accuracy" in last["regression"]
 
 
 def test_a_worse_model_with_its_columns_in_another_order_is_held(models, shared_site, tmp_path):

@@ -20,8 +20,8 @@ from .text import TextReader, choose_prompt
 
 # From one item's outputs and its entry in `Batch.details` to its answer.
 Decode = Callable[[dict[str, Any], Any], Any]
-# From a batch of the method's only output to the answer of each item.
-DecodeBatch = Callable[[Any], list[Any]]
+# From a batch of each of the method's outputs to the answer of each item.
+DecodeBatch = Callable[..., list[Any]]
 
 
 def sigmoid(scores: Any) -> Any:
@@ -91,8 +91,8 @@ class TaskModel(Model):
         is_single = self._is_single_item(items)
         answers: dict[int, Any] = {}
         for batch in self._batches([items] if is_single else items):
-            output = self._run_batch(batch)[self.settings.outputs[0]]
-            answers.update(zip(batch.positions, decode(output), strict=False))
+            outputs = self._run_batch(batch).values()
+            answers.update(zip(batch.positions, decode(*outputs), strict=False))
         return answers[0] if is_single else [answers[position] for position in range(len(answers))]
 
     def _run_batches(self, batches: Iterable[Batch], decode: Decode) -> list[Any]:

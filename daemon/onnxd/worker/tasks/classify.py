@@ -1,15 +1,21 @@
 """One class for each sample."""
 
+from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import onnx
 
 from onnxd.messages import Port
+from onnxd.runtime.settings import ItemSettings
+from onnxd.worker.reference.tolerance import Rules
+from onnxd.worker.samples.batches import Batch
 from onnxd.worker.tasks import differences
+from onnxd.worker.tasks.answers import Answer, read_output
 from onnxd.worker.tasks.base import BaseTask, Clues, Derive
 from onnxd.worker.tasks.clues import NO_LOGITS, REVERSED
-from onnxd.worker.values import Values
+from onnxd.worker.values import Array, Values
 
 # The output that a graph gains if it gives its scores only as maps.
 _SCORES = "class_scores"
@@ -30,6 +36,15 @@ def _add_scores_output(graph: onnx.GraphProto, width: int) -> None:
     graph.node.append(onnx.helper.make_node("Identity", zip_map.input, [_SCORES]))
     scores = onnx.helper.make_tensor_value_info(_SCORES, onnx.TensorProto.FLOAT, [None, width])
     graph.output.append(scores)
+
+
+def _picked_classes(rules: Rules, outputs: Values) -> Array:
+    """By their indices. An earlier version of the model may have only scores."""
+    scores, label = rules.settings["outputs"]
+    if label not in outputs:
+        return np.asarray(outputs[scores].argmax(1))
+    indices = {name: index for index, name in enumerate(rules.settings["labels"])}
+    return np.array([indices.get(name, -1) for name in np.ravel(outputs[label]).tolist()])
 
 
 class Task(BaseTask):
@@ -63,16 +78,22 @@ class Task(BaseTask):
             scores = outputs[port.name]
             if has_maps:
                 scores = np.array([[row[label] for label in classes] for row in scores], np.float32)
-            for label, row in zip(np.ravel(outputs[label_output]).tolist(), scores, strict=False):
-                if label not in classes or row[classes.index(label)] < row.max():
-                    clues.has_other_labels = True
+            labels = np.ravel(outputs[label_output]).tolist()
+            if len(labels) != len(scores) or not {*labels} <= {*classes}:
+                clues.has_other_labels = True
             return {_SCORES: scores} if has_maps else {}
 
         return derive
 
+    def settings(self, clues: Clues) -> ItemSettings:
+        settings = self.score_settings(clues)
+        if not _scores_after_label(clues):
+            return settings
+        return replace(settings, outputs=(*settings.outputs, clues.outputs[0].name))
+
     def obstacle(self, clues: Clues) -> str | None:
         if clues.has_other_labels:
-            return "the label that the model gives is not always the one with its highest score"
+            return "the label that the model gives is not always one of its classes"
         (port,) = self.outputs(clues)
         if clues.scored.is_reversed(port.name):
             return REVERSED
@@ -92,6 +113,17 @@ class Task(BaseTask):
         if clues.gives_shares(port) and not clues.is_lone(port):
             readings.append("numbers")
         return readings
+
+    def answers(
+        self, rules: Rules, batch: Batch, source: Values, candidate: Values
+    ) -> Iterator[Answer]:
+        """A model that picks its own label is right or wrong by that, and not by its scores."""
+        for name in candidate.keys() & rules.settings["outputs"][1:]:
+            wanted, got = (_picked_classes(rules, outputs) for outputs in (source, candidate))
+            yield from read_output(name, rules, batch, wanted, got)
+            source = {other: value for other, value in source.items() if other != name}
+            batch = replace(batch, labels=None)
+        yield from super().answers(rules, batch, source, candidate)
 
     def ask(self, model: Any, items: list[Any], **options: Any) -> list[Any]:
         answers = model.predict(items, top_k=None)

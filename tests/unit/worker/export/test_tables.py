@@ -14,7 +14,12 @@ from sklearn.compose import make_column_transformer
 from sklearn.decomposition import PCA
 from sklearn.feature_selection import SelectKBest
 from sklearn.impute import SimpleImputer
-from sklearn.model_selection import GridSearchCV, TunedThresholdClassifierCV
+from sklearn.model_selection import (
+    FixedThresholdClassifier,
+    GridSearchCV,
+    TunedThresholdClassifierCV,
+)
+from sklearn.multiclass import OneVsRestClassifier
 from sklearn.naive_bayes import GaussianNB
 from sklearn.neural_network import MLPRegressor
 from sklearn.pipeline import make_pipeline
@@ -330,18 +335,29 @@ def test_lightgbms_categories_are_not_given_to_another_column(stores):
 
 
 @pytest.mark.parametrize(
-    ("estimator", "rule"),
+    "estimator",
     [
-        (TunedThresholdClassifierCV(linear_model.LogisticRegression()), "a threshold of 0."),
-        (SVC(probability=True, class_weight="balanced", random_state=0), "its decision function"),
+        TunedThresholdClassifierCV(linear_model.LogisticRegression()),
+        SVC(probability=True, class_weight="balanced", random_state=0),
+        # Seven votes of ten are exactly at the threshold.
+        FixedThresholdClassifier(ensemble.RandomForestClassifier(10), threshold=0.7),
+        FixedThresholdClassifier(make_pipeline(filled, light()), threshold=0.99, pos_label="low"),
     ],
 )
-def test_a_class_that_is_not_the_likeliest_costs_the_method(estimator, rule):
-    frame = FORMS["full"](FRAME)
-    model = make_pipeline(preprocessing.StandardScaler(), estimator).fit(frame, SCORE > 6.5)
-    assert (model.predict(frame) != model.predict_proba(frame).argmax(1)).any()
-    version = exported(model)
-    assert not version.task.serving and rule in " ".join(version.notes)
+def test_a_class_that_is_not_the_likeliest_comes_first(estimator):
+    frame, held_out = FORMS["full"](FRAME), FORMS["full"](HELD_OUT)
+    model = make_pipeline(preprocessing.StandardScaler(), estimator)
+    model.fit(frame, np.where(SCORE > 6.5, "high", "low"))
+    likeliest = model.classes_[model.predict_proba(held_out).argmax(1)]
+    assert (model.predict(held_out) != likeliest).any()
+    assert_same(converted(model), model, held_out)
+
+
+def test_a_class_that_the_graph_picks_otherwise_fails_the_job():
+    machines = OneVsRestClassifier(SVC(probability=True, random_state=0))
+    model = make_pipeline(preprocessing.StandardScaler(), machines)
+    with pytest.raises(m.StageError, match='output "label" is off by'):
+        converted(model.fit(FORMS["full"](FRAME), TARGETS["classes"]))
 
 
 def test_a_conversion_that_no_made_up_row_can_verify_needs_samples():

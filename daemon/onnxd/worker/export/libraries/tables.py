@@ -61,6 +61,12 @@ def classes_of(model: Any) -> list[Any]:
     return [*range(max(count, 2))] if objective.startswith(("binary", "multi")) else []
 
 
+def as_labels(classes: Any) -> Array:
+    """As a graph gives them: texts, or else whole numbers."""
+    labels = np.array(np.asarray(classes).tolist())
+    return labels.astype(object if labels.dtype.kind == "U" else np.int64)
+
+
 class TableLibrary(Library):
     """Set `columns` before it is asked. Each says in which form the library wants its cells."""
 
@@ -112,6 +118,10 @@ class TableLibrary(Library):
             else:
                 answers = answers == np.array(self.classes)
         return answers.astype(np.float64)
+
+    def labels(self, cells: Mapping[Any, Array], dtypes: Sequence[Dtype] = ()) -> Array:
+        with warnings.catch_warnings(action="ignore"):
+            return as_labels(self._model.predict(self.rows(cells, dtypes)))
 
     def answer(self, item: Any, **options: Any) -> Any:
         """`item` is a dict of cells by name, or a list of them in the model's order."""

@@ -52,6 +52,8 @@ class RawColumn:
     filler: Any = 0.0
     # Values like those that it was fitted on, where a step has kept some.
     fitted_cells: Array | None = None
+    # Whether a scaler has moved its usual values around zero.
+    is_centred: bool = False
     needs_float64: bool = False
 
     def read_as(self, input_name: str) -> None:
@@ -179,8 +181,8 @@ class Graph:
     def columns_of(self, input_name: str) -> list[RawColumn]:
         return [column for column in self.columns if column.input == input_name]
 
-    def finish(self, output: str, name: str, width: int) -> onnx.ModelProto:
-        """The model whose only output is the matrix `output`, under that name."""
+    def finish(self, outputs: dict[str, onnx.ValueInfoProto]) -> onnx.ModelProto:
+        """The model that gives these values, each as the output that is described beside it."""
         inputs = []
         places: dict[Any, Any] = {}
         for input_name, kind in ((NUMBERS, TensorProto.DOUBLE), (STRINGS, TensorProto.STRING)):
@@ -195,7 +197,7 @@ class Graph:
             self.weights.append(numpy_helper.from_array(default, DTYPES))
             shape = [None, len(self.columns)]
             inputs.append(helper.make_tensor_value_info(DTYPES, TensorProto.INT32, shape))
-        gathers, renamed = [], {output: name}
+        gathers, renamed = [], {value: output.name for value, output in outputs.items()}
         for value, read in self._raw_reads.items():
             if read == self.columns_of(NUMBERS):
                 renamed[value] = NUMBERS
@@ -208,8 +210,9 @@ class Graph:
         for node in self.nodes:
             for names in (node.input, node.output):
                 names[:] = [renamed.get(value, value) for value in names]
-        result = helper.make_tensor_value_info(name, TensorProto.DOUBLE, ["batch", width])
-        graph = helper.make_graph([*gathers, *self.nodes], "table", inputs, [result], self.weights)
+        graph = helper.make_graph(
+            [*gathers, *self.nodes], "table", inputs, [*outputs.values()], self.weights
+        )
         opsets = [helper.make_opsetid(*opset) for opset in OPSETS.items()]
         return helper.make_model(
             graph, opset_imports=opsets, ir_version=_IR_VERSION, producer_name="onnxd"

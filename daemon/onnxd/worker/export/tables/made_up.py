@@ -70,7 +70,8 @@ class RowMaker:
             return np.array(column.categories, object if column.input == STRINGS else float)
         if column.fitted_cells is not None:
             return column.fitted_cells
-        small = self._rng.uniform(0.05, 1, 256)
+        low, high = (-2, 2) if column.is_centred else (0.05, 1)
+        small = self._rng.uniform(low, high, 256)
         for index, origin in self._origins.items():
             if origin.column is column:
                 tested = self._splits.thresholds[self._splits.features == index]

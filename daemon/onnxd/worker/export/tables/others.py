@@ -18,6 +18,7 @@ from sklearn.ensemble import VotingClassifier
 from onnxd.messages import StageError
 from onnxd.runtime import CPU
 from onnxd.worker.errors import brief
+from onnxd.worker.export.tables.answer import Answer
 from onnxd.worker.export.tables.forest import Splits
 from onnxd.worker.export.tables.graph import ML, OPSETS, Features, Graph, no_converter
 
@@ -97,10 +98,7 @@ def convert_step(graph: Graph, step: Any, features: Features) -> Features:
     return Features(graph.features_of(matrix, [None] * width), is_sparse)
 
 
-def convert_estimator(
-    graph: Graph, estimator: Any, features: Features, in_doubles: bool
-) -> tuple[str, Splits]:
-    """Its values or probabilities, or else a one for the class that it picks; and its splits."""
+def convert_estimator(graph: Graph, estimator: Any, features: Features, in_doubles: bool) -> Answer:
     _note_fitted_cells(estimator, features)
     if is_classifier(estimator) and estimator.classes_.dtype.kind != "i":
         estimator = _with_numbered_classes(estimator)
@@ -112,12 +110,16 @@ def convert_estimator(
     except StageError:  # Many converters have no form in doubles.
         model, width = _convert(estimator, len(features.items), in_doubles=False)
     outputs = _splice(graph, model, graph.matrix(features.items))
-    if is_classifier(estimator) and not hasattr(estimator, "predict_proba"):
+    has_probabilities = hasattr(estimator, "predict_proba")
+    if is_classifier(estimator) and not has_probabilities:
         labels = graph.add("Reshape", graph.add("Cast", outputs[0], to=TensorProto.INT64), [-1, 1])
         matrix = graph.add("Equal", labels, estimator.classes_.astype(np.int64))
     else:
         matrix = graph.add("Reshape", outputs[-1], [-1, width])
-    return graph.to_double(matrix), _splits(model)
+    label = graph.add("Reshape", outputs[0], [-1]) if has_probabilities else ""
+    return Answer(
+        graph.to_double(matrix), features.items, _splits(model), label, is_by_skl2onnx=True
+    )
 
 
 def _with_numbered_classes(classifier: Any) -> Any:

@@ -10,72 +10,41 @@ from typing import Any
 
 import numpy as np
 import onnx
-from sklearn.model_selection import TunedThresholdClassifierCV
-from sklearn.pipeline import Pipeline
-from sklearn.svm import SVC, NuSVC
 
 from onnxd.messages import StageError
 from onnxd.runtime.dtypes import DTYPES
 from onnxd.runtime.table import Column, Table
 from onnxd.worker.export.libraries.tables import TableLibrary, feature_names
 from onnxd.worker.export.source import Source, Strategy
-from onnxd.worker.export.tables import others, steps
-from onnxd.worker.export.tables.forest import Splits, write_forest
-from onnxd.worker.export.tables.graph import (
-    GAP_TEXT,
-    NUMBERS,
-    Features,
-    Graph,
-    RawColumn,
-    no_converter,
-)
+from onnxd.worker.export.tables.conversion import convert
+from onnxd.worker.export.tables.graph import GAP_TEXT, NUMBERS, Graph, RawColumn
 from onnxd.worker.export.tables.made_up import RowMaker
-from onnxd.worker.export.tables.trees import read_trees
+from onnxd.worker.export.tables.wrappers import take_apart
 from onnxd.worker.graph.facts import CLASSES, TABLE
 from onnxd.worker.samples.cells import is_gap
-from onnxd.worker.values import Values, by_column, same
+from onnxd.worker.values import Array, Values, by_column, same
 
 LARGE_BATCH_ROWS = 1000
+_LABEL = "label"
 _ROWS_PER_BATCH = 1024
 _MAX_THRESHOLD_BATCHES, _MAX_THRESHOLD_CELLS = 30, 10_000_000
 
 
-def _flattened(model: Any) -> list[Any]:
-    """The model's steps, of which the last is its estimator. A search gives its best model's."""
-    if hasattr(model, "best_estimator_"):
-        return _flattened(model.best_estimator_)
-    if isinstance(model, Pipeline):
-        *first, (_, last) = model.steps
-        return [*(step for _, step in first), *_flattened(last)]
-    return [model]
-
-
-def _decision_rule(estimator: Any) -> str | None:
-    """Why its `predict` may not give the class with the highest `predict_proba`, if so."""
-    if isinstance(estimator, TunedThresholdClassifierCV):
-        rule = f"a threshold of {estimator.best_threshold_:.6g}"
-    elif isinstance(estimator, SVC | NuSVC) and hasattr(estimator, "predict_proba"):
-        rule = "its decision function"
-    else:
-        return None
-    return f"its class is chosen by {rule}, and is not always the one with the highest probability"
+def _port(name: str, example: Array) -> onnx.ValueInfoProto:
+    kind = onnx.helper.np_dtype_to_tensor_dtype(example.dtype)
+    return onnx.helper.make_tensor_value_info(name, kind, ["batch", *example.shape[1:]])
 
 
 class TableSource(Source):
     def __init__(self, format: str, name: str, model: Any, has_samples: bool) -> None:
         super().__init__(format, name)
         self._has_samples = has_samples
-        *self._steps, self._estimator = _flattened(model)
-        if hasattr(self._estimator, "classes_"):
-            has_one_target = np.ndim(self._estimator.classes_[0]) == 0
-            if not has_one_target or getattr(self._estimator, "multilabel_", False):
-                raise no_converter(self._estimator, " with several targets")
-        self._library = TableLibrary(model, self._estimator)
+        self._parts = take_apart(model)
+        self._library = TableLibrary(model, self._parts.estimator)
         self._names = feature_names(model)
         self._output = "probabilities" if self._library.classes else "values"
         self.hints.task = "classify" if self._library.classes else "regress"
         self.hints.versions, self.hints.table_library = self._library.versions, self._library
-        self.hints.obstacle = _decision_rule(self._estimator)
         # Whether skl2onnx has converted the estimator, which it may do in float32 as well.
         self._has_float32_form = False
         # Whether the last graph must also give the library's answers to narrow dtypes.
@@ -92,53 +61,29 @@ class TableSource(Source):
         if self._has_float32_form:
             yield f"{name} with its estimator in float32", functools.partial(write, False)
 
-    def _convert(
-        self, follows_dtypes: bool, in_doubles: bool
-    ) -> tuple[Graph, str, Features, Splits]:
-        graph = Graph(self._names, follows_dtypes)
-        features = graph.raw_features()
-        for step in self._steps:
-            features = steps.transform(graph, step, features)
-        output, features, splits = self._write_estimator(graph, features, in_doubles)
-        # Without a threshold, nothing magnifies float32's rounding.
-        if graph.reads_dtypes and not (len(splits.features) or graph.has_binarizer):
-            return self._convert(False, in_doubles)
-        return graph, output, features, splits
-
     def _write(self, follows_dtypes: bool, in_doubles: bool, target: Path) -> None:
-        graph, output, features, splits = self._convert(follows_dtypes, in_doubles)
+        graph, answer = convert(
+            self._parts, self._names, self._library.classes, follows_dtypes, in_doubles
+        )
+        self._has_float32_form, self._has_label = answer.is_by_skl2onnx, bool(answer.label)
         self._is_held_to_dtypes = graph.reads_dtypes and graph.is_exact
         if not follows_dtypes:
             for column in graph.columns_of(NUMBERS):
                 column.needs_float64 = True
-        self._rows = RowMaker(graph, features.items, splits)
-        self._node_count = len(splits.features)
+        self._rows = RowMaker(graph, answer.features, answer.splits)
+        self._node_count = len(answer.splits.features)
         self._library.columns = graph.columns
         self._describe(graph)
-        width = self.run(self._rows.feeds(self._rows.usual(1)))[self._output].shape[1]
+        example = self.run(self._rows.feeds(self._rows.usual(1)))
         if self._has_float32_form and not self._has_samples:
             self._require_varied_answers()
-        model = graph.finish(output, self._output, width)
+        values = {_LABEL: answer.label, self._output: answer.matrix}
+        model = graph.finish({values[name]: _port(name, array) for name, array in example.items()})
         described = {TABLE: self._table.to_dict(), CLASSES: self._library.classes}
         onnx.helper.set_model_props(
             model, {key: json.dumps(value, default=str) for key, value in described.items()}
         )
         onnx.save(model, target)
-
-    def _write_estimator(
-        self, graph: Graph, features: Features, in_doubles: bool
-    ) -> tuple[str, Features, Splits]:
-        """The output, the features that the estimator's trees see, and their splits."""
-        if not (trees := read_trees(graph, self._estimator, features)):
-            self._has_float32_form = True
-            output, splits = others.convert_estimator(graph, self._estimator, features, in_doubles)
-            return output, features, splits
-        matrix = graph.matrix(trees.features)
-        output, splits = write_forest(graph, trees.model, matrix, trees.rounds_to_float32)
-        has_one_score = trees.model.get_header_accessor().get_field("num_class").max() == 1
-        if len(self._library.classes) == 2 and has_one_score:  # That of the second class.
-            output = graph.add("Concat", graph.add("Sub", 1.0, output), output, axis=1)
-        return output, Features(trees.features), splits
 
     def _require_varied_answers(self) -> None:
         """skl2onnx converts some estimators wrongly, and one answer to all rows would hide that."""
@@ -189,7 +134,9 @@ class TableSource(Source):
 
     def run(self, feeds: Values) -> Values:
         dtypes = feeds[DTYPES][0].tolist() if DTYPES in feeds else ()
-        return {self._output: self._library.answers(by_column(self._table, feeds), dtypes)}
+        cells = by_column(self._table, feeds)
+        labels = {_LABEL: self._library.labels(cells, dtypes)} if self._has_label else {}
+        return labels | {self._output: self._library.answers(cells, dtypes)}
 
     def made_up_feeds(self) -> list[Values]:
         rows = self._rows
@@ -224,7 +171,9 @@ class TableSource(Source):
                 yield "in narrow dtypes", rows.narrow_feeds(cells, dtypes)
 
     def failure(self, errors: dict[str, str]) -> StageError:
-        parts = ", ".join(type(step).__name__ for step in [*self._steps, self._estimator])
+        parts = ", ".join(
+            type(step).__name__ for step in [*self._parts.steps, self._parts.estimator]
+        )
         return StageError(
             "mismatch",
             f"{self.name} ({parts}) does not convert to a graph with the answers of "

@@ -127,16 +127,24 @@ def _clipped(graph: Graph, features: Features, low: float, high: float) -> Featu
     return _computed(graph, features, [feature.origin for feature in features.items], write)
 
 
+def _note_centring(features: Features, is_centred: bool) -> None:
+    for feature in features.items:
+        if feature.origin and is_centred:
+            feature.origin.column.is_centred = True
+
+
 def _standard_scaler(graph: Graph, step: Any, features: Features) -> Features:
     if features.is_sparse and step.with_std:
         return _arithmetic(graph, features, ("Mul", 1 / step.scale_))
     mean = step.mean_ if step.with_mean else None
+    _note_centring(features, step.with_mean)
     return _arithmetic(graph, features, ("Sub", mean), ("Div", step.scale_), rounds_operands=True)
 
 
 def _robust_scaler(graph: Graph, step: Any, features: Features) -> Features:
     if features.is_sparse and step.with_scaling:
         return _arithmetic(graph, features, ("Mul", 1 / step.scale_))
+    _note_centring(features, step.with_centering)
     return _arithmetic(graph, features, ("Sub", step.center_), ("Div", step.scale_))
 
 

@@ -1,0 +1,57 @@
+"""Write a model's parts, one after another, as one graph."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from onnx import TensorProto
+
+from onnxd.worker.export.libraries.tables import as_labels
+from onnxd.worker.export.tables import others, steps
+from onnxd.worker.export.tables.answer import Answer
+from onnxd.worker.export.tables.forest import write_forest
+from onnxd.worker.export.tables.graph import Features, Graph
+from onnxd.worker.export.tables.trees import read_trees
+from onnxd.worker.export.tables.wrappers import Parts, Threshold
+
+
+def convert(
+    parts: Parts, names: Sequence[str], classes: list[Any], follows_dtypes: bool, in_doubles: bool
+) -> tuple[Graph, Answer]:
+    """`in_doubles` is for an estimator that skl2onnx converts."""
+    graph = Graph(names, follows_dtypes)
+    features = graph.raw_features()
+    for step in parts.steps:
+        features = steps.transform(graph, step, features)
+    answer = _write_trees(graph, parts.estimator, features, classes) or others.convert_estimator(
+        graph, parts.estimator, features, in_doubles
+    )
+    # Without a split, nothing magnifies float32's rounding.
+    if graph.reads_dtypes and not (len(answer.splits.features) or graph.has_binarizer):
+        return convert(parts, names, classes, False, in_doubles)
+    if parts.threshold:
+        answer = replace(answer, label=_decide(graph, answer.matrix, parts.threshold, classes))
+    return graph, answer
+
+
+def _write_trees(
+    graph: Graph, estimator: Any, features: Features, classes: list[Any]
+) -> Answer | None:
+    if not (trees := read_trees(graph, estimator, features)):
+        return None
+    matrix = graph.matrix(trees.features)
+    output, splits = write_forest(graph, trees.model, matrix, trees.rounds_to_float32)
+    has_one_score = trees.model.get_header_accessor().get_field("num_class").max() == 1
+    if len(classes) == 2 and has_one_score:  # That of the second class.
+        output = graph.add("Concat", graph.add("Sub", 1.0, output), output, axis=1)
+    return Answer(output, trees.features, splits)
+
+
+def _decide(graph: Graph, probabilities: str, threshold: Threshold, classes: list[Any]) -> str:
+    """A forest's share of votes often equals the threshold, and the graph has it in float32."""
+    positive = graph.add("Gather", probabilities, threshold.positive, axis=1)
+    rounded = graph.add("Cast", positive, to=TensorProto.FLOAT)
+    is_positive = graph.add("GreaterOrEqual", rounded, np.float32(threshold.probability))
+    choices = as_labels([classes[1 - threshold.positive], classes[threshold.positive]])
+    return graph.add("Gather", choices, graph.add("Cast", is_positive, to=TensorProto.INT64))
