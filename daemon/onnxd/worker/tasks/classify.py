@@ -58,6 +58,8 @@ class Task(BaseTask):
             return "it names its classes"
         if clues.head.endswith("Classification") and not clues.is_lone(clues.outputs[0]):
             return f"it is a {clues.head}"
+        if clues.has_soft_labels:
+            return f"it is a {clues.head}, and its samples are labelled with probabilities"
         if clues.label_kind == "i":
             return "its samples are labelled with classes"
         if clues.stated == "classify" or (clues.classifier and not clues.head):

@@ -57,7 +57,7 @@ class Clues:
     # The source's outputs on a few inputs.
     examples: list[Values] = field(default_factory=list)
     scored: Scored = field(default_factory=Scored)
-    # Whether its output of labels has named another class than the one with the highest score.
+    # Whether its output of labels has given anything but one of its classes for each row.
     has_other_labels: bool = False
 
     def learn_from(self, samples: Samples) -> None:
@@ -86,6 +86,13 @@ class Clues:
     def label_kind(self) -> str:
         """As numpy's: "i" for classes, "b" for tags and "f" for targets."""
         return "" if self.labels is None else self.labels.dtype.kind
+
+    @property
+    def has_soft_labels(self) -> bool:
+        """Whether a library's classifier has probabilities as its samples' targets."""
+        if self.labels is None or self.label_kind != "f":
+            return False
+        return self.head.endswith("Classification") and bool((abs(self.labels - 0.5) <= 0.5).all())
 
     def shape(self, port: Port) -> tuple[Any, ...]:
         """The output's shape in the first example, or else its declared shape."""

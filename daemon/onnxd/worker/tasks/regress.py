@@ -20,7 +20,7 @@ class Task(BaseTask):
             return "its configuration says regression"
         if clues.stated == "regress":
             return "it is a regressor"
-        if clues.label_kind == "f":
+        if clues.label_kind == "f" and not clues.has_soft_labels:
             return "its samples have numbers as targets"
         operator = clues.last_operator(clues.outputs[0])
         if operator.endswith("Regressor") and not clues.label_kind:

@@ -11,6 +11,7 @@ from onnxd.worker.graph.facts import GraphFacts
 from onnxd.worker.tasks.base import Clues
 
 LOGITS, SCORE = "float[n, 3] logits", "float[n, 1] logits"
+SOFT = np.array([[0.7, 0.2, 0.1]])
 BOXES = np.array([[[0, 0, 5, 5, 0.9]]])
 
 
@@ -21,6 +22,9 @@ def head(name, **more):
 def clues(outputs, body="", **known):
     graph = GraphFacts(parse(f"(float[n] x) => ({outputs}) {{ {body} }}"))
     return Clues(graph=graph, **{"config": {}} | known)
+
+
+WITH_SAMPLES = head("BertForSequenceClassification") | {"has_samples": True}
 
 
 @pytest.mark.parametrize(
@@ -41,6 +45,9 @@ def clues(outputs, body="", **known):
         ),
         (SCORE, head("BertForSequenceClassification"), "rank"),
         (SCORE, head("BertForSequenceClassification", problem_type="regression"), "regress"),
+        (SCORE, {**WITH_SAMPLES, "labels": SOFT[:, :1]}, "classify"),
+        (LOGITS, {**WITH_SAMPLES, "labels": SOFT}, "classify"),
+        (SCORE, {**WITH_SAMPLES, "labels": 5 * SOFT[:, :1]}, "regress"),
         (SCORE, {"grouped": True, "labels": np.array([1])}, "rank"),
         (SCORE, {"grouped": True, "labels": np.array([[990.0]])}, "regress"),
         (SCORE, {"config": {"sentence_transformers": None, "model_type": None}}, "tensors"),
