@@ -141,6 +141,7 @@ MODELS = {
     "forest of two targets": (ensemble.RandomForestRegressor(5), "array", "two scores"),
     "tree": (by_kind("passthrough", ordinal, DecisionTreeClassifier()), "frame", "bool"),
     "boosting": (prepared(ensemble.GradientBoostingClassifier(n_estimators=9)), "frame", "classes"),
+    "exponential loss": (ensemble.GradientBoostingClassifier(loss="exponential"), "full", "bool"),
     "histograms": (ensemble.HistGradientBoostingClassifier(max_iter=9), "categories", "binary"),
     "poisson": (ensemble.HistGradientBoostingRegressor("poisson", max_iter=9), "array", "score"),
     "logistic": (by_kind(filled, rare, linear_model.LogisticRegression()), "frame", "classes"),

@@ -60,7 +60,10 @@ def read_trees(graph: Graph, estimator: Any, features: Features) -> Trees | None
         return None
     estimator = copy.copy(estimator)
     estimator.n_estimators = len(estimator.estimators_)  # Fewer, after an early stop.
-    return Trees(treelite.sklearn.import_model(estimator), features.items, True)
+    model = treelite.sklearn.import_model(estimator)
+    if getattr(estimator, "loss", "") == "exponential":  # Its sums are half the log-odds.
+        model.get_header_accessor().set_field("sigmoid_alpha", np.array([2], np.float32))
+    return Trees(model, features.items, True)
 
 
 def _as_forest(single_tree: Any) -> Any:
