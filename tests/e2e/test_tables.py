@@ -5,6 +5,7 @@ import pickle
 import joblib
 import lightgbm
 import numpy as np
+import pandas as pd
 import pytest
 import skl2onnx
 import xgboost
@@ -15,6 +16,7 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import FixedThresholdClassifier
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder
+from sklearn.svm import SVC
 
 from sites import assert_settings_round_trip, run_python
 from tables import NUMBERS, customers, prepared, with_categories
@@ -133,6 +135,18 @@ def test_a_threshold_decides_the_accuracy_by_which_a_version_is_held(models, sha
     site.run_once()
     (*_, last) = site.rows("SELECT * FROM jobs WHERE model = 'forest' ORDER BY id")
     assert (last["version"], last["is_latest"]) == (2, 0) and "accuracy" in last["regression"]
+    # The first model has no label of its own, and both have the same probabilities.
+    samples = site.inbox / "forest.xlsx"
+    site.command("compare", "forest/1", "forest/2", "--data", samples, "--output-csv", "scores.csv")
+    agreement = (model.predict(HELD_OUT) == models["forest"].predict(HELD_OUT)).mean()
+    assert pd.read_csv(site.root / "scores.csv").agreement.iloc[-1] == pytest.approx(agreement)
+
+
+def test_an_onnx_file_whose_scores_contradict_its_label_has_no_predict(site):
+    rows = FRAME[NUMBERS].fillna(40).to_numpy(np.float32)
+    site.put("svm.onnx", skl2onnx.to_onnx(SVC().fit(rows, STAYS), rows[:1]))
+    site.run_once()
+    assert not hasattr(site.load("svm"), "predict")
 
 
 def test_a_worse_model_with_its_columns_in_another_order_is_held(models, shared_site, tmp_path):

@@ -22,16 +22,19 @@ class Dtype(enum.IntEnum):
     FLOAT16 = 3
 
 
-# By numpy's codes, and by the names of Polars.
-_DTYPES = {
-    **dict.fromkeys([*"?bBhH", "Boolean", "Int8", "UInt8", "Int16", "UInt16"], Dtype.SMALL_INTEGER),
-    **dict.fromkeys(["f", "Float32"], Dtype.FLOAT32),
-    **dict.fromkeys(["e", "Float16"], Dtype.FLOAT16),
+_SMALL_INTEGERS = ("bool", "int8", "uint8", "int16", "uint16")
+_DTYPES: dict[Any, Dtype] = {
+    **{np.dtype(name): Dtype.SMALL_INTEGER for name in _SMALL_INTEGERS},
+    np.dtype("float32"): Dtype.FLOAT32,
+    np.dtype("float16"): Dtype.FLOAT16,
 }
 
 
 def dtypes_of(rows: Any) -> list[Dtype]:
-    """One for each column, or else one for them all. Python's own numbers are float64."""
+    """One for each column, or else one for them all.
+
+    scikit-learn heeds only numpy's dtypes. It reads lists, Polars and nullable columns as float64.
+    """
     if isinstance(rows, Mapping):
         given = [getattr(column, "dtype", None) for column in rows.values()]
     elif hasattr(rows, "columns"):
@@ -39,6 +42,5 @@ def dtypes_of(rows: Any) -> list[Dtype]:
     elif isinstance(rows, np.ndarray):
         given = [rows.dtype[name] for name in rows.dtype.names or ()] or [rows.dtype]
     else:
-        given = [np.asarray(rows).dtype if isinstance(rows[0], np.ndarray) else None]
-    codes = (getattr(dtype, "char", type(dtype).__name__) for dtype in given)
-    return [_DTYPES.get(code, Dtype.FLOAT64) for code in codes]
+        given = [None]
+    return [_DTYPES.get(dtype, Dtype.FLOAT64) for dtype in given]

@@ -171,12 +171,14 @@ class RowReader:
             dtypes = tuple(by_name.get(column.name, Dtype.FLOAT64) for column in columns)
         row = np.broadcast_to(np.array(dtypes, np.int32), (1, len(columns)))
         for column, dtype in zip(columns, row[0], strict=True):
-            if dtype == Dtype.FLOAT16 or (column.needs_float64 and dtype != Dtype.FLOAT64):
+            is_refused = dtype != Dtype.FLOAT64 if column.needs_float64 else dtype == Dtype.FLOAT16
+            if column.input and is_refused:
                 raise ValueError(
                     f"{_title(column, self._table)} has a narrow dtype, in which scikit-learn "
                     "rounds otherwise than this version can. Give that column as float64."
                 )
-        return row
+        # A column of float16 that is dropped widens no other.
+        return np.where(row == Dtype.FLOAT16, np.int32(Dtype.SMALL_INTEGER), row)
 
     def _positions(self, header: tuple[Any, ...]) -> list[list[int]]:
         """For each input, where its columns are in the header."""

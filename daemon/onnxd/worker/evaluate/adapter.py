@@ -10,7 +10,8 @@ from onnxd.runtime.table import Table
 from onnxd.worker import values
 from onnxd.worker.graph.facts import read_table
 from onnxd.worker.reference.probes import Reference
-from onnxd.worker.values import Values, by_column
+from onnxd.worker.tasks.classify import class_indices
+from onnxd.worker.values import Array, Values, by_column
 
 # Fewer logits may all lie between 0 and 1 by chance.
 _MIN_SCORES_FOR_RANGE = 16
@@ -75,6 +76,12 @@ def _differ_in_range(first: Any, second: Any) -> bool:
     return bool(first.size >= _MIN_SCORES_FOR_RANGE and within[0] != within[1])
 
 
+def _raise_to_top(scores: Array, picked: Array) -> None:
+    """So that each row's highest score is that of its picked class, if it has a known one."""
+    rows = np.flatnonzero((picked >= 0) & (picked != scores.argmax(1)))
+    scores[rows, picked[rows]] = np.nextafter(scores[rows].max(1), np.inf)
+
+
 class Adapter:
     """Runs a model with the input and output names, and the input types, of another's probe."""
 
@@ -90,7 +97,13 @@ class Adapter:
                 self._columns = fed_table, RowReader(table, model.input_ports)
                 self._inputs = {}
         self._outputs = _match_names(model.outputs, list(fed.expected))
-        rules = reference.rules
+        rules = self._rules = reference.rules
+        # A classifier may pick its own label, as by a threshold, and the other model may not.
+        first = model.output_ports[0]
+        has_label = first.type in ("tensor(int64)", "tensor(string)") and len(first.shape) == 1
+        has_scores = rules.task == "classify" and {*rules.decisive} <= {*self._outputs.values()}
+        self._label_output = first.name if has_label and has_scores else ""
+        self._outputs.pop(self._label_output, None)
         self._thresholded = [
             name
             for name in rules.decisive
@@ -122,7 +135,11 @@ class Adapter:
             fed_table, reader = self._columns
             inputs = reader.read(by_column(fed_table, feeds))
         outputs = self.model.run(inputs)
-        return {fed: outputs[name] for name, fed in self._outputs.items()}
+        renamed = {fed: outputs[name] for name, fed in self._outputs.items()}
+        if self._label_output:
+            picked = class_indices(self._rules, outputs[self._label_output])
+            _raise_to_top(renamed[self._rules.decisive[0]], picked)
+        return renamed
 
     def _takes(self, name: str, value: Any) -> bool:
         """Whether the cast keeps the meaning. Integer pixels do not mean what float pixels do."""

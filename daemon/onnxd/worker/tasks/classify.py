@@ -38,13 +38,19 @@ def _add_scores_output(graph: onnx.GraphProto, width: int) -> None:
     graph.output.append(scores)
 
 
-def _picked_classes(rules: Rules, outputs: Values) -> Array:
-    """By their indices. An earlier version of the model may have only scores."""
-    scores, label = rules.settings["outputs"]
-    if label not in outputs:
-        return np.asarray(outputs[scores].argmax(1))
-    indices = {name: index for index, name in enumerate(rules.settings["labels"])}
-    return np.array([indices.get(name, -1) for name in np.ravel(outputs[label]).tolist()])
+def class_indices(rules: Rules, labels: Any) -> Array:
+    """-1 for a label that is none of the classes."""
+    indices = {label: index for index, label in enumerate(rules.settings["labels"])}
+    return np.array([indices.get(label, -1) for label in np.ravel(labels).tolist()])
+
+
+def _follows_from(labels: list[Any], classes: list[Any], scores: Array) -> bool:
+    """Only beside probabilities may a label be another than the one with the highest score."""
+    if len(labels) != len(scores) or not {*labels} <= {*classes}:
+        return False
+    picked = scores[np.arange(len(scores)), [*map(classes.index, labels)]]
+    are_probabilities = (scores >= 0).all() and np.allclose(scores.sum(1), 1, atol=1e-3)
+    return bool(are_probabilities or not (picked < scores.max(1)).any())
 
 
 class Task(BaseTask):
@@ -80,8 +86,7 @@ class Task(BaseTask):
             scores = outputs[port.name]
             if has_maps:
                 scores = np.array([[row[label] for label in classes] for row in scores], np.float32)
-            labels = np.ravel(outputs[label_output]).tolist()
-            if len(labels) != len(scores) or not {*labels} <= {*classes}:
+            if not _follows_from(np.ravel(outputs[label_output]).tolist(), classes, scores):
                 clues.has_other_labels = True
             return {_SCORES: scores} if has_maps else {}
 
@@ -95,7 +100,7 @@ class Task(BaseTask):
 
     def obstacle(self, clues: Clues) -> str | None:
         if clues.has_other_labels:
-            return "the label that the model gives is not always one of its classes"
+            return "the label that the model gives does not follow from its scores"
         (port,) = self.outputs(clues)
         if clues.scored.is_reversed(port.name):
             return REVERSED
@@ -120,8 +125,8 @@ class Task(BaseTask):
         self, rules: Rules, batch: Batch, source: Values, candidate: Values
     ) -> Iterator[Answer]:
         """A model that picks its own label is right or wrong by that, and not by its scores."""
-        for name in candidate.keys() & rules.settings["outputs"][1:]:
-            wanted, got = (_picked_classes(rules, outputs) for outputs in (source, candidate))
+        for name in source.keys() & rules.settings["outputs"][1:]:
+            wanted, got = (class_indices(rules, outputs[name]) for outputs in (source, candidate))
             yield from read_output(name, rules, batch, wanted, got)
             source = {other: value for other, value in source.items() if other != name}
             batch = replace(batch, labels=None)

@@ -57,7 +57,7 @@ class Clues:
     # The source's outputs on a few inputs.
     examples: list[Values] = field(default_factory=list)
     scored: Scored = field(default_factory=Scored)
-    # Whether its output of labels has given anything but one of its classes for each row.
+    # Whether its output of labels has named a class that its scores do not explain.
     has_other_labels: bool = False
 
     def learn_from(self, samples: Samples) -> None:

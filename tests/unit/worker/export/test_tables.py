@@ -177,6 +177,15 @@ MODELS = {
         "score",
     ),
     "soft vote": (ensemble.VotingClassifier(voters, voting="soft"), "full", "binary"),
+    "vote of pipelines": (
+        ensemble.VotingClassifier(
+            [("a", prepared(ensemble.RandomForestClassifier(5))), ("b", prepared(light()))],
+            voting="soft",
+            weights=[1, 2],
+        ),
+        "frame",
+        "odd classes",
+    ),
     "search": (GridSearchCV(linear_model.Ridge(), {"alpha": [1, 9]}), "full", "score"),
     "lightgbm": (light(), "categories", "binary"),
     "lightgbm of classes": (light(), "categories", "odd classes"),
@@ -297,6 +306,8 @@ def test_what_cannot_be_converted_is_named(monkeypatch):
     rows = FORMS["full"](FRAME)
     spline = make_pipeline(preprocessing.SplineTransformer(), linear_model.Ridge())
     sine = make_pipeline(preprocessing.FunctionTransformer(np.sin), linear_model.Ridge())
+    scaled_trees = make_pipeline(preprocessing.StandardScaler(), ensemble.RandomForestRegressor(2))
+    stacked = ensemble.StackingRegressor([("a", scaled_trees)])
     with_none = FRAME.astype({"city": object})
     with_none.loc[FRAME.city.isna(), "city"] = None
     mixed_gaps = with_none[["city"]].copy()
@@ -306,6 +317,7 @@ def test_what_cannot_be_converted_is_named(monkeypatch):
     for model, words in (
         (by_kind(filled, constant, linear_model.Ridge()).fit(with_none, SCORE), "'city' held None"),
         (two_gaps.fit(mixed_gaps, SCORE), "takes None and NaN for two categories"),
+        (stacked.fit(rows, SCORE), "StackingRegressor, which holds both a Pipeline and trees"),
         (spline.fit(rows, SCORE), "no converter for the step SplineTransformer"),
         (sine.fit(rows, SCORE), "FunctionTransformer with the function sin"),
         (light(linear_tree=True).fit(rows, TARGETS["bool"]), "linear_tree"),
@@ -427,17 +439,20 @@ def test_float32_is_followed_in_each_form_of_rows():
     model = make_pipeline(preprocessing.StandardScaler(), ensemble.RandomForestRegressor(9))
     served, frame = converted(model.fit(frame, SCORE)), HELD_OUT[NUMBERS].astype(FLOAT32)
     assert np.abs(model.predict(frame) - model.predict(frame.astype(float))).max() > 1e-3
-    for given in (frame.to_numpy(), [*frame.to_numpy()], frame.to_records(), dict(frame.items())):
+    for given in (frame.to_numpy(), frame.to_records(), dict(frame.items())):
         assert_same(served, model, given, frame)
     assert_same(served, model, frame.to_dict("records"), frame.astype(float))
+    for read_as_float64 in ([*frame.to_numpy()], frame.astype("Float32")):
+        assert_same(served, model, read_as_float64)
 
 
 def test_a_dtype_that_the_graph_cannot_follow_is_refused(monkeypatch):
     frame = FORMS["full"](FRAME)
     columns = make_column_transformer((logarithm, ["calls"]), (SCALED["standard"][0], ["age"]))
-    model = make_pipeline(columns, boosted(xgboost.XGBRegressor)).fit(frame, SCORE)
+    products = preprocessing.PolynomialFeatures(2)
+    model = make_pipeline(columns, products, boosted(xgboost.XGBRegressor)).fit(frame, SCORE)
     served = converted(model)
-    assert_same(served, model, frame.astype({"age": "float32"}))
+    assert_same(served, model, frame.astype({"age": "float32", "monthly spend": "float16"}))
     for name, dtype in (("calls", "int16"), ("calls", "float32"), ("age", "float16")):
         with pytest.raises(ValueError, match=f"'{name}' has a narrow dtype"):
             served.predict(frame.astype({name: dtype}))

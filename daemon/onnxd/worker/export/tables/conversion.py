@@ -6,14 +6,15 @@ from typing import Any
 
 import numpy as np
 from onnx import TensorProto
+from sklearn.ensemble import VotingClassifier, VotingRegressor
 
 from onnxd.worker.export.libraries.tables import as_labels
 from onnxd.worker.export.tables import others, steps
 from onnxd.worker.export.tables.answer import Answer
-from onnxd.worker.export.tables.forest import write_forest
+from onnxd.worker.export.tables.forest import Splits, write_forest
 from onnxd.worker.export.tables.graph import Features, Graph
 from onnxd.worker.export.tables.trees import read_trees
-from onnxd.worker.export.tables.wrappers import Parts, Threshold
+from onnxd.worker.export.tables.wrappers import Parts, Threshold, take_apart
 
 
 def convert(
@@ -21,18 +22,48 @@ def convert(
 ) -> tuple[Graph, Answer]:
     """`in_doubles` is for an estimator that skl2onnx converts."""
     graph = Graph(names, follows_dtypes)
-    features = graph.raw_features()
+    answer = _write(graph, parts, graph.raw_features(), classes, in_doubles)
+    # Without a split, nothing magnifies float32's rounding.
+    if follows_dtypes and not (len(answer.splits.features) or graph.has_binarizer):
+        return convert(parts, names, classes, False, in_doubles)
+    return graph, answer
+
+
+def _write(
+    graph: Graph, parts: Parts, features: Features, classes: list[Any], in_doubles: bool
+) -> Answer:
     for step in parts.steps:
         features = steps.transform(graph, step, features)
-    answer = _write_trees(graph, parts.estimator, features, classes) or others.convert_estimator(
-        graph, parts.estimator, features, in_doubles
-    )
-    # Without a split, nothing magnifies float32's rounding.
-    if graph.reads_dtypes and not (len(answer.splits.features) or graph.has_binarizer):
-        return convert(parts, names, classes, False, in_doubles)
+    estimator = parts.estimator
+    if type(estimator) is VotingRegressor or (
+        type(estimator) is VotingClassifier and estimator.voting == "soft"
+    ):
+        members = [
+            _write(graph, take_apart(member), features, classes, in_doubles)
+            for member in estimator.estimators_
+        ]
+        answer = _average(graph, members, estimator._weights_not_none)
+    else:
+        answer = _write_trees(graph, estimator, features, classes) or others.convert_estimator(
+            graph, estimator, features, in_doubles
+        )
     if parts.threshold:
-        answer = replace(answer, label=_decide(graph, answer.matrix, parts.threshold, classes))
-    return graph, answer
+        return replace(answer, label=_decide(graph, answer.matrix, parts.threshold, classes))
+    return answer
+
+
+def _average(graph: Graph, members: list[Answer], weights: Sequence[float] | None) -> Answer:
+    shares = np.array(weights or [1] * len(members), np.float64)
+    terms = (
+        graph.add("Mul", member.matrix, share)
+        for member, share in zip(members, shares / shares.sum(), strict=True)
+    )
+    return Answer(
+        graph.add("Sum", *terms),
+        [feature for member in members for feature in member.features],
+        Splits.joined([(member.splits, len(member.features)) for member in members]),
+        is_by_skl2onnx=any(member.is_by_skl2onnx for member in members),
+    )
 
 
 def _write_trees(

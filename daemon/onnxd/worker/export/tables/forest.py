@@ -1,6 +1,7 @@
 """Write any ensemble of trees, as Treelite has read it, as one TreeEnsembleRegressor."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -33,6 +34,26 @@ class Splits:
     right: Array
     # By feature, the categories that nodes test for.
     categories: dict[int, set[int]] = field(default_factory=dict)
+
+    @classmethod
+    def joined(cls, parts: Sequence[tuple["Splits", int]]) -> "Splits":
+        """Of several estimators, each with the number of its features, which lie side by side."""
+        arrays, categories, first_node, first_feature = [], dict[int, set[int]](), 0, 0
+        for splits, width in parts:
+            roots, features, left, right = (
+                np.where(indices < 0, -1, indices + first)
+                for indices, first in (
+                    (splits.roots, first_node),
+                    (splits.features, first_feature),
+                    (splits.left, first_node),
+                    (splits.right, first_node),
+                )
+            )
+            arrays.append((roots, features, splits.thresholds, left, right))
+            categories |= {first_feature + i: known for i, known in splits.categories.items()}
+            first_node, first_feature = first_node + len(features), first_feature + width
+        roots, features, thresholds, left, right = map(np.concatenate, zip(*arrays, strict=True))
+        return cls(roots, features, thresholds, left, right, categories)
 
 
 def largest_to_go_left(thresholds: Array, is_strict: Array, rounds_to_float32: bool) -> Array:

@@ -104,7 +104,7 @@ class Features:
 class Graph:
     def __init__(self, names: Sequence[str], follows_dtypes: bool) -> None:
         self._follows, self.reads_dtypes = follows_dtypes, False
-        # Whether every step gives the library's numbers to the last bit.
+        # Whether every step follows the caller's dtypes, which those of skl2onnx do not.
         self.is_exact = True
         self.has_binarizer = False
         self.columns = [RawColumn(name) for name in names]

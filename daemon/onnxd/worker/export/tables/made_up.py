@@ -45,6 +45,8 @@ def _beside(thresholds: Array, origin: Origin, rng: np.random.Generator) -> Arra
 def _fits_float32(column: RawColumn) -> bool:
     if column.is_pandas_category or column.holds_objects or column.input == STRINGS:
         return False
+    if column.needs_float64:
+        return False
     cells = [column.filler, *column.categories]
     return not is_textual(cells) and np.array_equal(np.array(cells, np.float32), cells)
 

@@ -14,6 +14,7 @@ from skl2onnx.common.data_types import DoubleTensorType, FloatTensorType
 from skl2onnx.common.exceptions import MissingConverter, MissingShapeCalculator
 from sklearn.base import is_classifier
 from sklearn.ensemble import VotingClassifier
+from sklearn.pipeline import Pipeline
 
 from onnxd.messages import StageError
 from onnxd.runtime import CPU
@@ -109,6 +110,10 @@ def convert_estimator(graph: Graph, estimator: Any, features: Features, in_doubl
         model, width = _convert(estimator, len(features.items), in_doubles)
     except StageError:  # Many converters have no form in doubles.
         model, width = _convert(estimator, len(features.items), in_doubles=False)
+    has_pipeline = any(isinstance(part, Pipeline) for part in estimator.get_params().values())
+    if has_pipeline and any(node.op_type.startswith("TreeEnsemble") for node in model.graph.node):
+        # skl2onnx rounds those steps otherwise, and no row could be made to lie on a threshold.
+        raise no_converter(estimator, ", which holds both a Pipeline and trees")
     outputs = _splice(graph, model, graph.matrix(features.items))
     has_probabilities = hasattr(estimator, "predict_proba")
     if is_classifier(estimator) and not has_probabilities:

@@ -47,6 +47,7 @@ class TableSource(Source):
         self.hints.versions, self.hints.table_library = self._library.versions, self._library
         # Whether skl2onnx has converted the estimator, which it may do in float32 as well.
         self._has_float32_form = False
+        self._has_label = False
         # Whether the last graph must also give the library's answers to narrow dtypes.
         self._is_held_to_dtypes = False
 

@@ -17,6 +17,7 @@ from onnxd.worker.export.tables.encoders import convert_encoder
 from onnxd.worker.export.tables.graph import (
     GAP_TEXT,
     NEVER_WIDER,
+    NUMBERS,
     Feature,
     Features,
     Graph,
@@ -80,7 +81,7 @@ def _computed(
     graph: Graph,
     features: Features,
     origins: Sequence[Origin | None],
-    write: Callable[[str, dtypes.Round], Any],
+    write: Callable[[str, dtypes.Round], str],
 ) -> Features:
     """What `write` makes of the features' matrix, in the dtype that the library would use."""
     matrix, dtype = graph.matrix(features.items), dtypes.of_result(graph, features.items)
@@ -236,14 +237,15 @@ def _function_transformer(graph: Graph, step: Any, features: Features) -> Featur
     if step.func not in _FUNCTIONS or step.kw_args:
         raise no_converter(step, f" with the function {getattr(step.func, '__name__', '')}")
     operator, shift, inverse = _FUNCTIONS[step.func]
-    graph.is_exact = False
-
-    def write(matrix: str, rounded: dtypes.Round) -> Any:
-        shifted = graph.add("Add", matrix, float(shift)) if shift else matrix
-        return rounded(graph.add(operator, shifted))
-
+    matrix = graph.matrix(features.items)
+    matrix = graph.add(operator, graph.add("Add", matrix, float(shift)) if shift else matrix)
+    # numpy gives float16 for the smallest integers, and in float32 it rounds as the processor does.
+    for item in features.items:
+        if item.dtype_sources:
+            for column in [item.origin.column] if item.origin else graph.columns_of(NUMBERS):
+                column.needs_float64 = True
     origins = [item.origin and item.origin.then(inverse, is_exact=False) for item in features.items]
-    return _computed(graph, features, origins, write)
+    return replace(features, items=graph.features_of(matrix, origins))
 
 
 _CONVERTERS: dict[type, Callable[[Graph, Any, Features], Features]] = {

@@ -102,9 +102,6 @@ def _xgboost(graph: Graph, estimator: Any, features: Features) -> Trees:
             # XGBoost refuses some unseen categories, and takes others for their neighbours.
             categories = _stored_categories(entry, items[index])
             items[index] = as_codes(graph, items[index], categories, is_closed=True)
-    # Its thresholds are fitted values, and numpy's logarithm in float32 differs by processor.
-    for origin in (item.origin for item in items if item.origin and not item.origin.is_exact):
-        origin.column.needs_float64 = True
     missing = 0 if features.is_sparse else getattr(estimator, "missing", None)
     if missing is not None and not np.isnan(missing):
         items = _with_gaps_for(graph, items, missing)
