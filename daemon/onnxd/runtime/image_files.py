@@ -27,10 +27,11 @@ def is_one_image(items: Any, channels: int) -> bool:
     return is_file or not isinstance(items, Iterable)
 
 
-def open_image(item: Any, mode: str, bgr_arrays: bool = False) -> Any:
+def open_image(item: Any, mode: str, bgr_arrays: bool = False, whitens: bool = False) -> Any:
     """Upright, with pixels from 0 to 255, in Pillow's `mode`.
 
     Grey stays in one channel. With more than 8 bits it keeps its depth, in mode "F".
+    With `whitens`, a colour that the file marks as transparent becomes white.
     """
     from PIL import Image, ImageOps
 
@@ -38,7 +39,7 @@ def open_image(item: Any, mode: str, bgr_arrays: bool = False) -> Any:
         item = Image.fromarray(_checked_pixels(item, bgr_arrays))
     elif not isinstance(item, Image.Image):
         with _open_file(item) as file:
-            return open_image(file, mode)
+            return open_image(file, mode, whitens=whitens)
     _check_size(item)
     item.load()
     # Each of these steps copies the image, even when it changes nothing.
@@ -46,6 +47,9 @@ def open_image(item: Any, mode: str, bgr_arrays: bool = False) -> Any:
         item = ImageOps.exif_transpose(item)
     if item.mode.startswith(("I", "F")):
         return Image.fromarray(_deep_pixels(item))
+    if whitens and "transparency" in item.info:
+        coloured = item.convert("RGB").convert("RGBA")
+        item = Image.alpha_composite(Image.new("RGBA", item.size, "white"), coloured)
     if item.mode in ("1", "LA"):
         return item.convert("L")
     return item if item.mode in (mode, "L") else item.convert(mode)

@@ -96,7 +96,8 @@ def _crop_along(resized: int, axis: int, steps: ImageInput) -> tuple[int, int]:
 
 
 def prepare_image(item: Any, steps: ImageInput) -> Prepared:
-    image = open_image(item, "L" if steps.channels == 1 else "RGB", steps.bgr_arrays)
+    mode = "L" if steps.channels == 1 else "RGB"
+    image = open_image(item, mode, steps.bgr_arrays, steps.whitens_transparent_colour)
     size = _resized_size(image.width, image.height, steps)
     (left, width), (top, height) = (_crop_along(size[axis], axis, steps) for axis in (0, 1))
     is_enlarged = bool(steps.resize) and width * height > image.width * image.height

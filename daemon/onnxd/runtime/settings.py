@@ -91,6 +91,8 @@ class ImageInput(Record):
     lone: bool = False
     # A caller's arrays have blue first, as OpenCV reads them.
     bgr_arrays: bool = False
+    # The colour that a GIF or a PNG marks as transparent becomes white. Alpha is just dropped.
+    whitens_transparent_colour: bool = False
     # Boxes and masks are stretched over the whole image, whatever was cropped or padded.
     spans_image: bool = False
 

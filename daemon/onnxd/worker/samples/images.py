@@ -93,6 +93,16 @@ def _with_closest_rounding(processor: Any, steps: ImageInput) -> ImageInput:
     return unrounded if error(unrounded) < error(steps) / 2 else steps
 
 
+def _whitens_transparent_colour(processor: Any, steps: ImageInput) -> bool:
+    """That depends on the preprocessor's class and on the release of transformers."""
+    if steps.channels != 3:
+        return False
+    plain = open_image(np.zeros((224, 224, 3), np.uint8), "RGB")
+    marked = plain.copy()
+    marked.info["transparency"] = (0, 0, 0)
+    return not np.array_equal(*(processed(processor, im)["pixel_values"] for im in (plain, marked)))
+
+
 def repeated_steps(processor: Any, context: Context) -> ImageInput:
     """The steps that give this preprocessor's pixels. ValueError if there are none."""
     try:
@@ -103,7 +113,8 @@ def repeated_steps(processor: Any, context: Context) -> ImageInput:
         difference = brief(error, 100).removeprefix("ValueError: ")
     if difference:
         raise ValueError(f"onnxd cannot repeat what {type(processor).__name__} does: {difference}")
-    return _with_closest_rounding(processor, steps)
+    whitens = _whitens_transparent_colour(processor, steps)
+    return _with_closest_rounding(processor, replace(steps, whitens_transparent_colour=whitens))
 
 
 def read_images(root: Path, files: list[Path], context: Context, given: Preprocess) -> Samples:

@@ -62,7 +62,9 @@ class Task(BaseTask):
     def recognize(self, clues: Clues) -> str | None:
         if clues.classes:
             return "it names its classes"
-        if clues.head.endswith("Classification") and not clues.is_lone(clues.outputs[0]):
+        # One score for a text may be a rank's or a regression's.
+        kind = "ImageClassification" if clues.is_lone(clues.outputs[0]) else "Classification"
+        if clues.head.endswith(kind):
             return f"it is a {clues.head}"
         if clues.has_soft_labels:
             return f"it is a {clues.head}, and its samples are labelled with probabilities"

@@ -71,8 +71,12 @@ class Task(BaseTask):
         is_graded = clues.labels is None or np.isin(clues.labels, range(_MAX_GRADE + 1)).all()
         if clues.grouped and is_graded and clues.config.get("problem_type") != "regression":
             return "it gives one score, and its samples are queries with their passages"
-        scores_text = clues.head.endswith("SequenceClassification") and not clues.has_samples
-        is_open = scores_text and clues.config.get("problem_type") is None
+        # A classifier of sound has such a head too, but takes floats.
+        takes_ids = clues.graph and any(
+            port.type.startswith("int") for port in clues.graph.inputs[:1]
+        )
+        scores_text = clues.head.endswith("SequenceClassification") and takes_ids
+        is_open = scores_text and not clues.has_samples and clues.config.get("problem_type") is None
         return f"it is a {clues.head} with one score" if is_open else None
 
     def arrange(self, samples: Samples) -> Samples:

@@ -183,6 +183,25 @@ def test_the_method_is_kept_and_names_its_library(exported, name, task, library)
     assert outcome.task.name == task and library in outcome.task.compared_with
 
 
+@pytest.mark.parametrize(("processor", "classes"), [("CLIP", 3), ("ViT", 1)])
+def test_a_transparent_colour_is_read_as_the_pipeline_reads_it(tmp_path, processor, classes):
+    import transformers
+
+    def write(folder):
+        config = transformers.ViTConfig(image_size=224, patch_size=56, num_labels=classes, **TINY)
+        transformers.ViTForImageClassification(config).save_pretrained(folder)
+        getattr(transformers, f"{processor}ImageProcessor")().save_pretrained(folder)
+
+    export = Exported(tmp_path, write)
+    model, pipeline = export.load(), transformers.pipeline("image-classification", export.folder)
+    pixels = made_up_picture(90, 120)
+    pixels[:, :70] = 0
+    for mode, name, colour in (("P", "a.gif", 0), ("L", "b.png", 0), ("RGB", "c.png", (0, 0, 0))):
+        Image.fromarray(pixels).convert(mode).save(path := tmp_path / name, transparency=colour)
+        wanted = [entry["score"] for entry in pipeline(str(path))]
+        assert [entry["score"] for entry in model.predict(path)] == pytest.approx(wanted, abs=1e-4)
+
+
 def with_steps(module, function, **changes):
     """Have a function of the runtime see other steps, which are its last argument."""
     original = getattr(module, function)

@@ -19,8 +19,8 @@ def head(name, **more):
     return {"config": {"architectures": [name], **more}}
 
 
-def clues(outputs, body="", **known):
-    graph = GraphFacts(parse(f"(float[n] x) => ({outputs}) {{ {body} }}"))
+def clues(outputs, body="", inputs="float[n] x", **known):
+    graph = GraphFacts(parse(f"({inputs}) => ({outputs}) {{ {body} }}"))
     return Clues(graph=graph, **{"config": {}} | known)
 
 
@@ -43,7 +43,9 @@ WITH_SAMPLES = head("BertForSequenceClassification") | {"has_samples": True}
             head("ViTForImageClassification", problem_type="multi_label_classification"),
             "tag",
         ),
-        (SCORE, head("BertForSequenceClassification"), "rank"),
+        (SCORE, head("BertForSequenceClassification") | {"inputs": "int64[n, s] ids"}, "rank"),
+        (SCORE, head("Wav2Vec2ForSequenceClassification"), "tensors"),
+        (SCORE, head("ResNetForImageClassification"), "classify"),
         (SCORE, head("BertForSequenceClassification", problem_type="regression"), "regress"),
         (SCORE, {**WITH_SAMPLES, "labels": SOFT[:, :1]}, "classify"),
         (LOGITS, {**WITH_SAMPLES, "labels": SOFT}, "classify"),

@@ -25,7 +25,10 @@ def _file(height: int, width: int, mode: str = "RGB", is_turned: bool = False) -
     exif, file = Image.Exif(), io.BytesIO()
     if is_turned:
         exif[_EXIF_ORIENTATION] = _TURNED_RIGHT
-    image.convert(mode).save(file, "PNG", exif=exif, compress_level=0)
+    image = image.convert(mode)
+    if mode == "P":
+        image.info["transparency"] = max(image.getcolors() or ())[1]  # Its commonest colour.
+    image.save(file, "PNG", exif=exif, compress_level=0)
     return file.getvalue()
 
 
@@ -73,12 +76,16 @@ class Images(ItemKind):
         # A segmenter's library holds a score for each class at each pixel of the photo.
         is_heavy = is_slow or self.subject.task == "segment" or not steps.resize
         items = [
-            Item(turned, "a photo that its EXIF data turns"),
+            Item(turned, "an oblong photo that its EXIF data turns"),
             Item(_file(23, 30), "a small image"),
             Item(_file(1201, 1604), "a large photo", inputs_only=is_heavy),
             Item(_file(160, 160, "L"), "a grey image", inputs_only=is_slow),
             Item(_file(190, 143, "RGBA"), "an image with transparency", inputs_only=is_slow),
-            Item(_file(97, 130, "P"), "an image with a palette", inputs_only=True),
+            Item(
+                _file(97, 130, "P"),
+                "an image with a transparent colour in its palette",
+                inputs_only=True,
+            ),
             Item(_file(61, 420), "a wide and narrow image", inputs_only=is_slow),
             Item(_file(415, 66), "a tall and narrow image", inputs_only=True),
         ]
