@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from .dtypes import DTYPES, Dtype, dtypes_of
+from .dtypes import DTYPES, FOR_GRAPH, Dtype, dtypes_of
 from .engine import Port
 from .table import Column, Table, find_names
 
@@ -168,7 +168,11 @@ class RowReader:
         if header:
             found = find_names([column.name for column in columns], header)
             by_name = {name: dtypes[position] for name, position in found.items()}
-            dtypes = tuple(by_name.get(column.name, Dtype.FLOAT64) for column in columns)
+            by_input = dict(zip(header, dtypes, strict=True))
+            dtypes = tuple(
+                by_name.get(column.name, by_input.get(column.input, Dtype.FLOAT64))
+                for column in columns
+            )
         row = np.broadcast_to(np.array(dtypes, np.int32), (1, len(columns)))
         for column, dtype in zip(columns, row[0], strict=True):
             is_refused = dtype != Dtype.FLOAT64 if column.needs_float64 else dtype == Dtype.FLOAT16
@@ -177,8 +181,7 @@ class RowReader:
                     f"{_title(column, self._table)} has a narrow dtype, in which scikit-learn "
                     "rounds otherwise than this version can. Give that column as float64."
                 )
-        # A column of float16 that is dropped widens no other.
-        return np.where(row == Dtype.FLOAT16, np.int32(Dtype.SMALL_INTEGER), row)
+        return FOR_GRAPH[row]
 
     def _positions(self, header: tuple[Any, ...]) -> list[list[int]]:
         """For each input, where its columns are in the header."""

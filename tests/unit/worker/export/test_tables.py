@@ -441,6 +441,7 @@ def test_float32_is_followed_in_each_form_of_rows():
     assert np.abs(model.predict(frame) - model.predict(frame.astype(float))).max() > 1e-3
     for given in (frame.to_numpy(), frame.to_records(), dict(frame.items())):
         assert_same(served, model, given, frame)
+    assert_same(served, model, {"numbers": frame.to_numpy()}, frame)
     assert_same(served, model, frame.to_dict("records"), frame.astype(float))
     for read_as_float64 in ([*frame.to_numpy()], frame.astype("Float32")):
         assert_same(served, model, read_as_float64)
@@ -453,7 +454,12 @@ def test_a_dtype_that_the_graph_cannot_follow_is_refused(monkeypatch):
     model = make_pipeline(columns, products, boosted(xgboost.XGBRegressor)).fit(frame, SCORE)
     served = converted(model)
     assert_same(served, model, frame.astype({"age": "float32", "monthly spend": "float16"}))
-    for name, dtype in (("calls", "int16"), ("calls", "float32"), ("age", "float16")):
+    for name, dtype in (
+        ("calls", "int16"),
+        ("calls", "Float32"),
+        ("calls", "float32"),
+        ("age", "float16"),
+    ):
         with pytest.raises(ValueError, match=f"'{name}' has a narrow dtype"):
             served.predict(frame.astype({name: dtype}))
 
