@@ -100,8 +100,9 @@ class Constraints:
         if self.before_token:
             self.before_token()
         rules, generated = self.rules, len(tokens) - len(self.start)
-        for sequence, bias in rules.sequence_bias or ():
-            if _ends_with(tokens, sequence[:-1]):
+        # Of a sequence that is listed twice, the last bias counts.
+        for sequence, bias in {tuple(ids): bias for ids, bias in rules.sequence_bias or ()}.items():
+            if _ends_with(tokens, list(sequence[:-1])):
                 scores[sequence[-1]] += bias
         if rules.encoder_repetition_penalty:
             _penalize(scores, self._prompt, 1 / rules.encoder_repetition_penalty)
@@ -153,6 +154,6 @@ class Constraints:
     def _favour_ending(self, scores: Any, generated: int, after: int, factor: float) -> None:
         if generated <= after:
             return
-        for token in self.rules.eos_token_id:
+        for token in set(self.rules.eos_token_id):
             if np.isfinite(scores[token]):
                 scores[token] += abs(scores[token]) * (factor ** (generated - after) - 1)

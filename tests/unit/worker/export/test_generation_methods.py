@@ -150,6 +150,13 @@ def test_many_settings_at_once_are_followed(llama):
         llama.model.generate([5] * 33)
 
 
+def test_what_is_listed_twice_counts_once(llama):
+    twice = {"eos_token_id": [2, 2], "sequence_bias": [[[7, 12], -50.0], [[7, 12], 50.0]]}
+    assert llama.serve(**twice, exponential_decay_length_penalty=[5, 1.1], max_length=80) == ""
+    for ids in ([5, 6, 7], *([token] for token in range(40, 50))):
+        assert llama.model.generate(ids, stop=[2]) == llama.library_ids(ids)
+
+
 @pytest.mark.parametrize("early_stopping", [False, True, "never"])
 def test_beam_search_is_that_of_transformers(bart, early_stopping):
     settings = {"num_beams": 4, "length_penalty": 2.0, "no_repeat_ngram_size": 3, "min_length": 5}
