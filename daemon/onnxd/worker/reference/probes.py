@@ -161,6 +161,10 @@ def _within(rules: Rules, probe: Probe, actual: Values, tolerance: float) -> flo
     for name, error in errors.items():
         allowed = max(tolerance, rules.floors.get(name, 0))
         if not error <= allowed:  # NaN fails too.
+            wanted, got = probe.expected[name], actual[name]
+            if isinstance(wanted, np.ndarray) and not values.is_float(wanted) and not probe.scores:
+                changed = np.count_nonzero(wanted != got)
+                raise MismatchError(f'output "{name}" differs in {changed} of {wanted.size} values')
             detail = f"{allowed:.2g} allowed. {rules.unstable.get(name, '')}".rstrip(". ")
             raise MismatchError(f'output "{name}" is off by {error:.3g}', detail)
     return max(errors.values(), default=0.0)

@@ -21,6 +21,7 @@ from sklearn.model_selection import (
 )
 from sklearn.multiclass import OneVsRestClassifier
 from sklearn.naive_bayes import GaussianNB
+from sklearn.neighbors import KNeighborsRegressor
 from sklearn.neural_network import MLPRegressor
 from sklearn.pipeline import make_pipeline
 from sklearn.svm import SVC, SVR, LinearSVC
@@ -52,6 +53,7 @@ FORMS = {
     "frame": lambda frame: frame,
     "categories": with_categories,
     "ascii": lambda frame: with_categories(frame.replace({"Köln": "Bonn", "東京": "Tokyo"})),
+    "ascii texts": lambda frame: FORMS["ascii"](frame)[TEXTS],
     "coded": lambda frame: pd.DataFrame(
         {"calls": frame.calls.clip(0, 3) + 1000, "is_pro": frame.plan == "pro"}, dtype="category"
     ),
@@ -186,6 +188,19 @@ MODELS = {
         "frame",
         "odd classes",
     ),
+    "vote with ties": (
+        ensemble.VotingClassifier(
+            [("a", ensemble.RandomForestClassifier(10)), ("b", ensemble.ExtraTreesClassifier(5))],
+            voting="soft",
+        ),
+        "full",
+        "classes",
+    ),
+    "vote on categories": (
+        ensemble.VotingClassifier([("a", boosted()), ("b", light())], voting="soft"),
+        "ascii texts",
+        "binary",
+    ),
     "search": (GridSearchCV(linear_model.Ridge(), {"alpha": [1, 9]}), "full", "score"),
     "lightgbm": (light(), "categories", "binary"),
     "lightgbm of classes": (light(), "categories", "odd classes"),
@@ -308,6 +323,7 @@ def test_what_cannot_be_converted_is_named(monkeypatch):
     sine = make_pipeline(preprocessing.FunctionTransformer(np.sin), linear_model.Ridge())
     scaled_trees = make_pipeline(preprocessing.StandardScaler(), ensemble.RandomForestRegressor(2))
     stacked = ensemble.StackingRegressor([("a", scaled_trees)])
+    final_trees = ensemble.StackingRegressor([("a", linear_model.Ridge())], scaled_trees[-1])
     with_none = FRAME.astype({"city": object})
     with_none.loc[FRAME.city.isna(), "city"] = None
     mixed_gaps = with_none[["city"]].copy()
@@ -317,7 +333,8 @@ def test_what_cannot_be_converted_is_named(monkeypatch):
     for model, words in (
         (by_kind(filled, constant, linear_model.Ridge()).fit(with_none, SCORE), "'city' held None"),
         (two_gaps.fit(mixed_gaps, SCORE), "takes None and NaN for two categories"),
-        (stacked.fit(rows, SCORE), "StackingRegressor, which holds both a Pipeline and trees"),
+        (stacked.fit(rows, SCORE), "StackingRegressor, whose trees read what its other parts"),
+        (final_trees.fit(rows, SCORE), "StackingRegressor, whose trees read what its other parts"),
         (spline.fit(rows, SCORE), "no converter for the step SplineTransformer"),
         (sine.fit(rows, SCORE), "FunctionTransformer with the function sin"),
         (light(linear_tree=True).fit(rows, TARGETS["bool"]), "linear_tree"),
@@ -369,7 +386,7 @@ def test_a_class_that_is_not_the_likeliest_comes_first(estimator):
 def test_a_class_that_the_graph_picks_otherwise_fails_the_job():
     machines = OneVsRestClassifier(SVC(probability=True, random_state=0))
     model = make_pipeline(preprocessing.StandardScaler(), machines)
-    with pytest.raises(m.StageError, match='output "label" is off by'):
+    with pytest.raises(m.StageError, match=r'output "label" differs in \d+ of \d+ values'):
         converted(model.fit(FORMS["full"](FRAME), TARGETS["classes"]))
 
 
@@ -390,6 +407,13 @@ def test_rows_that_an_estimator_has_kept_verify_it_in_place_of_samples():
     times = pd.DataFrame({"time": 1.7e9 + np.random.default_rng(0).uniform(0, 999, len(SCORE))})
     with pytest.raises(m.StageError, match="is off by"):
         converted(SVR().fit(times, SCORE))
+
+
+def test_neighbours_in_an_ensemble_are_verified_on_the_rows_that_they_have_kept():
+    whole = FORMS["full"](FRAME)[["age", "calls"]] + 100
+    model = ensemble.StackingRegressor([("a", KNeighborsRegressor()), ("b", linear_model.Ridge())])
+    with pytest.raises(m.StageError, match="is off by"):  # skl2onnx breaks their ties otherwise.
+        converted(model.fit(whole, SCORE))
 
 
 def test_a_split_that_only_tests_for_a_gap_does_not_hang_the_conversion():

@@ -53,13 +53,14 @@ def _write(
 
 
 def _average(graph: Graph, members: list[Answer], weights: Sequence[float] | None) -> Answer:
-    shares = np.array(weights or [1] * len(members), np.float64)
+    """In numpy's order, so that classes tie where they do in the library."""
+    factors = np.array(weights or [1] * len(members), np.float64)
     terms = (
-        graph.add("Mul", member.matrix, share)
-        for member, share in zip(members, shares / shares.sum(), strict=True)
+        graph.add("Mul", member.matrix, factor)
+        for member, factor in zip(members, factors, strict=True)
     )
     return Answer(
-        graph.add("Sum", *terms),
+        graph.add("Div", graph.add("Sum", *terms), factors.sum()),
         [feature for member in members for feature in member.features],
         Splits.joined([(member.splits, len(member.features)) for member in members]),
         is_by_skl2onnx=any(member.is_by_skl2onnx for member in members),
@@ -80,7 +81,7 @@ def _write_trees(
 
 
 def _decide(graph: Graph, probabilities: str, threshold: Threshold, classes: list[Any]) -> str:
-    """A forest's share of votes often equals the threshold, and the graph has it in float32."""
+    """A forest's answer may equal the threshold, and the graph sums its leaves in float32."""
     positive = graph.add("Gather", probabilities, threshold.positive, axis=1)
     rounded = graph.add("Cast", positive, to=TensorProto.FLOAT)
     is_positive = graph.add("GreaterOrEqual", rounded, np.float32(threshold.probability))

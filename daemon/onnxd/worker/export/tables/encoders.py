@@ -156,7 +156,8 @@ def as_codes(graph: Graph, feature: Feature, categories: list[Any], is_closed: b
     """A pandas category as LightGBM and XGBoost read it: its position, or else a gap."""
     if not (column := feature.raw_column):
         raise ValueError("a pandas category has passed through a step that changes it")
-    column.is_pandas_category, column.is_closed = True, is_closed
+    column.is_pandas_category = True
+    column.is_closed |= is_closed  # Another member of a vote may have closed it.
     codes = np.r_[np.arange(len(categories)), np.nan][:, None]
     rows = dict[str, int | None](gap=len(categories), unseen=None if is_closed else len(categories))
     matrix = look_up(graph, feature, categories, codes, rows)

@@ -166,12 +166,13 @@ def write_forest(
         {name: np.concatenate(parts) for name, parts in lists.items()}
         for lists in (ensemble.nodes, ensemble.leaves)
     )
-    if header("average_tree_output")[0]:
-        leaves["weights"] /= ensemble.trees_per_output[leaves["ids"]]
+    # Dividing last keeps a count of votes exact, and with it a tie.
+    divisors = ensemble.trees_per_output if header("average_tree_output")[0] else np.ones(width)
     largest = np.zeros((model.num_tree, width))
     np.maximum.at(largest, (leaves["treeids"], leaves["ids"]), np.abs(leaves["weights"]))
     largest_sum = largest.sum(0).max()
-    is_split = largest_sum > _MAX_SUM_IN_ONE_FLOAT and header("postprocessor") == "identity"
+    is_large = largest_sum / divisors.min() > _MAX_SUM_IN_ONE_FLOAT
+    is_split = is_large and header("postprocessor") == "identity"
     if is_split:
         leaves = _coarse_and_fine(leaves, largest_sum, width)
     attributes = {
@@ -185,6 +186,8 @@ def write_forest(
     sums = graph.to_double(sums)
     if is_split:
         sums = graph.add("MatMul", sums, np.vstack([np.eye(width)] * 2))
+    if (divisors != 1).any():
+        sums = graph.add("Div", sums, divisors)
     if (base := header("base_scores").astype(np.float64)).any():
         sums = graph.add("Add", sums, base)
     return _linked(graph, sums, header), ensemble.splits()

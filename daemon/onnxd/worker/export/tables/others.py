@@ -1,6 +1,7 @@
 """Have skl2onnx convert a step or an estimator, and splice its graph into ours."""
 
 import copy
+import itertools
 from typing import Any
 from unittest import mock
 
@@ -12,7 +13,7 @@ from onnx import TensorProto, helper
 from skl2onnx.common import tree_ensemble
 from skl2onnx.common.data_types import DoubleTensorType, FloatTensorType
 from skl2onnx.common.exceptions import MissingConverter, MissingShapeCalculator
-from sklearn.base import is_classifier
+from sklearn.base import BaseEstimator, is_classifier
 from sklearn.ensemble import VotingClassifier
 from sklearn.pipeline import Pipeline
 
@@ -80,6 +81,13 @@ def _splice(graph: Graph, model: onnx.ModelProto, matrix: str) -> list[str]:
 
 def _note_fitted_cells(step: Any, features: Features) -> None:
     """Far from these, such a step gives one answer to everything, which verifies nothing."""
+    members = [*getattr(step, "estimators_", ()), getattr(step, "estimator_", None)]
+    members += [fold.estimator for fold in getattr(step, "calibrated_classifiers_", ())]
+    subsets = getattr(step, "estimators_features_", ())  # Each member of a bagging has its own.
+    for member, subset in itertools.zip_longest(members, subsets):
+        if isinstance(member, BaseEstimator):
+            read = features.items if subset is None else [features.items[i] for i in subset]
+            _note_fitted_cells(member, Features(read))
     for name in vars(step).keys() & _FITTED_ROWS:
         rows = getattr(step, name)
         if isinstance(rows, np.ndarray):
@@ -110,10 +118,7 @@ def convert_estimator(graph: Graph, estimator: Any, features: Features, in_doubl
         model, width = _convert(estimator, len(features.items), in_doubles)
     except StageError:  # Many converters have no form in doubles.
         model, width = _convert(estimator, len(features.items), in_doubles=False)
-    has_pipeline = any(isinstance(part, Pipeline) for part in estimator.get_params().values())
-    if has_pipeline and any(node.op_type.startswith("TreeEnsemble") for node in model.graph.node):
-        # skl2onnx rounds those steps otherwise, and no row could be made to lie on a threshold.
-        raise no_converter(estimator, ", which holds both a Pipeline and trees")
+    _refuse_hidden_jumps(estimator, model)
     outputs = _splice(graph, model, graph.matrix(features.items))
     has_probabilities = hasattr(estimator, "predict_proba")
     if is_classifier(estimator) and not has_probabilities:
@@ -127,6 +132,19 @@ def convert_estimator(graph: Graph, estimator: Any, features: Features, in_doubl
     )
 
 
+def _refuse_hidden_jumps(estimator: Any, model: onnx.ModelProto) -> None:
+    """Trees and neighbours magnify rounding, on rows that can be made up only for their input."""
+    if any(node.input[0] != _INPUT for node in _forests(model)):
+        raise no_converter(estimator, ", whose trees read what its other parts compute")
+    has_pipeline = any(isinstance(part, Pipeline) for part in estimator.get_params().values())
+    if has_pipeline and any(node.op_type == "TopK" for node in model.graph.node):
+        raise no_converter(estimator, ", which holds both a Pipeline and nearest neighbours")
+
+
+def _forests(model: onnx.ModelProto) -> list[onnx.NodeProto]:
+    return [node for node in model.graph.node if node.op_type.startswith("TreeEnsemble")]
+
+
 def _with_numbered_classes(classifier: Any) -> Any:
     """Some classifiers compute `classes_`, and so keep their own."""
     if "classes_" not in vars(classifier) or hasattr(classifier, "predict_proba"):
@@ -137,14 +155,13 @@ def _with_numbered_classes(classifier: Any) -> Any:
 
 
 def _splits(model: onnx.ModelProto) -> Splits:
-    """Those of the trees that read the estimator's own features, each as a tree by itself."""
+    """Those of its trees, each as a tree by itself."""
     features, thresholds = [], []
-    for node in model.graph.node:
-        if node.op_type.startswith("TreeEnsemble") and node.input[0] == _INPUT:
-            attributes = {entry.name: entry for entry in node.attribute}
-            for place, mode in enumerate(attributes["nodes_modes"].strings):
-                if mode != b"LEAF" and "nodes_values" in attributes:
-                    features.append(attributes["nodes_featureids"].ints[place])
-                    thresholds.append(attributes["nodes_values"].floats[place])
+    for node in _forests(model):
+        attributes = {entry.name: entry for entry in node.attribute}
+        for place, mode in enumerate(attributes["nodes_modes"].strings):
+            if mode != b"LEAF" and "nodes_values" in attributes:
+                features.append(attributes["nodes_featureids"].ints[place])
+                thresholds.append(attributes["nodes_values"].floats[place])
     ends = np.full(len(features), -1)
     return Splits(np.arange(len(ends)), np.array(features, int), np.array(thresholds), ends, ends)
