@@ -78,6 +78,7 @@ def _differ_in_range(first: Any, second: Any) -> bool:
 
 def _raise_to_top(scores: Array, picked: Array) -> None:
     """So that each row's highest score is that of its picked class, if it has a known one."""
+    scores = scores.reshape(len(scores), -1)
     rows = np.flatnonzero((picked >= 0) & (picked != scores.argmax(1)))
     scores[rows, picked[rows]] = np.nextafter(scores[rows].max(1), np.inf)
 

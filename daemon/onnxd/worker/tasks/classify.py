@@ -96,7 +96,7 @@ class Task(BaseTask):
 
     def settings(self, clues: Clues) -> ItemSettings:
         settings = self.score_settings(clues)
-        if not _scores_after_label(clues):
+        if not _scores_after_label(clues) or clues.has_other_labels:
             return settings
         return replace(settings, outputs=(*settings.outputs, clues.outputs[0].name))
 

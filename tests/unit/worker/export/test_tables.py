@@ -21,7 +21,7 @@ from sklearn.model_selection import (
 )
 from sklearn.multiclass import OneVsRestClassifier
 from sklearn.naive_bayes import GaussianNB
-from sklearn.neighbors import KNeighborsRegressor
+from sklearn.neighbors import KNeighborsClassifier, KNeighborsRegressor
 from sklearn.neural_network import MLPRegressor
 from sklearn.pipeline import make_pipeline
 from sklearn.svm import SVC, SVR, LinearSVC
@@ -410,10 +410,14 @@ def test_rows_that_an_estimator_has_kept_verify_it_in_place_of_samples():
 
 
 def test_neighbours_in_an_ensemble_are_verified_on_the_rows_that_they_have_kept():
-    whole = FORMS["full"](FRAME)[["age", "calls"]] + 100
+    # No two rows are equal, but many are equally far from a third.
+    whole = np.random.default_rng(0).permutation([*np.ndindex(9, 9, 9)])[: len(SCORE)] + 100.0
     model = ensemble.StackingRegressor([("a", KNeighborsRegressor()), ("b", linear_model.Ridge())])
     with pytest.raises(m.StageError, match="is off by"):  # skl2onnx breaks their ties otherwise.
         converted(model.fit(whole, SCORE))
+    members = [("c", KNeighborsClassifier()), voters[0], ("b", GaussianNB())]
+    with pytest.raises(m.StageError, match="is off by"):
+        converted(ensemble.VotingClassifier(members).fit(whole, TARGETS["odd classes"]))
 
 
 def test_a_split_that_only_tests_for_a_gap_does_not_hang_the_conversion():

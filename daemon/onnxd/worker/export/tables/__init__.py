@@ -1,4 +1,4 @@
-"""Convert models of scikit-learn, LightGBM and XGBoost to ONNX, in float64 throughout.
+"""Convert models of scikit-learn, LightGBM and XGBoost to ONNX, rounding as each library does.
 
 A tree's answer jumps at its thresholds, so a step before it must give the library's number to the
 last bit. The usual converters compute in float32, and do not. So the common steps (steps.py,

@@ -50,8 +50,8 @@ class RawColumn:
     gap: Any = np.nan
     # What the library is given while no step reads the column. It may still check the cell.
     filler: Any = 0.0
-    # Values like those that it was fitted on, where a step has kept some.
-    fitted_cells: Array | None = None
+    # Values like those that it was fitted on, from each step that has kept some.
+    fitted_cells: list[Array] = field(default_factory=list)
     # Whether a scaler has moved its usual values around zero.
     is_centred: bool = False
     needs_float64: bool = False

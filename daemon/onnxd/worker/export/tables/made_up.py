@@ -70,8 +70,8 @@ class RowMaker:
         """Its categories, fitted values, values around its thresholds, or small scaled values."""
         if column.categories:
             return np.array(column.categories, object if column.input == STRINGS else float)
-        if column.fitted_cells is not None:
-            return column.fitted_cells
+        if column.fitted_cells:
+            return np.concatenate(column.fitted_cells)
         low, high = (-2, 2) if column.is_centred else (0.05, 1)
         small = self._rng.uniform(low, high, 256)
         for index, origin in self._origins.items():

@@ -93,7 +93,8 @@ def _note_fitted_cells(step: Any, features: Features) -> None:
         if isinstance(rows, np.ndarray):
             for feature, cells in zip(features.items, rows.T, strict=False):
                 if feature.origin and np.isfinite(cells).all():
-                    feature.origin.column.fitted_cells = feature.origin.to_raw(cells.astype(float))
+                    raw = feature.origin.to_raw(cells.astype(float))
+                    feature.origin.column.fitted_cells.append(raw)
 
 
 def convert_step(graph: Graph, step: Any, features: Features) -> Features:
