@@ -127,7 +127,7 @@ class Task(BaseTask):
         self, rules: Rules, batch: Batch, source: Values, candidate: Values
     ) -> Iterator[Answer]:
         """A model that picks its own label is right or wrong by that, and not by its scores."""
-        for name in source.keys() & rules.settings["outputs"][1:]:
+        for name in source.keys() & rules.settings.get("outputs", ())[1:]:
             wanted, got = (class_indices(rules, outputs[name]) for outputs in (source, candidate))
             yield from read_output(name, rules, batch, wanted, got)
             source = {other: value for other, value in source.items() if other != name}

@@ -410,14 +410,16 @@ def test_rows_that_an_estimator_has_kept_verify_it_in_place_of_samples():
 
 
 def test_neighbours_in_an_ensemble_are_verified_on_the_rows_that_they_have_kept():
-    # No two rows are equal, but many are equally far from a third.
-    whole = np.random.default_rng(0).permutation([*np.ndindex(9, 9, 9)])[: len(SCORE)] + 100.0
+    whole = FORMS["full"](FRAME)[["age", "calls"]] + 100
     model = ensemble.StackingRegressor([("a", KNeighborsRegressor()), ("b", linear_model.Ridge())])
     with pytest.raises(m.StageError, match="is off by"):  # skl2onnx breaks their ties otherwise.
         converted(model.fit(whole, SCORE))
+    # No two of these are equal, but many are equally far from a third.
+    grid = np.random.default_rng(0).permutation([*np.ndindex(9, 9, 9)])[: len(SCORE)] - 4.0
     members = [("c", KNeighborsClassifier()), voters[0], ("b", GaussianNB())]
+    classes = np.digitize(grid.sum(1) + (SCORE - SCORE.mean()), [-1, 1])
     with pytest.raises(m.StageError, match="is off by"):
-        converted(ensemble.VotingClassifier(members).fit(whole, TARGETS["odd classes"]))
+        converted(ensemble.VotingClassifier(members).fit(grid, classes))
 
 
 def test_a_split_that_only_tests_for_a_gap_does_not_hang_the_conversion():

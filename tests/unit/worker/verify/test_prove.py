@@ -33,6 +33,6 @@ def test_the_last_proof_goes_through_the_method(tmp_path):
     job = Job(tmp_path, perceptron(), effort="quick", task="classify")
     job.optimize()
     script = job.folder / VERSION / "onnxd_runtime/classify.py"
-    script.write_text(script.read_text().replace("(-scores).argsort", "scores.argsort"))
+    script.write_text(script.read_text().replace("order = -scores", "order = +scores"))
     with pytest.raises(StageError, match="reads another answer"):
         job.work(Prove("cpu", Session(), EXACT, EXACT))
