@@ -100,9 +100,8 @@ class Constraints:
         if self.before_token:
             self.before_token()
         rules, generated = self.rules, len(tokens) - len(self.start)
-        # Of a sequence that is listed twice, the last bias counts.
-        for sequence, bias in {tuple(ids): bias for ids, bias in rules.sequence_bias or ()}.items():
-            if _ends_with(tokens, list(sequence[:-1])):
+        for sequence, bias in rules.sequence_bias or ():
+            if _ends_with(tokens, sequence[:-1]):
                 scores[sequence[-1]] += bias
         if rules.encoder_repetition_penalty:
             _penalize(scores, self._prompt, 1 / rules.encoder_repetition_penalty)

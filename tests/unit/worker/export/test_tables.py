@@ -72,7 +72,7 @@ def short_timings(monkeypatch):
     monkeypatch.setattr(rows, "_SECONDS_FOR_EACH_TIMING", 0)
 
 
-def exported(model, name="model.joblib", samples=None):
+def converted(model, name="model.joblib", samples=None):
     path = Path(m.SNAPSHOT, name)
     if isinstance(model, bytes):
         path.write_bytes(model)
@@ -92,11 +92,7 @@ def exported(model, name="model.joblib", samples=None):
         half_tolerance=1e-2,
         seconds=0,
     )
-    return export(request)
-
-
-def converted(model, name="model.joblib", samples=None):
-    task = exported(model, name, samples).task
+    task = export(request).task
     assert task.compared_with
     settings = ScoreSettings.from_dict(task.serving)
     return sessions.open_method(task.name, Path(m.PORTABLE, m.MAIN), m.Session(), settings)

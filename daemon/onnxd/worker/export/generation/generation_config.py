@@ -41,10 +41,10 @@ def read_rules(generation: Any, is_speech: bool) -> GenerationRules:
     values["eos_token_id"] = [] if end_tokens is None else np.ravel(end_tokens).tolist()
     if isinstance(values["stop_strings"], str):
         values["stop_strings"] = [values["stop_strings"]]
-    if isinstance(values["sequence_bias"], dict):
-        values["sequence_bias"] = [
-            [list(ids), bias] for ids, bias in generation.sequence_bias.items()
-        ]
+    if (biases := values["sequence_bias"]) is not None:
+        if not isinstance(biases, dict):  # Of a sequence that is listed twice, the last counts.
+            biases = {tuple(ids): bias for ids, bias in biases}
+        values["sequence_bias"] = [[list(ids), bias] for ids, bias in biases.items()]
     if is_speech:
         values["max_length"] = values["max_length"] or _WHISPER_MAX_LENGTH
         # The encoder reads no tokens.

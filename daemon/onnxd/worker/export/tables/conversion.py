@@ -23,8 +23,9 @@ def convert(
     """`in_doubles` is for an estimator that skl2onnx converts."""
     graph = Graph(names, follows_dtypes)
     answer = _write(graph, parts, graph.raw_features(), classes, in_doubles)
+    minds_dtypes = graph.reads_dtypes or any(column.needs_float64 for column in graph.columns)
     # Without a split, nothing magnifies float32's rounding.
-    if follows_dtypes and not (len(answer.splits.features) or graph.has_binarizer):
+    if minds_dtypes and not (len(answer.splits.features) or graph.has_binarizer):
         return convert(parts, names, classes, False, in_doubles)
     return graph, answer
 

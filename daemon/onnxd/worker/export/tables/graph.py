@@ -104,8 +104,8 @@ class Features:
 class Graph:
     def __init__(self, names: Sequence[str], follows_dtypes: bool) -> None:
         self._follows, self.reads_dtypes = follows_dtypes, False
-        # Whether every step follows the caller's dtypes, which those of skl2onnx do not.
-        self.is_exact = True
+        # Such a step does not follow the caller's dtypes.
+        self.has_skl2onnx_step = False
         self.has_binarizer = False
         self.columns = [RawColumn(name) for name in names]
         self.nodes: list[onnx.NodeProto] = []

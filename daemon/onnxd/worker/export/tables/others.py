@@ -99,7 +99,7 @@ def _note_fitted_cells(step: Any, features: Features) -> None:
 
 def convert_step(graph: Graph, step: Any, features: Features) -> Features:
     """Only in doubles, since a tree or a bin after it would magnify float32's rounding."""
-    graph.is_exact = False
+    graph.has_skl2onnx_step = True
     _note_fitted_cells(step, features)
     model, width = _convert(step, len(features.items), in_doubles=True)
     output = _splice(graph, model, graph.matrix(features.items))[-1]

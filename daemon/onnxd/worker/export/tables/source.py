@@ -67,7 +67,7 @@ class TableSource(Source):
             self._parts, self._names, self._library.classes, follows_dtypes, in_doubles
         )
         self._has_float32_form, self._has_label = answer.is_by_skl2onnx, bool(answer.label)
-        self._is_held_to_dtypes = graph.reads_dtypes and graph.is_exact
+        self._is_held_to_dtypes = graph.reads_dtypes and not graph.has_skl2onnx_step
         if not follows_dtypes:
             for column in graph.columns_of(NUMBERS):
                 column.needs_float64 = True
