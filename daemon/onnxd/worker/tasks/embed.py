@@ -16,6 +16,12 @@ def _has_modules() -> bool:
     return modules.describes_pooling() or bool(modules.listed_modules())
 
 
+def _picks_its_token(clues: Clues) -> bool:
+    """As CLIP's text model does. It is trained for that token's vector, and not for a mean."""
+    poolers = (port for port in clues.outputs if port.name == "pooler_output")
+    return any(clues.last_operator(port).startswith("Gather") for port in poolers)
+
+
 class Task(BaseTask):
     needs = "an output with a vector for each row or token"
 
@@ -36,6 +42,8 @@ class Task(BaseTask):
 
     def extend(self, clues: Clues, graph: onnx.ModelProto, notes: list[str]) -> Derive | None:
         if not (_has_modules() or has_tokenizer()):
+            return None
+        if not _has_modules() and _picks_its_token(clues):
             return None
         return pooling.add_output(pooling.EMBEDDING, clues, graph, notes)
 

@@ -22,8 +22,8 @@ from onnxd.worker.export.libraries.sounds import made_up_sound
 from onnxd.worker.reference.probes import Reference
 from onnxd.worker.samples.batches import read_batches
 from onnxd.worker.samples.images import made_up_picture
-from sites import normal
-from torch_models import torch
+from sites import assert_close, normal
+from torch_models import WORDS, torch
 
 RATE = 16_000
 TINY = {"hidden_size": 16, "intermediate_size": 16, "initializer_range": 0.3}
@@ -181,6 +181,60 @@ def test_the_method_is_kept_and_names_its_library(exported, name, task, library)
     outcome = exported(name).outcome
     assert outcome.task.serving, outcome.notes
     assert outcome.task.name == task and library in outcome.task.compared_with
+
+
+def test_a_timm_classifier_that_embeds_gives_its_features(tmp_path):
+    import timm
+
+    export = Exported(tmp_path, write_timm, "embed")
+    library = timm.create_model(f"local-dir:{export.folder}", pretrained=True).eval()
+    image = Image.fromarray(made_up_picture(90, 120))
+    transform = timm.data.create_transform(**timm.data.resolve_model_data_config(library))
+    features = library.forward_features(transform(image)[None])
+    wanted = library.forward_head(features, pre_logits=True)
+    assert_close(export.load().embed([image]), wanted.detach().numpy())
+
+
+@pytest.mark.parametrize("classes", [3, 0])
+def test_a_transformers_classifier_that_embeds_gives_its_features(tmp_path, classes):
+    import transformers
+
+    config = transformers.ViTConfig(image_size=224, patch_size=56, num_labels=classes, **TINY)
+    library = transformers.ViTForImageClassification(config).eval()
+    processor, image = transformers.ViTImageProcessor(), Image.fromarray(made_up_picture(90, 120))
+
+    def write(folder):
+        library.save_pretrained(folder)
+        processor.save_pretrained(folder)
+
+    wanted = library.vit(**processor(image, return_tensors="pt")).last_hidden_state[:, 0]
+    assert_close(Exported(tmp_path, write, "embed").load().embed([image]), wanted.detach().numpy())
+
+
+def test_a_classifier_that_ends_in_two_layers_does_not_embed(tmp_path):
+    import transformers
+
+    config = transformers.DeiTConfig(image_size=16, **TINY)
+    write = transformers.DeiTForImageClassificationWithTeacher(config).save_pretrained
+    with pytest.raises(messages.StageError, match="last linear layer"):
+        Exported(tmp_path, write, "embed")
+
+
+def test_clip_embeds_a_text_as_its_end_token(tmp_path):
+    import transformers
+
+    tokenizer = transformers.BertTokenizer({word: index for index, word in enumerate(WORDS)})
+    sizes = {"vocab_size": len(WORDS), "bos_token_id": None, "eos_token_id": tokenizer.sep_token_id}
+    library = transformers.CLIPTextModel(transformers.CLIPTextConfig(**sizes, **TINY)).eval()
+
+    def write(folder):
+        library.save_pretrained(folder)
+        tokenizer.save_pretrained(folder)
+
+    export, texts = Exported(tmp_path, write), ["good film", "not very good plot"]
+    wanted = library(**tokenizer(texts, padding=True, return_tensors="pt")).pooler_output
+    with contextlib.chdir(tmp_path):
+        assert_close(export.load().embed(texts), wanted.detach().numpy())
 
 
 @pytest.mark.parametrize(("processor", "classes"), [("CLIP", 3), ("ViT", 1)])

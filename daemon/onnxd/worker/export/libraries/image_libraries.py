@@ -122,7 +122,8 @@ class TimmFolder(Transforms):
     def __init__(self, name: str, subject: Subject, settings: ItemSettings) -> None:
         import timm
 
-        self._model = timm.create_model(f"local-dir:{subject.folder}", pretrained=True).eval()
+        head = {"num_classes": 0} if subject.request.task == "embed" else {}
+        self._model = timm.create_model(f"local-dir:{subject.folder}", True, **head).eval()
         transform = timm_transform(self._model)
         super().__init__(name, subject, settings, lambda image: _as_arrays(transform(image)))
 

@@ -15,6 +15,7 @@ from onnxd.worker.errors import explained, listed, require_trust
 from onnxd.worker.export.sources import (
     architectures,
     distributed,
+    features,
     leftovers,
     presets,
     run_files,
@@ -105,6 +106,9 @@ def from_weights(
     if built.is_segmenter and not request.shapes and not request.preprocess.crop:
         # Its transforms keep a photo's proportions.
         example.axes = {key: {0: BATCH, 2: "height", 3: "width"} for key in example.arguments}
+    if built.is_classifier and request.task == "embed":
+        notes.append(features.leave_out_classifier(built.module, example))
+        built.label_names = []
     source = TorchSource("state dict", name, request, built.module, example)
     source.notes += notes + built.notes
     hints = source.hints
@@ -116,8 +120,7 @@ def from_weights(
         hints.image_transform, hints.image_library = built.image_transform, built.image_library
         if built.is_segmenter:
             hints.task = "segment"
-        else:
-            hints.classifier = getattr(built.module, "num_classes", 1) != 0
+    hints.classifier = built.is_classifier and request.task != "embed"
     return source
 
 

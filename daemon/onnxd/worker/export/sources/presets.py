@@ -12,6 +12,7 @@ import torch
 from onnxd.messages import StageError
 from onnxd.worker.errors import explained, listed
 from onnxd.worker.export.source import Hints
+from onnxd.worker.export.torch.example import is_detector
 from onnxd.worker.samples.image_steps import timm_data_config, timm_defaults, timm_transform
 
 _USUAL_SIDE = 224
@@ -32,6 +33,12 @@ class Architecture:
     @property
     def is_segmenter(self) -> bool:
         return type(self.module).__module__.startswith("torchvision.models.segmentation")
+
+    @property
+    def is_classifier(self) -> bool:
+        has_head = getattr(self.module, "num_classes", 1) != 0
+        finds_objects = self.is_segmenter or is_detector(self.module)
+        return bool(self.image_size) and has_head and not finds_objects
 
 
 def _channels(module: torch.nn.Module) -> int:

@@ -14,7 +14,7 @@ from onnxd.messages import ADAPTER_CONFIG, Export, StageError
 from onnxd.worker.errors import explained, listed, require_trust
 from onnxd.worker.export import generation
 from onnxd.worker.export.source import Strategy
-from onnxd.worker.export.sources import checkpoint, heads, shown, sniff
+from onnxd.worker.export.sources import checkpoint, features, heads, shown, sniff
 from onnxd.worker.export.sources.adapters import Adapter
 from onnxd.worker.export.sources.model_inputs import Inputs
 from onnxd.worker.export.torch import departures
@@ -80,12 +80,15 @@ def open_pretrained(request: Export, folder: Path) -> TorchSource:
             inputs = Inputs(model)
             notes.append("As in CrossEncoder, its score comes from the logits of its next token.")
         notes += inputs.simplify(model)
+        is_classifier = "Classification" in type(model).__name__
+        if is_classifier and request.task == "embed" and model.config.num_labels:
+            notes.append(features.leave_out_classifier(model, inputs.example))
     source = _Transformer("huggingface", name, request, model, inputs.example)
     source.notes += notes
     heads.note_head_files(source, folder)
     source.hints.sizes |= inputs.sizes
     source.hints.defaults = inputs.defaults
-    source.hints.classifier = "Classification" in type(model).__name__
+    source.hints.classifier = is_classifier and request.task != "embed"
     source.hints.versions["transformers"] = transformers.__version__
     if adapter:
         source.hints.model_config = model_config()  # The drop has only the base's.
