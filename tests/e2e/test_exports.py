@@ -38,6 +38,15 @@ PUBLISHED = {
         (HEAD, "return self.head(x.amax(1))", "(torch.randn(2, 9, 4),)"),
         {"x": normal(5, 17, 4)},
     ),
+    # As in Swin, a small input turns the shift off for good.
+    "shifted": (
+        (
+            f"{HEAD}; self.shift = 2",
+            "if x.shape[1] < 5: self.shift = 0\nreturn self.head(x.roll(self.shift, 1))",
+            "(torch.randn(2, 9, 4),)",
+        ),
+        {"x": normal(5, 9, 4)},
+    ),
     "number": (
         (HEAD, "return self.head(x) / heat", "(torch.randn(2, 4), 0.5)", "x, heat=0.5"),
         {"x": normal(3, 4)},

@@ -120,7 +120,7 @@ def first_run(flat: Flat) -> list[str]:
 
     def run(inputs: Any) -> Any:
         torch.manual_seed(0)
-        return flat.run(inputs)
+        return flat.run_keeping_changes(inputs)
 
     before = _attribute_versions(flat.model)
     rng_state = torch.manual_seed(0).get_state()

@@ -64,6 +64,20 @@ def _refill(value: Any, tensors: Iterator[torch.Tensor]) -> Any:
     return value
 
 
+@contextlib.contextmanager
+def restoring_attributes(model: torch.nn.Module) -> Iterator[None]:
+    """Undo what the layers assign. Swin, for one, keeps the small window of a small image."""
+    tables = [vars(layer) for layer in model.modules()]
+    tables += [value for table in tables for value in table.values() if isinstance(value, dict)]
+    copies = [dict(table) for table in tables]
+    try:
+        yield
+    finally:
+        for table, saved in zip(tables, copies, strict=True):
+            table.clear()
+            table.update(saved)
+
+
 class Flat(torch.nn.Module):
     def __init__(self, module: torch.nn.Module, example: Example) -> None:
         super().__init__()
@@ -86,6 +100,11 @@ class Flat(torch.nn.Module):
         return self.model(*positional, **dict(arguments[split:]), **self.example.constants)
 
     def run(self, feeds: Values) -> Values:
+        """The answers, which do not depend on the runs before."""
+        with restoring_attributes(self.model):
+            return self.run_keeping_changes(feeds)
+
+    def run_keeping_changes(self, feeds: Values) -> Values:
         inputs = [torch.from_numpy(np.asarray(feeds[name]).copy()) for name in self.inputs]
         with torch.no_grad():
             results = self.call(*inputs)

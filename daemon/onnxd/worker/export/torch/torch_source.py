@@ -28,7 +28,7 @@ from onnxd.worker.export.torch.axes import (
     varied_symbols,
 )
 from onnxd.worker.export.torch.example import Example
-from onnxd.worker.export.torch.flat import Flat
+from onnxd.worker.export.torch.flat import Flat, restoring_attributes
 from onnxd.worker.export.torch.layers import exportable
 from onnxd.worker.export.torch.operators import Translating
 from onnxd.worker.export.torch.reads import Watch, frozen_reads
@@ -168,7 +168,7 @@ class TorchSource(Source):
     def _write(self, exporter: _Exporter, axes: Axes, target: Path) -> None:
         self.flat.modes = [Translating()] if self._needs_translation else []
         try:
-            with exportable(self.flat.model):
+            with restoring_attributes(self.flat.model), exportable(self.flat.model):
                 model = exporter(axes, target)
         except torch.onnx.OnnxExporterError as error:
             if capture.guards_on_data(error):
