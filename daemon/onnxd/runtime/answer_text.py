@@ -5,6 +5,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 _BYTE_TOKEN = re.compile(r"<0x[0-9A-F]{2}>")
+# A byte that UTF-8 has only after the first of a character.
+_LATER_BYTE_TOKEN = re.compile(r"<0x[89AB][0-9A-F]>")
 # What transformers' clean_up_tokenization_spaces closes up, in its order.
 _SPACED = (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're")
 # A later token may close up a space among this many last characters.
@@ -24,8 +26,13 @@ def clean_spaces(text: str) -> str:
 def completes_stop(tokenizer: Any, stops: Sequence[str], tokens: list[int]) -> bool:
     """Whether one of the strings ends in the last token. Special tokens count as their names."""
     tail = tokens[-max(len(stop.encode()) for stop in stops) - _TOKENS_OF_CONTEXT :]
-    text = tokenizer.decode(tail, skip_special_tokens=False)
-    earlier = tokenizer.decode(tail[:-1], skip_special_tokens=False).rstrip(_BROKEN)
+    # A part of a character would spoil its whole run of byte tokens, so cut between characters.
+    names = (tokenizer.id_to_token(token) or "" for token in tail)
+    cuts = [index for index, name in enumerate(names) if not _LATER_BYTE_TOKEN.fullmatch(name)]
+    if not cuts:
+        return False
+    text = tokenizer.decode(tail[cuts[0] :], skip_special_tokens=False)
+    earlier = tokenizer.decode(tail[cuts[0] : cuts[-1]], skip_special_tokens=False).rstrip(_BROKEN)
     return any(stop in text[max(len(earlier) - len(stop) + 1, 0) :] for stop in stops)
 
 

@@ -18,6 +18,13 @@ from .settings import GenerateSettings, GenerationRules
 
 # For a model whose generation_config.json sets no length.
 DEFAULT_NEW_TOKENS = 256
+# transformers' apply_chat_template acts on these itself, so a template alone cannot follow them.
+_NO_TEMPLATE_SWITCHES = frozenset(
+    [
+        *("tools", "chat_template", "add_generation_prompt", "continue_final_message"),
+        *("sanitize_control_tokens", "truncation", "max_length", "padding", "tokenizer_kwargs"),
+    ]
+)
 
 
 def _sample(rng: Any, temperature: float, top_p: float, logits: Any) -> Any:
@@ -238,6 +245,10 @@ class Generator(Decoder):
         template = self.settings.chat_template
         if not template:
             raise ValueError("This version has no chat template, so give it a string.")
+        if names := sorted(_NO_TEMPLATE_SWITCHES & variables.keys()):
+            raise ValueError(
+                f"chat_template_kwargs takes the template's own switches, and not {names[0]}."
+            )
         if tools is not None:
             template = self.settings.tool_template or template
         marks = self.settings.marks or {}

@@ -57,3 +57,10 @@ def test_a_models_stop_string_counts_only_where_it_ends(tokenizer):
     ids = tokenizer.encode("a 東<turn>b").ids
     ends = [completes_stop(tokenizer, ["東<turn>"], ids[:length]) for length in range(1, 8)]
     assert ends == [False] * 5 + [True, False]
+
+
+@pytest.mark.parametrize("before", ["of 東京", "東京都と大阪", "a 😀é"])
+def test_a_stop_string_is_found_once_in_a_run_of_bytes(tokenizer, before):
+    ids = tokenizer.encode(f"{before}\n東京").ids
+    ends = [n for n in range(1, len(ids) + 1) if completes_stop(tokenizer, ["\n"], ids[:n])]
+    assert ends == [len(tokenizer.encode(f"{before}\n"))]

@@ -214,6 +214,8 @@ def test_a_template_may_use_tools_switches_and_the_generation_tag(llama, retoken
     ):
         ids = llama.model.token_ids(messages, chat_template_kwargs=options)
         assert ids == llama.tokenizer(text).input_ids
+    with pytest.raises(ValueError, match="own switches, and not tools"):
+        llama.model.token_ids([question], chat_template_kwargs={"tools": []})
 
 
 @pytest.mark.parametrize(
