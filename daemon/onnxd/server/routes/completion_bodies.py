@@ -1,5 +1,6 @@
 """What a request for a completion or a chat may hold."""
 
+import re
 from typing import Annotated, Any, Literal
 
 from pydantic import Field, NonNegativeInt, PositiveFloat
@@ -18,6 +19,9 @@ _NEUTRAL = {
     "logit_bias": ({},),
     "logprobs": (False,),
 }
+# The signs that a chat template reads the parts of a message's content, or the developer's role.
+_READS_PARTS = re.compile(r"""\.text\b|['"]text['"]""")
+_READS_DEVELOPER = re.compile("""['"]developer['"]""")
 Stop = Annotated[str, Field(max_length=_MAX_STOP_CHARACTERS)]
 
 
@@ -70,12 +74,17 @@ class ChatMessage(Parameters):
     content: str | Items[TextPart]
     name: str | None = None
 
-    def for_template(self) -> dict[str, str]:
-        content = self.content
+    def for_template(self, template: str) -> dict[str, Any]:
+        """As it was sent, unless the template is older than parts or than the developer's role."""
+        content: Any = self.content
         if not isinstance(content, str):
-            content = "\n".join(part.text for part in content)
-        # Templates know the developer's messages by their older name.
-        role = "system" if self.role == "developer" else self.role
+            if _READS_PARTS.search(template):
+                content = [part.model_dump() for part in content]
+            else:
+                content = "\n".join(part.text for part in content)
+        role = self.role
+        if role == "developer" and not _READS_DEVELOPER.search(template):
+            role = "system"
         return {"role": role, "content": content, **self.given("name")}
 
 
@@ -97,6 +106,9 @@ class ChatRequest(GenerationRequest):
     messages: Items[ChatMessage] = Field(min_length=1)
     max_completion_tokens: NonNegativeInt | None = None
     chat_template_kwargs: dict[str, Any] | None = None
+
+    def chat(self, template: str = "") -> list[dict[str, Any]]:
+        return [message.for_template(template) for message in self.messages]
 
     @property
     def token_limit(self) -> int | None:

@@ -119,15 +119,19 @@ async def _chunks(
         yield head | {"choices": [], "usage": _usage(answers, body.n)}
 
 
-async def _respond(
-    exchange: Exchange, body: GenerationRequest, prompts: list[Any], form: _Form
-) -> Response:
-    served = await exchange.use(body.model)
+async def _text_generator(exchange: Exchange, name: str) -> Served:
+    served = await exchange.use(name)
     served.method("generate")
     served.require_stoppable(served.model.stream)
     if served.serving["input"] != "prompt":
         message = f"{served.name} takes no text. Its manifest's notes say why."
         raise RequestError(400, message, "model")
+    return served
+
+
+async def _respond(
+    exchange: Exchange, served: Served, body: GenerationRequest, prompts: list[Any], form: _Form
+) -> Response:
     answers = await asyncio.to_thread(_start, served, body, prompts, exchange.token_watcher())
     identifier = f"{form.id_prefix}-{uuid.uuid4().hex}"
     head = {"id": identifier, "created": int(time.time()), "model": body.model}
@@ -147,14 +151,17 @@ async def create_completion(body: CompletionRequest, request: Request) -> Respon
     exchange.check_items(len(prompts) * body.n)
     exchange.check_texts(*prompts)
     exchange.check_prompt("".join(prompts), body.n)
-    return await _respond(exchange, body, prompts, _COMPLETION)
+    served = await _text_generator(exchange, body.model)
+    return await _respond(exchange, served, body, prompts, _COMPLETION)
 
 
 @router.post("/v1/chat/completions")
 async def create_chat_completion(body: ChatRequest, request: Request) -> Response:
-    exchange, messages = Exchange.of(request), [entry.for_template() for entry in body.messages]
-    exchange.check_items(len(messages))
-    whole_chat = str([messages, body.chat_template_kwargs])
+    exchange = Exchange.of(request)
+    exchange.check_items(len(body.messages))
+    whole_chat = str([body.chat(), body.chat_template_kwargs])
     exchange.check_texts(whole_chat)
     exchange.check_prompt(whole_chat, body.n)
-    return await _respond(exchange, body, [messages], _CHAT)
+    served = await _text_generator(exchange, body.model)
+    messages = body.chat(served.serving.get("chat_template", ""))
+    return await _respond(exchange, served, body, [messages], _CHAT)
