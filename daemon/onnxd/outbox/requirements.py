@@ -7,11 +7,13 @@ from onnxd.messages import OPENVINO, Manifest
 
 # Version 1 has another interface than the one that the methods are proven with.
 _TOKENIZERS = "tokenizers<1"
-# By what the task's method takes. A template can escape the sandbox of an older jinja2.
+# A template can escape the sandbox of an older jinja2.
+_JINJA = "jinja2>=3.1.6"
+# By what the task's method takes.
 _PACKAGES = {
     "text": (_TOKENIZERS,),
     "image": ("pillow",),
-    "prompt": (_TOKENIZERS, "jinja2>=3.1.6"),
+    "prompt": (_TOKENIZERS, _JINJA),
     "audio": (_TOKENIZERS, "soundfile"),
     "sound": ("soundfile",),
 }
@@ -21,6 +23,8 @@ def write_requirements(folder: Path, manifest: Manifest) -> None:
     serving = manifest.task.serving if manifest.task else {}
     lines = ["numpy", *_runtime(manifest), *_openvino(manifest)]
     lines += _PACKAGES.get(serving.get("input", ""), ())
+    if "template" in serving:
+        lines.append(_JINJA)
     (folder / "requirements.txt").write_text("\n".join([*lines, ""]))
 
 

@@ -10,15 +10,15 @@ from .table import Table
 
 @dataclass(frozen=True, kw_only=True)
 class TextTemplate(Record):
-    """A chat template that each text is written into, as formats for `str.format`."""
+    """A chat template that each text is written into."""
 
-    # Both have {text}, and for a pair also {pair}. The second has {prompt} too.
-    plain: str
-    prompted: str
-    # The template strips the spaces around each text.
-    strips: bool
-    # A text that is cut still ends in these tokens.
-    end_ids: tuple[int, ...]
+    source: str
+    # The special tokens that it may name, and its saved switches.
+    variables: Mapping[str, Any]
+    # A message's content is a list of parts, and not a string.
+    has_parts: bool
+    # A text that is cut still ends as the template does.
+    keeps_end: bool
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,6 +1,6 @@
 """Texts and pairs of texts as inputs, through the model's own tokenizer."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,7 @@ from .engine import UnavailableError
 from .files import TokenizerFile
 from .session import Model
 from .settings import TextInput
+from .text_template import with_end, written
 
 # One text, or the two of a pair.
 Texts = tuple[str, ...]
@@ -55,13 +56,9 @@ def choose_prompt(steps: TextInput, name: str | None = None, prompt: str | None 
 
 def with_prompt(steps: TextInput, texts: Texts, prompt: str) -> Texts:
     """What the tokenizer gets: the texts behind their prompt, or written into the template."""
-    template = steps.template
-    if not template:
-        return (prompt + texts[0], *texts[1:])
-    fields = {"prompt": prompt, "text": texts[0], "pair": "".join(texts[1:])}
-    if template.strips:
-        fields = {name: text.strip() for name, text in fields.items()}
-    return ((template.prompted if prompt else template.plain).format(**fields),)
+    if steps.template:
+        return (written(steps.template, texts, prompt),)
+    return (prompt + texts[0], *texts[1:])
 
 
 def padded(
@@ -77,9 +74,6 @@ def padded(
         mask[row, start:end] = 1
         if steps.has_type_ids:
             type_ids[row, start:end] = row_type_ids
-        if steps.template and len(row_ids) >= steps.length:
-            end_ids = steps.template.end_ids[-len(row_ids) :]
-            ids[row, end - len(end_ids) : end] = end_ids
     position_ids = np.maximum(mask.cumsum(1) - 1, 0)
     return ids, {"attention_mask": mask, "position_ids": position_ids, "token_type_ids": type_ids}
 
@@ -114,6 +108,13 @@ class TextReader:
         if self._model.settings.method == "predict" and steps.ignores_empty_pair:
             every_text = [texts if texts[-1] else texts[:1] for texts in every_text]
         tokenizer = self._tokenizer(steps.length, side="left" if steps.truncates_left else "right")
+
+        def ids_of(position: int, encoding: Any) -> Any:
+            if not steps.template or len(encoding) < steps.length:
+                return encoding.ids
+            text_count = len(every_text[position])
+            return with_end(encoding.ids, steps.template, text_count, prompt, self._uncut_ids)
+
         for positions in _longest_first_in_parts(every_text):
             part = [with_prompt(steps, every_text[position], prompt) for position in positions]
             if not (keeps_offsets and steps.truncates_left):
@@ -122,7 +123,7 @@ class TextReader:
                 [texts[0] if len(texts) == 1 else texts for texts in part],
                 add_special_tokens=steps.adds_special_tokens,
             )
-            yield from self._padded_batches(dict(zip(positions, encodings, strict=True)))
+            yield from self._padded_batches(dict(zip(positions, encodings, strict=True)), ids_of)
 
     def windows(self, question: str, context: str, length: int, stride: int) -> Iterator[Batch]:
         """The question with each part of the context. The parts overlap by `stride` tokens."""
@@ -133,6 +134,9 @@ class TextReader:
             raise ValueError(f"The question leaves too few of {length} tokens for the context.")
         first = self._tokenizer(length, stride).encode(question, context)
         return self._padded_batches(dict(enumerate([first, *first.overflowing])))
+
+    def _uncut_ids(self, text: str) -> Any:
+        return self._tokenizer(None).encode(text, add_special_tokens=False).ids
 
     def _tokenizer(self, length: int | None, stride: int = 0, side: str = "right") -> Any:
         tokenizer = self._file.get(length, stride, side)
@@ -158,7 +162,11 @@ class TextReader:
             size *= 2
         return texts
 
-    def _padded_batches(self, encodings: Mapping[int, Any]) -> Iterator[Batch]:
+    def _padded_batches(
+        self,
+        encodings: Mapping[int, Any],
+        ids_of: Callable[[int, Any], Any] = lambda _, encoding: encoding.ids,
+    ) -> Iterator[Batch]:
         """Texts of similar length go together, so that little is spent on padding."""
         model = self._model
         longest_first = sorted(encodings, key=lambda position: -len(encodings[position]))
@@ -179,6 +187,9 @@ class TextReader:
                 positions = positions[: (padding <= self._max_cpu_padding).sum()]
             start += len(positions)
             chosen = [encodings[position] for position in positions]
-            rows = [(encoding.ids, encoding.type_ids) for encoding in chosen]
+            rows = [
+                (ids_of(position, encoding), encoding.type_ids)
+                for position, encoding in zip(positions, chosen, strict=True)
+            ]
             ids, others = padded(rows, length, self._steps)
             yield Batch(positions, {**others, ids_input(model.inputs): ids}, chosen)

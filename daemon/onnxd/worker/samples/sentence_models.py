@@ -17,8 +17,6 @@ CROSS_ENCODER, EMBEDDER = "CrossEncoder", "SentenceTransformer"
 _ENCODER_FOLDER = re.compile(r"0_\w+")
 # Arguments of `apply_chat_template` that are for the tokenizer, or for sentence-transformers.
 _NOT_FOR_TEMPLATE = ("max_length", "truncation", "padding", "return_tensors", "restore_suffix")
-# Stand-ins for the parts of an item, by which their places in a template are found.
-_MARKS = {"prompt": "\ue000", "text": "\ue001", "pair": "\ue002"}
 
 
 def saved_as() -> str | None:
@@ -118,32 +116,19 @@ def with_settings(steps: TextInput, model: Any) -> TextInput:
 
 
 def _template(model: Any) -> TextTemplate:
-    encoder, is_pair = model[0], type(model).__name__ == CROSS_ENCODER
+    encoder = model[0]
     saved = encoder.processing_kwargs.get("chat_template", {})
-    arguments = {name: value for name, value in saved.items() if name not in _NOT_FOR_TEMPLATE}
-
-    def chat(text: str, prompt: str = "") -> Any:
-        item = (text, _MARKS["pair"]) if is_pair else text
-        _, made = encoder.input_formatter.batch_to_message("text", {"text": [item]})
-        if not prompt:
-            return made["message"][0]
-        return encoder.input_formatter.prepend_prompt_to_messages(made["message"], prompt)[0]
-
-    def as_format(messages: Any) -> str:
-        written = encoder.processor.apply_chat_template(messages, tokenize=False, **arguments)
-        written = written.replace("{", "{{").replace("}", "}}")
-        for name, mark in _MARKS.items():
-            written = written.replace(mark, f"{{{name}}}")
-        return str(written)
-
-    messages = chat(_MARKS["text"])
-    plain = as_format(messages)
-    try:
-        prompted = as_format(chat(_MARKS["text"], _MARKS["prompt"]))
-    except Exception:  # The template takes no system message, so the library takes no prompt.
-        prompted = plain.replace("{text}", "{prompt}{text}")
-    end_ids = []
-    if saved.get("restore_suffix", True):
-        end_ids = encoder._chat_template_suffix_ids(messages, arguments, {})
-    strips = as_format(chat(f" {_MARKS['text']} ")) == plain
-    return TextTemplate(plain=plain, prompted=prompted, strips=strips, end_ids=tuple(end_ids))
+    switches = {name: value for name, value in saved.items() if name not in _NOT_FOR_TEMPLATE}
+    marks = {name: str(token) for name, token in model.tokenizer.special_tokens_map.items()}
+    # A processor for several kinds of input has a template of its own.
+    source = encoder.processor.chat_template
+    if encoder.processor is model.tokenizer:
+        source = model.tokenizer.get_chat_template(
+            switches.get("chat_template"), switches.get("tools")
+        )
+    return TextTemplate(
+        source=source["default"] if isinstance(source, dict) else source,
+        variables=marks | switches,
+        has_parts=encoder.input_formatter.message_format != "flat",
+        keeps_end=bool(saved.get("restore_suffix", True)),
+    )

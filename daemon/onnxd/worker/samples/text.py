@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Hashable
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -77,12 +76,11 @@ def read_text(files: list[Path], context: Context) -> Samples:
     config, length = model_config(), (first.shape or ("?",))[-1]
     how = tokenization(load_tokenizer(context.name), context.task, first)
     limit = length if isinstance(length, int) else min(_MAX_SAMPLE_TOKENS, how.steps.length)
-    steps = replace(how.steps, length=limit)
 
     def feeds(picked: list[int]) -> Values:
         encoded = [how.encode(rows[index].texts, limit) for index in picked]
         longest = max(len(row_ids) for row_ids, _ in encoded)
-        ids, others = padded(encoded, limit if isinstance(length, int) else longest, steps)
+        ids, others = padded(encoded, limit if isinstance(length, int) else longest, how.steps)
         known = config.get("vocab_size") or math.inf
         if ids.max(initial=0) >= known:
             raise StageError(

@@ -1,11 +1,13 @@
 """How a model's texts become tokens: for its samples, and for its method in run.py."""
 
+import functools
 from dataclasses import dataclass
 from typing import Any
 
 from onnxd.messages import Port, is_model_config
 from onnxd.runtime.settings import TextInput
 from onnxd.runtime.text import Texts, with_prompt
+from onnxd.runtime.text_template import with_end
 from onnxd.worker.errors import brief
 from onnxd.worker.samples import sentence_models
 from onnxd.worker.samples.context import lone_tokenizer_setting, model_config
@@ -45,17 +47,23 @@ class Tokenization:
     steps: TextInput
     # The length at which the library truncates, or None. It may exceed what the model takes.
     library_limit: int | None
+    # An embedder's chat template may have no place for the two texts of a pair.
+    reads_pairs: bool = True
 
     def encode(self, texts: Texts, max_tokens: int) -> tuple[list[int], list[int]]:
         """The token ids and type ids of one item, with the default prompt."""
-        steps = self.steps
+        steps, texts = self.steps, texts if self.reads_pairs else texts[:1]
+        prompt = steps.prompts.get(steps.default_prompt or "", "")
         encoded = self.tokenizer(
-            *with_prompt(steps, texts, steps.prompts.get(steps.default_prompt or "", "")),
+            *with_prompt(steps, texts, prompt),
             truncation=True,
             max_length=max_tokens,
             add_special_tokens=steps.adds_special_tokens,
         )
         ids = encoded["input_ids"]
+        if steps.template and len(ids) >= max_tokens:
+            encode = functools.partial(self.tokenizer.encode, add_special_tokens=False)
+            ids = with_end(ids, steps.template, len(texts), prompt, encode)
         return ids, encoded.get("token_type_ids", [0] * len(ids))
 
 
@@ -85,7 +93,8 @@ def tokenization(tokenizer: Any, task: str, first_input: Port) -> Tokenization:
     )
     if model is not None:
         steps = sentence_models.with_settings(steps, model)
-    return Tokenization(tokenizer, steps, library_limit)
+    reads_pairs = not steps.template or type(model).__name__ == sentence_models.CROSS_ENCODER
+    return Tokenization(tokenizer, steps, library_limit, reads_pairs)
 
 
 def _head(config: dict[str, Any]) -> str:

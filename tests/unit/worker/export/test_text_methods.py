@@ -1,6 +1,7 @@
 """Text methods against their libraries. The graphs are written by hand, so no exporter runs."""
 
 import json
+import shutil
 from dataclasses import replace
 
 import numpy as np
@@ -115,10 +116,10 @@ def embedder(folder, **tokenizer):
     return sentence_model(folder, "SentenceTransformer", [dense, LayerNorm(6)], **tokenizer)
 
 
-def chat_embedder(folder):
-    model = embedder(folder, chat_template=TEMPLATE)
+def chat_embedder(folder, template=TEMPLATE, form="flat"):
+    model = embedder(folder, chat_template=template)
     reads = {"method": "forward", "method_output_name": "last_hidden_state"}
-    settings = {"modality_config": {"text": reads, "message": reads | {"format": "flat"}}}
+    settings = {"modality_config": {"text": reads, "message": reads | {"format": form}}}
     write_json(
         folder / "sentence_bert_config.json", settings | {"module_output_name": "token_embeddings"}
     )
@@ -164,6 +165,38 @@ def test_a_method_that_follows_its_library_is_kept(tmp_path, write, call):
     assert call in (exported.task.compared_with or ""), exported.notes
     assert exported.task.serving["max_batch"] is None
     assert ("template" in exported.task.serving) == (write is chat_embedder)
+
+
+@pytest.mark.parametrize(
+    ("form", "content"), [("flat", "turn.content"), ("structured", "turn.content[0].text")]
+)
+def test_a_template_is_rendered_for_each_text_and_prompt(tmp_path, form, content):
+    from sentence_transformers import SentenceTransformer
+
+    # It puts the prompt last, and what it writes depends on the text and on the role.
+    template = (
+        "{% for turn in messages | reverse %}{% if turn.role == 'query' %}very {% endif %}"
+        f"{{{{ {content}.replace('\\n\\n', ' bad ') }}}} {{% endfor %}}{{{{ sep_token }}}}"
+    )
+
+    def write(folder):
+        import transformers
+
+        model = chat_embedder(folder, template, form)
+        save_tokenizer(folder, chat_template=template)
+        shutil.copytree(folder, tmp_path / "library")
+        sizes = {"hidden_size": WIDTH, "num_hidden_layers": 1, "num_attention_heads": 2}
+        config = transformers.BertConfig(vocab_size=len(WORDS), **sizes)
+        transformers.BertModel(config).save_pretrained(tmp_path / "library")
+        return model
+
+    method = Exported(tmp_path, write).method()
+    library = SentenceTransformer(str(tmp_path / "library"))
+    for item in ("good\n\nfilm", ("good", "bad film"), TEXTS[-1]):
+        for prompt in ("", "not good plot"):
+            (batch,) = method._batches([item], prompt)
+            wanted = library.preprocess([item], prompt=prompt)["input_ids"]
+            assert batch.arrays["input_ids"].tolist() == wanted.tolist()
 
 
 def forget_the_prompt(patch):
@@ -336,10 +369,10 @@ def test_a_huge_text_or_list_is_tokenized_in_small_parts(tmp_path, monkeypatch):
     wanted = model.embed([huge[-600:], *TEXTS])
     padded_batches = text.TextReader._padded_batches
 
-    def count_tokens(reader, encodings):
+    def count_tokens(reader, encodings, *others):
         pieces = (piece for first in encodings.values() for piece in (first, *first.overflowing))
         sizes.append(sum(map(len, pieces)))
-        return padded_batches(reader, encodings)
+        return padded_batches(reader, encodings, *others)
 
     monkeypatch.setattr(text.TextReader, "_padded_batches", count_tokens)
     monkeypatch.setattr(text, "_MAX_TEXTS_AT_ONCE", 2)
