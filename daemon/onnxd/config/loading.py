@@ -100,6 +100,8 @@ def _suggestion(table: type[Table], key: str) -> str:
     admin_tables = (Config, Security, Limits, Paths, Provider)
     if table is Options and any(path[0] in admin.model_fields for admin in admin_tables):
         return " (only the administrator can set that, in config.toml)"
+    if table is Config and key == "options":
+        return " (the defaults of a drop's options go under [model])"
     keys = _keys(table, path)
     # A key under the wrong heading is as common as a misspelled one.
     moved = [known for known in keys if known.split(".")[-1] == path[-1].lower()]

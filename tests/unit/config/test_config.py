@@ -8,6 +8,7 @@ from onnxd.config import Config, ConfigError, load_config, load_options
     [
         ("[inbox]\nsetle_seconds = 1", 'did you mean "inbox.settle_seconds"'),
         ('effort = "quick"', 'did you mean "model.effort"'),
+        ('[options]\neffort = "quick"', "go under"),
         ("[providers.cuda]\nrequire = true", 'did you mean "providers.cuda.required"'),
         ("[providers.gpu]", 'unknown provider "gpu"'),
         ('[security]\ncode = "yes"', "security.code"),

@@ -120,6 +120,16 @@ def test_each_part_gets_its_own_attention_back():
     assert model.config.backbone_config._attn_implementation == "eager"
 
 
+def test_a_sub_config_without_attention_does_not_stop_the_switch():
+    import transformers
+
+    from onnxd.worker.export.torch.attention import attending_with
+
+    model = transformers.MptModel(transformers.MptConfig(d_model=16, n_heads=2, n_layers=1))
+    with attending_with(model, "eager"):
+        assert model.config._attn_implementation == "eager"
+
+
 def test_a_timm_model_that_transformers_saved(job_folder):
     import timm
     import transformers

@@ -8,7 +8,8 @@ from typing import Any
 def _implementations(config: Any) -> dict[str, str]:
     """By sub-config. A lone name would spread to all of them, and a backbone may refuse it."""
     configs = {"": config} | {key: getattr(config, key, None) for key in config.sub_configs}
-    return {key: part._attn_implementation for key, part in configs.items() if part is not None}
+    names = {key: getattr(part, "_attn_implementation", None) for key, part in configs.items()}
+    return {key: name for key, name in names.items() if name}
 
 
 @contextlib.contextmanager
