@@ -366,3 +366,13 @@ def test_a_captured_program_divides_large_integers_exactly():
     write(GRAPH)
     seconds = np.array([1_700_002_799, 1_700_002_800])
     assert run(onnx.load(GRAPH), x=seconds)[0].tolist() == (seconds // 3600).tolist()
+
+
+def test_a_traced_reshape_to_another_tensors_shape_takes_no_rows():
+    """As in torchvision's clip_boxes_to_image."""
+    forward = """
+    boxes = x[x[:, 0] > 0].flatten(1)
+    corners = torch.stack((boxes[..., 0::2], boxes[..., 1::2]), dim=2)
+    return (corners.reshape(boxes.shape),)"""
+    model, x = build(definition("pass", forward)), torch.rand(3, 4)
+    assert_exports_alike(model, "tracing", [x], [[x], [-x]], {0: "batch"})

@@ -19,6 +19,7 @@ from onnxd.worker.graph.masks import may_hold_minus_infinity
 _Correction = Callable[[ir.Node], ir.Value | None]
 # What models put between a probability and its logarithm.
 _OFFSETS = {"Add", "Sub", "Clip", "Max", "Min"}
+_FIRST_OPSET_WITH_ALLOWZERO = 14
 
 
 def _log_sigmoid(node: ir.Node) -> ir.Value | None:
@@ -177,8 +178,30 @@ def _from_int64_inputs(graph: ir.Graph) -> set[ir.Node]:
     return nodes
 
 
+def _allow_empty_reshapes(model: ir.Model) -> None:
+    """The runtime rewrites a traced `x.reshape(y.shape)` with -1, which fails on an empty tensor.
+
+    RetinaNet has one on an image without objects. The runtime leaves a Reshape with allowzero.
+    """
+    if model.opset_imports[""] < _FIRST_OPSET_WITH_ALLOWZERO:
+        return
+    for node in model.graph.all_nodes():
+        sizes = editing.producer(node.inputs[1], "Concat") if node.op_type == "Reshape" else None
+        if sizes and all(map(_is_size_of_a_tensor, sizes.inputs)):
+            node.attributes["allowzero"] = ir.AttrInt64("allowzero", 1)
+
+
+def _is_size_of_a_tensor(value: ir.Value | None) -> bool:
+    for operator in ("Unsqueeze", "Gather", "Shape"):
+        if not (node := editing.producer(value, operator)):
+            return False
+        value = node.inputs[0]
+    return True
+
+
 def correct(model: ir.Model) -> None:
     """Edit the model in place."""
+    _allow_empty_reshapes(model)
     from_inputs = _from_int64_inputs(model.graph)
     suspects = [
         node
