@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from onnxd.messages import SNAPSHOT, Drop, Preprocess, StageError
+from onnxd.messages import SNAPSHOT, Drop, Preprocess, ShapeRange, StageError
 from sites import assert_close
 from torch_models import torch
 
@@ -82,6 +82,16 @@ def test_an_averaged_model_alone_gets_no_note_on_unused_weights():
     assert load_strictly(torch.nn.Linear(2, 2), {"": state}, "swa.pt") == ("", [])
 
 
+def request_for(architecture, definition=None, **others):
+    usual = {"code": "refuse", "task": "auto", "shapes": {}, "preprocess": Preprocess()}
+    return types.SimpleNamespace(
+        **dict.fromkeys(["weights", "opset", "trained"]),
+        drop=Drop("net", "net.pth", "file", definition=definition),
+        architecture=architecture,
+        **usual | others,
+    )
+
+
 def test_a_checkpoint_of_timms_trainer_keeps_its_pooling_and_images(job_folder):
     import timm
 
@@ -92,14 +102,7 @@ def test_a_checkpoint_of_timms_trainer_keeps_its_pooling_and_images(job_folder):
     run.model_kwargs = {"act_layer": "gelu"}
     checkpoint = {"arch": "test_resnet", "args": run, "state_dict": model.state_dict()}
     torch.save(checkpoint, path := Path(SNAPSHOT, "net.pth"))
-    request = types.SimpleNamespace(
-        **dict.fromkeys(["weights", "opset"]),
-        drop=Drop("net", "net.pth", "file"),
-        architecture="timm:test_resnet",
-        code="refuse",
-        shapes={},
-        preprocess=Preprocess(),
-    )
+    request = request_for("timm:test_resnet")
     source = open_checkpoint(request, path)
     (images,) = source.flat.inputs.values()
     assert images.shape[1:] == (3, 96, 96)
@@ -116,3 +119,56 @@ def test_the_tag_that_timms_trainer_recorded_is_kept():
     checkpoint = {"arch": "resnet50.tv_in1k", "args": {}}
     assert timm_architecture("timm:resnet50", checkpoint, "") == "timm:resnet50.tv_in1k"
     assert timm_architecture("timm:resnet50.a1_in1k", checkpoint, "") == "timm:resnet50.a1_in1k"
+
+
+def test_a_checkpoint_of_torchvisions_trainer_keeps_its_images(job_folder):
+    from PIL import Image
+    from torchvision import models, transforms
+
+    from onnxd.worker.export.sources import open_source
+
+    sizes = {"val_resize_size": 80, "val_crop_size": 64, "interpolation": "bicubic"}
+    run = argparse.Namespace(model="squeezenet1_1", **sizes)
+    torch.save({"model": models.squeezenet1_1().state_dict(), "args": run}, f"{SNAPSHOT}/net.pth")
+    hints = open_source(request_for("torchvision:squeezenet1_1")).hints
+    kept = [hints.image_defaults[key] for key in ("resize", "crop", "interpolation")]
+    assert kept == [(80,), (64, 64), "bicubic"]
+    image = Image.effect_noise((120, 90), 60).convert("RGB")
+    cut = transforms.CenterCrop(64)(transforms.Resize(80, Image.BICUBIC)(image))
+    normalize = transforms.Normalize([0.485, 0.456, 0.406], [0.229, 0.224, 0.225])
+    assert torch.allclose(hints.image_transform(image), normalize(transforms.ToTensor()(cut)))
+    with pytest.raises(StageError, match="trained as torchvision:squeezenet1_1"):
+        open_source(request_for("torchvision:squeezenet1_0"))
+
+
+def test_a_definition_beside_an_architecture_must_give_its_answers(job_folder):
+    import timm
+
+    from onnxd.worker.export.sources import open_source
+
+    def opened(model, code="trust"):
+        Path(SNAPSHOT, "net.py").write_text(f"import timm\ndef build_model(): return {model}")
+        return open_source(request_for("timm:test_resnet", "net.py", code=code))
+
+    torch.save(timm.create_model("test_resnet").state_dict(), f"{SNAPSHOT}/net.pth")
+    for harmless in ("test_resnet", "test_vit"):  # The second is for other weights.
+        assert opened(f"timm.create_model({harmless!r})").hints.image_defaults
+    other = "timm.create_model('test_resnet', global_pool='max')"
+    with pytest.raises(StageError, match="make different models"):
+        opened(other)
+    with pytest.raises(StageError, match="can run code"):
+        opened(other, "refuse")
+
+
+def test_a_whole_model_does_not_lose_its_architectures_colours_in_silence(job_folder):
+    from onnxd.worker.export.sources import open_source
+
+    def opened(**steps):
+        shapes = {"input": ShapeRange(*[(1, 3, 8, 8)] * 3)}
+        settings = {"preprocess": Preprocess(**steps), "shapes": shapes, "code": "trust"}
+        return open_source(request_for("torchvision:resnet18", **settings))
+
+    torch.save(torch.nn.Conv2d(3, 2, 1), f"{SNAPSHOT}/net.pth")
+    with pytest.raises(StageError, match="gets no mean and std"):
+        opened(resize=(8,))
+    assert opened(resize=(8,), mean=(0.5,), std=(0.5,)).format == "pickled module"

@@ -28,6 +28,8 @@ OPENERS = {
     "lightgbm": "table_models:open_lightgbm",
     "xgboost": "table_models:open_xgboost",
 }
+# These formats have their own architecture, and say nothing of how images are prepared.
+_COMPLETE_MODELS = ("pickled module", "torchscript", "pt2", "onnx")
 _ACCEPTED = (
     "Drop an ONNX file, a PyTorch checkpoint, a Hugging Face or timm folder, or a model of "
     "scikit-learn, LightGBM or XGBoost."
@@ -98,6 +100,15 @@ def open_source(request: Export) -> Source:
 
 def _open(kind: str, request: Export, path: Path) -> Source:
     source: Source = pkgutil.resolve_name(f"{__name__}.{OPENERS[kind]}")(request, path)
+    steps = request.preprocess
+    awaits_colours = (steps.resize or steps.crop) and steps.mean is None and steps.std is None
+    if request.architecture and awaits_colours and source.format in _COMPLETE_MODELS:
+        raise StageError(
+            "options",
+            f"{source.name} is a whole model, so [preprocess] gets no mean and std from "
+            "`architecture`, which is for a state dict.",
+            "Add `mean` and `std` to [preprocess], or remove `architecture` if it needs none.",
+        )
     return source
 
 

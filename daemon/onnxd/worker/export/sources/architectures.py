@@ -109,7 +109,7 @@ def build_architecture(
             raise StageError("options", f'{library} has no architecture "{name}".', hint)
         if library == "timm":
             return presets.describe_timm(_build_to_fit(library, name, state, given)[0])
-        return _build_torchvision(name, state, file, given)
+        return _build_torchvision(name, state, file, **given)
 
 
 def _build_to_fit(
@@ -124,14 +124,19 @@ def _build_to_fit(
 
 
 def _build_torchvision(
-    tagged_name: str, state: State, file: Path | None, given: dict[str, Any]
+    tagged_name: str, state: State, file: Path | None, transforms: dict[str, Any] | None = None
 ) -> Architecture:
+    """`transforms` replaces arguments of the published weights' transforms."""
     name, _, tag = tagged_name.partition(".")
     published, notes = presets.torchvision_weights(name, tag, file)
+    preset, given = published.transforms(**transforms or {}), {}
+    if transforms:
+        notes = []  # They are no longer a guess.
     if name.startswith("vit_") and not notes:  # Its position embeddings depend on the size.
-        given = {"image_size": published.meta["min_size"][0]} | given
+        given = {"image_size": preset.crop_size[0]}
     module, inferred = _build_to_fit("torchvision", name, state, given)
-    built = presets.describe_torchvision(module, name, published, "num_classes" not in inferred)
+    label_names = [] if "num_classes" in inferred else published.meta.get("categories", [])
+    built = presets.describe_torchvision(module, name, preset, label_names)
     built.notes += notes
     return built
 

@@ -1,5 +1,6 @@
 """Weights in any PyTorch container, and whole pickled modules."""
 
+import contextlib
 import importlib.util
 import json
 import sys
@@ -25,12 +26,15 @@ from onnxd.worker.export.sources import (
     weights,
     yolo,
 )
-from onnxd.worker.export.sources.definition import TEMPLATE, Script
+from onnxd.worker.export.sources.definition import TEMPLATE, Script, builds_model
 from onnxd.worker.export.sources.examples import example_inputs
 from onnxd.worker.export.sources.unpickle import Inert
+from onnxd.worker.export.torch.example import Example
+from onnxd.worker.export.torch.flat import Flat, varied
 from onnxd.worker.export.torch.torch_source import TorchSource
 from onnxd.worker.inputs.dimensions import BATCH
 from onnxd.worker.samples.context import model_config
+from onnxd.worker.values import same
 
 HUB_WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 
@@ -81,15 +85,17 @@ def from_weights(
         raise _no_definition_error(request, name, state)
     if request.drop.definition and not architecture:
         run_files.require_same_model(request, request.drop.definition, states)
-    # Plain weights of a known architecture never need code, whatever script lies beside them.
-    script = None
-    if request.drop.definition and (not architecture or request.code == "trust"):
-        script = Script(request.drop.definition, request.code)
+    # Plain weights of a known architecture need no code, unless a script builds a model too.
+    script, definition = None, request.drop.definition
+    if definition and (not architecture or request.code == "trust" or builds_model(definition)):
+        script = Script(definition, request.code)
     if architecture:
         file = Path(SNAPSHOT, name)
         if architecture.startswith("timm:"):
             architecture = presets.timm_architecture(architecture, checkpoint, name)
             arguments = presets.timm_training_arguments(checkpoint) | arguments
+        elif architecture.startswith("torchvision:"):
+            arguments = presets.torchvision_training_arguments(architecture, checkpoint, name)
         built = architectures.build_architecture(
             architecture, state, request.code, file, **arguments
         )
@@ -106,6 +112,8 @@ def from_weights(
     if built.is_segmenter and not request.shapes and not request.preprocess.crop:
         # Its transforms keep a photo's proportions.
         example.axes = {key: {0: BATCH, 2: "height", 3: "width"} for key in example.arguments}
+    if architecture and script and script.has("build_model"):
+        _require_same_answers(script, built.module, states, example, name)
     if built.is_classifier and request.task == "embed":
         notes.append(features.leave_out_classifier(built.module, example))
         built.label_names = []
@@ -122,6 +130,28 @@ def from_weights(
             hints.task = "segment"
     hints.classifier = built.is_classifier and request.task != "embed"
     return source
+
+
+def _require_same_answers(
+    script: Script, module: Any, states: dict[str, weights.State], example: Example, name: str
+) -> None:
+    """The same weights may fit both the architecture and the script's model, as with dilation."""
+    own = script.call("build_model")
+    try:
+        weights.load_strictly(own, states, name)
+    except StageError:
+        return  # The script is for other weights in the folder.
+    inputs = Flat(module, example).inputs
+    feeds = {key: varied(tensor, shift=1) for key, tensor in inputs.items()}
+    with contextlib.suppress(Exception):
+        if same(*(Flat(model.eval(), example).run(feeds) for model in (module, own))):
+            return
+    raise StageError(
+        "ambiguous",
+        f"{script.name} and `architecture` make different models of {name}.",
+        "If the script is right, remove `architecture`, and give the images' steps under "
+        "[preprocess]. Otherwise, remove build_model() from the script.",
+    )
 
 
 def _no_definition_error(request: Export, name: str, state: weights.State) -> StageError:

@@ -19,6 +19,11 @@ TEMPLATE = (
 )
 
 
+def builds_model(name: str) -> bool:
+    """Told from the script's text, so that none of it runs."""
+    return b"build_model" in Path(SNAPSHOT, name).read_bytes()
+
+
 class Script:
     def __init__(
         self,

@@ -17,6 +17,7 @@ from onnxd.worker.samples.image_steps import timm_data_config, timm_defaults, ti
 
 _USUAL_SIDE = 224
 _TIMM_IMAGE_ARGUMENTS = ("input_size", "mean", "std", "crop_pct", "interpolation")
+_TORCHVISION_IMAGE_ARGUMENTS = ("val_resize_size", "val_crop_size", "interpolation")
 
 
 @dataclass
@@ -56,6 +57,11 @@ def _imagenet_names(module: Any) -> list[str]:
     return list(ImageNetInfo(subset).label_descriptions()) if subset else []
 
 
+def _other_architecture(name: str, trained: str, architecture: str) -> StageError:
+    message = f"{name} was trained as {trained}, and the options say {architecture}."
+    return StageError("weights-mismatch", message, f'Write architecture = "{trained}".')
+
+
 def _timm_run(checkpoint: Any) -> Mapping[str, Any]:
     """The checkpoint if timm's train.py wrote it, and otherwise nothing."""
     is_run = isinstance(checkpoint, Mapping) and checkpoint.keys() >= {"arch", "args"}
@@ -73,8 +79,7 @@ def timm_architecture(architecture: str, checkpoint: Any, name: str) -> str:
         return architecture
     trained = f"timm:{recorded}"
     if trained.partition(".")[0] != architecture.partition(".")[0]:
-        message = f"{name} was trained as {trained}, and the options say {architecture}."
-        raise StageError("weights-mismatch", message, f'Write architecture = "{trained}".')
+        raise _other_architecture(name, trained, architecture)
     return architecture if "." in architecture else trained
 
 
@@ -89,6 +94,21 @@ def timm_training_arguments(checkpoint: Any) -> dict[str, Any]:
     arguments = {"global_pool": run.get("gp"), "pretrained_cfg_overlay": images}
     given = {key: value for key, value in arguments.items() if value}
     return given | dict(run.get("model_kwargs") or {})
+
+
+def torchvision_training_arguments(architecture: str, checkpoint: Any, name: str) -> dict[str, Any]:
+    """How a checkpoint of torchvision's train.py for classifiers prepared its validation images."""
+    run = checkpoint.get("args") if isinstance(checkpoint, Mapping) else None
+    if not isinstance(run, Mapping) or not run.keys() >= {"model", *_TORCHVISION_IMAGE_ARGUMENTS}:
+        return {}
+    from torchvision import models, transforms
+
+    trained = f"torchvision:{run['model']}"
+    if run["model"] in models.list_models() and trained != architecture.partition(".")[0]:
+        raise _other_architecture(name, trained, architecture)
+    resize, crop, interpolation = (run[key] for key in _TORCHVISION_IMAGE_ARGUMENTS)
+    mode = transforms.InterpolationMode(interpolation)
+    return {"transforms": {"resize_size": resize, "crop_size": crop, "interpolation": mode}}
 
 
 def describe_timm(module: Any) -> Architecture:
@@ -152,9 +172,8 @@ def torchvision_weights(name: str, tag: str, file: Path | None) -> tuple[Any, li
 
 
 def describe_torchvision(
-    module: Any, name: str, weights: Any, has_default_head: bool
+    module: Any, name: str, preset: Any, label_names: list[str]
 ) -> Architecture:
-    preset = weights.transforms()
     defaults = {key: getattr(preset, key) for key in ("mean", "std") if hasattr(preset, key)}
     resize = tuple(getattr(preset, "resize_size", None) or [_USUAL_SIDE])
     if hasattr(preset, "crop_size"):
@@ -165,8 +184,9 @@ def describe_torchvision(
         defaults |= {"resize": resize, "uncropped": True}
     if hasattr(preset, "interpolation"):
         defaults["interpolation"] = preset.interpolation.value
-    names = weights.meta.get("categories", []) if has_default_head else []
-    built = Architecture(module, (3, side, side), defaults, preset, _torchvision_name(), names)
+    built = Architecture(
+        module, (3, side, side), defaults, preset, _torchvision_name(), label_names
+    )
     if re.fullmatch(r"(\w+rcnn|retinanet)_resnet50_fpn", name):
         built.notes.append(
             "Its batch norms have eps=1e-5. torchvision sets 0 when it loads its first COCO "
