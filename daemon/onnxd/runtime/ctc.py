@@ -8,7 +8,7 @@ from .answer_text import clean_spaces
 from .audio import read_audio
 from .methods import TaskModel, only_output
 from .settings import CtcSettings
-from .sound import FRAME_SAMPLES, with_sampling_rate
+from .sound import FRAME_SAMPLES, transcribe_each
 
 # A longer recording is heard in chunks, so that memory stays bounded.
 _MAX_UNCHUNKED_SECONDS = 60
@@ -35,12 +35,9 @@ class CtcTranscriber(TaskModel):
         A list of recordings gives a list. One of over a minute is heard in chunks of 30 seconds,
         unless `chunk_seconds` gives another length.
         """
-        # As for Whisper, an array with two rows is in stereo.
-        is_stereo = getattr(audio, "ndim", 0) == 2 and len(audio) <= 2
-        recordings = with_sampling_rate(audio.T if is_stereo else audio, sampling_rate)
-        if self._is_single_item(recordings):
-            return self._transcript(recordings, chunk_seconds)
-        return [self._transcript(recording, chunk_seconds) for recording in recordings]
+        return transcribe_each(
+            audio, sampling_rate, lambda one: self._transcript(one, chunk_seconds)
+        )
 
     def _transcript(self, recording: Any, chunk_seconds: float | None) -> str:
         assert self.settings.sound

@@ -1,6 +1,6 @@
 """From recordings to the input of a classifier or of a CTC model."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -39,6 +39,13 @@ def with_sampling_rate(items: Any, sampling_rate: int | None) -> Any:
     if not is_one_sound(items):
         return (_with_rate(item, sampling_rate) for item in items)
     return _with_rate(items, sampling_rate)
+
+
+def transcribe_each(audio: Any, sampling_rate: int | None, transcript: Callable[[Any], str]) -> Any:
+    """The text of one recording, or a list for several. An array with two rows is in stereo."""
+    is_stereo = getattr(audio, "ndim", 0) == 2 and len(audio) <= 2
+    recordings = with_sampling_rate(audio.T if is_stereo else audio, sampling_rate)
+    return transcript(recordings) if is_one_sound(recordings) else [*map(transcript, recordings)]
 
 
 def _with_rate(item: Any, sampling_rate: int) -> Any:

@@ -17,6 +17,7 @@ from .mel import log_mel
 from .rules import Constraints, with_arguments
 from .session import Model
 from .settings import TranscribeSettings
+from .sound import transcribe_each
 from .timestamps import apply_timestamp_rules, finished_phrases
 
 # Among the tokens that a transcript starts from, the position of the language.
@@ -119,9 +120,10 @@ class Transcriber(Decoder):
         max_new_tokens: int | None = None,
         num_beams: int | None = None,
         before_token: Callable[[], object] | None = None,
-    ) -> str:
+    ) -> Any:
         """The words in a sound file, or in floats at 16 kHz or `sampling_rate`.
 
+        A list of recordings gives a list.
         `language` is a code or a name, such as "de" or "german". Without it, the model takes the
         language that it was saved with, or else detects one. `max_new_tokens` is for each window.
         `before_token` is called before each token is picked, and may raise to end the work.
@@ -130,7 +132,13 @@ class Transcriber(Decoder):
             self.settings.rules, max_new_tokens=max_new_tokens, num_beams=num_beams
         )
         settings = dataclasses.replace(with_language(self.settings, language), rules=rules)
-        samples = read_audio(audio, settings.audio.sampling_rate, sampling_rate)
+        transcript = functools.partial(self._transcript, settings, before_token)
+        return transcribe_each(audio, sampling_rate, transcript)
+
+    def _transcript(
+        self, settings: TranscribeSettings, before_token: Callable[[], object] | None, audio: Any
+    ) -> str:
+        samples = read_audio(audio, settings.audio.sampling_rate)
         if not len(samples):
             return ""
         transcript = []

@@ -239,6 +239,15 @@ def test_whisper_follows_its_settings_past_one_window(whisper, settings):
     assert wanted and whisper.model.transcribe(sound) == wanted
 
 
+def test_whisper_gives_a_text_for_each_recording_of_a_list(whisper):
+    assert whisper.serve() == ""
+    sounds = [tone(0.8, hertz) for hertz in (300, 900, 2000)]
+    alone = [whisper.model.transcribe(sound) for sound in sounds]
+    assert whisper.model.transcribe(sounds[:2]) == alone[:2]
+    assert whisper.model.transcribe(np.stack(sounds)) == alone
+    assert whisper.model.transcribe(np.stack([sounds[0]] * 2)) == alone[0]  # It is in stereo.
+
+
 ROPE = {"rope_theta": 10_000.0, "original_max_position_embeddings": 32}
 LONG_ROPE = ROPE | {"rope_type": "longrope", "short_factor": [1.0] * 8, "long_factor": [3.0] * 8}
 YARN = ROPE | {"rope_type": "yarn", "factor": 2.0, "llama_4_scaling_beta": 0.5}
