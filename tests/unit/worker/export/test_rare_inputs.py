@@ -9,7 +9,7 @@ import onnxruntime
 import pytest
 
 from models import run
-from onnxd.messages import SNAPSHOT, TEMPLATE, Drop
+from onnxd.messages import SNAPSHOT, TEMPLATE, Drop, StageError
 from rewrites import rewritten
 from sites import assert_close
 from torch_models import build, definition, torch
@@ -376,3 +376,34 @@ def test_a_traced_reshape_to_another_tensors_shape_takes_no_rows():
     return (corners.reshape(boxes.shape),)"""
     model, x = build(definition("pass", forward)), torch.rand(3, 4)
     assert_exports_alike(model, "tracing", [x], [[x], [-x]], {0: "batch"})
+
+
+def source_of(model, *example):
+    from onnxd.worker.export.torch.example import named
+    from onnxd.worker.export.torch.torch_source import TorchSource
+
+    request = types.SimpleNamespace(drop=Drop("net", "net.pt", "file"), opset=None, shapes={})
+    return TorchSource("state dict", "net.pt", request, model, named(model, example, {}))
+
+
+def test_a_setting_that_the_example_changes_is_not_kept():
+    forward = "if x.shape[1] < 5: self.shift = 0\nreturn x.roll(self.shift, 1)"
+    source = source_of(build(definition("self.shift = 2", forward)), torch.randn(2, 3))
+    x = torch.randn(2, 9)
+    assert_close(source.run({"x": x.numpy()})["output"], x.roll(2, 1).numpy())
+
+
+def test_a_lazy_layer_still_runs_after_its_first_call():
+    model, trained = build(definition("self.layers = nn.LazyLinear(3)")), torch.nn.Linear(4, 3)
+    model.layers.load_state_dict(trained.state_dict())
+    x = torch.randn(2, 4)
+    assert_close(source_of(model, x).run({"x": x.numpy()})["output"], trained(x).detach().numpy())
+
+
+def test_block_sparse_attention_is_refused_inside_any_model():
+    layers = """
+    from transformers import BigBirdConfig, BigBirdModel
+    sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+    self.layers = BigBirdModel(BigBirdConfig(vocab_size=9, intermediate_size=8, **sizes))"""
+    with pytest.raises(StageError, match="block-sparse attention"):
+        source_of(build(definition(layers)), torch.ones(2, 5, dtype=torch.int64))

@@ -6,7 +6,7 @@ import torch
 
 from onnxd.messages import StageError
 from onnxd.worker.export.torch.example import Example
-from onnxd.worker.export.torch.flat import Flat, flatten
+from onnxd.worker.export.torch.flat import Flat, flatten, restoring_attributes
 
 
 def leave_out_classifier(model: Any, example: Example) -> str:
@@ -34,7 +34,7 @@ def _scoring_layer(model: torch.nn.Module, example: Example) -> str:
         for layer in names
     ]
     flat = Flat(model.eval(), example)
-    with torch.no_grad():
+    with torch.no_grad(), restoring_attributes(model):
         logits = _first(flat.call(*flat.inputs.values()))
     for hook in hooks:
         hook.remove()

@@ -185,14 +185,6 @@ def _load(
         message = f"{name} holds weights that are quantized for another runtime."
         raise StageError("huggingface", message, "Drop the model in full precision.")
     model, report = getattr(transformers, class_name).from_pretrained(folder, **arguments)
-    # On its first short text, such as an export's example, it turns to full attention for good.
-    if getattr(model.config, "attention_type", None) == "block_sparse":
-        raise StageError(
-            "huggingface",
-            f"{name} has block-sparse attention, which cannot be exported.",
-            'Set "attention_type": "original_full" in config.json. That changes the answers to '
-            "long texts, usually those of over 704 tokens, so check its accuracy on them.",
-        )
     notes += _check_weights(model, report, name, adapter, replaces_head)
     return model
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.nn.modules.lazy import LazyModuleMixin
 from torch.overrides import TorchFunctionMode
 
 from onnxd.worker.export.torch.example import Example, is_detector
@@ -67,7 +68,8 @@ def _refill(value: Any, tensors: Iterator[torch.Tensor]) -> Any:
 @contextlib.contextmanager
 def restoring_attributes(model: torch.nn.Module) -> Iterator[None]:
     """Undo what the layers assign. Swin, for one, keeps the small window of a small image."""
-    tables = [vars(layer) for layer in model.modules()]
+    # A lazy layer changes its class on its first call, which cannot be undone.
+    tables = [vars(layer) for layer in model.modules() if not isinstance(layer, LazyModuleMixin)]
     tables += [value for table in tables for value in table.values() if isinstance(value, dict)]
     copies = [dict(table) for table in tables]
     try:

@@ -73,6 +73,7 @@ class TorchSource(Source):
         torch.backends.mha.set_fastpath_enabled(False)
         self.flat = flat = Flat(module, example)
         if format != "pt2":  # A program's mode and types were settled when it was captured.
+            departures.refuse_sparse_attention(module, name)
             self.notes += departures.prepare(module)
             departures.choose_input_types(flat)
         self.hints.examples = {name: tensor.numpy() for name, tensor in flat.inputs.items()}
