@@ -271,6 +271,8 @@ class GenerateSettings(DecoderSettings):
     chat_template: str | None = field(default=None, metadata=OPTIONAL)
     # The special tokens that the template may name, such as eos_token.
     marks: Mapping[str, str] | None = field(default=None, metadata=OPTIONAL)
+    # A message's content may be a list of parts.
+    template_reads_parts: bool | None = field(default=None, metadata=OPTIONAL)
     # The template for chats with tools, if the model has a second template for those.
     tool_template: str | None = field(default=None, metadata=OPTIONAL)
     # The text that goes before each prompt that is a string.

@@ -2,21 +2,21 @@
 
 import pytest
 
-from onnxd.runtime.chat import render_chat
 from onnxd.server.routes.completion_bodies import ChatRequest
 
 PARTS = [{"type": "text", "text": "Be"}, {"type": "text", "text": "brief"}]
 
 
 @pytest.mark.parametrize(
-    ("body", "text"),
+    ("serving", "role", "content"),
     [
-        ("{{ m.role }}: {{ m.content }}", "system: Be\nbrief"),
-        ("{% for part in m.content %}<{{ part['text'] }}>{% endfor %}", "<Be><brief>"),
-        ("{% if m.role == 'developer' %}! {% endif %}{{ m.content }}", "! Be\nbrief"),
+        ({"chat_template": "You help a developer."}, "system", "Be\nbrief"),
+        ({"template_reads_parts": True}, "system", PARTS),
+        ({"chat_template": "{% if m.role == 'developer' %}"}, "developer", "Be\nbrief"),
     ],
 )
-def test_parts_and_the_developers_role_are_kept_where_the_template_reads_them(body, text):
-    template = f"{{% for m in messages %}}{body}{{% endfor %}}"
+def test_parts_and_the_developers_role_are_kept_where_the_template_reads_them(
+    serving, role, content
+):
     request = ChatRequest(model="any", messages=[{"role": "developer", "content": PARTS}])
-    assert render_chat(template, request.chat(template), {}) == text
+    assert request.chat(serving) == [{"role": role, "content": content}]

@@ -1,6 +1,7 @@
 """What a request for a completion or a chat may hold."""
 
 import re
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
 from pydantic import Field, NonNegativeInt, PositiveFloat
@@ -19,8 +20,6 @@ _NEUTRAL = {
     "logit_bias": ({},),
     "logprobs": (False,),
 }
-# The signs that a chat template reads the parts of a message's content, or the developer's role.
-_READS_PARTS = re.compile(r"""\.text\b|['"]text['"]""")
 _READS_DEVELOPER = re.compile("""['"]developer['"]""")
 Stop = Annotated[str, Field(max_length=_MAX_STOP_CHARACTERS)]
 
@@ -74,16 +73,16 @@ class ChatMessage(Parameters):
     content: str | Items[TextPart]
     name: str | None = None
 
-    def for_template(self, template: str) -> dict[str, Any]:
+    def for_template(self, serving: Mapping[str, Any]) -> dict[str, Any]:
         """As it was sent, unless the template is older than parts or than the developer's role."""
         content: Any = self.content
         if not isinstance(content, str):
-            if _READS_PARTS.search(template):
+            if serving.get("template_reads_parts"):
                 content = [part.model_dump() for part in content]
             else:
                 content = "\n".join(part.text for part in content)
         role = self.role
-        if role == "developer" and not _READS_DEVELOPER.search(template):
+        if role == "developer" and not _READS_DEVELOPER.search(serving.get("chat_template", "")):
             role = "system"
         return {"role": role, "content": content, **self.given("name")}
 
@@ -107,8 +106,8 @@ class ChatRequest(GenerationRequest):
     max_completion_tokens: NonNegativeInt | None = None
     chat_template_kwargs: dict[str, Any] | None = None
 
-    def chat(self, template: str = "") -> list[dict[str, Any]]:
-        return [message.for_template(template) for message in self.messages]
+    def chat(self, serving: Mapping[str, Any]) -> list[dict[str, Any]]:
+        return [message.for_template(serving) for message in self.messages]
 
     @property
     def token_limit(self) -> int | None:

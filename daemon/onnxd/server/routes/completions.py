@@ -159,9 +159,9 @@ async def create_completion(body: CompletionRequest, request: Request) -> Respon
 async def create_chat_completion(body: ChatRequest, request: Request) -> Response:
     exchange = Exchange.of(request)
     exchange.check_items(len(body.messages))
-    whole_chat = str([body.chat(), body.chat_template_kwargs])
+    whole_chat = str([body.chat({}), body.chat_template_kwargs])
     exchange.check_texts(whole_chat)
     exchange.check_prompt(whole_chat, body.n)
     served = await _text_generator(exchange, body.model)
-    messages = body.chat(served.serving.get("chat_template", ""))
+    messages = body.chat(served.serving)
     return await _respond(exchange, served, body, [messages], _CHAT)

@@ -199,6 +199,20 @@ def test_a_setting_that_is_not_followed_costs_the_method(llama, setting):
     assert llama.compared_with is None
 
 
+@pytest.mark.parametrize(
+    ("content", "reads_parts"),
+    [
+        ("m.content", False),
+        ("(documents[0]['text'] if documents else '') + m.content", False),
+        ("m.content if m.content is string else m.content[0].text", True),
+    ],
+)
+def test_it_is_recorded_whether_a_template_reads_parts(llama, retokenized, content, reads_parts):
+    retokenized(f"{{% for m in messages %}}{{{{ {content} }}}}<end>{{% endfor %}}")
+    assert llama.serve() == ""
+    assert llama.model.settings.template_reads_parts is reads_parts
+
+
 def test_a_template_may_use_tools_switches_and_the_generation_tag(llama, retokenized):
     retokenized(
         "{% if tools %}{{ tools | tojson(indent=1) }}{% endif %}{% for m in messages %}"

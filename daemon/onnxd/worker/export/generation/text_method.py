@@ -100,9 +100,21 @@ def _with_chat(settings: GenerateSettings, tokenizer: Any) -> GenerateSettings:
     return replace(
         settings,
         chat_template=template,
+        template_reads_parts=_reads_parts(tokenizer),
         tool_template=None if tool_template == template else tool_template,
         marks={name: str(token) for name, token in tokenizer.special_tokens_map.items()},
     )
+
+
+def _reads_parts(tokenizer: Any) -> bool:
+    """A template for strings fails on a list of parts, or prints that list with its keys."""
+    word = "onnxd-trial"
+    chat = [{"role": "user", "content": [{"type": "text", "text": word}]}]
+    try:
+        text = tokenizer.apply_chat_template(chat, tokenize=False)
+    except Exception:
+        return False
+    return word in text and f"'{word}'" not in text and f'"{word}"' not in text
 
 
 def _sizes_for_genai(source: LanguageModel, model: Any) -> dict[str, int]:
