@@ -386,11 +386,40 @@ def source_of(model, *example):
     return TorchSource("state dict", "net.pt", request, model, named(model, example, {}))
 
 
-def test_a_setting_that_the_example_changes_is_not_kept():
+def test_a_setting_that_a_probe_changes_is_not_kept():
     forward = "if x.shape[1] < 5: self.shift = 0\nreturn x.roll(self.shift, 1)"
-    source = source_of(build(definition("self.shift = 2", forward)), torch.randn(2, 3))
-    x = torch.randn(2, 9)
+    source = source_of(build(definition("self.shift = 2", forward)), x := torch.randn(2, 9))
+    source.run({"x": x[:, :3].numpy()})
     assert_close(source.run({"x": x.numpy()})["output"], x.roll(2, 1).numpy())
+
+
+@pytest.mark.parametrize("when", ["True", "x.shape[1] < 5"])
+def test_weights_that_a_model_rescales_once_are_not_rescaled_again(when):
+    """As RWKV does. If only some inputs cause that, its answers depend on earlier calls."""
+    layers = "self.gain, self.is_scaled = nn.Parameter(torch.ones(1)), False"
+    forward = f"""
+    if not self.is_scaled and {when}:
+        self.gain.data.div_(2)
+        self.is_scaled = True
+    return x * self.gain"""
+    source = source_of(build(definition(layers, forward)), x := torch.randn(2, 9))
+    if when == "True":
+        assert_close(source.run({"x": x.numpy()})["output"], x.numpy() / 2)
+        return
+    for feed in (x[:, :3], x):
+        with pytest.raises(StageError, match="depends on earlier calls"):
+            source.run({"x": feed.numpy()})
+
+
+@pytest.mark.parametrize(
+    ("factor", "edge"), [("max(1, math.log(n, 2048))", 2049), ("int(np.ceil(n / 512))", 513)]
+)
+def test_a_size_that_is_read_as_a_number_is_probed_past_its_step(factor, edge):
+    forward = f"import math, numpy as np\nn = x.shape[1]\nreturn x * {factor}"
+    source = source_of(build(definition("pass", forward)), torch.randn(2, 6))
+    Path(TEMPLATE).parent.mkdir()
+    dict(source.strategies())["torch.export"](GRAPH)
+    assert edge in [sizes["sequence"] for sizes in source.hints.edges]
 
 
 def test_a_lazy_layer_still_runs_after_its_first_call():

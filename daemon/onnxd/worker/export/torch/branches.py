@@ -15,6 +15,8 @@ from onnxd.worker.graph import editing
 Branch = tuple[str, int]
 # Past these lie only PyTorch's checks on whether an index fits into 32 bits.
 _MAX_BRANCH_SIZE = 1 << 21
+# Just past the lengths at which models change their scaling.
+_FAR_SIZES = (1025, 2049, 8193)
 _MAX_GUARD_CONSTANT = (1 << 31) - 2
 
 
@@ -39,10 +41,16 @@ def from_guards(program: torch.export.ExportedProgram, axes: Axes) -> Iterator[B
     if dynamic:
         shape_env = next(iter(dynamic.values())).shape_env  # All sizes share it.
         guards = {guard.expr for guard in shape_env.guards}
+        # The exporter leaves equations to be asserted at run time, and then drops the assertions.
+        for assertions in shape_env.deferred_runtime_asserts.values():
+            guards.update(assertion.expr for assertion in assertions)
     for variable, limits in program.range_constraints.items():
         guards.add(variable >= limits.lower)
         if limits.upper.is_Integer:
             guards.add(variable <= limits.upper)
+        if limits.lower == limits.upper and variable in symbol_of:
+            # The module has read the size as a number, and may have branched on that unseen.
+            yield from ((symbol_of[variable], size) for size in _FAR_SIZES)
     for guard in guards:
         constants = {abs(int(number)) for number in guard.atoms(sympy.Integer)}
         if guard.free_symbols <= example.keys() and max(constants, default=0) < _MAX_GUARD_CONSTANT:

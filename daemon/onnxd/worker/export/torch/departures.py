@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 from onnxd.messages import StageError
 from onnxd.worker.errors import listed
-from onnxd.worker.export.torch.flat import Flat, flatten, leaves, restoring_attributes, varied
+from onnxd.worker.export.torch.flat import Flat, flatten, leaves, varied
 from onnxd.worker.export.torch.layers import stop_observers
 from onnxd.worker.export.torch.operators import operator_name
 from onnxd.worker.values import same
@@ -107,10 +107,7 @@ def choose_input_types(flat: Flat) -> None:
 
 
 def _attribute_versions(module: torch.nn.Module) -> dict[str, Any]:
-    """For each attribute of each layer, a value that changes whenever the attribute does.
-
-    That is a tuple for a tensor or a container.
-    """
+    """For each attribute of each layer, a value that changes whenever the attribute does."""
 
     def version(value: Any) -> Any:
         if isinstance(value, torch.Tensor):
@@ -134,31 +131,26 @@ def first_run(flat: Flat) -> list[str]:
 
     def run(inputs: Any) -> Any:
         torch.manual_seed(0)
-        return flat.run_keeping_changes(inputs)
+        return flat.run(inputs)
 
-    with restoring_attributes(flat.model):
-        before = _attribute_versions(flat.model)
-        rng_state = torch.manual_seed(0).get_state()
-        first = run(flat.inputs)
-        flat.is_random = not torch.equal(rng_state, torch.get_rng_state())
-        after = _attribute_versions(flat.model)
-        changed = [name for name, version in after.items() if before.get(name) != version]
-        if changed:
-            # It may be a harmless cache. Run other inputs, and see if the first answer returns.
-            with contextlib.suppress(Exception):
-                run({name: varied(tensor, 1) for name, tensor in flat.inputs.items()})
-            if not same(first, run(flat.inputs)):
-                raise StageError(
-                    "stateful",
-                    f"The model's forward() changes {listed(changed)}, so each answer depends on "
-                    "earlier calls. An ONNX graph keeps nothing between calls.",
-                    "Have forward() take that state as an argument, and return the new one.",
-                )
-    # The exporters need a cache of tensors filled. A changed setting would hide a branch.
-    if any(isinstance(after[name], tuple) for name in changed):
-        run(flat.inputs)
+    before = _attribute_versions(flat.model)
+    rng_state = torch.manual_seed(0).get_state()
+    first = run(flat.inputs)
     tensors = (*first.values(), *flat.inputs.values())
     flat.elements = sum(math.prod(tensor.shape) for tensor in tensors)
+    flat.is_random = not torch.equal(rng_state, torch.get_rng_state())
+    after = _attribute_versions(flat.model)
+    if changed := [name for name, version in after.items() if before.get(name) != version]:
+        # A change may be a harmless cache. Run other inputs, and see if the first answer returns.
+        with contextlib.suppress(Exception):
+            run({name: varied(tensor, 1) for name, tensor in flat.inputs.items()})
+        if not same(first, run(flat.inputs)):
+            raise StageError(
+                "stateful",
+                f"The model's forward() changes {listed(changed)}, so each answer depends on "
+                "earlier calls. An ONNX graph keeps nothing between calls.",
+                "Have forward() take that state as an argument, and return the new one.",
+            )
     return list(first)
 
 
@@ -187,7 +179,7 @@ def frozen_and_dropped(flat: Flat) -> Iterator[str]:
     def record_mask(_layer: Any, _args: Any, keywords: dict[str, Any]) -> None:
         got_padding_mask.append(keywords.get("src_key_padding_mask") is not None)
 
-    with restoring_attributes(flat.model), contextlib.ExitStack() as hooks, torch.no_grad():
+    with contextlib.ExitStack() as hooks, torch.no_grad():
         for layer in flat.model.modules():
             if getattr(layer, "use_nested_tensor", False):
                 hook = layer.register_forward_pre_hook(record_mask, with_kwargs=True)

@@ -4,15 +4,15 @@ import contextlib
 import copy
 import dataclasses
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 import torch
-from torch.nn.modules.lazy import LazyModuleMixin
 from torch.overrides import TorchFunctionMode
 
 from onnxd.worker.export.torch.example import Example, is_detector
+from onnxd.worker.export.torch.undoing import Undoing
 from onnxd.worker.values import Values
 
 
@@ -65,21 +65,6 @@ def _refill(value: Any, tensors: Iterator[torch.Tensor]) -> Any:
     return value
 
 
-@contextlib.contextmanager
-def restoring_attributes(model: torch.nn.Module) -> Iterator[None]:
-    """Undo what the layers assign. Swin, for one, keeps the small window of a small image."""
-    # A lazy layer changes its class on its first call, which cannot be undone.
-    tables = [vars(layer) for layer in model.modules() if not isinstance(layer, LazyModuleMixin)]
-    tables += [value for table in tables for value in table.values() if isinstance(value, dict)]
-    copies = [dict(table) for table in tables]
-    try:
-        yield
-    finally:
-        for table, saved in zip(tables, copies, strict=True):
-            table.clear()
-            table.update(saved)
-
-
 class Flat(torch.nn.Module):
     def __init__(self, module: torch.nn.Module, example: Example) -> None:
         super().__init__()
@@ -94,6 +79,11 @@ class Flat(torch.nn.Module):
         self.is_detector = is_detector(module)
         # These modes are active in `forward`, which only exporters call.
         self.modes: list[TorchFunctionMode] = []
+        self.undoing_changes: Callable[[], Any] = contextlib.nullcontext
+
+    def keep_answers(self) -> None:
+        """From now on, no run may change what the model answers."""
+        self.undoing_changes = Undoing(self.model, lambda: self.run_as_it_is(self.inputs)).changes
 
     def call(self, *tensors: torch.Tensor) -> Any:
         arguments = list(_refill(self.example.arguments, iter(tensors)).items())
@@ -102,11 +92,10 @@ class Flat(torch.nn.Module):
         return self.model(*positional, **dict(arguments[split:]), **self.example.constants)
 
     def run(self, feeds: Values) -> Values:
-        """The answers, which do not depend on the runs before."""
-        with restoring_attributes(self.model):
-            return self.run_keeping_changes(feeds)
+        with self.undoing_changes():
+            return self.run_as_it_is(feeds)
 
-    def run_keeping_changes(self, feeds: Values) -> Values:
+    def run_as_it_is(self, feeds: Values) -> Values:
         inputs = [torch.from_numpy(np.asarray(feeds[name]).copy()) for name in self.inputs]
         with torch.no_grad():
             results = self.call(*inputs)

@@ -28,7 +28,7 @@ from onnxd.worker.export.torch.axes import (
     varied_symbols,
 )
 from onnxd.worker.export.torch.example import Example
-from onnxd.worker.export.torch.flat import Flat, restoring_attributes
+from onnxd.worker.export.torch.flat import Flat
 from onnxd.worker.export.torch.layers import exportable
 from onnxd.worker.export.torch.operators import Translating
 from onnxd.worker.export.torch.reads import Watch, frozen_reads
@@ -108,6 +108,7 @@ class TorchSource(Source):
                 flat.outputs = departures.first_run(flat)
                 with watch:
                     self.notes += departures.frozen_and_dropped(flat)
+                flat.keep_answers()
             except RuntimeError as error:
                 if "require grad" in str(error):
                     raise departures.AUTOGRAD_ERROR from None
@@ -130,8 +131,8 @@ class TorchSource(Source):
 
     def harmless_variant(self) -> tuple[str, Run]:
         def run(feeds: Values) -> Values:
-            with departures.Rounding():
-                return self.flat.run(feeds)
+            with self.flat.undoing_changes(), departures.Rounding():
+                return self.flat.run_as_it_is(feeds)
 
         return "when only its rounding changes", run
 
@@ -169,7 +170,7 @@ class TorchSource(Source):
     def _write(self, exporter: _Exporter, axes: Axes, target: Path) -> None:
         self.flat.modes = [Translating()] if self._needs_translation else []
         try:
-            with restoring_attributes(self.flat.model), exportable(self.flat.model):
+            with self.flat.undoing_changes(), exportable(self.flat.model):
                 model = exporter(axes, target)
         except torch.onnx.OnnxExporterError as error:
             if capture.guards_on_data(error):
