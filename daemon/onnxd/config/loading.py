@@ -8,8 +8,9 @@ from typing import Any, TypeVar, get_args
 from pydantic import ValidationError
 
 from onnxd.config.fields import ConfigError, Table
-from onnxd.config.options import MAX_OPTIONS_BYTES, Options
+from onnxd.config.options import MAX_OPTIONS_BYTES, Options, Preprocess
 from onnxd.config.schema import Config, Limits, Paths, Provider, Security, check_names
+from onnxd.messages import Drop
 
 T = TypeVar("T", bound=Table)
 
@@ -30,6 +31,15 @@ def load_config(path: Path | None) -> Config:
             raise ConfigError(f"{path}: triton.repository overlaps [paths]; give it its own folder")
     config._file = path.absolute() if path else None
     return config
+
+
+def for_drop(config: Config, drop: Drop) -> Config:
+    """`[model.preprocess]` is not for a drop that says itself how its images are prepared."""
+    has_processor = any(asset.endswith("processor_config.json") for asset in drop.assets)
+    if drop.kind != "pretrained" and not has_processor:
+        return config
+    defaults = config.model.model_copy(update={"preprocess": Preprocess()})
+    return config.model_copy(update={"model": defaults})
 
 
 def load_options(config: Config, path: Path, name: str) -> Options:

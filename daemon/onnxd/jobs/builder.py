@@ -9,7 +9,7 @@ import structlog
 from onnxd import __version__
 from onnxd import messages as m
 from onnxd.catalog.tasks import TASKS
-from onnxd.config import ConfigError, Options, load_options
+from onnxd.config import ConfigError, Options, for_drop, load_options
 from onnxd.executors.stages import Stages
 from onnxd.files import digest
 from onnxd.inbox import unused
@@ -189,10 +189,12 @@ def _options(stages: Stages) -> Options:
     if not (stages.folder / SNAPSHOT).is_dir():
         message = f"There is no copy of {stages.job.drop.source} in the state folder."
         raise StageError("no-snapshot", message, "Change the drop, or drop it under a new name.")
-    drop, options = stages.job.drop, stages.config.model
+    drop = stages.job.drop
+    config = for_drop(stages.config, drop)
+    options = config.model
     try:
         if name := drop.options:
-            options = load_options(stages.config, stages.folder / SNAPSHOT / name, name)
+            options = load_options(config, stages.folder / SNAPSHOT / name, name)
         given = {"task": drop.task, "effort": drop.effort}
         return options.model_copy(update={key: value for key, value in given.items() if value})
     except ConfigError as error:

@@ -10,7 +10,7 @@ from typing import Any
 
 from onnxd import messages as m
 from onnxd.catalog.tasks import TASKS, UNKNOWN
-from onnxd.config import Config, ConfigError, Options, load_options
+from onnxd.config import Config, ConfigError, Options, for_drop, load_options
 from onnxd.inbox.parts import PartFinder
 from onnxd.messages import SNAPSHOT
 from onnxd.outbox import manifest as manifests
@@ -118,6 +118,7 @@ def _file(config: Config, path: Path, shown: Path) -> Subject:
     folders = path.parents[:2] if path.parent.name == "onnx" else [path.parent]
     for folder in folders:
         drop = PartFinder(_list_folder).complete(drop, str(folder))
+    config = for_drop(config, drop)
     samples, options = Path(drop.samples) if drop.samples else None, config.model
     try:
         if drop.options:

@@ -1,6 +1,7 @@
 import pytest
 
-from onnxd.config import Config, ConfigError, load_config, load_options
+from onnxd.config import Config, ConfigError, for_drop, load_config, load_options
+from onnxd.messages import Drop
 
 
 @pytest.mark.parametrize(
@@ -67,3 +68,19 @@ def test_a_released_openvino_table_keeps_working(tmp_path):
         "INFERENCE_PRECISION_HINT": "f16",
         "INFERENCE_NUM_THREADS": "2",
     }
+
+
+@pytest.mark.parametrize(
+    ("drop", "resize"),
+    [
+        (Drop("net", "net.pt", "file"), (64,)),
+        (Drop("net", "net", "pretrained"), None),
+        (Drop("net", "net/model.onnx", "file", assets=("net/preprocessor_config.json",)), None),
+    ],
+)
+def test_a_default_preprocess_yields_to_a_drops_own_preprocessing(tmp_path, drop, resize):
+    (tmp_path / "config.toml").write_text("[model.preprocess]\nresize = 64")
+    (tmp_path / "net.toml").write_text("[preprocess]\nstd = [0.5, 0.5, 0.5]")
+    config = for_drop(load_config(tmp_path / "config.toml"), drop)
+    for options in (config.model, load_options(config, tmp_path / "net.toml", "net.toml")):
+        assert options.preprocess.message().resize == resize

@@ -206,6 +206,9 @@ def chosen_steps(context: Context, given: Preprocess) -> ImageInput:
     if fixed and crop and chosen.keys() & {"resize", "crop"} and crop != fixed:
         message = f"[preprocess] makes images of {list(crop)}, but the model takes {list(fixed)}."
         raise StageError("options", message, "Correct `resize` or `crop` in the options file.")
+    if crop and resize and "crop" in chosen and not given.resize and min(crop) > max(resize):
+        message = f"[preprocess] crops {list(crop)} from images that are resized to {list(resize)}."
+        raise StageError("options", message, "Give `resize` too.")
     channels = 1 if dims[3 if channels_last else 1] == 1 else 3
     mean = tuple(np.ravel(settings.get("mean", 0)).tolist())
     std = tuple(np.ravel(settings.get("std", 1)).tolist())

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from onnxd.messages import Preprocess
+from onnxd.messages import Preprocess, StageError
 from onnxd.runtime.image_files import open_image
 from onnxd.runtime.images import prepare_image
 from onnxd.runtime.settings import ImageInput
@@ -117,13 +117,34 @@ def repeated_steps(processor: Any, context: Context) -> ImageInput:
     return _with_closest_rounding(processor, replace(steps, whitens_transparent_colour=whitens))
 
 
+def image_steps(context: Context, given: Preprocess) -> ImageInput:
+    """The options' steps, with the preprocessor's for what they leave out.
+
+    ValueError if that needs a preprocessor which cannot be repeated.
+    """
+    has_sizes = given.resize or given.crop
+    if not has_processor() or (has_sizes and given.mean and given.std):
+        return chosen_steps(context, given)
+    own = repeated_steps(image_processor(), context)
+    if given == Preprocess():
+        return own
+    defaults = {"resize": own.resize, "mean": own.mean, "std": own.std}
+    chosen = chosen_steps(replace(context, image_defaults=defaults), given)
+    if has_sizes:
+        return replace(chosen, bgr=own.bgr)
+    return replace(own, mean=chosen.mean, std=chosen.std)
+
+
 def read_images(root: Path, files: list[Path], context: Context, given: Preprocess) -> Samples:
     main_input = context.inputs[0].name
     processor = image_processor() if uses_processor(given) else None
-    steps = None if processor else chosen_steps(context, given)
-    if processor:
-        with contextlib.suppress(ValueError):
-            steps = repeated_steps(processor, context)
+    try:
+        steps = image_steps(context, given)
+    except ValueError as error:
+        if not processor:
+            hint = "Give `resize`, `mean` and `std` under [preprocess], or remove that table."
+            raise StageError("options", f"{error}.", hint) from error
+        steps = None
 
     def prepare(path: Path) -> Values:
         with _reading(path):

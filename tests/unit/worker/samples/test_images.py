@@ -18,7 +18,7 @@ from onnxd.runtime.sound import prepare_sound
 from onnxd.worker.export.libraries.sounds import made_up_sound
 from onnxd.worker.export.source import ultralytics_images
 from onnxd.worker.samples import images, sounds
-from onnxd.worker.samples.context import Context
+from onnxd.worker.samples.context import ASSETS, Context
 from onnxd.worker.samples.image_steps import chosen_steps
 from sites import assert_close
 from torch_models import torch
@@ -219,3 +219,27 @@ def test_the_spectrogram_is_the_extractors(name):
         audio = made_up_sound(seconds, 0.1, 16_000)
         features, _ = prepare_sound(audio, sounds.extractor_steps(extractor))
         assert_close(features, sounds.extracted(extractor, audio)["input_features"][0])
+
+
+@pytest.mark.parametrize(
+    ("given", "settings"),
+    [
+        ({"resize": (24, 24)}, {"size": {"height": 24, "width": 24}, "resample": Image.BILINEAR}),
+        ({"mean": (0.2, 0.3, 0.4)}, {"image_mean": [0.2, 0.3, 0.4]}),
+    ],
+)
+def test_the_preprocessor_supplies_what_the_options_leave_out(job_folder, given, settings):
+    import transformers
+
+    own = {"size": {"height": 32, "width": 32}, "image_std": [0.3] * 3, "resample": Image.BICUBIC}
+    transformers.ViTImageProcessor(**own).save_pretrained(ASSETS)
+    steps = images.image_steps(context(), Preprocess(**given))
+    image = Image.fromarray(images.made_up_picture(50, 70))
+    wanted = images.processed(transformers.ViTImageProcessor(**own | settings), image)
+    pixels = prepare_image(image, steps).pixels
+    assert images.pixel_difference(wanted["pixel_values"], pixels, steps) is None
+
+
+def test_a_crop_that_is_larger_than_the_architectures_resize_is_refused():
+    with pytest.raises(StageError, match=r"crops \[384, 384\] from images that are resized"):
+        chosen_steps(context({"resize": (256,), "crop": (224, 224)}), Preprocess(crop=(384,)))

@@ -10,7 +10,6 @@ from onnxd.runtime.settings import ImageInput, ItemSettings
 from onnxd.worker.export.libraries import image_libraries, media
 from onnxd.worker.export.libraries.base import Item, ItemKind, Library
 from onnxd.worker.samples import images
-from onnxd.worker.samples.image_steps import chosen_steps
 from onnxd.worker.samples.images import made_up_picture
 
 # A model whose input has more pixels takes seconds for an image, so it answers only a few.
@@ -41,11 +40,8 @@ class Images(ItemKind):
         return is_image or bool(context.image_defaults)
 
     def add_preparation(self, settings: ItemSettings) -> ItemSettings:
-        context, preprocess = self.subject.context, self.subject.request.preprocess
-        if images.uses_processor(preprocess):
-            steps = images.repeated_steps(images.image_processor(), context)
-        else:
-            steps = chosen_steps(context, preprocess)
+        context = self.subject.context
+        steps = images.image_steps(context, self.subject.request.preprocess)
         if steps.bgr_arrays:
             context.notes.append("As in Ultralytics, predict() reads an array of pixels as BGR.")
         if steps.spans_image and (steps.crop or steps.pad_to) and self.subject.task == "segment":
