@@ -266,7 +266,7 @@ class _Folder:
             for folder in folders
             if folder != self.name
             and (self._inside(folder, HUB_WEIGHTS) or _NUMBERED.search(folder))
-            if not self._has("model.py")
+            if not self._drop(f"{folder}/model.safetensors", "file").definition
         ]
         taken = tuple(f"{folder}/" for folder in pretrained)
         rest = [
@@ -283,6 +283,7 @@ class _Folder:
             drops = [self.whole, *(self._drop(folder, "pretrained") for folder in pretrained)]
             mere_bases = bases.mere_bases(self.listing, drops)
             pretrained = [folder for folder in pretrained if folder not in mere_bases]
+            rest = [path for path in rest if posixpath.dirname(path) not in mere_bases]
         groups = [self._pretrained(folder) for folder in pretrained]
         models = _models(self.listing, rest)
         sure = [path for path in models if is_surely_model(path)]
@@ -312,6 +313,7 @@ class _Folder:
                 base_weights = _models(self.listing, (f"{base}/{name}" for name in names))
                 parts = parts.union(*base_weights.values())
                 parts.add(f"{base}/config.json")
+                parts.update(self.listing.files.keys() & {f"{base}/{ADAPTER_CONFIG}"})
         return self._group(drop, [*parts, *expected], f"{folder}/")
 
     def _file(self, path: str, parts: set[str], role: str = "") -> Group:

@@ -234,6 +234,19 @@ def test_an_adapter_finds_the_base_that_it_was_trained_on(tmp_path, trained_on, 
     assert "m/stage1" in groups and (base == "m/stage1" or base not in groups)
 
 
+def test_a_definition_in_a_checkpoints_folder_builds_its_weights(tmp_path):
+    texts = {"config.json": CONFIG, "model.safetensors": "", "model.py": DEFINITION}
+    (group,) = drops_of(tmp_path, {f"m/checkpoint-9/{n}": t for n, t in texts.items()}).values()
+    assert group.drop.definition == "m/checkpoint-9/model.py"
+
+
+def test_an_adapters_base_is_not_published_for_a_definition_beside_it(tmp_path):
+    texts = {"m/adapter_config.json": "{}", "m/adapter_model.safetensors": ""}
+    texts |= {"m/base/config.json": CONFIG, "m/base/model.safetensors": ""}
+    groups = drops_of(tmp_path, texts | {"m/model.py": DEFINITION})
+    assert list(groups) == ["m/adapter_model.safetensors"]
+
+
 def test_a_file_that_another_refers_to_belongs_to_it(tmp_path):
     save_with_data(perceptron(), tmp_path / "net.onnx", "weights/tensors.bin")
     np.savez(tmp_path / "net.npz", features=normal(1, 32))

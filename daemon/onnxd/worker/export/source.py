@@ -11,6 +11,8 @@ from onnxd.worker.reference.probes import Run
 from onnxd.worker.values import Values
 
 Strategy = tuple[str, Callable[[Path], None]]
+# The output of a classifier whose last layer was left out.
+FEATURES = "embedding"
 
 
 @dataclass

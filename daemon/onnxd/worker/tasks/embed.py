@@ -16,10 +16,10 @@ def _has_modules() -> bool:
     return modules.describes_pooling() or bool(modules.listed_modules())
 
 
-def _picks_its_token(clues: Clues) -> bool:
-    """As CLIP's text model does. It is trained for that token's vector, and not for a mean."""
-    poolers = (port for port in clues.outputs if port.name == "pooler_output")
-    return any(clues.last_operator(port).startswith("Gather") for port in poolers)
+def _has_its_own_vector(clues: Clues) -> bool:
+    """CLIP's text model is trained for the vector of its end token, and not for a mean."""
+    has_pooler = any(port.name == "pooler_output" for port in clues.outputs)
+    return clues.head == "CLIPTextModel" and has_pooler
 
 
 class Task(BaseTask):
@@ -43,7 +43,7 @@ class Task(BaseTask):
     def extend(self, clues: Clues, graph: onnx.ModelProto, notes: list[str]) -> Derive | None:
         if not (_has_modules() or has_tokenizer()):
             return None
-        if not _has_modules() and _picks_its_token(clues):
+        if not _has_modules() and _has_its_own_vector(clues):
             return None
         return pooling.add_output(pooling.EMBEDDING, clues, graph, notes)
 

@@ -24,7 +24,7 @@ def opened(base="tuned/base", folder=FOLDER):
     gather_assets(assets)
     drop = Drop("tuned", "tuned", "pretrained", base=base, assets=assets)
     request = types.SimpleNamespace(
-        drop=drop, task="auto", code="refuse", opset=None, shapes={}, base=None
+        drop=drop, task="auto", code="refuse", opset=None, shapes={}, base=None, weights=None
     )
     return open_pretrained(request, folder)
 
@@ -202,3 +202,10 @@ def test_a_speech_model_brings_its_own_alphabet(job_folder):
     sound = torch.randn(1, 4000)
     found = opened().run({"input_values": sound.numpy()})
     assert_close(found["logits"], model(sound).logits.detach())
+
+
+def test_a_base_with_an_adapter_of_its_own_is_refused(job_folder):
+    tuned(loaded("BertForSequenceClassification"), task_type="SEQ_CLS")
+    shutil.copy(FOLDER / "adapter_config.json", FOLDER / "base")
+    with pytest.raises(StageError, match="has an adapter of its own"):
+        opened()

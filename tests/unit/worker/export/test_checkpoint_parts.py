@@ -11,7 +11,7 @@ import pytest
 
 from onnxd.messages import SNAPSHOT, Drop, Preprocess, ShapeRange, StageError
 from sites import assert_close
-from torch_models import torch
+from torch_models import bert, torch
 
 
 def read(folder):
@@ -172,3 +172,25 @@ def test_a_whole_model_does_not_lose_its_architectures_colours_in_silence(job_fo
     with pytest.raises(StageError, match="gets no mean and std"):
         opened(resize=(8,))
     assert opened(resize=(8,), mean=(0.5,), std=(0.5,)).format == "pickled module"
+
+
+def test_averaged_weights_are_taken_from_a_wrapper_that_holds_both():
+    from onnxd.worker.export.sources.weights import choose
+
+    both = {"online_model.weight": torch.zeros(1), "ema_model.weight": torch.ones(1)}
+    (state,) = choose({"ema": both | {"step": torch.ones(1)}}, "ema", "net.pth").values()
+    assert list(state) == ["ema_model.weight"]
+
+
+def test_weights_that_a_drop_lacks_are_not_replaced_by_others(job_folder):
+    from onnxd.worker.export.sources import open_source
+    from onnxd.worker.export.sources.pretrained import open_pretrained
+
+    layer, request = torch.nn.Linear(2, 2), request_for(None)
+    torch.save({"model": layer, "model_ema": layer}, f"{SNAPSHOT}/net.pth")
+    request.weights = "ema"
+    with pytest.raises(StageError, match="it has 'model', 'model_ema'"):
+        open_source(request)
+    bert(folder := Path(SNAPSHOT, "net"))
+    with pytest.raises(StageError, match='nothing under weights = "ema"'):
+        open_pretrained(request, folder)

@@ -195,11 +195,14 @@ def test_a_timm_classifier_that_embeds_gives_its_features(tmp_path):
     assert_close(export.load().embed([image]), wanted.detach().numpy())
 
 
-@pytest.mark.parametrize("classes", [3, 0])
-def test_a_transformers_classifier_that_embeds_gives_its_features(tmp_path, classes):
+@pytest.mark.parametrize("name", ["kind {}", "LABEL_{}"])
+def test_a_transformers_classifier_embeds_with_its_features_if_its_classes_have_names(
+    tmp_path, name
+):
     import transformers
 
-    config = transformers.ViTConfig(image_size=224, patch_size=56, num_labels=classes, **TINY)
+    labels = {index: name.format(index) for index in range(3)}
+    config = transformers.ViTConfig(image_size=224, patch_size=56, id2label=labels, **TINY)
     library = transformers.ViTForImageClassification(config).eval()
     processor, image = transformers.ViTImageProcessor(), Image.fromarray(made_up_picture(90, 120))
 
@@ -208,13 +211,15 @@ def test_a_transformers_classifier_that_embeds_gives_its_features(tmp_path, clas
         processor.save_pretrained(folder)
 
     wanted = library.vit(**processor(image, return_tensors="pt")).last_hidden_state[:, 0]
+    if name.startswith("LABEL"):  # Its last layer may have been trained to make the vectors.
+        wanted = library.classifier(wanted)
     assert_close(Exported(tmp_path, write, "embed").load().embed([image]), wanted.detach().numpy())
 
 
 def test_a_classifier_that_ends_in_two_layers_does_not_embed(tmp_path):
     import transformers
 
-    config = transformers.DeiTConfig(image_size=16, **TINY)
+    config = transformers.DeiTConfig(image_size=16, id2label={0: "cat", 1: "dog"}, **TINY)
     write = transformers.DeiTForImageClassificationWithTeacher(config).save_pretrained
     with pytest.raises(messages.StageError, match="last linear layer"):
         Exported(tmp_path, write, "embed")

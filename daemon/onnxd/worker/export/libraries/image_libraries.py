@@ -12,6 +12,7 @@ import numpy as np
 from onnxd.runtime.settings import DetectSettings, ItemSettings, SegmentSettings
 from onnxd.worker.export.libraries import media
 from onnxd.worker.export.libraries.base import Library, Subject
+from onnxd.worker.export.source import FEATURES
 from onnxd.worker.samples import images
 from onnxd.worker.samples.context import model_config
 from onnxd.worker.samples.image_steps import timm_transform
@@ -122,7 +123,7 @@ class TimmFolder(Transforms):
     def __init__(self, name: str, subject: Subject, settings: ItemSettings) -> None:
         import timm
 
-        head = {"num_classes": 0} if subject.request.task == "embed" else {}
+        head = {"num_classes": 0} if settings.outputs == (FEATURES,) else {}
         self._model = timm.create_model(f"local-dir:{subject.folder}", True, **head).eval()
         transform = timm_transform(self._model)
         super().__init__(name, subject, settings, lambda image: _as_arrays(transform(image)))

@@ -111,6 +111,13 @@ class Adapter:
         else:
             base_folder = self.folder
         self._is_beside_base = base_folder == self.folder
+        if not self._is_beside_base and (base_folder / ADAPTER_CONFIG).exists():
+            raise StageError(
+                "adapter",
+                f"The base of {self.name} has an adapter of its own, which it may be trained on.",
+                "Save the base as it was in training, with merge_and_unload() if that included "
+                "its adapter, and without the adapter's files.",
+            )
         self._has_own_tokenizer = any(
             VOCABULARY.match(asset.name) and (self._is_beside_base or asset.parent != base_folder)
             for asset in (Path(SNAPSHOT, asset) for asset in request.drop.assets)

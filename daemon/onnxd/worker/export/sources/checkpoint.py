@@ -61,6 +61,9 @@ def open_checkpoint(request: Export, path: Path) -> TorchSource:
     if request.weights is not None and request.weights in modules:
         place = request.weights
     elif "" in modules or (modules and not has_weights):
+        if request.weights:
+            held = listed([repr(key) if key else "one whole model" for key in modules])
+            raise weights.not_found(shown(path), request.weights, held)
         place = next(iter(modules))
         if "ema" in modules and yolo.is_ultralytics(modules["ema"].origin[0]):
             place = "ema"  # Ultralytics predicts with the averaged model, where there is one.
@@ -115,7 +118,7 @@ def from_weights(
     if architecture and script and script.has("build_model"):
         _require_same_answers(script, built.module, states, example, name)
     if built.is_classifier and request.task == "embed":
-        notes.append(features.leave_out_classifier(built.module, example))
+        notes.append(features.leave_out_classifier(built.module, example, built.label_names))
         built.label_names = []
     source = TorchSource("state dict", name, request, built.module, example)
     source.notes += notes + built.notes
@@ -136,11 +139,11 @@ def _require_same_answers(
     script: Script, module: Any, states: dict[str, weights.State], example: Example, name: str
 ) -> None:
     """The same weights may fit both the architecture and the script's model, as with dilation."""
-    own = script.call("build_model")
     try:
+        own = script.call("build_model")
         weights.load_strictly(own, states, name)
     except StageError:
-        return  # The script is for other weights in the folder.
+        return  # The script makes no model of these weights.
     inputs = Flat(module, example).inputs
     feeds = {key: varied(tensor, shift=1) for key, tensor in inputs.items()}
     with contextlib.suppress(Exception):

@@ -17,6 +17,7 @@ from onnxd.worker.export.source import Strategy
 from onnxd.worker.export.sources import checkpoint, features, heads, shown, sniff
 from onnxd.worker.export.sources.adapters import Adapter
 from onnxd.worker.export.sources.model_inputs import Inputs
+from onnxd.worker.export.sources.weights import not_found
 from onnxd.worker.export.torch import departures
 from onnxd.worker.export.torch.attention import attending_with
 from onnxd.worker.export.torch.flat import Flat
@@ -62,6 +63,8 @@ def open_pretrained(request: Export, folder: Path) -> TorchSource:
     if adapter:
         config = adapter.configure(folder, config)
     weights = _find_weights(folder, name)
+    if request.weights:
+        raise not_found(name, request.weights, "the one model that its library loads")
     if "pretrained_cfg" in config:
         if adapter:
             raise adapter.refusal("its base is a timm model")
@@ -72,6 +75,7 @@ def open_pretrained(request: Export, folder: Path) -> TorchSource:
         model = _load(transformers, request, name, folder, config, adapter, notes)
         if adapter:
             adapter.fit_vocabulary(model)
+        departures.refuse_sparse_attention(model, name)  # Before its first run hides that.
         inputs = Inputs(model)
         if adapter:
             model = adapter.merge(model, inputs.example, notes)
@@ -81,7 +85,7 @@ def open_pretrained(request: Export, folder: Path) -> TorchSource:
             notes.append("As in CrossEncoder, its score comes from the logits of its next token.")
         notes += inputs.simplify(model)
         is_classifier = "Classification" in type(model).__name__
-        if is_classifier and request.task == "embed" and model.config.num_labels:
+        if is_classifier and request.task == "embed":
             notes.append(features.leave_out_classifier(model, inputs.example))
     source = _Transformer("huggingface", name, request, model, inputs.example)
     source.notes += notes

@@ -72,14 +72,27 @@ def choose(checkpoint: Any, wanted: str | None, name: str) -> dict[str, State]:
     if wanted is None:
         return {place: states[place] for place in sorted(states, key=_place_rank)}
     if wanted in states:
-        return {wanted: states[wanted]}
+        return {
+            wanted: _averaged_half(states[wanted]) if AVERAGED.search(wanted) else states[wanted]
+        }
     for place, state in states.items():
         prefix = wanted.removeprefix(f"{place}.")
         if part := _under_prefix(state, f"{prefix}."):
             return {wanted: part}
     places = listed([repr(place) if place else "weights at its top" for place in states])
-    message = f'{name} has nothing under weights = "{wanted}"; it has {places}.'
-    raise StageError("options", message, "Correct `weights` in the options file.")
+    raise not_found(name, wanted, places)
+
+
+def not_found(name: str, wanted: str, held: str) -> StageError:
+    message = f'{name} has nothing under weights = "{wanted}"; it has {held}.'
+    return StageError("options", message, "Correct `weights` in the options file, or remove it.")
+
+
+def _averaged_half(state: State) -> State:
+    """A wrapper that averages weights may hold both: ema_model and online_model in ema-pytorch."""
+    in_layers = [key for key in state if "." in key]
+    averaged = {key: state[key] for key in in_layers if AVERAGED.search(key.partition(".")[0])}
+    return averaged if averaged and 2 * len(averaged) >= len(in_layers) else state
 
 
 def _place_rank(place: str) -> tuple[bool, int]:
