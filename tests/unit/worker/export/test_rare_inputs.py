@@ -412,6 +412,31 @@ def test_weights_that_a_model_rescales_once_are_not_rescaled_again(when):
 
 
 @pytest.mark.parametrize(
+    "forward",
+    [
+        "if self.mean is None: self.mean = x.mean()\nreturn x - self.mean",
+        "if not self.mean: self.gain.data /= x.std(); self.mean = True\nreturn x * self.gain",
+        "return x - globals().setdefault('MEAN', x.mean())",
+        "if x.shape[1] < 5: self.shift = 0\nreturn x.roll(self.shift, 1)",
+    ],
+    ids=["attribute", "weight", "global", "setting"],
+)
+def test_a_model_that_keeps_something_of_its_first_input_is_refused(forward):
+    layers = "self.mean, self.shift, self.gain = None, 2, nn.Parameter(torch.ones(1))"
+    with pytest.raises(StageError, match="first call changes it"):
+        source_of(build(definition(layers, forward)), torch.randn(2, 4))
+
+
+def test_a_table_that_grows_with_the_input_is_not_taken_for_state():
+    forward = """
+    if len(self.table) < x.shape[1]:
+        self.table = torch.arange(x.shape[1]).sin()
+    return x + self.table[: x.shape[1]]"""
+    source = source_of(build(definition("self.table = ()", forward)), x := torch.randn(2, 4))
+    assert_close(source.run({"x": x.numpy()})["output"], (x + torch.arange(4).sin()).numpy())
+
+
+@pytest.mark.parametrize(
     ("factor", "edge"), [("max(1, math.log(n, 2048))", 2049), ("int(np.ceil(n / 512))", 513)]
 )
 def test_a_size_that_is_read_as_a_number_is_probed_past_its_step(factor, edge):

@@ -1,5 +1,6 @@
 """Export a PyTorch module, falling back through strategies that cannot hide a wrong graph."""
 
+import contextlib
 import functools
 import json
 import warnings
@@ -28,6 +29,7 @@ from onnxd.worker.export.torch.axes import (
     varied_symbols,
 )
 from onnxd.worker.export.torch.example import Example
+from onnxd.worker.export.torch.first_call import UncalledModel
 from onnxd.worker.export.torch.flat import Flat
 from onnxd.worker.export.torch.layers import exportable
 from onnxd.worker.export.torch.operators import Translating
@@ -86,8 +88,11 @@ class TorchSource(Source):
         self._partly_fixed: ir.Model | None = None
         # Sizes far from the example's, at which to verify a trace.
         self._far_sizes: list[dict[str, int]] = []
-        self._needs_translation = self._run_example()
-        self.axes = example.axes or find_axes(flat, request.shapes, bool(request.drop.samples))
+        with contextlib.closing(UncalledModel(flat)) as uncalled:
+            self._needs_translation = self._run_example()
+            self.axes = example.axes or find_axes(flat, request.shapes, bool(request.drop.samples))
+            if format != "huggingface":  # That has run already, when its inputs were found.
+                uncalled.require_same_answers(self.axes)
         for input_name, symbols in self.axes.items():
             for axis, symbol in symbols.items():
                 if symbol != BATCH:

@@ -21,6 +21,16 @@ _LASTING_CHANGE = StageError(
 )
 
 
+def are_close(expected: Values, actual: Values) -> bool:
+    with contextlib.suppress(Exception):  # Other names, other shapes, or NaN on one side.
+        return all(
+            np.array_equal(array, actual[name], equal_nan=True)
+            or relative_error(array, actual[name]) <= _MAX_ERROR
+            for name, array in expected.items()
+        )
+    return False
+
+
 class Undoing:
     """Undoes what the layers assign to themselves, if that changes the example's answers.
 
@@ -39,12 +49,7 @@ class Undoing:
 
     def _answers_as_before(self) -> bool:
         with contextlib.suppress(Exception):
-            answers = self._seeded_run()
-            return all(
-                np.array_equal(first, answers[name], equal_nan=True)
-                or relative_error(first, answers[name]) <= _MAX_ERROR
-                for name, first in self._answers.items()
-            )
+            return are_close(self._answers, self._seeded_run())
         return False
 
     @contextlib.contextmanager
