@@ -3,17 +3,19 @@
 import pkgutil
 import shutil
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import onnx
 
 from onnxd.catalog.tasks import TASKS, UNKNOWN
-from onnxd.messages import PORTABLE, Export, Exported, SampleHints, is_model_config
+from onnxd.messages import PORTABLE, SNAPSHOT, Export, Exported, SampleHints, is_model_config
 from onnxd.worker import sessions
 from onnxd.worker.export.forward import ForwardPass
 from onnxd.worker.export.source import Source
 from onnxd.worker.export.sources import open_source
 from onnxd.worker.export.verification import Verified, export_entry_point
+from onnxd.worker.samples import preprocessors
 from onnxd.worker.samples.batches import read_batches
 from onnxd.worker.samples.context import gather_assets, model_config
 from onnxd.worker.samples.labels import class_names
@@ -26,7 +28,10 @@ def export(request: Export) -> Exported:
     """
     shutil.rmtree(PORTABLE, ignore_errors=True)  # From an attempt that was interrupted.
     gather_assets(request.drop.assets)
+    for folder in dict.fromkeys(Path(SNAPSHOT, asset).parent for asset in request.drop.assets):
+        preprocessors.gather_code(folder, request.code)
     source = open_source(request)
+    source.hints.obstacle = source.hints.obstacle or preprocessors.obstacle()
     lead = None
     stated = TASKS.get(source.hints.task, UNKNOWN)
     if stated.entry_point and request.task in ("auto", stated.name):

@@ -14,8 +14,9 @@ from onnxd.runtime.image_files import open_image
 from onnxd.runtime.images import prepare_image
 from onnxd.runtime.settings import ImageInput
 from onnxd.worker.errors import brief, explained
+from onnxd.worker.samples import preprocessors
 from onnxd.worker.samples.batches import Samples
-from onnxd.worker.samples.context import ASSETS, Context, file_name, has_processor
+from onnxd.worker.samples.context import Context, file_name, has_processor
 from onnxd.worker.samples.image_steps import chosen_steps, processor_steps
 from onnxd.worker.samples.labels import read_labels
 from onnxd.worker.values import Array, Values
@@ -38,9 +39,7 @@ def _reading(path: Path) -> Iterator[None]:
 def image_processor() -> Any:
     hint = "Save it again with processor.save_pretrained(), or use [preprocess] in the options."
     with explained("samples", "The image preprocessor does not load", hint):
-        from transformers import AutoImageProcessor
-
-        return AutoImageProcessor.from_pretrained(ASSETS, trust_remote_code=False)
+        return preprocessors.load("AutoImageProcessor")
 
 
 def uses_processor(given: Preprocess) -> bool:

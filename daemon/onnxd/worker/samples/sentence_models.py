@@ -10,6 +10,7 @@ from typing import Any
 from unittest import mock
 
 from onnxd.runtime.settings import TextInput, TextTemplate
+from onnxd.worker.samples import preprocessors
 from onnxd.worker.samples.context import ASSETS, model_config, read_json
 
 CROSS_ENCODER, EMBEDDER = "CrossEncoder", "SentenceTransformer"
@@ -51,7 +52,7 @@ def load(class_name: str, weights: Path | None = None, trusts_code: bool = False
             folder,
             device="cpu",
             local_files_only=True,
-            trust_remote_code=trusts_code,
+            trust_remote_code=trusts_code or preprocessors.has_code(),
             model_kwargs={"dtype": "float32"},
             **arguments,
         )

@@ -12,8 +12,9 @@ from onnxd.runtime.audio import read_audio
 from onnxd.runtime.settings import AudioInput, SoundInput
 from onnxd.runtime.sound import prepare_sound
 from onnxd.worker.errors import brief, explained
+from onnxd.worker.samples import preprocessors
 from onnxd.worker.samples.batches import Samples
-from onnxd.worker.samples.context import ASSETS, Context, file_name, has_tokenizer, model_config
+from onnxd.worker.samples.context import Context, file_name, has_tokenizer, model_config
 from onnxd.worker.samples.labels import read_labels
 from onnxd.worker.values import Array, Values
 
@@ -33,9 +34,7 @@ def has_extractor() -> bool:
 def feature_extractor() -> Any:
     hint = "Save it again with feature_extractor.save_pretrained()."
     with explained("samples", "The feature extractor does not load", hint):
-        from transformers import AutoFeatureExtractor
-
-        return AutoFeatureExtractor.from_pretrained(ASSETS, trust_remote_code=False)
+        return preprocessors.load("AutoFeatureExtractor")
 
 
 def ctc_tokenizer() -> Any:
@@ -43,12 +42,8 @@ def ctc_tokenizer() -> Any:
     if not has_tokenizer():
         return None
     try:
-        from transformers import AutoTokenizer
-
         # A tokenizer of phonemes needs its phonemizer only to encode.
-        tokenizer = AutoTokenizer.from_pretrained(
-            ASSETS, trust_remote_code=False, do_phonemize=False
-        )
+        tokenizer = preprocessors.load("AutoTokenizer", do_phonemize=False)
     except Exception as error:
         print(f"The tokenizer does not load: {brief(error)}")
         return None

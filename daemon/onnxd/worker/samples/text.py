@@ -10,7 +10,7 @@ import numpy as np
 from onnxd.messages import StageError
 from onnxd.runtime.text import ids_input, padded
 from onnxd.worker.errors import explained
-from onnxd.worker.samples import labels, tables
+from onnxd.worker.samples import labels, preprocessors, tables
 from onnxd.worker.samples.batches import Samples
 from onnxd.worker.samples.context import (
     ASSETS,
@@ -33,7 +33,7 @@ def open_tokenizer() -> Any:
     import transformers
 
     if any(ASSETS.glob("*config.json")):
-        return transformers.AutoTokenizer.from_pretrained(ASSETS, trust_remote_code=False)
+        return preprocessors.load("AutoTokenizer")
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_file=str(ASSETS / "tokenizer.json"))
     if truncation := lone_tokenizer_setting("truncation"):
         tokenizer.model_max_length = truncation["max_length"]

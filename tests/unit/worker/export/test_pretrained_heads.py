@@ -158,3 +158,10 @@ def test_block_sparse_attention_is_refused_until_it_is_made_full(job_folder):
         opened()
     save("original_full")
     assert opened().hints.classifier
+
+
+def test_a_pipeline_of_the_folders_own_is_not_replaced_by_the_stock_one(job_folder):
+    config = bert(FOLDER).config
+    config.custom_pipelines = {"text-classification": {"impl": "own.Pipeline"}}
+    config.save_pretrained(FOLDER)
+    assert "a pipeline of its own, text-classification" in opened().hints.obstacle

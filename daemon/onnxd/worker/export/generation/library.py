@@ -10,7 +10,8 @@ import transformers
 from onnxd.messages import private
 from onnxd.worker.errors import reason_to_withhold
 from onnxd.worker.export.generation.method import DifferenceError
-from onnxd.worker.samples.context import ASSETS, has_processor, has_tokenizer
+from onnxd.worker.samples import preprocessors
+from onnxd.worker.samples.context import has_processor, has_tokenizer
 
 # One likeliest answer, found in the plain way. No other setting of the model is overridden.
 _PLAIN_DECODING = {
@@ -74,9 +75,7 @@ class Library:
     def load_tokenizer(self) -> Any:
         if not has_tokenizer():
             raise ValueError("the drop has no tokenizer")
-        tokenizer = transformers.AutoTokenizer.from_pretrained(
-            ASSETS, config=self.model.config, trust_remote_code=False
-        )
+        tokenizer = preprocessors.load("AutoTokenizer", config=self.model.config)
         if not hasattr(tokenizer, "backend_tokenizer"):
             raise ValueError(f"its {type(tokenizer).__name__} cannot be saved as a tokenizer.json")
         return tokenizer
@@ -84,7 +83,7 @@ class Library:
     def load_extractor(self) -> Any:
         if not has_processor():
             raise ValueError("the drop has no preprocessor_config.json")
-        return transformers.AutoFeatureExtractor.from_pretrained(ASSETS, trust_remote_code=False)
+        return preprocessors.load("AutoFeatureExtractor")
 
     def generate(self, tie_breaker: TieBreaker, **arguments: Any) -> list[int]:
         processors = transformers.LogitsProcessorList([tie_breaker])

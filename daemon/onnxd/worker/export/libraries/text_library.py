@@ -31,7 +31,8 @@ def weights_folder(subject: Subject) -> Path | None:
 def runs_dropped_code(subject: Subject) -> bool:
     """Whether the source's class is the drop's own, which the export was then allowed to run."""
     flat = getattr(subject.source, "flat", None)
-    return flat is not None and type(flat.model).__module__.startswith("transformers_modules")
+    layers = flat.model.modules() if flat else ()
+    return any(type(layer).__module__.startswith("transformers_modules") for layer in layers)
 
 
 class SourceNetwork(torch.nn.Module):

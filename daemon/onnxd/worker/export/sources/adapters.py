@@ -28,6 +28,7 @@ from onnxd.worker.export.sources.heads import HAS_HEAD
 from onnxd.worker.export.torch.example import Example
 from onnxd.worker.export.torch.flat import Flat
 from onnxd.worker.reference.tolerance import relative_error
+from onnxd.worker.samples import preprocessors
 from onnxd.worker.samples.context import ASSETS, model_config
 
 _HEAD_BY_TASK_TYPE = {
@@ -140,6 +141,8 @@ class Adapter:
         for name in _assets_in(base_folder) - hidden_by(_assets_in(ASSETS)):
             (ASSETS / name).parent.mkdir(exist_ok=True)
             shutil.copyfile(base_folder / name, ASSETS / name)
+        if not preprocessors.has_code():
+            preprocessors.gather_code(base_folder, request.code)
         return links
 
     def configure(self, links: Path, of_base: dict[str, Any]) -> dict[str, Any]:

@@ -13,8 +13,8 @@ from onnxd.worker.errors import listed
 from onnxd.worker.export.torch.example import Example
 from onnxd.worker.export.torch.flat import Flat
 from onnxd.worker.inputs.dimensions import BATCH
-from onnxd.worker.samples import images
-from onnxd.worker.samples.context import ASSETS, has_processor, has_tokenizer
+from onnxd.worker.samples import images, preprocessors
+from onnxd.worker.samples.context import has_processor, has_tokenizer
 from onnxd.worker.samples.text import load_tokenizer
 from onnxd.worker.values import same
 
@@ -153,9 +153,7 @@ class Inputs:
     def _add_audio(self, name: str) -> None:
         config = self._config
         if has_processor():
-            from transformers import AutoFeatureExtractor
-
-            extractor = AutoFeatureExtractor.from_pretrained(ASSETS, trust_remote_code=False)
+            extractor = preprocessors.load("AutoFeatureExtractor")
             rate, rng = extractor.sampling_rate, np.random.default_rng(0)
             batches = []
             for seconds in (1, 2):

@@ -90,6 +90,11 @@ def open_pretrained(request: Export, folder: Path) -> TorchSource:
     source = _Transformer("huggingface", name, request, model, inputs.example)
     source.notes += notes
     heads.note_head_files(source, folder)
+    if pipelines := config.get("custom_pipelines"):
+        source.hints.obstacle = (
+            f"config.json has a pipeline of its own, {listed(list(pipelines))}, which run.py "
+            "cannot repeat. Remove custom_pipelines for the answers of transformers' pipeline"
+        )
     source.hints.sizes |= inputs.sizes
     source.hints.defaults = inputs.defaults
     source.hints.classifier = is_classifier and request.task != "embed"
@@ -137,6 +142,22 @@ def _open_timm(request: Export, name: str, config: dict[str, Any], weights: Path
     return source
 
 
+def _own_loader(class_name: str, config: dict[str, Any]) -> str | None:
+    """The Auto class that loads the folder's own code as this class, or in its place."""
+    import transformers
+
+    auto_map = config.get("auto_map") or {}
+    for auto_class, target in auto_map.items():
+        if str(target).endswith(f".{class_name}"):
+            return str(auto_class)
+    for auto_class in auto_map:
+        mapping = getattr(getattr(transformers, auto_class, None), "_model_mapping", None)
+        stock = mapping._model_mapping.get(config.get("model_type"), ()) if mapping else ()
+        if class_name in (auto_class, *([stock] if isinstance(stock, str) else stock)):
+            return str(auto_class)
+    return None
+
+
 def _load(
     transformers: Any,
     request: Export,
@@ -147,12 +168,6 @@ def _load(
     notes: list[str],
 ) -> Any:
     class_name = next(iter(config.get("architectures") or ()), "AutoModel")
-    # The Auto classes that load this class from the folder's code, if the folder defines it.
-    remote_loaders = [
-        auto_class
-        for auto_class, target in config.get("auto_map", {}).items()
-        if str(target).endswith(f".{class_name}")
-    ]
     stored_dtype = str(config.get("dtype") or config.get("torch_dtype"))
     if stored_dtype.endswith("float16"):
         notes.append(departures.widened_note({stored_dtype}))
@@ -164,7 +179,10 @@ def _load(
     }
     replaces_head = False
     encoder_class = heads.encoder_class(class_name, config, request)
-    if encoder_class and not remote_loaders:
+    # The folder's own class stays, unless the folder has an encoder of its own too.
+    if encoder_class and (
+        _own_loader(encoder_class, config) or not _own_loader(class_name, config)
+    ):
         notes.append(f"As in sentence-transformers, the head of {class_name} was left out.")
         class_name = encoder_class
         replaces_head = True
@@ -173,9 +191,9 @@ def _load(
         class_name, head_arguments = adapter_head
         arguments |= head_arguments
         replaces_head = True
-    if remote_loaders:
+    if own_loader := _own_loader(class_name, config):
         require_trust(request.code, f"{name}, whose model class is its own,")
-        class_name = remote_loaders[0]
+        class_name = own_loader
         arguments["trust_remote_code"] = True
     elif not hasattr(transformers, class_name):
         raise StageError(
