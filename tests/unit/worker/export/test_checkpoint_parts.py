@@ -4,6 +4,7 @@ import argparse
 import dataclasses
 import os
 import pickle
+import sys
 import types
 from pathlib import Path
 
@@ -11,7 +12,7 @@ import pytest
 
 from onnxd.messages import SNAPSHOT, Drop, Preprocess, ShapeRange, StageError
 from sites import assert_close
-from torch_models import bert, torch
+from torch_models import bert, definition, drop, torch
 
 
 def read(folder):
@@ -172,6 +173,45 @@ def test_a_whole_model_does_not_lose_its_architectures_colours_in_silence(job_fo
     with pytest.raises(StageError, match="gets no mean and std"):
         opened(resize=(8,))
     assert opened(resize=(8,), mean=(0.5,), std=(0.5,)).format == "pickled module"
+
+
+def test_a_definition_does_not_lose_the_colours_of_timms_config_in_silence(job_folder):
+    from onnxd.worker.export.sources import open_source
+    from onnxd.worker.samples.context import gather_assets
+
+    def opened(**steps):
+        return open_source(
+            request_for(None, "net.py", preprocess=Preprocess(**steps), code="trust")
+        )
+
+    source = definition("self.layers = nn.Conv2d(3, 2, 1)", example="(torch.rand(2, 3, 8, 8),)")
+    drop(Path(SNAPSHOT, "net.pth"), source)
+    Path(SNAPSHOT, "config.json").write_text('{"pretrained_cfg": {"mean": [0.5], "std": [0.5]}}')
+    gather_assets(["config.json"])
+    with pytest.raises(StageError, match="no mean and std from timm's config"):
+        opened(resize=(8,))
+    assert opened(resize=(8,), mean=(0,), std=(1,)).format == "state dict"
+
+
+@pytest.mark.filterwarnings("ignore:Environment variable TORCH_FORCE")
+def test_a_lightning_class_is_built_with_its_checkpoints_hyperparameters(job_folder, monkeypatch):
+    from onnxd.worker.export.sources import open_source
+
+    class Net(torch.nn.Sequential):
+        def __init__(self, slope=0.0):
+            super().__init__(torch.nn.Linear(4, 4), torch.nn.LeakyReLU(slope))
+
+        @classmethod
+        def load_from_checkpoint(cls, path, map_location, strict):
+            return cls(**vars(torch.load(path, map_location)["hyper_parameters"]))
+
+    monkeypatch.setitem(sys.modules, "mine", types.SimpleNamespace(Net=Net))
+    model, x = Net(0.5), torch.randn(8, 4)
+    saved = {"state_dict": model.state_dict(), "hyper_parameters": argparse.Namespace(slope=0.5)}
+    torch.save(saved, f"{SNAPSHOT}/net.pth")
+    shapes = {"input": ShapeRange(*[(8, 4)] * 3)}
+    source = open_source(request_for("mine:Net", code="trust", shapes=shapes))
+    assert_close(source.run({"input": x.numpy()})["output"], model(x).detach())
 
 
 def test_averaged_weights_are_taken_from_a_wrapper_that_holds_both():

@@ -14,6 +14,7 @@ from onnxd.messages import (
 )
 from onnxd.worker.errors import explained
 from onnxd.worker.export.source import Source
+from onnxd.worker.samples.context import has_processor, model_config
 
 # Named, not imported: an ONNX file must not pay for importing torch.
 OPENERS = {
@@ -101,15 +102,27 @@ def open_source(request: Export) -> Source:
 def _open(kind: str, request: Export, path: Path) -> Source:
     source: Source = pkgutil.resolve_name(f"{__name__}.{OPENERS[kind]}")(request, path)
     steps = request.preprocess
-    awaits_colours = (steps.resize or steps.crop) and steps.mean is None and steps.std is None
-    if request.architecture and awaits_colours and source.format in _COMPLETE_MODELS:
+    if (steps.resize or steps.crop) and steps.mean is None and steps.std is None:
+        _refuse_unused_colours(request, source)
+    return source
+
+
+def _refuse_unused_colours(request: Export, source: Source) -> None:
+    """The drop names a mean and std, and only its user knows if the model applies them itself."""
+    if request.architecture and source.format in _COMPLETE_MODELS:
         raise StageError(
             "options",
             f"{source.name} is a whole model, so [preprocess] gets no mean and std from "
             "`architecture`, which is for a state dict.",
             "Add `mean` and `std` to [preprocess], or remove `architecture` if it needs none.",
         )
-    return source
+    if "pretrained_cfg" in model_config() and not (source.hints.image_defaults or has_processor()):
+        raise StageError(
+            "options",
+            f"timm did not build {source.name}, so [preprocess] gets no mean and std from timm's "
+            "config.json.",
+            "Add `mean` and `std` to [preprocess]. If the model needs none, write 0 and 1.",
+        )
 
 
 def shown(path: Path) -> str:

@@ -3,6 +3,7 @@
 import difflib
 import importlib.util
 import inspect
+import os
 import pkgutil
 import re
 import time
@@ -10,6 +11,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 
@@ -92,16 +94,24 @@ def _num_classes(state: State, default: State, resized: list[str]) -> int:
 
 
 def build_architecture(
-    spec: str, state: State, policy: CodePolicy, file: Path | None = None, **given: Any
+    spec: str,
+    state: State,
+    policy: CodePolicy,
+    file: Path | None = None,
+    checkpoint: Any = (),
+    **given: Any,
 ) -> Architecture:
-    """`file` is the one that `state` came from. `given` are arguments for the library's builder."""
+    """`file` holds `checkpoint`, which holds `state`. `given` is for the library's builder."""
     library, _, name = spec.partition(":")
     if not name:
         raise StageError("options", f'architecture = "{spec}" names no library.', _SPEC_HINT)
     with explained("architecture", f'architecture = "{spec}" cannot be built', _SPEC_HINT):
         if library not in _LIBRARIES:
             require_trust(policy, f'architecture = "{spec}"')
-            return Architecture(_from_factory(pkgutil.resolve_name(spec), state, library))
+            factory = pkgutil.resolve_name(spec)
+            if hasattr(factory, "load_from_checkpoint") and "hyper_parameters" in checkpoint:
+                return Architecture(_from_lightning(factory, file))
+            return Architecture(_from_factory(factory, state, library))
         names = _names(library)
         if name.split(".")[0] not in names:
             nearest = difflib.get_close_matches(name, names, n=3)
@@ -139,6 +149,13 @@ def _build_torchvision(
     built = presets.describe_torchvision(module, name, preset, label_names)
     built.notes += notes
     return built
+
+
+def _from_lightning(module_class: Any, file: Path | None) -> Any:
+    """With the checkpoint's hyperparameters, which may change the model but none of its shapes."""
+    # They may be objects, and not every Lightning has the argument that allows those.
+    with mock.patch.dict(os.environ, TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD="1"):
+        return module_class.load_from_checkpoint(file, map_location="cpu", strict=False)
 
 
 def _from_factory(factory: Callable[..., Any], state: State, package: str) -> Any:

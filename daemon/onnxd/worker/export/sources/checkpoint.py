@@ -100,7 +100,7 @@ def from_weights(
         elif architecture.startswith("torchvision:"):
             arguments = presets.torchvision_training_arguments(architecture, checkpoint, name)
         built = architectures.build_architecture(
-            architecture, state, request.code, file, **arguments
+            architecture, state, request.code, file, checkpoint, **arguments
         )
     else:
         assert script
