@@ -26,6 +26,15 @@ SUFFIXES = (*_JPEG, *_TIFF, ".png", ".bmp", ".webp", ".avif", ".gif", ".pgm", ".
 # Two libraries round the same filter differently, which gives up to 0.55. Another filter, or a
 # shift of one pixel, gives several levels.
 _MAX_PIXEL_ERROR = 0.7
+# These stay the preprocessor's when [preprocess] gives other sizes.
+_STEPS_WITHOUT_OPTION = (
+    "resample",
+    "antialias",
+    "pixel_rounding",
+    "rounds_crop",
+    "bgr",
+    "whitens_transparent_colour",
+)
 _BLOCK_SIDE = 11
 
 
@@ -130,7 +139,7 @@ def image_steps(context: Context, given: Preprocess) -> ImageInput:
     defaults = {"resize": own.resize, "mean": own.mean, "std": own.std}
     chosen = chosen_steps(replace(context, image_defaults=defaults), given)
     if has_sizes:
-        return replace(chosen, bgr=own.bgr)
+        return replace(chosen, **{step: getattr(own, step) for step in _STEPS_WITHOUT_OPTION})
     return replace(own, mean=chosen.mean, std=chosen.std)
 
 

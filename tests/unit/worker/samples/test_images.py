@@ -224,7 +224,7 @@ def test_the_spectrogram_is_the_extractors(name):
 @pytest.mark.parametrize(
     ("given", "settings"),
     [
-        ({"resize": (24, 24)}, {"size": {"height": 24, "width": 24}, "resample": Image.BILINEAR}),
+        ({"resize": (24, 24)}, {"size": {"height": 24, "width": 24}}),
         ({"mean": (0.2, 0.3, 0.4)}, {"image_mean": [0.2, 0.3, 0.4]}),
     ],
 )
