@@ -9,7 +9,7 @@ import onnxruntime
 import pytest
 
 from models import run
-from onnxd.messages import SNAPSHOT, TEMPLATE, Drop, StageError
+from onnxd.messages import SNAPSHOT, TEMPLATE, Drop, ShapeRange, StageError
 from rewrites import rewritten
 from sites import assert_close
 from torch_models import build, definition, torch
@@ -378,11 +378,11 @@ def test_a_traced_reshape_to_another_tensors_shape_takes_no_rows():
     assert_exports_alike(model, "tracing", [x], [[x], [-x]], {0: "batch"})
 
 
-def source_of(model, *example):
+def source_of(model, *example, **shapes):
     from onnxd.worker.export.torch.example import named
     from onnxd.worker.export.torch.torch_source import TorchSource
 
-    request = types.SimpleNamespace(drop=Drop("net", "net.pt", "file"), opset=None, shapes={})
+    request = types.SimpleNamespace(drop=Drop("net", "net.pt", "file"), opset=None, shapes=shapes)
     return TorchSource("state dict", "net.pt", request, model, named(model, example, {}))
 
 
@@ -425,6 +425,26 @@ def test_a_model_that_keeps_something_of_its_first_input_is_refused(forward):
     layers = "self.mean, self.shift, self.gain = None, 2, nn.Parameter(torch.ones(1))"
     with pytest.raises(StageError, match="first call changes it"):
         source_of(build(definition(layers, forward)), torch.randn(2, 4))
+
+
+@pytest.mark.parametrize("kind", ["ids", "pixels", "doubles"])
+def test_a_first_input_of_any_kind_is_seen_to_be_kept(kind):
+    read, example = {
+        "ids": ("x.float()", torch.randint(50, (2, 128))),
+        "pixels": ("x.logit()", torch.rand(2, 128)),
+        "doubles": ("x.float()", torch.randn(2, 128).double()),
+    }[kind]
+    forward = f"x = {read}\nif self.mean is None: self.mean = x.mean()\nreturn x - self.mean"
+    with pytest.raises(StageError, match="first call changes it"):
+        source_of(build(definition("self.mean = None", forward)), example)
+
+
+def test_a_volume_is_tried_at_no_size_past_its_range():
+    model, sizes = build(definition("pass", "return x.sum(1)")), []
+    model.register_forward_hook(lambda _, inputs, __: sizes.extend(inputs[0].shape))
+    cubes = ShapeRange(*((1, 1, side, side, side) for side in (4, 8, 16)))
+    source_of(model, torch.randn(1, 1, 8, 8, 8), x=cubes)
+    assert max(sizes) == 16
 
 
 def test_a_table_that_grows_with_the_input_is_not_taken_for_state():

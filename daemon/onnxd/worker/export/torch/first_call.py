@@ -4,19 +4,23 @@ Its graph would pass verification, since the model that it is compared with has 
 """
 
 import contextlib
+import itertools
 import multiprocessing
+import pickle
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from multiprocessing.connection import Connection
 
+import numpy as np
 import torch
 
-from onnxd.messages import StageError
+from onnxd.messages import ShapeRange, StageError
 from onnxd.worker.export.torch.axes import Axes, resized
-from onnxd.worker.export.torch.flat import Flat, varied
+from onnxd.worker.export.torch.example import Example
+from onnxd.worker.export.torch.flat import Flat
 from onnxd.worker.export.torch.undoing import are_close
 from onnxd.worker.inputs.dimensions import BATCH
-from onnxd.worker.values import Values
+from onnxd.worker.values import Values, is_float
 
 # A small example may have narrowed a window, which only a larger input shows.
 _LARGER_SIZE = 128
@@ -30,10 +34,13 @@ _KEEPS_FIRST_INPUT = StageError(
 
 
 class UncalledModel:
-    """The model as it is now, in a forked process. That copies no weights, and keeps globals."""
+    """The model as it is now, in a forked process. That copies no weights, and keeps globals.
 
-    def __init__(self, flat: Flat) -> None:
-        self._flat = flat
+    If the example is not known yet, it is sent later, so it must be one that can be pickled.
+    """
+
+    def __init__(self, module: torch.nn.Module, example: Example | None = None) -> None:
+        self._module, self._example = module, example
         self._pipe, other_end = multiprocessing.Pipe()
         context = multiprocessing.get_context("fork")
         self._process = context.Process(target=self._answer_once, args=(other_end,))
@@ -43,32 +50,37 @@ class UncalledModel:
     def _answer_once(self, pipe: Connection) -> None:
         self._pipe.close()
         with contextlib.suppress(Exception):
-            pipe.send(_run_repeatably(self._flat, pipe.recv()))
+            sent, feeds = pickle.loads(pipe.recv_bytes())
+            pipe.send(_run_repeatably(Flat(self._module, self._example or sent), feeds))
 
     def close(self) -> None:
         self._process.kill()
         self._process.join()
         self._pipe.close()
 
-    def require_same_answers(self, axes: Axes) -> None:
+    def require_same_answers(
+        self, flat: Flat, axes: Axes, ranges: Mapping[str, ShapeRange]
+    ) -> None:
         """Compare it with the model that has run since, on an input unlike the example."""
-        for feeds in _other_inputs(self._flat, axes):
+        for feeds in _other_inputs(flat, axes, ranges):
             start = time.monotonic()
             try:
-                answers = _run_repeatably(self._flat, feeds)
-            except Exception:  # The model may have a limit on its sizes.
+                answers = _run_repeatably(flat, feeds)
+            except Exception:  # The model may have a limit on its sizes or values.
+                continue
+            if all(is_float(answer) and np.isnan(answer).all() for answer in answers.values()):
                 continue
             # A model that starts threads of its own may hang after a fork.
-            uncalled = self._answers(feeds, seconds=30 + 10 * (time.monotonic() - start))
+            uncalled = self._answers(flat, feeds, seconds=30 + 10 * (time.monotonic() - start))
             differs = uncalled and not are_close(answers, uncalled)
             # If it draws numbers that the seed does not reach, verification says so.
-            if differs and are_close(answers, _run_repeatably(self._flat, feeds)):
+            if differs and are_close(answers, _run_repeatably(flat, feeds)):
                 raise _KEEPS_FIRST_INPUT
             return
 
-    def _answers(self, feeds: Values, seconds: float) -> Values:
+    def _answers(self, flat: Flat, feeds: Values, seconds: float) -> Values:
         with contextlib.suppress(EOFError, OSError):
-            self._pipe.send(feeds)
+            self._pipe.send_bytes(pickle.dumps((None if self._example else flat.example, feeds)))
             return self._pipe.recv() if self._pipe.poll(seconds) else {}
         return {}
 
@@ -84,15 +96,28 @@ def _run_repeatably(flat: Flat, feeds: Values) -> Values:
         torch.set_num_threads(threads)
 
 
-def _other_inputs(flat: Flat, axes: Axes) -> Iterator[Values]:
-    """The largest first."""
-    small = {
-        symbol: size
-        for name, symbols in axes.items()
-        for axis, symbol in symbols.items()
-        if symbol != BATCH and (size := flat.inputs[name].shape[axis]) < _LARGER_SIZE
-    }
-    doubled = {symbol: 2 * size for symbol, size in small.items()}
-    for sizes in (dict.fromkeys(small, _LARGER_SIZE), doubled, {}):
+def _larger_sizes(flat: Flat, axes: Axes, ranges: Mapping[str, ShapeRange]) -> list[dict[str, int]]:
+    """The largest first, and the example's own last."""
+    large, doubled = {}, {}
+    for name, symbols in axes.items():
+        limits = dict(enumerate(ranges[name].max)) if name in ranges else {}
+        for axis, symbol in symbols.items():
+            size = flat.inputs[name].shape[axis]
+            limit = min(limits.get(axis, _LARGER_SIZE), _LARGER_SIZE)
+            if symbol != BATCH and size < limit:
+                large[symbol], doubled[symbol] = limit, min(2 * size, limit)
+    return [large, doubled, {}] if large else [{}]
+
+
+def _with_other_values(tensor: torch.Tensor, changes_ids: bool) -> torch.Tensor:
+    """Pixels stay from 0 to 1, ids in their range, and masks of 0 and 1 as they are."""
+    if tensor.is_floating_point():
+        noise = torch.rand(tensor.shape, generator=torch.Generator().manual_seed(0))
+        return ((tensor + noise) / 2).to(tensor.dtype)
+    return tensor - tensor // 2 if changes_ids and tensor.dtype != torch.bool else tensor
+
+
+def _other_inputs(flat: Flat, axes: Axes, ranges: Mapping[str, ShapeRange]) -> Iterator[Values]:
+    for sizes, changes_ids in itertools.product(_larger_sizes(flat, axes, ranges), (True, False)):
         tensors = zip(flat.inputs, resized(flat.inputs, axes, sizes), strict=True)
-        yield {name: varied(tensor, shift=1).numpy() for name, tensor in tensors}
+        yield {name: _with_other_values(tensor, changes_ids).numpy() for name, tensor in tensors}

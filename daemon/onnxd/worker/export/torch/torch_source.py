@@ -77,8 +77,6 @@ class TorchSource(Source):
         if format != "pt2":  # A program's mode and types were settled when it was captured.
             departures.refuse_sparse_attention(module, name)
             self.notes += departures.prepare(module)
-            departures.choose_input_types(flat)
-        self.hints.examples = {name: tensor.numpy() for name, tensor in flat.inputs.items()}
         self.hints.versions["torch"] = str(torch.__version__)
         self._branches: set[branches.Branch] = set()
         # If every strategy fails, this is reported in place of their errors.
@@ -88,11 +86,14 @@ class TorchSource(Source):
         self._partly_fixed: ir.Model | None = None
         # Sizes far from the example's, at which to verify a trace.
         self._far_sizes: list[dict[str, int]] = []
-        with contextlib.closing(UncalledModel(flat)) as uncalled:
+        with contextlib.closing(UncalledModel(module, example)) as uncalled:
+            if format != "pt2":
+                departures.choose_input_types(flat)
             self._needs_translation = self._run_example()
             self.axes = example.axes or find_axes(flat, request.shapes, bool(request.drop.samples))
             if format != "huggingface":  # That has run already, when its inputs were found.
-                uncalled.require_same_answers(self.axes)
+                uncalled.require_same_answers(flat, self.axes, request.shapes)
+        self.hints.examples = {name: tensor.numpy() for name, tensor in flat.inputs.items()}
         for input_name, symbols in self.axes.items():
             for axis, symbol in symbols.items():
                 if symbol != BATCH:
