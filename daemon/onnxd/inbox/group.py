@@ -11,7 +11,6 @@ from typing import Literal
 from onnxd.inbox import bases, nested, order, references
 from onnxd.inbox.listing import CLOSED_FOLDER, OUTSIDE_FOLDER, TOO_MANY, Listing
 from onnxd.inbox.parts import (
-    HUB_WEIGHTS,
     PartFinder,
     is_samples_folder,
     is_surely_model,
@@ -21,7 +20,15 @@ from onnxd.inbox.parts import (
     source_stem,
 )
 from onnxd.inbox.unused import Leftovers
-from onnxd.messages import ADAPTER_CONFIG, DISTRIBUTED_INDEX, HEAD_FILE, MODULE_FOLDER, Drop
+from onnxd.messages import (
+    ADAPTER_CONFIG,
+    CUSTOM_GENERATE,
+    DISTRIBUTED_INDEX,
+    HEAD_FILE,
+    HUB_WEIGHTS,
+    MODULE_FOLDER,
+    Drop,
+)
 
 # Each of a folder's models is matched against each of its files, at every scan.
 MAX_MODELS_BY_FILES = 10_000_000
@@ -296,8 +303,6 @@ class _Folder:
     def _pretrained(self, folder: str) -> Group:
         weights = _models(self.listing, self._inside(folder, HUB_WEIGHTS))
         parts = {part for parts in weights.values() for part in parts}
-        beside = [path for path in self.scripts if posixpath.dirname(path) == folder]
-        parts |= self._imported_by(self._inside(folder, re.compile(r".*config\.json$")), beside)
         parts.update(self._inside(folder, HEAD_FILE))
         inner = folder.removeprefix(self.name)
         model = self.name if "/snapshots/" in inner else self._version_of(folder)
@@ -314,7 +319,23 @@ class _Folder:
                 parts = parts.union(*base_weights.values())
                 parts.add(f"{base}/config.json")
                 parts.update(self.listing.files.keys() & {f"{base}/{ADAPTER_CONFIG}"})
+        for home in {folder, drop.base or folder, *map(posixpath.dirname, drop.assets)}:
+            parts |= self._own_code(home)
         return self._group(drop, [*parts, *expected], f"{folder}/")
+
+    def _own_code(self, folder: str) -> set[str]:
+        """The scripts that the folder's auto_map may name, and the files that those mention."""
+        listing = self.listing
+        files = [f"{folder}/{name}" for name, is_file in listing.entries(folder).items() if is_file]
+        configs = [
+            path
+            for path in files
+            if path.endswith("config.json") and "auto_map" in references.words(listing, path)
+        ]
+        scripts = self._imported_by(configs, [path for path in files if path.endswith(".py")])
+        quoted = {name for script in scripts for name in references.quoted_names(listing, script)}
+        names = {name for name in quoted if not HUB_WEIGHTS.match(name)} | {CUSTOM_GENERATE}
+        return scripts | (listing.files.keys() & {f"{folder}/{name}" for name in names})
 
     def _file(self, path: str, parts: set[str], role: str = "") -> Group:
         drop, stem = self._drop(path, "file"), source_stem(path)

@@ -10,6 +10,7 @@ from onnxd.messages import (
     ADAPTER_CONFIG,
     ASSET_FOLDER,
     DISTRIBUTED_INDEX,
+    HUB_WEIGHTS,
     Drop,
     hidden_by,
     is_asset,
@@ -42,9 +43,6 @@ _POSSIBLE_MODEL = re.compile(
 _DATA_NAME = re.compile(
     r"(?i)data|sample|label|vocab|token|spiece|sentencepiece|spm|scaler|history|config|args"
     r"|result|metric|cache|^(train|test|val|valid)\."
-)
-HUB_WEIGHTS = re.compile(
-    r"(pytorch_|adapter_)?model(-\d{5}-of-\d{5})?(\.\w+)?\.(safetensors|bin)(\.index\.json)?$"
 )
 _PACKED_SAMPLES = re.compile(r"(?i)(.*[-_.])?samples\.(zip|tar|tar\.gz|tgz)")
 _TRAINING_STATE = re.compile(

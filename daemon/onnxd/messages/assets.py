@@ -12,6 +12,11 @@ DISTRIBUTED_INDEX = ".metadata"
 MODULE_FOLDER = re.compile(r"\d+_(Pooling|Dense|Normalize|LayerNorm|Dropout|LogitScore)")
 MODULE_FILES = frozenset([MODEL_CONFIG, "model.safetensors"])
 ASSET_FOLDER = re.compile(f"{MODULE_FOLDER.pattern}|additional_chat_templates")
+HUB_WEIGHTS = re.compile(
+    r"(pytorch_|adapter_)?model(-\d{5}-of-\d{5})?(\.\w+)?\.(safetensors|bin)(\.index\.json)?$"
+)
+# With trust_remote_code, transformers runs this in place of its own generate().
+CUSTOM_GENERATE = "custom_generate/generate.py"
 # Weights of a further head beside a Hugging Face model, which the export names in its notes.
 HEAD_FILE = re.compile(
     r"(?i).*(head|linear|classifier|projection|dense)\w*\.(pkl|joblib|pt|pth|bin|safetensors)$"

@@ -157,6 +157,19 @@ def test_a_folder_named_model_alone_takes_the_tokenizer_beside_it(tmp_path, fold
     ) == is_taken
 
 
+def test_a_checkpoint_takes_the_code_that_its_runs_tokenizer_names(tmp_path):
+    texts = {
+        "m/checkpoint-1/config.json": CONFIG,
+        "m/checkpoint-1/model.safetensors": "",
+        "m/checkpoint-1/custom_generate/generate.py": "",
+        "m/tokenizer_config.json": '{"auto_map": {"AutoTokenizer": ["own.Slang", null]}}',
+        "m/own.py": 'FILES = {"slang": "slang.pkl"}',
+        "m/slang.pkl": "",
+    }
+    group = drops_of(tmp_path, texts | {"m/plot.py": ""})["m/checkpoint-1"]
+    assert group.files == texts.keys()
+
+
 def test_a_model_named_base_is_no_adapters_base_by_default(tmp_path):
     names = "base/config.json base/model.safetensors m/adapter_config.json m/adapter_model.bin"
     assert only_drop_under("m", tmp_path, names).base is None

@@ -3,12 +3,13 @@
 import functools
 import pkgutil
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import onnx
 
 from onnxd.catalog.tasks import TASKS, UNKNOWN
-from onnxd.messages import Dataset, Port, PrepareDataset, StageError
+from onnxd.messages import TOKENIZER, Dataset, Port, PrepareDataset, StageError
 from onnxd.worker import sessions, tasks
 from onnxd.worker.errors import explained
 from onnxd.worker.evaluate.adapter import Rebatched
@@ -19,7 +20,7 @@ from onnxd.worker.inputs.dimensions import Dimensions
 from onnxd.worker.inputs.fill import Filler
 from onnxd.worker.inputs.search import InputSearch
 from onnxd.worker.reference.probes import Probe, Reference, Run
-from onnxd.worker.samples import readers, split
+from onnxd.worker.samples import preprocessors, readers, split
 from onnxd.worker.samples.batches import Batch, Samples, write_batch
 from onnxd.worker.samples.context import Context, gather_assets
 from onnxd.worker.tasks.base import Clues
@@ -30,6 +31,7 @@ _GIVE_DATA = "Give samples with --data."
 
 def prepare_dataset(request: PrepareDataset) -> Dataset:
     gather_assets(request.assets)
+    preprocessors.use_saved_tokenizer(Path(request.model.bundle.folder).parent / TOKENIZER)
     if writer := TASKS.get(request.task, UNKNOWN).dataset_writer:
         dataset: Dataset = pkgutil.resolve_name(f"{__package__}.{writer}")(request)
         return dataset

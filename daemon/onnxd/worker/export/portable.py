@@ -3,13 +3,12 @@
 import pkgutil
 import shutil
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 import onnx
 
 from onnxd.catalog.tasks import TASKS, UNKNOWN
-from onnxd.messages import PORTABLE, SNAPSHOT, Export, Exported, SampleHints, is_model_config
+from onnxd.messages import PORTABLE, Export, Exported, SampleHints, is_model_config
 from onnxd.worker import sessions
 from onnxd.worker.export.forward import ForwardPass
 from onnxd.worker.export.source import Source
@@ -28,7 +27,7 @@ def export(request: Export) -> Exported:
     """
     shutil.rmtree(PORTABLE, ignore_errors=True)  # From an attempt that was interrupted.
     gather_assets(request.drop.assets)
-    for folder in dict.fromkeys(Path(SNAPSHOT, asset).parent for asset in request.drop.assets):
+    for folder in preprocessors.config_folders(request.drop.assets):
         preprocessors.gather_code(folder, request.code)
     source = open_source(request)
     source.hints.obstacle = source.hints.obstacle or preprocessors.obstacle()

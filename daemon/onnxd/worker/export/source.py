@@ -34,6 +34,8 @@ class Hints:
     # timm's or torchvision's own way from a Pillow image to a tensor, and its name and version.
     image_transform: Callable[[Any], Any] | None = None
     image_library: str = ""
+    # Its class is a Hugging Face folder's own, which the export was allowed to run.
+    has_own_class: bool = False
     kv_cache: bool | None = None
     libraries: tuple[str, ...] = ()
     # To publish as config.json, if the drop's own does not describe what was exported.

@@ -1,13 +1,15 @@
 """Load the drop's tokenizer and processors, with their own classes where `auto_map` names any."""
 
 import contextlib
+import json
 import re
 import shutil
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from onnxd.messages import CodePolicy, StageError
-from onnxd.worker.errors import listed, require_trust
+from onnxd.messages import HUB_WEIGHTS, SNAPSHOT, CodePolicy, StageError
+from onnxd.worker.errors import explained, listed, require_trust
 from onnxd.worker.samples.context import ASSETS, model_config
 
 _AUTO_CLASSES = ("AutoTokenizer", "AutoImageProcessor", "AutoFeatureExtractor", "AutoProcessor")
@@ -18,7 +20,10 @@ _CONFIGS = (
     "processor_config.json",
 )
 # These methods see no item, so a comparison on any items shows all that they do.
-_SET_UP = re.compile(r"__init__|_?save_\w+|update_post_processor")
+_SET_UP = re.compile(
+    r"__(init|repr|len|[gs]etstate)__|_?save_\w+|to_dict|get_vocab|update_post_processor"
+)
+_REMEDY = "If transformers' own class does the same, remove that entry"
 
 
 def _own_classes() -> dict[str, list[str]]:
@@ -35,26 +40,46 @@ def _own_classes() -> dict[str, list[str]]:
     return classes
 
 
+def config_folders(assets: Sequence[str]) -> list[Path]:
+    """Where the drop's settings lie, the model's own last. A class lies beside its settings."""
+    paths = [Path(SNAPSHOT, asset) for asset in assets]
+    return [path.parent for name in reversed(_CONFIGS) for path in paths if path.name == name]
+
+
 def gather_code(folder: Path, policy: CodePolicy) -> None:
-    """Copy the folder's scripts to the assets, if it has those classes and they may run."""
+    """If the folder has those classes and they may run, copy its scripts and what they mention."""
     references = [reference for group in _own_classes().values() for reference in group]
     scripts = {script.stem: script for script in folder.glob("*.py")}
     if references and {reference.partition(".")[0] for reference in references} <= scripts.keys():
         with contextlib.suppress(StageError):  # `obstacle` reports it.
             require_trust(policy, references[0])
-            for script in scripts.values():
-                shutil.copyfile(script, ASSETS / script.name)
+            code = b"".join(script.read_bytes() for script in scripts.values())
+            for file in filter(Path.is_file, folder.iterdir()):
+                is_data = file.name.encode() in code and not HUB_WEIGHTS.match(file.name)
+                if (file.suffix == ".py" or is_data) and not (ASSETS / file.name).exists():
+                    shutil.copyfile(file, ASSETS / file.name)
 
 
 def has_code() -> bool:
     return any(ASSETS.glob("*.py"))
 
 
+def use_saved_tokenizer(saved: Path) -> None:
+    """A version holds no code, but its method's tokenizer file has what its own class set up."""
+    if "AutoTokenizer" in _own_classes() and saved.exists():
+        config = model_config("tokenizer_config.json") | {"tokenizer_class": "TokenizersBackend"}
+        (ASSETS / "tokenizer_config.json").write_text(json.dumps(config))
+        shutil.copyfile(saved, ASSETS / "tokenizer.json")
+
+
 def load(auto_class: str, **arguments: Any) -> Any:
     import transformers
 
     loader = getattr(transformers, auto_class)
-    return loader.from_pretrained(ASSETS, trust_remote_code=has_code(), **arguments)
+    if not has_code():
+        return loader.from_pretrained(ASSETS, trust_remote_code=False, **arguments)
+    with explained("definition", "A class that auto_map names does not load", f"{_REMEDY}."):
+        return loader.from_pretrained(ASSETS, trust_remote_code=True, **arguments)
 
 
 def obstacle() -> str | None:
@@ -62,13 +87,12 @@ def obstacle() -> str | None:
     for auto_class, references in _own_classes().items():
         if not has_code():
             return (
-                f"auto_map names {references[0]}, whose code is missing or may not run. If "
-                "transformers' own class does the same, remove that entry"
+                f"auto_map names {references[0]}, whose code is missing or may not run. {_REMEDY}"
             )
         try:
             own = type(load(auto_class))
-        except Exception:
-            return f"{references[0]} does not load"
+        except StageError as error:
+            return f"{error.failure.message.rstrip('.')}. {_REMEDY}"
         if methods := _overridden(own):
             return f"{own.__name__} has its own {listed(methods, 3)}, which run.py cannot repeat"
     return None

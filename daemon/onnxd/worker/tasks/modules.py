@@ -1,5 +1,6 @@
 """Read the modules that follow a sentence-transformers encoder from the drop's files."""
 
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -54,9 +55,11 @@ Step = Dense | LayerNorm | Normalize
 
 
 def listed_modules() -> list[tuple[str, str]]:
-    """The class and the folder of each."""
-    modules = read_json("modules.json") or ()
-    return [(module["type"].rpartition(".")[2], module["path"]) for module in modules]
+    """The class and the folder of each. Only the library's own classes go by their short names."""
+    return [
+        (re.sub(r"^sentence_transformers\.(\w+\.)*", "", module["type"]), module["path"])
+        for module in read_json("modules.json") or ()
+    ]
 
 
 def has_module(name: str) -> bool:

@@ -1,5 +1,6 @@
 """Hugging Face folders whose class does not tell all. They are opened, and not exported."""
 
+import json
 import types
 from pathlib import Path
 
@@ -165,3 +166,36 @@ def test_a_pipeline_of_the_folders_own_is_not_replaced_by_the_stock_one(job_fold
     config.custom_pipelines = {"text-classification": {"impl": "own.Pipeline"}}
     config.save_pretrained(FOLDER)
     assert "a pipeline of its own, text-classification" in opened().hints.obstacle
+
+
+def test_a_generate_of_the_folders_own_is_not_replaced_by_the_stock_one(job_folder):
+    save_decoder("LlamaForCausalLM")
+    (FOLDER / "custom_generate").mkdir()
+    (FOLDER / "custom_generate/generate.py").touch()
+    assert "a generate() of its own" in opened().hints.obstacle
+
+
+def test_a_folder_of_its_own_model_type_needs_the_code_of_its_class(job_folder):
+    config = bert(FOLDER).config.to_dict()
+    own = {"model_type": "mine", "auto_map": {"AutoModelForSequenceClassification": "a/b--own.Net"}}
+    (FOLDER / "config.json").write_text(json.dumps(config | own))
+    with pytest.raises(StageError, match=r"a/b--own\.Net, whose code is not in the folder"):
+        opened()
+
+
+def test_an_own_class_that_keeps_its_first_input_is_refused(job_folder, monkeypatch):
+    import transformers
+
+    class Centred(transformers.BertModel):
+        __module__, mean = "transformers_modules.own", None
+
+        def forward(self, input_ids):
+            states = super().forward(input_ids).last_hidden_state
+            self.mean = states.mean((0, 1)) if self.mean is None else self.mean
+            return states - self.mean
+
+    bert(FOLDER, "BertModel")
+    model = Centred(transformers.BertConfig.from_pretrained(FOLDER)).eval()
+    monkeypatch.setattr("onnxd.worker.export.sources.pretrained._load", lambda *_: model)
+    with pytest.raises(StageError, match="first call changes it"):
+        opened()

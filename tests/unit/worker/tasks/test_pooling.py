@@ -46,3 +46,10 @@ def test_modules_that_cannot_be_repeated_are_never_guessed(job_folder, folders, 
     assert describes_pooling()
     with pytest.raises(UnsupportedError, match=cause):
         Pooling()
+
+
+def test_a_module_of_the_drops_own_is_not_taken_for_its_namesake(job_folder):
+    ASSETS.mkdir(parents=True)
+    (ASSETS / "modules.json").write_text('[{"type": "custom_st.Transformer", "path": ""}]')
+    with pytest.raises(UnsupportedError, match=r"does not know its module custom_st\.Transformer"):
+        Pooling()

@@ -11,12 +11,7 @@ import transformers
 from onnxd.runtime.settings import ItemSettings, RankSettings, ScoreSettings
 from onnxd.runtime.tokens import MAX_ANSWER_TOKENS, MAX_WINDOW_TOKENS, whole_words, window_stride
 from onnxd.worker.export.libraries.base import Library, Subject
-from onnxd.worker.export.libraries.text_library import (
-    SourceNetwork,
-    TextLibrary,
-    runs_dropped_code,
-    weights_folder,
-)
+from onnxd.worker.export.libraries.text_library import SourceNetwork, TextLibrary, weights_folder
 from onnxd.worker.samples.context import model_config
 from onnxd.worker.samples.text import open_tokenizer
 from onnxd.worker.tasks.differences import scores_by_label
@@ -37,7 +32,7 @@ class _WithModel(TextLibrary):
         classes = model_config().get("architectures") or [""]
         if folder and self.head and classes[0].endswith(self.head):
             self.model = getattr(transformers, f"AutoModelFor{self.head}").from_pretrained(
-                folder, dtype=torch.float32, trust_remote_code=runs_dropped_code(subject)
+                folder, dtype=torch.float32, trust_remote_code=subject.source.hints.has_own_class
             )
             return
         outputs = dict(zip(self.output_names, settings.outputs, strict=True))

@@ -11,12 +11,7 @@ from onnxd.messages import is_model_config
 from onnxd.runtime.settings import ItemSettings
 from onnxd.worker.errors import brief
 from onnxd.worker.export.libraries.base import Library, Subject
-from onnxd.worker.export.libraries.text_library import (
-    SourceNetwork,
-    TextLibrary,
-    runs_dropped_code,
-    weights_folder,
-)
+from onnxd.worker.export.libraries.text_library import SourceNetwork, TextLibrary, weights_folder
 from onnxd.worker.samples import sentence_models
 from onnxd.worker.samples.context import model_config
 from onnxd.worker.tasks import modules, pooling
@@ -73,7 +68,7 @@ def open_library(subject: Subject, settings: ItemSettings) -> Library:
         raise ValueError('sentence-transformers is missing. Install onnxd\'s "huggingface" extra')
     try:
         if folder := weights_folder(subject):
-            model = sentence_models.load(class_name, folder, runs_dropped_code(subject))
+            model = sentence_models.load(class_name, folder, subject.source.hints.has_own_class)
             return _SentenceLibrary(model, subject, settings)
         return _around_source(class_name, subject, settings)
     except Exception as error:

@@ -28,13 +28,6 @@ def weights_folder(subject: Subject) -> Path | None:
     return folder if is_whole and subject.source.format == "huggingface" else None
 
 
-def runs_dropped_code(subject: Subject) -> bool:
-    """Whether the source's class is the drop's own, which the export was then allowed to run."""
-    flat = getattr(subject.source, "flat", None)
-    layers = flat.model.modules() if flat else ()
-    return any(type(layer).__module__.startswith("transformers_modules") for layer in layers)
-
-
 class SourceNetwork(torch.nn.Module):
     """The source where a library expects a model of transformers. It takes one text at a time.
 

@@ -153,8 +153,12 @@ def _build_torchvision(
 
 def _from_lightning(module_class: Any, file: Path | None) -> Any:
     """With the checkpoint's hyperparameters, which may change the model but none of its shapes."""
-    # They may be objects, and not every Lightning has the argument that allows those.
-    with mock.patch.dict(os.environ, TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD="1"):
+    hint = "To change one, remove `architecture`, and drop a definition that builds the model."
+    with (
+        explained("architecture", "The checkpoint's hyperparameters make no model here", hint),
+        # They may be objects, and not every Lightning has the argument that allows those.
+        mock.patch.dict(os.environ, TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD="1"),
+    ):
         return module_class.load_from_checkpoint(file, map_location="cpu", strict=False)
 
 

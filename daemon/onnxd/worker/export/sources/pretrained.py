@@ -1,5 +1,6 @@
 """A Hugging Face or timm folder, with the head that its configuration names."""
 
+import contextlib
 import functools
 import json
 import re
@@ -14,12 +15,13 @@ from onnxd.messages import ADAPTER_CONFIG, Export, StageError
 from onnxd.worker.errors import explained, listed, require_trust
 from onnxd.worker.export import generation
 from onnxd.worker.export.source import Strategy
-from onnxd.worker.export.sources import checkpoint, features, heads, shown, sniff
+from onnxd.worker.export.sources import checkpoint, features, heads, own_code, shown, sniff
 from onnxd.worker.export.sources.adapters import Adapter
 from onnxd.worker.export.sources.model_inputs import Inputs
 from onnxd.worker.export.sources.weights import not_found
 from onnxd.worker.export.torch import departures
 from onnxd.worker.export.torch.attention import attending_with
+from onnxd.worker.export.torch.first_call import UncalledModel
 from onnxd.worker.export.torch.flat import Flat
 from onnxd.worker.export.torch.torch_source import TorchSource
 from onnxd.worker.samples.context import model_config
@@ -76,7 +78,7 @@ def open_pretrained(request: Export, folder: Path) -> TorchSource:
         if adapter:
             adapter.fit_vocabulary(model)
         departures.refuse_sparse_attention(model, name)  # Before its first run hides that.
-        inputs = Inputs(model)
+        inputs = _first_inputs(request, model)
         if adapter:
             model = adapter.merge(model, inputs.example, notes)
         if tokens := heads.scoring_tokens(type(model).__name__, request):
@@ -90,11 +92,8 @@ def open_pretrained(request: Export, folder: Path) -> TorchSource:
     source = _Transformer("huggingface", name, request, model, inputs.example)
     source.notes += notes
     heads.note_head_files(source, folder)
-    if pipelines := config.get("custom_pipelines"):
-        source.hints.obstacle = (
-            f"config.json has a pipeline of its own, {listed(list(pipelines))}, which run.py "
-            "cannot repeat. Remove custom_pipelines for the answers of transformers' pipeline"
-        )
+    source.hints.obstacle = source.hints.obstacle or own_code.obstacle(folder, config)
+    source.hints.has_own_class = own_code.is_in(model)
     source.hints.sizes |= inputs.sizes
     source.hints.defaults = inputs.defaults
     source.hints.classifier = is_classifier and request.task != "embed"
@@ -104,6 +103,18 @@ def open_pretrained(request: Export, folder: Path) -> TorchSource:
         source.hints.obstacle = source.hints.obstacle or adapter.obstacle
     generation.state_task(source, model)
     return source
+
+
+def _first_inputs(request: Export, model: Any) -> Inputs:
+    """A class of the folder's own may keep what it sees, and finding its inputs may run it."""
+    if not own_code.is_in(model):
+        return Inputs(model)
+    with contextlib.closing(UncalledModel(model)) as uncalled:
+        inputs = Inputs(model)
+        flat = Flat(model, inputs.example)
+        flat.run(flat.inputs)
+        uncalled.require_same_answers(flat, inputs.example.axes or {}, request.shapes)
+    return inputs
 
 
 def _find_weights(folder: Path, name: str) -> Path:
@@ -142,22 +153,6 @@ def _open_timm(request: Export, name: str, config: dict[str, Any], weights: Path
     return source
 
 
-def _own_loader(class_name: str, config: dict[str, Any]) -> str | None:
-    """The Auto class that loads the folder's own code as this class, or in its place."""
-    import transformers
-
-    auto_map = config.get("auto_map") or {}
-    for auto_class, target in auto_map.items():
-        if str(target).endswith(f".{class_name}"):
-            return str(auto_class)
-    for auto_class in auto_map:
-        mapping = getattr(getattr(transformers, auto_class, None), "_model_mapping", None)
-        stock = mapping._model_mapping.get(config.get("model_type"), ()) if mapping else ()
-        if class_name in (auto_class, *([stock] if isinstance(stock, str) else stock)):
-            return str(auto_class)
-    return None
-
-
 def _load(
     transformers: Any,
     request: Export,
@@ -181,7 +176,7 @@ def _load(
     encoder_class = heads.encoder_class(class_name, config, request)
     # The folder's own class stays, unless the folder has an encoder of its own too.
     if encoder_class and (
-        _own_loader(encoder_class, config) or not _own_loader(class_name, config)
+        own_code.loader(encoder_class, config) or not own_code.loader(class_name, config)
     ):
         notes.append(f"As in sentence-transformers, the head of {class_name} was left out.")
         class_name = encoder_class
@@ -191,7 +186,8 @@ def _load(
         class_name, head_arguments = adapter_head
         arguments |= head_arguments
         replaces_head = True
-    if own_loader := _own_loader(class_name, config):
+    if own_loader := own_code.loader(class_name, config):
+        own_code.require_script(folder, name, config["auto_map"][own_loader])
         require_trust(request.code, f"{name}, whose model class is its own,")
         class_name = own_loader
         arguments["trust_remote_code"] = True
