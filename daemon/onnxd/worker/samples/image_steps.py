@@ -24,7 +24,8 @@ def timm_data_config(module: Any) -> dict[str, Any]:
 
     config: dict[str, Any] = resolve_model_data_config(module)
     # A transformer that was built for another size than its configuration's takes only that size.
-    if size := getattr(getattr(module, "patch_embed", None), "img_size", None):
+    patches = getattr(module, "patch_embed", None)
+    if (size := getattr(patches, "img_size", None)) and getattr(patches, "strict_img_size", True):
         config["input_size"] = (config["input_size"][0], *size)
     return config
 

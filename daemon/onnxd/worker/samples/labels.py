@@ -35,6 +35,9 @@ def names_by_index(numbered: Mapping[Any, Any]) -> list[str]:
 def class_names(known: Sequence[str] = (), count: object = None) -> list[str]:
     """The class names in config.json, else the `known` ones. The model has `count` classes."""
     config = model_config()
+    # timm carries over those of the folder that it loaded, which may have had another head.
+    carried = (config.get("pretrained_cfg") or {}).get("label_names") or ()
+    known = carried if carried and len(carried) == config.get("num_classes") else known
     given = config.get("id2label") or config.get("label_names") or known
     names = names_by_index(given) if isinstance(given, dict) else list(map(str, given))
     is_counted_from_one = names[:1] == ["0"] and len(names) - 1 == count

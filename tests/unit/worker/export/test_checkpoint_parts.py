@@ -114,6 +114,25 @@ def test_a_checkpoint_of_timms_trainer_keeps_its_pooling_and_images(job_folder):
         open_checkpoint(request, path)
 
 
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [("test_efficientnet", {"bn_eps": 0.1}), ("vit_small_patch14_dinov2", {"num_classes": 3})],
+)
+def test_a_checkpoint_of_timms_trainer_keeps_its_epsilon_and_added_head(job_folder, name, settings):
+    import timm
+
+    from onnxd.worker.export.sources import open_source
+
+    small = {"depth": 1, "img_size": 28} if name.startswith("vit") else {}
+    model = timm.create_model(name, **small, **settings).eval()
+    run = argparse.Namespace(model_kwargs=small, **settings)
+    torch.save({"arch": name, "args": run, "state_dict": model.state_dict()}, f"{SNAPSHOT}/net.pth")
+    source = open_source(request_for(f"timm:{name}"))
+    assert_close(
+        source.run(source.hints.examples)["output"], model(*source.flat.inputs.values()).detach()
+    )
+
+
 def test_the_tag_that_timms_trainer_recorded_is_kept():
     from onnxd.worker.export.sources.presets import timm_architecture
 

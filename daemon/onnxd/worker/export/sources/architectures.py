@@ -28,6 +28,7 @@ _MIN_PARAMETERS = 300_000
 _MAX_FAMILIES = 6
 _MIN_FAMILY_SIMILARITY = 0.4
 _COCO_CLASSES = 91
+_HEAD_WEIGHT = re.compile(r"(head|head\.fc|fc|classifier)\.weight")
 _SPEC_HINT = 'Write "torchvision:NAME", "timm:NAME" or "package.module:factory".'
 
 
@@ -70,6 +71,10 @@ def _infer_arguments(state: State, default: State, library: str) -> dict[str, An
         has_no_head = default and list(default)[-1] not in state
         if has_no_head:
             arguments["num_classes"] = 0
+        # Some, such as DINOv2, have no head until they are given a number of classes.
+        added = [key for key in state if key not in default and _HEAD_WEIGHT.fullmatch(key)]
+        if default and added and not resized:
+            arguments["num_classes"] = len(state[added[-1]])
         stem = next((key for key in shared if default[key].ndim == 4), None)
         if stem and default[stem].shape[1] == 3 and state[stem].shape[1] != 3:
             arguments["in_chans"] = state[stem].shape[1]

@@ -89,11 +89,16 @@ def timm_training_arguments(checkpoint: Any) -> dict[str, Any]:
     if not isinstance(run, Mapping):
         return {}
     images = {key: run[key] for key in _TIMM_IMAGE_ARGUMENTS if run.get(key)}
-    if side := run.get("img_size"):
-        images.setdefault("input_size", (3, side, side))
-    arguments = {"global_pool": run.get("gp"), "pretrained_cfg_overlay": images}
+    model_arguments = dict(run.get("model_kwargs") or {})
+    if size := run.get("img_size") or model_arguments.get("img_size"):
+        images.setdefault("input_size", (3, *((size, size) if isinstance(size, int) else size)))
+    arguments = {
+        "global_pool": run.get("gp"),
+        "bn_eps": run.get("bn_eps"),
+        "pretrained_cfg_overlay": images,
+    }
     given = {key: value for key, value in arguments.items() if value}
-    return given | dict(run.get("model_kwargs") or {})
+    return given | model_arguments
 
 
 def torchvision_training_arguments(architecture: str, checkpoint: Any, name: str) -> dict[str, Any]:

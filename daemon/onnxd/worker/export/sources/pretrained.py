@@ -143,9 +143,11 @@ def _open_timm(request: Export, name: str, config: dict[str, Any], weights: Path
     arguments = (config.get("model_args") or {}) | {
         "pretrained_cfg_overlay": config["pretrained_cfg"]
     }
-    for key in ("num_classes", "global_pool"):
-        if config.get(key) is not None:
-            arguments[key] = config[key]
+    if config.get("num_classes") is not None:
+        arguments["num_classes"] = config["num_classes"]
+    # Older releases of timm record it only here. transformers keeps its base's, and never reads it.
+    if config.get("global_pool") is not None and "model_type" not in config:
+        arguments.setdefault("global_pool", config["global_pool"])
     state = checkpoint.read_checkpoint(weights)
     architecture = f"timm:{config['architecture']}"
     source = checkpoint.from_weights(request, name, state, architecture, **arguments)
@@ -199,7 +201,7 @@ def _load(
             "Correct `architectures` in config.json, or upgrade transformers. For a class of your "
             "own, add a model.py that builds it.",
         )
-    if "quantization_config" in config:
+    if config.get("quantization_config"):
         message = f"{name} holds weights that are quantized for another runtime."
         raise StageError("huggingface", message, "Drop the model in full precision.")
     model, report = getattr(transformers, class_name).from_pretrained(folder, **arguments)
