@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from onnxd.inbox import bases, nested, order, references
+from onnxd.inbox import bases, code_files, nested, order, references
 from onnxd.inbox.listing import CLOSED_FOLDER, OUTSIDE_FOLDER, TOO_MANY, Listing
 from onnxd.inbox.parts import (
     PartFinder,
@@ -22,7 +22,6 @@ from onnxd.inbox.parts import (
 from onnxd.inbox.unused import Leftovers
 from onnxd.messages import (
     ADAPTER_CONFIG,
-    CUSTOM_GENERATE,
     DISTRIBUTED_INDEX,
     HEAD_FILE,
     HUB_WEIGHTS,
@@ -223,22 +222,6 @@ class _Folder:
         lasting = frozenset(path for path in group.files if not path.startswith(watched))
         return replace(group, nearby=tuple(nearby), lasting=lasting)
 
-    def _imported_by(self, roots: list[str], scripts: list[str]) -> set[str]:
-        """The scripts that `roots` may import, directly or not: those whose names they mention."""
-        if not scripts:
-            return set()
-        found, words = list(roots), set[str]()
-        for path in found:  # The list grows as the loop runs.
-            words |= references.words(self.listing, path)
-            # A package may import its modules without naming them.
-            is_package = path.endswith("/__init__.py") and posixpath.dirname(path) != self.name
-            for script in scripts:
-                module = posixpath.basename(script.removesuffix(".py").removesuffix("/__init__"))
-                is_in_package = is_package and script.startswith(f"{posixpath.dirname(path)}/")
-                if (module in words or is_in_package) and script not in found:
-                    found.append(script)
-        return set(found) - set(roots)
-
     def _version_of(self, path: str) -> str:
         """The model of a numbered path: "run/bert/checkpoint-5" is a version of "run-bert"."""
         words = (_NUMBERED.split(part)[0].strip("-_. ") for part in path.split("/")[1:])
@@ -264,7 +247,7 @@ class _Folder:
         if (
             self.name in folders
             and self._inside(self.name, HUB_WEIGHTS)
-            and not self._has("model.py")
+            and not code_files.has_definition(self.listing, self.name)
         ):
             return [self._pretrained(self.name)]
         # A subfolder without weights may be a checkpoint that is still being written.
@@ -320,22 +303,8 @@ class _Folder:
                 parts.add(f"{base}/config.json")
                 parts.update(self.listing.files.keys() & {f"{base}/{ADAPTER_CONFIG}"})
         for home in {folder, drop.base or folder, *map(posixpath.dirname, drop.assets)}:
-            parts |= self._own_code(home)
+            parts |= code_files.of_hub_folder(self.listing, home)
         return self._group(drop, [*parts, *expected], f"{folder}/")
-
-    def _own_code(self, folder: str) -> set[str]:
-        """The scripts that the folder's auto_map may name, and the files that those mention."""
-        listing = self.listing
-        files = [f"{folder}/{name}" for name, is_file in listing.entries(folder).items() if is_file]
-        configs = [
-            path
-            for path in files
-            if path.endswith("config.json") and "auto_map" in references.words(listing, path)
-        ]
-        scripts = self._imported_by(configs, [path for path in files if path.endswith(".py")])
-        quoted = {name for script in scripts for name in references.quoted_names(listing, script)}
-        names = {name for name in quoted if not HUB_WEIGHTS.match(name)} | {CUSTOM_GENERATE}
-        return scripts | (listing.files.keys() & {f"{folder}/{name}" for name in names})
 
     def _file(self, path: str, parts: set[str], role: str = "") -> Group:
         drop, stem = self._drop(path, "file"), source_stem(path)
@@ -353,10 +322,9 @@ class _Folder:
         else:
             model = "-".join(filter(None, (self.name, role, stem)))
         if drop.definition:
-            scripts = {drop.definition} | self._imported_by([drop.definition], self.scripts)
-            quoted: set[str] = set()
-            for script in scripts:
-                quoted |= references.quoted_names(self.listing, script)
+            imported = code_files.imported_by(self.listing, [drop.definition], self.scripts)
+            scripts = {drop.definition, *imported}
+            quoted = code_files.mentioned_names(self.listing, scripts)
             mentioned = (file for file in self.paths if posixpath.basename(file) in quoted)
             settings = (file for file in mentioned if _is_settings(file, path))
             parts = parts | {*scripts, *settings}

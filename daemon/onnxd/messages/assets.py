@@ -9,7 +9,7 @@ MODEL_CONFIG = "config.json"
 # Beside the .distcp files of a sharded checkpoint, it says where each tensor lies.
 DISTRIBUTED_INDEX = ".metadata"
 # The modules of sentence-transformers, and the files in each.
-MODULE_FOLDER = re.compile(r"\d+_(Pooling|Dense|Normalize|LayerNorm|Dropout|LogitScore)")
+MODULE_FOLDER = re.compile(r"\d+_(Pooling|Dense|Normalize|LayerNorm|Dropout|LogitScore)(_\d+)?")
 MODULE_FILES = frozenset([MODEL_CONFIG, "model.safetensors"])
 ASSET_FOLDER = re.compile(f"{MODULE_FOLDER.pattern}|additional_chat_templates")
 HUB_WEIGHTS = re.compile(

@@ -144,7 +144,7 @@ def test_an_adapter_takes_each_asset_from_the_nearest_folder(tmp_path):
         m/base/2_Dense/model.safetensors m/preprocessor_config.json"""
     taken = """m/base/generation_config.json m/tokenizer/tokenizer.json m/lr1/config.json
         m/tokenizer/additional_chat_templates/tool_use.jinja m/lr1/preprocessor_config.json
-        m/lr1/checkpoint-9/2_Dense/config.json"""
+        m/lr1/checkpoint-9/2_Dense/config.json m/lr1/checkpoint-9/2_Dense_256/config.json"""
     drop = only_drop_under("m/lr1/checkpoint-9", tmp_path, f"{weights} {hidden} {taken}")
     assert set(drop.assets) == set(taken.split())
 
@@ -168,6 +168,16 @@ def test_a_checkpoint_takes_the_code_that_its_runs_tokenizer_names(tmp_path):
     }
     group = drops_of(tmp_path, texts | {"m/plot.py": ""})["m/checkpoint-1"]
     assert group.files == texts.keys()
+
+
+@pytest.mark.parametrize(
+    ("script", "kind"), [("class Net: ...", "pretrained"), (DEFINITION, "file")]
+)
+def test_a_model_py_may_be_only_what_auto_map_names(tmp_path, script, kind):
+    config = '{"model_type": "bert", "auto_map": {"AutoModel": "model.Net"}}'
+    texts = {"m/config.json": config, "m/model.safetensors": "", "m/model.py": script}
+    (group,) = drops_of(tmp_path, texts).values()
+    assert (group.drop.kind, group.files) == (kind, texts.keys())
 
 
 def test_a_model_named_base_is_no_adapters_base_by_default(tmp_path):
