@@ -70,6 +70,16 @@ def saved_type() -> str | None:
     return model_config("config_sentence_transformers.json").get("model_type")
 
 
+def activation(config: dict[str, Any]) -> str | None:
+    """Where each release of sentence-transformers has noted a cross-encoder's."""
+    places = (
+        model_config("config_sentence_transformers.json").get("activation_fn"),
+        (config.get("sentence_transformers") or {}).get("activation_fn"),
+        config.get("sbert_ce_default_activation_function"),
+    )
+    return next(filter(None, places), None)
+
+
 def describes_pooling() -> bool:
     """Whether the drop says how it pools, even if it lacks the details."""
     return (ASSETS / _USUAL_POOLING_FOLDER / "config.json").exists() or has_module("Pooling")

@@ -13,7 +13,6 @@ from onnxd.runtime.rank import relevance
 from onnxd.runtime.settings import ItemSettings, RankSettings
 from onnxd.worker.reference.tolerance import Rules
 from onnxd.worker.samples.batches import Batch, Samples
-from onnxd.worker.samples.context import model_config
 from onnxd.worker.tasks import differences, modules, pooling
 from onnxd.worker.tasks.answers import Answer, margins
 from onnxd.worker.tasks.base import BaseTask, Clues, Derive
@@ -22,16 +21,6 @@ from onnxd.worker.values import Values
 
 _MADE_UP_GROUP = 5
 _MAX_GRADE = 10
-
-
-def _activation(clues: Clues) -> str | None:
-    """Where each release of sentence-transformers has noted a cross-encoder's."""
-    places = (
-        model_config("config_sentence_transformers.json").get("activation_fn"),
-        (clues.config.get("sentence_transformers") or {}).get("activation_fn"),
-        clues.config.get("sbert_ce_default_activation_function"),
-    )
-    return next(filter(None, places), None)
 
 
 def _scores_with_modules() -> bool:
@@ -66,7 +55,7 @@ class Task(BaseTask):
             return "it is a sentence-transformers cross-encoder"
         if not clues.is_lone(clues.outputs[0]):
             return None
-        if _activation(clues) or modules.saved_type() == "CrossEncoder":
+        if modules.activation(clues.config) or modules.saved_type() == "CrossEncoder":
             return "it is a sentence-transformers cross-encoder"
         is_graded = clues.labels is None or np.isin(clues.labels, range(_MAX_GRADE + 1)).all()
         if clues.grouped and is_graded and clues.config.get("problem_type") != "regression":
@@ -87,7 +76,8 @@ class Task(BaseTask):
         return replace(samples, groups=(order // _MADE_UP_GROUP).tolist(), labels=None)
 
     def settings(self, clues: Clues) -> RankSettings:
-        activation = _activation(clues) if clues.is_lone(self.outputs(clues)[0]) else None
+        is_lone = clues.is_lone(self.outputs(clues)[0])
+        activation = modules.activation(clues.config) if is_lone else None
         # CrossEncoder's default is a sigmoid, and it takes only activations of torch's.
         if activation and activation.startswith("torch."):
             sigmoid = activation.endswith("Sigmoid")

@@ -3,7 +3,7 @@
 from typing import Any
 
 from onnxd.messages import Port
-from onnxd.worker.tasks import differences
+from onnxd.worker.tasks import differences, modules
 from onnxd.worker.tasks.base import BaseTask, Clues
 from onnxd.worker.tasks.clues import NO_LOGITS
 
@@ -17,6 +17,9 @@ class Task(BaseTask):
     def recognize(self, clues: Clues) -> str | None:
         if clues.config.get("problem_type") == "multi_label_classification":
             return "its configuration says multi_label_classification"
+        has_sigmoid = (modules.activation(clues.config) or "").endswith(".Sigmoid")
+        if has_sigmoid and not clues.is_lone(clues.outputs[0]) and clues.label_kind != "i":
+            return "it is a cross-encoder with a sigmoid for each class"
         return "its samples have several labels each" if clues.label_kind == "b" else None
 
     def obstacle(self, clues: Clues) -> str | None:

@@ -114,6 +114,15 @@ def test_it_generates_with_its_own_settings(job_folder):
     assert opened().flat.model.generation_config.repetition_penalty == 3
 
 
+def test_its_own_configuration_keeps_the_generation_settings_of_an_old_base(job_folder):
+    model = tuned(loaded("BertLMHeadModel", "AutoModelForCausalLM"), task_type="CAUSAL_LM")
+    model.config.save_pretrained(FOLDER)
+    (FOLDER / "base/generation_config.json").unlink()
+    old = model.config.to_dict() | {"no_repeat_ngram_size": 2}
+    (FOLDER / "base/config.json").write_text(json.dumps(old))
+    assert opened().flat.model.generation_config.no_repeat_ngram_size == 2
+
+
 def test_a_partial_configuration_leaves_the_other_settings_to_the_base(job_folder):
     model = tuned(loaded("BertForSequenceClassification"), task_type="SEQ_CLS")
     (FOLDER / "config.json").write_text('{"model_type": "bert", "learning_rate": 0.1}')

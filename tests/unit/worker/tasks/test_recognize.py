@@ -27,6 +27,11 @@ def clues(outputs, body="", inputs="float[n] x", **known):
 WITH_SAMPLES = head("BertForSequenceClassification") | {"has_samples": True}
 
 
+SIGMOID_CROSS_ENCODER = head(
+    "BertForSequenceClassification", sentence_transformers={"activation_fn": "torch.nn.Sigmoid"}
+)
+
+
 @pytest.mark.parametrize(
     ("outputs", "known", "task"),
     [
@@ -44,6 +49,9 @@ WITH_SAMPLES = head("BertForSequenceClassification") | {"has_samples": True}
             "tag",
         ),
         (SCORE, head("BertForSequenceClassification") | {"inputs": "int64[n, s] ids"}, "rank"),
+        (LOGITS, SIGMOID_CROSS_ENCODER, "tag"),
+        (LOGITS, SIGMOID_CROSS_ENCODER | {"labels": np.array([2])}, "classify"),
+        (SCORE, SIGMOID_CROSS_ENCODER, "rank"),
         (SCORE, head("Wav2Vec2ForSequenceClassification"), "tensors"),
         (SCORE, head("ResNetForImageClassification"), "classify"),
         (SCORE, head("BertForSequenceClassification", problem_type="regression"), "regress"),

@@ -147,6 +147,8 @@ class Adapter:
 
     def configure(self, links: Path, of_base: dict[str, Any]) -> dict[str, Any]:
         """Prefer the drop's own settings to the base's: PEFT itself saves no labels."""
+        from transformers import GenerationConfig
+
         if (ASSETS / _GENERATION_CONFIG).exists():
             (links / _GENERATION_CONFIG).unlink(missing_ok=True)
             shutil.copyfile(ASSETS / _GENERATION_CONFIG, links / _GENERATION_CONFIG)
@@ -155,7 +157,9 @@ class Adapter:
         is_same_type = own.get("model_type") == of_base.get("model_type")
         is_complete = is_same_type and "transformers_version" in own
         if is_complete:  # The base's may spell one of its settings in an older way.
-            of_base = {key: of_base[key] for key in of_base.keys() & _DESCRIBE_WEIGHTS}
+            # An old base has its generation settings there too, which a new file leaves out.
+            kept = _DESCRIBE_WEIGHTS | GenerationConfig().to_dict().keys()
+            of_base = {key: of_base[key] for key in of_base.keys() & kept}
         if is_complete or is_beside:
             keys = own.keys() - _DESCRIBE_WEIGHTS
         else:  # The file of a whole run may be a trainer's.
