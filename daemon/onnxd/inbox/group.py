@@ -218,7 +218,9 @@ class _Folder:
             for path in self.paths
             if path.startswith(watched) and not _LOGS.search(path.removeprefix(watched))
         ]
-        group = _group(self.listing, drop, [*parts, *self.samples], arriving)
+        homes = set(map(posixpath.dirname, drop.assets))
+        code = (path for home in homes for path in code_files.of_hub_folder(self.listing, home))
+        group = _group(self.listing, drop, [*parts, *code, *self.samples], arriving)
         lasting = frozenset(path for path in group.files if not path.startswith(watched))
         return replace(group, nearby=tuple(nearby), lasting=lasting)
 
@@ -302,8 +304,7 @@ class _Folder:
                 parts = parts.union(*base_weights.values())
                 parts.add(f"{base}/config.json")
                 parts.update(self.listing.files.keys() & {f"{base}/{ADAPTER_CONFIG}"})
-        for home in {folder, drop.base or folder, *map(posixpath.dirname, drop.assets)}:
-            parts |= code_files.of_hub_folder(self.listing, home)
+        parts |= code_files.of_hub_folder(self.listing, drop.base or folder)
         return self._group(drop, [*parts, *expected], f"{folder}/")
 
     def _file(self, path: str, parts: set[str], role: str = "") -> Group:

@@ -170,6 +170,12 @@ def test_a_checkpoint_takes_the_code_that_its_runs_tokenizer_names(tmp_path):
     assert group.files == texts.keys()
 
 
+def test_an_onnx_file_takes_the_code_of_its_tokenizer(tmp_path):
+    config = '{"auto_map": {"AutoTokenizer": ["own.Slang", null]}}'
+    texts = {"m/model.onnx": "", "m/tokenizer_config.json": config, "m/own.py": ""}
+    assert drops_of(tmp_path, texts)["m/model.onnx"].files == texts.keys()
+
+
 @pytest.mark.parametrize(
     ("script", "kind"), [("class Net: ...", "pretrained"), (DEFINITION, "file")]
 )
