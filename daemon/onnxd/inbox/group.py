@@ -219,6 +219,8 @@ class _Folder:
             if path.startswith(watched) and not _LOGS.search(path.removeprefix(watched))
         ]
         homes = set(map(posixpath.dirname, drop.assets))
+        if drop.kind == "pretrained":
+            homes.add(drop.base or drop.source)
         code = (path for home in homes for path in code_files.of_hub_folder(self.listing, home))
         group = _group(self.listing, drop, [*parts, *code, *self.samples], arriving)
         lasting = frozenset(path for path in group.files if not path.startswith(watched))
@@ -304,7 +306,6 @@ class _Folder:
                 parts = parts.union(*base_weights.values())
                 parts.add(f"{base}/config.json")
                 parts.update(self.listing.files.keys() & {f"{base}/{ADAPTER_CONFIG}"})
-        parts |= code_files.of_hub_folder(self.listing, drop.base or folder)
         return self._group(drop, [*parts, *expected], f"{folder}/")
 
     def _file(self, path: str, parts: set[str], role: str = "") -> Group:
