@@ -27,8 +27,7 @@ def export(request: Export) -> Exported:
     """
     shutil.rmtree(PORTABLE, ignore_errors=True)  # From an attempt that was interrupted.
     gather_assets(request.drop.assets)
-    for folder in preprocessors.config_folders(request.drop.assets):
-        preprocessors.gather_code(folder, request.code)
+    preprocessors.gather_code(preprocessors.config_folders(request.drop.assets), request.code)
     source = open_source(request)
     source.hints.obstacle = source.hints.obstacle or preprocessors.obstacle()
     lead = None

@@ -1,6 +1,5 @@
 """Load the drop's tokenizer and processors, with their own classes where `auto_map` names any."""
 
-import contextlib
 import json
 import re
 import shutil
@@ -43,16 +42,23 @@ def _own_classes() -> dict[str, list[str]]:
 def config_folders(assets: Sequence[str]) -> list[Path]:
     """Where the drop's settings lie, the model's own last. A class lies beside its settings."""
     paths = [Path(SNAPSHOT, asset) for asset in assets]
-    return [path.parent for name in reversed(_CONFIGS) for path in paths if path.name == name]
+    folders = (path.parent for name in reversed(_CONFIGS) for path in paths if path.name == name)
+    return list(dict.fromkeys(folders))
 
 
-def gather_code(folder: Path, policy: CodePolicy) -> None:
-    """If the folder has those classes and they may run, copy its scripts and what they mention."""
+def gather_code(folders: Sequence[Path], policy: CodePolicy) -> None:
+    """If those classes may run, copy them and what they mention. The first folder's files win."""
     references = [reference for group in _own_classes().values() for reference in group]
-    scripts = {script.stem: script for script in folder.glob("*.py")}
-    if references and {reference.partition(".")[0] for reference in references} <= scripts.keys():
-        with contextlib.suppress(StageError):  # `obstacle` reports it.
-            require_trust(policy, references[0])
+    if not references:
+        return
+    try:
+        require_trust(policy, references[0])
+    except StageError:  # `obstacle` reports it.
+        return
+    modules = {reference.partition(".")[0] for reference in references}
+    for folder in folders:
+        scripts = {script.stem: script for script in folder.glob("*.py")}
+        if modules <= scripts.keys():
             code = b"".join(script.read_bytes() for script in scripts.values())
             for file in filter(Path.is_file, folder.iterdir()):
                 is_data = file.name.encode() in code and not HUB_WEIGHTS.match(file.name)

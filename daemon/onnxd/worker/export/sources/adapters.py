@@ -142,7 +142,7 @@ class Adapter:
             (ASSETS / name).parent.mkdir(exist_ok=True)
             shutil.copyfile(base_folder / name, ASSETS / name)
         if not preprocessors.has_code():
-            preprocessors.gather_code(base_folder, request.code)
+            preprocessors.gather_code([base_folder], request.code)
         return links
 
     def configure(self, links: Path, of_base: dict[str, Any]) -> dict[str, Any]:
