@@ -439,6 +439,14 @@ def test_a_first_input_of_any_kind_is_seen_to_be_kept(kind):
         source_of(build(definition("self.mean = None", forward)), example)
 
 
+def test_a_model_that_cannot_run_after_a_fork_is_noted_as_unchecked():
+    forward = "import os\nif os.getpid() != self.pid: os._exit(1)\nreturn x + 1"
+    model = build(definition("import os; self.pid = os.getpid()", forward))
+    assert any("it is unchecked" in note for note in source_of(model, torch.randn(2, 4)).notes)
+    plain = source_of(build(definition("pass", "return x + 1")), torch.randn(2, 4))
+    assert not any("unchecked" in note for note in plain.notes)
+
+
 def test_a_volume_is_tried_at_no_size_past_its_range():
     model, sizes = build(definition("pass", "return x.sum(1)")), []
     model.register_forward_hook(lambda _, inputs, __: sizes.extend(inputs[0].shape))

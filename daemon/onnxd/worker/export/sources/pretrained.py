@@ -78,7 +78,7 @@ def open_pretrained(request: Export, folder: Path) -> TorchSource:
         if adapter:
             adapter.fit_vocabulary(model)
         departures.refuse_sparse_attention(model, name)  # Before its first run hides that.
-        inputs = _first_inputs(request, model)
+        inputs = _first_inputs(request, model, notes)
         if adapter:
             model = adapter.merge(model, inputs.example, notes)
         if tokens := heads.scoring_tokens(type(model).__name__, request):
@@ -105,7 +105,7 @@ def open_pretrained(request: Export, folder: Path) -> TorchSource:
     return source
 
 
-def _first_inputs(request: Export, model: Any) -> Inputs:
+def _first_inputs(request: Export, model: Any, notes: list[str]) -> Inputs:
     """A class of the folder's own may keep what it sees, and finding its inputs may run it."""
     if not own_code.is_in(model):
         return Inputs(model)
@@ -113,7 +113,7 @@ def _first_inputs(request: Export, model: Any) -> Inputs:
         inputs = Inputs(model)
         flat = Flat(model, inputs.example)
         flat.run(flat.inputs)
-        uncalled.require_same_answers(flat, inputs.example.axes or {}, request.shapes)
+        notes += uncalled.require_same_answers(flat, inputs.example.axes or {}, request.shapes)
     return inputs
 
 

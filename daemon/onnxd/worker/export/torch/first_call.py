@@ -24,6 +24,10 @@ from onnxd.worker.values import Values, is_float
 
 # A small example may have narrowed a window, which only a larger input shows.
 _LARGER_SIZE = 128
+_UNCHECKED = (
+    "A copy of the model that had never run gave no answer in a forked process. So it is unchecked "
+    "whether the model keeps something of its first input."
+)
 _KEEPS_FIRST_INPUT = StageError(
     "stateful",
     "The model's first call changes it, so each answer depends on what its first input was. "
@@ -60,8 +64,8 @@ class UncalledModel:
 
     def require_same_answers(
         self, flat: Flat, axes: Axes, ranges: Mapping[str, ShapeRange]
-    ) -> None:
-        """Compare it with the model that has run since, on an input unlike the example."""
+    ) -> list[str]:
+        """Compare it with the model that has run since, on another input. Return any notes."""
         for feeds in _other_inputs(flat, axes, ranges):
             start = time.monotonic()
             try:
@@ -72,11 +76,14 @@ class UncalledModel:
                 continue
             # A model that starts threads of its own may hang after a fork.
             uncalled = self._answers(flat, feeds, seconds=30 + 10 * (time.monotonic() - start))
-            differs = uncalled and not are_close(answers, uncalled)
+            if not uncalled:
+                return [_UNCHECKED]
+            differs = not are_close(answers, uncalled)
             # If it draws numbers that the seed does not reach, verification says so.
             if differs and are_close(answers, _run_repeatably(flat, feeds)):
                 raise _KEEPS_FIRST_INPUT
-            return
+            break
+        return []
 
     def _answers(self, flat: Flat, feeds: Values, seconds: float) -> Values:
         with contextlib.suppress(EOFError, OSError):

@@ -86,13 +86,12 @@ class TorchSource(Source):
         self._partly_fixed: ir.Model | None = None
         # Sizes far from the example's, at which to verify a trace.
         self._far_sizes: list[dict[str, int]] = []
-        with contextlib.closing(UncalledModel(module, example)) as uncalled:
-            if format != "pt2":
-                departures.choose_input_types(flat)
-            self._needs_translation = self._run_example()
-            self.axes = example.axes or find_axes(flat, request.shapes, bool(request.drop.samples))
-            if format != "huggingface":  # That has run already, when its inputs were found.
-                uncalled.require_same_answers(flat, self.axes, request.shapes)
+        if format == "huggingface":  # That has run already, when its inputs were found.
+            self._explore(example)
+        else:
+            with contextlib.closing(UncalledModel(module, example)) as uncalled:
+                self._explore(example)
+                self.notes += uncalled.require_same_answers(flat, self.axes, request.shapes)
         self.hints.examples = {name: tensor.numpy() for name, tensor in flat.inputs.items()}
         for input_name, symbols in self.axes.items():
             for axis, symbol in symbols.items():
@@ -103,6 +102,14 @@ class TorchSource(Source):
         if flat.is_detector:
             self.hints.task = "detect"
             self.hints.image_defaults = {"resize": ()}
+
+    def _explore(self, example: Example) -> None:
+        """Run the model, to find the types of its inputs and their dynamic axes."""
+        flat, request = self.flat, self.request
+        if self.format != "pt2":
+            departures.choose_input_types(flat)
+        self._needs_translation = self._run_example()
+        self.axes = example.axes or find_axes(flat, request.shapes, bool(request.drop.samples))
 
     def _run_example(self) -> bool:
         """Run the example, and return whether it called an operator that has a translation."""
