@@ -46,5 +46,7 @@ def has_definition(listing: Listing, folder: str) -> bool:
     """A model.py is one, unless it is only there for auto_map."""
     script = f"{folder}/model.py"
     if script in of_hub_folder(listing, folder):
-        return "build_model" in references.words(listing, script)
+        beside = [f"{folder}/{name}" for name in listing.entries(folder) if name.endswith(".py")]
+        scripts = (script, *imported_by(listing, [script], beside))
+        return any(references.builds_model(listing, path) for path in scripts)
     return script in listing.files

@@ -243,6 +243,12 @@ class _Folder:
                 folders.append(folder)
         return folders
 
+    def _is_module(self, folder: str, described: list[str]) -> bool:
+        """Whether it is a part of a sentence-transformers model, such as its 2_Dense."""
+        parent, name = posixpath.split(folder)
+        is_in_model = parent in described or f"{parent}/modules.json" in self.listing.files
+        return is_in_model and bool(MODULE_FOLDER.fullmatch(name))
+
     def drops(self) -> list[Group]:
         script = self._has("train.py")
         if script and references.trains(self.listing, script):
@@ -267,7 +273,7 @@ class _Folder:
             path
             for path in self.paths
             if not path.startswith(taken) and not is_training_state(path)
-            if not MODULE_FOLDER.fullmatch(path.split("/")[-2])
+            if not self._is_module(posixpath.dirname(path), folders)
         ]
         options = references.options(self.listing, self.whole.options or "")
         has_adapters = "base" in options or any(

@@ -19,6 +19,7 @@ INDEX = (
     ("files", "expected"),
     [
         ("a.pt a.py a.toml a.npz b.txt", {"a.pt": ("a", 4)}),
+        ("1_Dense_64/model.onnx", {"1_Dense_64/model.onnx": ("1_Dense_64", 1)}),
         ("a.v1.2.ONNX a.v1.2.samples/x/1.jpg", {"a.v1.2.ONNX": ("a.v1.2", 2)}),
         (
             "m/model.onnx m/small.onnx m/onnxd.toml",
@@ -177,13 +178,32 @@ def test_an_onnx_file_takes_the_code_of_its_tokenizer(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("script", "kind"), [("class Net: ...", "pretrained"), (DEFINITION, "file")]
+    ("script", "kind"),
+    [
+        ("class Net: ...", "pretrained"),
+        ("class Net:\n    def build_model(self): ...", "pretrained"),
+        (DEFINITION, "file"),
+        ("from library import Net, build_model", "file"),
+        ("build_model = Net", "file"),
+    ],
 )
 def test_a_model_py_may_be_only_what_auto_map_names(tmp_path, script, kind):
     config = '{"model_type": "bert", "auto_map": {"AutoModel": "model.Net"}}'
     texts = {"m/config.json": config, "m/model.safetensors": "", "m/model.py": script}
     (group,) = drops_of(tmp_path, texts).values()
     assert (group.drop.kind, group.files) == (kind, texts.keys())
+
+
+def test_a_definition_beside_own_code_may_take_build_model_from_another_script(tmp_path):
+    texts = {
+        "m/config.json": '{"model_type": "bert", "auto_map": {"AutoModel": "net.Net"}}',
+        "m/model.safetensors": "",
+        "m/net.py": "# the model",
+        "m/model.py": "from parts import *",
+        "m/parts.py": DEFINITION,
+    }
+    (group,) = drops_of(tmp_path, texts).values()
+    assert group.drop.definition == "m/model.py"
 
 
 def test_a_model_named_base_is_no_adapters_base_by_default(tmp_path):
