@@ -52,7 +52,7 @@ class Job:
         if folder:
             shutil.copytree(folder, snapshot, dirs_exist_ok=True)
             files = {str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file()}
-            texts = "samples.txt" if "samples.txt" in files else None
+            texts = next((name for name in files if name.startswith("samples.")), None)
             drop = replace(drop, assets=tuple(sorted(files - {texts})), samples=texts)
         queue.submit(drop, "net.onnx", "digest", {}, id)
         self.stages = Stages(queue.claim(), config, queue.progress, int).through(self)

@@ -32,14 +32,17 @@ def names_by_index(numbered: Mapping[Any, Any]) -> list[str]:
     return [names.get(index, str(index)) for index in range(count)]
 
 
+def _in_order(names: Mapping[Any, Any] | Sequence[Any]) -> list[str]:
+    return names_by_index(names) if isinstance(names, Mapping) else list(map(str, names))
+
+
 def class_names(known: Sequence[str] = (), count: object = None) -> list[str]:
     """The class names in config.json, else the `known` ones. The model has `count` classes."""
     config = model_config()
     # timm carries over those of the folder that it loaded, which may have had another head.
-    carried = (config.get("pretrained_cfg") or {}).get("label_names") or ()
+    carried = _in_order((config.get("pretrained_cfg") or {}).get("label_names") or ())
     known = carried if carried and len(carried) == config.get("num_classes") else known
-    given = config.get("id2label") or config.get("label_names") or known
-    names = names_by_index(given) if isinstance(given, dict) else list(map(str, given))
+    names = _in_order(config.get("id2label") or config.get("label_names") or known)
     is_counted_from_one = names[:1] == ["0"] and len(names) - 1 == count
     return names[1:] if is_counted_from_one else names
 
@@ -81,10 +84,20 @@ def _names_of_two(given: Any) -> list[str]:
     return names if len(names) == 2 and names != ["0", "1"] else []
 
 
+def is_tagging_cross_encoder() -> bool:
+    """Whether CrossEncoder saved the drop with a sigmoid on each of several classes."""
+    config, saved = model_config(), model_config("config_sentence_transformers.json")
+    has_head = "SequenceClassification" in str(config.get("architectures"))
+    has_classes = has_head and len(config.get("id2label") or ()) != 1
+    return has_classes and str(saved.get("activation_fn")).endswith(".Sigmoid")
+
+
 def read_labels(given: Sequence[Any] | Array, context: Context) -> Array | None:
     """Return None, perhaps with a note, if the labels are of no use."""
     if context.task != "auto":
         return _read_for(context.task, given, context)
+    if is_tagging_cross_encoder():
+        return _read_for("tag", given, context)
     task = _PROBLEMS.get(model_config().get("problem_type") or "", "auto")
     labels = _read_for(task, given, context)
     # Other labels would make it another task, whose scores are not the library's.

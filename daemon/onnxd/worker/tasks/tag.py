@@ -3,9 +3,17 @@
 from typing import Any
 
 from onnxd.messages import Port
+from onnxd.worker.samples.labels import is_tagging_cross_encoder
 from onnxd.worker.tasks import differences, modules
 from onnxd.worker.tasks.base import BaseTask, Clues
 from onnxd.worker.tasks.clues import NO_LOGITS
+
+
+def _is_old_cross_encoder(clues: Clues) -> bool:
+    """Its sigmoid is in config.json, where a model that was tuned from a reranker inherits one."""
+    has_sigmoid = (modules.activation(clues.config) or "").endswith(".Sigmoid")
+    has_other_task = clues.config.get("problem_type") or clues.label_kind in ("i", "f")
+    return has_sigmoid and not has_other_task and not clues.is_lone(clues.outputs[0])
 
 
 class Task(BaseTask):
@@ -17,8 +25,7 @@ class Task(BaseTask):
     def recognize(self, clues: Clues) -> str | None:
         if clues.config.get("problem_type") == "multi_label_classification":
             return "its configuration says multi_label_classification"
-        has_sigmoid = (modules.activation(clues.config) or "").endswith(".Sigmoid")
-        if has_sigmoid and not clues.is_lone(clues.outputs[0]) and clues.label_kind != "i":
+        if is_tagging_cross_encoder() or _is_old_cross_encoder(clues):
             return "it is a cross-encoder with a sigmoid for each class"
         return "its samples have several labels each" if clues.label_kind == "b" else None
 

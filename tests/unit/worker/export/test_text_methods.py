@@ -309,16 +309,19 @@ def test_entities_are_not_sought_in_only_the_first_of_two_words(tmp_path):
         Exported(tmp_path, tagger).method().predict([["good", "film"]])
 
 
-def test_a_cross_encoder_that_classifies_keeps_an_empty_second_text(tmp_path):
+def cross_encoder_of_three_classes(source, **settings):
     import transformers
     from sentence_transformers import CrossEncoder
 
-    source, pair = tmp_path / "source", ("good film", "")
     sizes = {"hidden_size": WIDTH, "num_hidden_layers": 1, "num_attention_heads": 2}
     config = transformers.BertConfig(vocab_size=len(WORDS), num_labels=3, **sizes)
     transformers.BertForSequenceClassification(config).save_pretrained(source)
     save_tokenizer(source)
-    library = CrossEncoder(str(source))
+    return CrossEncoder(str(source), **settings)
+
+
+def test_a_cross_encoder_that_classifies_keeps_an_empty_second_text(tmp_path):
+    library, pair = cross_encoder_of_three_classes(tmp_path / "source"), ("good film", "")
 
     def saved(folder):
         library.save(str(folder), create_model_card=False)
@@ -328,6 +331,19 @@ def test_a_cross_encoder_that_classifies_keeps_an_empty_second_text(tmp_path):
     (batch,) = exported.method()._batches([pair])
     assert exported.task.name == "classify"
     assert batch.arrays["input_ids"].tolist() == library.preprocess([pair])["input_ids"].tolist()
+
+
+def test_a_cross_encoders_sigmoid_stays_with_samples_of_one_class_each(tmp_path):
+    library = cross_encoder_of_three_classes(tmp_path / "source", activation_fn=torch.nn.Sigmoid())
+
+    def saved(folder):
+        library.save(str(folder), create_model_card=False)
+        rows = (f"{text},{index % 3}\n" for index, text in enumerate(TEXTS))
+        (folder / "samples.csv").write_text("".join(("text,label\n", *rows)))
+        return graph("last")
+
+    exported = Exported(tmp_path, saved)
+    assert exported.task.name == "tag" and "ignored" not in exported.notes
 
 
 def test_a_difference_on_a_sample_alone_is_caught_and_the_sample_stays_private(

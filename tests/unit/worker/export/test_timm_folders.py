@@ -61,6 +61,9 @@ def test_a_folder_that_was_saved_again_keeps_its_labels():
     config["pretrained_cfg"]["label_names"].append("of an earlier head")
     (FOLDER / "config.json").write_text(json.dumps(config))
     assert class_names(opened().hints.label_names) == []
+    config["pretrained_cfg"]["label_names"] = {"1": "dog"}
+    (FOLDER / "config.json").write_text(json.dumps(config))
+    assert class_names(opened().hints.label_names) == ["0", "dog"]
 
 
 def test_transformers_model_args_win_over_the_pooling_of_its_base():

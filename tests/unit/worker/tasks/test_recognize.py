@@ -32,6 +32,11 @@ SIGMOID_CROSS_ENCODER = head(
 )
 
 
+def tuned_from_a_reranker(problem_type):
+    config = SIGMOID_CROSS_ENCODER["config"] | {"problem_type": problem_type}
+    return SIGMOID_CROSS_ENCODER | {"config": config}
+
+
 @pytest.mark.parametrize(
     ("outputs", "known", "task"),
     [
@@ -52,6 +57,8 @@ SIGMOID_CROSS_ENCODER = head(
         (LOGITS, SIGMOID_CROSS_ENCODER, "tag"),
         (LOGITS, SIGMOID_CROSS_ENCODER | {"labels": np.array([2])}, "classify"),
         (SCORE, SIGMOID_CROSS_ENCODER, "rank"),
+        (LOGITS, tuned_from_a_reranker("single_label_classification"), "classify"),
+        (LOGITS, tuned_from_a_reranker("regression"), "regress"),
         (SCORE, head("Wav2Vec2ForSequenceClassification"), "tensors"),
         (SCORE, head("ResNetForImageClassification"), "classify"),
         (SCORE, head("BertForSequenceClassification", problem_type="regression"), "regress"),
