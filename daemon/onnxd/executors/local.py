@@ -40,6 +40,14 @@ from onnxd.messages import (
 SANDBOXES = "sandboxes"
 _OUTCOME = "outcome.json"
 _MAX_OUTCOME_BYTES = 16 << 20
+# With huge pages, a model loads several times as fast, since it takes fewer page faults. Small
+# blocks get them too if the heap grows in large steps, and does not shrink after every call.
+_MALLOC = {
+    "hugetlb": 1,
+    "top_pad": 32 << 20,
+    "mmap_threshold": 32 << 20,
+    "trim_threshold": 128 << 20,
+}
 _ENVIRONMENT = {
     "ORT_DISABLE_TELEMETRY": "1",
     "HF_HUB_OFFLINE": "1",
@@ -50,8 +58,7 @@ _ENVIRONMENT = {
     "PYTHONFAULTHANDLER": "1",
     # Idle BLAS threads spin, and would take a core from the model being timed.
     "OPENBLAS_THREAD_TIMEOUT": "4",
-    # With huge pages, a model loads several times as fast, since it takes fewer page faults.
-    "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",
+    "GLIBC_TUNABLES": ":".join(f"glibc.malloc.{name}={value}" for name, value in _MALLOC.items()),
 }
 
 

@@ -6,6 +6,7 @@ The server itself never reads a drop, so every fork is a fresh process.
 
 import contextlib
 import ctypes
+import gc
 import importlib
 import json
 import os
@@ -32,6 +33,8 @@ _MODULES_BY_DROP_KIND = {
     "pretrained": (*_EXPORTER_MODULES, "transformers.modeling_utils", "sentence_transformers"),
 }
 _PR_SET_DUMPABLE = 4
+# At Python's default, collecting takes a fifth of the time to import PyTorch and export with it.
+_OBJECTS_PER_COLLECTION = 10_000
 
 
 def serve(drop_kind: str) -> None:
@@ -39,6 +42,7 @@ def serve(drop_kind: str) -> None:
     answers = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)  # Libraries print, and that must not reach the daemon as an answer.
     confined = IN_SANDBOX in os.environ and os.getpid() == 1
+    gc.set_threshold(_OBJECTS_PER_COLLECTION)
     for module in (
         *(f"onnxd.worker.{name}" for name in _WORKER_MODULES),
         *_MODULES_BY_DROP_KIND[drop_kind],
@@ -46,6 +50,7 @@ def serve(drop_kind: str) -> None:
         with contextlib.suppress(Exception):  # A request that needs the module reports the error.
             importlib.import_module(module)
     onnx.defs.has("Abs")  # The first lookup builds every schema, which takes half a second.
+    gc.freeze()  # A worker's collections would otherwise visit, and so copy, all these objects.
     if confined:
         # Later jobs fork from this process, so no worker may trace it, open its files or end it.
         if ctypes.CDLL(None).prctl(_PR_SET_DUMPABLE, 0, 0, 0, 0):
