@@ -191,7 +191,8 @@ class Benchmark(Request[outcomes.Benchmarked]):
     goal: Literal["rough", "precise", "final"] = "precise"
     min_runs: int = 1
     min_rounds: int = 5
-    # If set, one batch is repeated until each stream has as much as so many rows of a probe.
+    # If set, the one candidate is timed against itself without streams. One batch is repeated
+    # until each stream has as much as so many rows of a probe.
     rows_per_core: int = 0
     # Whether the samples are timed in small batches.
     in_batches: bool = False

@@ -19,10 +19,9 @@ def without_streams(model: m.Runnable) -> m.Runnable:
 
 
 def _gain(target: Target, plan: Plan | None, in_pieces: m.Runnable, rows_per_core: int) -> float:
-    whole = without_streams(in_pieces)
     request = m.Benchmark(
         (in_pieces,),
-        whole,
+        None,
         1,
         "final" if plan else "rough",
         min_rounds=3,
@@ -30,7 +29,7 @@ def _gain(target: Target, plan: Plan | None, in_pieces: m.Runnable, rows_per_cor
         in_batches=True,
     )
     try:
-        (timing,) = target.run("benchmark", plan, request, whole.bundle.paths).timings
+        (timing,) = target.run("benchmark", plan, request, in_pieces.bundle.paths).timings
     except m.StageError:  # If the model fails without streams too, a later stage records that.
         return 0
     return timing.speedup or 0

@@ -34,10 +34,12 @@ def benchmark(
     samples = _samples(request.in_batches)
     if request.rows_per_core:
         samples = [_repeated(samples[0] if samples else feeds, request)]
-    calls = list(loaded)
-    calls += [Loaded(candidate, task, spinning=final).run for candidate in request.candidates]
+    candidates = [Loaded(candidate, task, spinning=final) for candidate in request.candidates]
+    calls = [*loaded, *(candidate.run for candidate in candidates)]
     baseline = startup = problem = None
-    if request.baseline:
+    if request.rows_per_core:
+        baseline = candidates[0].whole().run
+    elif request.baseline:
         try:
             plain = Loaded(request.baseline, task, spinning=final)
             startup, baseline = plain.first_run(feeds), plain.run

@@ -1,9 +1,12 @@
 """Open a runnable, and call it as its `call` field says."""
 
+import copy
 import time
+from typing import Self
 
 from onnxd.messages import Runnable, StageError, Startup
 from onnxd.runtime import OpenOptions
+from onnxd.runtime.streams import Streams
 from onnxd.worker import sessions, tasks
 from onnxd.worker.evaluate.adapter import Adapter
 from onnxd.worker.reference.probes import Reference, Run
@@ -33,6 +36,15 @@ class Loaded:
             self.run = self.adapter.run
             if not self.adapter.fits():
                 raise StageError("incompatible", "It fails on these inputs.", "")
+
+    def whole(self) -> Self:
+        """The same model without its streams. That takes no second load."""
+        if not isinstance(self.model.engine, Streams):
+            return self
+        twin = copy.copy(self)
+        twin.model = copy.copy(self.model)
+        twin.model.engine, twin.run = self.model.engine.whole, twin.model.run
+        return twin
 
     def first_run(self, feeds: Values) -> Startup:
         began = time.perf_counter()

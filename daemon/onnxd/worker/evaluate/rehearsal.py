@@ -68,8 +68,14 @@ class _Trial:
 
 def rehearse(request: Rehearse) -> Rehearsed:
     rules = load_rules()
-    guard, margins = _tune(rules, _paired(request.tuning, rules), request.may_pass_alone)
-    usual, *others = (_judge(gate, rules, guard, margins) for gate in request.gates)
+    candidate = load_candidate(request.gates[0], rules.task)
+
+    def paired(scoring: Evaluate) -> Iterable[_Paired]:
+        has_streams = scoring.candidate.session.piece > 0
+        return paired_outputs(scoring, candidate if has_streams else candidate.whole(), rules.task)
+
+    guard, margins = _tune(rules, paired(request.tuning), request.may_pass_alone)
+    usual, *others = (_judge(gate, paired(gate), rules, guard, margins) for gate in request.gates)
     chosen, has_failure = usual[0], False
     for trials in zip(usual, *others, strict=True):
         if has_failure := not all(trial.score.evaluation().passed for trial in trials):
@@ -86,10 +92,6 @@ def rehearse(request: Rehearse) -> Rehearsed:
         chosen.score.samples,
         has_failure,
     )
-
-
-def _paired(request: Evaluate, rules: Rules) -> Iterable[_Paired]:
-    return paired_outputs(request, load_candidate(request, rules.task), rules.task)
 
 
 def _tune(
@@ -112,12 +114,16 @@ def _tune(
 
 
 def _judge(
-    request: Evaluate, rules: Rules, guard: Guard, margins: Sequence[float | None]
+    request: Evaluate,
+    judging: Iterable[_Paired],
+    rules: Rules,
+    guard: Guard,
+    margins: Sequence[float | None],
 ) -> list[_Trial]:
     bounds = request.gate.bounds
     trials = [_Trial(margin, Score(rules, bounds, True, request.judging)) for margin in margins]
     widest = trials[0].score
-    for batch, expected, rounded in _paired(request, rules):
+    for batch, expected, rounded in judging:
         is_outside, added_margin = guard.is_outside(rounded), guard.added_margin(rounded)
         for trial in trials:
             trial.add(batch, expected, rounded, is_outside, added_margin)

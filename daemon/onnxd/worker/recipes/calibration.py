@@ -139,7 +139,8 @@ class _Observer:
         # With fewer rows than half the channels, GPTQ would overfit and do worse on other inputs.
         if sum(map(len, self._covariance_rows)) < len(mean) / 2:
             return None
-        centred = np.concatenate(self._covariance_rows) - mean
+        centred = np.concatenate(self._covariance_rows)
+        centred -= mean
         return np.asarray(centred.T @ centred / len(centred))
 
 

@@ -3,10 +3,13 @@
 import contextlib
 from dataclasses import asdict
 
+import pytest
+
 from jobs import Job
 from models import parse, perceptron
 from onnxd import messages as m
 from onnxd.worker.benchmark import profile
+from onnxd.worker.evaluate.loading import Loaded
 from sites import normal
 
 PLAIN = m.Runnable(m.Bundle(m.PORTABLE), m.Session())
@@ -27,8 +30,17 @@ def test_short_samples_are_repeated_until_they_run_in_streams(tmp_path):
     model = parse("(float[batch, length] x) => (float[batch, length] y) { y = Tanh(x) }")
     job = Job(tmp_path, model, {"x": normal(100, 6)})
     in_pieces = m.Runnable(PLAIN.bundle, m.Session(threads=2, piece=30))
-    (timing,) = job.work(m.Benchmark((in_pieces,), PLAIN, 0.01, rows_per_core=4)).timings
-    assert timing.shape == "40x6"
+    (timing,) = job.work(m.Benchmark((in_pieces,), None, 0.01, rows_per_core=4)).timings
+    assert timing.shape == "40x6" and timing.speedup
+
+
+def test_a_model_runs_whole_beside_its_streams(tmp_path):
+    model = parse("(float[batch, 6] x) => (float[batch, 6] y) { y = Softmax<axis = 0>(x) }")
+    job, feeds = Job(tmp_path, model), {"x": normal(40, 6)}
+    with contextlib.chdir(job.folder):
+        loaded = Loaded(m.Runnable(PLAIN.bundle, m.Session(threads=2, piece=30)), "tensors")
+        totals = [twin.run(feeds)["y"].sum() for twin in (loaded.whole(), loaded)]
+    assert totals == pytest.approx([6, 12])
 
 
 def test_a_batch_that_runs_in_pieces_has_a_profile(tmp_path):
