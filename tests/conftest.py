@@ -1,3 +1,4 @@
+import gc
 import os
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
@@ -7,6 +8,8 @@ os.environ["OMP_NUM_THREADS"] = "1"
 import pytest
 
 from sites import Site
+
+gc.set_threshold(10_000)  # As in a worker, whose code many tests run in this process.
 
 
 @pytest.fixture

@@ -55,12 +55,12 @@ def with_code(folder, file, auto_map):
     (folder / file).write_text(json.dumps(config | {"auto_map": auto_map}))
 
 
-def write_text_models(inbox):
-    for name in ("classifier", "negating", "censoring"):
+def write_text_models(inbox, with_own_tokenizer):
+    for name in ("classifier", *with_own_tokenizer):
         bert(inbox / name)
     own_model = {"AutoModelForSequenceClassification": "own.OwnForSequenceClassification"}
     with_code(inbox / "classifier", "config.json", own_model)
-    for name in ("negating", "censoring"):
+    for name in with_own_tokenizer:
         own_tokenizer = {"AutoTokenizer": [None, f"own.{name.title()}"]}
         with_code(inbox / name, "tokenizer_config.json", own_tokenizer)
 
@@ -71,7 +71,7 @@ def done(shared_site):
     import transformers
 
     inbox = shared_site.inbox
-    write_text_models(inbox)
+    write_text_models(inbox, ["negating", "censoring"])
     lora = peft.LoraConfig(task_type="SEQ_CLS", init_lora_weights=False)
     peft.get_peft_model(bert(shared_site.root / "stock"), lora).save_pretrained(inbox / "tuned")
     shared_site.put("tuned/onnxd.toml", 'base = "classifier"')
@@ -145,7 +145,7 @@ def test_no_method_leaves_out_a_step_that_only_the_drops_code_takes(done, name, 
 
 def test_refused_code_is_not_replaced_by_the_stock_class(site):
     site.configure(code="refuse")
-    write_text_models(site.inbox)
+    write_text_models(site.inbox, ["negating"])
     site.run_once()
     assert 'security.code is "refuse"' in site.failure("classifier")
     assert "no predict(): auto_map names own.Negating" in site.notes("negating")
