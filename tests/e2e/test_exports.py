@@ -30,6 +30,16 @@ PUBLISHED = {
         ),
         {"x": normal(4, 9, 4), "n": np.array([1, 9, 3, 7])},
     ),
+    "unpacked": (
+        (
+            "self.gru = nn.GRU(4, 3, batch_first=True)",
+            "steps, _ = self.gru(nn.utils.rnn.pack_padded_sequence(x, n, True, False))\n"
+            "return nn.utils.rnn.pad_packed_sequence(steps, True, -1e4)[0].amax(1)",
+            "(torch.randn(3, 6, 4), torch.tensor([4, 6, 2]))",
+            "x, n",
+        ),
+        {"x": normal(4, 9, 4), "n": np.array([1, 8, 3, 7])},
+    ),
     "pooled": (
         (HEAD, "return self.head(nn.AdaptiveAvgPool1d(4)(x))", "(torch.randn(2, 3, 12),)"),
         {"x": normal(5, 3, 17)},

@@ -50,7 +50,6 @@ def serve(drop_kind: str) -> None:
         with contextlib.suppress(Exception):  # A request that needs the module reports the error.
             importlib.import_module(module)
     onnx.defs.has("Abs")  # The first lookup builds every schema, which takes half a second.
-    gc.freeze()  # A worker's collections would otherwise visit, and so copy, all these objects.
     if confined:
         # Later jobs fork from this process, so no worker may trace it, open its files or end it.
         if ctypes.CDLL(None).prctl(_PR_SET_DUMPABLE, 0, 0, 0, 0):
