@@ -46,7 +46,7 @@ def has_definition(listing: Listing, folder: str) -> bool:
     """A model.py is one, unless it is only there for auto_map."""
     script = f"{folder}/model.py"
     if script in of_hub_folder(listing, folder):
-        beside = [f"{folder}/{name}" for name in listing.entries(folder) if name.endswith(".py")]
-        scripts = (script, *imported_by(listing, [script], beside))
-        return any(references.builds_model(listing, path) for path in scripts)
+        modules = (name.replace(".", "/") for name in references.star_imports(listing, script))
+        starred = (f"{folder}/{path}{end}" for path in modules for end in (".py", "/__init__.py"))
+        return any(references.mentions_build_model(listing, path) for path in (script, *starred))
     return script in listing.files

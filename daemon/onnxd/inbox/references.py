@@ -17,9 +17,6 @@ from onnxd.messages import booster_format, is_model_config, is_torch_pickle
 T = TypeVar("T")
 _MAX_TEXT_BYTES = 16 << 20
 _HEAD_BYTES = 128
-_ENTRY_POINT = re.compile(
-    r"(?:def +|from \S+ import .*\b|(?=\w+ *=))(train_and_export|build_model)\b"
-)
 
 # The fields of onnx.proto that lead from a model to a tensor's external-data entries.
 _FIELDS = {
@@ -159,20 +156,21 @@ def is_booster(file: _LimitedReader) -> bool:
     return bool(booster_format(file.read(_HEAD_BYTES)))
 
 
-@_once_per_change(frozenset[str]())
-def _entry_points(file: _LimitedReader) -> frozenset[str]:
-    """Of the functions that onnxd calls, those that a script defines, assigns or imports."""
+@_once_per_change(False)
+def trains(file: _LimitedReader) -> bool:
     lines = (line[:300] for line in _text(file, 1 << 20).splitlines())
-    found = (_ENTRY_POINT.match(line) for line in lines)
-    return frozenset(match[1] for match in found if match)
+    return any(re.match(r"(def +|from \S+ import .*\b)train_and_export\b", line) for line in lines)
 
 
-def trains(listing: Listing, script: str) -> bool:
-    return "train_and_export" in _entry_points(listing, script)
+@_once_per_change(False)
+def mentions_build_model(file: _LimitedReader) -> bool:
+    """As a function, and not as a method."""
+    return bool(re.search(r"(?<![.\w])build_model\b(?!\(\s{0,99}(self|cls)\b)", _text(file)))
 
 
-def builds_model(listing: Listing, script: str) -> bool:
-    return "build_model" in _entry_points(listing, script)
+@_once_per_change(frozenset[str]())
+def star_imports(file: _LimitedReader) -> frozenset[str]:
+    return frozenset(re.findall(r"(?m)^from +([\w.]+) +import +\*", _text(file, 200_000)))
 
 
 @_once_per_change(frozenset[str]())

@@ -184,7 +184,8 @@ def test_an_onnx_file_takes_the_code_of_its_tokenizer(tmp_path):
         ("class Net:\n    def build_model(self): ...", "pretrained"),
         (DEFINITION, "file"),
         ("from library import Net, build_model", "file"),
-        ("build_model = Net", "file"),
+        ("from library import (\n    build_model,\n)", "file"),
+        ("if True:\n    build_model: type = Net", "file"),
     ],
 )
 def test_a_model_py_may_be_only_what_auto_map_names(tmp_path, script, kind):
@@ -194,16 +195,19 @@ def test_a_model_py_may_be_only_what_auto_map_names(tmp_path, script, kind):
     assert (group.drop.kind, group.files) == (kind, texts.keys())
 
 
-def test_a_definition_beside_own_code_may_take_build_model_from_another_script(tmp_path):
+@pytest.mark.parametrize(
+    ("script", "definition"), [("from parts import *", "m/model.py"), ("# See parts.py.", None)]
+)
+def test_a_definition_beside_own_code_may_import_build_model(tmp_path, script, definition):
     texts = {
         "m/config.json": '{"model_type": "bert", "auto_map": {"AutoModel": "net.Net"}}',
         "m/model.safetensors": "",
         "m/net.py": "# the model",
-        "m/model.py": "from parts import *",
+        "m/model.py": script,
         "m/parts.py": DEFINITION,
     }
     (group,) = drops_of(tmp_path, texts).values()
-    assert group.drop.definition == "m/model.py"
+    assert group.drop.definition == definition
 
 
 def test_a_model_named_base_is_no_adapters_base_by_default(tmp_path):
