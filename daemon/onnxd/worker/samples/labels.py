@@ -89,7 +89,9 @@ def is_tagging_cross_encoder() -> bool:
     config, saved = model_config(), model_config("config_sentence_transformers.json")
     has_head = "SequenceClassification" in str(config.get("architectures"))
     has_classes = has_head and len(config.get("id2label") or ()) != 1
-    return has_classes and str(saved.get("activation_fn")).endswith(".Sigmoid")
+    has_sigmoid = str(saved.get("activation_fn")).endswith(".Sigmoid")
+    # If transformers has trained it since, the sigmoid is left over from a reranker.
+    return has_classes and has_sigmoid and not config.get("problem_type")
 
 
 def read_labels(given: Sequence[Any] | Array, context: Context) -> Array | None:

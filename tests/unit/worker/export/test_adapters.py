@@ -10,6 +10,7 @@ import pytest
 
 from onnxd.messages import ASSET_NAMES, SNAPSHOT, Drop, StageError
 from onnxd.worker.samples.context import gather_assets, model_config
+from onnxd.worker.tasks import modules
 from sites import assert_close
 from torch_models import bert, torch
 
@@ -73,6 +74,20 @@ def assert_same_answers(model):
 )
 def test_the_head_is_the_one_that_was_trained(job_folder, base_class, settings):
     assert_same_answers(tuned(loaded(base_class, num_labels=5), **settings))
+
+
+@pytest.mark.parametrize(("labels", "keeps_sigmoid"), [(1, True), (3, False)])
+def test_a_rerankers_sigmoid_goes_with_its_head(job_folder, labels, keeps_sigmoid):
+    from sentence_transformers import CrossEncoder
+    from transformers import AutoModelForSequenceClassification
+
+    bert(Path("reranker"), labels={0: "score"})
+    CrossEncoder("reranker").save(str(FOLDER / "base"), create_model_card=False)
+    settings = {"num_labels": labels, "ignore_mismatched_sizes": True}
+    model = AutoModelForSequenceClassification.from_pretrained(FOLDER / "base", **settings)
+    tuned(model, task_type="SEQ_CLS")
+    opened()
+    assert bool(modules.activation(model_config())) == keeps_sigmoid
 
 
 def test_an_encoder_is_tuned_without_the_head_of_its_base(job_folder):

@@ -333,8 +333,14 @@ def test_a_cross_encoder_that_classifies_keeps_an_empty_second_text(tmp_path):
     assert batch.arrays["input_ids"].tolist() == library.preprocess([pair])["input_ids"].tolist()
 
 
-def test_a_cross_encoders_sigmoid_stays_with_samples_of_one_class_each(tmp_path):
+@pytest.mark.parametrize(
+    ("problem_type", "task"), [(None, "tag"), ("single_label_classification", "classify")]
+)
+def test_a_cross_encoders_sigmoid_yields_to_a_problem_type_but_not_to_labels(
+    tmp_path, problem_type, task
+):
     library = cross_encoder_of_three_classes(tmp_path / "source", activation_fn=torch.nn.Sigmoid())
+    library.config.problem_type = problem_type
 
     def saved(folder):
         library.save(str(folder), create_model_card=False)
@@ -343,7 +349,7 @@ def test_a_cross_encoders_sigmoid_stays_with_samples_of_one_class_each(tmp_path)
         return graph("last")
 
     exported = Exported(tmp_path, saved)
-    assert exported.task.name == "tag" and "ignored" not in exported.notes
+    assert exported.task.name == task and "ignored" not in exported.notes
 
 
 def test_a_difference_on_a_sample_alone_is_caught_and_the_sample_stays_private(

@@ -38,6 +38,7 @@ _HEAD_BY_TASK_TYPE = {
     "CAUSAL_LM": "CausalLM",
 }
 _GENERATION_CONFIG = "generation_config.json"
+_SENTENCE_CONFIG = "config_sentence_transformers.json"
 _KEY_PREFIX = "base_model.model."
 _HEAD_LAYERS = ("classifier.out_proj", "classifier.1", "classifier", "score")
 _EMBEDDING_WEIGHTS = ("weight", "base_layer.weight", "token_adapter.base_layer.weight")
@@ -152,7 +153,7 @@ class Adapter:
         if (ASSETS / _GENERATION_CONFIG).exists():
             (links / _GENERATION_CONFIG).unlink(missing_ok=True)
             shutil.copyfile(ASSETS / _GENERATION_CONFIG, links / _GENERATION_CONFIG)
-        own = model_config()
+        own, has_one_score = model_config(), len(of_base.get("id2label") or ()) == 1
         is_beside = (self.folder / MODEL_CONFIG).exists() and is_model_config(own)
         is_same_type = own.get("model_type") == of_base.get("model_type")
         is_complete = is_same_type and "transformers_version" in own
@@ -165,11 +166,22 @@ class Adapter:
         else:  # The file of a whole run may be a trainer's.
             keys = own.keys() & _DESCRIBE_LABELS
         config = of_base | {key: own[key] for key in keys}
+        if has_one_score and (self._num_labels() or 1) > 1:
+            self._forget_activation(config)
         if (config.get("pad_token_id") or 0) >= config.get("vocab_size", math.inf):
             self._added_pad_id = config.pop("pad_token_id")
         (links / MODEL_CONFIG).unlink()
         (links / MODEL_CONFIG).write_text(json.dumps(config))
         return config
+
+    def _forget_activation(self, config: dict[str, Any]) -> None:
+        """A reranker's sigmoid does not apply to the classes of a new head."""
+        if (self.folder / _SENTENCE_CONFIG).exists():  # CrossEncoder has saved the adapter itself.
+            return
+        for key in ("sentence_transformers", "sbert_ce_default_activation_function"):
+            config.pop(key, None)
+        if saved := model_config(_SENTENCE_CONFIG):
+            (ASSETS / _SENTENCE_CONFIG).write_text(json.dumps(saved | {"activation_fn": None}))
 
     def head(self, base_class: str) -> tuple[str, dict[str, Any]] | None:
         """The class to load the base as, and its arguments, if the adapter has another head."""
